@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.28)
+project(regatta VERSION 0.1.0 LANGUAGES C CXX)
+
+option(REGATTA_TESTS "Build the tests and benchmarks" ON)
+option(REGATTA_TRAINER "Build the trainer, the one part that needs LibTorch" ON)
+set(REGATTA_SANITIZE "" CACHE STRING "A value for -fsanitize, such as thread")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(REGATTA_LIBEXEC ${PROJECT_BINARY_DIR}/libexec)
+
+# Protobuf and gRPC come before Torch, which would otherwise find Protobuf its own way.
+find_package(Protobuf CONFIG REQUIRED)
+find_package(gRPC CONFIG REQUIRED)
+find_package(absl CONFIG REQUIRED)
+find_package(CLI11 CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+find_package(prometheus-cpp CONFIG REQUIRED)
+find_package(zlib-ng CONFIG REQUIRED)
+find_package(CURL REQUIRED)
+find_package(OpenSSL REQUIRED)
+find_package(SQLite3 REQUIRED)
+find_library(ZIP_LIBRARY zip REQUIRED)
+find_package(Torch CONFIG REQUIRED)
+
+if(REGATTA_SANITIZE)
+  # Abseil's and Protobuf's headers change their layouts when they see a sanitizer, which the
+  # prebuilt libraries did not.
+  add_compile_options(-fsanitize=${REGATTA_SANITIZE} -fno-sanitize-recover=all -O1 -g1
+                      -U__SANITIZE_ADDRESS__ -U__SANITIZE_THREAD__
+                      -include ${PROJECT_SOURCE_DIR}/tests/sanitizers/hide.h)
+  add_link_options(-fsanitize=${REGATTA_SANITIZE})
+endif()
+add_link_options(-Wl,--as-needed)
+
+add_subdirectory(protos)
+
+# Without contraction, aggregation rounds the same way on every processor.
+add_compile_options(-Wall -Wextra -Werror -ffp-contract=off)
+include_directories(${PROJECT_SOURCE_DIR})
+
+add_subdirectory(common)
+add_subdirectory(lighthouse)
+add_subdirectory(coordinator)
+add_subdirectory(worker)
+add_custom_target(programs DEPENDS lighthouse coordinator worker)
+
+if(REGATTA_TESTS)
+  add_subdirectory(tests)
+  add_subdirectory(bench)
+endif()

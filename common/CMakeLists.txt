@@ -1,0 +1,10 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+add_library(regatta_common STATIC ${sources})
+target_compile_definitions(regatta_common PUBLIC REGATTA_VERSION="${PROJECT_VERSION}")
+target_link_libraries(regatta_common
+  PUBLIC regatta_protos absl::absl_check absl::cleanup absl::log_initialize absl::statusor
+         absl::str_format absl::time nlohmann_json::nlohmann_json prometheus-cpp::core zlib-ng::zlib
+  PRIVATE CLI11::CLI11 gRPC::grpc++_reflection)
+# These loops run over every value of a model.
+set_source_files_properties(tensor/dtype.cc numeric/outer_optimizer.cc
+                            PROPERTIES COMPILE_OPTIONS -O3)

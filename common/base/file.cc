@@ -1,0 +1,145 @@
+#include "common/base/file.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+#include <system_error>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+
+namespace regatta {
+
+absl::Status FileError(int error, std::string_view action, const Path& path) {
+  const std::string message = absl::StrCat("cannot ", action, " ", Printable(path.string()), ": ",
+                                           std::generic_category().message(error));
+  if (error == ENOSPC || error == EDQUOT) return absl::ResourceExhaustedError(message);
+  if (error == ENOENT) return absl::NotFoundError(message);
+  return absl::InternalError(message);
+}
+
+Descriptor::~Descriptor() {
+  if (valid()) close(fd_);
+}
+
+absl::StatusOr<File> File::Open(const Path& path, int flags) {
+  Descriptor fd(open(path.c_str(), flags | O_CLOEXEC, 0666));
+  if (!fd.valid()) return FileError(errno, (flags & O_CREAT) != 0 ? "write" : "read", path);
+  return File(std::move(fd), path);
+}
+
+absl::StatusOr<File> File::OpenToRead(const Path& path) { return Open(path, O_RDONLY); }
+
+absl::StatusOr<File> File::Create(const Path& path) {
+  return Open(path, O_WRONLY | O_CREAT | O_TRUNC);
+}
+
+absl::StatusOr<File> File::OpenLocked(const Path& path, bool wait) {
+  ASSIGN_OR_RETURN(File file, Open(path, O_RDWR | O_CREAT));
+  if (TEMP_FAILURE_RETRY(flock(file.descriptor(), LOCK_EX | (wait ? 0 : LOCK_NB))) == 0) {
+    return file;
+  }
+  if (errno != EWOULDBLOCK) return FileError(errno, "lock", path);
+  return absl::FailedPreconditionError(absl::StrCat("another process holds ", path.string()));
+}
+
+absl::Status File::ReadAt(uint64_t offset, std::span<char> out) const {
+  while (!out.empty()) {
+    const ssize_t got =
+        TEMP_FAILURE_RETRY(pread(fd_.get(), out.data(), out.size(), static_cast<off_t>(offset)));
+    if (got < 0) return FileError(errno, "read", path_);
+    if (got == 0) return absl::DataLossError(absl::StrCat(path_.string(), " is truncated"));
+    out = out.subspan(got);
+    offset += got;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status File::WriteAt(uint64_t offset, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t put = TEMP_FAILURE_RETRY(
+        pwrite(fd_.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset)));
+    if (put < 0) return FileError(errno, "write", path_);
+    bytes.remove_prefix(put);
+    offset += put;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status File::Reserve(uint64_t bytes) {
+  const int error = posix_fallocate(fd_.get(), 0, static_cast<off_t>(bytes));
+  return error == 0 ? absl::OkStatus() : FileError(error, "write", path_);
+}
+
+absl::StatusOr<uint64_t> File::Size() const {
+  struct stat facts{};
+  if (fstat(fd_.get(), &facts) != 0) return FileError(errno, "read", path_);
+  return facts.st_size;
+}
+
+ScratchPath::~ScratchPath() { Discard(path_); }
+
+absl::StatusOr<std::string> ReadWholeFile(const Path& path, size_t limit) {
+  ASSIGN_OR_RETURN(const File file, File::OpenToRead(path));
+  std::string contents;
+  std::array<char, 1 << 16> buffer{};
+  while (contents.size() <= limit) {
+    const ssize_t got = TEMP_FAILURE_RETRY(read(file.descriptor(), buffer.data(), buffer.size()));
+    if (got < 0) return FileError(errno, "read", path);
+    if (got == 0) return contents;
+    contents.append(buffer.data(), got);
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat(path.string(), " is larger than the limit of ", FormatBytes(limit)));
+}
+
+absl::Status WriteWholeFile(const Path& path, std::string_view contents) {
+  ASSIGN_OR_RETURN(File file, File::Create(path));
+  return file.WriteAt(0, contents);
+}
+
+absl::Status MakeFolders(const Path& path) {
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  return error ? FileError(error.value(), "create the folder", path) : absl::OkStatus();
+}
+
+absl::Status Rename(const Path& from, const Path& to) {
+  return rename(from.c_str(), to.c_str()) == 0 ? absl::OkStatus() : FileError(errno, "write", to);
+}
+
+absl::Status Sync(const Path& path) {
+  ASSIGN_OR_RETURN(const File file, File::OpenToRead(path));
+  return fsync(file.descriptor()) == 0 ? absl::OkStatus() : FileError(errno, "sync", path);
+}
+
+absl::Status Publish(const Path& from, const Path& to) {
+  RETURN_IF_ERROR(Sync(from));
+  RETURN_IF_ERROR(Rename(from, to));
+  return Sync(to.has_parent_path() ? to.parent_path() : ".");
+}
+
+void Discard(const Path& path) {
+  std::error_code ignored;
+  std::filesystem::remove_all(path, ignored);
+}
+
+bool Exists(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(path, ignored);
+}
+
+Path UserFolder(const char* variable, const char* fallback) {
+  const char* base = std::getenv(variable);
+  if (base != nullptr && *base != '\0') return Path(base) / "regatta";
+  const char* home = std::getenv("HOME");
+  return Path(home != nullptr && *home != '\0' ? home : ".") / fallback / "regatta";
+}
+
+}  // namespace regatta

@@ -1,0 +1,75 @@
+// Child processes and this process's signals.
+#pragma once
+
+#include <sys/types.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "common/base/file.h"
+
+namespace regatta {
+
+struct ChildOptions {
+  // The program is looked up in PATH. No shell is involved.
+  std::vector<std::string> command;
+  // NAME=VALUE entries that override this process's.
+  std::vector<std::string> environment = {};
+  // (ours, theirs): the child gets our descriptor under its number, in this order.
+  std::vector<std::pair<int, int>> descriptors = {};
+  Path working_folder = {};
+  // Keeps the terminal's Ctrl-C from reaching the child.
+  bool own_group = false;
+};
+
+// A process that cannot outlive its owner: the destructor kills it, and so does the kernel when
+// the thread that started it ends.
+class Child {
+ public:
+  static absl::StatusOr<std::unique_ptr<Child>> Start(const ChildOptions& options);
+  Child(const Child&) = delete;
+  Child& operator=(const Child&) = delete;
+  ~Child();
+
+  // Its wait status, if it has ended or does so within `limit`.
+  std::optional<int> Await(absl::Duration limit);
+  void Signal(int signal) const;
+  pid_t pid() const { return pid_; }
+
+ private:
+  explicit Child(pid_t pid) : pid_(pid) {}
+
+  pid_t pid_;
+  std::optional<int> status_;
+};
+
+// "exited with code 1", "was killed by SIGKILL".
+std::string DescribeExit(int wait_status);
+
+// The folder of the running program.
+Path ProgramFolder();
+
+// The cores that this process may use.
+unsigned UsableCores();
+
+// Turns SIGINT and SIGTERM into something to wait for, ignores SIGPIPE, and raises the limit on
+// open files. Create it before any thread.
+class StopSignals {
+ public:
+  StopSignals();
+
+  // The next signal, or 0 if none comes within `limit`.
+  int Await(absl::Duration limit);
+  // Readable while a signal is pending.
+  int descriptor() const { return fd_.get(); }
+
+ private:
+  Descriptor fd_;
+};
+
+}  // namespace regatta

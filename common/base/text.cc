@@ -1,0 +1,143 @@
+#include "common/base/text.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+
+namespace regatta {
+namespace {
+
+constexpr size_t kMaxIdLength = 128;
+constexpr size_t kMaxQuotedLength = 80;
+
+size_t EditDistance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      const size_t replace = diagonal + (letter == b[j - 1] ? 0 : 1);
+      diagonal = row[j];
+      row[j] = std::min({replace, row[j] + 1, row[j - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+// Whether `part` can be had by dropping letters from `whole`, as "lr" from "learning_rate".
+bool Abbreviates(std::string_view part, std::string_view whole) {
+  size_t found = 0;
+  for (const char letter : whole) {
+    if (found < part.size() && part[found] == letter) ++found;
+  }
+  return found == part.size();
+}
+
+}  // namespace
+
+size_t Utf8Length(std::string_view text) {
+  if (text.empty()) return 0;
+  const auto lead = static_cast<uint8_t>(text[0]);
+  if (lead < 0x80) return 1;
+  if (lead < 0xC2 || lead > 0xF4) return 0;
+  const size_t length = 2 + static_cast<size_t>(lead >= 0xE0) + static_cast<size_t>(lead >= 0xF0);
+  if (text.size() < length) return 0;
+  uint32_t code = lead & (0x7FU >> length);
+  for (size_t i = 1; i < length; ++i) {
+    const auto next = static_cast<uint8_t>(text[i]);
+    if ((next & 0xC0) != 0x80) return 0;
+    code = code << 6 | (next & 0x3F);
+  }
+  constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
+  const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
+  return code < kSmallest[length] || code > 0x10FFFF || surrogate ? 0 : length;
+}
+
+std::string Printable(std::string_view text, size_t limit) {
+  std::string out;
+  while (!text.empty() && out.size() < limit) {
+    const size_t length = Utf8Length(text);
+    const auto lead = static_cast<uint8_t>(text[0]);
+    const bool c1_control = length == 2 && lead == 0xC2 && static_cast<uint8_t>(text[1]) < 0xA0;
+    if (length == 0 || lead < 0x20 || lead == 0x7F || c1_control) {
+      absl::StrAppendFormat(&out, "\\x%02x", lead);
+      text.remove_prefix(1);
+    } else {
+      out += text.substr(0, length);
+      text.remove_prefix(length);
+    }
+  }
+  return text.empty() ? out : out + "...";
+}
+
+std::string Quoted(std::string_view text) {
+  return absl::StrCat("\"", Printable(text, kMaxQuotedLength), "\"");
+}
+
+std::string Nearest(std::string_view word, const std::vector<std::string>& choices) {
+  const std::string lower = absl::AsciiStrToLower(word.substr(0, kMaxQuotedLength));
+  return std::ranges::min(choices, {}, [&](const std::string& choice) {
+    const size_t distance = EditDistance(lower, choice);
+    // A slip of the finger beats an abbreviation, which beats everything else.
+    const bool related = Abbreviates(choice, lower) || Abbreviates(lower, choice);
+    return std::pair(related ? std::min<size_t>(distance, 3) : distance, distance);
+  });
+}
+
+std::string SuggestChoice(std::string_view word, const std::vector<std::string>& choices) {
+  if (choices.size() == 1) return absl::StrCat("The only choice is \"", choices[0], "\".");
+  return absl::StrCat("Did you mean \"", Nearest(word, choices), "\"? The choices are ",
+                      absl::StrJoin(choices, ", "), ".");
+}
+
+absl::Status CheckId(std::string_view id) {
+  const auto allowed = [](char c) {
+    return absl::ascii_isalnum(c) || c == '.' || c == '_' || c == '-';
+  };
+  if (!id.empty() && id.size() <= kMaxIdLength && absl::ascii_isalnum(id[0]) &&
+      std::ranges::all_of(id, allowed)) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "%s is not a valid id. Use 1 to %d letters, digits, '.', '_' and '-', starting with a letter "
+      "or digit.",
+      Quoted(id), kMaxIdLength));
+}
+
+std::string Slug(std::string_view name) {
+  std::string slug;
+  for (const char c : name.substr(0, 32)) {
+    if (absl::ascii_isalnum(c)) {
+      slug += absl::ascii_tolower(c);
+    } else if (!slug.empty() && slug.back() != '-') {
+      slug += '-';
+    }
+  }
+  if (slug.ends_with('-')) slug.pop_back();
+  return slug.empty() ? "job" : slug;
+}
+
+std::string Counted(uint64_t count, std::string_view noun) {
+  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+std::string FormatBytes(uint64_t bytes) {
+  if (bytes < 1024) return Counted(bytes, "byte");
+  constexpr std::array<const char*, 4> kUnits = {"KiB", "MiB", "GiB", "TiB"};
+  double value = static_cast<double>(bytes) / 1024;
+  size_t unit = 0;
+  for (; value >= 1024 && unit + 1 < kUnits.size(); ++unit) value /= 1024;
+  return absl::StrFormat("%.1f %s", value, kUnits[unit]);
+}
+
+absl::Status Prefixed(std::string_view context, const absl::Status& status) {
+  if (status.ok()) return status;
+  return {status.code(), absl::StrCat(context, ": ", status.message())};
+}
+
+}  // namespace regatta

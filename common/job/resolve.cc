@@ -1,0 +1,276 @@
+#include "common/job/resolve.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "common/base/text.h"
+#include "common/job/section.h"
+#include "common/job/traits.h"
+
+namespace regatta {
+namespace {
+
+constexpr Bounds kFinite{.low = -std::numeric_limits<double>::infinity()};
+constexpr Bounds kNotNegative{};
+constexpr Bounds kPositive{.exclude_low = true};
+constexpr Bounds kBelowOne{.high = 1, .exclude_high = true};
+constexpr Bounds kCount{.low = 1, .high = 1e9};
+constexpr Bounds kSize{.low = 1, .high = 1 << 20};
+
+constexpr size_t kMaxTextBytes = 256;
+constexpr size_t kMaxPathBytes = 4096;
+constexpr int kMaxLayers = 256;
+constexpr int kMaxLabels = 64;
+constexpr double kMaxWorkers = 4096;
+constexpr double kMaxSyntheticValues = 1 << 30;
+
+void CheckText(const Section& section, std::string_view name, const std::string& text,
+               size_t limit) {
+  section.Require(!text.empty(), name, "must not be missing or empty.");
+  section.Require(text.size() <= limit, name, absl::StrCat("is longer than ", limit, " bytes."));
+  section.Require(Printable(text, limit + 1) == text, name, "must not hold control characters.");
+}
+
+void ResolveModel(const Section& model, const v1::JobSpec& job) {
+  if (model.Choose() == "mlp") {
+    const Section mlp = model.Enter("mlp");
+    mlp.Numbers("hidden", {128, 128}, kSize);
+    mlp.Require(job.model().mlp().hidden_size() <= kMaxLayers, "hidden",
+                absl::StrCat("may have at most ", kMaxLayers, " layers."));
+    mlp.Number("dropout", 0.2, kBelowOne);
+  }
+  if (model.Has("init_from")) CheckText(model, "init_from", job.model().init_from(), kMaxPathBytes);
+}
+
+void ResolveSynthetic(const Section& synthetic, const v1::JobSpec& job) {
+  double values = synthetic.Number("samples", 1000, {.low = 2, .high = kCount.high});
+  synthetic.Numbers("shape", {1, 28, 28}, kSize);
+  synthetic.Number("classes", 10, {.low = 2, .high = 1 << 16});
+  const auto& shape = job.data().synthetic().shape();
+  synthetic.Require(shape.size() <= 8, "shape", "may have at most 8 dimensions.");
+  values = std::max<double>(values, job.data().synthetic().classes());
+  for (const uint32_t size : shape) values *= size;
+  synthetic.Require(values <= kMaxSyntheticValues, "",
+                    "would take more than 4 GiB. Use fewer samples or a smaller shape.");
+  if (job.model().has_cnn()) {
+    synthetic.Require(shape.size() == 3 && shape[1] >= 4 && shape[2] >= 4, "shape",
+                      "the cnn takes [channels, height, width], at least 4 by 4.");
+  }
+}
+
+void ResolveNormalize(const Section& normalize, const v1::Data& data) {
+  normalize.Numbers("mean", {0}, kFinite);
+  normalize.Numbers("std", {1}, kPositive);
+  const int channels = data.has_synthetic() ? static_cast<int>(data.synthetic().shape(0)) : 1;
+  const auto check = [&](std::string_view name, int size) {
+    normalize.Require(size == 1 || size == channels, name,
+                      absl::StrCat("has ", size, " values, but the data has ",
+                                   Counted(channels, "channel"), "."));
+  };
+  check("mean", data.normalize().mean_size());
+  check("std", data.normalize().std_size());
+}
+
+void ResolveData(const Section& data, const v1::JobSpec& job) {
+  const std::string kind = data.Choose();
+  const Section partition = data.Enter("partition");
+  if (partition.Choose("strided") == "dirichlet") {
+    partition.Enter("dirichlet").Number("alpha", 0.5, {.low = 1e-6, .high = 1e9});
+  }
+  if (kind == "builtin") data.Word("builtin", {"mnist", "fashion_mnist"});
+  if (kind == "synthetic") ResolveSynthetic(data.Enter("synthetic"), job);
+  if (kind == "idx") {
+    const std::string& path = job.data().idx().path();
+    CheckText(data.Enter("idx"), "path", path, kMaxPathBytes);
+    data.Require(IsLocal(job) || !absl::StrContains(path, kShardPlaceholder), "idx.path",
+                 R"({shard} needs "partition": {"local": {}}.)");
+  }
+  if (data.Has("normalize")) ResolveNormalize(data.Enter("normalize"), job.data());
+  data.Check("limit", {.low = 1});
+}
+
+void ResolveSgd(const Section& sgd, double lr) {
+  sgd.Number("lr", lr, kNotNegative);
+  const double momentum = sgd.Number("momentum", 0, kNotNegative);
+  const double dampening = sgd.Number("dampening", 0, {.high = 1});
+  sgd.Number("weight_decay", 0, kNotNegative);
+  sgd.Require(!sgd.Flag("nesterov", false) || (momentum > 0 && dampening == 0), "nesterov",
+              "needs a momentum above 0 and no dampening.");
+}
+
+struct AdamDefaults {
+  double lr;
+  double beta2;
+  double eps;
+};
+
+void ResolveAdam(const Section& adam, const v1::Adam& settings, AdamDefaults defaults,
+                 double weight_decay) {
+  adam.Number("lr", defaults.lr, kNotNegative);
+  adam.Numbers("betas", {0.9, defaults.beta2}, kBelowOne);
+  adam.Require(settings.betas_size() == 2, "betas", "needs two numbers, such as [0.9, 0.999].");
+  adam.Number("eps", defaults.eps, kPositive);
+  adam.Number("weight_decay", weight_decay, kNotNegative);
+  adam.Flag("amsgrad", false);
+}
+
+// `Settings` is v1::Optimizer or v1::OuterOptimizer.
+template <typename Settings>
+void ResolveOptimizer(const Section& optimizer, const Settings& settings, const std::string& kind,
+                      double sgd_lr, AdamDefaults adam) {
+  if (kind == "sgd") ResolveSgd(optimizer.Enter(kind), sgd_lr);
+  if (kind == "adam") ResolveAdam(optimizer.Enter(kind), settings.adam(), adam, 0);
+  if (kind == "adamw") ResolveAdam(optimizer.Enter(kind), settings.adamw(), adam, 0.01);
+}
+
+void ResolveAggregator(const Section& aggregator) {
+  const std::string kind = aggregator.Choose("mean");
+  if (kind == "trimmed_mean") {
+    aggregator.Enter(kind).Number("trim", 0.25, {.high = 0.5, .exclude_high = true});
+  }
+  if (kind == "norm_clip") {
+    const Section clip = aggregator.Enter(kind);
+    clip.Require(clip.Has("max_norm"), "max_norm", "is needed: the largest change to allow.");
+    clip.Check("max_norm", kPositive);
+  }
+}
+
+void ResolveFedAvg(const Section& fedavg, const v1::JobSpec& job) {
+  const v1::Strategy::FedAvg& settings = job.strategy().fedavg();
+  fedavg.Number("rounds", 1, kCount);
+  if (fedavg.Has("local_steps")) {
+    fedavg.Check("local_steps", kCount);
+  } else {
+    fedavg.Number("local_epochs", 1, kSize);
+  }
+  fedavg.Word("weighting", {"samples", "uniform"});
+  ResolveAggregator(fedavg.Enter("aggregator"));
+  if (fedavg.Has("outer_optimizer")) {
+    // With a rate of 1 and no momentum, SGD is plain averaging. Adam's are FedAdam's usual values.
+    const Section outer = fedavg.Enter("outer_optimizer");
+    ResolveOptimizer(outer, settings.outer_optimizer(), outer.Choose(), 1,
+                     {.lr = 0.01, .beta2 = 0.99, .eps = 1e-3});
+  }
+  fedavg.Number("proximal_mu", 0, kNotNegative);
+  fedavg.Number("fraction", 1, {.high = 1, .exclude_low = true});
+  if (IsBalanced(job)) {
+    fedavg.Require(settings.weighting() == "samples", "weighting",
+                   "the balanced partition gives unequal shares, so it must be \"samples\".");
+    fedavg.Require(settings.fraction() == 1, "fraction",
+                   "the balanced partition trains every sample, so it must be 1.");
+  }
+}
+
+void ResolveStrategy(const Section& strategy, const v1::JobSpec& job) {
+  const std::string kind = strategy.Choose();
+  if (kind == "fedavg") ResolveFedAvg(strategy.Enter(kind), job);
+  if (kind == "single") {
+    const Section single = strategy.Enter(kind);
+    single.Number(single.Has("steps") ? "steps" : "epochs", 1, kCount);
+    strategy.Require(!IsBalanced(job), "single",
+                     "one worker has nothing to balance. Remove data.partition.");
+  }
+}
+
+void CheckSlots(const Section& section, const v1::Workers& workers) {
+  const auto count = static_cast<int>(workers.count());
+  section.Require(workers.devices_size() <= 1 || workers.devices_size() == count, "devices",
+                  absl::StrCat("has ", workers.devices_size(), " patterns. Give one, or one for ",
+                               "each of the ", count, " workers."));
+  for (const std::string& pattern : workers.devices()) {
+    CheckText(section, "devices", pattern, kMaxTextBytes);
+    section.Require(std::ranges::any_of(pattern, absl::ascii_isalnum), "devices",
+                    Quoted(pattern) + " is not a pattern such as \"cuda\" or \"A100\".");
+  }
+  section.Require(workers.ids().empty() || workers.ids_size() == count, "ids",
+                  absl::StrCat("has ", Counted(workers.ids_size(), "id"), ". Give one for each of ",
+                               "the ", count, " workers."));
+  std::set<std::string_view> seen;
+  for (const std::string& id : workers.ids()) {
+    const absl::Status valid = CheckId(id);
+    section.Require(valid.ok(), "ids", valid.message());
+    section.Require(seen.insert(id).second, "ids", Quoted(id) + " appears twice.");
+  }
+  section.Require(workers.labels_size() <= kMaxLabels, "labels",
+                  absl::StrCat("may have at most ", kMaxLabels, " entries."));
+  for (const auto& [key, value] : workers.labels()) {
+    CheckText(section, "labels", key, kMaxTextBytes);
+    CheckText(section, "labels", value, kMaxTextBytes);
+    section.Require(!absl::StrContains(key, '='), "labels", "a key must not hold '='.");
+  }
+}
+
+void ResolveWorkers(const Section& workers, const v1::JobSpec& job) {
+  const v1::Workers& settings = job.workers();
+  const int listed = std::max({1, settings.ids_size(), settings.devices_size()});
+  workers.Number("count", listed, {.low = 1, .high = kMaxWorkers});
+  const uint32_t count = settings.count();
+  workers.Require(count == 1 || !job.strategy().has_single(), "count",
+                  "the single strategy runs on one worker. Use fedavg for more.");
+  workers.Number("min", IsLocal(job) ? count : (count + 1) / 2,
+                 {.low = 1, .high = static_cast<double>(count)});
+  CheckSlots(workers, settings);
+}
+
+void ResolveTimeouts(const Section& timeouts, const v1::JobSpec& job) {
+  timeouts.Duration("join", absl::Seconds(30), absl::ZeroDuration());
+  if (IsBalanced(job)) {
+    timeouts.Require(!timeouts.Has("round"), "round",
+                     "the balanced partition omits no samples, so its rounds have no deadline.");
+  } else {
+    timeouts.Duration("round", absl::Hours(24), absl::Milliseconds(1));
+  }
+  timeouts.Duration("stall", absl::Minutes(10), absl::Seconds(1));
+}
+
+void ResolveCheckpoint(const Section& checkpoint) {
+  if (checkpoint.Has("interval")) {
+    checkpoint.Duration("interval", absl::ZeroDuration(), absl::ZeroDuration());
+  } else {
+    checkpoint.Number("every_rounds", 1, kCount);
+  }
+  checkpoint.Number("keep", 3, {.low = 1, .high = 10000});
+}
+
+void ResolveEvaluation(const Section& evaluation, const v1::JobSpec& job) {
+  evaluation.Number("every_rounds", 1, {.high = kCount.high});
+  evaluation.Check("max_batches", kCount);
+  if (job.data().has_synthetic()) {
+    evaluation.Number("holdout", 0.2, kBelowOne);
+  } else {
+    evaluation.Require(!evaluation.Has("holdout"), "holdout",
+                       "this data has its own test split. Remove it.");
+  }
+}
+
+}  // namespace
+
+absl::Status ResolveJob(v1::JobSpec& job) {
+  absl::Status error;
+  const Section root(job, error);
+  root.RejectUnknownFields();
+  if (!job.has_name()) job.set_name("job");
+  CheckText(root, "name", job.name(), kMaxTextBytes);
+  job.set_seed(job.seed());
+  job.set_priority(job.priority());
+  ResolveModel(root.Enter("model"), job);
+  ResolveData(root.Enter("data"), job);
+  root.Word("loss", {"cross_entropy"});
+  const Section optimizer = root.Enter("optimizer");
+  ResolveOptimizer(optimizer, job.optimizer(), optimizer.Choose("adamw"), 1e-3,
+                   {.lr = 1e-3, .beta2 = 0.999, .eps = 1e-8});
+  const double batch = root.Number("batch_size", 128, kSize);
+  root.Number("micro_batch_size", batch, {.low = 1, .high = batch});
+  root.Word("precision", {"auto", "fp32", "bf16", "fp16"});
+  ResolveStrategy(root.Enter("strategy"), job);
+  ResolveWorkers(root.Enter("workers"), job);
+  ResolveTimeouts(root.Enter("timeouts"), job);
+  ResolveCheckpoint(root.Enter("checkpoint"));
+  ResolveEvaluation(root.Enter("evaluation"), job);
+  return error;
+}
+
+}  // namespace regatta

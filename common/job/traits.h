@@ -1,0 +1,70 @@
+// What follows from a resolved job, and must be worked out the same way by every program.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "regatta/v1/hub.pb.h"
+#include "regatta/v1/job.pb.h"
+
+namespace regatta {
+
+// In a data path, stands for the number of a local shard.
+inline constexpr std::string_view kShardPlaceholder = "{shard}";
+
+// Test samples are evaluated this many at a time, however they are split between workers, so the
+// result does not depend on the split.
+inline constexpr uint64_t kEvaluationBatch = 128;
+
+// The kind of a log entry that holds a line of a trainer's output.
+inline constexpr std::string_view kOutputKind = "output";
+
+inline bool SameTask(const v1::TaskRef& a, const v1::TaskRef& b) {
+  return a.number() == b.number() && a.generation() == b.generation() && a.job_id() == b.job_id();
+}
+
+// "worker-1 joined: slot 1, on CPU".
+std::string DescribeEntry(const v1::LogEntry& entry);
+
+// "queued".
+std::string StateName(v1::JobState state);
+
+inline bool HasEnded(v1::JobState state) {
+  return state == v1::JOB_STATE_SUCCEEDED || state == v1::JOB_STATE_FAILED ||
+         state == v1::JOB_STATE_CANCELLED;
+}
+
+inline bool IsLocal(const v1::JobSpec& job) { return job.data().partition().has_local(); }
+inline bool IsBalanced(const v1::JobSpec& job) { return job.data().partition().has_balanced(); }
+
+inline uint64_t DivideRoundingUp(uint64_t value, uint64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+// How much one shard trains per unit of the job's `round` counter. One of the two is zero.
+struct RoundWork {
+  uint64_t epochs = 0;
+  uint64_t steps = 0;
+};
+RoundWork WorkPerRound(const v1::JobSpec& job);
+
+// The value of the `round` counter at which the job ends.
+uint64_t TotalRounds(const v1::JobSpec& job);
+
+// The name of the field that is set in the message's one `oneof`: "cnn" for a job's model.
+std::string_view KindOf(const google::protobuf::Message& choice);
+
+// What a worker must advertise to get this job, such as "model:cnn".
+std::vector<std::string> RequiredCapabilities(const v1::JobSpec& job);
+
+// All that this build knows.
+std::vector<std::string> KnownCapabilities();
+
+// FailedPrecondition, saying how, unless a worker's data fits what the job agreed on.
+absl::Status CheckAgreement(const v1::JobSpec& job, const v1::DataSummary& agreed,
+                            const v1::DataSummary& own);
+
+}  // namespace regatta

@@ -1,0 +1,193 @@
+#include "common/json/document.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+
+namespace regatta {
+namespace {
+
+constexpr size_t kMaxDepth = 32;
+// Objects keep their order, which makes a look-up linear.
+constexpr size_t kMaxKeys = 1000;
+
+// "line 3, column 7", for the character at `offset`. Columns count characters, not bytes.
+std::string Position(std::string_view text, size_t offset) {
+  size_t line = 1;
+  size_t column = 1;
+  for (size_t i = 0; i < std::min(offset, text.size()); ++i) {
+    if (text[i] == '\n' || (text[i] == '\r' && !text.substr(i + 1).starts_with('\n'))) {
+      ++line;
+      column = 1;
+    } else if ((static_cast<uint8_t>(text[i]) & 0xC0) != 0x80) {
+      ++column;
+    }
+  }
+  return absl::StrCat("line ", line, ", column ", column);
+}
+
+void AppendUtf8(uint32_t code, std::string& out) {
+  const int following = static_cast<int>(code >= 0x80) + static_cast<int>(code >= 0x800) +
+                        static_cast<int>(code >= 0x10000);
+  constexpr std::array<uint32_t, 4> kLeads = {0, 0xC0, 0xE0, 0xF0};
+  out += static_cast<char>(kLeads[following] | code >> (6 * following));
+  for (int i = following - 1; i >= 0; --i)
+    out += static_cast<char>(0x80 | (code >> (6 * i) & 0x3F));
+}
+
+// A lone surrogate comes out as invalid UTF-8, which the caller then reports.
+absl::StatusOr<std::string> FromUtf16(std::string_view bytes, bool big_endian) {
+  if (bytes.size() % 2 != 0) {
+    return absl::InvalidArgumentError("the file is UTF-16 and cut short. Save it again.");
+  }
+  const auto unit = [&](size_t at) -> uint32_t {
+    const auto first = static_cast<uint8_t>(bytes[at]);
+    const auto second = static_cast<uint8_t>(bytes[at + 1]);
+    return big_endian ? first << 8 | second : second << 8 | first;
+  };
+  std::string text;
+  for (size_t at = 0; at < bytes.size(); at += 2) {
+    uint32_t code = unit(at);
+    if ((code & 0xFC00) == 0xD800 && at + 2 < bytes.size() && (unit(at + 2) & 0xFC00) == 0xDC00) {
+      at += 2;
+      code = 0x10000 + ((code & 0x3FF) << 10 | (unit(at) & 0x3FF));
+    }
+    AppendUtf8(code, text);
+  }
+  return text;
+}
+
+// What to do about the slips that people make most, given the text around the error.
+std::string_view Remedy(std::string_view before, std::string_view from) {
+  if (from.empty()) return " Is a closing bracket or quote missing?";
+  if ((from[0] == '}' || from[0] == ']') &&
+      absl::StripTrailingAsciiWhitespace(before).ends_with(',')) {
+    return " Remove the comma before it.";
+  }
+  if (from[0] == '\'' || from.starts_with("“") || from.starts_with("”")) {
+    return " Use straight double quotes.";
+  }
+  if (from[0] == '#') return " Comments start with //.";
+  if (from.starts_with("\u00A0")) return " Replace the no-break space with an ordinary one.";
+  if (before.ends_with('\\')) return " Write a backslash as \\\\, or use / in paths.";
+  return "";
+}
+
+absl::Status SyntaxError(std::string_view text, size_t byte, std::string_view what) {
+  // The library's message starts with its own position, which counts bytes, and echoes the input.
+  for (const std::string_view lead : {"] ", " - "}) {
+    if (const size_t at = what.find(lead); at != std::string_view::npos) {
+      what.remove_prefix(at + lead.size());
+    }
+  }
+  what = what.substr(0, what.find("; last read"));
+  const size_t offset = std::min(std::max<size_t>(byte, 1) - 1, text.size());
+  return absl::InvalidArgumentError(
+      absl::StrCat(Position(text, offset), ": ", Printable(what, 200), ".",
+                   Remedy(text.substr(0, offset), text.substr(offset))));
+}
+
+// A first pass over the text, for what the library's own parser lets through or cannot locate.
+class Checker : public Json::json_sax_t {
+ public:
+  explicit Checker(std::string_view text) : text_(text) {}
+  const absl::Status& status() const { return status_; }
+
+  bool null() override { return true; }
+  bool boolean(bool /*value*/) override { return true; }
+  bool number_integer(int64_t /*value*/) override { return true; }
+  bool number_unsigned(uint64_t /*value*/) override { return true; }
+  bool number_float(double /*value*/, const std::string& /*text*/) override { return true; }
+  bool string(std::string& /*value*/) override { return true; }
+  bool binary(Json::binary_t& /*value*/) override { return true; }
+  bool start_object(size_t /*size*/) override { return Enter(); }
+  bool end_object() override { return Leave(); }
+  bool start_array(size_t /*size*/) override { return Enter(); }
+  bool end_array() override { return Leave(); }
+
+  bool key(std::string& name) override {
+    levels_.back().current = name;
+    if (!levels_.back().seen.insert(name).second) {
+      return Fail("this key appears twice. Keep one of them.");
+    }
+    return levels_.back().seen.size() <= kMaxKeys ||
+           Fail(absl::StrCat("an object may have at most ", kMaxKeys, " keys."));
+  }
+
+  bool parse_error(size_t byte, const std::string& /*token*/,
+                   const Json::exception& error) override {
+    status_ = SyntaxError(text_, byte, error.what());
+    return false;
+  }
+
+ private:
+  struct Level {
+    std::set<std::string> seen;
+    std::string current;
+  };
+
+  bool Enter() {
+    levels_.emplace_back();
+    return levels_.size() <= kMaxDepth ||
+           Fail(absl::StrCat("brackets may nest at most ", kMaxDepth, " deep."));
+  }
+
+  bool Leave() {
+    levels_.pop_back();
+    return true;
+  }
+
+  bool Fail(std::string_view problem) {
+    std::vector<std::string_view> path;
+    for (const Level& level : levels_) {
+      if (!level.current.empty()) path.push_back(level.current);
+    }
+    status_ = absl::InvalidArgumentError(problem);
+    if (!path.empty()) status_ = Prefixed(Printable(absl::StrJoin(path, "."), 200), status_);
+    return false;
+  }
+
+  std::string_view text_;
+  std::vector<Level> levels_;
+  absl::Status status_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::string> DecodeText(std::string_view bytes) {
+  // Without a mark, UTF-16 shows in the zero half of the first character, which is ASCII.
+  const bool big = bytes.starts_with("\xFE\xFF") || (bytes.size() >= 2 && bytes[0] == '\0');
+  const bool little = bytes.starts_with("\xFF\xFE") || (bytes.size() >= 2 && bytes[1] == '\0');
+  std::string text(bytes);
+  if (big || little) {
+    ASSIGN_OR_RETURN(text, FromUtf16(bytes, big));
+  }
+  text = absl::StripPrefix(text, "\xEF\xBB\xBF");
+  for (size_t at = 0; at < text.size();) {
+    const size_t length = Utf8Length(std::string_view(text).substr(at));
+    if (length == 0 || text[at] == '\0') {
+      return absl::InvalidArgumentError(absl::StrCat(
+          Position(text, at), ": this is neither UTF-8 nor UTF-16. Save the file as UTF-8."));
+    }
+    at += length;
+  }
+  return text;
+}
+
+absl::StatusOr<Json> ParseDocument(std::string_view text) {
+  Checker checker(text);
+  if (!Json::sax_parse(text, &checker, Json::input_format_t::json, /*strict=*/true,
+                       /*ignore_comments=*/true)) {
+    return checker.status();
+  }
+  return Json::parse(text, nullptr, /*allow_exceptions=*/false, /*ignore_comments=*/true);
+}
+
+}  // namespace regatta

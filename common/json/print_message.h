@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+
+#include "google/protobuf/message.h"
+
+namespace regatta {
+
+enum class JsonStyle {
+  // Only the fields that are set, indented: a job file.
+  kSettings,
+  // Every field, with null for an absent message, indented: a report.
+  kReport,
+  // The same on one line.
+  kReportLine,
+};
+
+// JSON in snake case, with unquoted numbers, null for a non-finite one, and JOB_STATE_QUEUED as
+// "queued". Protobuf's own printer quotes 64-bit numbers and writes "NaN".
+std::string PrintMessage(const google::protobuf::Message& message, JsonStyle style);
+
+}  // namespace regatta

@@ -1,0 +1,214 @@
+#include "common/json/read_message.h"
+
+#include <cmath>
+#include <limits>
+#include <optional>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/base/time.h"
+#include "google/protobuf/descriptor.h"
+
+namespace regatta {
+namespace {
+
+using google::protobuf::Descriptor;
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+using google::protobuf::Reflection;
+
+absl::Status Problem(std::string_view path, std::string_view text) {
+  const absl::Status status = absl::InvalidArgumentError(text);
+  return path.empty() ? status : Prefixed(path, status);
+}
+
+absl::Status Expected(std::string_view path, std::string_view wanted, const Json& got) {
+  const std::string shown = got.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return Problem(path, absl::StrCat("expected ", wanted, ", but got ", Printable(shown, 60), "."));
+}
+
+std::vector<std::string> FieldNames(const Descriptor& type) {
+  std::vector<std::string> names;
+  names.reserve(type.field_count());
+  for (int i = 0; i < type.field_count(); ++i) names.emplace_back(type.field(i)->name());
+  return names;
+}
+
+// Where else in the schema a field called `key` is, for a key at the wrong level.
+std::optional<std::string> FindBelow(const Descriptor& type, std::string_view key,
+                                     std::string_view path) {
+  if (type.FindFieldByName(key) != nullptr) return JoinPath(path, key);
+  for (int i = 0; i < type.field_count(); ++i) {
+    const FieldDescriptor& field = *type.field(i);
+    if (field.message_type() == nullptr || field.is_map() ||
+        field.message_type()->well_known_type() != Descriptor::WELLKNOWNTYPE_UNSPECIFIED) {
+      continue;
+    }
+    if (auto found = FindBelow(*field.message_type(), key, JoinPath(path, field.name()))) {
+      return found;
+    }
+  }
+  return std::nullopt;
+}
+
+// Proto3 JSON allows numbers in quotes.
+absl::StatusOr<double> ReadReal(const Json& json, std::string_view path) {
+  double value = NAN;
+  if (json.is_number()) value = json.get<double>();
+  if (json.is_string() && !absl::SimpleAtod(json.get<std::string>(), &value)) value = NAN;
+  if (!std::isfinite(value)) return Expected(path, "a number such as 0.5", json);
+  return value;
+}
+
+template <typename T>
+absl::StatusOr<T> ReadWhole(const Json& json, std::string_view path) {
+  std::string digits = json.is_string() ? json.get<std::string>() : "";
+  if (json.is_number_integer()) digits = json.dump();
+  if (json.is_number_float()) {
+    const auto real = json.get<double>();
+    if (real == std::floor(real) && std::abs(real) < 0x1p53) {
+      digits = absl::StrCat(static_cast<int64_t>(real));
+    }
+  }
+  T value{};
+  if (absl::SimpleAtoi(digits, &value)) return value;
+  return Expected(path,
+                  absl::StrCat("a whole number from ", std::numeric_limits<T>::min(), " to ",
+                               std::numeric_limits<T>::max()),
+                  json);
+}
+
+absl::Status ReadDuration(const Json& json, std::string_view path, Message& message) {
+  absl::Duration duration;
+  if (!json.is_string() || !absl::ParseDuration(json.get<std::string>(), &duration) ||
+      absl::AbsDuration(duration) == absl::InfiniteDuration()) {
+    return Expected(path, "a duration with a unit, such as \"30s\" or \"10m\"", json);
+  }
+  message.CopyFrom(ToProto(duration));
+  return absl::OkStatus();
+}
+
+absl::Status ReadObject(const Json& json, std::string_view path, Message& message);
+
+// Sets the field, or appends to it if it is repeated.
+absl::Status ReadValue(const Json& json, std::string_view path, const FieldDescriptor* field,
+                       Message& message) {
+  const Reflection& access = *message.GetReflection();
+  const auto store = [&](auto value, auto set, auto add) {
+    if (value.ok()) (access.*(field->is_repeated() ? add : set))(&message, field, *value);
+    return value.status();
+  };
+  switch (field->cpp_type()) {
+    case FieldDescriptor::CPPTYPE_DOUBLE:
+      return store(ReadReal(json, path), &Reflection::SetDouble, &Reflection::AddDouble);
+    case FieldDescriptor::CPPTYPE_INT32:
+      return store(ReadWhole<int32_t>(json, path), &Reflection::SetInt32, &Reflection::AddInt32);
+    case FieldDescriptor::CPPTYPE_UINT32:
+      return store(ReadWhole<uint32_t>(json, path), &Reflection::SetUInt32, &Reflection::AddUInt32);
+    case FieldDescriptor::CPPTYPE_UINT64:
+      return store(ReadWhole<uint64_t>(json, path), &Reflection::SetUInt64, &Reflection::AddUInt64);
+    case FieldDescriptor::CPPTYPE_BOOL:
+      if (!json.is_boolean()) return Expected(path, "true or false, without quotes", json);
+      return store(absl::StatusOr<bool>(json.get<bool>()), &Reflection::SetBool,
+                   &Reflection::AddBool);
+    case FieldDescriptor::CPPTYPE_STRING:
+      if (!json.is_string()) return Expected(path, "text in double quotes", json);
+      if (field->is_repeated()) {
+        access.AddString(&message, field, json.get<std::string>());
+      } else {
+        access.SetString(&message, field, json.get<std::string>());
+      }
+      return absl::OkStatus();
+    case FieldDescriptor::CPPTYPE_MESSAGE:
+      return ReadObject(json, path,
+                        field->is_repeated() ? *access.AddMessage(&message, field)
+                                             : *access.MutableMessage(&message, field));
+    default:
+      return absl::InternalError(absl::StrCat(path, " has a type that cannot be read from JSON."));
+  }
+}
+
+absl::Status ReadField(const Json& json, std::string_view path, const FieldDescriptor* field,
+                       Message& message) {
+  if (field->is_map()) {
+    if (!json.is_object()) return Expected(path, R"(an object such as {"key": "value"})", json);
+    for (const auto& [key, value] : json.items()) {
+      Message& entry = *message.GetReflection()->AddMessage(&message, field);
+      const std::string entry_path = JoinPath(path, key);
+      RETURN_IF_ERROR(ReadValue(key, entry_path, field->message_type()->map_key(), entry));
+      RETURN_IF_ERROR(ReadValue(value, entry_path, field->message_type()->map_value(), entry));
+    }
+    return absl::OkStatus();
+  }
+  if (!field->is_repeated()) return ReadValue(json, path, field, message);
+  if (!json.is_array()) return Expected(path, "a list in square brackets", json);
+  for (size_t i = 0; i < json.size(); ++i) {
+    RETURN_IF_ERROR(ReadValue(json[i], absl::StrCat(path, "[", i, "]"), field, message));
+  }
+  return absl::OkStatus();
+}
+
+// An object of `type` to show someone who wrote `got` instead.
+std::string ExampleOf(const Descriptor& type, const Json& got) {
+  if (type.field_count() == 0) return "{}";
+  const std::vector<std::string> names = FieldNames(type);
+  const std::string name = got.is_string() ? Nearest(got.get<std::string>(), names) : names[0];
+  const bool nested = type.FindFieldByName(name)->message_type() != nullptr;
+  return absl::StrCat("an object such as {\"", name, "\": ", nested ? "{}" : "...", "}");
+}
+
+absl::Status ReadObject(const Json& json, std::string_view path, Message& message) {
+  const Descriptor& type = *message.GetDescriptor();
+  if (type.well_known_type() == Descriptor::WELLKNOWNTYPE_DURATION) {
+    return ReadDuration(json, path, message);
+  }
+  if (!json.is_object()) return Expected(path, ExampleOf(type, json), json);
+  std::set<int> seen;
+  for (const auto& [key, value] : json.items()) {
+    ASSIGN_OR_RETURN(const FieldDescriptor* field, FindField(type, key, path));
+    const std::string field_path = JoinPath(path, field->name());
+    if (!seen.insert(field->number()).second) {
+      return Problem(field_path, "this key appears twice, in two spellings. Keep one of them.");
+    }
+    if (value.is_null()) continue;
+    const auto* choice = field->real_containing_oneof();
+    if (choice != nullptr && message.GetReflection()->HasOneof(message, choice)) {
+      const FieldDescriptor* other =
+          message.GetReflection()->GetOneofFieldDescriptor(message, choice);
+      return Problem(path, absl::StrCat("\"", other->name(), "\" and \"", field->name(),
+                                        "\" exclude each other. Keep one of them."));
+    }
+    RETURN_IF_ERROR(ReadField(value, field_path, field, message));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::string JoinPath(std::string_view path, std::string_view key) {
+  return absl::StrCat(path, path.empty() ? "" : ".", Printable(key, 80));
+}
+
+absl::StatusOr<const FieldDescriptor*> FindField(const Descriptor& type, std::string_view key,
+                                                 std::string_view path) {
+  if (const FieldDescriptor* field = type.FindFieldByName(key)) return field;
+  if (const FieldDescriptor* field = type.FindFieldByCamelcaseName(key)) return field;
+  std::string advice = "Nothing can be set here: write {}.";
+  if (const std::optional<std::string> below = FindBelow(type, key, path)) {
+    advice = absl::StrCat("Did you mean ", *below, "?");
+  } else if (type.field_count() > 0) {
+    advice = SuggestChoice(key, FieldNames(type));
+  }
+  return Problem(JoinPath(path, key), absl::StrCat("unknown key. ", advice));
+}
+
+absl::Status ReadMessage(const Json& json, Message& message) {
+  return ReadObject(json, "", message);
+}
+
+}  // namespace regatta

@@ -1,0 +1,85 @@
+// What every gRPC client here needs.
+#pragma once
+
+#include <grpcpp/channel.h>
+#include <grpcpp/client_context.h>
+#include <grpcpp/support/status.h>
+
+#include <memory>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "common/base/sync.h"
+
+namespace regatta {
+
+inline constexpr int kMaxMessageBytes = 40 << 20;
+// For a call that carries no tensors.
+inline constexpr absl::Duration kCallTimeout = absl::Seconds(30);
+// For one that does. A dead or silent peer ends it much sooner, through keepalive.
+inline constexpr absl::Duration kTransferTimeout = absl::Hours(12);
+// Between attempts to reach a server.
+inline constexpr absl::Duration kRetryPause = absl::Milliseconds(100);
+
+// A connection of its own, so that heartbeats never queue behind tensors. It notices a silent peer
+// within 15 s, and tries to reconnect at least once a second.
+std::shared_ptr<grpc::Channel> Dial(const std::string& address);
+
+void SetTimeout(grpc::ClientContext& context, absl::Duration timeout);
+
+inline absl::Status FromGrpc(const grpc::Status& status) {
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
+
+inline grpc::Status ToGrpc(const absl::Status& status) {
+  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
+}
+
+// Whether the call may never have reached its server, or its answer us.
+bool IsConnectionError(const absl::Status& status);
+
+// Ends a call whose responses were read with the result `received`. The server's own error, which
+// cuts a stream short, says more than the reader's.
+template <typename Reader>
+absl::Status FinishReading(grpc::ClientContext& context, Reader& reader,
+                           const absl::Status& received) {
+  if (!received.ok()) context.TryCancel();
+  const absl::Status served = FromGrpc(reader.Finish());
+  return served.ok() || (absl::IsCancelled(served) && !received.ok()) ? received : served;
+}
+
+// Lets one thread end the calls that another makes, one after the other.
+class Canceller {
+ public:
+  // A context that `canceller` can cancel for as long as it lives.
+  class Call {
+   public:
+    explicit Call(Canceller& canceller, absl::Duration timeout = absl::InfiniteDuration());
+    Call(const Call&) = delete;
+    Call& operator=(const Call&) = delete;
+    ~Call();
+
+    grpc::ClientContext* context() { return &context_; }
+
+   private:
+    Canceller& canceller_;
+    grpc::ClientContext context_;
+  };
+
+  // Ends the current call and every later one.
+  void Cancel();
+  bool cancelled() const { return cancelled_.raised(); }
+  // Sleeps for `pause`. False, at once, if cancelled.
+  bool Pause(absl::Duration pause) const { return !cancelled_.Await(pause); }
+
+ private:
+  Latch cancelled_;
+  Mutex mu_;
+  grpc::ClientContext* current_ ABSL_GUARDED_BY(mu_) = nullptr;
+};
+
+// Keeps gRPC's own logging, which repeats what we report, off the terminal.
+void QuietenGrpc();
+
+}  // namespace regatta

@@ -1,0 +1,18 @@
+# Added to environment.yml for tests, benchmarks and linters. PyTorch is the tests' oracle.
+name: regatta
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - pytorch=2.10.0=cpu_mkl*
+  - torchvision
+  - safetensors
+  - grpcio=1.80
+  - protobuf
+  - grpcurl
+  - pytest
+  - pytest-xdist
+  - clang-tools=22
+  - ruff
+  - mypy
+  - shellcheck
