@@ -1,0 +1,121 @@
+#include "lighthouse/membership.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+
+namespace regatta {
+namespace {
+
+constexpr size_t kMaxMembers = 100000;
+constexpr size_t kMaxMemberBytes = 1024;
+
+bool SameClaim(const v1::JobClaim& a, const v1::JobClaim& b) {
+  return a.job_id() == b.job_id() && a.generation() == b.generation();
+}
+
+}  // namespace
+
+Membership::Membership(uint64_t incarnation, absl::Duration timeout, absl::Time now)
+    : incarnation_(incarnation), timeout_(timeout), started_(now) {
+  NoticePause(now);
+}
+
+absl::Status Membership::Heartbeat(const v1::Member& member, uint64_t stream, absl::Time now) {
+  NoticePause(now);
+  RETURN_IF_ERROR(CheckId(member.id()));
+  if (member.incarnation() == 0 || member.ByteSizeLong() > kMaxMemberBytes) {
+    return absl::InvalidArgumentError("a heartbeat needs an incarnation, and at most 1 KiB.");
+  }
+  if (entries_.size() >= kMaxMembers && !entries_.contains(member.id())) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("this lighthouse has its limit of ", kMaxMembers, " members."));
+  }
+  const auto [position, is_new] = entries_.try_emplace(member.id());
+  Entry& entry = position->second;
+  if (!is_new && entry.member.incarnation() != member.incarnation()) {
+    return absl::AlreadyExistsError(absl::StrCat("another worker is alive under the id ",
+                                                 member.id(), ". Give this one its own --id."));
+  }
+  if (stream < entry.stream) return absl::OkStatus();  // Overtaken by a newer connection.
+  if (is_new || !SameClaim(entry.member.claim(), member.claim())) {
+    ++revision_;
+    Release(entry.member);
+    Claim(member);
+  }
+  entry = {member, stream, now};
+  return absl::OkStatus();
+}
+
+void Membership::Disconnect(const std::string& id, uint64_t stream, absl::Time now) {
+  NoticePause(now);
+  const auto entry = entries_.find(id);
+  if (entry != entries_.end() && entry->second.stream == stream && now >= lenient_until_) {
+    Remove(entry);
+  }
+}
+
+void Membership::Tick(absl::Time now) {
+  NoticePause(now);
+  if (!settled_ && now - started_ >= timeout_) {
+    settled_ = true;
+    ++revision_;
+  }
+  for (auto entry = entries_.begin(); entry != entries_.end();) {
+    entry = now - entry->second.heard >= timeout_ ? Remove(entry) : std::next(entry);
+  }
+}
+
+v1::View Membership::View() const {
+  v1::View view;
+  view.set_incarnation(incarnation_);
+  view.set_settled(settled_);
+  *view.mutable_heartbeat_timeout() = ToProto(timeout_);
+  for (const auto& [id, entry] : entries_) *view.add_members() = entry.member;
+  for (const auto& [job_id, state] : quorums_) {
+    v1::Quorum& quorum = *view.add_quorums();
+    quorum.set_job_id(job_id);
+    quorum.set_generation(state.generation);
+    quorum.set_counter(state.counter);
+    quorum.mutable_members()->Assign(state.members.begin(), state.members.end());
+    quorum.set_formed(state.members.size() >= std::max(state.min_members, 1U));
+  }
+  return view;
+}
+
+void Membership::NoticePause(absl::Time now) {
+  if (pause_.Observe(now, timeout_ / 2) == absl::ZeroDuration()) return;
+  for (auto& [id, entry] : entries_) entry.heard = now;
+  lenient_until_ = now + timeout_;
+  started_ = now;
+}
+
+void Membership::Claim(const v1::Member& member) {
+  const v1::JobClaim& claim = member.claim();
+  if (claim.job_id().empty()) return;
+  JobQuorum& quorum = quorums_[claim.job_id()];
+  ++quorum.claims;
+  if (claim.generation() < quorum.generation) return;
+  if (claim.generation() > quorum.generation) quorum.members.clear();
+  quorum.generation = claim.generation();
+  quorum.min_members = claim.min_members();
+  quorum.members.insert(member.id());
+  quorum.counter = revision_;
+}
+
+void Membership::Release(const v1::Member& member) {
+  const auto quorum = quorums_.find(member.claim().job_id());
+  if (quorum == quorums_.end()) return;
+  if (quorum->second.members.erase(member.id()) > 0) quorum->second.counter = revision_;
+  if (--quorum->second.claims == 0) quorums_.erase(quorum);
+}
+
+Membership::Entries::iterator Membership::Remove(Entries::iterator entry) {
+  ++revision_;
+  Release(entry->second.member);
+  return entries_.erase(entry);
+}
+
+}  // namespace regatta

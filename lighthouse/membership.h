@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "common/base/time.h"
+#include "regatta/v1/lighthouse.pb.h"
+
+namespace regatta {
+
+inline constexpr absl::Duration kDefaultHeartbeatTimeout = absl::Seconds(5);
+
+// Who is alive, and who is in each job's quorum. It reads no clock and takes no lock.
+//
+// Invariants: an id has at most one live incarnation. A quorum holds exactly the live members that
+// claim the job's highest generation, and its counter rises whenever they change. Nothing is kept
+// about the dead, nor about a job that no live member claims.
+class Membership {
+ public:
+  Membership(uint64_t incarnation, absl::Duration timeout, absl::Time now);
+
+  // `stream` rises with each new connection.
+  // InvalidArgument: a bad id. AlreadyExists: another incarnation is alive under it.
+  // ResourceExhausted: too many members.
+  absl::Status Heartbeat(const v1::Member& member, uint64_t stream, absl::Time now);
+  // A member's connection closed: it is dead, unless it has a newer one.
+  void Disconnect(const std::string& id, uint64_t stream, absl::Time now);
+  // Expires the silent. Call it many times per timeout: a longer gap is taken for a pause of the
+  // lighthouse itself, after which everyone gets a full timeout.
+  void Tick(absl::Time now);
+
+  v1::View View() const;
+  // Rises when the view changes in more than members' phases and progress.
+  uint64_t revision() const { return revision_; }
+  absl::Duration timeout() const { return timeout_; }
+
+ private:
+  struct Entry {
+    v1::Member member;
+    uint64_t stream = 0;
+    absl::Time heard;
+  };
+  struct JobQuorum {
+    uint64_t generation = 0;
+    uint64_t counter = 0;
+    uint32_t min_members = 0;
+    std::set<std::string> members;
+    // Of any generation.
+    size_t claims = 0;
+  };
+  using Entries = std::map<std::string, Entry>;
+
+  void NoticePause(absl::Time now);
+  void Claim(const v1::Member& member);
+  void Release(const v1::Member& member);
+  Entries::iterator Remove(Entries::iterator entry);
+
+  uint64_t incarnation_;
+  absl::Duration timeout_;
+  absl::Time started_;
+  bool settled_ = false;
+  PauseDetector pause_;
+  // Until then, a closed connection may be the result of our own pause.
+  absl::Time lenient_until_ = absl::InfinitePast();
+  Entries entries_;
+  std::map<std::string, JobQuorum> quorums_;
+  // Quorums take their counters from it, so a job that is forgotten never repeats an id.
+  uint64_t revision_ = 1;
+};
+
+}  // namespace regatta
