@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/tensor/tensor_file.h"
+#include "regatta/v1/job.pb.h"
+
+namespace regatta {
+
+struct UpdateFile {
+  // Its layout is the travelling part of the global model's.
+  TensorReader reader;
+  uint64_t samples = 0;
+};
+
+// Writes the next global model to `out`, and gives its digest. It streams, so its memory depends
+// on neither the model's size nor the number of updates.
+//
+// Floating tensors are aggregated in double precision, in the order given, and keep their dtype.
+// Only parameters get the outer optimiser's step number `outer_step`; its state is kept in the
+// same file. Integer tensors take the maximum. With no updates, the model stays as it is.
+//
+// DataLoss: a file is damaged. InvalidArgument: the result is not finite.
+absl::StatusOr<uint32_t> MergeUpdates(const v1::JobSpec& spec, uint64_t outer_step,
+                                      TensorReader& global, std::vector<UpdateFile>& updates,
+                                      const Path& out);
+
+}  // namespace regatta

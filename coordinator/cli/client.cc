@@ -1,0 +1,129 @@
+#include "coordinator/cli/client.h"
+
+#include <iostream>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "common/base/text.h"
+#include "common/base/time.h"
+#include "common/job/job_file.h"
+#include "common/job/traits.h"
+#include "common/tensor/stream.h"
+
+namespace regatta {
+namespace {
+
+constexpr absl::Duration kCallPatience = absl::Seconds(3);
+constexpr absl::Duration kWatchPatience = absl::Minutes(10);
+
+// Reads it through, so that a NaN is found before anything starts.
+absl::Status CheckValues(TensorReader& reader) {
+  const Layout& layout = reader.layout();
+  v1::TensorChunk chunk;
+  const absl::Status read = SendTensors(layout, FileSource(reader, layout), chunk, [&] {
+    return AllFinite(layout[chunk.tensor()].dtype, chunk.data());
+  });
+  if (read.ok()) return read;
+  return absl::InvalidArgumentError(
+      absl::IsCancelled(read)
+          ? absl::StrCat("tensor ", Quoted(layout[chunk.tensor()].name), " holds NaN or infinity.")
+          : read.message());
+}
+
+}  // namespace
+
+absl::StatusOr<Submission> LoadSubmission(const Path& job_file,
+                                          const std::vector<std::string>& overrides) {
+  Submission submission;
+  ASSIGN_OR_RETURN(submission.spec, LoadJobFile(job_file, overrides));
+  if (!submission.spec.model().has_init_from()) return submission;
+  absl::StatusOr<TensorReader> reader =
+      TensorReader::OpenGiven(job_file.parent_path() / submission.spec.model().init_from());
+  RETURN_IF_ERROR(Prefixed(job_file.string() + ": model.init_from",
+                           reader.ok() ? CheckValues(*reader) : reader.status()));
+  submission.init = *std::move(reader);
+  return submission;
+}
+
+Client::Client(const std::string& address)
+    : address_(address), stub_(v1::CoordinatorService::NewStub(Dial(address))) {}
+
+absl::Status Client::Retry(const std::function<absl::Status()>& attempt) const {
+  const absl::Time give_up = MonotonicNow() + kCallPatience;
+  absl::Status status = attempt();
+  while (IsConnectionError(status) && MonotonicNow() < give_up) {
+    absl::SleepFor(kRetryPause);
+    status = attempt();
+  }
+  if (!IsConnectionError(status)) return status;
+  return absl::UnavailableError(absl::StrCat(
+      "no coordinator answers at ", address_, ". Start one with `coordinator serve`, or name it ",
+      "with --coordinator or REGATTA_COORDINATOR. (", status.message(), ")"));
+}
+
+absl::StatusOr<std::string> Client::Submit(Submission& submission,
+                                           const std::string& request_id) const {
+  v1::SubmitJobResponse response;
+  RETURN_IF_ERROR(Retry([&] {
+    grpc::ClientContext context;
+    SetTimeout(context, submission.init ? kTransferTimeout : kCallTimeout);
+    const auto writer = stub_->SubmitJob(&context, &response);
+    v1::SubmitJobRequest request;
+    *request.mutable_job() = submission.spec;
+    request.set_request_id(request_id);
+    if (submission.init) *request.mutable_init_layout() = ToProto(submission.init->layout());
+    if (writer->Write(request) && submission.init) {
+      request.Clear();
+      const Layout& layout = submission.init->layout();
+      // If this stops early, the coordinator's answer says why, or that the upload is truncated.
+      SendTensors(layout, FileSource(*submission.init, layout), *request.mutable_chunk(), [&] {
+        return writer->Write(request);
+      }).IgnoreError();
+    }
+    writer->WritesDone();
+    return FromGrpc(writer->Finish());
+  }));
+  return response.job_id();
+}
+
+absl::Status Client::ReadLog(v1::ReadLogRequest& request,
+                             const std::function<void(const v1::LogEntry&)>& show) const {
+  while (true) {
+    ASSIGN_OR_RETURN(const v1::ReadLogResponse page, Call(&Stub::ReadLog, request));
+    if (page.entries().empty()) return absl::OkStatus();
+    for (const v1::LogEntry& entry : page.entries()) {
+      show(entry);
+      request.set_after_sequence(entry.sequence());
+    }
+  }
+}
+
+absl::StatusOr<v1::JobStatus> Client::Watch(
+    const std::string& job_id, Canceller& canceller,
+    const std::function<void(const v1::JobStatus&)>& show) const {
+  RETURN_IF_ERROR(CallForJob(&Stub::GetJob, job_id).status());
+  v1::WatchJobRequest request;
+  request.set_job_id(job_id);
+  absl::Time give_up = absl::InfiniteFuture();
+  absl::Status status;
+  do {
+    Canceller::Call call(canceller);
+    const auto reader = stub_->WatchJob(call.context(), request);
+    v1::WatchJobResponse response;
+    while (reader->Read(&response)) {
+      give_up = absl::InfiniteFuture();
+      show(response.status());
+    }
+    status = FromGrpc(reader->Finish());
+    if (HasEnded(response.status().state())) return response.status();
+    if (!status.ok() && !IsConnectionError(status)) return status;
+    if (give_up == absl::InfiniteFuture() && !canceller.cancelled()) {
+      std::cerr << "The coordinator at " << address_ << " does not answer. Waiting for it.\n";
+      give_up = MonotonicNow() + kWatchPatience;
+    }
+  } while (MonotonicNow() < give_up && canceller.Pause(kRetryPause));
+  return absl::UnavailableError(
+      absl::StrCat("gave up on the coordinator at ", address_, ": ", status.message()));
+}
+
+}  // namespace regatta

@@ -1,0 +1,175 @@
+#include "coordinator/cli/commands.h"
+
+#include <iostream>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/random.h"
+#include "common/base/text.h"
+#include "common/json/print_message.h"
+#include "coordinator/cli/download.h"
+#include "coordinator/cli/follow.h"
+#include "coordinator/cli/reports.h"
+
+namespace regatta::commands {
+namespace {
+
+using Stub = Client::Stub;
+
+template <typename Message>
+void Print(const Arguments& arguments, const Message& message,
+           std::string (*format)(const Message&)) {
+  std::cout << (arguments.json ? PrintMessage(message, JsonStyle::kReport) : format(message));
+}
+
+absl::Status Follow(const Client& client, const std::string& job_id, bool print_status) {
+  Canceller never;
+  ASSIGN_OR_RETURN(const v1::JobStatus last, FollowJob(client, job_id, never));
+  if (print_status) std::cout << FormatStatus(last);
+  return OutcomeOf(last);
+}
+
+absl::Status PrintLog(const Arguments& arguments, bool events_only) {
+  const Client client(arguments.coordinator);
+  v1::ReadLogRequest unread;
+  unread.set_job_id(arguments.subject);
+  unread.set_events_only(events_only);
+  unread.set_worker(arguments.worker);
+  const auto print = [&] {
+    return client.ReadLog(unread, [&](const v1::LogEntry& entry) {
+      std::cout << (arguments.json ? PrintMessage(entry, JsonStyle::kReportLine)
+                                   : FormatEntry(entry))
+                << std::flush;
+    });
+  };
+  if (arguments.follow) {
+    Canceller never;
+    // What cannot be read now is read with the next status, or below.
+    const auto on_status = [&](const v1::JobStatus&) { print().IgnoreError(); };
+    RETURN_IF_ERROR(client.Watch(arguments.subject, never, on_status).status());
+  }
+  return print();
+}
+
+template <typename Method>
+absl::Status Control(const Arguments& arguments, Method method, std::string_view done) {
+  RETURN_IF_ERROR(Client(arguments.coordinator).CallForJob(method, arguments.subject).status());
+  std::cerr << "Job " << arguments.subject << " is " << done << ".\n";
+  return absl::OkStatus();
+}
+
+template <typename Request, typename Method>
+absl::Status Dismiss(const Arguments& arguments, Method method, std::string_view outlook) {
+  Request request;
+  request.set_worker_id(arguments.subject);
+  RETURN_IF_ERROR(Client(arguments.coordinator).Call(method, request).status());
+  std::cerr << "Worker " << arguments.subject << " " << outlook << ".\n";
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Validate(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Submission submission,
+                   LoadSubmission(arguments.subject, arguments.overrides));
+  if (!arguments.json) std::cerr << arguments.subject << " is valid. With its defaults:\n";
+  std::cout << PrintMessage(submission.spec, JsonStyle::kSettings);
+  return absl::OkStatus();
+}
+
+absl::Status Submit(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(Submission submission, LoadSubmission(arguments.subject, arguments.overrides));
+  const Client client(arguments.coordinator);
+  const std::string request_id = absl::StrCat(absl::Hex(UniqueNumber()), absl::Hex(UniqueNumber()));
+  ASSIGN_OR_RETURN(const std::string id, client.Submit(submission, request_id));
+  std::cout << id << '\n' << std::flush;
+  return arguments.wait ? Follow(client, id, /*print_status=*/false) : absl::OkStatus();
+}
+
+absl::Status Status(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const v1::GetJobResponse job,
+                   Client(arguments.coordinator).CallForJob(&Stub::GetJob, arguments.subject));
+  Print(arguments, job.status(), FormatStatus);
+  return absl::OkStatus();
+}
+
+absl::Status Watch(const Arguments& arguments) {
+  const Client client(arguments.coordinator);
+  if (!arguments.json) return Follow(client, arguments.subject, /*print_status=*/true);
+  Canceller never;
+  std::string shown;
+  ASSIGN_OR_RETURN(const v1::JobStatus last,
+                   client.Watch(arguments.subject, never, [&](const v1::JobStatus& status) {
+                     std::string line = PrintMessage(status, JsonStyle::kReportLine);
+                     if (line != shown) std::cout << (shown = std::move(line)) << std::flush;
+                   }));
+  return OutcomeOf(last);
+}
+
+absl::Status Wait(const Arguments& arguments) {
+  Canceller never;
+  ASSIGN_OR_RETURN(
+      const v1::JobStatus last,
+      Client(arguments.coordinator).Watch(arguments.subject, never, [](const auto&) {}));
+  Print(arguments, last, FormatStatus);
+  return OutcomeOf(last);
+}
+
+absl::Status Events(const Arguments& arguments) { return PrintLog(arguments, true); }
+absl::Status Logs(const Arguments& arguments) { return PrintLog(arguments, false); }
+
+absl::Status Pause(const Arguments& arguments) {
+  return Control(arguments, &Stub::PauseJob, "paused");
+}
+
+absl::Status Resume(const Arguments& arguments) {
+  return Control(arguments, &Stub::ResumeJob, "resumed");
+}
+
+absl::Status Cancel(const Arguments& arguments) {
+  return Control(arguments, &Stub::CancelJob, "cancelled");
+}
+
+absl::Status Delete(const Arguments& arguments) {
+  return Control(arguments, &Stub::DeleteJob, "deleted");
+}
+
+absl::Status Download(const Arguments& arguments) {
+  if (arguments.out.empty()) return absl::InvalidArgumentError("download needs --out DIR.");
+  if (arguments.best && arguments.round) {
+    return absl::InvalidArgumentError("--round and --best exclude each other.");
+  }
+  v1::DownloadRequest request;
+  request.set_job_id(arguments.subject);
+  if (arguments.best) request.set_best(true);
+  if (arguments.round) request.set_round(*arguments.round);
+  ASSIGN_OR_RETURN(const v1::JobStatus status,
+                   DownloadResults(Client(arguments.coordinator), request, arguments.out));
+  std::cerr << "Round " << status.round() << " of job " << status.id() << " is in " << arguments.out
+            << ".\n";
+  return absl::OkStatus();
+}
+
+absl::Status List(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const v1::ListJobsResponse jobs,
+                   Client(arguments.coordinator).Call(&Stub::ListJobs, v1::ListJobsRequest()));
+  Print(arguments, jobs, FormatJobs);
+  return absl::OkStatus();
+}
+
+absl::Status Workers(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(
+      const v1::ListWorkersResponse workers,
+      Client(arguments.coordinator).Call(&Stub::ListWorkers, v1::ListWorkersRequest()));
+  Print(arguments, workers, FormatWorkers);
+  return absl::OkStatus();
+}
+
+absl::Status Drain(const Arguments& arguments) {
+  return Dismiss<v1::DrainWorkerRequest>(arguments, &Stub::DrainWorker, "exits after its task");
+}
+
+absl::Status Evict(const Arguments& arguments) {
+  return Dismiss<v1::EvictWorkerRequest>(arguments, &Stub::EvictWorker, "is evicted");
+}
+
+}  // namespace regatta::commands

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "common/rpc/address.h"
+
+namespace regatta {
+
+// The arguments of the client commands. Each command uses some of them.
+struct Arguments {
+  std::string coordinator = kDefaultCoordinator;
+  // A job file, a job's id or a worker's id.
+  std::string subject;
+  std::vector<std::string> overrides;
+  bool json = false;
+  bool wait = false;
+  bool follow = false;
+  std::string worker;
+  std::string out;
+  std::optional<uint32_t> round;
+  bool best = false;
+};
+
+// What is asked for goes to stdout, and progress to stderr.
+namespace commands {
+
+absl::Status Validate(const Arguments& arguments);
+absl::Status Submit(const Arguments& arguments);
+absl::Status Status(const Arguments& arguments);
+absl::Status Watch(const Arguments& arguments);
+absl::Status Wait(const Arguments& arguments);
+absl::Status Events(const Arguments& arguments);
+absl::Status Logs(const Arguments& arguments);
+absl::Status Pause(const Arguments& arguments);
+absl::Status Resume(const Arguments& arguments);
+absl::Status Cancel(const Arguments& arguments);
+absl::Status Delete(const Arguments& arguments);
+absl::Status Download(const Arguments& arguments);
+absl::Status List(const Arguments& arguments);
+absl::Status Workers(const Arguments& arguments);
+absl::Status Drain(const Arguments& arguments);
+absl::Status Evict(const Arguments& arguments);
+
+}  // namespace commands
+}  // namespace regatta

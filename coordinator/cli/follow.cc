@@ -1,0 +1,84 @@
+#include "coordinator/cli/follow.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <iostream>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/text.h"
+#include "common/base/time.h"
+#include "common/job/traits.h"
+#include "coordinator/cli/reports.h"
+
+namespace regatta {
+namespace {
+
+constexpr absl::Duration kLinePeriod = absl::Seconds(10);
+// Every job waits for a moment as it starts, which is not worth a line.
+constexpr absl::Duration kWaitWorthALine = absl::Seconds(1);
+
+class Display {
+ public:
+  ~Display() { Erase(); }
+
+  void Print(const std::string& line) {
+    Erase();
+    std::cerr << line;
+    printed_ = MonotonicNow();
+  }
+
+  void Show(const v1::JobStatus& status) {
+    const std::string activity = FormatActivity(status);
+    if (winsize size{}; ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 20) {
+      Erase();
+      std::cerr << Printable(activity, size.ws_col - 8U);
+      drawn_ = true;
+    }
+    // A reason to wait gets a line of its own on a terminal too, where it may not have fitted.
+    const bool waiting = !status.waiting_for().empty();
+    const bool newly = waiting && !wait_printed_;
+    if ((newly || !drawn_) &&
+        MonotonicNow() - printed_ >= (newly ? kWaitWorthALine : kLinePeriod)) {
+      Print(activity + "\n");
+      wait_printed_ = true;
+    }
+    wait_printed_ &= waiting;
+    if (!status.advice().empty() && !std::exchange(advised_, true)) {
+      Print("Advice: " + Printable(status.advice()) + "\n");
+    }
+  }
+
+ private:
+  void Erase() {
+    if (std::exchange(drawn_, false)) std::cerr << "\r\033[K";
+  }
+
+  bool drawn_ = false;
+  bool wait_printed_ = false;
+  bool advised_ = false;
+  absl::Time printed_ = MonotonicNow();
+};
+
+}  // namespace
+
+absl::StatusOr<v1::JobStatus> FollowJob(const Client& client, const std::string& job_id,
+                                        Canceller& canceller) {
+  Display display;
+  v1::ReadLogRequest unread;
+  unread.set_job_id(job_id);
+  return client.Watch(job_id, canceller, [&](const v1::JobStatus& status) {
+    // What cannot be read now is read with the next status.
+    client.ReadLog(unread, [&](const v1::LogEntry& entry) { display.Print(FormatEntry(entry)); })
+        .IgnoreError();
+    display.Show(status);
+  });
+}
+
+absl::Status OutcomeOf(const v1::JobStatus& status) {
+  if (status.state() == v1::JOB_STATE_SUCCEEDED) return absl::OkStatus();
+  return absl::AbortedError(
+      absl::StrCat("job ", status.id(), " ", StateName(status.state()), ": ", status.reason()));
+}
+
+}  // namespace regatta

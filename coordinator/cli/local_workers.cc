@@ -1,0 +1,73 @@
+#include "coordinator/cli/local_workers.h"
+
+#include <sys/wait.h>
+
+#include <csignal>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/base/command_line.h"
+#include "common/base/status_macros.h"
+#include "common/base/time.h"
+
+namespace regatta {
+namespace {
+
+constexpr int kMaxFailures = 3;
+constexpr absl::Duration kExitPatience = absl::Seconds(2);
+
+}  // namespace
+
+LocalWorkers::LocalWorkers(const v1::JobSpec& spec, const Options& options) {
+  const v1::Workers& wanted = spec.workers();
+  // Ids sort in the order of their slots.
+  const auto digits = static_cast<int>(absl::StrCat(wanted.count() - 1).size());
+  for (int i = 0; i < static_cast<int>(wanted.count()); ++i) {
+    Slot& slot = slots_.emplace_back();
+    slot.id = wanted.ids().empty() ? absl::StrFormat("worker-%0*d", digits, i) : wanted.ids(i);
+    slot.options.own_group = true;
+    slot.options.command = {ProgramFolder() / "worker",
+                            "--coordinator=" + options.coordinator,
+                            "--id=" + slot.id,
+                            absl::StrCat("--local-rank=", i),
+                            absl::StrCat("--threads=", options.threads),
+                            "--data-dir=" + options.data_dir.string(),
+                            "--state-dir=" + (options.state_dir / slot.id).string(),
+                            "--listen=127.0.0.1:0",
+                            "--http=127.0.0.1:0",
+                            "--grace=0s",
+                            "--allow-any-path",
+                            "--quiet"};
+    for (const auto& [key, value] : wanted.labels()) {
+      slot.options.command.push_back(absl::StrCat("--label=", key, "=", value));
+    }
+  }
+}
+
+// A worker that is asked to go waits for its trainer to end; one that is killed cannot.
+LocalWorkers::~LocalWorkers() {
+  std::erase_if(slots_, [](const Slot& slot) { return slot.child == nullptr; });
+  for (const Slot& slot : slots_) slot.child->Signal(SIGTERM);
+  const absl::Time give_up = MonotonicNow() + kExitPatience;
+  for (const Slot& slot : slots_) slot.child->Await(give_up - MonotonicNow());
+}
+
+absl::Status LocalWorkers::Tend() {
+  for (Slot& slot : slots_) {
+    if (slot.child != nullptr) {
+      const std::optional<int> status = slot.child->Await(absl::ZeroDuration());
+      if (!status) continue;
+      const bool own_fault =
+          *status != 0 && !(WIFSIGNALED(*status) && WTERMSIG(*status) == SIGKILL);
+      const bool misused = WIFEXITED(*status) && WEXITSTATUS(*status) == kExitUsage;
+      if (misused || (own_fault && ++slot.failures == kMaxFailures)) {
+        return absl::InternalError(
+            absl::StrCat("worker ", slot.id, " ", DescribeExit(*status), "."));
+      }
+    }
+    ASSIGN_OR_RETURN(slot.child, Child::Start(slot.options));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace regatta

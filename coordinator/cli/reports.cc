@@ -1,0 +1,138 @@
+#include "coordinator/cli/reports.h"
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "common/base/text.h"
+#include "common/base/time.h"
+#include "common/job/traits.h"
+#include "coordinator/core/ledger.h"
+
+namespace regatta {
+namespace {
+
+using Row = std::vector<std::string>;
+
+std::string FormatTable(std::vector<Row> rows) {
+  std::vector<size_t> widths(rows[0].size());
+  for (Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      row[i] = Printable(row[i]);
+      widths[i] = std::max(widths[i], row[i].size());
+    }
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      absl::StrAppendFormat(&text, "%-*s  ", static_cast<int>(widths[i]), row[i]);
+    }
+    absl::StripTrailingAsciiWhitespace(&text);
+    text += '\n';
+  }
+  return text;
+}
+
+std::string FormatTime(const google::protobuf::Timestamp& time) {
+  return absl::FormatTime("%Y-%m-%d %H:%M:%S", FromProto(time), absl::LocalTimeZone());
+}
+
+template <typename Map>
+std::string FormatPairs(const Map& pairs) {
+  const std::map<std::string, typename Map::mapped_type> sorted(pairs.begin(), pairs.end());
+  return absl::StrJoin(sorted, " ", absl::PairFormatter("="));
+}
+
+std::string FormatPhase(const v1::JobWorker& worker) {
+  if (worker.progress() <= 0) return worker.phase();
+  return absl::StrFormat("%s %.0f%%", worker.phase(), 100 * worker.progress());
+}
+
+std::string FormatCrew(const v1::JobStatus& status) {
+  std::vector<Row> rows = {
+      {"WORKER", "DEVICE", "PHASE", "SAMPLES", "PER SECOND", "IDLE", "LAST ERROR"}};
+  for (const v1::JobWorker& worker : status.workers()) {
+    rows.push_back({worker.id(), worker.device(), FormatPhase(worker),
+                    absl::StrCat(worker.samples()),
+                    absl::StrFormat("%.0f", worker.samples_per_second()),
+                    absl::StrFormat("%.1f s", worker.idle_seconds()), worker.last_error()});
+  }
+  return FormatTable(std::move(rows));
+}
+
+}  // namespace
+
+std::string FormatStatus(const v1::JobStatus& status) {
+  std::vector<Row> rows;
+  const auto add = [&](const char* name, std::string value) {
+    if (!value.empty()) rows.push_back({name, std::move(value)});
+  };
+  add("job", status.id());
+  add("state", StateName(status.state()));
+  add("reason", status.reason());
+  add("waiting for", status.waiting_for());
+  add("round", absl::StrFormat("%d of %d (checkpoint: %d)", status.round(), status.total_rounds(),
+                               status.checkpoint_round()));
+  if (status.has_last_commit_time()) {
+    add("last commit", FormatTime(status.last_commit_time()));
+    add("trained",
+        absl::StrFormat("%s in %.1f s, last loss %.4f", Counted(status.samples(), "sample"),
+                        status.train_seconds(), status.train_loss()));
+  }
+  if (status.has_eval()) add("evaluation", DescribeEvaluation(status.eval()));
+  if (status.omitted_shards() > 0) add("omitted", Counted(status.omitted_shards(), "shard"));
+  add("rejected", FormatPairs(status.rejected_updates()));
+  add("advice", status.advice());
+  return FormatTable(std::move(rows)) + (status.workers().empty() ? "" : "\n" + FormatCrew(status));
+}
+
+std::string FormatJobs(const v1::ListJobsResponse& jobs) {
+  std::vector<Row> rows = {{"JOB", "STATE", "ROUND", "ACCURACY", "PRIORITY", "SUBMITTED", "NOTE"}};
+  for (const v1::JobStatus& job : jobs.jobs()) {
+    const std::string note =
+        job.waiting_for().empty() ? job.reason() : "waiting for " + job.waiting_for();
+    rows.push_back(
+        {job.id(), StateName(job.state()), absl::StrCat(job.round(), "/", job.total_rounds()),
+         job.has_eval() ? absl::StrFormat("%.2f%%", 100 * job.eval().accuracy()) : "",
+         absl::StrCat(job.priority()), FormatTime(job.submit_time()), Printable(note, 80)});
+  }
+  return FormatTable(std::move(rows));
+}
+
+std::string FormatWorkers(const v1::ListWorkersResponse& workers) {
+  std::vector<Row> rows = {{"WORKER", "STATE", "JOB", "PHASE", "DEVICE", "MEMORY", "LABELS"}};
+  for (const v1::WorkerStatus& worker : workers.workers()) {
+    rows.push_back({worker.id(), worker.state(), worker.job_id(), worker.phase(),
+                    worker.device().name(), FormatBytes(worker.device().memory_bytes()),
+                    FormatPairs(worker.labels())});
+  }
+  return FormatTable(std::move(rows));
+}
+
+std::string FormatEntry(const v1::LogEntry& entry) {
+  return absl::StrCat(FormatTime(entry.time()), "  ", Printable(DescribeEntry(entry), 4000), "\n");
+}
+
+std::string FormatActivity(const v1::JobStatus& status) {
+  if (!status.waiting_for().empty()) return "waiting for " + Printable(status.waiting_for());
+  if (status.state() != v1::JOB_STATE_RUNNING) return StateName(status.state());
+  std::map<std::string, std::pair<int, double>> phases;
+  for (const v1::JobWorker& worker : status.workers()) {
+    if (worker.phase() == "left") continue;
+    ++phases[worker.phase()].first;
+    phases[worker.phase()].second += worker.progress();
+  }
+  std::vector<std::string> parts;
+  for (const auto& [phase, tally] : phases) {
+    const auto [workers, progress] = tally;
+    parts.push_back(absl::StrCat(workers, " ", phase));
+    if (progress > 0) absl::StrAppendFormat(&parts.back(), " (%.0f%%)", 100 * progress / workers);
+  }
+  return absl::StrFormat("%d of %d rounds done; workers: %s", status.round(), status.total_rounds(),
+                         absl::StrJoin(parts, ", "));
+}
+
+}  // namespace regatta

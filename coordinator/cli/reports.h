@@ -1,0 +1,18 @@
+// Statuses as people read them. Every result ends with a newline, unless it says otherwise.
+#pragma once
+
+#include <string>
+
+#include "regatta/v1/coordinator.pb.h"
+
+namespace regatta {
+
+std::string FormatStatus(const v1::JobStatus& status);
+std::string FormatJobs(const v1::ListJobsResponse& jobs);
+std::string FormatWorkers(const v1::ListWorkersResponse& workers);
+std::string FormatEntry(const v1::LogEntry& entry);
+
+// What the job is doing, in one line without a newline: "round 2 of 3: training 45%".
+std::string FormatActivity(const v1::JobStatus& status);
+
+}  // namespace regatta

@@ -1,0 +1,200 @@
+#include "coordinator/cli/run.h"
+
+#include <future>
+#include <iostream>
+#include <numeric>
+
+#include "absl/strings/str_format.h"
+#include "common/base/log.h"
+#include "common/base/text.h"
+#include "common/base/time.h"
+#include "common/job/traits.h"
+#include "common/json/print_message.h"
+#include "coordinator/cli/download.h"
+#include "coordinator/cli/follow.h"
+#include "coordinator/cli/local_workers.h"
+#include "coordinator/core/placement.h"
+#include "coordinator/service/server.h"
+#include "lighthouse/membership.h"
+
+namespace regatta {
+namespace {
+
+using Stub = Client::Stub;
+
+constexpr absl::Duration kPoll = absl::Milliseconds(10);
+constexpr absl::Duration kStartPatience = absl::Minutes(2);
+constexpr uint32_t kMaxLocalWorkers = 256;
+
+// runs/NAME, or runs/NAME-2 and so on, so that an earlier model is never overwritten unasked.
+Path DefaultOut(const v1::JobSpec& spec) {
+  const std::string name = Slug(spec.name());
+  Path out = Path("runs") / name;
+  for (int n = 2; Exists(out / kModelFile); ++n) out = Path("runs") / absl::StrCat(name, "-", n);
+  return out;
+}
+
+// The same for two runs exactly when the second may go on from the first.
+absl::StatusOr<std::string> Fingerprint(Submission& submission, const Path& data_dir) {
+  uint32_t crc = Crc32(PrintMessage(submission.spec, JsonStyle::kSettings) + data_dir.string());
+  if (submission.init) {
+    ASSIGN_OR_RETURN(const uint32_t weights, submission.init->Verify());
+    crc = JoinCrc32(crc, weights, 1);
+  }
+  return absl::StrFormat("%08x", crc);
+}
+
+void WarnUnlessDevicesFit(v1::JobSpec& spec, const v1::ListWorkersResponse& started) {
+  std::vector<v1::WorkerInfo> infos(started.workers_size());
+  Workers workers;
+  for (const v1::WorkerStatus& worker : started.workers()) {
+    v1::WorkerInfo& info = infos[workers.size()];
+    info.set_id(worker.id());
+    *info.mutable_device() = worker.device();
+    *info.mutable_labels() = worker.labels();
+    for (const std::string& capability : RequiredCapabilities(spec))
+      info.add_capabilities(capability);
+    workers.push_back(&info);
+  }
+  std::vector<uint32_t> slots(spec.workers().count());
+  std::iota(slots.begin(), slots.end(), 0);
+  const std::vector<std::string> owners(spec.workers().ids().begin(), spec.workers().ids().end());
+  if (Match({spec, owners, {}}, slots, workers).size() == slots.size()) return;
+  std::cerr << "warning: this machine cannot meet workers.devices. Going on with "
+            << Printable(started.workers(0).device().name()) << ".\n";
+  spec.mutable_workers()->clear_devices();
+}
+
+class LocalRun {
+ public:
+  LocalRun(StopSignals& signals, const Client& client, LocalWorkers& workers)
+      : signals_(signals), client_(client), workers_(workers) {}
+
+  // Cancelled: a signal arrived.
+  absl::StatusOr<v1::JobStatus> Train(Submission& submission) {
+    ASSIGN_OR_RETURN(const v1::ListWorkersResponse started, AwaitWorkers(submission.spec));
+    WarnUnlessDevicesFit(submission.spec, started);
+    // The state folder holds this one job, if it holds any.
+    ASSIGN_OR_RETURN(const std::string id, client_.Submit(submission, "run"));
+    ASSIGN_OR_RETURN(const v1::GetJobResponse job, client_.CallForJob(&Stub::GetJob, id));
+    if (job.status().round() > 0)
+      std::cerr << "Going on from round " << job.status().round() << ".\n";
+    if (job.status().state() == v1::JOB_STATE_FAILED) {
+      RETURN_IF_ERROR(client_.CallForJob(&Stub::ResumeJob, id).status());
+    }
+    Canceller canceller;
+    auto last = std::async(std::launch::async, [&] { return FollowJob(client_, id, canceller); });
+    absl::Status status;
+    while (status.ok() && last.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
+      status = Step();
+    }
+    canceller.Cancel();
+    last.wait();
+    RETURN_IF_ERROR(status);
+    return last.get();
+  }
+
+  int signal() const { return signal_; }
+
+ private:
+  absl::Status Step() {
+    RETURN_IF_ERROR(workers_.Tend());
+    signal_ = signals_.Await(kPoll);
+    return signal_ == 0 ? absl::OkStatus()
+                        : absl::CancelledError("interrupted. The same command goes on from here.");
+  }
+
+  absl::StatusOr<v1::ListWorkersResponse> AwaitWorkers(const v1::JobSpec& spec) {
+    for (const absl::Time give_up = MonotonicNow() + kStartPatience; MonotonicNow() < give_up;) {
+      RETURN_IF_ERROR(Step());
+      ASSIGN_OR_RETURN(v1::ListWorkersResponse started,
+                       client_.Call(&Stub::ListWorkers, v1::ListWorkersRequest()));
+      if (std::cmp_equal(started.workers_size(), spec.workers().count())) return started;
+    }
+    return absl::DeadlineExceededError("the workers did not start within two minutes.");
+  }
+
+  StopSignals& signals_;
+  const Client& client_;
+  LocalWorkers& workers_;
+  int signal_ = 0;
+};
+
+// Writes what there is to write of a job that has ended, and says so.
+absl::Status Conclude(const Client& client, const v1::JobStatus& status, const Path& out) {
+  if (status.state() != v1::JOB_STATE_SUCCEEDED) {
+    // An earlier run's summary stays with its model.
+    if (!Exists(out / kModelFile)) {
+      RETURN_IF_ERROR(WriteWholeFile(out / kSummaryFile, PrintMessage(status, JsonStyle::kReport)));
+    }
+    return OutcomeOf(status);
+  }
+  v1::DownloadRequest request;
+  request.set_job_id(status.id());
+  RETURN_IF_ERROR(DownloadResults(client, request, out).status());
+  if (status.has_eval()) {
+    std::cout << absl::StrFormat("Accuracy: %.2f%% on %s\n", 100 * status.eval().accuracy(),
+                                 Counted(status.eval().samples(), "test sample"));
+  }
+  std::cout << "Model: " << (out / "model.pt").string() << " and " << (out / kModelFile).string()
+            << '\n';
+  return absl::OkStatus();
+}
+
+absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
+  ASSIGN_OR_RETURN(Submission submission, LoadSubmission(options.job_file, options.overrides));
+  const uint32_t count = submission.spec.workers().count();
+  if (count > kMaxLocalWorkers || options.threads == 0U) {
+    return absl::InvalidArgumentError(absl::StrCat("run starts at most ", kMaxLocalWorkers,
+                                                   " workers, each with at least 1 thread."));
+  }
+  const Path data_dir = options.data_dir.empty()
+                            ? std::filesystem::absolute(options.job_file).parent_path()
+                            : std::filesystem::absolute(options.data_dir);
+  const Path out = options.out.empty() ? DefaultOut(submission.spec) : Path(options.out);
+  ASSIGN_OR_RETURN(const std::string fingerprint, Fingerprint(submission, data_dir));
+  const Path state = std::filesystem::absolute(out / (".state-" + fingerprint));
+
+  ASSIGN_OR_RETURN(std::unique_ptr<Server> server,
+                   Server::Start({.ports = {},
+                                  .state_dir = state,
+                                  .lighthouse = "",
+                                  .heartbeat_timeout = kDefaultHeartbeatTimeout}));
+  const Client client(server->address());
+  absl::StatusOr<v1::JobStatus> last;
+  {
+    LocalWorkers workers(submission.spec,
+                         {.coordinator = server->address(),
+                          .threads = options.threads.value_or(std::max(1U, UsableCores() / count)),
+                          .data_dir = data_dir.lexically_normal(),
+                          .state_dir = state / "workers"});
+    LocalRun run(signals, client, workers);
+    last = run.Train(submission);
+    signal = run.signal();
+  }
+  RETURN_IF_ERROR(last.status());
+  const absl::Status outcome = Conclude(client, *last, out);
+  server.reset();
+  if (outcome.ok() || last->round() == 0) {
+    Discard(state);
+  } else {
+    std::cerr << "Round " << last->round() << " is kept in " << state.string()
+              << ". The same command goes on from there.\n";
+  }
+  return outcome;
+}
+
+}  // namespace
+
+int RunJob(RunOptions options) {
+  StopSignals signals;
+  // The job's own log says it all.
+  SetLogThreshold(Severity::kError);
+  if (options.workers)
+    options.overrides.push_back(absl::StrCat("workers.count=", *options.workers));
+  int signal = 0;
+  const int code = ExitCode(Run(options, signals, signal));
+  return signal == 0 ? code : 128 + signal;
+}
+
+}  // namespace regatta

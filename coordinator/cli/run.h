@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace regatta {
+
+struct RunOptions {
+  std::string job_file;
+  std::vector<std::string> overrides;
+  std::optional<uint32_t> workers;
+  std::optional<uint32_t> threads;
+  std::string data_dir;
+  std::string out;
+};
+
+// `coordinator run`: a whole cluster on this machine, for one job. Its state stays in the output
+// folder until the job succeeds, so the same command goes on after a crash or Ctrl-C. Gives the
+// exit code.
+int RunJob(RunOptions options);
+
+}  // namespace regatta

@@ -1,0 +1,158 @@
+#include "coordinator/core/balanced_stage.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+
+namespace regatta {
+namespace {
+
+// The longest lease. It is also how quickly a measured speed follows a change.
+constexpr double kLeaseSeconds = 2;
+// A worker too slow to be of use gets a batch this often, in case it has sped up.
+constexpr absl::Duration kRemeasureAfter = absl::Seconds(30);
+
+uint64_t SizeOf(const v1::SampleRange& range) { return range.end() - range.begin(); }
+
+}  // namespace
+
+BalancedStage::BalancedStage(v1::Task task, const v1::SampleRange& samples, uint64_t batch_size)
+    : task_(std::move(task)),
+      total_(SizeOf(samples)),
+      batch_size_(batch_size),
+      pool_{samples},
+      pooled_(total_) {}
+
+std::list<BalancedStage::Share>::iterator BalancedStage::Held(const Member& member) {
+  return std::ranges::find(shares_, member.incarnation, &Share::holder);
+}
+
+uint64_t BalancedStage::LeaseSize(const Crew& crew, const Member& member, absl::Time now) const {
+  const double own = crew.Speed(member.id);
+  if (own == 0 || now - crew.MeasuredAt(member.id) > kRemeasureAfter) return batch_size_;
+  const auto speed_of = [&](const std::string& id) {
+    const double speed = crew.Speed(id);
+    return speed > 0 ? speed : own;
+  };
+
+  double others = 0;
+  double fastest = 0;
+  auto unfinished = static_cast<double>(pooled_);
+  for (const Share& share : shares_) {
+    if (share.holder == 0 || share.holder == member.incarnation || share.closed) continue;
+    const double speed = speed_of(share.worker);
+    const double trained = speed * absl::ToDoubleSeconds(now - share.began.value_or(now));
+    unfinished += std::max(0.0, static_cast<double>(SizeOf(share.ranges.back())) - trained);
+    others += speed;
+    fastest = std::max(fastest, speed);
+  }
+  const auto batch = static_cast<double>(std::min(batch_size_, pooled_));
+  if (fastest > own && batch / own > unfinished / others) return 0;
+
+  double everyone = 0;
+  for (const auto& [slot, other] : crew.members()) everyone += speed_of(other.id);
+  const double fair_share = static_cast<double>(pooled_) * own / everyone;
+  const auto wanted = static_cast<uint64_t>(std::min(fair_share / 2, own * kLeaseSeconds));
+  return std::max(wanted / batch_size_, uint64_t{1}) * batch_size_;
+}
+
+std::optional<v1::SampleRange> BalancedStage::Take(const Crew& crew, const Member& member,
+                                                   absl::Time now) {
+  if (pool_.empty()) {
+    for (const Share& share : shares_) {
+      if (share.holder != 0) continue;
+      for (const v1::SampleRange& range : share.ranges)
+        pooled_ += SizeOf(pool_.emplace_back(range));
+    }
+    shares_.remove_if([](const Share& share) { return share.holder == 0; });
+  }
+  const uint64_t size = pool_.empty() ? 0 : LeaseSize(crew, member, now);
+  if (size == 0) return std::nullopt;
+  v1::SampleRange range = pool_.front();
+  range.set_end(std::min(range.end(), range.begin() + size));
+  pool_.front().set_begin(range.end());
+  if (SizeOf(pool_.front()) == 0) pool_.pop_front();
+  pooled_ -= SizeOf(range);
+  return range;
+}
+
+void BalancedStage::Deal(Crew& crew, const Assign& assign, absl::Time now) {
+  for (Member* member : crew.Available()) {
+    auto share = std::ranges::find(shares_, member->id, &Share::worker);
+    if (share == shares_.end()) {
+      const std::optional<v1::SampleRange> range = Take(crew, *member, now);
+      if (!range) continue;
+      share = shares_.emplace(shares_.end());
+      share->worker = member->id;
+      share->ranges = {*range};
+      share->task = task_;
+      v1::Task::Train& train = *share->task.mutable_train();
+      train.set_shard(member->slot);
+      absl::StrAppend(train.mutable_resume_key(), "/", ++shares_made_);
+    }
+    share->holder = member->incarnation;
+    assign(*member, share->task);
+  }
+}
+
+int BalancedStage::Fail(const Member& member) {
+  Share& share = *Held(member);
+  share.holder = 0;
+  share.closed = false;
+  share.began.reset();
+  share.resumed = true;
+  return 0;
+}
+
+absl::StatusOr<v1::LeaseResponse> BalancedStage::Lease(Crew& crew, const Member& member,
+                                                       uint32_t sequence, absl::Time now) {
+  Share& share = *Held(member);
+  if (sequence > share.ranges.size()) {
+    return absl::InvalidArgumentError(absl::StrCat("lease ", share.ranges.size(), " comes next."));
+  }
+  if (sequence == 0 && !share.resumed && !share.began) share.began = now;
+  if (sequence == share.ranges.size() && !share.closed) {
+    if (const double seconds = absl::ToDoubleSeconds(now - share.began.value_or(now));
+        seconds > 0) {
+      crew.Measure(member.id, static_cast<double>(SizeOf(share.ranges.back())) / seconds,
+                   std::min(1.0, seconds / kLeaseSeconds), now);
+    }
+    const auto range = member.draining ? std::nullopt : Take(crew, member, now);
+    if (range) share.ranges.push_back(*range);
+    share.closed = !range;
+    share.began = now;
+  }
+  v1::LeaseResponse response;
+  if (sequence < share.ranges.size()) *response.mutable_range() = share.ranges[sequence];
+  response.set_progress(1 - static_cast<double>(pooled_) / static_cast<double>(total_));
+  return response;
+}
+
+absl::Status BalancedStage::Complete(const Member& member, Outcome outcome) {
+  const auto share = Held(member);
+  uint64_t leased = 0;
+  for (const v1::SampleRange& range : share->ranges) {
+    leased += SizeOf(range);
+    if (!outcome.ranges.empty() && outcome.ranges.back().end() == range.begin()) {
+      outcome.ranges.back().set_end(range.end());
+    } else {
+      outcome.ranges.push_back(range);
+    }
+  }
+  if (outcome.result.samples() != leased) {
+    return absl::InvalidArgumentError(absl::StrCat("it covers ", outcome.result.samples(),
+                                                   " samples, but ", leased, " were leased."));
+  }
+  outcome.shard = share->task.train().shard();
+  outcomes_.push_back(std::move(outcome));
+  shares_.erase(share);
+  return absl::OkStatus();
+}
+
+std::vector<Outcome> BalancedStage::Outcomes() const {
+  std::vector<Outcome> outcomes = outcomes_;
+  std::ranges::stable_sort(outcomes, {}, &Outcome::shard);
+  return outcomes;
+}
+
+}  // namespace regatta

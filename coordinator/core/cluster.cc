@@ -1,0 +1,316 @@
+#include "coordinator/core/cluster.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+
+namespace regatta {
+namespace {
+
+constexpr size_t kMaxWorkers = 20000;
+constexpr size_t kMaxWorkerInfoBytes = 64 << 10;
+
+absl::Status NoSuchJob(const std::string& id) {
+  return absl::NotFoundError(
+      absl::StrCat("there is no job ", Quoted(id), ". `coordinator list` shows the ids."));
+}
+
+}  // namespace
+
+void Cluster::AddJob(JobRecord record, std::optional<Progress> progress) {
+  const std::string id = record.id();
+  if (jobs_.contains(id)) return;
+  jobs_[id] = std::make_unique<Job>(std::move(record), std::move(progress), outbox_);
+  active_[id] = jobs_[id].get();
+}
+
+absl::StatusOr<Job*> Cluster::FindJob(const std::string& id) {
+  const auto job = jobs_.find(id);
+  if (job == jobs_.end()) return NoSuchJob(id);
+  return active_[id] = job->second.get();
+}
+
+absl::Status Cluster::Delete(const std::string& id) {
+  ASSIGN_OR_RETURN(const Job* job, FindJob(id));
+  if (job->queued() || job->running()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("job ", id, " has not ended. Cancel it first."));
+  }
+  outbox_.push_back({.job_id = id, .action = DeleteJob{}});
+  active_.erase(id);
+  jobs_.erase(id);
+  FindSeats();
+  return absl::OkStatus();
+}
+
+void Cluster::OnDiskDone(const DiskOp& op, const DiskResult& result, absl::Time now) {
+  if (const absl::StatusOr<Job*> job = FindJob(op.job_id); job.ok()) {
+    (*job)->OnDiskDone(op, result, now);
+  }
+}
+
+absl::Status Cluster::Attach(const v1::AttendRequest& request) {
+  const v1::WorkerInfo& info = request.worker();
+  RETURN_IF_ERROR(CheckId(info.id()));
+  if (info.incarnation() == 0 || info.ByteSizeLong() > kMaxWorkerInfoBytes) {
+    return absl::InvalidArgumentError("a worker needs an incarnation, and at most 64 KiB.");
+  }
+  if (workers_.size() >= kMaxWorkers && !workers_.contains(info.incarnation())) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("this coordinator has its limit of ", kMaxWorkers, " workers."));
+  }
+  const auto [position, is_new] = workers_.try_emplace(info.incarnation());
+  Worker& worker = position->second;
+  if (is_new) {
+    worker.info = info;
+    worker.last_job = request.job_id();
+    worker.last_slot = request.slot();
+  }
+  ++worker.connections;
+  return absl::OkStatus();
+}
+
+void Cluster::Detach(uint64_t incarnation, absl::Time now) {
+  Worker& worker = workers_.at(incarnation);
+  --worker.connections;
+  worker.detached = now;
+}
+
+void Cluster::OnReport(const v1::ReportRequest& report) {
+  const auto worker = workers_.find(report.incarnation());
+  if (worker == workers_.end()) return;
+  worker->second.draining |= report.draining();
+  if (const absl::StatusOr<Job*> job = FindJob(report.job_id());
+      job.ok() && !report.output().empty()) {
+    (*job)->OnOutput(worker->second.info.id(), {report.output().begin(), report.output().end()});
+  }
+  if (const absl::StatusOr<Job*> job = FindJob(report.failure().ref().job_id()); job.ok()) {
+    (*job)->OnFailure(report.failure());
+  }
+}
+
+absl::Status Cluster::Dismiss(const std::string& worker_id, bool at_once) {
+  bool found = false;
+  for (auto& [incarnation, worker] : workers_) {
+    if (worker.info.id() != worker_id) continue;
+    worker.draining = found = true;
+    worker.evicted |= at_once;
+  }
+  if (found) return absl::OkStatus();
+  return absl::NotFoundError(absl::StrCat("there is no worker ", Quoted(worker_id),
+                                          ". `coordinator workers` shows them."));
+}
+
+void Cluster::OnView(const v1::View& view) {
+  if (lighthouse_incarnation_ != 0 && lighthouse_incarnation_ != view.incarnation()) {
+    for (const auto& [id, job] : active_) {
+      if (job->running()) job->Restart("the lighthouse restarted");
+    }
+    // The new lighthouse has yet to hear from anyone.
+    unconfirmed_ = std::move(alive_);
+  }
+  lighthouse_reachable_ = true;
+  lighthouse_incarnation_ = view.incarnation();
+  heartbeat_timeout_ = FromProto(view.heartbeat_timeout());
+  if (view.settled()) unconfirmed_.clear();
+  for (const v1::Member& member : view.members()) unconfirmed_.erase(member.id());
+  alive_ = unconfirmed_;
+  for (const v1::Member& member : view.members()) alive_[member.id()] = member;
+  quorums_.clear();
+  for (const v1::Quorum& quorum : view.quorums()) quorums_[quorum.job_id()] = quorum;
+}
+
+const v1::Member* Cluster::Pulse(const Worker& worker) const {
+  const auto member = alive_.find(worker.info.id());
+  const bool alive =
+      member != alive_.end() && member->second.incarnation() == worker.info.incarnation();
+  return alive ? &member->second : nullptr;
+}
+
+const v1::Quorum& Cluster::QuorumOf(const Job& job) const {
+  const auto quorum = quorums_.find(job.id());
+  return quorum == quorums_.end() ? v1::Quorum::default_instance() : quorum->second;
+}
+
+void Cluster::NoticePause(absl::Time now) {
+  if (pause_.Observe(now, heartbeat_timeout_ / 2) == absl::ZeroDuration()) return;
+  for (auto& [incarnation, worker] : workers_) worker.detached = now;
+  for (const auto& [id, job] : active_) job->ForgiveDelay(now);
+}
+
+void Cluster::FindSeats() {
+  for (auto& [incarnation, worker] : workers_) worker.job = nullptr;
+  for (const auto& [id, job] : active_) {
+    for (const auto& [slot, member] : job->crew().members()) {
+      Worker& worker = workers_.at(member.incarnation);
+      worker.job = job;
+      worker.slot = slot;
+    }
+  }
+}
+
+void Cluster::DropLostWorkers(absl::Time now) {
+  for (auto next = workers_.begin(); next != workers_.end();) {
+    Worker& worker = next->second;
+    const bool dead = Pulse(worker) == nullptr;
+    const bool out_of_reach =
+        worker.connections == 0 && now - worker.detached >= heartbeat_timeout_;
+    if (worker.job != nullptr && worker.draining) worker.job->Drain(worker.slot);
+    if (worker.job != nullptr && (dead || out_of_reach || worker.evicted)) {
+      std::string_view why = dead ? "the lighthouse lost it" : "it cannot reach the coordinator";
+      if (worker.evicted) why = "it was evicted";
+      worker.last_job = worker.job->id();
+      worker.last_slot = worker.slot;
+      std::exchange(worker.job, nullptr)->Unseat(worker.slot, why, now);
+    }
+    const bool gone = out_of_reach || (dead && worker.connections == 0);
+    next = gone ? workers_.erase(next) : std::next(next);
+  }
+}
+
+std::vector<Offer> Cluster::Offers() const {
+  std::vector<Offer> offers;
+  for (const auto& [id, member] : alive_) {
+    const auto found = workers_.find(member.incarnation());
+    if (found == workers_.end()) continue;
+    const Worker& worker = found->second;
+    if (worker.info.id() == id && worker.connections > 0 && !worker.draining) {
+      offers.push_back({&worker.info, worker.job != nullptr, worker.last_job, worker.last_slot});
+    }
+  }
+  return offers;
+}
+
+// Gives whether any job let workers go.
+bool Cluster::AdvanceJobs(absl::Time now) {
+  bool freed = false;
+  for (auto next = active_.begin(); next != active_.end();) {
+    Job& job = *next->second;
+    const size_t before = job.crew().size();
+    job.Advance(QuorumOf(job), !stopping_, now);
+    freed |= job.crew().size() < before;
+    next = job.dormant() ? active_.erase(next) : std::next(next);
+  }
+  return freed;
+}
+
+Cluster::Effects Cluster::Settle(absl::Time now) {
+  NoticePause(now);
+  FindSeats();
+  DropLostWorkers(now);
+  for (bool again = true; again;) {
+    std::vector<Job*> wanting;
+    for (const auto& [id, job] : active_) {
+      if (job->queued() || job->running()) wanting.push_back(job);
+    }
+    if (!stopping_) scheduler_.Place(std::move(wanting), Offers(), now);
+    again = AdvanceJobs(now);
+    FindSeats();
+  }
+  Effects effects{.disk_ops = std::exchange(outbox_, {}), .reassigned = {}};
+  for (auto& [incarnation, worker] : workers_) {
+    Fingerprint current = FingerprintOf(worker);
+    if (current == worker.announced) continue;
+    worker.announced = std::move(current);
+    ++worker.revision;
+    effects.reassigned.push_back(incarnation);
+  }
+  return effects;
+}
+
+Cluster::Fingerprint Cluster::FingerprintOf(const Worker& worker) const {
+  if (worker.job == nullptr) return {Pulse(worker) != nullptr, worker.draining, "", 0, 0, 0};
+  const auto& task = worker.job->crew().members().at(worker.slot).task;
+  return {true,
+          false,
+          worker.job->id(),
+          worker.slot,
+          worker.job->record().generation(),
+          task ? task->ref().number() : 0};
+}
+
+std::optional<v1::Assignment> Cluster::AssignmentOf(uint64_t incarnation) const {
+  const Worker& worker = workers_.at(incarnation);
+  if (worker.job != nullptr) return worker.job->AssignmentOf(worker.slot);
+  // A coordinator that is stopping seats nobody, and must not make a returning worker drop its job.
+  if (!worker.draining && (Pulse(worker) == nullptr || stopping_)) return std::nullopt;
+  v1::Assignment idle;
+  idle.set_dismissed(worker.draining);
+  return idle;
+}
+
+v1::JobStatus Cluster::Describe(const Job& job, const std::vector<Offer>& offers,
+                                absl::Time now) const {
+  v1::JobStatus status = job.Status(QuorumOf(job));
+  std::map<std::string_view, const v1::Member*> pulses;
+  for (const auto& [slot, member] : job.crew().members()) {
+    pulses[member.id] = Pulse(workers_.at(member.incarnation));
+  }
+  for (v1::JobWorker& worker : *status.mutable_workers()) {
+    const v1::Member* pulse = pulses[worker.id()];
+    if (pulse == nullptr) continue;
+    worker.set_phase(Printable(pulse->phase(), 32));
+    worker.set_progress(pulse->progress());
+  }
+  if (status.state() != v1::JOB_STATE_QUEUED && status.state() != v1::JOB_STATE_RUNNING) {
+    return status;
+  }
+  if (job.crew().size() < job.spec().workers().min()) {
+    status.set_waiting_for(scheduler_.Explain(job, offers, now));
+  }
+  if (!lighthouse_reachable_ && !status.waiting_for().empty()) {
+    status.set_waiting_for("the lighthouse, which does not answer");
+  }
+  return status;
+}
+
+absl::StatusOr<v1::GetJobResponse> Cluster::GetJob(const std::string& id, absl::Time now) const {
+  const auto job = jobs_.find(id);
+  if (job == jobs_.end()) return NoSuchJob(id);
+  v1::GetJobResponse response;
+  *response.mutable_status() = Describe(*job->second, Offers(), now);
+  *response.mutable_job() = job->second->spec();
+  return response;
+}
+
+std::vector<v1::JobStatus> Cluster::ListJobs(bool active_only, absl::Time now) const {
+  const std::vector<Offer> offers = Offers();
+  std::vector<v1::JobStatus> statuses;
+  for (const auto& [id, job] : jobs_) {
+    if (!active_only || job->queued() || job->running()) {
+      statuses.push_back(Describe(*job, offers, now));
+    }
+  }
+  std::ranges::stable_sort(statuses, {},
+                           [](const v1::JobStatus& job) { return FromProto(job.submit_time()); });
+  return statuses;
+}
+
+std::vector<v1::WorkerStatus> Cluster::ListWorkers() const {
+  std::vector<v1::WorkerStatus> statuses;
+  for (const auto& [incarnation, worker] : workers_) {
+    const v1::Member* pulse = Pulse(worker);
+    // One that another has superseded, or that is being refused.
+    if (pulse == nullptr && alive_.contains(worker.info.id())) continue;
+    v1::WorkerStatus& status = statuses.emplace_back();
+    status.set_id(worker.info.id());
+    status.set_state(worker.job == nullptr ? "idle" : "busy");
+    if (worker.draining) status.set_state("draining");
+    if (pulse == nullptr || worker.connections == 0) status.set_state("unreachable");
+    if (worker.job != nullptr) status.set_job_id(worker.job->id());
+    if (pulse != nullptr) status.set_phase(Printable(pulse->phase(), 32));
+    *status.mutable_device() = worker.info.device();
+    *status.mutable_labels() = worker.info.labels();
+    status.set_version(worker.info.version());
+  }
+  std::ranges::sort(statuses, {}, [](const v1::WorkerStatus& status) { return status.id(); });
+  return statuses;
+}
+
+bool Cluster::Quiet() const {
+  return std::ranges::all_of(active_, [](const auto& entry) { return entry.second->quiet(); });
+}
+
+}  // namespace regatta

@@ -1,0 +1,121 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/base/time.h"
+#include "coordinator/core/job.h"
+#include "coordinator/core/scheduler.h"
+#include "regatta/v1/coordinator.pb.h"
+
+namespace regatta {
+
+// The coordinator's whole state: jobs, workers, and the lighthouse's last view. It reads no clock,
+// takes no lock and does no I/O. Tell it of an event, then call Settle and carry out the effects.
+//
+// Invariant: a worker sits in at most one slot, and only while the lighthouse counts its
+// incarnation as alive and it has not been out of our reach for a heartbeat timeout.
+class Cluster {
+ public:
+  struct Effects {
+    std::vector<DiskOp> disk_ops;
+    // Incarnations whose assignment has changed.
+    std::vector<uint64_t> reassigned;
+  };
+
+  // The record is on disk already.
+  void AddJob(JobRecord record, std::optional<Progress> progress);
+  // To tell it of an event. NotFound says how to find the ids.
+  absl::StatusOr<Job*> FindJob(const std::string& id);
+  absl::Status Delete(const std::string& id);
+  void OnDiskDone(const DiskOp& op, const DiskResult& result, absl::Time now);
+
+  // A worker may have several connections at once while an old one times out.
+  absl::Status Attach(const v1::AttendRequest& request);
+  void Detach(uint64_t incarnation, absl::Time now);
+  void OnReport(const v1::ReportRequest& report);
+  // `at_once` evicts it; otherwise it finishes its task.
+  absl::Status Dismiss(const std::string& worker_id, bool at_once);
+
+  void OnView(const v1::View& view);
+  // Until the next view, the last one stands.
+  void OnLighthouseLost() { lighthouse_reachable_ = false; }
+
+  // From now on no job begins a new stage.
+  void BeginShutdown() { stopping_ = true; }
+
+  // Also call it several times a second: a longer gap is taken for a pause of the coordinator.
+  Effects Settle(absl::Time now);
+
+  // Nothing while it is not known whether the worker is alive.
+  std::optional<v1::Assignment> AssignmentOf(uint64_t incarnation) const;
+  // Rises whenever that changes.
+  uint64_t AssignmentRevision(uint64_t incarnation) const {
+    return workers_.at(incarnation).revision;
+  }
+  absl::StatusOr<v1::GetJobResponse> GetJob(const std::string& id, absl::Time now) const;
+  // Oldest first. With `active_only`, only the queued and the running.
+  std::vector<v1::JobStatus> ListJobs(bool active_only, absl::Time now) const;
+  std::vector<v1::WorkerStatus> ListWorkers() const;
+  size_t active_jobs() const { return active_.size(); }
+  bool lighthouse_reachable() const { return lighthouse_reachable_; }
+  absl::Duration heartbeat_timeout() const { return heartbeat_timeout_; }
+  // Whether stopping now would lose no work.
+  bool Quiet() const;
+
+ private:
+  // Alive, dismissed, job, slot, generation, task.
+  using Fingerprint = std::tuple<bool, bool, std::string, uint32_t, uint64_t, uint64_t>;
+
+  struct Worker {
+    v1::WorkerInfo info;
+    std::string last_job;
+    uint32_t last_slot = 0;
+    int connections = 0;
+    absl::Time detached;
+    bool draining = false;
+    bool evicted = false;
+    // Derived from the jobs' crews by FindSeats.
+    Job* job = nullptr;
+    uint32_t slot = 0;
+    Fingerprint announced;
+    uint64_t revision = 0;
+  };
+
+  // What the lighthouse says of this incarnation; null if it is not alive.
+  const v1::Member* Pulse(const Worker& worker) const;
+  const v1::Quorum& QuorumOf(const Job& job) const;
+  void NoticePause(absl::Time now);
+  void DropLostWorkers(absl::Time now);
+  void FindSeats();
+  std::vector<Offer> Offers() const;
+  bool AdvanceJobs(absl::Time now);
+  Fingerprint FingerprintOf(const Worker& worker) const;
+  v1::JobStatus Describe(const Job& job, const std::vector<Offer>& offers, absl::Time now) const;
+
+  std::vector<DiskOp> outbox_;
+  std::map<std::string, std::unique_ptr<Job>> jobs_;
+  // The jobs that may not be dormant.
+  std::map<std::string, Job*> active_;
+  // By incarnation.
+  std::map<uint64_t, Worker> workers_;
+  Scheduler scheduler_;
+  PauseDetector pause_;
+  bool stopping_ = false;
+
+  bool lighthouse_reachable_ = false;
+  uint64_t lighthouse_incarnation_ = 0;
+  absl::Duration heartbeat_timeout_ = absl::Seconds(5);
+  std::map<std::string, v1::Member> alive_;
+  // Alive under an earlier lighthouse, and still counted so until the new one has settled.
+  std::map<std::string, v1::Member> unconfirmed_;
+  std::map<std::string, v1::Quorum> quorums_;
+};
+
+}  // namespace regatta

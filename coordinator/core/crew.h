@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "coordinator/core/disk_op.h"
+#include "regatta/v1/hub.pb.h"
+
+namespace regatta {
+
+// A worker in one of a job's slots.
+struct Member {
+  std::string id;
+  uint64_t incarnation = 0;
+  uint32_t slot = 0;
+  // Set once it has loaded its data, and that fits the job's.
+  std::optional<v1::DataSummary> data;
+  std::optional<v1::Task> task;
+  absl::Time task_start;
+  bool draining = false;
+  // Tasks that it has failed in a row.
+  int strikes = 0;
+
+  bool ready() const { return data.has_value(); }
+  bool available() const { return ready() && !task && !draining; }
+};
+
+// A job's members, and what is known of the workers that are or recently were among them.
+class Crew {
+ public:
+  // `remembered` seeds the workers' speeds.
+  Crew(uint32_t slots, const std::optional<Progress>& remembered);
+
+  void Seat(uint32_t slot, const v1::WorkerInfo& worker);
+  void Unseat(uint32_t slot);
+
+  // By slot.
+  std::map<uint32_t, Member>& members() { return members_; }
+  const std::map<uint32_t, Member>& members() const { return members_; }
+  size_t size() const { return members_.size(); }
+  // Those that can take a task now, fastest first.
+  std::vector<Member*> Available();
+
+  // Samples per second; zero if unknown.
+  double Speed(const std::string& id) const;
+  absl::Time MeasuredAt(const std::string& id) const;
+  // Blends a measurement into the speed; a `weight` of 1 replaces it.
+  void Measure(const std::string& id, double speed, double weight, absl::Time now);
+  void NoteError(const std::string& id, const std::string& error);
+  void NotePrecision(const std::string& id, const std::string& precision);
+
+  // One entry per known worker, with the committed figures of `progress` and phase "left".
+  std::vector<v1::JobWorker> Report(const std::optional<Progress>& progress) const;
+
+ private:
+  struct Tally {
+    v1::JobWorker report;
+    absl::Time measured = absl::InfinitePast();
+    // In the order of leaving; zero while seated.
+    uint64_t departure = 0;
+  };
+
+  // Departed workers are remembered up to this number.
+  size_t memory_;
+  std::map<uint32_t, Member> members_;
+  std::map<std::string, Tally> tallies_;
+  uint64_t departures_ = 0;
+};
+
+}  // namespace regatta

@@ -1,0 +1,79 @@
+// What the coordinator's state machine asks of the disk. One job's operations are carried out in
+// order, and each is answered through Job::OnDiskDone.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "regatta/internal/store.pb.h"
+
+namespace regatta {
+
+using internal::JobRecord;
+using internal::Progress;
+
+inline bool IsCheckpoint(const Progress& progress) {
+  return progress.checkpoint_round() == progress.round();
+}
+
+// The path of an upload that has fully arrived and passed its checks. Whoever made the pointer
+// removes the file when the last copy goes, so an aborted round leaves nothing behind.
+using Upload = std::shared_ptr<const std::string>;
+
+struct Update {
+  Upload upload;
+  uint64_t samples = 0;
+};
+
+// Stores the record.
+struct SaveJob {
+  JobRecord record;
+};
+
+// Stores the record, then rolls the job back to its latest intact round, if it has one.
+struct Restore {
+  JobRecord record;
+  // Fail with ResourceExhausted unless this many bytes are free.
+  uint64_t room = 0;
+};
+
+// Combines the updates into the model of `progress.round()`, and stores it, whole or not at all.
+// Without a base, the one update is the starting weights.
+struct Commit {
+  v1::JobSpec spec;
+  std::optional<Progress> base;
+  // In shard order.
+  std::vector<Update> updates;
+  // Its digest, size and time are filled in on the way.
+  Progress progress;
+  v1::RoundMetrics metrics;
+};
+
+// Adds an evaluation to the latest round.
+struct SaveEvaluation {
+  Progress progress;
+  uint32_t keep = 0;
+};
+
+struct AppendLog {
+  std::vector<v1::LogEntry> entries;
+};
+
+struct DeleteJob {};
+
+struct DiskOp {
+  std::string job_id;
+  uint64_t generation = 0;
+  std::variant<SaveJob, Restore, Commit, SaveEvaluation, AppendLog, DeleteJob> action;
+};
+
+// After Restore, Commit and SaveEvaluation: the job's latest stored round, if any.
+// ResourceExhausted means a full disk, and DataLoss a damaged file.
+using DiskResult = absl::StatusOr<std::optional<Progress>>;
+
+}  // namespace regatta

@@ -1,0 +1,121 @@
+#include "coordinator/core/fixed_stage.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+
+namespace regatta {
+namespace {
+
+constexpr absl::Duration kLongestKeep = absl::Seconds(10);
+
+}  // namespace
+
+FixedStage::FixedStage(std::vector<Piece> pieces, Rules rules) : rules_(rules) {
+  for (Piece& piece : pieces) states_.push_back({.piece = std::move(piece)});
+}
+
+std::vector<size_t> FixedStage::Waiting(const Crew& crew) const {
+  std::vector<size_t> waiting;
+  for (size_t i = 0; i < states_.size(); ++i) {
+    if (done_ + holdings_.size() + waiting.size() >= rules_.quota) break;
+    const State& state = states_[i];
+    const bool possible = !rules_.bound || crew.members().contains(state.piece.slot);
+    if (possible && !state.held && !state.outcome) waiting.push_back(i);
+  }
+  return waiting;
+}
+
+bool FixedStage::Suits(const State& state, const Member& member, const Crew& crew, absl::Time now) {
+  if (state.worker != member.id) return now >= state.kept_until;
+  // The last try goes to another worker, if there is one, to tell a bad piece from a bad machine.
+  return state.failures < 2 ||
+         std::ranges::none_of(
+             crew.members(),
+             [&](const auto& entry) { return entry.first != member.slot && entry.second.ready(); });
+}
+
+void FixedStage::Deal(Crew& crew, const Assign& assign, absl::Time now) {
+  const std::vector<size_t> waiting = Waiting(crew);
+  if (waiting.empty()) return;
+  const std::vector<Member*> available = crew.Available();
+  const auto deal_where = [&](auto matches) {
+    for (Member* member : available) {
+      for (const size_t index : waiting) {
+        State& state = states_[index];
+        if (!member->available()) break;
+        if (state.held || !matches(state, *member)) continue;
+        if (!rules_.bound && !Suits(state, *member, crew, now)) continue;
+        state.held = true;
+        state.worker = member->id;
+        holdings_[member->slot] = index;
+        assign(*member, state.piece.task);
+      }
+    }
+  };
+  if (!rules_.bound) deal_where([](const State& s, const Member& m) { return s.worker == m.id; });
+  deal_where([](const State& s, const Member& m) { return s.piece.slot == m.slot; });
+  if (!rules_.bound) deal_where([](const State&, const Member&) { return true; });
+}
+
+FixedStage::State& FixedStage::Release(const Member& member) {
+  State& state = states_[holdings_.extract(member.slot).mapped()];
+  state.held = false;
+  return state;
+}
+
+// Waiting for a restart costs little beside what starting the piece again would.
+void FixedStage::Lose(const Member& member, absl::Time now) {
+  State& state = Release(member);
+  state.worked += now - member.task_start;
+  if (state.piece.task.has_train() && !member.draining) {
+    state.kept_until = now + std::min(state.worked / 2, kLongestKeep);
+  }
+}
+
+int FixedStage::Fail(const Member& member) {
+  State& state = Release(member);
+  state.kept_until = absl::InfinitePast();
+  return rules_.bound ? 0 : ++state.failures;
+}
+
+absl::Status FixedStage::Complete(const Member& member, Outcome outcome) {
+  State& state = states_[holdings_.at(member.slot)];
+  const v1::SampleRange& range = state.piece.task.evaluate().range();
+  const uint64_t expected = range.end() - range.begin();
+  if (state.piece.task.has_evaluate() && !rules_.bound && outcome.result.samples() != expected) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("it covers ", outcome.result.samples(), " samples, not ", expected, "."));
+  }
+  Release(member);
+  outcome.shard = state.piece.slot;
+  state.outcome = std::move(outcome);
+  ++done_;
+  return absl::OkStatus();
+}
+
+bool FixedStage::MayOmitRest(const Crew& crew, absl::Duration elapsed) const {
+  return done_ >= rules_.needed &&
+         (elapsed >= rules_.deadline || (holdings_.empty() && Waiting(crew).empty()));
+}
+
+std::vector<Outcome> FixedStage::Outcomes() const {
+  std::vector<Outcome> outcomes;
+  for (const State& state : states_) {
+    if (state.outcome) outcomes.push_back(*state.outcome);
+  }
+  std::ranges::stable_sort(outcomes, {}, &Outcome::shard);
+  return outcomes;
+}
+
+std::vector<uint32_t> FixedStage::Omitted() const {
+  std::vector<uint32_t> omitted;
+  for (const State& state : states_) {
+    if (!state.outcome && done_ + omitted.size() < rules_.quota)
+      omitted.push_back(state.piece.slot);
+  }
+  std::ranges::sort(omitted);
+  return omitted;
+}
+
+}  // namespace regatta

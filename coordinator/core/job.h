@@ -1,0 +1,144 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "coordinator/core/crew.h"
+#include "coordinator/core/disk_op.h"
+#include "coordinator/core/placement.h"
+#include "coordinator/core/stage.h"
+
+namespace regatta {
+
+// The state machine of one job: from queued to ended, a stage at a time. It does no I/O; what it
+// wants stored goes to `outbox`. job.cc has its life cycle, and job_tasks.cc its workers' calls.
+//
+// Invariants:
+// - `progress_` is only ever what the disk reported, so a round shows once it is stored.
+// - No task goes out before its generation is stored, so a TaskRef is never reused.
+// - Anything that casts doubt on a stage raises the generation and restores from the disk.
+class Job {
+ public:
+  // A job that was running starts a new generation.
+  Job(JobRecord record, std::optional<Progress> progress, std::vector<DiskOp>& outbox);
+
+  const std::string& id() const { return record_.id(); }
+  const v1::JobSpec& spec() const { return record_.spec(); }
+  const JobRecord& record() const { return record_; }
+  const std::optional<Progress>& progress() const { return progress_; }
+  const Crew& crew() const { return crew_; }
+  bool queued() const { return record_.state() == v1::JOB_STATE_QUEUED; }
+  // Also while it is paused for a full disk.
+  bool running() const { return record_.state() == v1::JOB_STATE_RUNNING; }
+  // Nothing happens to it until a user asks.
+  bool dormant() const { return !queued() && !running() && save_at_ == absl::InfiniteFuture(); }
+  // Neither a worker nor the disk is doing anything for it.
+  bool quiet() const;
+
+  // From users. FailedPrecondition if the state does not allow it.
+  absl::Status Pause();
+  absl::Status Resume();
+  absl::Status Cancel();
+
+  // From the scheduler.
+  Demand demand() const { return {spec(), owners_, barred_}; }
+  std::vector<uint32_t> OpenSlots() const;
+  void Start();
+  void Requeue();
+  void Seat(uint32_t slot, const v1::WorkerInfo& worker);
+  void Unseat(uint32_t slot, std::string_view why, absl::Time now);
+  // The member gets no more tasks, and is unseated once it has none.
+  void Drain(uint32_t slot);
+  // Abandons the stage in flight.
+  void Restart(std::string_view why);
+  // The coordinator itself was stopped for a while, which is not the workers' fault.
+  void ForgiveDelay(absl::Time now) { patience_from_ = now; }
+
+  // Does whatever can be done now. Unless `may_begin`, it begins no new stage.
+  void Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now);
+  void OnDiskDone(const DiskOp& op, const DiskResult& result, absl::Time now);
+  // An error met while storing an upload or reading a model for a task of `generation`.
+  void OnDiskError(uint64_t generation, const absl::Status& error, uint64_t file_bytes,
+                   absl::Time now);
+
+  // From workers. Aborted: the task is not wanted.
+  v1::Assignment AssignmentOf(uint32_t slot) const;
+  absl::StatusOr<v1::Task> FindTask(const v1::TaskRef& ref);
+  absl::StatusOr<v1::LeaseResponse> Lease(const v1::LeaseRequest& request, absl::Time now);
+  // The answer to a stale or repeated result, which it counts. Nothing if the result is wanted.
+  std::optional<absl::Status> Screen(const v1::TaskRef& ref, absl::Time now);
+  absl::Status Accept(const v1::TaskResult& result, Upload upload, absl::Time now);
+  // Counts a Refusal of the task's upload, and gives it back. One that is final fails the task.
+  absl::Status Reject(const v1::TaskRef& ref, const absl::Status& refusal, absl::Time now);
+  void OnFailure(const v1::TaskFailure& failure);
+  void OnOutput(const std::string& worker, const std::vector<std::string>& lines);
+
+  // Without what only the cluster knows: members' phases, and a shortage of workers.
+  v1::JobStatus Status(const v1::Quorum& quorum) const;
+
+ private:
+  static constexpr int kMaxTries = 3;
+  static constexpr absl::Duration kRetryPeriod = absl::Seconds(1);
+
+  struct Answer {
+    v1::TaskRef ref;
+    absl::Status status;
+  };
+
+  void Send(decltype(DiskOp::action) action);
+  void Note(std::string_view kind, std::string_view worker, std::string_view text);
+  void Save();
+  // Leaves the running or queued state, and lets the workers go.
+  void Stop(v1::JobState state, std::string_view reason);
+  void DropStage();
+  void NextGeneration();
+  bool Quorate(const v1::Quorum& quorum) const;
+  void OpenStage(absl::Time now);
+  void CloseStage(absl::Time now);
+  void OnStored(const DiskOp& op, absl::Time now);
+
+  void Assign(Member& member, const v1::Task& task, absl::Time now);
+  Member* HolderOf(const v1::TaskRef& ref);
+  void Remember(const v1::TaskRef& ref, const absl::Status& status);
+  void Count(const absl::Status& refusal, absl::Time now);
+  void AcceptData(Member& member, const v1::DataSummary& data);
+  void Fail(Member& member, const std::string& error, bool permanent);
+  bool CanSpare(const Member& member, bool permanent) const;
+
+  JobRecord record_;
+  std::optional<Progress> progress_;
+  std::vector<DiskOp>& outbox_;
+  Crew crew_;
+  std::vector<std::string> owners_;
+  std::map<uint64_t, std::string> barred_;
+  // Agreed by the first members, and stored with round 0.
+  std::optional<v1::DataSummary> data_;
+
+  std::unique_ptr<Stage> stage_;
+  absl::Time stage_start_;
+  // The stage's deadline runs from here.
+  absl::Time patience_from_;
+  absl::Time last_checkpoint_;
+  uint64_t tasks_made_ = 0;
+  std::deque<Answer> answers_;
+
+  // A Restore, Commit or SaveEvaluation of this generation is unanswered.
+  bool storing_ = false;
+  int disk_failures_ = 0;
+  // Set while the disk is full: the error, the room to wait for, and when to look again.
+  std::string disk_full_;
+  uint64_t room_ = 0;
+  absl::Time restore_at_ = absl::InfiniteFuture();
+  // When the record is next saved, if it has changed.
+  absl::Time save_at_ = absl::InfiniteFuture();
+};
+
+}  // namespace regatta

@@ -1,0 +1,205 @@
+// The part of Job that answers workers.
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/job/traits.h"
+#include "common/tensor/stream.h"
+#include "coordinator/core/job.h"
+
+namespace regatta {
+namespace {
+
+constexpr size_t kMaxOutputLines = 200;
+constexpr size_t kMaxBarred = 1000;
+// Far above any real data set, and low enough that sums and products of them cannot overflow.
+constexpr uint64_t kMaxSamples = uint64_t{1} << 40;
+constexpr int kMaxSampleDimensions = 16;
+
+absl::Status Stale(const v1::TaskRef& ref) {
+  return Refusal(Rejection::kStale, absl::StrCat("task ", ref.number(), " of generation ",
+                                                 ref.generation(), " is no longer wanted."));
+}
+
+absl::Status CheckResult(const v1::Task& task, const v1::TaskResult& result, bool has_tensors) {
+  if (has_tensors != (task.has_initialize() || (task.has_train() && result.samples() > 0))) {
+    return Refusal(Rejection::kInvalid,
+                   has_tensors ? "it should not carry tensors." : "it carries no tensors.");
+  }
+  if (task.has_train() && !std::isfinite(result.loss_sum())) {
+    return Refusal(Rejection::kNonFinite, "its loss is NaN or infinite.");
+  }
+  const v1::DataSummary& data = result.data();
+  if (std::max({result.samples(), data.train_samples(), data.test_samples()}) > kMaxSamples ||
+      data.shape_size() > kMaxSampleDimensions || result.correct() > result.samples() ||
+      !std::isfinite(result.samples_per_second())) {
+    return Refusal(Rejection::kInvalid, "its figures are impossible.");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void Job::Assign(Member& member, const v1::Task& task, absl::Time now) {
+  v1::TaskRef& ref = *member.task.emplace(task).mutable_ref();
+  ref.set_job_id(id());
+  ref.set_generation(record_.generation());
+  ref.set_number(++tasks_made_);
+  member.task_start = now;
+}
+
+v1::Assignment Job::AssignmentOf(uint32_t slot) const {
+  v1::Assignment assignment;
+  assignment.set_job_id(id());
+  assignment.set_generation(record_.generation());
+  *assignment.mutable_job() = spec();
+  assignment.set_slot(slot);
+  if (data_) *assignment.mutable_data() = *data_;
+  if (const auto& task = crew_.members().at(slot).task) *assignment.mutable_task() = *task;
+  return assignment;
+}
+
+Member* Job::HolderOf(const v1::TaskRef& ref) {
+  for (auto& [slot, member] : crew_.members()) {
+    if (member.task && SameTask(member.task->ref(), ref)) return &member;
+  }
+  return nullptr;
+}
+
+absl::StatusOr<v1::Task> Job::FindTask(const v1::TaskRef& ref) {
+  const Member* member = HolderOf(ref);
+  if (member == nullptr || !member->task) return Stale(ref);
+  return *member->task;
+}
+
+absl::StatusOr<v1::LeaseResponse> Job::Lease(const v1::LeaseRequest& request, absl::Time now) {
+  ASSIGN_OR_RETURN(const v1::Task task, FindTask(request.ref()));
+  if (!task.has_train()) return absl::InvalidArgumentError("only training has leases.");
+  return stage_->Lease(crew_, *HolderOf(request.ref()), request.sequence(), now);
+}
+
+void Job::Remember(const v1::TaskRef& ref, const absl::Status& status) {
+  answers_.push_back({ref, status});
+  if (answers_.size() > size_t{4} * spec().workers().count() + 16) answers_.pop_front();
+}
+
+void Job::Count(const absl::Status& refusal, absl::Time now) {
+  const Rejection rejection = RejectionOf(refusal).value_or(Rejection::kInvalid);
+  ++(*record_.mutable_rejected_updates())[RejectionName(rejection)];
+  save_at_ = std::min(save_at_, now + kRetryPeriod);
+}
+
+std::optional<absl::Status> Job::Screen(const v1::TaskRef& ref, absl::Time now) {
+  if (HolderOf(ref) != nullptr) return std::nullopt;
+  const auto answer =
+      std::ranges::find_if(answers_, [&](const Answer& known) { return SameTask(known.ref, ref); });
+  if (answer == answers_.end()) {
+    Count(Stale(ref), now);
+    return Stale(ref);
+  }
+  Count(Refusal(Rejection::kRepeated, ""), now);
+  return answer->status;
+}
+
+absl::Status Job::Accept(const v1::TaskResult& result, Upload upload, absl::Time now) {
+  if (std::optional<absl::Status> answer = Screen(result.ref(), now)) return *answer;
+  ASSIGN_OR_RETURN(const v1::Task task, FindTask(result.ref()));
+  Member& member = *HolderOf(result.ref());
+  absl::Status verdict = CheckResult(task, result, upload != nullptr);
+  if (verdict.ok() && !task.has_describe()) {
+    verdict = stage_->Complete(member, {.worker = member.id,
+                                        .result = result,
+                                        .upload = std::move(upload),
+                                        .busy = now - member.task_start,
+                                        .ranges = {}});
+  }
+  if (!verdict.ok()) return Reject(result.ref(), verdict, now);
+  Remember(result.ref(), absl::OkStatus());
+  if (task.has_describe()) {
+    AcceptData(member, result.data());
+    return absl::OkStatus();
+  }
+  member.task.reset();
+  member.strikes = 0;
+  if (task.has_train() && result.samples_per_second() > 0) {
+    crew_.NotePrecision(member.id, Printable(result.precision(), 16));
+    // Under `balanced`, leases have measured it already.
+    if (!IsBalanced(spec())) crew_.Measure(member.id, result.samples_per_second(), 1, now);
+  }
+  return absl::OkStatus();
+}
+
+void Job::AcceptData(Member& member, const v1::DataSummary& data) {
+  if (const absl::Status fit = data_ ? CheckAgreement(spec(), *data_, data) : absl::OkStatus();
+      !fit.ok()) {
+    Fail(member, std::string(fit.message()), /*permanent=*/true);
+    return;
+  }
+  member.task.reset();
+  member.strikes = 0;
+  member.data = data;
+  if (IsLocal(spec())) owners_[member.slot] = member.id;
+}
+
+absl::Status Job::Reject(const v1::TaskRef& ref, const absl::Status& refusal, absl::Time now) {
+  Count(refusal, now);
+  Member* member = HolderOf(ref);
+  if (member == nullptr) return refusal;
+  std::string error = absl::StrCat("its update was rejected: ", refusal.message());
+  if (RejectionOf(refusal) == Rejection::kNonFinite) error += " A lower learning rate may help.";
+  if (absl::IsDataLoss(refusal)) {
+    Note("rejected", member->id, error);
+  } else {
+    Remember(ref, refusal);
+    Fail(*member, error, /*permanent=*/false);
+  }
+  return refusal;
+}
+
+void Job::OnFailure(const v1::TaskFailure& failure) {
+  if (Member* member = HolderOf(failure.ref())) {
+    Fail(*member, Printable(failure.error()), failure.permanent());
+  }
+}
+
+// Whether the fault seems to be this worker's rather than the job's.
+bool Job::CanSpare(const Member& member, bool permanent) const {
+  const bool others_work = std::ranges::any_of(crew_.members(), [&](const auto& entry) {
+    return entry.first != member.slot && entry.second.strikes == 0;
+  });
+  // Bad data on a first member is the job's fault. On a later one, it must not end a job that ran.
+  return others_work && (permanent ? progress_.has_value() : crew_.size() > spec().workers().min());
+}
+
+void Job::Fail(Member& member, const std::string& error, bool permanent) {
+  const bool holds_piece = member.task && !member.task->has_describe();
+  const int piece_failures = holds_piece ? stage_->Fail(member) : 0;
+  member.task.reset();
+  crew_.NoteError(member.id, error);
+  Note("task_failed", member.id, error);
+  const bool out = ++member.strikes >= kMaxTries || permanent;
+  if (out && CanSpare(member, permanent)) {
+    if (barred_.size() >= kMaxBarred) barred_.erase(barred_.begin());
+    barred_[member.incarnation] = error;
+    Note("left", member.id, "it was dropped from the job");
+    crew_.Unseat(member.slot);
+  } else if (out || piece_failures >= kMaxTries) {
+    Stop(v1::JOB_STATE_FAILED, absl::StrCat(permanent ? "" : "three tries failed, the last on ",
+                                            "worker ", member.id, ": ", error));
+  }
+}
+
+void Job::OnOutput(const std::string& worker, const std::vector<std::string>& lines) {
+  AppendLog log;
+  for (size_t i = 0; i < std::min(lines.size(), kMaxOutputLines); ++i) {
+    v1::LogEntry& entry = log.entries.emplace_back();
+    entry.set_kind(kOutputKind);
+    entry.set_worker(worker);
+    entry.set_text(Printable(lines[i]));
+  }
+  Send(std::move(log));
+}
+
+}  // namespace regatta

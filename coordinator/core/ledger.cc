@@ -1,0 +1,183 @@
+#include "coordinator/core/ledger.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "common/base/text.h"
+#include "common/base/time.h"
+#include "common/job/traits.h"
+#include "coordinator/core/plan.h"
+
+namespace regatta {
+namespace {
+
+// `balanced` is suggested when all three are reached.
+constexpr double kIdleShareForAdvice = 0.25;
+constexpr double kSpeedRatioForAdvice = 1.5;
+constexpr double kRoundSecondsForAdvice = 0.5;
+
+// Whether a multiple of `every` lies in (from, to].
+bool Passes(uint64_t every, uint64_t from, uint64_t to) {
+  return every > 0 && to / every > from / every;
+}
+
+v1::RoundMetrics MetricsOf(const std::vector<Outcome>& outcomes) {
+  v1::RoundMetrics metrics;
+  double loss_sum = 0;
+  for (const Outcome& outcome : outcomes) {
+    const uint64_t samples = outcome.result.samples();
+    v1::UpdateMetrics& update = *metrics.add_updates();
+    update.set_shard(outcome.shard);
+    update.set_worker(outcome.worker);
+    update.set_samples(samples);
+    update.set_train_loss(outcome.result.loss_sum() / static_cast<double>(samples));
+    update.mutable_ranges()->Assign(outcome.ranges.begin(), outcome.ranges.end());
+    metrics.set_samples(metrics.samples() + samples);
+    loss_sum += outcome.result.loss_sum();
+  }
+  metrics.set_train_loss(loss_sum / static_cast<double>(metrics.samples()));
+  return metrics;
+}
+
+// Adds the round to each worker's figures. Gives the share of their time that they idled.
+double CreditWorkers(const std::vector<Outcome>& outcomes, double seconds, Progress& progress) {
+  std::map<std::string_view, std::pair<uint64_t, double>> work;
+  for (const Outcome& outcome : outcomes) {
+    auto& [samples, busy] = work[outcome.worker];
+    samples += outcome.result.samples();
+    busy += absl::ToDoubleSeconds(outcome.busy);
+  }
+  double all_idle = 0;
+  for (v1::JobWorker& worker : *progress.mutable_workers()) {
+    const auto found = work.find(worker.id());
+    if (found == work.end()) continue;
+    const double idle = std::max(0.0, seconds - found->second.second);
+    worker.set_samples(worker.samples() + found->second.first);
+    worker.set_idle_seconds(worker.idle_seconds() + idle);
+    all_idle += idle;
+  }
+  return all_idle / (seconds * static_cast<double>(work.size()));
+}
+
+std::string Advise(const v1::JobSpec& spec, const std::vector<Outcome>& outcomes, double seconds,
+                   double idle_share) {
+  std::set<double> speeds;
+  for (const Outcome& outcome : outcomes) {
+    if (outcome.result.samples_per_second() > 0) speeds.insert(outcome.result.samples_per_second());
+  }
+  const double ratio = speeds.empty() ? 1 : *speeds.rbegin() / *speeds.begin();
+  if (!spec.data().partition().has_strided() || seconds < kRoundSecondsForAdvice ||
+      idle_share < kIdleShareForAdvice || ratio < kSpeedRatioForAdvice) {
+    return "";
+  }
+  return absl::StrFormat(
+      "Workers idled for %.0f%% of the last round, as the fastest is %.1f times as fast as the "
+      R"(slowest. With "partition": {"balanced": {}} in "data", shares follow speed.)",
+      100 * idle_share, ratio);
+}
+
+}  // namespace
+
+Commit CommitOfInitialization(const v1::JobSpec& spec, const v1::DataSummary& data,
+                              const Stage& stage) {
+  Commit commit;
+  commit.spec = spec;
+  commit.updates = {{.upload = stage.Outcomes()[0].upload}};
+  *commit.progress.mutable_data() = data;
+  return commit;
+}
+
+Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Stage& stage,
+                        const Crew& crew, absl::Duration elapsed, absl::Duration since_checkpoint) {
+  const std::vector<Outcome> outcomes = stage.Outcomes();
+  const std::vector<uint32_t> omitted = stage.Omitted();
+  const uint64_t round = NextRound(spec, base);
+  const double seconds = absl::ToDoubleSeconds(elapsed);
+  Commit commit{
+      .spec = spec, .base = base, .updates = {}, .progress = base, .metrics = MetricsOf(outcomes)};
+  for (const Outcome& outcome : outcomes) {
+    if (outcome.upload) commit.updates.push_back({outcome.upload, outcome.result.samples()});
+  }
+  commit.metrics.set_round(round);
+  commit.metrics.set_seconds(seconds);
+  commit.metrics.mutable_omitted_shards()->Assign(omitted.begin(), omitted.end());
+
+  Progress& next = commit.progress;
+  next.set_round(round);
+  next.set_samples(base.samples() + commit.metrics.samples());
+  next.set_train_seconds(base.train_seconds() + seconds);
+  next.set_train_loss(commit.metrics.train_loss());
+  next.set_omitted_shards(base.omitted_shards() + omitted.size());
+  next.set_outer_steps(base.outer_steps() + (commit.updates.empty() ? 0 : 1));
+  const std::vector<v1::JobWorker> workers = crew.Report(base);
+  next.mutable_workers()->Assign(workers.begin(), workers.end());
+  next.set_advice(Advise(spec, outcomes, seconds, CreditWorkers(outcomes, seconds, next)));
+
+  const bool last = round == TotalRounds(spec);
+  next.set_evaluation_due(base.data().test_samples() > 0 &&
+                          (last || Passes(spec.evaluation().every_rounds(), base.round(), round)));
+  const v1::Checkpoint& checkpoint = spec.checkpoint();
+  if (last || Passes(checkpoint.every_rounds(), base.round(), round) ||
+      (checkpoint.has_interval() && since_checkpoint >= FromProto(checkpoint.interval()))) {
+    next.set_checkpoint_round(round);
+  }
+  return commit;
+}
+
+Progress WithEvaluation(Progress progress, const Stage& stage) {
+  double loss_sum = 0;
+  uint64_t samples = 0;
+  uint64_t correct = 0;
+  for (const Outcome& outcome : stage.Outcomes()) {
+    loss_sum += outcome.result.loss_sum();
+    samples += outcome.result.samples();
+    correct += outcome.result.correct();
+  }
+  progress.set_evaluation_due(false);
+  if (samples == 0) return progress;
+  v1::EvalResult& eval = *progress.mutable_eval();
+  eval.set_loss(loss_sum / static_cast<double>(samples));
+  eval.set_accuracy(static_cast<double>(correct) / static_cast<double>(samples));
+  eval.set_samples(samples);
+  eval.set_round(progress.round());
+  return progress;
+}
+
+void DescribeProgress(const Progress& progress, v1::JobStatus& status) {
+  status.set_round(progress.round());
+  status.set_checkpoint_round(progress.checkpoint_round());
+  status.set_samples(progress.samples());
+  status.set_train_seconds(progress.train_seconds());
+  status.set_train_loss(progress.train_loss());
+  status.set_omitted_shards(progress.omitted_shards());
+  status.set_advice(progress.advice());
+  *status.mutable_workers() = progress.workers();
+  status.clear_last_commit_time();
+  status.clear_eval();
+  if (progress.round() > 0) *status.mutable_last_commit_time() = progress.commit_time();
+  if (progress.has_eval()) *status.mutable_eval() = progress.eval();
+}
+
+std::string DescribeCommit(const Commit& commit) {
+  if (!commit.base) return "the starting weights are stored";
+  const v1::RoundMetrics& metrics = commit.metrics;
+  std::string text = absl::StrFormat(
+      "round %d of %d: %s from %s in %.1f s, training loss %.4f", metrics.round(),
+      TotalRounds(commit.spec), Counted(metrics.samples(), "sample"),
+      Counted(commit.updates.size(), "update"), metrics.seconds(), metrics.train_loss());
+  if (!metrics.omitted_shards().empty()) {
+    text += "; omitted shards " + absl::StrJoin(metrics.omitted_shards(), ", ");
+  }
+  return text;
+}
+
+std::string DescribeEvaluation(const v1::EvalResult& eval) {
+  return absl::StrFormat("round %d: accuracy %.2f%%, loss %.4f on %s", eval.round(),
+                         100 * eval.accuracy(), eval.loss(),
+                         Counted(eval.samples(), "test sample"));
+}
+
+}  // namespace regatta

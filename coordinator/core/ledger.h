@@ -1,0 +1,30 @@
+// Turns a finished stage into what is stored of it, and stored rounds into a job's status.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "coordinator/core/stage.h"
+
+namespace regatta {
+
+// Round 0.
+Commit CommitOfInitialization(const v1::JobSpec& spec, const v1::DataSummary& data,
+                              const Stage& stage);
+
+// The round after `base`, which took `elapsed` and ends `since_checkpoint` after the last
+// checkpoint.
+Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Stage& stage,
+                        const Crew& crew, absl::Duration elapsed, absl::Duration since_checkpoint);
+
+Progress WithEvaluation(Progress progress, const Stage& stage);
+
+// Sets the figures of `status` that commit and roll back with a round.
+void DescribeProgress(const Progress& progress, v1::JobStatus& status);
+
+// For the job's events.
+std::string DescribeCommit(const Commit& commit);
+std::string DescribeEvaluation(const v1::EvalResult& eval);
+
+}  // namespace regatta

@@ -1,0 +1,39 @@
+// Which workers can sit in which of a job's slots.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "regatta/v1/job.pb.h"
+#include "regatta/v1/status.pb.h"
+
+namespace regatta {
+
+// What a job asks of workers.
+struct Demand {
+  const v1::JobSpec& spec;
+  // By slot: the id of the only worker that may sit there, or "". May be empty.
+  const std::vector<std::string>& owners;
+  // Incarnations that the job has given up on, and why.
+  const std::map<uint64_t, std::string>& barred;
+};
+
+using Workers = std::vector<const v1::WorkerInfo*>;
+
+// Whether `pattern` is the device's kind, or whole words of its name: "A10" is not an A100.
+bool DeviceMatches(std::string_view pattern, const v1::Device& device);
+
+// Fills as many of the `open` slots as can be, by a maximum matching, so that a worker that fits
+// anywhere does not take the one slot that another fits. Earlier workers get earlier slots.
+std::map<uint32_t, const v1::WorkerInfo*> Match(const Demand& demand,
+                                                const std::vector<uint32_t>& open,
+                                                const Workers& workers);
+
+// What the first few of the `open` slots need, that `spare` workers lack.
+std::string ExplainShortage(const Demand& demand, const std::vector<uint32_t>& open,
+                            const Workers& spare);
+
+}  // namespace regatta

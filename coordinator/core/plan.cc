@@ -1,0 +1,148 @@
+#include "coordinator/core/plan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/random.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/base/time.h"
+#include "common/job/traits.h"
+#include "coordinator/core/balanced_stage.h"
+#include "coordinator/core/fixed_stage.h"
+
+namespace regatta {
+namespace {
+
+using Pieces = std::vector<FixedStage::Piece>;
+
+FixedStage::Rules RulesForShards(const v1::JobSpec& spec, size_t quota) {
+  return {.bound = IsLocal(spec),
+          .quota = quota,
+          .needed = std::min<size_t>(quota, spec.workers().min()),
+          .deadline = FromProto(spec.timeouts().round())};
+}
+
+std::unique_ptr<Stage> EveryPieceOf(Pieces pieces) {
+  const FixedStage::Rules rules{.quota = pieces.size(), .needed = pieces.size()};
+  return std::make_unique<FixedStage>(std::move(pieces), rules);
+}
+
+std::unique_ptr<Stage> PlanBalanced(const v1::JobSpec& spec, const Progress& progress,
+                                    v1::Task task, uint64_t generation) {
+  const RoundWork work = WorkPerRound(spec);
+  const uint64_t per_round = work.epochs * progress.data().train_samples() +
+                             work.steps * spec.batch_size() * spec.workers().count();
+  v1::SampleRange samples;
+  samples.set_begin(progress.round() * per_round);
+  samples.set_end(samples.begin() + per_round);
+  // Leases are not stored, so a share means nothing to another generation.
+  absl::StrAppend(task.mutable_train()->mutable_resume_key(), "/", generation);
+  return std::make_unique<BalancedStage>(std::move(task), samples, spec.batch_size());
+}
+
+}  // namespace
+
+absl::StatusOr<v1::DataSummary> AgreeOnData(const v1::JobSpec& spec, const Crew& crew) {
+  const auto data_of = [](const Member& member) { return member.data.value_or(v1::DataSummary()); };
+  const Member& first = crew.members().begin()->second;
+  v1::DataSummary agreed = data_of(first);
+  if (IsLocal(spec)) {
+    for (const auto& [slot, member] : crew.members()) {
+      if (slot == first.slot) continue;
+      const v1::DataSummary own = data_of(member);
+      agreed.set_classes(std::max(agreed.classes(), own.classes()));
+      agreed.set_train_samples(agreed.train_samples() + own.train_samples());
+      agreed.set_test_samples(agreed.test_samples() + own.test_samples());
+    }
+  }
+  for (const auto& [slot, member] : crew.members()) {
+    RETURN_IF_ERROR(Prefixed(absl::StrCat("worker ", member.id, " disagrees with ", first.id),
+                             CheckAgreement(spec, agreed, data_of(member))));
+  }
+  if (agreed.train_samples() == 0) {
+    return absl::FailedPreconditionError("every shard is empty: there are no training samples.");
+  }
+  return agreed;
+}
+
+uint64_t NextRound(const v1::JobSpec& spec, const Progress& progress) {
+  const uint64_t stride = spec.strategy().single().has_steps()
+                              ? DivideRoundingUp(progress.data().train_samples(), spec.batch_size())
+                              : 1;
+  return std::min(progress.round() + stride, TotalRounds(spec));
+}
+
+std::unique_ptr<Stage> PlanInitialization() {
+  Pieces pieces(1);
+  pieces[0].task.mutable_initialize();
+  return EveryPieceOf(std::move(pieces));
+}
+
+std::unique_ptr<Stage> PlanTraining(const v1::JobSpec& spec, const Progress& progress,
+                                    uint64_t generation) {
+  v1::Task task;
+  task.set_model_digest(progress.digest());
+  task.mutable_train()->set_from_round(progress.round());
+  task.mutable_train()->set_round(NextRound(spec, progress));
+  task.mutable_train()->set_resume_key(absl::StrCat(progress.round(), "/", progress.digest()));
+  if (IsBalanced(spec)) return PlanBalanced(spec, progress, std::move(task), generation);
+
+  std::vector<uint32_t> shards(spec.workers().count());
+  std::iota(shards.begin(), shards.end(), 0);
+  size_t quota = shards.size();
+  if (spec.strategy().has_fedavg() && spec.strategy().fedavg().fraction() < 1) {
+    // The allowance keeps 0.3 of 10 from rounding up to 4.
+    const double share = spec.strategy().fedavg().fraction() * static_cast<double>(quota);
+    quota = static_cast<size_t>(std::max(1.0, std::ceil(share - 1e-9)));
+    Random(spec.seed(), Stream::kSelection, {progress.round()}).Shuffle(shards);
+  }
+  Pieces pieces;
+  for (const uint32_t shard : shards) {
+    v1::Task::Train& train = *pieces.emplace_back(task, shard).task.mutable_train();
+    train.set_shard(shard);
+    absl::StrAppend(train.mutable_resume_key(), "/", shard);
+  }
+  // A local shard whose owner is absent gives way to the next one. A pooled shard never does.
+  if (!IsLocal(spec)) pieces.resize(quota);
+  return std::make_unique<FixedStage>(std::move(pieces), RulesForShards(spec, quota));
+}
+
+std::unique_ptr<Stage> PlanEvaluation(const v1::JobSpec& spec, const Progress& progress,
+                                      const Crew& crew) {
+  const uint64_t limit = spec.evaluation().has_max_batches()
+                             ? uint64_t{spec.evaluation().max_batches()} * spec.batch_size()
+                             : std::numeric_limits<uint64_t>::max();
+  Pieces pieces;
+  const auto add = [&](uint32_t slot, uint64_t begin, uint64_t end) {
+    v1::Task& task = pieces.emplace_back(v1::Task(), slot).task;
+    task.set_model_digest(progress.digest());
+    task.mutable_evaluate()->mutable_range()->set_begin(begin);
+    task.mutable_evaluate()->mutable_range()->set_end(end);
+  };
+  if (IsLocal(spec)) {
+    for (uint32_t slot = 0; slot < spec.workers().count(); ++slot) add(slot, 0, limit);
+    return std::make_unique<FixedStage>(std::move(pieces),
+                                        RulesForShards(spec, spec.workers().count()));
+  }
+
+  // A member with no speed yet gets a share only if nobody has one.
+  const auto weight = [&](const Member& m) { return m.ready() ? crew.Speed(m.id) + 1e-12 : 0; };
+  double total = 0;
+  for (const auto& [slot, member] : crew.members()) total += weight(member);
+  const uint64_t samples = std::min(limit, progress.data().test_samples());
+  const auto batches = static_cast<double>(DivideRoundingUp(samples, kEvaluationBatch));
+  double so_far = 0;
+  uint64_t begin = 0;
+  for (const auto& [slot, member] : crew.members()) {
+    so_far += weight(member);
+    const uint64_t end =
+        std::min<uint64_t>(samples, std::llround(batches * so_far / total) * kEvaluationBatch);
+    if (end > begin) add(slot, std::exchange(begin, end), end);
+  }
+  return EveryPieceOf(std::move(pieces));
+}
+
+}  // namespace regatta

@@ -1,0 +1,139 @@
+#include "coordinator/core/scheduler.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/base/text.h"
+#include "common/base/time.h"
+
+namespace regatta {
+namespace {
+
+// However short its join timeout, a running job waits this long for lost workers to restart.
+constexpr absl::Duration kLeastPatience = absl::Seconds(10);
+
+using Seats = std::map<uint32_t, const v1::WorkerInfo*>;
+
+template <typename Predicate>
+Workers Select(const std::vector<Offer>& offers, Predicate wanted) {
+  Workers workers;
+  for (const Offer& offer : offers) {
+    if (wanted(offer)) workers.push_back(offer.worker);
+  }
+  return workers;
+}
+
+void Remove(const Seats& seats, Workers& workers) {
+  std::set<const v1::WorkerInfo*> taken;
+  for (const auto& [slot, worker] : seats) taken.insert(worker);
+  std::erase_if(workers, [&](const v1::WorkerInfo* worker) { return taken.contains(worker); });
+}
+
+Seats SeatsFor(const Job& job, const Workers& workers) {
+  if (workers.empty() || job.crew().size() == job.spec().workers().count()) return {};
+  return Match(job.demand(), job.OpenSlots(), workers);
+}
+
+void Seat(Job& job, const Seats& seats, Workers& free) {
+  for (const auto& [slot, worker] : seats) job.Seat(slot, *worker);
+  Remove(seats, free);
+}
+
+bool IsShort(const Job& job) { return job.crew().size() < job.spec().workers().min(); }
+absl::Duration JoinTimeout(const Job& job) { return FromProto(job.spec().timeouts().join()); }
+
+absl::Time SinceOrNow(const std::map<std::string, absl::Time>& since, const Job& job,
+                      absl::Time now) {
+  const auto found = since.find(job.id());
+  return found == since.end() ? now : found->second;
+}
+
+}  // namespace
+
+// Two jobs that each hold too few workers would otherwise wait for each other for ever.
+void Scheduler::RequeueStarved(const std::vector<Job*>& jobs, absl::Time now) {
+  const auto waiting = std::ranges::count_if(jobs, [](const Job* job) { return IsShort(*job); });
+  std::map<std::string, absl::Time> still_short;
+  for (Job* job : jobs) {
+    if (!job->running() || !IsShort(*job)) continue;
+    const absl::Time since = still_short[job->id()] = SinceOrNow(short_since_, *job, now);
+    if (waiting > 1 && now - since >= std::max(JoinTimeout(*job), kLeastPatience)) job->Requeue();
+  }
+  short_since_ = std::move(still_short);
+}
+
+void Scheduler::Place(std::vector<Job*> jobs, const std::vector<Offer>& offers, absl::Time now) {
+  Workers free = Select(offers, [](const Offer& offer) { return !offer.seated; });
+  if (!free.empty()) {
+    std::ranges::stable_sort(jobs, {}, [](const Job* job) {
+      return std::pair(-int64_t{job->spec().priority()}, FromProto(job->record().submit_time()));
+    });
+  }
+  for (Job* job : jobs) {
+    if (!job->running()) continue;
+    for (const Offer& offer : offers) {
+      if (offer.seated || offer.last_job != job->id()) continue;
+      // In its old slot, it can go on from its snapshot.
+      Seats seats;
+      if (offer.last_slot < job->spec().workers().count() &&
+          !job->crew().members().contains(offer.last_slot)) {
+        seats = Match(job->demand(), {offer.last_slot}, {offer.worker});
+      }
+      Seat(*job, seats.empty() ? SeatsFor(*job, {offer.worker}) : seats, free);
+    }
+  }
+  for (Job* job : jobs) {
+    if (job->running()) Seat(*job, SeatsFor(*job, free), free);
+  }
+
+  const Workers everyone = Select(offers, [](const Offer&) { return true; });
+  std::map<std::string, absl::Time> still_startable;
+  for (Job* job : jobs) {
+    const Seats seats = job->queued() ? SeatsFor(*job, free) : Seats();
+    if (seats.empty()) continue;
+    const v1::Workers& wanted = job->spec().workers();
+    const absl::Time since = SinceOrNow(startable_since_, *job, now);
+    const bool enough = seats.size() >= wanted.min();
+    if (seats.size() == wanted.count() ||
+        (enough && (job->progress() || now - since >= JoinTimeout(*job)))) {
+      job->Start();
+      Seat(*job, seats, free);
+    } else if (enough || SeatsFor(*job, everyone).size() >= wanted.min()) {
+      if (enough) still_startable[job->id()] = since;
+      Remove(seats, free);
+    }
+  }
+  startable_since_ = std::move(still_startable);
+  RequeueStarved(jobs, now);
+}
+
+std::string Scheduler::Explain(const Job& job, const std::vector<Offer>& offers,
+                               absl::Time now) const {
+  std::set<uint64_t> own;
+  for (const auto& [slot, member] : job.crew().members()) own.insert(member.incarnation);
+  Workers others = Select(
+      offers, [&](const Offer& offer) { return !own.contains(offer.worker->incarnation()); });
+  const Seats possible = SeatsFor(job, others);
+  Remove(possible, others);
+  std::vector<uint32_t> open = job.OpenSlots();
+  std::erase_if(open, [&](uint32_t slot) { return possible.contains(slot); });
+
+  const v1::Workers& wanted = job.spec().workers();
+  const size_t reachable = own.size() + possible.size();
+  if (reachable < wanted.min()) {
+    return absl::StrFormat("%s (it needs %d, and %d can run it): %s",
+                           Counted(wanted.min() - reachable, "more worker"), wanted.min(),
+                           reachable, ExplainShortage(job.demand(), open, others));
+  }
+  if (!job.queued() || !startable_since_.contains(job.id())) {
+    return "workers that other jobs are using, or are ahead in the queue for";
+  }
+  const absl::Duration left = startable_since_.at(job.id()) + JoinTimeout(job) - now;
+  return absl::StrCat("all ", wanted.count(), " workers, or else ",
+                      absl::FormatDuration(absl::Ceil(left, absl::Seconds(1))), " to pass",
+                      open.empty() ? "" : ": " + ExplainShortage(job.demand(), open, others));
+}
+
+}  // namespace regatta

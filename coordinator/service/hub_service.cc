@@ -1,0 +1,173 @@
+#include "coordinator/service/hub_service.h"
+
+#include "common/base/log.h"
+#include "common/base/status_macros.h"
+#include "common/rpc/client.h"
+
+namespace regatta {
+namespace {
+
+// How soon a closed connection is noticed here. The lighthouse notices at once.
+constexpr absl::Duration kPoll = absl::Milliseconds(250);
+// Repeating the assignment keeps a proxy from closing the stream as idle.
+constexpr absl::Duration kRepeatAfter = absl::Seconds(1);
+
+absl::Status AsLayoutRefusal(const absl::Status& status) {
+  return status.ok() ? status : Refusal(Rejection::kLayout, status.message());
+}
+
+}  // namespace
+
+template <typename Change>
+auto HubService::WithJob(const v1::TaskRef& ref, Change change) {
+  using Result = std::invoke_result_t<Change, Job&, absl::Time>;
+  return engine_.Update([&](Cluster& cluster, absl::Time now) -> Result {
+    const absl::StatusOr<Job*> job = cluster.FindJob(ref.job_id());
+    if (!job.ok()) return absl::AbortedError(job.status().message());
+    return change(**job, now);
+  });
+}
+
+void HubService::Collect(Metrics& metrics) const {
+  metrics.Add("regatta_tensor_sent_bytes_total", "Tensor data sent to workers.",
+              bytes_sent_.load());
+  metrics.Add("regatta_tensor_received_bytes_total", "Tensor data received from workers.",
+              bytes_received_.load());
+}
+
+grpc::Status HubService::Attend(grpc::ServerContext* context, const v1::AttendRequest* request,
+                                grpc::ServerWriter<v1::AttendResponse>* writer) {
+  const uint64_t incarnation = request->worker().incarnation();
+  const absl::Status attached =
+      engine_.Update([&](Cluster& cluster, absl::Time) { return cluster.Attach(*request); });
+  if (!attached.ok()) return ToGrpc(attached);
+  LogInfo("worker ", request->worker().id(), " connected, with ",
+          request->worker().device().name());
+  uint64_t seen = 0;
+  absl::Time sent = absl::InfinitePast();
+  for (absl::Duration wait; !context->IsCancelled() && !engine_.interrupted(); wait = kPoll) {
+    const bool changed = engine_.AwaitAssignment(incarnation, seen, wait);
+    if (!changed && MonotonicNow() - sent < kRepeatAfter) continue;
+    v1::AttendResponse response;
+    response.set_lighthouse(lighthouse_);
+    engine_.Read([&](const Cluster& cluster, absl::Time) {
+      *response.mutable_heartbeat_timeout() = ToProto(cluster.heartbeat_timeout());
+      if (std::optional<v1::Assignment> assignment = cluster.AssignmentOf(incarnation)) {
+        *response.mutable_assignment() = *std::move(assignment);
+      }
+    });
+    if (!writer->Write(response)) break;
+    sent = MonotonicNow();
+  }
+  engine_.Update([&](Cluster& cluster, absl::Time now) { cluster.Detach(incarnation, now); });
+  LogInfo("worker ", request->worker().id(), " disconnected");
+  return {grpc::StatusCode::UNAVAILABLE, "the coordinator is stopping."};
+}
+
+grpc::Status HubService::Report(grpc::ServerContext* /*context*/, const v1::ReportRequest* request,
+                                v1::ReportResponse* /*response*/) {
+  engine_.Update([&](Cluster& cluster, absl::Time) { cluster.OnReport(*request); });
+  return grpc::Status::OK;
+}
+
+grpc::Status HubService::Lease(grpc::ServerContext* /*context*/, const v1::LeaseRequest* request,
+                               v1::LeaseResponse* response) {
+  const absl::StatusOr<v1::LeaseResponse> lease =
+      WithJob(request->ref(), [&](Job& job, absl::Time now) { return job.Lease(*request, now); });
+  if (lease.ok()) *response = *lease;
+  return ToGrpc(lease.status());
+}
+
+absl::StatusOr<std::optional<HubService::Source>> HubService::SourceOf(const v1::TaskRef& ref) {
+  return WithJob(ref, [&](Job& job, absl::Time) -> absl::StatusOr<std::optional<Source>> {
+    ASSIGN_OR_RETURN(const v1::Task task, job.FindTask(ref));
+    const std::optional<Progress>& progress = job.progress();
+    if (progress && (task.has_train() || task.has_evaluate())) {
+      return Source{engine_.store().RoundPath(job.id(), progress->round()), progress->digest()};
+    }
+    if (task.has_initialize() && job.spec().model().has_init_from()) {
+      return Source{engine_.store().InitPath(job.id()), std::nullopt};
+    }
+    return std::nullopt;
+  });
+}
+
+absl::Status HubService::DiskTrouble(const v1::TaskRef& ref, const absl::Status& error,
+                                     uint64_t file_bytes) {
+  return WithJob(ref, [&](Job& job, absl::Time now) {
+    // A task that has ended may well find its model pruned.
+    if (job.FindTask(ref).ok()) job.OnDiskError(ref.generation(), error, file_bytes, now);
+    return absl::AbortedError(error.message());
+  });
+}
+
+absl::Status HubService::SendModel(const v1::TaskRef& ref,
+                                   grpc::ServerWriter<v1::FetchResponse>& writer) {
+  ASSIGN_OR_RETURN(const std::optional<Source> source, SourceOf(ref));
+  if (!source) return absl::InvalidArgumentError("this task has no model to fetch.");
+  absl::StatusOr<TensorReader> reader = TensorReader::OpenStored(source->path, source->digest);
+  if (!reader.ok()) return DiskTrouble(ref, reader.status(), 0);
+  const Layout layout = Travelling(reader->layout());
+  v1::FetchResponse response;
+  *response.mutable_layout() = ToProto(layout);
+  writer.Write(response);
+  const absl::Status sent =
+      SendTensors(layout, FileSource(*reader, layout), *response.mutable_chunk(), [&] {
+        bytes_sent_ += response.chunk().data().size();
+        return writer.Write(response);
+      });
+  return sent.ok() || absl::IsCancelled(sent) ? sent : DiskTrouble(ref, sent, 0);
+}
+
+grpc::Status HubService::Fetch(grpc::ServerContext* /*context*/, const v1::FetchRequest* request,
+                               grpc::ServerWriter<v1::FetchResponse>* writer) {
+  return ToGrpc(SendModel(request->ref(), *writer));
+}
+
+absl::Status HubService::CheckUploadLayout(const v1::TaskRef& ref, const Layout& layout) {
+  ASSIGN_OR_RETURN(const std::optional<Source> source, SourceOf(ref));
+  // Starting weights set the layout.
+  if (!source || !source->digest)
+    return AsLayoutRefusal(CheckSameLayout(Travelling(layout), layout));
+  ASSIGN_OR_RETURN(const TensorReader base, TensorReader::OpenStored(source->path, source->digest));
+  return AsLayoutRefusal(CheckSameLayout(Travelling(base.layout()), layout));
+}
+
+absl::Status HubService::Receive(const v1::SubmitRequest& first, const NextChunk& next) {
+  const v1::TaskRef& ref = first.result().ref();
+  const auto screen = [&](Job& job, absl::Time now) { return job.Screen(ref, now); };
+  if (std::optional<absl::Status> answer = WithJob(ref, screen)) return *answer;
+  Upload upload;
+  absl::Status status;
+  uint64_t bytes = 0;
+  if (first.has_layout()) {
+    const absl::StatusOr<Layout> layout = FromProto(first.layout());
+    status = layout.ok() ? CheckUploadLayout(ref, *layout) : AsLayoutRefusal(layout.status());
+    if (status.ok()) {
+      bytes = TotalBytes(*layout);
+      upload = engine_.NewUpload();
+      status = ReceiveFile(*layout, next, *upload).status();
+    }
+  }
+  if (!status.ok() && !RejectionOf(status)) return DiskTrouble(ref, status, bytes);
+  return WithJob(ref, [&](Job& job, absl::Time now) {
+    return status.ok() ? job.Accept(first.result(), upload, now) : job.Reject(ref, status, now);
+  });
+}
+
+grpc::Status HubService::Submit(grpc::ServerContext* /*context*/,
+                                grpc::ServerReader<v1::SubmitRequest>* reader,
+                                v1::SubmitResponse* /*response*/) {
+  v1::SubmitRequest first;
+  if (!reader->Read(&first) || !first.has_result()) {
+    return {grpc::StatusCode::INVALID_ARGUMENT, "the first request must hold the result."};
+  }
+  v1::SubmitRequest later;
+  return ToGrpc(Receive(first, [&]() -> const v1::TensorChunk* {
+    if (!reader->Read(&later)) return nullptr;
+    bytes_received_ += later.chunk().data().size();
+    return &later.chunk();
+  }));
+}
+
+}  // namespace regatta

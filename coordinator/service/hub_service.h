@@ -1,0 +1,57 @@
+#pragma once
+
+#include <atomic>
+#include <string>
+
+#include "common/rpc/metrics.h"
+#include "common/tensor/stream.h"
+#include "coordinator/service/engine.h"
+#include "regatta/v1/hub.grpc.pb.h"
+
+namespace regatta {
+
+// The RPCs of hub.proto. Tensors pass between the network and files here, outside the engine's
+// lock; the engine sees an upload only once it has wholly arrived and passed its checks.
+class HubService final : public v1::HubService::Service {
+ public:
+  // `lighthouse` is the address that workers are told; empty for an embedded one.
+  HubService(Engine& engine, std::string lighthouse)
+      : engine_(engine), lighthouse_(std::move(lighthouse)) {}
+
+  void Collect(Metrics& metrics) const;
+
+  grpc::Status Attend(grpc::ServerContext* context, const v1::AttendRequest* request,
+                      grpc::ServerWriter<v1::AttendResponse>* writer) override;
+  grpc::Status Report(grpc::ServerContext* context, const v1::ReportRequest* request,
+                      v1::ReportResponse* response) override;
+  grpc::Status Fetch(grpc::ServerContext* context, const v1::FetchRequest* request,
+                     grpc::ServerWriter<v1::FetchResponse>* writer) override;
+  grpc::Status Lease(grpc::ServerContext* context, const v1::LeaseRequest* request,
+                     v1::LeaseResponse* response) override;
+  grpc::Status Submit(grpc::ServerContext* context, grpc::ServerReader<v1::SubmitRequest>* reader,
+                      v1::SubmitResponse* response) override;
+
+ private:
+  // The file that a task starts from.
+  struct Source {
+    Path path;
+    std::optional<uint32_t> digest;
+  };
+
+  // Calls `change(job, now)` for the task's job. Aborted if there is none.
+  template <typename Change>
+  auto WithJob(const v1::TaskRef& ref, Change change);
+  absl::StatusOr<std::optional<Source>> SourceOf(const v1::TaskRef& ref);
+  absl::Status SendModel(const v1::TaskRef& ref, grpc::ServerWriter<v1::FetchResponse>& writer);
+  absl::Status CheckUploadLayout(const v1::TaskRef& ref, const Layout& layout);
+  absl::Status Receive(const v1::SubmitRequest& first, const NextChunk& next);
+  // Tells the job of a fault of our own disk. The task is then no longer wanted.
+  absl::Status DiskTrouble(const v1::TaskRef& ref, const absl::Status& error, uint64_t file_bytes);
+
+  Engine& engine_;
+  std::string lighthouse_;
+  std::atomic<uint64_t> bytes_sent_ = 0;
+  std::atomic<uint64_t> bytes_received_ = 0;
+};
+
+}  // namespace regatta

@@ -1,0 +1,122 @@
+#include "coordinator/service/server.h"
+
+#include <thread>
+
+#include "common/base/log.h"
+#include "common/base/status_macros.h"
+#include "common/rpc/client.h"
+#include "coordinator/service/cluster_metrics.h"
+#include "coordinator/service/hub_service.h"
+#include "coordinator/service/user_service.h"
+#include "lighthouse/service.h"
+
+namespace regatta {
+namespace {
+
+// Passes the lighthouse's views to the cluster, reconnecting as often as it takes.
+void WatchLighthouse(const std::string& address, Engine& engine, Canceller& canceller) {
+  const auto stub = v1::LighthouseService::NewStub(Dial(address));
+  bool warned = false;
+  do {
+    Canceller::Call call(canceller);
+    const auto reader = stub->WatchView(call.context(), {});
+    for (v1::WatchViewResponse response; reader->Read(&response);) {
+      if (std::exchange(warned, false)) LogInfo("the lighthouse at ", address, " answers");
+      engine.Update([&](Cluster& cluster, absl::Time) { cluster.OnView(response.view()); });
+    }
+    const grpc::Status status = reader->Finish();
+    engine.Update([](Cluster& cluster, absl::Time) { cluster.OnLighthouseLost(); });
+    if (!canceller.cancelled() && !std::exchange(warned, true)) {
+      LogWarning("the lighthouse at ", address, " does not answer (", status.error_message(),
+                 "); retrying");
+    }
+  } while (canceller.Pause(kRetryPause));
+}
+
+class RunningServer final : public Server {
+ public:
+  RunningServer(std::unique_ptr<Store> store, const ServerOptions& options)
+      : store_(std::move(store)),
+        engine_(*store_),
+        hub_(engine_, options.lighthouse),
+        users_(engine_) {
+    if (options.lighthouse.empty()) lighthouse_.emplace(options.heartbeat_timeout);
+  }
+
+  ~RunningServer() override {
+    watching_.Cancel();
+    if (watcher_.joinable()) watcher_.join();
+    if (lighthouse_) lighthouse_->Stop();
+    BeginShutdown();
+    engine_.Interrupt();
+    listeners_.reset();
+  }
+
+  absl::Status Serve(const ServerOptions& options) {
+    ASSIGN_OR_RETURN(std::vector<Catalog::StoredJob> jobs, store_->catalog().LoadJobs());
+    engine_.Update([&](Cluster& cluster, absl::Time) {
+      for (Catalog::StoredJob& job : jobs)
+        cluster.AddJob(std::move(job.record), std::move(job.progress));
+    });
+    std::vector<grpc::Service*> services = {&hub_, &users_};
+    if (lighthouse_) services.push_back(&*lighthouse_);
+    const Probes probes{.ready = [this] { return Ready(); },
+                        .collect = [this](Metrics& metrics) { Collect(metrics); }};
+    ASSIGN_OR_RETURN(listeners_, Listeners::Start(options.ports, services, probes));
+    watcher_ = std::thread(WatchLighthouse, lighthouse_ ? address() : options.lighthouse,
+                           std::ref(engine_), std::ref(watching_));
+    return absl::OkStatus();
+  }
+
+  std::string address() const override { return listeners_->LocalAddress(); }
+
+  void BeginShutdown() override {
+    engine_.Update([](Cluster& cluster, absl::Time) { cluster.BeginShutdown(); });
+  }
+
+  bool Quiet() override {
+    return engine_.Read([](const Cluster& cluster, absl::Time) { return cluster.Quiet(); });
+  }
+
+ private:
+  absl::Status Ready() {
+    return engine_.Read([](const Cluster& cluster, absl::Time) {
+      return cluster.lighthouse_reachable()
+                 ? absl::OkStatus()
+                 : absl::UnavailableError("the lighthouse does not answer");
+    });
+  }
+
+  void Collect(Metrics& metrics) {
+    const auto [jobs, workers] = engine_.Read([](const Cluster& cluster, absl::Time now) {
+      return std::pair(cluster.ListJobs(/*active_only=*/true, now), cluster.ListWorkers());
+    });
+    AddClusterMetrics(jobs, workers, metrics);
+    hub_.Collect(metrics);
+    if (lighthouse_) lighthouse_->Collect(metrics);
+  }
+
+  std::unique_ptr<Store> store_;
+  Engine engine_;
+  HubService hub_;
+  UserService users_;
+  std::optional<LighthouseService> lighthouse_;
+  std::unique_ptr<Listeners> listeners_;
+  Canceller watching_;
+  std::thread watcher_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
+  RETURN_IF_ERROR(options.ports.Check());
+  RETURN_IF_ERROR(options.lighthouse.empty()
+                      ? CheckHeartbeatTimeout(options.heartbeat_timeout)
+                      : ParseAddress("--lighthouse", options.lighthouse).status());
+  ASSIGN_OR_RETURN(std::unique_ptr<Store> store, Store::Open(options.state_dir));
+  auto server = std::make_unique<RunningServer>(std::move(store), options);
+  RETURN_IF_ERROR(server->Serve(options));
+  return server;
+}
+
+}  // namespace regatta

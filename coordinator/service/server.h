@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "common/base/file.h"
+#include "common/rpc/listeners.h"
+
+namespace regatta {
+
+struct ServerOptions {
+  ListenOptions ports;
+  Path state_dir;
+  // Empty for an embedded lighthouse, which then has `heartbeat_timeout`.
+  std::string lighthouse;
+  absl::Duration heartbeat_timeout;
+};
+
+// A whole coordinator, serving until it is destroyed.
+class Server {
+ public:
+  static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options);
+  virtual ~Server() = default;
+
+  virtual std::string address() const = 0;
+  // Lets rounds in flight finish, and begins no others.
+  virtual void BeginShutdown() = 0;
+  // Whether stopping now would lose no work.
+  virtual bool Quiet() = 0;
+};
+
+}  // namespace regatta

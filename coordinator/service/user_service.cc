@@ -1,0 +1,215 @@
+#include "coordinator/service/user_service.h"
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "common/base/random.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/job/resolve.h"
+#include "common/job/traits.h"
+#include "common/rpc/client.h"
+#include "common/tensor/stream.h"
+#include "coordinator/core/ledger.h"
+
+namespace regatta {
+namespace {
+
+constexpr size_t kMaxActiveJobs = 10000;
+constexpr size_t kMaxRequestIdBytes = 128;
+constexpr absl::Duration kWatchPeriod = absl::Milliseconds(500);
+constexpr absl::Duration kWatchSpacing = absl::Milliseconds(20);
+
+template <typename Message>
+grpc::Status Answer(absl::StatusOr<Message> result, Message& response) {
+  if (!result.ok()) return ToGrpc(result.status());
+  response = *std::move(result);
+  return grpc::Status::OK;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> UserService::Create(grpc::ServerReader<v1::SubmitJobRequest>& reader) {
+  v1::SubmitJobRequest request;
+  if (!reader.Read(&request)) return absl::InvalidArgumentError("the request holds no job.");
+  JobRecord record;
+  *record.mutable_spec() = request.job();
+  RETURN_IF_ERROR(ResolveJob(*record.mutable_spec()));
+  if (request.request_id().size() > kMaxRequestIdBytes) {
+    return absl::InvalidArgumentError("request_id is longer than 128 bytes.");
+  }
+  if (request.has_init_layout() != record.spec().model().has_init_from()) {
+    return absl::InvalidArgumentError("model.init_from and init_layout must come together.");
+  }
+  if (engine_.Read([](const Cluster& cluster, absl::Time) { return cluster.active_jobs(); }) >=
+      kMaxActiveJobs) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the queue has its limit of ", kMaxActiveJobs, " jobs. Submit it later."));
+  }
+  record.set_id(absl::StrFormat("%s-%08x", Slug(record.spec().name()), UniqueNumber() >> 32));
+  record.set_request_id(request.request_id());
+  record.set_state(v1::JOB_STATE_QUEUED);
+  *record.mutable_submit_time() = ToProto(absl::Now());
+
+  const ScratchPath spooled(engine_.store().NewSpoolPath());
+  std::optional<Path> init;
+  if (request.has_init_layout()) {
+    ASSIGN_OR_RETURN(const Layout layout, FromProto(request.init_layout()));
+    const auto next = [&] { return reader.Read(&request) ? &request.chunk() : nullptr; };
+    RETURN_IF_ERROR(
+        Prefixed("model.init_from", ReceiveFile(layout, next, spooled.path()).status()));
+    init = spooled.path();
+  }
+  ASSIGN_OR_RETURN(std::string id, engine_.store().CreateJob(record, init));
+  if (id == record.id()) {
+    engine_.Update([&](Cluster& cluster, absl::Time) { cluster.AddJob(record, std::nullopt); });
+  }
+  return id;
+}
+
+grpc::Status UserService::SubmitJob(Context* /*context*/,
+                                    grpc::ServerReader<v1::SubmitJobRequest>* reader,
+                                    v1::SubmitJobResponse* response) {
+  return Answer(Create(*reader), *response->mutable_job_id());
+}
+
+absl::StatusOr<v1::GetJobResponse> UserService::Describe(const std::string& job_id) {
+  return engine_.Read(
+      [&](const Cluster& cluster, absl::Time now) { return cluster.GetJob(job_id, now); });
+}
+
+grpc::Status UserService::GetJob(Context* /*context*/, const v1::GetJobRequest* request,
+                                 v1::GetJobResponse* response) {
+  return Answer(Describe(request->job_id()), *response);
+}
+
+grpc::Status UserService::WatchJob(Context* /*context*/, const v1::WatchJobRequest* request,
+                                   grpc::ServerWriter<v1::WatchJobResponse>* writer) {
+  while (!engine_.interrupted()) {
+    const absl::StatusOr<v1::GetJobResponse> job = Describe(request->job_id());
+    if (!job.ok()) return ToGrpc(job.status());
+    v1::WatchJobResponse response;
+    *response.mutable_status() = job->status();
+    const bool ended = HasEnded(job->status().state());
+    // So that whoever sees the end finds it in the log too.
+    if (ended) engine_.Flush(request->job_id());
+    if (!writer->Write(response) || ended) return grpc::Status::OK;
+    absl::SleepFor(kWatchSpacing);
+    const absl::StatusOr<v1::GetJobResponse> again = Describe(request->job_id());
+    if (again.ok() && again->status().state() == job->status().state()) {
+      engine_.AwaitStorage(kWatchPeriod);
+    }
+  }
+  return {grpc::StatusCode::UNAVAILABLE, "the coordinator is stopping."};
+}
+
+grpc::Status UserService::ListJobs(Context* /*context*/, const v1::ListJobsRequest* /*request*/,
+                                   v1::ListJobsResponse* response) {
+  for (v1::JobStatus& job : engine_.Read([](const Cluster& cluster, absl::Time now) {
+         return cluster.ListJobs(/*active_only=*/false, now);
+       })) {
+    job.clear_workers();
+    job.clear_quorum();
+    *response->add_jobs() = std::move(job);
+  }
+  return grpc::Status::OK;
+}
+
+grpc::Status UserService::Control(const std::string& job_id, absl::Status (Job::*action)()) {
+  return ToGrpc(engine_.UpdateDurably(job_id, [&](Cluster& cluster) -> absl::Status {
+    ASSIGN_OR_RETURN(Job * job, cluster.FindJob(job_id));
+    return (job->*action)();
+  }));
+}
+
+grpc::Status UserService::PauseJob(Context* /*context*/, const v1::PauseJobRequest* request,
+                                   v1::PauseJobResponse* /*response*/) {
+  return Control(request->job_id(), &Job::Pause);
+}
+
+grpc::Status UserService::ResumeJob(Context* /*context*/, const v1::ResumeJobRequest* request,
+                                    v1::ResumeJobResponse* /*response*/) {
+  return Control(request->job_id(), &Job::Resume);
+}
+
+grpc::Status UserService::CancelJob(Context* /*context*/, const v1::CancelJobRequest* request,
+                                    v1::CancelJobResponse* /*response*/) {
+  return Control(request->job_id(), &Job::Cancel);
+}
+
+grpc::Status UserService::DeleteJob(Context* /*context*/, const v1::DeleteJobRequest* request,
+                                    v1::DeleteJobResponse* /*response*/) {
+  const std::string& id = request->job_id();
+  return ToGrpc(engine_.UpdateDurably(id, [&](Cluster& cluster) { return cluster.Delete(id); }));
+}
+
+grpc::Status UserService::ReadLog(Context* /*context*/, const v1::ReadLogRequest* request,
+                                  v1::ReadLogResponse* response) {
+  if (const absl::Status known = Describe(request->job_id()).status(); !known.ok()) {
+    return ToGrpc(known);
+  }
+  return Answer(engine_.store().catalog().ReadLog(*request), *response);
+}
+
+absl::Status UserService::Send(const v1::DownloadRequest& request,
+                               grpc::ServerWriter<v1::DownloadResponse>& writer) {
+  ASSIGN_OR_RETURN(const v1::GetJobResponse job, Describe(request.job_id()));
+  ASSIGN_OR_RETURN(Store::OpenRound round, engine_.store().OpenForDownload(request));
+  const Layout layout = Exported(round.reader.layout());
+  v1::DownloadResponse response;
+  v1::DownloadHeader& header = *response.mutable_header();
+  *header.mutable_status() = job.status();
+  if (round.progress.round() != job.status().round()) {
+    DescribeProgress(round.progress, *header.mutable_status());
+  }
+  *header.mutable_job() = job.job();
+  *header.mutable_layout() = ToProto(layout);
+  *header.mutable_input_shape() = round.progress.data().shape();
+  header.set_classes(round.progress.data().classes());
+  header.mutable_warnings()->Assign(round.warnings.begin(), round.warnings.end());
+  writer.Write(response);
+
+  for (uint64_t after = 0; after < round.progress.round();) {
+    ASSIGN_OR_RETURN(
+        const std::vector<v1::RoundMetrics> page,
+        engine_.store().catalog().ReadMetrics(request.job_id(), after, round.progress.round()));
+    if (page.empty())
+      return absl::UnavailableError("the job was rolled back or deleted meanwhile.");
+    for (const v1::RoundMetrics& metrics : page) {
+      *response.mutable_metrics() = metrics;
+      writer.Write(response);
+    }
+    after = page.back().round();
+  }
+  return SendTensors(layout, FileSource(round.reader, layout), *response.mutable_chunk(),
+                     [&] { return writer.Write(response); });
+}
+
+grpc::Status UserService::Download(Context* /*context*/, const v1::DownloadRequest* request,
+                                   grpc::ServerWriter<v1::DownloadResponse>* writer) {
+  return ToGrpc(Send(*request, *writer));
+}
+
+grpc::Status UserService::ListWorkers(Context* /*context*/,
+                                      const v1::ListWorkersRequest* /*request*/,
+                                      v1::ListWorkersResponse* response) {
+  const std::vector<v1::WorkerStatus> workers =
+      engine_.Read([](const Cluster& cluster, absl::Time) { return cluster.ListWorkers(); });
+  response->mutable_workers()->Assign(workers.begin(), workers.end());
+  return grpc::Status::OK;
+}
+
+grpc::Status UserService::DrainWorker(Context* /*context*/, const v1::DrainWorkerRequest* request,
+                                      v1::DrainWorkerResponse* /*response*/) {
+  return ToGrpc(engine_.Update([&](Cluster& cluster, absl::Time) {
+    return cluster.Dismiss(request->worker_id(), /*at_once=*/false);
+  }));
+}
+
+grpc::Status UserService::EvictWorker(Context* /*context*/, const v1::EvictWorkerRequest* request,
+                                      v1::EvictWorkerResponse* /*response*/) {
+  return ToGrpc(engine_.Update([&](Cluster& cluster, absl::Time) {
+    return cluster.Dismiss(request->worker_id(), /*at_once=*/true);
+  }));
+}
+
+}  // namespace regatta

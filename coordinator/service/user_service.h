@@ -1,0 +1,52 @@
+#pragma once
+
+#include "coordinator/service/engine.h"
+#include "regatta/v1/coordinator.grpc.pb.h"
+
+namespace regatta {
+
+// The RPCs of coordinator.proto.
+class UserService final : public v1::CoordinatorService::Service {
+ public:
+  explicit UserService(Engine& engine) : engine_(engine) {}
+
+  using Context = grpc::ServerContext;
+
+  grpc::Status SubmitJob(Context* context, grpc::ServerReader<v1::SubmitJobRequest>* reader,
+                         v1::SubmitJobResponse* response) override;
+  grpc::Status GetJob(Context* context, const v1::GetJobRequest* request,
+                      v1::GetJobResponse* response) override;
+  grpc::Status WatchJob(Context* context, const v1::WatchJobRequest* request,
+                        grpc::ServerWriter<v1::WatchJobResponse>* writer) override;
+  grpc::Status ListJobs(Context* context, const v1::ListJobsRequest* request,
+                        v1::ListJobsResponse* response) override;
+  grpc::Status PauseJob(Context* context, const v1::PauseJobRequest* request,
+                        v1::PauseJobResponse* response) override;
+  grpc::Status ResumeJob(Context* context, const v1::ResumeJobRequest* request,
+                         v1::ResumeJobResponse* response) override;
+  grpc::Status CancelJob(Context* context, const v1::CancelJobRequest* request,
+                         v1::CancelJobResponse* response) override;
+  grpc::Status DeleteJob(Context* context, const v1::DeleteJobRequest* request,
+                         v1::DeleteJobResponse* response) override;
+  grpc::Status ReadLog(Context* context, const v1::ReadLogRequest* request,
+                       v1::ReadLogResponse* response) override;
+  grpc::Status Download(Context* context, const v1::DownloadRequest* request,
+                        grpc::ServerWriter<v1::DownloadResponse>* writer) override;
+  grpc::Status ListWorkers(Context* context, const v1::ListWorkersRequest* request,
+                           v1::ListWorkersResponse* response) override;
+  grpc::Status DrainWorker(Context* context, const v1::DrainWorkerRequest* request,
+                           v1::DrainWorkerResponse* response) override;
+  grpc::Status EvictWorker(Context* context, const v1::EvictWorkerRequest* request,
+                           v1::EvictWorkerResponse* response) override;
+
+ private:
+  absl::StatusOr<std::string> Create(grpc::ServerReader<v1::SubmitJobRequest>& reader);
+  absl::StatusOr<v1::GetJobResponse> Describe(const std::string& job_id);
+  grpc::Status Control(const std::string& job_id, absl::Status (Job::*action)());
+  absl::Status Send(const v1::DownloadRequest& request,
+                    grpc::ServerWriter<v1::DownloadResponse>& writer);
+
+  Engine& engine_;
+};
+
+}  // namespace regatta

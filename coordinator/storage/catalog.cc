@@ -1,0 +1,193 @@
+#include "coordinator/storage/catalog.h"
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "common/base/status_macros.h"
+#include "common/base/time.h"
+#include "common/job/traits.h"
+
+namespace regatta {
+namespace {
+
+using Row = Database::Row;
+
+constexpr int64_t kFormatVersion = 1;
+constexpr int64_t kKeptLogEntries = 10000;
+
+// Blobs are the messages of store.proto and status.proto. A round's `progress` is NULL once its
+// tensors are gone. A log entry's `position` counts the job's events, or its output lines.
+constexpr std::array kSchema = {
+    "CREATE TABLE jobs (id TEXT PRIMARY KEY, request_id TEXT UNIQUE, record BLOB NOT NULL)",
+    "CREATE TABLE rounds (job TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,"
+    " round INTEGER NOT NULL, metrics BLOB NOT NULL, progress BLOB, PRIMARY KEY (job, round))",
+    "CREATE INDEX kept_rounds ON rounds (job, round) WHERE progress IS NOT NULL",
+    "CREATE TABLE log (job TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,"
+    " sequence INTEGER NOT NULL, output INTEGER NOT NULL, position INTEGER NOT NULL,"
+    " worker TEXT NOT NULL, entry BLOB NOT NULL, PRIMARY KEY (job, sequence)) WITHOUT ROWID",
+    "CREATE INDEX log_positions ON log (job, output, position)",
+    "PRAGMA user_version = 1",
+};
+
+int64_t Signed(uint64_t value) {
+  return static_cast<int64_t>(std::min<uint64_t>(value, std::numeric_limits<int64_t>::max()));
+}
+
+absl::Status AppendEntry(Database& db, const std::string& job_id, v1::LogEntry& entry) {
+  const int64_t output = entry.kind() == kOutputKind ? 1 : 0;
+  ASSIGN_OR_RETURN(const int64_t sequence,
+                   db.Integer("SELECT max(sequence) FROM log WHERE job = ?", {job_id}));
+  ASSIGN_OR_RETURN(
+      const int64_t position,
+      db.Integer("SELECT max(position) FROM log WHERE job = ? AND output = ?", {job_id, output}));
+  entry.set_sequence(sequence + 1);
+  *entry.mutable_time() = ToProto(absl::Now());
+  RETURN_IF_ERROR(db.Run("INSERT INTO log VALUES (?, ?, ?, ?, ?, ?)",
+                         {job_id, sequence + 1, output, position + 1, entry.worker(), &entry}));
+  return db.Run("DELETE FROM log WHERE job = ? AND output = ? AND position <= ?",
+                {job_id, output, position + 1 - kKeptLogEntries});
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Open(const Path& path) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Database> db, Database::Open(path));
+  ASSIGN_OR_RETURN(const int64_t version, db->Integer("PRAGMA user_version"));
+  if (version > kFormatVersion) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(path.string(), " has format ", version, ", and this coordinator reads up to ",
+                     kFormatVersion, ". Upgrade it, or use another --state-dir."));
+  }
+  if (version == 0) {
+    RETURN_IF_ERROR(db->Transact(true, [&] {
+      for (const char* statement : kSchema) RETURN_IF_ERROR(db->Run(statement));
+      return absl::OkStatus();
+    }));
+  }
+  return std::unique_ptr<Catalog>(new Catalog(std::move(db)));
+}
+
+absl::Status Catalog::Write(bool durable, const std::function<absl::Status(Database&)>& body) {
+  const Lock lock(mu_);
+  Database& db = *database_;
+  return db.Transact(durable, [&] { return body(db); });
+}
+
+absl::Status Catalog::Read(const char* sql, std::initializer_list<Database::Value> values,
+                           const Database::OnRow& on_row) {
+  const Lock lock(mu_);
+  return database_->Run(sql, values, on_row);
+}
+
+absl::StatusOr<std::vector<Catalog::StoredJob>> Catalog::LoadJobs() {
+  std::vector<StoredJob> jobs;
+  RETURN_IF_ERROR(
+      Read("SELECT record, (SELECT progress FROM rounds WHERE job = id AND progress IS NOT NULL"
+           " ORDER BY round DESC LIMIT 1) FROM jobs",
+           {}, [&](const Row& row) {
+             StoredJob& job = jobs.emplace_back();
+             RETURN_IF_ERROR(row.Read(0, job.record));
+             return row.Bytes(1).empty() ? absl::OkStatus() : row.Read(1, job.progress.emplace());
+           }));
+  return jobs;
+}
+
+absl::StatusOr<std::string> Catalog::FindRequest(const std::string& request_id) {
+  std::string id;
+  RETURN_IF_ERROR(
+      Read("SELECT id FROM jobs WHERE request_id = ?", {request_id}, [&](const Row& row) {
+        id = row.Bytes(0);
+        return absl::OkStatus();
+      }));
+  return id;
+}
+
+absl::Status Catalog::InsertJob(const JobRecord& record) {
+  return Write(true, [&](Database& db) {
+    return db.Run("INSERT INTO jobs VALUES (?, nullif(?, ''), ?)",
+                  {record.id(), record.request_id(), &record});
+  });
+}
+
+absl::Status Catalog::UpdateJob(const JobRecord& record) {
+  return Write(true, [&](Database& db) {
+    return db.Run("UPDATE jobs SET record = ? WHERE id = ?", {&record, record.id()});
+  });
+}
+
+absl::Status Catalog::DeleteJob(const std::string& job_id) {
+  return Write(true,
+               [&](Database& db) { return db.Run("DELETE FROM jobs WHERE id = ?", {job_id}); });
+}
+
+absl::Status Catalog::AddRound(const std::string& job_id, const Progress& progress,
+                               const v1::RoundMetrics& metrics) {
+  return Write(IsCheckpoint(progress), [&](Database& db) {
+    return db.Run("INSERT INTO rounds VALUES (?, ?, ?, ?)",
+                  {job_id, Signed(progress.round()), &metrics, &progress});
+  });
+}
+
+absl::Status Catalog::AddEvaluation(const std::string& job_id, const Progress& progress) {
+  return Write(IsCheckpoint(progress), [&](Database& db) {
+    const int64_t round = Signed(progress.round());
+    v1::RoundMetrics metrics;
+    RETURN_IF_ERROR(db.Run("SELECT metrics FROM rounds WHERE job = ? AND round = ?",
+                           {job_id, round}, [&](const Row& row) { return row.Read(0, metrics); }));
+    if (progress.eval().round() == progress.round()) *metrics.mutable_eval() = progress.eval();
+    return db.Run("UPDATE rounds SET metrics = ?, progress = ? WHERE job = ? AND round = ?",
+                  {&metrics, &progress, job_id, round});
+  });
+}
+
+absl::StatusOr<std::vector<Progress>> Catalog::KeptRounds(const std::string& job_id) {
+  std::vector<Progress> rounds;
+  RETURN_IF_ERROR(Read(
+      "SELECT progress FROM rounds INDEXED BY kept_rounds WHERE job = ? AND progress IS NOT NULL"
+      " ORDER BY round DESC",
+      {job_id}, [&](const Row& row) { return row.Read(0, rounds.emplace_back()); }));
+  return rounds;
+}
+
+absl::Status Catalog::ForgetTensors(const std::string& job_id, uint64_t round) {
+  return Write(false, [&](Database& db) {
+    return db.Run("UPDATE rounds SET progress = NULL WHERE job = ? AND round = ?",
+                  {job_id, Signed(round)});
+  });
+}
+
+absl::Status Catalog::DropRoundsFrom(const std::string& job_id, uint64_t round) {
+  return Write(true, [&](Database& db) {
+    return db.Run("DELETE FROM rounds WHERE job = ? AND round >= ?", {job_id, Signed(round)});
+  });
+}
+
+absl::StatusOr<std::vector<v1::RoundMetrics>> Catalog::ReadMetrics(const std::string& job_id,
+                                                                   uint64_t after, uint64_t last) {
+  std::vector<v1::RoundMetrics> rounds;
+  RETURN_IF_ERROR(
+      Read("SELECT metrics FROM rounds WHERE job = ? AND round > ? AND round <= ?"
+           " ORDER BY round LIMIT 200",
+           {job_id, Signed(after), Signed(last)},
+           [&](const Row& row) { return row.Read(0, rounds.emplace_back()); }));
+  return rounds;
+}
+
+absl::Status Catalog::AppendLog(const std::string& job_id, std::vector<v1::LogEntry> entries) {
+  return Write(false, [&](Database& db) {
+    for (v1::LogEntry& entry : entries) RETURN_IF_ERROR(AppendEntry(db, job_id, entry));
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<v1::ReadLogResponse> Catalog::ReadLog(const v1::ReadLogRequest& request) {
+  v1::ReadLogResponse response;
+  RETURN_IF_ERROR(
+      Read("SELECT entry FROM log WHERE job = ?1 AND sequence > ?2 AND output <= ?3"
+           " AND (?4 = '' OR worker = ?4) ORDER BY sequence LIMIT 500",
+           {request.job_id(), Signed(request.after_sequence()),
+            int64_t{request.events_only() ? 0 : 1}, request.worker()},
+           [&](const Row& row) { return row.Read(0, *response.add_entries()); }));
+  return response;
+}
+
+}  // namespace regatta

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/tensor/tensor_file.h"
+#include "coordinator/core/disk_op.h"
+#include "coordinator/storage/catalog.h"
+
+namespace regatta {
+
+// The coordinator's state folder:
+//
+//   regatta.db                              jobs, rounds and logs
+//   jobs/ID/init.safetensors                the job's `init_from`
+//   jobs/ID/round-N.safetensors             the model after round N, and the optimisers' state
+//   spool/                                  uploads and files being written; emptied at the start
+//   lock, reserve
+//
+// Invariant: a checkpoint's file is synced, renamed and its folder synced before the catalog names
+// it, and the catalog forgets a file before it is removed. Thread-safe, given that one job's
+// operations come one at a time.
+class Store {
+ public:
+  struct OpenRound {
+    Progress progress;
+    TensorReader reader;
+    // One for each damaged round that was passed over.
+    std::vector<std::string> warnings;
+  };
+
+  // FailedPrecondition if another coordinator has the folder.
+  static absl::StatusOr<std::unique_ptr<Store>> Open(const Path& folder);
+
+  Catalog& catalog() { return *catalog_; }
+  // A name in the spool that is never given out again.
+  Path NewSpoolPath();
+  Path InitPath(const std::string& job_id) const;
+  Path RoundPath(const std::string& job_id, uint64_t round) const;
+
+  // Stores a new job, with its spooled `init_from` if any. Gives its id: an earlier job's, if the
+  // request id has been seen before.
+  absl::StatusOr<std::string> CreateJob(const JobRecord& record, const std::optional<Path>& init);
+  DiskResult Execute(const DiskOp& op);
+  // The round that the request asks for, checked through.
+  absl::StatusOr<OpenRound> OpenForDownload(const v1::DownloadRequest& request);
+
+ private:
+  Store(Path folder, File lock) : folder_(std::move(folder)), lock_(std::move(lock)) {}
+
+  Path JobFolder(const std::string& job_id) const { return folder_ / "jobs" / job_id; }
+  absl::StatusOr<TensorReader> OpenIntact(const std::string& job_id,
+                                          const Progress& progress) const;
+  absl::Status RemoveStrays();
+  absl::Status KeepReserve();
+  void Prune(const std::string& job_id, uint32_t keep);
+  absl::StatusOr<uint32_t> WriteModel(const std::string& job_id, const Commit& commit,
+                                      const Path& out) const;
+
+  DiskResult Do(const std::string& job_id, const SaveJob& save);
+  DiskResult Do(const std::string& job_id, const Restore& restore);
+  DiskResult Do(const std::string& job_id, const Commit& commit);
+  DiskResult Do(const std::string& job_id, const SaveEvaluation& save);
+  DiskResult Do(const std::string& job_id, const AppendLog& log);
+  DiskResult Do(const std::string& job_id, const DeleteJob& removal);
+
+  Path folder_;
+  File lock_;
+  std::unique_ptr<Catalog> catalog_;
+  std::atomic<uint64_t> spooled_ = 0;
+  // Held from looking up a request id to storing it.
+  Mutex creating_;
+};
+
+}  // namespace regatta
