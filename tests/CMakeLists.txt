@@ -1,0 +1,17 @@
+find_package(GTest CONFIG REQUIRED)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+add_library(fake_cuda_driver MODULE worker/fakes/cuda_driver.cc)
+
+file(GLOB sources CONFIGURE_DEPENDS
+     common/*.cc coordinator/*.cc lighthouse/*.cc simulation/*.cc worker/*.cc)
+add_executable(unit_tests ${sources})
+target_link_libraries(unit_tests PRIVATE regatta_coordinator regatta_worker GTest::gmock_main)
+target_compile_definitions(unit_tests PRIVATE FAKE_CUDA_DRIVER="$<TARGET_FILE:fake_cuda_driver>")
+add_dependencies(unit_tests fake_cuda_driver)
+
+if(REGATTA_TRAINER)
+  file(GLOB sources CONFIGURE_DEPENDS worker/training/*.cc)
+  add_executable(training_tests ${sources})
+  target_link_libraries(training_tests PRIVATE regatta_training GTest::gmock_main)
+endif()

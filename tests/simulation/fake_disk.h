@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "coordinator/core/disk_op.h"
+
+namespace regatta::simulation {
+
+// Ends the run of one seed.
+inline void Require(bool holds, const char* invariant) {
+  if (!holds) throw std::logic_error(invariant);
+}
+
+// A model is one number. These stand in for training and for merging, and like them depend on the
+// order of their inputs.
+uint32_t Trained(uint32_t model, uint64_t round, uint32_t shard);
+uint32_t Merged(uint32_t so_far, uint32_t update);
+inline constexpr uint32_t kFirstModel = 1;
+inline constexpr uint64_t kSamples = 96;
+
+// The state folder, as Store promises it to be. It checks every commit that it is given.
+class FakeDisk {
+ public:
+  struct Round {
+    Progress progress;
+    v1::RoundMetrics metrics;
+    bool damaged = false;
+  };
+
+  struct StoredJob {
+    JobRecord record;
+    std::vector<Round> rounds;
+  };
+
+  DiskResult Execute(const DiskOp& op);
+
+  std::map<std::string, StoredJob> jobs;
+  bool full = false;
+};
+
+}  // namespace regatta::simulation

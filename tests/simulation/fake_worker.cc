@@ -1,0 +1,207 @@
+#include "tests/simulation/fake_worker.h"
+
+#include "absl/strings/str_cat.h"
+#include "common/job/traits.h"
+#include "common/tensor/stream.h"
+
+namespace regatta::simulation {
+namespace {
+
+constexpr uint64_t kTestSamples = 300;
+
+}  // namespace
+
+void FakeWorker::Start() {
+  Boot(process);
+  incarnation_ = around_.loop.random().Next() | 1;
+  assignment_.Clear();
+  around_.loop.Every(kTick, process, [this] { Tick(); });
+}
+
+void FakeWorker::Kill() {
+  for (const auto& connection : {session_, heartbeat_}) {
+    if (connection != nullptr) connection->Close({});
+  }
+  process.up = false;
+}
+
+void FakeWorker::Cut(bool from_lighthouse, bool from_coordinator, absl::Duration duration) {
+  const auto cut = [&](const std::shared_ptr<Connection>& connection, absl::Time& until) {
+    until = around_.loop.now() + duration;
+    if (connection != nullptr) connection->Close(around_.loop.Within(3 * kTimeout));
+  };
+  if (from_lighthouse) cut(heartbeat_, lighthouse_cut_until_);
+  if (from_coordinator) cut(session_, coordinator_cut_until_);
+}
+
+void FakeWorker::Tick() {
+  const absl::Time now = around_.loop.now();
+  if (now >= coordinator_cut_until_ && (session_ == nullptr || !session_->open())) Attend();
+  if (now < lighthouse_cut_until_) return;
+  if (heartbeat_ == nullptr || !heartbeat_->open()) {
+    heartbeat_ = std::make_shared<Connection>(around_.loop, process, around_.lighthouse.process);
+    stream_ = around_.lighthouse.Accept();
+    heartbeat_->on_close = [this, stream = stream_] {
+      around_.lighthouse.Update(
+          [&](Membership& m) { m.Disconnect(id_, stream, around_.loop.now()); });
+    };
+  }
+  Beat();
+}
+
+void FakeWorker::Beat() {
+  if (heartbeat_ == nullptr) return;
+  v1::Member member;
+  member.set_id(id_);
+  member.set_incarnation(incarnation_);
+  member.mutable_claim()->set_job_id(assignment_.job_id());
+  member.mutable_claim()->set_generation(assignment_.generation());
+  member.mutable_claim()->set_min_members(assignment_.job().workers().min());
+  heartbeat_->ToServer([this, member, stream = stream_] {
+    // A refused twin keeps trying, which is harder on the others than its exit would be.
+    around_.lighthouse.Update(
+        [&](Membership& m) { m.Heartbeat(member, stream, around_.loop.now()).IgnoreError(); });
+  });
+}
+
+void FakeWorker::Attend() {
+  v1::AttendRequest request;
+  request.mutable_worker()->set_id(id_);
+  request.mutable_worker()->set_incarnation(incarnation_);
+  static const std::vector<std::string> kCapabilities = KnownCapabilities();
+  request.mutable_worker()->mutable_capabilities()->Assign(kCapabilities.begin(),
+                                                           kCapabilities.end());
+  request.set_job_id(assignment_.job_id());
+  request.set_slot(assignment_.slot());
+  Coordinator& coordinator = around_.coordinator;
+  session_ = std::make_shared<Connection>(around_.loop, process, coordinator.process);
+  session_->on_close = [this, &coordinator, incarnation = incarnation_] {
+    coordinator.Update([&](Cluster& cluster) { cluster.Detach(incarnation, around_.loop.now()); });
+  };
+  session_->ToServer([this, &coordinator, request, connection = session_] {
+    coordinator.Attend(request, connection,
+                       [this, own = connection.get()](const v1::Assignment& next) {
+                         if (own == session_.get()) Follow(next);
+                       });
+  });
+}
+
+void FakeWorker::Follow(const v1::Assignment& assignment) {
+  const bool new_task = assignment.has_task() && !Wanted(assignment.task().ref());
+  assignment_ = assignment;
+  Beat();
+  if (assignment.dismissed()) {
+    Kill();
+  } else if (new_task) {
+    Begin(assignment.task());
+  }
+}
+
+bool FakeWorker::Wanted(const v1::TaskRef& ref) const {
+  return SameTask(assignment_.task().ref(), ref);
+}
+
+void FakeWorker::Call(const v1::TaskRef& ref, const std::function<Action(Job&)>& call) {
+  if (!Wanted(ref)) return;
+  EventLoop& loop = around_.loop;
+  const auto answered = std::make_shared<bool>(false);
+  const auto deliver = [this, &loop, ref, call, answered, life = process.life] {
+    Action answer;
+    around_.coordinator.UpdateJob(ref.job_id(), [&](Job& job) { answer = call(job); });
+    if (process.life != life || loop.Chance(around_.weather.loss)) return;
+    loop.After(loop.Within(absl::Milliseconds(30)), process, [answer, answered] {
+      if (!std::exchange(*answered, true) && answer) answer();
+    });
+  };
+  if (loop.now() >= coordinator_cut_until_ && !loop.Chance(around_.weather.loss)) {
+    loop.After(loop.Within(absl::Milliseconds(30)), around_.coordinator.process, deliver);
+  }
+  // A copy that turns up much later, perhaps at the next coordinator.
+  if (loop.Chance(around_.weather.duplication)) {
+    loop.After(loop.Within(3 * kTimeout),
+               [this, &loop, deliver] { loop.After({}, around_.coordinator.process, deliver); });
+  }
+  loop.After(2 * kTick, process, [this, ref, call, answered] {
+    if (!std::exchange(*answered, true)) Call(ref, call);
+  });
+}
+
+void FakeWorker::Begin(const v1::Task& task) {
+  Call(task.ref(), [this, task](Job& job) -> Action {
+    if (!job.FindTask(task.ref()).ok()) return nullptr;
+    const auto& rounds = around_.disk.jobs[job.id()].rounds;
+    if (!task.has_describe() && !rounds.empty() && rounds.back().damaged) {
+      job.OnDiskError(task.ref().generation(), absl::DataLossError("damaged"), 0,
+                      around_.loop.now());
+      return nullptr;
+    }
+    if (task.has_train() && IsBalanced(job.spec())) return [this, task] { Lease(task, 0, 0); };
+    const v1::SampleRange& range = task.evaluate().range();
+    const uint64_t samples =
+        task.has_train() ? 24 : std::min(range.end(), kTestSamples) - range.begin();
+    return [this, task, samples] {
+      around_.loop.After(around_.loop.Within(pace_), process,
+                         [this, task, samples] { Finish(task, samples); });
+    };
+  });
+}
+
+void FakeWorker::Lease(const v1::Task& task, uint32_t sequence, uint64_t samples) {
+  v1::LeaseRequest request;
+  *request.mutable_ref() = task.ref();
+  request.set_sequence(sequence);
+  Call(task.ref(), [=, this](Job& job) -> Action {
+    const absl::StatusOr<v1::LeaseResponse> lease = job.Lease(request, around_.loop.now());
+    Require(lease.ok() || absl::IsAborted(lease.status()), "a lease in turn is not refused");
+    if (!lease.ok()) return nullptr;
+    const uint64_t size = lease->range().end() - lease->range().begin();
+    if (size == 0) return [=, this] { Finish(task, samples); };
+    return [=, this] {
+      around_.loop.After(pace_ * static_cast<double>(size) / 48, process,
+                         [=, this] { Lease(task, sequence + 1, samples + size); });
+    };
+  });
+}
+
+void FakeWorker::Finish(const v1::Task& task, uint64_t samples) {
+  v1::TaskResult result;
+  *result.mutable_ref() = task.ref();
+  result.set_samples(samples);
+  result.set_samples_per_second(24 / absl::ToDoubleSeconds(pace_));
+  result.mutable_data()->set_train_samples(kSamples);
+  result.mutable_data()->set_test_samples(kTestSamples);
+  Upload upload;
+  if (task.has_train() || task.has_initialize()) {
+    upload = std::make_shared<std::string>(
+        absl::StrCat(Trained(task.model_digest(), task.train().round(), task.train().shard())));
+  }
+  const bool fails = around_.loop.Chance(around_.weather.task_failure);
+  const bool crashes = fails && around_.loop.Chance(0.5);
+  const auto first_answer = std::make_shared<std::optional<absl::Status>>();
+  Call(task.ref(), [=, this](Job& job) -> Action {
+    const absl::Time now = around_.loop.now();
+    if (crashes) {
+      v1::TaskFailure failure;
+      *failure.mutable_ref() = task.ref();
+      job.OnFailure(failure);
+      return nullptr;
+    }
+    std::optional<absl::Status> answer = job.Screen(task.ref(), now);
+    if (!answer && upload != nullptr && around_.disk.full) {
+      job.OnDiskError(task.ref().generation(), absl::ResourceExhaustedError("no space left"), 0,
+                      now);
+      return nullptr;
+    }
+    if (!answer) {
+      answer = fails ? job.Reject(task.ref(), Refusal(Rejection::kNonFinite, "NaN"), now)
+                     : job.Accept(result, upload, now);
+      Require(answer->ok() || fails, "a sound result is accepted");
+      Require(!std::exchange(*first_answer, answer), "a result is judged once");
+    }
+    Require(absl::IsAborted(*answer) || answer == *first_answer,
+            "a repeat gets the original answer");
+    return nullptr;
+  });
+}
+
+}  // namespace regatta::simulation

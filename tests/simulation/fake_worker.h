@@ -1,0 +1,63 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "tests/simulation/servers.h"
+
+namespace regatta::simulation {
+
+// How badly the network and the trainers behave. All zero once the faults have ended.
+struct Weather {
+  double loss = 0;
+  double duplication = 0;
+  double task_failure = 0;
+};
+
+// A worker that follows hub.proto, and whose calls are lost, repeated, delayed and reordered.
+class FakeWorker {
+ public:
+  struct Surroundings {
+    EventLoop& loop;
+    Lighthouse& lighthouse;
+    Coordinator& coordinator;
+    FakeDisk& disk;
+    const Weather& weather;
+  };
+
+  FakeWorker(Surroundings around, std::string id, absl::Duration pace)
+      : around_(around), id_(std::move(id)), pace_(pace) {}
+
+  const std::string& id() const { return id_; }
+  void Start();
+  void Kill();
+  // Silently, and for a while.
+  void Cut(bool from_lighthouse, bool from_coordinator, absl::Duration duration);
+
+  Process process;
+
+ private:
+  void Tick();
+  void Beat();
+  void Attend();
+  void Follow(const v1::Assignment& assignment);
+  bool Wanted(const v1::TaskRef& ref) const;
+  // Repeats a call for the current task until an answer arrives, which `call` makes and returns.
+  void Call(const v1::TaskRef& ref, const std::function<Action(Job&)>& call);
+  void Begin(const v1::Task& task);
+  void Lease(const v1::Task& task, uint32_t sequence, uint64_t samples);
+  void Finish(const v1::Task& task, uint64_t samples);
+
+  Surroundings around_;
+  std::string id_;
+  absl::Duration pace_;
+  uint64_t incarnation_ = 0;
+  v1::Assignment assignment_;
+  std::shared_ptr<Connection> session_;
+  std::shared_ptr<Connection> heartbeat_;
+  uint64_t stream_ = 0;
+  absl::Time lighthouse_cut_until_ = absl::InfinitePast();
+  absl::Time coordinator_cut_until_ = absl::InfinitePast();
+};
+
+}  // namespace regatta::simulation

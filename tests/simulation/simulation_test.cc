@@ -1,0 +1,236 @@
+// Drives the real lighthouse and coordinator state machines through seeded faults. The invariants
+// are checked after each event, in servers.cc, fake_disk.cc and fake_worker.cc, and at the end
+// here.
+//
+// REGATTA_SEEDS=N runs seeds 1 to N. REGATTA_SEED=N runs one, and prints its faults.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cstdlib>
+#include <iostream>
+#include <list>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "common/job/job_file.h"
+#include "common/job/traits.h"
+#include "tests/simulation/fake_worker.h"
+
+namespace regatta::simulation {
+namespace {
+
+constexpr absl::Duration kStormLength = absl::Seconds(10);
+constexpr absl::Duration kCalmLimit = absl::Seconds(120);
+
+// How often each fault or outcome occurred, over all seeds.
+using Tally = std::map<std::string, int>;
+
+class World {
+ public:
+  World(uint64_t seed, bool trace, Tally& tally) : loop_(seed), trace_(trace), tally_(tally) {}
+
+  void Run() {
+    const uint64_t workers = 2 + loop_.random().Below(3);
+    for (uint64_t i = 0; i < workers; ++i) AddWorker(absl::StrCat("w", i));
+    for (uint64_t jobs = 1 + loop_.random().Below(2); jobs > 0; --jobs) AddJob(workers);
+    lighthouse_.Start();
+    coordinator_.Start();
+    weather_ = {.loss = 0.1 * loop_.random().Uniform(), .duplication = 0.3, .task_failure = 0.03};
+    const absl::Time calm = loop_.now() + kStormLength;
+    for (absl::Duration at = loop_.Within(absl::Seconds(2)); at < kStormLength;
+         at += loop_.Within(absl::Seconds(1.5))) {
+      loop_.After(at, [this] { Strike(); });
+    }
+    loop_.After(kStormLength, [this, workers] { Calm(workers); });
+    loop_.Every(kTick, operator_, [this] { Operate(); });
+    while (loop_.now() < calm || !AllSucceeded()) {
+      Require(loop_.now() < calm + kCalmLimit, "every job succeeds once the faults end");
+      loop_.Step();
+    }
+    for (const auto& [id, job] : disk_.jobs) CheckResult(job);
+  }
+
+ private:
+  FakeWorker& AddWorker(const std::string& id) {
+    FakeWorker& worker = workers_.emplace_back(
+        FakeWorker::Surroundings{loop_, lighthouse_, coordinator_, disk_, weather_}, id,
+        absl::Milliseconds(50) + loop_.Within(absl::Milliseconds(600)));
+    worker.Start();
+    return worker;
+  }
+
+  void AddJob(uint64_t workers) {
+    Random& random = loop_.random();
+    constexpr std::array kPartitions = {"strided", "strided", "balanced", "local"};
+    const uint64_t count = 1 + random.Below(workers);
+    std::vector<std::string> settings = {
+        absl::StrCat("data.partition.", kPartitions[random.Below(4)], "={}"),
+        absl::StrCat("workers.count=", count),
+        absl::StrCat("workers.min=", 1 + random.Below(count)),
+        absl::StrCat("priority=", random.Below(2))};
+    if (settings[0].find("balanced") == std::string::npos && loop_.Chance(0.3)) {
+      settings.emplace_back("timeouts.round=700ms");
+    }
+    const std::string id = absl::StrCat("job-", disk_.jobs.size());
+    JobRecord& record = disk_.jobs[id].record;
+    record.set_id(id);
+    record.set_state(v1::JOB_STATE_QUEUED);
+    *record.mutable_spec() = *ParseJob(R"({"model": {"mlp": {}}, "data": {"synthetic": {}},
+        "batch_size": 12, "strategy": {"fedavg": {"rounds": 5}}, "timeouts": {"join": "1s"}})",
+                                       settings);
+  }
+
+  template <typename Items>
+  auto& Pick(Items& items) {
+    return *std::next(items.begin(), static_cast<int>(loop_.random().Below(items.size())));
+  }
+
+  template <typename Server>
+  void Crash(Server& server) {
+    if (!std::exchange(server.process.up, false)) return;
+    loop_.After(loop_.Within(2 * kTimeout), [&server] { server.Start(); });
+  }
+
+  // Does it if the coordinator is there to be asked.
+  void AsUser(const std::function<void(Cluster&)>& request) {
+    loop_.After({}, coordinator_.process, [this, request] { coordinator_.Update(request); });
+  }
+
+  void Strike() {
+    FakeWorker& worker = Pick(workers_);
+    auto& job = Pick(disk_.jobs);
+    const absl::Duration length = loop_.Within(2.5 * kTimeout);
+    const std::vector<std::pair<const char*, Action>> faults = {
+        {"kill the coordinator", [&] { Crash(coordinator_); }},
+        {"kill the lighthouse", [&] { Crash(lighthouse_); }},
+        {"kill a worker", [&] { worker.Kill(); }},
+        {"freeze the coordinator", [&] { loop_.Freeze(coordinator_.process, length); }},
+        {"freeze the lighthouse", [&] { loop_.Freeze(lighthouse_.process, length); }},
+        {"freeze a worker", [&] { loop_.Freeze(worker.process, length); }},
+        {"cut off a worker", [&] { worker.Cut(true, true, length); }},
+        {"cut a worker from the lighthouse", [&] { worker.Cut(true, false, length); }},
+        {"cut a worker from the coordinator", [&] { worker.Cut(false, true, length); }},
+        {"cut the coordinator from the lighthouse", [&] { coordinator_.CutLighthouse(); }},
+        {"start a worker's twin", [&] { AddWorker(worker.id()); }},
+        {"fill the disk",
+         [&] {
+           disk_.full = true;
+           loop_.After(length, [this] { disk_.full = false; });
+         }},
+        {"damage the latest round",
+         [&] {
+           if (!job.second.rounds.empty()) job.second.rounds.back().damaged = true;
+         }},
+        {"pause a job",
+         [&] {
+           AsUser([id = job.first](Cluster& c) { (*c.FindJob(id))->Pause().IgnoreError(); });
+         }},
+        {"drain or evict a worker", [&] {
+           AsUser([id = worker.id(), at_once = loop_.Chance(0.5)](Cluster& cluster) {
+             cluster.Dismiss(id, at_once).IgnoreError();
+           });
+         }}};
+    const auto& [name, strike] = Pick(faults);
+    ++tally_[name];
+    if (trace_) {
+      std::cout << loop_.now() - absl::UnixEpoch() << ": " << name << " (" << worker.id() << ", "
+                << job.first << ", " << length << ")\n";
+    }
+    strike();
+  }
+
+  void Calm(uint64_t originals) {
+    weather_ = {};
+    for (auto twin = std::next(workers_.begin(), static_cast<int>(originals));
+         twin != workers_.end(); ++twin) {
+      twin->Kill();
+      retired_.insert(&*twin);
+    }
+  }
+
+  // Restarts workers, as systemd would, and resumes jobs, as their user would.
+  void Operate() {
+    if (!loop_.Chance(0.3)) return;
+    for (FakeWorker& worker : workers_) {
+      if (!worker.process.up && !retired_.contains(&worker)) worker.Start();
+    }
+    AsUser([this](Cluster& cluster) {
+      for (const auto& [id, stored] : disk_.jobs) {
+        Job& job = **cluster.FindJob(id);
+        if (job.record().state() == v1::JOB_STATE_FAILED) {
+          const std::string& reason = job.record().reason();
+          Require(reason.starts_with("three tries") || reason == "damaged",
+                  "only three failures fail a job");
+          ++tally_["a job failed"];
+        }
+        if (!job.queued() && !job.running()) job.Resume().IgnoreError();
+      }
+    });
+  }
+
+  bool AllSucceeded() const {
+    return std::ranges::all_of(disk_.jobs, [](const auto& entry) {
+      return entry.second.record.state() == v1::JOB_STATE_SUCCEEDED;
+    });
+  }
+
+  void CheckResult(const FakeDisk::StoredJob& job) {
+    const v1::JobSpec& spec = job.record.spec();
+    const Progress& last = job.rounds.back().progress;
+    Require(last.round() == TotalRounds(spec) && last.eval().round() == last.round(),
+            "a job succeeds only once its last round is stored and evaluated");
+    for (const auto& [reason, count] : job.record.rejected_updates())
+      ++tally_["rejected as " + reason];
+    if (last.omitted_shards() > 0) ++tally_["a shard was omitted"];
+    if (last.omitted_shards() > 0 || IsBalanced(spec)) return;
+    uint32_t undisturbed = kFirstModel;
+    for (uint64_t round = 1; round <= last.round(); ++round) {
+      const uint32_t base = std::exchange(undisturbed, 0);
+      for (uint32_t shard = 0; shard < spec.workers().count(); ++shard) {
+        undisturbed = Merged(undisturbed, Trained(base, round, shard));
+      }
+    }
+    Require(last.digest() == undisturbed, "a job that lost no shard ends as an undisturbed one");
+    ++tally_["compared with an undisturbed run"];
+  }
+
+  EventLoop loop_;
+  bool trace_;
+  Tally& tally_;
+  FakeDisk disk_;
+  Weather weather_;
+  Lighthouse lighthouse_{loop_};
+  Coordinator coordinator_{loop_, lighthouse_, disk_};
+  std::list<FakeWorker> workers_;
+  std::set<const FakeWorker*> retired_;
+  Process operator_{.up = true, .backlog = {}};
+};
+
+uint64_t Setting(const char* variable, uint64_t fallback) {
+  const char* text = std::getenv(variable);
+  uint64_t value = 0;
+  return text != nullptr && absl::SimpleAtoi(text, &value) ? value : fallback;
+}
+
+TEST(Simulation, InvariantsHoldThroughSeededFaults) {
+  const uint64_t only = Setting("REGATTA_SEED", 0);
+  const uint64_t last = only > 0 ? only : Setting("REGATTA_SEEDS", 2000);
+  Tally tally;
+  for (uint64_t seed = std::max<uint64_t>(only, 1); seed <= last; ++seed) {
+    try {
+      World(seed, /*trace=*/only > 0, tally).Run();
+    } catch (const std::exception& broken) {
+      FAIL() << "Broken: " << broken.what() << ".\nReplay it with REGATTA_SEED=" << seed
+             << " build/tests/unit_tests --gtest_filter='Simulation.*'";
+    }
+  }
+  if (only > 0) return;
+  for (const char* outcome :
+       {"a job failed", "a shard was omitted", "rejected as stale", "rejected as repeated",
+        "rejected as non_finite", "compared with an undisturbed run"}) {
+    EXPECT_GT(tally[outcome], 0) << "No seed reached: " << outcome;
+  }
+}
+
+}  // namespace
+}  // namespace regatta::simulation

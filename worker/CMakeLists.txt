@@ -1,0 +1,23 @@
+# The daemon and the data sources need no LibTorch, so a worker starts in milliseconds.
+file(GLOB sources CONFIGURE_DEPENDS daemon/*.cc data/*.cc)
+add_library(regatta_worker STATIC ${sources})
+target_link_libraries(regatta_worker
+  PUBLIC regatta_common PRIVATE CURL::libcurl OpenSSL::Crypto ${CMAKE_DL_LIBS})
+set_source_files_properties(data/dataset.cc PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(data/idx.cc PROPERTIES COMPILE_DEFINITIONS WITH_GZFILEOP)
+
+add_executable(worker main.cc)
+target_link_libraries(worker PRIVATE regatta_worker)
+target_compile_definitions(worker PRIVATE REGATTA_CUDA=$<TARGET_EXISTS:torch_cuda>)
+
+if(REGATTA_TRAINER)
+  file(GLOB sources CONFIGURE_DEPENDS models/*.cc training/*.cc)
+  add_library(regatta_training STATIC ${sources})
+  target_link_libraries(regatta_training PUBLIC regatta_worker torch)
+
+  file(GLOB sources CONFIGURE_DEPENDS trainer/*.cc)
+  add_executable(trainer ${sources})
+  target_link_libraries(trainer PRIVATE regatta_training)
+  set_target_properties(trainer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${REGATTA_LIBEXEC})
+  add_dependencies(worker trainer)
+endif()

@@ -1,0 +1,142 @@
+#include "worker/daemon/coordinator_link.h"
+
+#include <sys/eventfd.h>
+
+#include "common/base/log.h"
+#include "common/base/text.h"
+
+namespace regatta {
+namespace {
+
+// The coordinator keeps 200 lines of a report, and one may be needed to count the rest.
+constexpr int kMaxWaitingLines = 199;
+constexpr absl::Duration kOutputSpacing = absl::Milliseconds(20);
+
+}  // namespace
+
+CoordinatorLink::CoordinatorLink(std::string address, v1::WorkerInfo self)
+    : address_(std::move(address)),
+      stub_(v1::HubService::NewStub(Dial(address_))),
+      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  report_.set_incarnation(self.incarnation());
+  *hello_.mutable_worker() = std::move(self);
+  attender_ = std::thread([this] { Attend(); });
+  reporter_ = std::thread([this] { SendReports(); });
+}
+
+CoordinatorLink::~CoordinatorLink() {
+  attending_.Cancel();
+  reporting_.Cancel();
+  {
+    const Lock lock(mu_);
+    due_.notify_one();
+  }
+  attender_.join();
+  reporter_.join();
+}
+
+std::optional<v1::AttendResponse> CoordinatorLink::Take() {
+  eventfd_t count = 0;
+  eventfd_read(wake_.get(), &count);
+  const Lock lock(mu_);
+  return std::exchange(response_, std::nullopt);
+}
+
+bool CoordinatorLink::connected() const {
+  const Lock lock(mu_);
+  return connected_;
+}
+
+void CoordinatorLink::OnResponse(v1::AttendResponse response) {
+  const Lock lock(mu_);
+  if (!std::exchange(connected_, true)) {
+    LogInfo("connected to the coordinator at ", address_);
+    // It may have restarted, or have forgotten us.
+    report_due_ |= report_.draining() || report_.has_failure();
+    due_.notify_one();
+  }
+  if (response.has_assignment()) {
+    hello_.set_job_id(response.assignment().job_id());
+    hello_.set_slot(response.assignment().slot());
+  }
+  response_ = std::move(response);
+  eventfd_write(wake_.get(), 1);
+}
+
+void CoordinatorLink::Attend() {
+  bool warned = false;
+  do {
+    const v1::AttendRequest hello = [this] {
+      const Lock lock(mu_);
+      return hello_;
+    }();
+    Canceller::Call call(attending_);
+    const auto reader = stub_->Attend(call.context(), hello);
+    for (v1::AttendResponse response; reader->Read(&response); warned = false) OnResponse(response);
+    const grpc::Status status = reader->Finish();
+    if (!attending_.cancelled() && !std::exchange(warned, true)) {
+      LogWarning("no coordinator at ", address_, " (", status.error_message(), "); retrying");
+    }
+    const Lock lock(mu_);
+    connected_ = false;
+  } while (attending_.Pause(kRetryPause));
+}
+
+void CoordinatorLink::ReportFailure(const v1::TaskFailure& failure) {
+  const Lock lock(mu_);
+  *report_.mutable_failure() = failure;
+  report_due_ = true;
+  due_.notify_one();
+}
+
+void CoordinatorLink::ReportDraining() {
+  const Lock lock(mu_);
+  report_.set_draining(true);
+  report_due_ = true;
+  due_.notify_one();
+}
+
+void CoordinatorLink::ReportOutput(const std::string& job_id,
+                                   const std::vector<std::string>& lines) {
+  if (lines.empty()) return;
+  const Lock lock(mu_);
+  if (report_.job_id() != job_id) report_.clear_output();
+  report_.set_job_id(job_id);
+  for (const std::string& line : lines) {
+    if (report_.output_size() < kMaxWaitingLines) {
+      report_.add_output(line);
+    } else {
+      ++dropped_lines_;
+    }
+  }
+  report_due_ = true;
+  due_.notify_one();
+}
+
+std::optional<v1::ReportRequest> CoordinatorLink::NextReport() {
+  Lock lock(mu_);
+  while (!(report_due_ && connected_)) {
+    if (reporting_.cancelled()) return std::nullopt;
+    lock.Wait(due_, absl::Hours(1));
+  }
+  report_due_ = false;
+  v1::ReportRequest report = report_;
+  report_.clear_output();
+  if (const size_t dropped = std::exchange(dropped_lines_, 0); dropped > 0) {
+    report.add_output(absl::StrCat("(", Counted(dropped, "line"), " dropped)"));
+  }
+  return report;
+}
+
+void CoordinatorLink::SendReports() {
+  while (const std::optional<v1::ReportRequest> report = NextReport()) {
+    v1::ReportResponse response;
+    const bool sent =
+        stub_->Report(Canceller::Call(reporting_, kCallTimeout).context(), *report, &response).ok();
+    if (!reporting_.Pause(sent ? kOutputSpacing : kRetryPause)) return;
+    const Lock lock(mu_);
+    report_due_ |= !sent;
+  }
+}
+
+}  // namespace regatta

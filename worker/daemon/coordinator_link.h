@@ -1,0 +1,58 @@
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "common/base/file.h"
+#include "common/rpc/client.h"
+#include "regatta/v1/hub.grpc.pb.h"
+
+namespace regatta {
+
+// The daemon's connection to the coordinator: assignments come in, and reports go out. It
+// reconnects, and repeats reports until they arrive. No method blocks.
+class CoordinatorLink {
+ public:
+  CoordinatorLink(std::string address, v1::WorkerInfo self);
+  ~CoordinatorLink();
+
+  // Readable when Take may have something.
+  int descriptor() const { return wake_.get(); }
+  // The latest response, if there is a new one.
+  std::optional<v1::AttendResponse> Take();
+  bool connected() const;
+
+  void ReportFailure(const v1::TaskFailure& failure);
+  void ReportDraining();
+  // Lines beyond a few hundred that wait to be sent are dropped, and counted in a line.
+  void ReportOutput(const std::string& job_id, const std::vector<std::string>& lines);
+
+ private:
+  void Attend();
+  void OnResponse(v1::AttendResponse response);
+  void SendReports();
+  std::optional<v1::ReportRequest> NextReport();
+
+  const std::string address_;
+  const std::unique_ptr<v1::HubService::Stub> stub_;
+  const Descriptor wake_;
+  Canceller attending_;
+  Canceller reporting_;
+  mutable Mutex mu_;
+  std::condition_variable due_;
+  v1::AttendRequest hello_ ABSL_GUARDED_BY(mu_);
+  std::optional<v1::AttendResponse> response_ ABSL_GUARDED_BY(mu_);
+  bool connected_ ABSL_GUARDED_BY(mu_) = false;
+  // The last failure and the wish to drain stay in it, as repeating them does no harm.
+  v1::ReportRequest report_ ABSL_GUARDED_BY(mu_);
+  bool report_due_ ABSL_GUARDED_BY(mu_) = false;
+  size_t dropped_lines_ ABSL_GUARDED_BY(mu_) = 0;
+  std::thread attender_;
+  std::thread reporter_;
+};
+
+}  // namespace regatta

@@ -1,0 +1,175 @@
+#include "worker/daemon/daemon.h"
+
+#include <poll.h>
+
+#include "common/base/log.h"
+#include "common/base/status_macros.h"
+#include "common/job/traits.h"
+#include "google/protobuf/util/message_differencer.h"
+
+namespace regatta {
+namespace {
+
+constexpr int kPollMilliseconds = 100;
+
+}  // namespace
+
+absl::Status Daemon::Run(StopSignals& signals) {
+  CoordinatorLink link(config_.trainer.coordinator(), config_.self);
+  std::string_view reason;
+  while (reason.empty()) {
+    Sleep(signals, link);
+    const absl::Time now = MonotonicNow();
+    if (signals.Await(absl::ZeroDuration()) != 0) {
+      leave_by_ = leave_by_ ? now : now + config_.grace;
+      LogInfo("leaving after this task, or in ", absl::FormatDuration(*leave_by_ - now),
+              "; signal again to leave at once");
+      link.ReportDraining();
+    }
+    if (const std::optional<v1::AttendResponse> response = link.Take()) Follow(*response);
+    TendTrainer(link, now);
+    if (heartbeat_ != nullptr) heartbeat_->Update(Describe());
+    RETURN_IF_ERROR(CheckStanding(link, now));
+    reason = ReasonToExit(now);
+  }
+  LogInfo("exiting: ", reason);
+  heartbeat_.reset();
+  trainer_.reset();
+  return absl::OkStatus();
+}
+
+void Daemon::Sleep(const StopSignals& signals, const CoordinatorLink& link) const {
+  std::vector<int> descriptors = trainer_ == nullptr ? std::vector<int>() : trainer_->descriptors();
+  descriptors.insert(descriptors.end(), {signals.descriptor(), link.descriptor()});
+  std::vector<pollfd> wanted;
+  wanted.reserve(descriptors.size());
+  for (const int fd : descriptors) wanted.push_back({.fd = fd, .events = POLLIN, .revents = 0});
+  poll(wanted.data(), wanted.size(), kPollMilliseconds);
+}
+
+void Daemon::Follow(const v1::AttendResponse& response) {
+  heartbeat_timeout_ = FromProto(response.heartbeat_timeout());
+  const std::string& lighthouse =
+      response.lighthouse().empty() ? config_.trainer.coordinator() : response.lighthouse();
+  if (heartbeat_ == nullptr || heartbeat_->address() != lighthouse) {
+    heartbeat_ = std::make_unique<Heartbeat>(lighthouse, Describe());
+  }
+  const v1::Assignment& next = response.assignment();
+  if (!response.has_assignment() ||
+      google::protobuf::util::MessageDifferencer::Equals(next, assignment_)) {
+    return;
+  }
+  if (next.job_id() != assignment_.job_id()) {
+    trainer_.reset();
+    // A worker that is sent away may be back in time to use its snapshot.
+    if (!assignment_.job_id().empty() && !next.dismissed())
+      Discard(config_.trainer.snapshot_path());
+    LogInfo(next.job_id().empty() ? "idle" : "working on job ", next.job_id());
+  }
+  assignment_ = next;
+  if (trainer_ != nullptr) trainer_->Send(assignment_);
+}
+
+bool Daemon::HasWork() const {
+  return assignment_.has_task() && !SameTask(assignment_.task().ref(), failed_task_);
+}
+
+void Daemon::Fail(CoordinatorLink& link, const v1::TaskFailure& failure) {
+  if (!HasWork() || !SameTask(failure.ref(), assignment_.task().ref())) return;
+  LogWarning("job ", assignment_.job_id(), ": ", failure.error());
+  failed_task_ = failure.ref();
+  link.ReportFailure(failure);
+  const Lock lock(mu_);
+  ++vitals_.task_failures;
+}
+
+void Daemon::TendTrainer(CoordinatorLink& link, absl::Time now) {
+  TrainerProcess::News news;
+  if (trainer_ != nullptr) {
+    const absl::Duration stall = FromProto(assignment_.job().timeouts().stall());
+    news = trainer_->Poll(HasWork(), {.silence = heartbeat_timeout_, .stall = stall}, now);
+  } else if (HasWork()) {
+    absl::StatusOr<std::unique_ptr<TrainerProcess>> started =
+        TrainerProcess::Start(config_.trainer, now);
+    if (started.ok()) {
+      trainer_ = *std::move(started);
+      trainer_->Send(assignment_);
+      const Lock lock(mu_);
+      ++vitals_.trainer_starts;
+    } else {
+      news.end = started.status().message();
+    }
+  }
+  for (const std::string& line : news.output) LogInfo("trainer: ", line);
+  link.ReportOutput(assignment_.job_id(), news.output);
+  if (news.failure) Fail(link, *news.failure);
+  if (news.end) {
+    trainer_.reset();
+    v1::TaskFailure failure;
+    *failure.mutable_ref() = assignment_.task().ref();
+    failure.set_error(*news.end);
+    Fail(link, failure);
+  }
+}
+
+v1::Member Daemon::Describe() const {
+  v1::Member member;
+  member.set_id(config_.self.id());
+  member.set_incarnation(config_.self.incarnation());
+  member.set_phase(trainer_ == nullptr ? "idle" : trainer_->pulse().phase());
+  if (trainer_ != nullptr) member.set_progress(trainer_->pulse().progress());
+  if (!assignment_.job_id().empty()) {
+    v1::JobClaim& claim = *member.mutable_claim();
+    claim.set_job_id(assignment_.job_id());
+    claim.set_generation(assignment_.generation());
+    claim.set_min_members(assignment_.job().workers().min());
+  }
+  return member;
+}
+
+absl::Status Daemon::CheckStanding(const CoordinatorLink& link, absl::Time now) {
+  const absl::Status unreachable = absl::UnavailableError("not connected to the coordinator");
+  absl::Status standing = heartbeat_ == nullptr ? unreachable : heartbeat_->standing();
+  {
+    const Lock lock(mu_);
+    vitals_.ready = link.connected() ? standing : unreachable;
+    vitals_.busy = !assignment_.job_id().empty();
+  }
+  was_accepted_ |= standing.ok();
+  if (!absl::IsAlreadyExists(standing)) {
+    refused_since_ = absl::InfiniteFuture();
+    return absl::OkStatus();
+  }
+  // The holder of our id may be our own predecessor, which the lighthouse has yet to give up on.
+  refused_since_ = std::min(refused_since_, now);
+  const bool final = was_accepted_ || now - refused_since_ > heartbeat_timeout_ + absl::Seconds(1);
+  return final ? standing : absl::OkStatus();
+}
+
+std::string_view Daemon::ReasonToExit(absl::Time now) {
+  if (assignment_.dismissed()) return "the coordinator has let it go";
+  if (leave_by_ && !HasWork()) return "it has drained";
+  if (leave_by_ && now >= *leave_by_) return "the grace period is over";
+  idle_since_ = assignment_.job_id().empty() ? std::min(idle_since_, now) : absl::InfiniteFuture();
+  return now - idle_since_ >= config_.exit_when_idle ? "it has been idle for long enough" : "";
+}
+
+absl::Status Daemon::Ready() const {
+  const Lock lock(mu_);
+  return vitals_.ready;
+}
+
+void Daemon::Collect(Metrics& metrics) const {
+  const Lock lock(mu_);
+  const Metrics::Labels own = {{"worker", config_.self.id()}};
+  const v1::Device& device = config_.self.device();
+  metrics.Add("regatta_worker_ready", "1 while the cluster counts it in.", vitals_.ready.ok(), own);
+  metrics.Add("regatta_worker_busy", "1 while it has a job.", vitals_.busy, own);
+  metrics.Add("regatta_worker_trainer_starts_total", "Trainers started.", vitals_.trainer_starts,
+              own);
+  metrics.Add("regatta_worker_task_failures_total", "Tasks failed.", vitals_.task_failures, own);
+  metrics.Add("regatta_worker_device_memory_bytes", "The device's memory.", device.memory_bytes(),
+              {{"worker", config_.self.id()}, {"device", device.name()}});
+}
+
+}  // namespace regatta

@@ -1,0 +1,31 @@
+#include "worker/daemon/default_id.h"
+
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/text.h"
+
+namespace regatta {
+
+DefaultId ClaimDefaultId() {
+  std::array<char, 100> name{};
+  gethostname(name.data(), name.size() - 1);
+  const std::string host = CheckId(name.data()).ok() ? name.data() : Slug(name.data());
+  // A name in the abstract socket namespace is a lock that needs no writable folder.
+  Descriptor claim(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  for (int number = 0;; ++number) {
+    sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+    absl::StrCat("regatta-worker-", number).copy(&address.sun_path[1], sizeof address.sun_path - 1);
+    if (bind(claim.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0 ||
+        errno != EADDRINUSE) {
+      return {absl::StrCat(host, "-", number), std::move(claim)};
+    }
+  }
+}
+
+}  // namespace regatta

@@ -1,0 +1,115 @@
+#include "worker/data/dataset.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "common/job/traits.h"
+#include "common/tensor/dtype.h"
+#include "worker/data/builtin.h"
+#include "worker/data/idx.h"
+#include "worker/data/synthetic.h"
+
+namespace regatta {
+namespace {
+
+using Loader = absl::StatusOr<Dataset> (*)(const v1::JobSpec&, const DataContext&);
+
+Loader FindLoader(std::string_view kind) {
+  const std::map<std::string_view, Loader> loaders = {
+      {"builtin", LoadBuiltin}, {"idx", LoadIdx}, {"synthetic", LoadSynthetic}};
+  return loaders.contains(kind) ? loaders.at(kind) : nullptr;
+}
+
+template <typename T>
+uint32_t Digest(const std::vector<T>& values, uint32_t so_far) {
+  return Crc32({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)}, so_far);
+}
+
+void KeepFirst(size_t count, Samples& samples) {
+  const size_t values = count * samples.ValuesPerSample();
+  samples.labels.resize(std::min(count, samples.size()));
+  samples.pixels.resize(std::min(values, samples.pixels.size()));
+  samples.floats.resize(std::min(values, samples.floats.size()));
+  samples.pixels.shrink_to_fit();
+  samples.floats.shrink_to_fit();
+}
+
+float ForChannel(const google::protobuf::RepeatedField<double>& values, size_t channel,
+                 float fallback) {
+  if (values.empty()) return fallback;
+  return static_cast<float>(values[values.size() == 1 ? 0 : static_cast<int>(channel)]);
+}
+
+}  // namespace
+
+size_t Samples::ValuesPerSample() const {
+  size_t values = 1;
+  for (const uint32_t extent : shape) values *= extent;
+  return values;
+}
+
+absl::StatusOr<Path> DataContext::Resolve(const Path& path) const {
+  std::error_code error;
+  const Path root = std::filesystem::weakly_canonical(std::filesystem::absolute(data_dir), error);
+  const Path full = std::filesystem::weakly_canonical(root / path, error);
+  if (error) return FileError(error.value(), "read", root / path);
+  const Path relative = full.lexically_relative(root);
+  if (allow_any_path || (!relative.empty() && *relative.begin() != "..")) return full;
+  return absl::PermissionDeniedError(absl::StrCat(
+      path.string(), " lies outside the data folder ", root.string(),
+      ". Move the data there, or start the worker with another --data-dir or --allow-any-path."));
+}
+
+absl::StatusOr<Dataset> LoadDataset(const v1::JobSpec& spec, const DataContext& context) {
+  const Loader load = FindLoader(KindOf(spec.data()));
+  if (load == nullptr) return absl::UnimplementedError("this worker does not know the job's data.");
+  ASSIGN_OR_RETURN(Dataset data, load(spec, context));
+  if (spec.data().has_limit()) KeepFirst(spec.data().limit(), data.train);
+  return data;
+}
+
+v1::DataSummary Summarize(const Dataset& data) {
+  v1::DataSummary summary;
+  summary.mutable_shape()->Assign(data.train.shape.begin(), data.train.shape.end());
+  summary.set_classes(data.classes);
+  summary.set_train_samples(data.train.size());
+  summary.set_test_samples(data.test.size());
+  for (const Samples* part : {&data.train, &data.test}) {
+    summary.set_digest(
+        Digest(part->labels, Digest(part->floats, Digest(part->pixels, summary.digest()))));
+  }
+  return summary;
+}
+
+void Gather(const Samples& samples, std::span<const uint32_t> indices,
+            const v1::Data::Normalize& normalize, float* inputs, int64_t* labels) {
+  const size_t per_sample = samples.ValuesPerSample();
+  const bool per_channel = normalize.mean_size() > 1 || normalize.std_size() > 1;
+  const size_t channels = per_channel ? samples.shape[0] : 1;
+  const size_t plane = per_sample / channels;
+  for (size_t channel = 0; channel < channels; ++channel) {
+    // The operations of torchvision's ToTensor and Normalize, so the values are the same.
+    const float mean = ForChannel(normalize.mean(), channel, 0);
+    const float deviation = ForChannel(normalize.std(), channel, 1);
+    std::array<float, 256> table{};
+    for (size_t i = 0; i < table.size(); ++i)
+      table[i] = (static_cast<float>(i) / 255 - mean) / deviation;
+    for (size_t i = 0; i < indices.size(); ++i) {
+      const size_t from = indices[i] * per_sample + channel * plane;
+      float* to = inputs + i * per_sample + channel * plane;
+      if (samples.floats.empty()) {
+        const uint8_t* pixels = &samples.pixels[from];
+        for (size_t j = 0; j < plane; ++j) to[j] = table[pixels[j]];
+      } else {
+        const float* values = &samples.floats[from];
+        for (size_t j = 0; j < plane; ++j) to[j] = (values[j] - mean) / deviation;
+      }
+    }
+  }
+  for (size_t i = 0; i < indices.size(); ++i) labels[i] = samples.labels[indices[i]];
+}
+
+}  // namespace regatta

@@ -1,0 +1,72 @@
+#include "worker/data/partition.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+
+#include "common/base/random.h"
+
+namespace regatta {
+namespace {
+
+// The running sums of one draw of Dirichlet(alpha, ..., alpha): from 0 to exactly 1.
+std::vector<double> DirichletBounds(Random& random, double alpha, size_t shards) {
+  std::vector<double> logs(shards);
+  for (double& value : logs) value = random.LogGamma(alpha);
+  const double largest = std::ranges::max(logs);
+  std::vector<double> bounds = {0};
+  for (const double value : logs) bounds.push_back(bounds.back() + std::exp(value - largest));
+  const double total = bounds.back();
+  for (double& bound : bounds) bound /= total;
+  return bounds;
+}
+
+std::vector<uint32_t> DirichletShard(const v1::JobSpec& spec, std::span<const int32_t> labels,
+                                     uint32_t shard) {
+  std::map<int32_t, std::vector<uint32_t>> classes;
+  for (uint32_t i = 0; i < labels.size(); ++i) classes[labels[i]].push_back(i);
+  std::vector<uint32_t> indices;
+  for (auto& [label, members] : classes) {
+    Random random(spec.seed(), Stream::kDirichlet, {static_cast<uint64_t>(label)});
+    const std::vector<double> bounds = DirichletBounds(
+        random, spec.data().partition().dirichlet().alpha(), spec.workers().count());
+    random.Shuffle(members);
+    const auto cut = [&](size_t i) {
+      return members.begin() + std::llround(bounds[i] * static_cast<double>(members.size()));
+    };
+    indices.insert(indices.end(), cut(shard), cut(shard + 1));
+  }
+  std::ranges::sort(indices);
+  return indices;
+}
+
+}  // namespace
+
+std::vector<uint32_t> ShardIndices(const v1::JobSpec& spec, std::span<const int32_t> labels,
+                                   uint32_t shard) {
+  if (spec.data().partition().has_dirichlet()) return DirichletShard(spec, labels, shard);
+  const bool strided = spec.data().partition().has_strided();
+  std::vector<uint32_t> indices;
+  for (size_t i = strided ? shard : 0; i < labels.size();
+       i += strided ? spec.workers().count() : 1) {
+    indices.push_back(i);
+  }
+  return indices;
+}
+
+std::vector<uint32_t> SampleStream::Slice(uint64_t begin, uint64_t end) {
+  std::vector<uint32_t> slice;
+  slice.reserve(end - begin);
+  for (uint64_t position = begin; position < end; ++position) {
+    if (const uint64_t epoch = position / epoch_size(); epoch != epoch_) {
+      shuffled_ = indices_;
+      Random(seed_, Stream::kShuffle, {shard_, epoch}).Shuffle(shuffled_);
+      epoch_ = epoch;
+    }
+    slice.push_back(shuffled_[position % epoch_size()]);
+  }
+  return slice;
+}
+
+}  // namespace regatta

@@ -1,0 +1,142 @@
+#include "absl/strings/str_split.h"
+#include "common/base/command_line.h"
+#include "common/base/log.h"
+#include "common/base/random.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/job/traits.h"
+#include "common/rpc/listeners.h"
+#include "worker/daemon/daemon.h"
+#include "worker/daemon/default_id.h"
+#include "worker/daemon/device.h"
+
+namespace regatta {
+namespace {
+
+constexpr uint32_t kMaxThreads = 1024;
+constexpr size_t kMaxLabels = 64;
+constexpr size_t kMaxLabelBytes = 513;
+
+struct Flags {
+  std::string coordinator = kDefaultCoordinator;
+  std::string id;
+  std::string device = "auto";
+  std::optional<uint32_t> local_rank;
+  std::optional<uint32_t> threads;
+  std::string data_dir = ".";
+  bool allow_any_path = false;
+  std::string state_dir = UserFolder("XDG_STATE_HOME", ".local/state") / "worker";
+  std::string cache_dir = UserFolder("XDG_CACHE_HOME", ".cache");
+  std::string data_mirror;
+  std::vector<std::string> labels;
+  double duty_cycle = 1;
+  absl::Duration grace = absl::Seconds(25);
+  absl::Duration exit_when_idle = absl::InfiniteDuration();
+  bool quiet = false;
+  ListenOptions ports;
+};
+
+absl::StatusOr<v1::WorkerInfo> DescribeSelf(const Flags& flags) {
+  RETURN_IF_ERROR(Prefixed("--id", CheckId(flags.id)));
+  v1::WorkerInfo self;
+  self.set_id(flags.id);
+  self.set_incarnation(UniqueNumber());
+  self.set_version(REGATTA_VERSION);
+  for (const std::string& capability : KnownCapabilities()) self.add_capabilities(capability);
+  for (const std::string& label : flags.labels) {
+    const std::pair<std::string, std::string> parts =
+        absl::StrSplit(label, absl::MaxSplits('=', 1));
+    if (parts.first.empty() || parts.second.empty() || Printable(label, kMaxLabelBytes) != label ||
+        flags.labels.size() > kMaxLabels) {
+      return absl::InvalidArgumentError(absl::StrCat("--label: ", Quoted(label),
+                                                     " is not one of at most ", kMaxLabels,
+                                                     " short KEY=VALUE pairs."));
+    }
+    (*self.mutable_labels())[parts.first] = parts.second;
+  }
+  const Hardware hardware{.cpu = ProbeCpu(),
+                          .gpus = flags.device == "cpu" ? std::vector<v1::Device>() : ProbeGpus(),
+                          .cuda_build = REGATTA_CUDA != 0};
+  ASSIGN_OR_RETURN(*self.mutable_device(),
+                   ChooseDevice(flags.device, hardware, flags.local_rank.value_or(0)));
+  if (!hardware.gpus.empty() && !hardware.cuda_build) {
+    LogWarning("this build has no CUDA, so it trains on the CPU and not on ",
+               hardware.gpus[0].name());
+  }
+  return self;
+}
+
+absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
+  RETURN_IF_ERROR(ParseAddress("--coordinator", flags.coordinator).status());
+  if (!(flags.duty_cycle >= 0.001 && flags.duty_cycle <= 1)) {  // NOLINT: this form refuses NaN.
+    return absl::InvalidArgumentError("--duty-cycle must be from 0.001 to 1.");
+  }
+  const uint32_t threads = flags.threads.value_or(UsableCores());
+  if (threads == 0 || threads > kMaxThreads) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--threads must be from 1 to ", kMaxThreads, "."));
+  }
+  std::error_code missing;
+  if (!std::filesystem::is_directory(flags.data_dir, missing)) {
+    return absl::InvalidArgumentError("--data-dir: there is no folder " + flags.data_dir + ".");
+  }
+  DaemonConfig config{
+      .self = {}, .trainer = {}, .grace = flags.grace, .exit_when_idle = flags.exit_when_idle};
+  ASSIGN_OR_RETURN(config.self, DescribeSelf(flags));
+  internal::TrainerConfig& trainer = config.trainer;
+  trainer.set_coordinator(flags.coordinator);
+  *trainer.mutable_device() = config.self.device();
+  trainer.set_threads(threads);
+  trainer.set_duty_cycle(flags.duty_cycle);
+  trainer.set_data_dir(flags.data_dir);
+  trainer.set_allow_any_path(flags.allow_any_path);
+  trainer.set_cache_dir(flags.cache_dir);
+  trainer.set_data_mirror(flags.data_mirror);
+  trainer.set_snapshot_path(Path(flags.state_dir) / (flags.id + ".snapshot"));
+  return config;
+}
+
+absl::Status Serve(Flags flags) {
+  StopSignals signals;
+  QuietenGrpc();
+  if (flags.quiet) SetLogThreshold(Severity::kError);
+  DefaultId fallback;
+  if (flags.id.empty()) flags.id = (fallback = ClaimDefaultId()).id;
+  ASSIGN_OR_RETURN(DaemonConfig config, Configure(flags));
+  LogInfo("worker ", flags.id, " on ", config.self.device().name(), " with ",
+          Counted(config.trainer.threads(), "thread"));
+  Daemon daemon(std::move(config));
+  const Probes probes{.ready = [&] { return daemon.Ready(); },
+                      .collect = [&](Metrics& metrics) { daemon.Collect(metrics); }};
+  ASSIGN_OR_RETURN(const auto listeners, Listeners::Start(flags.ports, {}, probes));
+  return daemon.Run(signals);
+}
+
+int Main(int argc, char** argv) {
+  Flags flags;
+  Command command("worker", "Trains a coordinator's jobs on one device, one after the other.",
+                  "  worker --data-dir /srv/data\n"
+                  "  worker --coordinator hub.example.org:29520 --id clinic-a --label site=a");
+  command.AddSetting("--coordinator", &flags.coordinator, "The coordinator's HOST:PORT")
+      .AddSetting("--id", &flags.id, "A name that stays across restarts (default: HOST-N)")
+      .AddSetting("--device", &flags.device, "auto, cpu, cuda or cuda:N")
+      .AddSetting("--local-rank", &flags.local_rank, "Which GPU auto takes, modulo their number")
+      .AddSetting("--threads", &flags.threads, "Threads to train with (default: every core)")
+      .AddSetting("--data-dir", &flags.data_dir, "Where jobs' data paths start")
+      .AddSetting("--allow-any-path", &flags.allow_any_path, "Let data paths leave --data-dir")
+      .AddSetting("--state-dir", &flags.state_dir, "The folder for the snapshot of a task")
+      .AddSetting("--cache-dir", &flags.cache_dir, "The folder for builtin data")
+      .AddSetting("--data-mirror", &flags.data_mirror, "Get builtin data from URL/NAME/FILE.gz")
+      .AddSetting("--label", &flags.labels, "KEY=VALUE, for workers.labels; may be repeated")
+      .AddSetting("--duty-cycle", &flags.duty_cycle, "The share of the time to compute for")
+      .AddSetting("--grace", &flags.grace, "How long a task may go on after SIGTERM")
+      .AddSetting("--exit-when-idle", &flags.exit_when_idle, "Exit after this long without a job")
+      .AddSetting("--quiet", &flags.quiet, "Log only errors");
+  flags.ports.AddTo(command);
+  return command.Run(argc, argv, [&] { return ExitCode(Serve(flags)); });
+}
+
+}  // namespace
+}  // namespace regatta
+
+int main(int argc, char** argv) { return regatta::Main(argc, argv); }

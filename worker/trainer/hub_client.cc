@@ -1,0 +1,87 @@
+#include "worker/trainer/hub_client.h"
+
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/base/time.h"
+#include "worker/training/state.h"
+
+namespace regatta {
+namespace {
+
+constexpr int kMaxDamagedTransfers = 3;
+
+}  // namespace
+
+absl::Status HubClient::Retry(absl::Duration timeout,
+                              const std::function<absl::Status(grpc::ClientContext&)>& attempt) {
+  absl::Time give_up = absl::InfiniteFuture();
+  int damaged = 0;
+  do {
+    tick_();
+    absl::Status status = attempt(*Canceller::Call(canceller_, timeout).context());
+    if (absl::IsDataLoss(status) ? ++damaged == kMaxDamagedTransfers : !IsConnectionError(status)) {
+      return status;
+    }
+    give_up = std::min(give_up, MonotonicNow() + patience_);
+    if (MonotonicNow() > give_up)
+      return Prefixed("the trainer cannot reach the coordinator", status);
+  } while (canceller_.Pause(kRetryPause));
+  return absl::AbortedError("the task was taken back.");
+}
+
+absl::StatusOr<State> HubClient::Fetch() {
+  v1::FetchRequest request;
+  *request.mutable_ref() = task_;
+  State state;
+  RETURN_IF_ERROR(Retry(kTransferTimeout, [&](grpc::ClientContext& context) {
+    const auto reader = stub_.Fetch(&context, request);
+    v1::FetchResponse response;
+    const auto next = [&] {
+      tick_();
+      return reader->Read(&response) ? &response.chunk() : nullptr;
+    };
+    const auto receive = [&]() -> absl::Status {
+      if (!reader->Read(&response)) return absl::UnavailableError("the model did not arrive.");
+      ASSIGN_OR_RETURN(const Layout layout, FromProto(response.layout()));
+      state = AllocateOnHost(layout);
+      return ReceiveTensors(layout, next, SinkOf(state));
+    };
+    return FinishReading(context, *reader, receive());
+  }));
+  return state;
+}
+
+absl::StatusOr<v1::LeaseResponse> HubClient::Lease(uint32_t sequence) {
+  v1::LeaseRequest request;
+  *request.mutable_ref() = task_;
+  request.set_sequence(sequence);
+  v1::LeaseResponse response;
+  RETURN_IF_ERROR(Retry(kCallTimeout, [&](grpc::ClientContext& context) {
+    return FromGrpc(stub_.Lease(&context, request, &response));
+  }));
+  return response;
+}
+
+absl::Status HubClient::Submit(v1::TaskResult result, const State& tensors) {
+  const State host = OnHost(tensors);
+  const Layout layout = LayoutOf(host);
+  v1::SubmitRequest first;
+  *result.mutable_ref() = task_;
+  *first.mutable_result() = std::move(result);
+  if (!layout.empty()) *first.mutable_layout() = ToProto(layout);
+  return Retry(kTransferTimeout, [&](grpc::ClientContext& context) {
+    v1::SubmitResponse response;
+    const auto writer = stub_.Submit(&context, &response);
+    if (v1::SubmitRequest later; writer->Write(first)) {
+      // If the stream closes early, the coordinator's answer says why.
+      SendTensors(layout, SourceOf(host), *later.mutable_chunk(), [&] {
+        tick_();
+        return writer->Write(later);
+      }).IgnoreError();
+    }
+    writer->WritesDone();
+    return FromGrpc(writer->Finish());
+  });
+}
+
+}  // namespace regatta

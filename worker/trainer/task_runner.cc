@@ -1,0 +1,160 @@
+#include "worker/trainer/task_runner.h"
+
+#include "absl/strings/str_cat.h"
+#include "common/base/random.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/base/time.h"
+#include "common/job/traits.h"
+#include "worker/training/state.h"
+
+namespace regatta {
+namespace {
+
+// A long rest is taken in slices, so that it does not look like a stall.
+constexpr absl::Duration kRestSlice = absl::Milliseconds(200);
+
+}  // namespace
+
+TaskRunner::TaskRunner(DaemonLink& daemon)
+    : daemon_(daemon), stub_(v1::HubService::NewStub(Dial(daemon.config().coordinator()))) {}
+
+void TaskRunner::Enter(std::string_view phase) { daemon_.Tick(phase_ = phase, progress_ = 0); }
+
+absl::Status TaskRunner::Run(const DaemonLink::Work& work) {
+  const v1::Assignment& assignment = work.assignment;
+  const v1::Task& task = assignment.task();
+  HubClient hub(*stub_, task.ref(), *work.canceller, FromProto(assignment.job().timeouts().stall()),
+                [this] { daemon_.Tick(phase_, progress_); });
+  Enter("loading");
+  RETURN_IF_ERROR(LoadData(assignment));
+  if (task.has_describe()) {
+    v1::TaskResult result;
+    *result.mutable_data() = summary_;
+    if (IsLocal(assignment.job())) result.mutable_data()->clear_digest();
+    return hub.Submit(result, {});
+  }
+  // A restarted trainer may have found other files than the ones that it described.
+  RETURN_IF_ERROR(CheckAgreement(assignment.job(), assignment.data(), summary_));
+  if (task.has_initialize()) return Initialize(assignment, hub);
+  RETURN_IF_ERROR(LoadModel(assignment, hub));
+  if (task.has_train()) return TrainShard(work, hub);
+  if (task.has_evaluate()) return EvaluateRange(work, hub);
+  return absl::FailedPreconditionError("this worker does not know the task. Upgrade it.");
+}
+
+absl::Status TaskRunner::LoadData(const v1::Assignment& assignment) {
+  const uint32_t slot = IsLocal(assignment.job()) ? assignment.slot() : 0;
+  if (data_slot_ == slot) return absl::OkStatus();
+  const internal::TrainerConfig& config = daemon_.config();
+  absl::StatusOr<Dataset> data =
+      LoadDataset(assignment.job(), {.data_dir = config.data_dir(),
+                                     .allow_any_path = config.allow_any_path(),
+                                     .cache_dir = config.cache_dir(),
+                                     .mirror = config.data_mirror(),
+                                     .slot = slot});
+  if (absl::IsUnavailable(data.status())) return data.status();
+  if (!data.ok()) return absl::FailedPreconditionError(data.status().message());
+  data_ = *std::move(data);
+  summary_ = Summarize(data_);
+  data_slot_ = slot;
+  return absl::OkStatus();
+}
+
+absl::Status TaskRunner::BuildLearner(const v1::Assignment& assignment) {
+  learner_.reset();
+  ASSIGN_OR_RETURN(learner_,
+                   Learner::Create(assignment.job(), assignment.data(), daemon_.config().device()));
+  learner_classes_ = assignment.data().classes();
+  return absl::OkStatus();
+}
+
+State TaskRunner::Travelling(const v1::JobSpec& spec) const {
+  State state = learner_->model_state();
+  // Under `single` the optimiser lives as long as the job, so it is checkpointed with the model.
+  if (spec.strategy().has_single()) {
+    const State inner = learner_->InnerState();
+    state.insert(state.end(), inner.begin(), inner.end());
+  }
+  return state;
+}
+
+absl::Status TaskRunner::LoadModel(const v1::Assignment& assignment, HubClient& hub) {
+  if (learner_ == nullptr || learner_classes_ != assignment.data().classes()) {
+    RETURN_IF_ERROR(BuildLearner(assignment));
+  }
+  if (global_digest_ != assignment.task().model_digest()) {
+    Enter("fetching");
+    global_digest_.reset();
+    global_.clear();
+    ASSIGN_OR_RETURN(global_, hub.Fetch());
+    global_digest_ = assignment.task().model_digest();
+  }
+  learner_->ResetInnerState();
+  return Prefixed("the job's model does not fit this worker's",
+                  LoadState(global_, Travelling(assignment.job())));
+}
+
+absl::Status TaskRunner::Initialize(const v1::Assignment& assignment, HubClient& hub) {
+  RETURN_IF_ERROR(BuildLearner(assignment));
+  const v1::Model& model = assignment.job().model();
+  if (model.has_init_from()) {
+    Enter("fetching");
+    ASSIGN_OR_RETURN(const State given, hub.Fetch());
+    RETURN_IF_ERROR(Prefixed("model.init_from " + Quoted(model.init_from()),
+                             LoadState(given, learner_->model_state())));
+  }
+  Enter("sending");
+  return hub.Submit({}, Travelling(assignment.job()));
+}
+
+LoopControl TaskRunner::ControlFor(std::string_view phase, const Canceller& canceller) {
+  Enter(phase);
+  return {.duty_cycle = daemon_.config().duty_cycle(),
+          .on_batch = [this, &canceller](double progress, absl::Duration rest) {
+            daemon_.Tick(phase_, progress_ = progress);
+            for (; rest > absl::ZeroDuration() && canceller.Pause(std::min(rest, kRestSlice));
+                 rest -= kRestSlice) {
+              daemon_.Tick(phase_, progress_);
+            }
+            return canceller.cancelled() ? absl::AbortedError("the task was taken back.")
+                                         : absl::OkStatus();
+          }};
+}
+
+absl::Status TaskRunner::TrainShard(const DaemonLink::Work& work, HubClient& hub) {
+  const v1::JobSpec& spec = work.assignment.job();
+  const v1::Task::Train& task = work.assignment.task().train();
+  // The shares of a balanced round are all cut from one stream.
+  const uint32_t shard = IsBalanced(spec) ? 0 : task.shard();
+  SampleStream stream(ShardIndices(spec, data_.train.labels, shard), spec.seed(), shard);
+  BatchPlan plan =
+      IsBalanced(spec)
+          ? LeasedPlan(spec.batch_size(), [&](uint32_t sequence) { return hub.Lease(sequence); })
+          : FixedPlan(spec, task, stream.epoch_size());
+  const Path snapshot = daemon_.config().snapshot_path();
+  ASSIGN_OR_RETURN(const v1::TaskResult result,
+                   Train(*learner_,
+                         {.samples = data_.train,
+                          .stream = std::move(stream),
+                          .plan = std::move(plan),
+                          .seed = Random(spec.seed(), Stream::kDropout, {shard}).Next(),
+                          .snapshot_path = snapshot,
+                          .snapshot_key = absl::StrCat(work.assignment.job_id(), "/",
+                                                       summary_.digest(), "/", task.resume_key())},
+                         ControlFor("training", *work.canceller)));
+  Enter("sending");
+  absl::Status sent = hub.Submit(result, result.samples() > 0 ? Travelling(spec) : State());
+  // After a rejection, the next try must not start from what was rejected.
+  if (absl::IsInvalidArgument(sent)) Discard(snapshot);
+  return sent;
+}
+
+absl::Status TaskRunner::EvaluateRange(const DaemonLink::Work& work, HubClient& hub) {
+  ASSIGN_OR_RETURN(const v1::TaskResult result,
+                   Evaluate(*learner_, data_.test, work.assignment.task().evaluate().range(),
+                            ControlFor("evaluating", *work.canceller)));
+  return hub.Submit(result, {});
+}
+
+}  // namespace regatta

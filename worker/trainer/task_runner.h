@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "regatta/v1/hub.grpc.pb.h"
+#include "worker/data/dataset.h"
+#include "worker/trainer/daemon_link.h"
+#include "worker/trainer/hub_client.h"
+#include "worker/training/loops.h"
+
+namespace regatta {
+
+// Does one job's tasks, keeping its data, model and last fetched weights between them. A task's
+// result depends on none of the tasks before it.
+class TaskRunner {
+ public:
+  explicit TaskRunner(DaemonLink& daemon);
+
+  // FailedPrecondition: trying again here is useless. Aborted: the task is no longer wanted.
+  // LibTorch's exceptions pass through.
+  absl::Status Run(const DaemonLink::Work& work);
+
+ private:
+  absl::Status LoadData(const v1::Assignment& assignment);
+  absl::Status BuildLearner(const v1::Assignment& assignment);
+  // The tensors that pass to and from the coordinator.
+  State Travelling(const v1::JobSpec& spec) const;
+  absl::Status LoadModel(const v1::Assignment& assignment, HubClient& hub);
+  LoopControl ControlFor(std::string_view phase, const Canceller& canceller);
+  void Enter(std::string_view phase);
+
+  absl::Status Initialize(const v1::Assignment& assignment, HubClient& hub);
+  absl::Status TrainShard(const DaemonLink::Work& work, HubClient& hub);
+  absl::Status EvaluateRange(const DaemonLink::Work& work, HubClient& hub);
+
+  DaemonLink& daemon_;
+  std::unique_ptr<v1::HubService::Stub> stub_;
+  std::string_view phase_;
+  double progress_ = 0;
+  Dataset data_;
+  v1::DataSummary summary_;
+  // The slot that the data was loaded for.
+  std::optional<uint32_t> data_slot_;
+  std::unique_ptr<Learner> learner_;
+  uint32_t learner_classes_ = 0;
+  State global_;
+  std::optional<uint32_t> global_digest_;
+};
+
+}  // namespace regatta

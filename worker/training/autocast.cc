@@ -1,0 +1,22 @@
+// On its own, because this header includes all of ATen.
+#include "worker/training/autocast.h"
+
+#include <ATen/autocast_mode.h>
+
+namespace regatta {
+
+Autocast::Autocast(c10::DeviceType device, c10::ScalarType type)
+    : device_(device), enabled_(type != c10::kFloat) {
+  if (!enabled_) return;
+  at::autocast::set_autocast_dtype(device, type);
+  at::autocast::set_autocast_enabled(device, true);
+}
+
+Autocast::~Autocast() {
+  if (!enabled_) return;
+  at::autocast::set_autocast_enabled(device_, false);
+  // It holds cast copies of the weights, which are about to change.
+  at::autocast::clear_cache();
+}
+
+}  // namespace regatta

@@ -1,0 +1,111 @@
+#include "worker/training/loops.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <ctime>
+#include <numeric>
+
+#include "common/base/random.h"
+#include "common/base/status_macros.h"
+#include "common/base/time.h"
+#include "common/job/traits.h"
+#include "worker/training/duty_cycle.h"
+#include "worker/training/snapshot.h"
+
+namespace regatta {
+namespace {
+
+// Reports each batch, and rests as the duty cycle asks.
+class Pacer {
+ public:
+  Pacer(const LoopControl& control, at::Device device)
+      : control_(control),
+        device_(device),
+        cycle_(control.duty_cycle, MonotonicNow()),
+        mark_(BusyClock()) {}
+
+  // `result` is the batch's last tensor.
+  absl::Status AfterBatch(double progress, const at::Tensor& result = {}) {
+    if (control_.duty_cycle == 1) return control_.on_batch(progress, absl::ZeroDuration());
+    if (result.defined()) result.item();  // Waits for a GPU to finish.
+    absl::Status status =
+        control_.on_batch(progress, cycle_.RestAfter(BusyClock() - mark_, MonotonicNow()));
+    mark_ = BusyClock();
+    return status;
+  }
+
+ private:
+  // On a CPU, waiting for a core that others are using is not computing.
+  absl::Duration BusyClock() const {
+    timespec now{};
+    clock_gettime(device_.is_cpu() ? CLOCK_THREAD_CPUTIME_ID : CLOCK_MONOTONIC, &now);
+    return absl::DurationFromTimespec(now);
+  }
+
+  const LoopControl& control_;
+  at::Device device_;
+  DutyCycle cycle_;
+  absl::Duration mark_;
+};
+
+}  // namespace
+
+absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
+                                     const LoopControl& control) {
+  const at::Tensor loss_sum = at::zeros({}, at::TensorOptions(learner.device()).dtype(at::kDouble));
+  const at::Tensor steps_taken = at::zeros({}, at::kLong);
+  learner.Anchor();
+  std::optional<Snapshot> snapshot;
+  if (!work.snapshot_path.empty()) {
+    State live = learner.InnerState();
+    live.insert(live.end(), learner.model_state().begin(), learner.model_state().end());
+    live.insert(live.end(), {{"task/loss_sum", loss_sum}, {"task/steps", steps_taken}});
+    snapshot.emplace(work.snapshot_path, work.snapshot_key, std::move(live)).Restore();
+  }
+
+  Pacer pacer(control, learner.device());
+  const absl::Time start = MonotonicNow();
+  uint64_t samples = 0;
+  uint64_t samples_now = 0;
+  for (int64_t step = 0;; ++step) {
+    ASSIGN_OR_RETURN(const std::optional<PlannedBatch> batch, work.plan());
+    if (!batch) break;
+    samples += batch->end - batch->begin;
+    if (step < *steps_taken.data_ptr<int64_t>()) continue;  // The snapshot holds this step.
+    samples_now += batch->end - batch->begin;
+    const uint64_t seed = Random(work.seed, Stream::kDropout, {batch->begin}).Next();
+    loss_sum.add_(learner.Step(work.samples, work.stream.Slice(batch->begin, batch->end), seed));
+    ++*steps_taken.data_ptr<int64_t>();
+    if (snapshot) snapshot->SaveIfDue();
+    RETURN_IF_ERROR(pacer.AfterBatch(batch->progress, loss_sum));
+  }
+  v1::TaskResult result;
+  result.set_samples(samples);
+  result.set_loss_sum(loss_sum.item<double>());
+  result.set_precision(learner.precision());
+  if (samples_now > 0) {
+    result.set_samples_per_second(static_cast<double>(samples_now) /
+                                  absl::ToDoubleSeconds(MonotonicNow() - start));
+  }
+  return result;
+}
+
+absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const Samples& samples,
+                                        const v1::SampleRange& range, const LoopControl& control) {
+  const uint64_t end = std::min<uint64_t>(range.end(), samples.size());
+  Pacer pacer(control, learner.device());
+  v1::TaskResult result;
+  for (uint64_t begin = range.begin(); begin < end; begin += kEvaluationBatch) {
+    std::vector<uint32_t> indices(std::min(kEvaluationBatch, end - begin));
+    std::iota(indices.begin(), indices.end(), begin);
+    const Learner::Score score = learner.Evaluate(samples, indices);
+    result.set_samples(result.samples() + indices.size());
+    result.set_loss_sum(result.loss_sum() + score.loss_sum);
+    result.set_correct(result.correct() + score.correct);
+    RETURN_IF_ERROR(pacer.AfterBatch(static_cast<double>(result.samples()) /
+                                     static_cast<double>(end - range.begin())));
+  }
+  return result;
+}
+
+}  // namespace regatta

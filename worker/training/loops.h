@@ -1,0 +1,39 @@
+// A task's worth of training or evaluation.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "worker/data/batch_plan.h"
+#include "worker/data/partition.h"
+#include "worker/training/learner.h"
+
+namespace regatta {
+
+struct LoopControl {
+  double duty_cycle = 1;
+  // Called after each batch, with the task's progress from 0 to 1 and how long to rest for. An
+  // error ends the loop.
+  std::function<absl::Status(double progress, absl::Duration rest)> on_batch;
+};
+
+struct TrainingWork {
+  const Samples& samples;
+  SampleStream stream;
+  BatchPlan plan;
+  // With a batch's position, it decides the dropout.
+  uint64_t seed = 0;
+  // Empty for no snapshots.
+  Path snapshot_path;
+  std::string snapshot_key;
+};
+
+// Takes the plan's steps from the learner's current weights. The result has no `ref`.
+absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
+                                     const LoopControl& control);
+
+absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const Samples& samples,
+                                        const v1::SampleRange& range, const LoopControl& control);
+
+}  // namespace regatta

@@ -1,0 +1,29 @@
+// Between LibTorch's tensors and the bytes of files and streams.
+#pragma once
+
+#include <span>
+
+#include "absl/status/status.h"
+#include "common/tensor/stream.h"
+#include "worker/models/model.h"
+
+namespace regatta {
+
+Layout LayoutOf(const State& state);
+
+// Contiguous and on the CPU. It shares the tensors that already are.
+State OnHost(const State& state);
+// The same kind of state, with values yet to be written.
+State AllocateOnHost(const Layout& layout);
+
+// The bytes of a tensor of a state on the host.
+std::span<char> BytesOf(const NamedTensor& tensor);
+// `host` must outlive these two.
+ChunkSource SourceOf(const State& host);
+ChunkSink SinkOf(const State& host);
+
+// Copies by name, as load_state_dict(strict=True) does: FailedPrecondition, changing nothing, if a
+// tensor is missing, left over or of another shape.
+absl::Status LoadState(const State& from, const State& into);
+
+}  // namespace regatta
