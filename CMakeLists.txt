@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.28)
 project(regatta VERSION 0.1.0 LANGUAGES C CXX)
 
-option(REGATTA_TESTS "Build the tests and benchmarks" ON)
+option(REGATTA_TESTS "Build the tests" ON)
 option(REGATTA_TRAINER "Build the trainer, the one part that needs LibTorch" ON)
 set(REGATTA_SANITIZE "" CACHE STRING "A value for -fsanitize, such as thread")
 
@@ -27,10 +27,7 @@ find_library(ZIP_LIBRARY zip REQUIRED)
 find_package(Torch CONFIG REQUIRED)
 
 if(REGATTA_SANITIZE)
-  # Abseil's and Protobuf's headers change their layouts when they see a sanitizer, which the
-  # prebuilt libraries did not.
-  add_compile_options(-fsanitize=${REGATTA_SANITIZE} -fno-sanitize-recover=all -O1 -g1
-                      -U__SANITIZE_ADDRESS__ -U__SANITIZE_THREAD__
+  add_compile_options(-fsanitize=${REGATTA_SANITIZE} -fno-sanitize-recover=all -O0 -g1
                       -include ${PROJECT_SOURCE_DIR}/tests/sanitizers/hide.h)
   add_link_options(-fsanitize=${REGATTA_SANITIZE})
 endif()
@@ -50,5 +47,4 @@ add_custom_target(programs DEPENDS lighthouse coordinator worker)
 
 if(REGATTA_TESTS)
   add_subdirectory(tests)
-  add_subdirectory(bench)
 endif()

@@ -13,6 +13,7 @@ dependencies:
   - pytest
   - pytest-xdist
   - clang-tools=22
+  - clang-22  # For the built-in headers that clang-tidy needs.
   - ruff
   - mypy
   - shellcheck

@@ -14,6 +14,9 @@ if(REGATTA_TRAINER)
   file(GLOB sources CONFIGURE_DEPENDS models/*.cc training/*.cc)
   add_library(regatta_training STATIC ${sources})
   target_link_libraries(regatta_training PUBLIC regatta_worker torch)
+  # at::parallel_for is inline, and without OpenMP it quietly uses one thread.
+  set_source_files_properties(models/conv_block.cc PROPERTIES COMPILE_OPTIONS -fopenmp)
+  target_link_options(regatta_training INTERFACE -fopenmp)
 
   file(GLOB sources CONFIGURE_DEPENDS trainer/*.cc)
   add_executable(trainer ${sources})

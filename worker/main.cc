@@ -130,7 +130,8 @@ int Main(int argc, char** argv) {
       .AddSetting("--label", &flags.labels, "KEY=VALUE, for workers.labels; may be repeated")
       .AddSetting("--duty-cycle", &flags.duty_cycle, "The share of the time to compute for")
       .AddSetting("--grace", &flags.grace, "How long a task may go on after SIGTERM")
-      .AddSetting("--exit-when-idle", &flags.exit_when_idle, "Exit after this long without a job")
+      .AddSetting("--exit-when-idle", &flags.exit_when_idle,
+                  "Exit after this long without a job or a coordinator")
       .AddSetting("--quiet", &flags.quiet, "Log only errors");
   flags.ports.AddTo(command);
   return command.Run(argc, argv, [&] { return ExitCode(Serve(flags)); });

@@ -84,7 +84,8 @@ absl::StatusOr<std::unique_ptr<Child>> Child::Start(const ChildOptions& options)
 Child::~Child() {
   if (status_.has_value()) return;
   kill(pid_, SIGKILL);
-  TEMP_FAILURE_RETRY(waitpid(pid_, nullptr, 0));
+  // A process that is stuck in a driver or on a dead mount dies only once that call returns.
+  if (!Await(absl::Seconds(2))) std::thread([pid = pid_] { waitpid(pid, nullptr, 0); }).detach();
 }
 
 std::optional<int> Child::Await(absl::Duration limit) {

@@ -41,10 +41,11 @@ bool IsConnectionError(const absl::Status& status);
 
 // Ends a call whose responses were read with the result `received`. The server's own error, which
 // cuts a stream short, says more than the reader's.
-template <typename Reader>
-absl::Status FinishReading(grpc::ClientContext& context, Reader& reader,
+template <template <typename> typename Reader, typename Response>
+absl::Status FinishReading(grpc::ClientContext& context, Reader<Response>& reader,
                            const absl::Status& received) {
-  if (!received.ok()) context.TryCancel();
+  // Cancelling a stream that has ended would lose that error.
+  if (Response more; !received.ok() && reader.Read(&more)) context.TryCancel();
   const absl::Status served = FromGrpc(reader.Finish());
   return served.ok() || (absl::IsCancelled(served) && !received.ok()) ? received : served;
 }

@@ -1,7 +1,6 @@
 #include "common/rpc/listeners.h"
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
@@ -9,6 +8,7 @@
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/rpc/client.h"
+#include "common/rpc/health_service.h"
 
 namespace regatta {
 
@@ -23,7 +23,7 @@ absl::Status ListenOptions::Check() const {
   return ParseListenAddress("--http", http, insecure).status();
 }
 
-Listeners::Listeners() = default;
+Listeners::Listeners() : health_(MakeHealthService()) {}
 
 absl::StatusOr<std::unique_ptr<Listeners>> Listeners::Start(
     const ListenOptions& options, const std::vector<grpc::Service*>& services,
@@ -36,7 +36,6 @@ absl::StatusOr<std::unique_ptr<Listeners>> Listeners::Start(
   // The name has two addresses, and gRPC would be content to get the port on one of them.
   if (address.host == "localhost") address.host = "127.0.0.1";
 
-  grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
@@ -48,6 +47,7 @@ absl::StatusOr<std::unique_ptr<Listeners>> Listeners::Start(
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   int port = 0;
   builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &port);
+  builder.RegisterService(self->health_.get());
   for (grpc::Service* service : services) builder.RegisterService(service);
   self->grpc_ = builder.BuildAndStart();
   if (self->grpc_ == nullptr || port == 0) {

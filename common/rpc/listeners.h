@@ -42,6 +42,7 @@ class Listeners {
  private:
   Listeners();
 
+  std::shared_ptr<grpc::Service> health_;
   std::unique_ptr<grpc::Server> grpc_;
   std::unique_ptr<HttpServer> http_;
   Address address_;

@@ -1,5 +1,6 @@
 #include "coordinator/cli/download.h"
 
+#include <array>
 #include <iostream>
 
 #include "absl/strings/str_cat.h"
@@ -14,6 +15,10 @@ namespace regatta {
 namespace {
 
 constexpr const char* kPreprocessFile = "preprocess.json";
+// The summary comes first, as it marks a folder as ours. The model comes last, as it marks a run as
+// complete.
+constexpr std::array kResultFiles = {kSummaryFile, "model.pt",      "metrics.jsonl",
+                                     "job.json",   kPreprocessFile, kModelFile};
 
 // How a raw sample becomes the model's input: (x / divide_by - mean) / std.
 std::string Preprocessing(const v1::DownloadHeader& header) {
@@ -73,9 +78,20 @@ absl::Status WriteDescriptions(const v1::DownloadHeader& header, const Path& fol
 
 }  // namespace
 
+absl::Status CheckResultsFolder(const Path& folder) {
+  if (Exists(folder / kSummaryFile)) return absl::OkStatus();
+  for (const char* name : kResultFiles) {
+    if (!Exists(folder / name)) continue;
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--out: the results would replace ", (folder / name).string(), ". Choose another folder."));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<v1::JobStatus> DownloadResults(const Client& client,
                                               const v1::DownloadRequest& request,
                                               const Path& folder) {
+  RETURN_IF_ERROR(CheckResultsFolder(folder));
   RETURN_IF_ERROR(client.CallForJob(&Client::Stub::GetJob, request.job_id()).status());
   const ScratchPath staging(folder / absl::StrCat(".download-", absl::Hex(UniqueNumber())));
   RETURN_IF_ERROR(MakeFolders(staging.path()));
@@ -88,8 +104,7 @@ absl::StatusOr<v1::JobStatus> DownloadResults(const Client& client,
   ASSIGN_OR_RETURN(const TensorReader model, TensorReader::OpenStored(staging.path() / kModelFile));
   RETURN_IF_ERROR(WriteTorchArchive(model, staging.path() / "model.pt"));
   RETURN_IF_ERROR(WriteDescriptions(header, staging.path()));
-  for (const char* name :
-       {"model.pt", "metrics.jsonl", "job.json", kPreprocessFile, kSummaryFile, kModelFile}) {
+  for (const char* name : kResultFiles) {
     if (Exists(staging.path() / name)) {
       RETURN_IF_ERROR(Publish(staging.path() / name, folder / name));
     } else {

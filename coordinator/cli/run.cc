@@ -152,6 +152,13 @@ absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
                             ? std::filesystem::absolute(options.job_file).parent_path()
                             : std::filesystem::absolute(options.data_dir);
   const Path out = options.out.empty() ? DefaultOut(submission.spec) : Path(options.out);
+  RETURN_IF_ERROR(CheckResultsFolder(out));
+  if (std::error_code absent;
+      submission.init &&
+      std::filesystem::equivalent(submission.init->path(), out / kModelFile, absent)) {
+    return absl::InvalidArgumentError(
+        "--out: the results would replace model.init_from. Choose another folder.");
+  }
   ASSIGN_OR_RETURN(const std::string fingerprint, Fingerprint(submission, data_dir));
   const Path state = std::filesystem::absolute(out / (".state-" + fingerprint));
 
@@ -179,7 +186,7 @@ absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
     Discard(state);
   } else {
     std::cerr << "Round " << last->round() << " is kept in " << state.string()
-              << ". The same command goes on from there.\n";
+              << ". The same command goes on from there; remove that folder to start afresh.\n";
   }
   return outcome;
 }

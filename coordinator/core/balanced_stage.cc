@@ -9,6 +9,7 @@ namespace {
 
 // The longest lease. It is also how quickly a measured speed follows a change.
 constexpr double kLeaseSeconds = 2;
+constexpr uint64_t kLeaseGrowth = 4;
 // A worker too slow to be of use gets a batch this often, in case it has sped up.
 constexpr absl::Duration kRemeasureAfter = absl::Seconds(30);
 
@@ -52,7 +53,11 @@ uint64_t BalancedStage::LeaseSize(const Crew& crew, const Member& member, absl::
   double everyone = 0;
   for (const auto& [slot, other] : crew.members()) everyone += speed_of(other.id);
   const double fair_share = static_cast<double>(pooled_) * own / everyone;
-  const auto wanted = static_cast<uint64_t>(std::min(fair_share / 2, own * kLeaseSeconds));
+  // Leases start small in each round, in case the speed has changed since it was measured.
+  const auto held = std::ranges::find(shares_, member.incarnation, &Share::holder);
+  const uint64_t ramp = held == shares_.end() ? 0 : kLeaseGrowth * SizeOf(held->ranges.back());
+  const uint64_t wanted =
+      std::min(ramp, static_cast<uint64_t>(std::min(fair_share / 2, own * kLeaseSeconds)));
   return std::max(wanted / batch_size_, uint64_t{1}) * batch_size_;
 }
 

@@ -67,6 +67,7 @@ absl::Status Cluster::Attach(const v1::AttendRequest& request) {
     worker.info = info;
     worker.last_job = request.job_id();
     worker.last_slot = request.slot();
+    worker.draining = std::ranges::count(dismissed_, info.incarnation()) > 0;
   }
   ++worker.connections;
   return absl::OkStatus();
@@ -166,6 +167,8 @@ void Cluster::DropLostWorkers(absl::Time now) {
       std::exchange(worker.job, nullptr)->Unseat(worker.slot, why, now);
     }
     const bool gone = out_of_reach || (dead && worker.connections == 0);
+    if (gone && worker.draining) dismissed_.push_back(next->first);
+    if (dismissed_.size() > kMaxWorkers) dismissed_.pop_front();
     next = gone ? workers_.erase(next) : std::next(next);
   }
 }
@@ -224,7 +227,7 @@ Cluster::Fingerprint Cluster::FingerprintOf(const Worker& worker) const {
   if (worker.job == nullptr) return {Pulse(worker) != nullptr, worker.draining, "", 0, 0, 0};
   const auto& task = worker.job->crew().members().at(worker.slot).task;
   return {true,
-          false,
+          worker.draining,
           worker.job->id(),
           worker.slot,
           worker.job->record().generation(),

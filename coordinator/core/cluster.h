@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
@@ -70,7 +71,7 @@ class Cluster {
   bool Quiet() const;
 
  private:
-  // Alive, dismissed, job, slot, generation, task.
+  // Alive, draining, job, slot, generation, task.
   using Fingerprint = std::tuple<bool, bool, std::string, uint32_t, uint64_t, uint64_t>;
 
   struct Worker {
@@ -105,6 +106,8 @@ class Cluster {
   std::map<std::string, Job*> active_;
   // By incarnation.
   std::map<uint64_t, Worker> workers_;
+  // Incarnations that went out of reach before they heard that they were dismissed.
+  std::deque<uint64_t> dismissed_;
   Scheduler scheduler_;
   PauseDetector pause_;
   bool stopping_ = false;

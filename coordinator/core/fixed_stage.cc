@@ -110,9 +110,8 @@ std::vector<Outcome> FixedStage::Outcomes() const {
 
 std::vector<uint32_t> FixedStage::Omitted() const {
   std::vector<uint32_t> omitted;
-  for (const State& state : states_) {
-    if (!state.outcome && done_ + omitted.size() < rules_.quota)
-      omitted.push_back(state.piece.slot);
+  for (size_t i = 0; i < rules_.quota; ++i) {
+    if (!states_[i].outcome) omitted.push_back(states_[i].piece.slot);
   }
   std::ranges::sort(omitted);
   return omitted;

@@ -13,6 +13,9 @@ namespace {
 
 // Beyond the round's files, for the database and so that a job does not flap.
 constexpr uint64_t kSpareRoom = 1 << 20;
+// A job that kills whole workers, as running out of memory in a container does, must end too.
+constexpr absl::Duration kEarlyInTask = absl::Minutes(5);
+constexpr uint32_t kFewestFatalLosses = 10;
 
 absl::Status Impossible(const JobRecord& record, std::string_view action) {
   return absl::FailedPreconditionError(absl::StrCat("job ", record.id(), " cannot be ", action,
@@ -76,6 +79,7 @@ absl::Status Job::Resume() {
     record_.clear_reason();
     barred_.clear();
     disk_failures_ = 0;
+    losses_ = 0;
     Note("queued", "", "a user resumed it");
   }
   Save();
@@ -122,6 +126,7 @@ void Job::Unseat(uint32_t slot, std::string_view why, absl::Time now) {
   const Member& member = crew_.members().at(slot);
   if (member.task && !member.task->has_describe()) stage_->Lose(member, now);
   Note("left", member.id, why);
+  if (member.task && !member.draining && now - member.task_start < kEarlyInTask) ++losses_;
   crew_.Unseat(slot);
 }
 
@@ -169,6 +174,14 @@ bool Job::Quorate(const v1::Quorum& quorum) const {
 void Job::Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
   if (now >= save_at_) Save();
   if (!running()) return;
+  // One lost worker says nothing about the job, so this limit is wider than for failed tasks.
+  if (losses_ >= std::max(kFewestFatalLosses, kMaxTries * spec().workers().count())) {
+    Stop(v1::JOB_STATE_FAILED,
+         absl::StrCat(losses_,
+                      " workers in a row were lost soon after starting a task. If they ran out of "
+                      "memory, lower micro_batch_size."));
+    return;
+  }
   for (auto next = crew_.members().begin(); next != crew_.members().end();) {
     const Member& member = (next++)->second;
     if (member.draining && !member.task) Unseat(member.slot, "it was drained", now);
@@ -288,9 +301,10 @@ void Job::OnDiskError(uint64_t generation, const absl::Status& error, uint64_t f
   if (!running() || generation != record_.generation()) return;
   if (absl::IsResourceExhausted(error)) {
     if (disk_full_.empty()) {
-      // Each worker's upload, and the model that they make.
+      // Each worker's upload, and the model that they make, with up to three times as much state.
       file_bytes = std::max(file_bytes, progress_ ? progress_->file_bytes() : 0);
-      room_ = (spec().workers().count() + 1) * file_bytes + kSpareRoom;
+      const uint64_t merged = spec().strategy().fedavg().has_outer_optimizer() ? 4 : 1;
+      room_ = (spec().workers().count() + merged) * file_bytes + kSpareRoom;
       disk_full_ = absl::StrCat("the coordinator's disk is full (", error.message(), ")");
       NextGeneration();
       Note("paused", "", disk_full_);

@@ -133,6 +133,8 @@ class Job {
   // A Restore, Commit or SaveEvaluation of this generation is unanswered.
   bool storing_ = false;
   int disk_failures_ = 0;
+  // Workers lost early in a task since the last result.
+  uint32_t losses_ = 0;
   // Set while the disk is full: the error, the room to wait for, and when to look again.
   std::string disk_full_;
   uint64_t room_ = 0;

@@ -56,6 +56,7 @@ v1::Assignment Job::AssignmentOf(uint32_t slot) const {
   assignment.set_generation(record_.generation());
   *assignment.mutable_job() = spec();
   assignment.set_slot(slot);
+  assignment.set_draining(crew_.members().at(slot).draining);
   if (data_) *assignment.mutable_data() = *data_;
   if (const auto& task = crew_.members().at(slot).task) *assignment.mutable_task() = *task;
   return assignment;
@@ -123,6 +124,7 @@ absl::Status Job::Accept(const v1::TaskResult& result, Upload upload, absl::Time
   }
   member.task.reset();
   member.strikes = 0;
+  losses_ = 0;
   if (task.has_train() && result.samples_per_second() > 0) {
     crew_.NotePrecision(member.id, Printable(result.precision(), 16));
     // Under `balanced`, leases have measured it already.
@@ -169,8 +171,12 @@ bool Job::CanSpare(const Member& member, bool permanent) const {
   const bool others_work = std::ranges::any_of(crew_.members(), [&](const auto& entry) {
     return entry.first != member.slot && entry.second.strikes == 0;
   });
-  // Bad data on a first member is the job's fault. On a later one, it must not end a job that ran.
-  return others_work && (permanent ? progress_.has_value() : crew_.size() > spec().workers().min());
+  const bool enough_remain = crew_.size() > spec().workers().min();
+  if (!permanent) return others_work && enough_remain;
+  // Bad data on a first member is the job's fault. On a later one, it ends the job only if the job
+  // needs that very worker.
+  const bool replaceable = owners_.empty() || owners_[member.slot].empty();
+  return others_work && progress_.has_value() && (enough_remain || replaceable);
 }
 
 void Job::Fail(Member& member, const std::string& error, bool permanent) {

@@ -72,7 +72,12 @@ uint64_t NextRound(const v1::JobSpec& spec, const Progress& progress) {
   const uint64_t stride = spec.strategy().single().has_steps()
                               ? DivideRoundingUp(progress.data().train_samples(), spec.batch_size())
                               : 1;
-  return std::min(progress.round() + stride, TotalRounds(spec));
+  uint64_t next = std::min(progress.round() + stride, TotalRounds(spec));
+  for (const uint64_t every :
+       {spec.checkpoint().every_rounds(), spec.evaluation().every_rounds()}) {
+    if (every > 1) next = std::min(next, (progress.round() / every + 1) * every);
+  }
+  return next;
 }
 
 std::unique_ptr<Stage> PlanInitialization() {

@@ -13,7 +13,7 @@ namespace regatta {
 absl::StatusOr<v1::DataSummary> AgreeOnData(const v1::JobSpec& spec, const Crew& crew);
 
 // The value of the round counter after the next commit. A `single` job that counts in steps
-// commits once per epoch.
+// commits once per epoch, and wherever an `every_rounds` above 1 asks for it.
 uint64_t NextRound(const v1::JobSpec& spec, const Progress& progress);
 
 std::unique_ptr<Stage> PlanInitialization();

@@ -11,6 +11,8 @@ namespace {
 
 using Row = Database::Row;
 
+// Of the whole state folder. Raise it with the tensor files' version too, or an older coordinator
+// would take newer checkpoints for damaged ones.
 constexpr int64_t kFormatVersion = 1;
 constexpr int64_t kKeptLogEntries = 10000;
 

@@ -17,6 +17,7 @@ namespace {
 
 // Given up when the disk fills, so that the database can still record a cancel or a delete.
 constexpr uint64_t kReserveBytes = 4 << 20;
+constexpr uint64_t kSmallestReserveBytes = 32 << 10;
 
 DiskResult Done(const absl::Status& status) {
   if (!status.ok()) return status;
@@ -28,14 +29,14 @@ absl::Status Allocate(const Path& path, uint64_t bytes) {
   return file.Reserve(bytes);
 }
 
-// Removes whatever in `folder` is not `wanted`.
-void RemoveOthers(const Path& folder, const std::set<Path>& wanted) {
+// Whatever in `folder` is not `wanted`.
+std::vector<Path> Others(const Path& folder, const std::set<Path>& wanted) {
   std::error_code ignored;
   std::vector<Path> strays;
   for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
     if (!wanted.contains(entry.path())) strays.push_back(entry.path());
   }
-  for (const Path& stray : strays) Discard(stray);
+  return strays;
 }
 
 }  // namespace
@@ -48,7 +49,7 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const Path& folder) {
         "another coordinator is using ", folder.string(), ". Stop it, or use another folder."));
   }
   RETURN_IF_ERROR(lock.status());
-  // What is in these two and not in the database gets removed, so they must be ours.
+  // Files in these two get removed, so they must be ours.
   if (!Exists(folder / "regatta.db") && (Exists(folder / "jobs") || Exists(folder / "spool"))) {
     return absl::FailedPreconditionError(
         absl::StrCat(folder.string(), " has jobs/ or spool/ but no regatta.db. Put the database ",
@@ -61,13 +62,13 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const Path& folder) {
   RETURN_IF_ERROR(MakeFolders(folder / "spool"));
   RETURN_IF_ERROR(Sync(folder));
   RETURN_IF_ERROR(store->RemoveStrays());
-  store->KeepReserve().IgnoreError();
+  store->TakeReserve();
   return store;
 }
 
 // What a crash left behind.
 absl::Status Store::RemoveStrays() {
-  RemoveOthers(folder_ / "spool", {});
+  std::ranges::for_each(Others(folder_ / "spool", {}), Discard);
   ASSIGN_OR_RETURN(const std::vector<Catalog::StoredJob> jobs, catalog_->LoadJobs());
   std::set<Path> folders;
   for (const Catalog::StoredJob& job : jobs) {
@@ -75,19 +76,20 @@ absl::Status Store::RemoveStrays() {
     ASSIGN_OR_RETURN(const std::vector<Progress> rounds, catalog_->KeptRounds(id));
     std::set<Path> files = {InitPath(id)};
     for (const Progress& round : rounds) files.insert(RoundPath(id, round.round()));
-    RemoveOthers(JobFolder(id), files);
+    std::ranges::for_each(Others(JobFolder(id), files), Discard);
     folders.insert(JobFolder(id));
   }
-  // With no job at all, the database may be what was lost.
-  if (!jobs.empty()) RemoveOthers(folder_ / "jobs", folders);
+  // The database may be what was lost, so these are for a person to judge.
+  for (const Path& stray : Others(folder_ / "jobs", folders)) {
+    LogWarning(stray.string(), " belongs to no job. Remove it if you do not need it.");
+  }
   return absl::OkStatus();
 }
 
-absl::Status Store::KeepReserve() {
-  if (Exists(folder_ / "reserve")) return absl::OkStatus();
-  const ScratchPath fresh(NewSpoolPath());
-  RETURN_IF_ERROR(Allocate(fresh.path(), kReserveBytes));
-  return Rename(fresh.path(), folder_ / "reserve");
+// As much of it as there is room for.
+void Store::TakeReserve() {
+  uint64_t bytes = kReserveBytes;
+  while (!Allocate(folder_ / "reserve", bytes).ok() && bytes > kSmallestReserveBytes) bytes /= 2;
 }
 
 Path Store::NewSpoolPath() { return folder_ / "spool" / absl::StrCat(++spooled_); }
@@ -126,6 +128,7 @@ DiskResult Store::Execute(const DiskOp& op) {
   if (vital && absl::IsResourceExhausted(result.status())) {
     Discard(folder_ / "reserve");
     result = run();
+    TakeReserve();
   }
   return result;
 }
@@ -150,7 +153,7 @@ DiskResult Store::Do(const std::string& job_id, const Restore& restore) {
     if (std::filesystem::space(folder_, unknown).available < restore.room) {
       return FileError(ENOSPC, "write", folder_);
     }
-    RETURN_IF_ERROR(KeepReserve());
+    TakeReserve();
     RETURN_IF_ERROR(Allocate(ScratchPath(NewSpoolPath()).path(), restore.room));
   }
   RETURN_IF_ERROR(catalog_->UpdateJob(restore.record));

@@ -55,7 +55,7 @@ class Store {
   absl::StatusOr<TensorReader> OpenIntact(const std::string& job_id,
                                           const Progress& progress) const;
   absl::Status RemoveStrays();
-  absl::Status KeepReserve();
+  void TakeReserve();
   void Prune(const std::string& job_id, uint32_t keep);
   absl::StatusOr<uint32_t> WriteModel(const std::string& job_id, const Commit& commit,
                                       const Path& out) const;

@@ -10,6 +10,7 @@
 #include <iostream>
 #include <list>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "common/job/job_file.h"
@@ -159,8 +160,9 @@ class World {
         Job& job = **cluster.FindJob(id);
         if (job.record().state() == v1::JOB_STATE_FAILED) {
           const std::string& reason = job.record().reason();
-          Require(reason.starts_with("three tries") || reason == "damaged",
-                  "only three failures fail a job");
+          Require(reason.starts_with("three tries") || reason == "damaged" ||
+                      absl::StrContains(reason, "in a row were lost"),
+                  "only repeated failures fail a job");
           ++tally_["a job failed"];
         }
         if (!job.queued() && !job.running()) job.Resume().IgnoreError();

@@ -26,11 +26,14 @@ absl::Status Daemon::Run(StopSignals& signals) {
               "; signal again to leave at once");
       link.ReportDraining();
     }
-    if (const std::optional<v1::AttendResponse> response = link.Take()) Follow(*response);
+    if (const std::optional<v1::AttendResponse> response = link.Take()) {
+      if (response->assignment().draining() && !assignment_.draining()) link.ReportDraining();
+      Follow(*response);
+    }
     TendTrainer(link, now);
     if (heartbeat_ != nullptr) heartbeat_->Update(Describe());
     RETURN_IF_ERROR(CheckStanding(link, now));
-    reason = ReasonToExit(now);
+    reason = ReasonToExit(link.connected(), now);
   }
   LogInfo("exiting: ", reason);
   heartbeat_.reset();
@@ -146,11 +149,12 @@ absl::Status Daemon::CheckStanding(const CoordinatorLink& link, absl::Time now) 
   return final ? standing : absl::OkStatus();
 }
 
-std::string_view Daemon::ReasonToExit(absl::Time now) {
+std::string_view Daemon::ReasonToExit(bool connected, absl::Time now) {
   if (assignment_.dismissed()) return "the coordinator has let it go";
   if (leave_by_ && !HasWork()) return "it has drained";
   if (leave_by_ && now >= *leave_by_) return "the grace period is over";
-  idle_since_ = assignment_.job_id().empty() ? std::min(idle_since_, now) : absl::InfiniteFuture();
+  const bool idle = assignment_.job_id().empty() || !connected;
+  idle_since_ = idle ? std::min(idle_since_, now) : absl::InfiniteFuture();
   return now - idle_since_ >= config_.exit_when_idle ? "it has been idle for long enough" : "";
 }
 

@@ -51,7 +51,7 @@ class Daemon {
   v1::Member Describe() const;
   absl::Status CheckStanding(const CoordinatorLink& link, absl::Time now);
   // Why to exit now; empty to go on.
-  std::string_view ReasonToExit(absl::Time now);
+  std::string_view ReasonToExit(bool connected, absl::Time now);
 
   const DaemonConfig config_;
   v1::Assignment assignment_;

@@ -1,0 +1,240 @@
+// Stories that the seeded simulation reaches seldom or does not judge.
+#include "coordinator/core/cluster.h"
+
+#include "common/job/traits.h"
+#include "coordinator/core/plan.h"
+#include "tests/support.h"
+
+namespace regatta {
+namespace {
+
+using testing::HasSubstr;
+
+v1::WorkerInfo WorkerOn(const std::string& id, const std::string& gpu) {
+  v1::WorkerInfo info;
+  info.set_id(id);
+  info.set_incarnation(UniqueNumber());
+  info.mutable_device()->set_kind("cuda");
+  info.mutable_device()->set_name(gpu);
+  for (const std::string& capability : KnownCapabilities()) info.add_capabilities(capability);
+  return info;
+}
+
+TEST(Placement, PatternsMatchWholeWords) {
+  const v1::Device a100 = WorkerOn("w", "NVIDIA A100-SXM4-40GB").device();
+  for (const char* pattern : {"A100", "a100 sxm4", "40GB", "cuda"})
+    EXPECT_TRUE(DeviceMatches(pattern, a100));
+  for (const char* pattern : {"A10", "100", "cpu", "A100 40GB"})
+    EXPECT_FALSE(DeviceMatches(pattern, a100));
+}
+
+TEST(Placement, AWorkerThatFitsAnywhereLeavesTheOneSlotThatAnotherFits) {
+  const v1::JobSpec spec = JobWith({R"(workers.devices=["cuda", "H100", "T4"])"});
+  const v1::WorkerInfo h100 = WorkerOn("a", "NVIDIA H100");
+  const v1::WorkerInfo t4 = WorkerOn("b", "Tesla T4");
+  const v1::WorkerInfo a10g = WorkerOn("c", "NVIDIA A10G");
+  const std::map<uint32_t, const v1::WorkerInfo*> expected = {{0, &a10g}, {1, &h100}, {2, &t4}};
+  EXPECT_EQ(Match({spec, {}, {}}, {0, 1, 2}, {&h100, &t4, &a10g}), expected);
+}
+
+TEST(Plan, ASingleJobInStepsCommitsEachEpochAndWhereItsSchedulesAsk) {
+  const auto rounds = [](const std::string& schedule) {
+    const v1::JobSpec spec = JobWith({"strategy.single.steps=25", "batch_size=10", schedule});
+    Progress progress;
+    progress.mutable_data()->set_train_samples(95);
+    std::vector<uint64_t> all;
+    while (progress.round() < 25) progress.set_round(all.emplace_back(NextRound(spec, progress)));
+    return all;
+  };
+  EXPECT_THAT(rounds("checkpoint.keep=1"), testing::ElementsAre(10, 20, 25));
+  EXPECT_THAT(rounds("evaluation.every_rounds=8"), testing::ElementsAre(8, 16, 24, 25));
+}
+
+// A cluster with a perfect lighthouse and an instant disk.
+class ClusterTest : public testing::Test {
+ protected:
+  void Submit(const std::string& id, const std::vector<std::string>& settings) {
+    JobRecord record;
+    record.set_id(id);
+    record.set_state(v1::JOB_STATE_QUEUED);
+    *record.mutable_spec() = JobWith(settings);
+    cluster.AddJob(record, std::nullopt);
+    Settle();
+  }
+
+  void Join(const std::string& id) {
+    workers[id] = WorkerOn(id, "Tesla T4");
+    Reconnect(id);
+  }
+
+  void Reconnect(const std::string& id) {
+    v1::AttendRequest request;
+    *request.mutable_worker() = workers[id];
+    ASSERT_OK(cluster.Attach(request));
+    Settle();
+  }
+
+  void Kill(const std::string& id) {
+    cluster.Detach(workers.extract(id).mapped().incarnation(), At(now));
+    Settle();
+  }
+
+  void Pass(int seconds) {
+    for (int i = 0; i < seconds; ++i, ++now) Settle();
+  }
+
+  void Settle() {
+    for (int pass = 0; pass < 4; ++pass) {
+      v1::View view;
+      view.set_incarnation(1);
+      view.mutable_heartbeat_timeout()->set_seconds(5);
+      for (const auto& [id, info] : workers) {
+        v1::Member& member = *view.add_members();
+        member.set_id(id);
+        member.set_incarnation(info.incarnation());
+      }
+      for (const v1::JobStatus& job : cluster.ListJobs(true, At(now))) {
+        v1::Quorum& quorum = *view.add_quorums();
+        quorum.set_job_id(job.id());
+        quorum.set_generation(job.generation());
+        quorum.set_formed(true);
+      }
+      cluster.OnView(view);
+      for (const DiskOp& op : cluster.Settle(At(now)).disk_ops) {
+        if (const auto* commit = std::get_if<Commit>(&op.action)) {
+          stored[op.job_id] = commit->progress;
+          metrics = commit->metrics;
+        }
+        cluster.OnDiskDone(op, stored[op.job_id], At(now));
+      }
+    }
+  }
+
+  v1::Assignment AssignmentOf(const std::string& id) {
+    return cluster.AssignmentOf(workers.at(id).incarnation()).value();
+  }
+
+  void Finish(const std::string& id) {
+    const v1::Task task = AssignmentOf(id).task();
+    v1::TaskResult result;
+    *result.mutable_ref() = task.ref();
+    result.set_samples(10);
+    result.mutable_data()->set_train_samples(10);
+    const Upload upload = task.has_describe() ? nullptr : std::make_shared<std::string>();
+    ASSERT_OK(cluster.FindJob(task.ref().job_id()).value()->Accept(result, upload, At(now)));
+    Settle();
+  }
+
+  void Fail(const std::string& id, bool permanent = false) {
+    v1::ReportRequest report;
+    report.set_incarnation(workers.at(id).incarnation());
+    *report.mutable_failure()->mutable_ref() = AssignmentOf(id).task().ref();
+    report.mutable_failure()->set_error("broken");
+    report.mutable_failure()->set_permanent(permanent);
+    cluster.OnReport(report);
+    Settle();
+  }
+
+  // Brings a job to its first round on workers a, b, ...
+  void Begin(int count, std::vector<std::string> settings) {
+    settings.insert(settings.end(),
+                    {absl::StrCat("workers.count=", count), "strategy.fedavg.rounds=9"});
+    for (int i = 0; i < count; ++i) Join(std::string(1, static_cast<char>('a' + i)));
+    Submit("job", settings);
+    for (const auto& [id, info] : workers) Finish(id);
+    Finish("a");
+  }
+
+  v1::JobStatus Status(const std::string& id = "job") {
+    return cluster.GetJob(id, At(now))->status();
+  }
+
+  Cluster cluster;
+  double now = 0;
+  std::map<std::string, v1::WorkerInfo> workers;
+  std::map<std::string, std::optional<Progress>> stored;
+  v1::RoundMetrics metrics;
+};
+
+TEST_F(ClusterTest, ABrokenWorkerIsDroppedAndTheJobGoesOn) {
+  Begin(2, {});
+  Fail("b");
+  Fail("b");
+  EXPECT_FALSE(AssignmentOf("b").has_task()) << "the last try is for another worker";
+  Finish("a");
+  Finish("a");
+  EXPECT_EQ(Status().round(), 1);
+  Fail("b");
+  EXPECT_EQ(Status().state(), v1::JOB_STATE_RUNNING);
+  EXPECT_EQ(AssignmentOf("b").job_id(), "");
+}
+
+TEST_F(ClusterTest, AShardThatFailsEverywhereFailsTheJobAtTheThirdTry) {
+  Begin(2, {});
+  Finish("a");
+  Fail("b");
+  Fail("b");
+  Fail("a");
+  EXPECT_EQ(Status().reason(), "three tries failed, the last on worker a: broken");
+}
+
+TEST_F(ClusterTest, AJobThatKeepsKillingItsWorkerFails) {
+  Begin(1, {});
+  for (int death = 0; death < 10; ++death) {
+    ASSERT_EQ(Status().state(), v1::JOB_STATE_RUNNING);
+    Kill("a");
+    Join("a");
+  }
+  EXPECT_THAT(Status().reason(), HasSubstr("10 workers in a row were lost"));
+}
+
+TEST_F(ClusterTest, BadDataOnAWorkerThatCannotBeReplacedFailsTheJob) {
+  Begin(2, {"data.partition.local={}"});
+  Kill("b");
+  Join("b");
+  Fail("b", /*permanent=*/true);
+  EXPECT_EQ(Status().reason(), "worker b: broken");
+}
+
+TEST_F(ClusterTest, ALostShardWaitsBrieflyForItsWorkerAndSaysSo) {
+  Begin(2, {});
+  Pass(8);
+  Finish("a");
+  Kill("b");
+  Pass(3);
+  EXPECT_THAT(Status().waiting_for(), HasSubstr("a lost worker to come back"));
+  Pass(2);
+  EXPECT_EQ(AssignmentOf("a").task().train().shard(), 1);
+}
+
+TEST_F(ClusterTest, ASelectedLocalShardThatAnotherStoodInForIsReported) {
+  Begin(2, {"data.partition.local={}", "workers.min=1", "strategy.fedavg.fraction=0.5"});
+  const bool first_selected = AssignmentOf("a").has_task();
+  Kill(first_selected ? "a" : "b");
+  Finish(first_selected ? "b" : "a");
+  EXPECT_THAT(metrics.omitted_shards(), testing::ElementsAre(first_selected ? 0 : 1));
+}
+
+TEST_F(ClusterTest, TwoJobsThatEachHoldTooFewWorkersDoNotWaitForEver) {
+  for (const char* id : {"a", "b", "c", "d"}) Join(id);
+  for (const char* id : {"one", "two"}) Submit(id, {"workers.count=2", "workers.min=2"});
+  Kill("b");
+  Kill("d");
+  Pass(29);
+  EXPECT_EQ(AssignmentOf("c").job_id(), "two");
+  Pass(3);
+  EXPECT_EQ(AssignmentOf("c").job_id(), "one");
+  EXPECT_EQ(Status("two").state(), v1::JOB_STATE_QUEUED);
+}
+
+TEST_F(ClusterTest, AWorkerEvictedWhileCutOffHearsOfItWhenItReturns) {
+  Begin(2, {});
+  ASSERT_OK(cluster.Dismiss("b", /*at_once=*/true));
+  cluster.Detach(workers["b"].incarnation(), At(now));
+  Pass(20);
+  Reconnect("b");
+  EXPECT_TRUE(AssignmentOf("b").dismissed());
+}
+
+}  // namespace
+}  // namespace regatta

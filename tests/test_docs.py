@@ -1,0 +1,32 @@
+"""The manual against the code."""
+
+import re
+
+import pytest
+
+from tools.processes import ROOT
+
+
+def read(*patterns):
+    return "".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
+
+
+@pytest.mark.parametrize(
+    ("page", "sources", "pattern"),
+    [
+        ("jobs", ["protos/regatta/v1/job.proto"], r"(\w+) = \d+;"),
+        ("operations", ["*/main.cc", "common/rpc/*.cc"], r'AddSetting\("--([\w-]+)"'),
+        ("operations", ["co*/**/*.cc", "lighthouse/*.cc", "worker/**/*.cc"], r'"(regatta_\w+)"'),
+    ],
+)
+def test_a_page_names_every_field_flag_or_metric(page, sources, pattern):
+    names = set(re.findall(pattern, read(*sources)))
+    assert len(names) > 10
+    quoted = " ".join(re.findall(r"`([^`\n]+)`", read(f"docs/{page}.md")))
+    assert {name for name in names if not re.search(rf"\b{name}\b", quoted)} == set()
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page}: {target}"

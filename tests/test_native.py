@@ -1,0 +1,35 @@
+"""Runs the GoogleTest programs, a suite at a time."""
+
+import os
+import subprocess
+
+import pytest
+
+from tools.processes import BUILD, ROOT
+
+
+def suites(program, *marks):
+    path = BUILD / "tests" / program
+    if not path.exists():
+        # Running it then fails, unless it is deselected.
+        return [pytest.param(path, "*", id=program, marks=marks)]
+    listing = subprocess.check_output([path, "--gtest_list_tests"], text=True, timeout=60)
+    names = [line.rstrip(".") for line in listing.splitlines() if line.endswith(".")]
+    return [pytest.param(path, name, id=name, marks=marks) for name in names]
+
+
+@pytest.mark.parametrize(
+    ("program", "suite"), suites("unit_tests") + suites("training_tests", pytest.mark.trainer_only)
+)
+def test_suite(program, suite):
+    done = subprocess.run(
+        [program, f"--gtest_filter={suite}.*"],
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=900,
+        check=False,
+        env=os.environ | {"TSAN_OPTIONS": f"suppressions={ROOT}/tests/sanitizers/thread.supp"},
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "[       OK ]" in done.stdout
