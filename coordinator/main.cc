@@ -74,7 +74,7 @@ void AddClientCommands(Command& root, Arguments& arguments) {
   of_job("cancel", commands::Cancel, "End a job, and keep its checkpoints");
   of_job("delete", commands::Delete, "Remove a job that is not queued or running, with its files");
   of_job("download", commands::Download, "Write a job's model, metrics and summary")
-      .Add("--out", &arguments.out, "The folder to write to")
+      .Add("--out", &arguments.out, "The folder to write to (required)")
       .Add("--round", &arguments.round, "A stored round other than the latest")
       .Add("--best", &arguments.best, "The checkpoint with the lowest evaluation loss");
   with_json(client("list", commands::List, "List the jobs"));

@@ -19,17 +19,17 @@
 
 namespace regatta {
 
-inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+inline absl::Status StatusOf(absl::Status status) { return status; }
 
 template <typename T>
-const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
+absl::Status StatusOf(const absl::StatusOr<T>& result) {
   return result.status();
 }
 
 // For a Status or a StatusOr.
 template <typename Result>
 testing::AssertionResult FailsWith(const Result& result, std::string_view text) {
-  const absl::Status& status = StatusOf(result);
+  const absl::Status status = StatusOf(result);
   if (!status.ok() && absl::StrContains(status.message(), text)) return testing::AssertionSuccess();
   return testing::AssertionFailure() << "expected an error with '" << text << "', got " << status;
 }

@@ -183,7 +183,7 @@ void CheckSlots(const Section& section, const v1::Workers& workers) {
   for (const std::string& pattern : workers.devices()) {
     CheckText(section, "devices", pattern, kMaxTextBytes);
     section.Require(std::ranges::any_of(pattern, absl::ascii_isalnum), "devices",
-                    Quoted(pattern) + " is not a pattern such as \"cuda\" or \"A100\".");
+                    Quoted(pattern) + R"( is not a pattern such as "cuda" or "A100".)");
   }
   section.Require(workers.ids().empty() || workers.ids_size() == count, "ids",
                   absl::StrCat("has ", Counted(workers.ids_size(), "id"), ". Give one for each of ",

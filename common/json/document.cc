@@ -5,6 +5,7 @@
 #include <set>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
@@ -75,8 +76,13 @@ std::string_view Remedy(std::string_view before, std::string_view from) {
     return " Use straight double quotes.";
   }
   if (from[0] == '#') return " Comments start with //.";
+  if (absl::StripAsciiWhitespace(before).empty())
+    return " The file must be JSON, and start with {.";
   if (from.starts_with("\u00A0")) return " Replace the no-break space with an ordinary one.";
   if (before.ends_with('\\')) return " Write a backslash as \\\\, or use / in paths.";
+  if (absl::ascii_isalpha(from[0])) {
+    return " Keys and text need double quotes, numbers must be finite, and true is in lower case.";
+  }
   return "";
 }
 

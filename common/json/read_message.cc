@@ -1,14 +1,14 @@
 #include "common/json/read_message.h"
 
 #include <cmath>
-#include <limits>
-#include <optional>
 #include <set>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
@@ -39,21 +39,18 @@ std::vector<std::string> FieldNames(const Descriptor& type) {
   return names;
 }
 
-// Where else in the schema a field called `key` is, for a key at the wrong level.
-std::optional<std::string> FindBelow(const Descriptor& type, std::string_view key,
-                                     std::string_view path) {
-  if (type.FindFieldByName(key) != nullptr) return JoinPath(path, key);
+// For a key at the wrong level: adds the paths below `type` of the fields that it may mean.
+void FindBelow(const Descriptor& type, std::string_view key, std::string_view path,
+               std::vector<std::string>& found) {
   for (int i = 0; i < type.field_count(); ++i) {
     const FieldDescriptor& field = *type.field(i);
-    if (field.message_type() == nullptr || field.is_map() ||
-        field.message_type()->well_known_type() != Descriptor::WELLKNOWNTYPE_UNSPECIFIED) {
-      continue;
-    }
-    if (auto found = FindBelow(*field.message_type(), key, JoinPath(path, field.name()))) {
-      return found;
+    const std::string own = JoinPath(path, field.name());
+    if (field.name() == key || field.name() == absl::StrCat("local_", key)) found.push_back(own);
+    if (field.message_type() != nullptr && !field.is_map() &&
+        field.message_type()->well_known_type() == Descriptor::WELLKNOWNTYPE_UNSPECIFIED) {
+      FindBelow(*field.message_type(), key, own, found);
     }
   }
-  return std::nullopt;
 }
 
 // Proto3 JSON allows numbers in quotes.
@@ -77,17 +74,17 @@ absl::StatusOr<T> ReadWhole(const Json& json, std::string_view path) {
   }
   T value{};
   if (absl::SimpleAtoi(digits, &value)) return value;
-  return Expected(path,
-                  absl::StrCat("a whole number from ", std::numeric_limits<T>::min(), " to ",
-                               std::numeric_limits<T>::max()),
-                  json);
+  if (digits.size() > 9 && !digits.starts_with('-'))
+    return Expected(path, "a smaller whole number", json);
+  return Expected(
+      path, std::is_signed_v<T> ? "a whole number" : "a whole number that is not negative", json);
 }
 
 absl::Status ReadDuration(const Json& json, std::string_view path, Message& message) {
   absl::Duration duration;
   if (!json.is_string() || !absl::ParseDuration(json.get<std::string>(), &duration) ||
       absl::AbsDuration(duration) == absl::InfiniteDuration()) {
-    return Expected(path, "a duration with a unit, such as \"30s\" or \"10m\"", json);
+    return Expected(path, R"(a duration with a unit, such as "30s" or "10m")", json);
   }
   message.CopyFrom(ToProto(duration));
   return absl::OkStatus();
@@ -199,8 +196,10 @@ absl::StatusOr<const FieldDescriptor*> FindField(const Descriptor& type, std::st
   if (const FieldDescriptor* field = type.FindFieldByName(key)) return field;
   if (const FieldDescriptor* field = type.FindFieldByCamelcaseName(key)) return field;
   std::string advice = "Nothing can be set here: write {}.";
-  if (const std::optional<std::string> below = FindBelow(type, key, path)) {
-    advice = absl::StrCat("Did you mean ", *below, "?");
+  std::vector<std::string> below;
+  FindBelow(type, key, path, below);
+  if (!below.empty()) {
+    advice = absl::StrCat("Did you mean ", absl::StrJoin(below, " or "), "?");
   } else if (type.field_count() > 0) {
     advice = SuggestChoice(key, FieldNames(type));
   }

@@ -46,9 +46,9 @@ class BFloat16 {
 
 // The bytes may be unaligned.
 template <typename T>
-T Load(const char* bytes, size_t index) {
+T Load(std::span<const char> bytes, size_t index) {
   T value;
-  std::memcpy(&value, bytes + index * sizeof(T), sizeof(T));
+  std::memcpy(&value, &bytes[index * sizeof(T)], sizeof(T));
   return value;
 }
 
@@ -61,7 +61,7 @@ template <typename Bits>
 bool NoExponentIsFull(std::string_view bytes, Bits exponent) {
   Bits full = 0;
   for (size_t i = 0; i < bytes.size() / sizeof(Bits); ++i) {
-    full |= static_cast<Bits>((Load<Bits>(bytes.data(), i) & exponent) == exponent);
+    full |= static_cast<Bits>((Load<Bits>(bytes, i) & exponent) == exponent);
   }
   return full == 0;
 }
@@ -113,7 +113,7 @@ bool AllFinite(DType dtype, std::string_view bytes) {
 
 void Widen(DType dtype, std::string_view bytes, std::span<double> out) {
   WithFloating(dtype, [bytes, out]<typename T>(T) {
-    for (size_t i = 0; i < out.size(); ++i) out[i] = static_cast<double>(Load<T>(bytes.data(), i));
+    for (size_t i = 0; i < out.size(); ++i) out[i] = static_cast<double>(Load<T>(bytes, i));
   });
 }
 
@@ -126,7 +126,7 @@ void Narrow(DType dtype, std::span<const double> values, std::span<char> out) {
 void KeepLarger(DType dtype, std::string_view bytes, std::span<char> largest) {
   WithInteger(dtype, [bytes, largest]<typename T>(T) {
     for (size_t i = 0; i < bytes.size() / sizeof(T); ++i) {
-      Store(std::max(Load<T>(bytes.data(), i), Load<T>(largest.data(), i)), largest.data(), i);
+      Store(std::max(Load<T>(bytes, i), Load<T>(largest, i)), largest.data(), i);
     }
   });
 }

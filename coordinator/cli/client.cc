@@ -20,7 +20,7 @@ constexpr absl::Duration kWatchPatience = absl::Minutes(10);
 absl::Status CheckValues(TensorReader& reader) {
   const Layout& layout = reader.layout();
   v1::TensorChunk chunk;
-  const absl::Status read = SendTensors(layout, FileSource(reader, layout), chunk, [&] {
+  absl::Status read = SendTensors(layout, FileSource(reader, layout), chunk, [&] {
     return AllFinite(layout[chunk.tensor()].dtype, chunk.data());
   });
   if (read.ok()) return read;

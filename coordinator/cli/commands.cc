@@ -82,6 +82,8 @@ absl::Status Submit(const Arguments& arguments) {
   const std::string request_id = absl::StrCat(absl::Hex(UniqueNumber()), absl::Hex(UniqueNumber()));
   ASSIGN_OR_RETURN(const std::string id, client.Submit(submission, request_id));
   std::cout << id << '\n' << std::flush;
+  if (arguments.wait)
+    std::cerr << "Ctrl-C stops watching; `coordinator cancel " << id << "` stops the job.\n";
   return arguments.wait ? Follow(client, id, /*print_status=*/false) : absl::OkStatus();
 }
 
@@ -106,10 +108,17 @@ absl::Status Watch(const Arguments& arguments) {
 }
 
 absl::Status Wait(const Arguments& arguments) {
+  // It is quiet while the job works, and says so once when it does not.
+  bool was_held_up = false;
+  const auto on_status = [&](const v1::JobStatus& status) {
+    const bool held_up = status.state() == v1::JOB_STATE_PAUSED || !status.waiting_for().empty();
+    if (!std::exchange(was_held_up, held_up) && held_up) {
+      std::cerr << "The job is " << FormatActivity(status) << ".\n";
+    }
+  };
   Canceller never;
-  ASSIGN_OR_RETURN(
-      const v1::JobStatus last,
-      Client(arguments.coordinator).Watch(arguments.subject, never, [](const auto&) {}));
+  ASSIGN_OR_RETURN(const v1::JobStatus last,
+                   Client(arguments.coordinator).Watch(arguments.subject, never, on_status));
   Print(arguments, last, FormatStatus);
   return OutcomeOf(last);
 }

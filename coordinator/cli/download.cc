@@ -79,6 +79,9 @@ absl::Status WriteDescriptions(const v1::DownloadHeader& header, const Path& fol
 }  // namespace
 
 absl::Status CheckResultsFolder(const Path& folder) {
+  if (std::error_code missing; Exists(folder) && !std::filesystem::is_directory(folder, missing)) {
+    return absl::InvalidArgumentError("--out: " + folder.string() + " is not a folder.");
+  }
   if (Exists(folder / kSummaryFile)) return absl::OkStatus();
   for (const char* name : kResultFiles) {
     if (!Exists(folder / name)) continue;

@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -22,7 +23,7 @@ LocalWorkers::LocalWorkers(const v1::JobSpec& spec, const Options& options) {
   const v1::Workers& wanted = spec.workers();
   // Ids sort in the order of their slots.
   const auto digits = static_cast<int>(absl::StrCat(wanted.count() - 1).size());
-  for (int i = 0; i < static_cast<int>(wanted.count()); ++i) {
+  for (int i = 0; std::cmp_less(i, wanted.count()); ++i) {
     Slot& slot = slots_.emplace_back();
     slot.id = wanted.ids().empty() ? absl::StrFormat("worker-%0*d", digits, i) : wanted.ids(i);
     slot.options.own_group = true;
@@ -57,8 +58,8 @@ absl::Status LocalWorkers::Tend() {
     if (slot.child != nullptr) {
       const std::optional<int> status = slot.child->Await(absl::ZeroDuration());
       if (!status) continue;
-      const bool own_fault =
-          *status != 0 && !(WIFSIGNALED(*status) && WTERMSIG(*status) == SIGKILL);
+      const bool killed = WIFSIGNALED(*status) && WTERMSIG(*status) == SIGKILL;
+      const bool own_fault = *status != 0 && !killed;
       const bool misused = WIFEXITED(*status) && WEXITSTATUS(*status) == kExitUsage;
       if (misused || (own_fault && ++slot.failures == kMaxFailures)) {
         return absl::InternalError(

@@ -44,6 +44,15 @@ absl::StatusOr<std::string> Fingerprint(Submission& submission, const Path& data
   return absl::StrFormat("%08x", crc);
 }
 
+void MentionOtherStates(const Path& state) {
+  std::error_code missing;
+  for (const auto& entry : std::filesystem::directory_iterator(state.parent_path(), missing)) {
+    if (entry.path() == state || !entry.path().filename().string().starts_with(".state-")) continue;
+    std::cerr << "An unfinished run with other settings is left alone in " << entry.path().string()
+              << ".\n";
+  }
+}
+
 void WarnUnlessDevicesFit(v1::JobSpec& spec, const v1::ListWorkersResponse& started) {
   std::vector<v1::WorkerInfo> infos(started.workers_size());
   Workers workers;
@@ -152,6 +161,9 @@ absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
                             ? std::filesystem::absolute(options.job_file).parent_path()
                             : std::filesystem::absolute(options.data_dir);
   const Path out = options.out.empty() ? DefaultOut(submission.spec) : Path(options.out);
+  if (std::error_code missing; !std::filesystem::is_directory(data_dir, missing)) {
+    return absl::InvalidArgumentError("--data-dir: there is no folder " + data_dir.string() + ".");
+  }
   RETURN_IF_ERROR(CheckResultsFolder(out));
   if (std::error_code absent;
       submission.init &&
@@ -161,6 +173,7 @@ absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
   }
   ASSIGN_OR_RETURN(const std::string fingerprint, Fingerprint(submission, data_dir));
   const Path state = std::filesystem::absolute(out / (".state-" + fingerprint));
+  MentionOtherStates(state);
 
   ASSIGN_OR_RETURN(std::unique_ptr<Server> server,
                    Server::Start({.ports = {},

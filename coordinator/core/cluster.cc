@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/traits.h"
 
 namespace regatta {
 namespace {
@@ -36,7 +37,7 @@ absl::Status Cluster::Delete(const std::string& id) {
   ASSIGN_OR_RETURN(const Job* job, FindJob(id));
   if (job->queued() || job->running()) {
     return absl::FailedPreconditionError(
-        absl::StrCat("job ", id, " has not ended. Cancel it first."));
+        absl::StrCat("job ", id, " is ", StateName(job->record().state()), ". Cancel it first."));
   }
   outbox_.push_back({.job_id = id, .action = DeleteJob{}});
   active_.erase(id);
@@ -264,7 +265,7 @@ v1::JobStatus Cluster::Describe(const Job& job, const std::vector<Offer>& offers
     status.set_waiting_for(scheduler_.Explain(job, offers, now));
   }
   if (!lighthouse_reachable_ && !status.waiting_for().empty()) {
-    status.set_waiting_for("the lighthouse, which does not answer");
+    status.set_waiting_for("the lighthouse, which does not answer (see serve's --lighthouse)");
   }
   return status;
 }

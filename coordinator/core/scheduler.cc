@@ -121,6 +121,9 @@ std::string Scheduler::Explain(const Job& job, const std::vector<Offer>& offers,
   std::erase_if(open, [&](uint32_t slot) { return possible.contains(slot); });
 
   const v1::Workers& wanted = job.spec().workers();
+  if (offers.empty()) {
+    return Counted(wanted.min(), "worker") + ", and none is connected. Start one with `worker`";
+  }
   const size_t reachable = own.size() + possible.size();
   if (reachable < wanted.min()) {
     return absl::StrFormat("%s (it needs %d, and %d can run it): %s",

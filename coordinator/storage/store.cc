@@ -160,7 +160,7 @@ DiskResult Store::Do(const std::string& job_id, const Restore& restore) {
   RETURN_IF_ERROR(MakeFolders(JobFolder(job_id)));
   ASSIGN_OR_RETURN(const std::vector<Progress> rounds, catalog_->KeptRounds(job_id));
   for (size_t i = 0; i < rounds.size(); ++i) {
-    const absl::Status intact = OpenIntact(job_id, rounds[i]).status();
+    absl::Status intact = OpenIntact(job_id, rounds[i]).status();
     if (intact.ok()) return rounds[i];
     if (!absl::IsDataLoss(intact)) return intact;
     const bool last = i + 1 == rounds.size();

@@ -52,6 +52,7 @@ TEST(JobFile, ASyntaxErrorGivesItsLineAndColumn) {
            {"{\"seed\": 1e999}", "line 1, column"},
            {"\n{\"name\": \"caf\xE9\"}", "line 2, column 14: this is neither UTF-8"},
            {" \n", "empty"},
+           {"model: mlp", "must be JSON"},
            {std::string(100000, '['), "nest at most 32"}}) {
     EXPECT_TRUE(FailsWith(ParseJob(text), message));
   }
@@ -69,6 +70,7 @@ TEST(JobFile, AMistakeGivesItsPathAndTheNearestChoice) {
            {{R"(strategy={"fedavg": {"round": 3}})"},
             R"(strategy.fedavg.round: unknown key. Did you mean "rounds"?)"},
            {{"rounds=3"}, "Did you mean strategy.fedavg.rounds?"},
+           {{"epochs=3"}, "strategy.single.epochs or strategy.fedavg.local_epochs?"},
            {{"model=CNN"}, R"(model: expected an object such as {"cnn": {}})"},
            {{R"(model={"cnn": {}, "mlp": {}})"}, "exclude each other"},
            {{"model={}"}, "model: needs one of cnn, mlp"},

@@ -54,7 +54,7 @@ size_t Samples::ValuesPerSample() const {
 absl::StatusOr<Path> DataContext::Resolve(const Path& path) const {
   std::error_code error;
   const Path root = std::filesystem::weakly_canonical(std::filesystem::absolute(data_dir), error);
-  const Path full = std::filesystem::weakly_canonical(root / path, error);
+  Path full = std::filesystem::weakly_canonical(root / path, error);
   if (error) return FileError(error.value(), "read", root / path);
   const Path relative = full.lexically_relative(root);
   if (allow_any_path || (!relative.empty() && *relative.begin() != "..")) return full;

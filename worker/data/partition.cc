@@ -32,10 +32,10 @@ std::vector<uint32_t> DirichletShard(const v1::JobSpec& spec, std::span<const in
     const std::vector<double> bounds = DirichletBounds(
         random, spec.data().partition().dirichlet().alpha(), spec.workers().count());
     random.Shuffle(members);
-    const auto cut = [&](size_t i) {
-      return members.begin() + std::llround(bounds[i] * static_cast<double>(members.size()));
+    const auto cut = [&bounds, size = members.size()](size_t i) {
+      return std::llround(bounds[i] * static_cast<double>(size));
     };
-    indices.insert(indices.end(), cut(shard), cut(shard + 1));
+    indices.insert(indices.end(), members.begin() + cut(shard), members.begin() + cut(shard + 1));
   }
   std::ranges::sort(indices);
   return indices;
