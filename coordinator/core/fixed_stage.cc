@@ -7,6 +7,8 @@
 namespace regatta {
 namespace {
 
+// No worker restarts in less.
+constexpr absl::Duration kShortestKeep = absl::Seconds(1);
 constexpr absl::Duration kLongestKeep = absl::Seconds(10);
 
 }  // namespace
@@ -68,7 +70,7 @@ FixedStage::State& FixedStage::Release(const Member& member) {
 void FixedStage::Lose(const Member& member, absl::Time now) {
   State& state = Release(member);
   state.worked += now - member.task_start;
-  if (state.piece.task.has_train() && !member.draining) {
+  if (state.piece.task.has_train() && !member.draining && state.worked / 2 >= kShortestKeep) {
     state.kept_until = now + std::min(state.worked / 2, kLongestKeep);
   }
 }
