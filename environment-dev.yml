@@ -12,6 +12,9 @@ dependencies:
   - grpcurl
   - pytest
   - pytest-xdist
+  - pip
+  - opentelemetry-exporter-otlp-proto-http  # These two are for torchft.
+  - opentelemetry-sdk
   - clang-tools=22
   - clang-22  # For the built-in headers that clang-tidy needs.
   - ruff

@@ -1,7 +1,7 @@
 """Random kills, freezes and partitions of real processes, while jobs run.
 
 It fails unless every job succeeds, every sample counts once, and every job with a fixed split ends
-with the bytes of an undisturbed run.
+with the bytes of an undisturbed run. Hub and mesh jobs take turns on the same workers.
 """
 
 import argparse
@@ -34,12 +34,22 @@ BASE: Json = {
     "workers": {"count": 3, "min": 2},
 }
 FEDAVG = {"rounds": 12, "local_epochs": 2, "outer_optimizer": {"sgd": {"momentum": 0.5}}}
+DILOCO = {"rounds": 40, "sync_every": 60}
+OFTEN: Json = {"checkpoint": {"interval": "1s"}}
 JOBS: dict[str, Json] = {
     "strided": BASE | {"strategy": {"fedavg": FEDAVG}},
     "single": BASE | {"strategy": {"single": {"epochs": 16}}, "workers": {"count": 1}},
     "balanced": BASE
     | {"strategy": {"fedavg": FEDAVG}, "data": BASE["data"] | {"partition": {"balanced": {}}}},
 }
+JOBS |= {
+    # With all its workers at every step, a ddp job has a fixed split too.
+    "ddp": BASE | OFTEN | {"strategy": {"ddp": {"epochs": 3}}, "workers": {"count": 2, "min": 2}},
+    "ddp-elastic": BASE | OFTEN | {"strategy": {"ddp": {"epochs": 4}}},
+    "diloco-hub": BASE | {"strategy": {"diloco": DILOCO | {"transport": "hub"}}},
+    "diloco": BASE | OFTEN | {"strategy": {"diloco": DILOCO}, "compression": "int8"},
+}
+FIXED_SPLIT = ["strided", "single", "ddp"]
 PER_ROUND = {"strided": 2 * SAMPLES, "single": SAMPLES, "balanced": 2 * SAMPLES}
 
 Undo = Callable[[], None]
@@ -50,6 +60,7 @@ class Report:
     faults: Counter[str] = field(default_factory=Counter)
     jobs: int = 0
     rounds: int = 0
+    heals: int = 0
     same_bytes: int = 0
 
 
@@ -91,7 +102,8 @@ class Storm:
         if action == "freeze":
             process.freeze()
             return process.thaw
-        other = self.random.choice([None, *(s for s in ("coordinator", "lighthouse") if s != host)])
+        others = ["coordinator", "lighthouse", self.random.choice(WORKERS)]
+        other = self.random.choice([None, *(name for name in others if name != host)])
         self.network.cut(host, other)
         return lambda: self.network.mend(host, other)
 
@@ -126,7 +138,8 @@ def keep_busy(cluster: Cluster, submitted: dict[str, str]) -> None:
     """Has one job of each kind queued or running."""
     jobs = json.loads(cluster.cli("list", "--json").stdout)["jobs"]
     active = {job["name"] for job in jobs if job["state"] in ("queued", "running")}
-    for name, job in JOBS.items():
+    # A mesh job goes first, so that even a short run strikes one.
+    for name, job in reversed(JOBS.items()):
         if name not in active:
             submitted[cluster.submit(job | {"name": name})] = name
 
@@ -138,7 +151,7 @@ def run(folder: Path, network: Network, faults: int, seed: int) -> Report:
         cluster.start_lighthouse(f"--heartbeat-timeout={HEARTBEAT_SECONDS}s")
         cluster.start_coordinator()
         cluster.start_workers(len(WORKERS), "--duty-cycle=0.3")
-        calm = {name: cluster.submit(JOBS[name]) for name in ("strided", "single")}
+        calm = {name: cluster.submit(JOBS[name]) for name in FIXED_SPLIT}
         expected = {name: cluster.finish(job_id).model_bytes() for name, job_id in calm.items()}
 
         storm = Storm(cluster, network, seed)
@@ -157,9 +170,13 @@ def run(folder: Path, network: Network, faults: int, seed: int) -> Report:
 
         for job_id, name in submitted.items():
             results = cluster.finish(job_id)
-            results.check_ledger(PER_ROUND[name])
+            if name in PER_ROUND:
+                results.check_ledger(PER_ROUND[name])
+            else:
+                results.check_stream()
             report.jobs += 1
-            report.rounds += len(results.rounds)
+            report.rounds += results.summary["round"]
+            report.heals += cluster.cli("logs", job_id).stdout.count("healed at round")
             if name in expected:
                 if results.model_bytes() != expected[name]:
                     raise AssertionError(f"{job_id} differs from an undisturbed run")
@@ -181,6 +198,7 @@ def main() -> None:
     for name, count in sorted(report.faults.items()):
         print(f"{count:5} {name}")
     print(f"All {report.jobs} jobs succeeded, and {report.rounds} rounds count each sample once.")
+    print(f"Replicas healed from a peer {report.heals} times.")
     print(f"All {report.same_bytes} with a fixed split have the bytes of an undisturbed run.")
 
 

@@ -7,7 +7,7 @@ import argparse
 import itertools
 import subprocess
 
-from bench.common import DATA_DIR, committed_per_second, fresh_cluster, mnist_job
+from bench.common import DATA_DIR, committed_per_second, fresh_cluster, mesh_job, mnist_job
 from tools.cluster import Cluster, Json
 from tools.processes import BIN
 
@@ -17,6 +17,10 @@ JOBS = {
     "cnn-strided": mnist_job("cnn", "strided", rounds=8),
     "cnn-balanced": mnist_job("cnn", "balanced", rounds=8),
     "mlp-strided": mnist_job("mlp", "strided", rounds=140),
+    "cnn-ddp": mesh_job("cnn", {"ddp": {"epochs": 6}}),
+    "cnn-diloco": mesh_job("cnn", {"diloco": {"rounds": 36, "sync_every": 20}}),
+    "mlp-ddp": mesh_job("mlp", {"ddp": {"epochs": 45}}),
+    "mlp-diloco": mesh_job("mlp", {"diloco": {"rounds": 200, "sync_every": 50}}),
 }
 
 
@@ -35,7 +39,10 @@ def measure(cluster: Cluster, job: Json, disturbed: bool) -> tuple[float, int]:
                 cluster.processes[f"w{kills % 4}"].restart()
                 kills += 1
     results = cluster.finish(job_id)
-    results.check_ledger(60000)
+    if "fedavg" in job["strategy"]:
+        results.check_ledger(60000)
+    else:
+        results.check_stream()
     return committed_per_second(results), kills
 
 

@@ -39,6 +39,10 @@ def mnist_job(model: str, partition: str, rounds: int) -> Json:
     }
 
 
+def mesh_job(model: str, strategy: Json) -> Json:
+    return mnist_job(model, "strided", rounds=1) | {"strategy": strategy}
+
+
 def committed_per_second(results: Results) -> float:
     """From the start of the first round to the last commit, with all that lies between."""
     first, last = (datetime.fromisoformat(results.rounds[i]["time"]) for i in (0, -1))

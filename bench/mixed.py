@@ -18,8 +18,9 @@ def main() -> None:
             wait_quietly(cluster, cluster.submit(mnist_job("cnn", partition, rounds)))
             for partition in ("strided", "balanced")
         )
-    # Under `strided`, each worker times its own training, without transfers or waits.
-    speeds = [worker["samples_per_second"] for worker in strided.summary["workers"]]
+    # Each worker's speed over all the strided rounds, without its waits for the others.
+    seconds = strided.summary["train_seconds"]
+    speeds = [w["samples"] / (seconds - w["idle_seconds"]) for w in strided.summary["workers"]]
     print(" + ".join(f"{speed:.0f}" for speed in speeds), f"= {sum(speeds):.0f} samples/s alone")
     for name, results in (("strided", strided), ("balanced", balanced)):
         results.check_ledger(60000)

@@ -6,5 +6,5 @@ target_link_libraries(regatta_common
          absl::str_format absl::time nlohmann_json::nlohmann_json prometheus-cpp::core zlib-ng::zlib
   PRIVATE CLI11::CLI11 gRPC::grpc++_reflection)
 # These loops run over every value of a model.
-set_source_files_properties(tensor/dtype.cc numeric/outer_optimizer.cc
+set_source_files_properties(tensor/dtype.cc numeric/codec.cc numeric/outer_optimizer.cc
                             PROPERTIES COMPILE_OPTIONS -O3)

@@ -1,4 +1,6 @@
-add_library(regatta_lighthouse STATIC membership.cc service.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+list(FILTER sources EXCLUDE REGEX /main.cc$)
+add_library(regatta_lighthouse STATIC ${sources})
 target_link_libraries(regatta_lighthouse PUBLIC regatta_common)
 
 add_executable(lighthouse main.cc)

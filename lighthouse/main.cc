@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "common/base/command_line.h"
 #include "common/base/log.h"
 #include "common/base/process.h"
@@ -5,35 +7,80 @@
 #include "common/rpc/client.h"
 #include "common/rpc/listeners.h"
 #include "lighthouse/service.h"
+#include "lighthouse/torchft_service.h"
 
 namespace regatta {
 namespace {
 
-absl::Status Serve(const ListenOptions& options, absl::Duration heartbeat_timeout) {
-  RETURN_IF_ERROR(CheckHeartbeatTimeout(heartbeat_timeout));
+struct Flags {
+  ListenOptions ports{.listen = "127.0.0.1:29510"};
+  absl::Duration heartbeat_timeout = kDefaultHeartbeatTimeout;
+  // As torchft's own server spells them.
+  std::string bind;
+  std::optional<uint32_t> min_replicas;
+  std::optional<uint32_t> join_timeout_ms;
+  std::optional<uint32_t> quorum_tick_ms;
+  std::optional<uint32_t> heartbeat_timeout_ms;
+};
+
+absl::Status Serve(Flags flags) {
+  if (!flags.bind.empty()) {
+    RETURN_IF_ERROR(ParseListenAddress("--bind", flags.bind, flags.ports.insecure).status());
+    flags.ports.listen = flags.bind;
+  }
+  const absl::Duration timeout = flags.heartbeat_timeout_ms
+                                     ? absl::Milliseconds(*flags.heartbeat_timeout_ms)
+                                     : flags.heartbeat_timeout;
+  RETURN_IF_ERROR(CheckHeartbeatTimeout(timeout));
+  const absl::Duration tick = absl::Milliseconds(flags.quorum_tick_ms.value_or(100));
+  if (tick == absl::ZeroDuration() || tick > timeout / 4) {
+    return absl::InvalidArgumentError(
+        "--quorum_tick_ms must be from 1 to a quarter of the heartbeat timeout.");
+  }
   StopSignals signals;
   QuietenGrpc();
-  LighthouseService service(heartbeat_timeout);
+  LighthouseService own(timeout);
+  TorchftService torchft({.min = std::max(flags.min_replicas.value_or(1), 1U),
+                          .join_timeout = absl::Milliseconds(flags.join_timeout_ms.value_or(60000)),
+                          .needs_majority = true},
+                         timeout, tick);
+  std::vector<grpc::Service*> services = own.services();
+  services.push_back(&torchft);
   const Probes probes{.ready = [] { return absl::OkStatus(); },
-                      .collect = [&](Metrics& metrics) { service.Collect(metrics); }};
-  ASSIGN_OR_RETURN(const auto listeners, Listeners::Start(options, {&service}, probes));
+                      .collect =
+                          [&](Metrics& metrics) {
+                            own.Collect(metrics);
+                            torchft.Collect(metrics);
+                          }};
+  ASSIGN_OR_RETURN(const auto listeners, Listeners::Start(flags.ports, services, probes));
   while (signals.Await(absl::Hours(1)) == 0) {
   }
   LogInfo("stopping");
-  service.Stop();
+  own.Stop();
   return absl::OkStatus();
 }
 
 int Main(int argc, char** argv) {
-  ListenOptions options{.listen = "127.0.0.1:29510"};
-  absl::Duration heartbeat_timeout = kDefaultHeartbeatTimeout;
-  Command command("lighthouse", "Tracks which workers are alive, and each job's quorum.",
+  Flags flags;
+  Command command("lighthouse",
+                  "Tracks which workers are alive, each job's quorum, and which mesh steps commit. "
+                  "It also serves torchft's clients.",
                   "  lighthouse --listen 127.0.0.1:29510\n"
-                  "  coordinator serve --lighthouse 127.0.0.1:29510");
-  options.AddTo(command);
-  command.AddSetting("--heartbeat-timeout", &heartbeat_timeout,
-                     "How long a silent worker still counts as alive");
-  return command.Run(argc, argv, [&] { return ExitCode(Serve(options, heartbeat_timeout)); });
+                  "  coordinator serve --lighthouse 127.0.0.1:29510\n"
+                  "  TORCHFT_LIGHTHOUSE=http://127.0.0.1:29510 torchrun train.py");
+  flags.ports.AddTo(command);
+  command
+      .AddSetting("--heartbeat-timeout", &flags.heartbeat_timeout,
+                  "How long a silent worker still counts as alive")
+      .AddSetting("--bind", &flags.bind, "torchft's name for --listen")
+      .AddSetting("--heartbeat_timeout_ms", &flags.heartbeat_timeout_ms,
+                  "torchft's name for --heartbeat-timeout")
+      .AddSetting("--min_replicas", &flags.min_replicas, "The smallest torchft quorum (default: 1)")
+      .AddSetting("--join_timeout_ms", &flags.join_timeout_ms,
+                  "How long to wait for live torchft replicas to ask (default: 60000)")
+      .AddSetting("--quorum_tick_ms", &flags.quorum_tick_ms,
+                  "How often to look for a torchft quorum between requests (default: 100)");
+  return command.Run(argc, argv, [&] { return ExitCode(Serve(flags)); });
 }
 
 }  // namespace

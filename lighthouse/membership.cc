@@ -68,6 +68,16 @@ void Membership::Tick(absl::Time now) {
   }
 }
 
+void Membership::EndTerm(const std::string& job_id) {
+  ++revision_;
+  quorums_.at(job_id).term = FreshTerm();
+}
+
+const Membership::JobQuorum* Membership::FindQuorum(const std::string& job_id) const {
+  const auto quorum = quorums_.find(job_id);
+  return quorum == quorums_.end() ? nullptr : &quorum->second;
+}
+
 v1::View Membership::View() const {
   v1::View view;
   view.set_incarnation(incarnation_);
@@ -79,7 +89,8 @@ v1::View Membership::View() const {
     quorum.set_job_id(job_id);
     quorum.set_generation(state.generation);
     quorum.set_counter(state.counter);
-    quorum.mutable_members()->Assign(state.members.begin(), state.members.end());
+    quorum.set_term(state.term);
+    for (const auto& [id, incarnation] : state.members) quorum.add_members(id);
     quorum.set_formed(state.members.size() >= std::max(state.min_members, 1U));
   }
   return view;
@@ -98,10 +109,13 @@ void Membership::Claim(const v1::Member& member) {
   JobQuorum& quorum = quorums_[claim.job_id()];
   ++quorum.claims;
   if (claim.generation() < quorum.generation) return;
-  if (claim.generation() > quorum.generation) quorum.members.clear();
+  if (claim.generation() > quorum.generation) {
+    quorum.members.clear();
+    quorum.term = FreshTerm();
+  }
   quorum.generation = claim.generation();
   quorum.min_members = claim.min_members();
-  quorum.members.insert(member.id());
+  quorum.members[member.id()] = member.incarnation();
   quorum.counter = revision_;
 }
 

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <map>
-#include <set>
 #include <string>
 
 #include "absl/status/status.h"
@@ -21,6 +20,17 @@ inline constexpr absl::Duration kDefaultHeartbeatTimeout = absl::Seconds(5);
 // about the dead, nor about a job that no live member claims.
 class Membership {
  public:
+  struct JobQuorum {
+    uint64_t generation = 0;
+    uint64_t counter = 0;
+    uint64_t term = 0;
+    uint32_t min_members = 0;
+    // From ids to incarnations.
+    std::map<std::string, uint64_t> members;
+    // Of any generation.
+    size_t claims = 0;
+  };
+
   Membership(uint64_t incarnation, absl::Duration timeout, absl::Time now);
 
   // `stream` rises with each new connection.
@@ -33,7 +43,12 @@ class Membership {
   // lighthouse itself, after which everyone gets a full timeout.
   void Tick(absl::Time now);
 
+  // Gives the job's quorum a new term. It has one.
+  void EndTerm(const std::string& job_id);
+
   v1::View View() const;
+  // Null if no live member claims the job.
+  const JobQuorum* FindQuorum(const std::string& job_id) const;
   // Rises when the view changes in more than members' phases and progress.
   uint64_t revision() const { return revision_; }
   absl::Duration timeout() const { return timeout_; }
@@ -44,16 +59,10 @@ class Membership {
     uint64_t stream = 0;
     absl::Time heard;
   };
-  struct JobQuorum {
-    uint64_t generation = 0;
-    uint64_t counter = 0;
-    uint32_t min_members = 0;
-    std::set<std::string> members;
-    // Of any generation.
-    size_t claims = 0;
-  };
   using Entries = std::map<std::string, Entry>;
 
+  // Incarnations are random, so no two lighthouses share a term.
+  uint64_t FreshTerm() const { return incarnation_ + revision_; }
   void NoticePause(absl::Time now);
   void Claim(const v1::Member& member);
   void Release(const v1::Member& member);

@@ -1,12 +1,11 @@
 #include "lighthouse/service.h"
 
-#include "common/base/random.h"
+#include "absl/time/clock.h"
 #include "common/rpc/client.h"
 
 namespace regatta {
 namespace {
 
-constexpr absl::Duration kTick = absl::Milliseconds(50);
 // Members' phases and progress reach watchers this often.
 constexpr absl::Duration kViewPeriod = absl::Milliseconds(500);
 // Changes within this time share a view.
@@ -19,65 +18,44 @@ absl::Status CheckHeartbeatTimeout(absl::Duration timeout) {
   return absl::InvalidArgumentError("--heartbeat-timeout must be from 500ms to 1h.");
 }
 
-template <typename Change>
-void LighthouseService::Apply(Change change) {
-  const Lock lock(mu_);
-  const uint64_t before = membership_.revision();
-  change(membership_, MonotonicNow());
-  if (membership_.revision() != before) changed_.notify_all();
-}
-
-LighthouseService::LighthouseService(absl::Duration heartbeat_timeout)
-    : membership_(UniqueNumber(), heartbeat_timeout, MonotonicNow()), ticker_([this] {
-        while (!stopping_.Await(kTick)) {
-          Apply([](Membership& membership, absl::Time now) { membership.Tick(now); });
-        }
-      }) {}
-
-LighthouseService::~LighthouseService() {
-  Stop();
-  ticker_.join();
-}
-
-void LighthouseService::Stop() {
-  const Lock lock(mu_);
-  stopping_.Raise();
-  changed_.notify_all();
-}
-
 void LighthouseService::Collect(Metrics& metrics) {
-  const Lock lock(mu_);
-  const v1::View view = membership_.View();
-  metrics.Add("regatta_lighthouse_members", "Live members.", view.members_size());
-  for (const v1::Quorum& quorum : view.quorums()) {
-    metrics.Add("regatta_quorum_size", "Live members of a job.", quorum.members_size(),
-                {{"job_id", quorum.job_id()}});
-  }
+  engine_.Update([&](const Membership& membership, const Meshes& meshes, absl::Time) {
+    const v1::View view = membership.View();
+    metrics.Add("regatta_lighthouse_members", "Live members.", view.members_size());
+    for (const v1::Quorum& quorum : view.quorums()) {
+      metrics.Add("regatta_quorum_size", "Live members of a job.", quorum.members_size(),
+                  {{"job_id", quorum.job_id()}});
+    }
+    for (const auto& [job_id, mesh] : meshes.all()) {
+      metrics.Add("regatta_mesh_commits_total", "Attempts committed in this generation.",
+                  mesh.commits(), {{"job_id", job_id}});
+      metrics.Add("regatta_mesh_aborts_total", "Attempts aborted in this generation.",
+                  mesh.aborts(), {{"job_id", job_id}});
+    }
+  });
 }
 
 grpc::Status LighthouseService::Heartbeat(
     grpc::ServerContext* /*context*/,
     grpc::ServerReaderWriter<v1::HeartbeatResponse, v1::HeartbeatRequest>* stream) {
-  v1::HeartbeatResponse response;
-  uint64_t number = 0;
-  {
-    const Lock lock(mu_);
-    number = ++streams_;
-    *response.mutable_heartbeat_timeout() = ToProto(membership_.timeout());
-  }
+  const uint64_t number = ++streams_;
   v1::HeartbeatRequest request;
+  v1::HeartbeatResponse response;
   std::string id;
   absl::Status status;
   while (stream->Read(&request)) {
     if (id.empty()) id = request.member().id();
-    Apply([&](Membership& membership, absl::Time now) {
-      status = id == request.member().id()
-                   ? membership.Heartbeat(request.member(), number, now)
-                   : absl::InvalidArgumentError("a stream carries the heartbeats of one id.");
+    status = engine_.Update([&](Membership& membership, Meshes&, absl::Time now) {
+      *response.mutable_heartbeat_timeout() = ToProto(membership.timeout());
+      return id == request.member().id()
+                 ? membership.Heartbeat(request.member(), number, now)
+                 : absl::InvalidArgumentError("a stream carries the heartbeats of one id.");
     });
     if (!status.ok() || !stream->Write(response)) break;
   }
-  Apply([&](Membership& membership, absl::Time now) { membership.Disconnect(id, number, now); });
+  engine_.Update([&](Membership& membership, Meshes&, absl::Time now) {
+    membership.Disconnect(id, number, now);
+  });
   return ToGrpc(status);
 }
 
@@ -85,14 +63,12 @@ grpc::Status LighthouseService::WatchView(grpc::ServerContext* /*context*/,
                                           const v1::WatchViewRequest* /*request*/,
                                           grpc::ServerWriter<v1::WatchViewResponse>* writer) {
   v1::WatchViewResponse response;
-  uint64_t sent = 0;
-  do {
-    Lock lock(mu_);
-    if (membership_.revision() == sent && !stopping_.raised()) lock.Wait(changed_, kViewPeriod);
-    if (stopping_.raised()) break;
-    sent = membership_.revision();
-    *response.mutable_view() = membership_.View();
-  } while (writer->Write(response) && !stopping_.Await(kViewSpacing));
+  uint64_t seen = 0;
+  while (std::optional<v1::View> view = engine_.AwaitView(seen, kViewPeriod)) {
+    *response.mutable_view() = *std::move(view);
+    if (!writer->Write(response)) break;
+    absl::SleepFor(kViewSpacing);
+  }
   return {grpc::StatusCode::UNAVAILABLE, "the lighthouse is stopping."};
 }
 

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <condition_variable>
-#include <thread>
+#include <atomic>
+#include <vector>
 
-#include "common/base/sync.h"
 #include "common/rpc/metrics.h"
-#include "lighthouse/membership.h"
+#include "lighthouse/engine.h"
+#include "lighthouse/mesh_service.h"
 #include "regatta/v1/lighthouse.grpc.pb.h"
 
 namespace regatta {
@@ -13,15 +13,16 @@ namespace regatta {
 // InvalidArgument unless `timeout` suits --heartbeat-timeout.
 absl::Status CheckHeartbeatTimeout(absl::Duration timeout);
 
-// Membership behind gRPC, with the clock and the lock that it needs.
+// A whole lighthouse, standalone or embedded. It serves lighthouse.proto itself.
 class LighthouseService final : public v1::LighthouseService::Service {
  public:
-  explicit LighthouseService(absl::Duration heartbeat_timeout);
-  ~LighthouseService() override;
+  explicit LighthouseService(absl::Duration heartbeat_timeout)
+      : engine_(heartbeat_timeout), mesh_(engine_) {}
 
+  std::vector<grpc::Service*> services() { return {this, &mesh_}; }
   // Ends every watch. Call it before the server closes its connections, or watchers would be told
   // that everyone has died.
-  void Stop();
+  void Stop() { engine_.Stop(); }
   void Collect(Metrics& metrics);
 
   grpc::Status Heartbeat(
@@ -31,16 +32,9 @@ class LighthouseService final : public v1::LighthouseService::Service {
                          grpc::ServerWriter<v1::WatchViewResponse>* writer) override;
 
  private:
-  // Calls `change` with the membership and the time, and wakes the watchers if it mattered.
-  template <typename Change>
-  void Apply(Change change) ABSL_LOCKS_EXCLUDED(mu_);
-
-  Mutex mu_;
-  Membership membership_ ABSL_GUARDED_BY(mu_);
-  uint64_t streams_ ABSL_GUARDED_BY(mu_) = 0;
-  std::condition_variable changed_;
-  Latch stopping_;
-  std::thread ticker_;
+  LighthouseEngine engine_;
+  MeshService mesh_;
+  std::atomic<uint64_t> streams_ = 0;
 };
 
 }  // namespace regatta

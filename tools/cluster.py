@@ -90,7 +90,7 @@ class Cluster:
 
     def start_worker(self, name: str, *flags: str, data: Path | None = None) -> Process:
         command = [f"--id={name}", "--threads=1", f"--data-dir={data or self.folder}", *flags]
-        return self.start(name, BIN / "worker", *command)
+        return self.start(name, BIN / "worker", *command, *(["--insecure"] if self.network else []))
 
     def start_workers(self, count: int, *flags: str, data: Path | None = None) -> list[Process]:
         workers = [self.start_worker(f"w{i}", *flags, data=data) for i in range(count)]
@@ -179,6 +179,29 @@ class Results:
 
     def model_bytes(self) -> bytes:
         return (self.folder / "model.safetensors").read_bytes()
+
+    def check_stream(self) -> int:
+        """For jobs whose workers share one stream: no position was trained on twice, and none was
+        passed over unless a worker was lost in the last two lines. Gives how many were trained."""
+        rounds = [line["round"] for line in self.rounds]
+        if rounds != sorted(set(rounds)) or rounds[-1] != self.summary["round"]:
+            raise AssertionError("a round is missing or repeated")
+        spans = []
+        for line in self.rounds:
+            ranges = line["ranges"] or [r for update in line["updates"] for r in update["ranges"]]
+            if sum(r["end"] - r["begin"] for r in ranges) != line["samples"]:
+                raise AssertionError(f"other samples were trained than were dealt in {line}")
+            spans.append([(r["begin"], r["end"]) for r in ranges])
+        settled = max((end for line in spans[:-2] for _, end in line), default=0)
+        reached = 0
+        for begin, end in sorted(span for line in spans for span in line):
+            if begin < reached or reached < min(begin, settled):
+                raise AssertionError(f"position {min(begin, reached)} is missing or repeated")
+            reached = end
+        total = sum(line["samples"] for line in self.rounds)
+        if total != self.summary["samples"]:
+            raise AssertionError(f"{self.summary['samples']} samples are counted, not {total}")
+        return int(total)
 
     def check_ledger(self, per_round: int) -> None:
         """Every round is there once, and trained each of its samples once."""

@@ -1,5 +1,6 @@
 """Test hosts in network namespaces of our own, joined by a bridge in another one."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -73,6 +74,12 @@ class Network:
         ip("-n", own, "address", "add", f"10.77.0.{number}/24", "dev", "eth0")
         ip("-n", own, "link", "set", "eth0", "up")
         ip("-n", own, "link", "set", "lo", "up")
+
+    def bytes_sent(self, host: str) -> int:
+        """All that has left the host, headers too."""
+        command = [*self.prefix(host), "ip", "-json", "-stats", "link", "show", "eth0"]
+        [link] = json.loads(subprocess.check_output(command, timeout=30))
+        return int(link["stats64"]["tx"]["bytes"])
 
     def cut(self, host: str, other: str | None = None) -> None:
         """Silently drops all the host's traffic, or only that with `other`."""

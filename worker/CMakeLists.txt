@@ -1,5 +1,5 @@
-# The daemon and the data sources need no LibTorch, so a worker starts in milliseconds.
-file(GLOB sources CONFIGURE_DEPENDS daemon/*.cc data/*.cc)
+# The daemon, the data sources and the mesh's protocol need no LibTorch, so a worker starts in milliseconds.
+file(GLOB sources CONFIGURE_DEPENDS daemon/*.cc data/*.cc mesh/*.cc)
 add_library(regatta_worker STATIC ${sources})
 target_link_libraries(regatta_worker
   PUBLIC regatta_common PRIVATE CURL::libcurl OpenSSL::Crypto ${CMAKE_DL_LIBS})
@@ -11,12 +11,17 @@ target_link_libraries(worker PRIVATE regatta_worker)
 target_compile_definitions(worker PRIVATE REGATTA_CUDA=$<TARGET_EXISTS:torch_cuda>)
 
 if(REGATTA_TRAINER)
-  file(GLOB sources CONFIGURE_DEPENDS models/*.cc training/*.cc)
+  file(GLOB sources CONFIGURE_DEPENDS collectives/*.cc models/*.cc strategies/*.cc training/*.cc)
   add_library(regatta_training STATIC ${sources})
   target_link_libraries(regatta_training PUBLIC regatta_worker torch)
   # at::parallel_for is inline, and without OpenMP it quietly uses one thread.
   set_source_files_properties(models/conv_block.cc PROPERTIES COMPILE_OPTIONS -fopenmp)
   target_link_options(regatta_training INTERFACE -fopenmp)
+  foreach(header algorithm common/error context rendezvous/store transport/device)
+    file(CONFIGURE OUTPUT include/gloo/${header}.h
+         CONTENT "#include \"worker/collectives/gloo_declarations.h\"\n")
+  endforeach()
+  target_include_directories(regatta_training PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/include)
 
   file(GLOB sources CONFIGURE_DEPENDS trainer/*.cc)
   add_executable(trainer ${sources})

@@ -9,6 +9,7 @@
 #include "worker/daemon/daemon.h"
 #include "worker/daemon/default_id.h"
 #include "worker/daemon/device.h"
+#include "worker/mesh/beacon.h"
 
 namespace regatta {
 namespace {
@@ -29,6 +30,7 @@ struct Flags {
   std::string cache_dir = UserFolder("XDG_CACHE_HOME", ".cache");
   std::string data_mirror;
   std::vector<std::string> labels;
+  std::string advertise;
   double duty_cycle = 1;
   absl::Duration grace = absl::Seconds(25);
   absl::Duration exit_when_idle = absl::InfiniteDuration();
@@ -66,6 +68,22 @@ absl::StatusOr<v1::WorkerInfo> DescribeSelf(const Flags& flags) {
   return self;
 }
 
+// Empty for the address that faces the lighthouse.
+absl::StatusOr<std::string> HostForPeers(const Flags& flags) {
+  if (flags.advertise.empty()) return flags.ports.insecure ? "" : "127.0.0.1";
+  const std::string text = Address{flags.advertise, 0}.ToString();
+  // A bracketed host may hold colons, so one with a port would pass for IPv6.
+  if (!ParseAddress("", text).ok() || std::ranges::count(flags.advertise, ':') == 1 ||
+      flags.advertise == "0.0.0.0" || flags.advertise == "::") {
+    return absl::InvalidArgumentError("--advertise: " + Quoted(flags.advertise) +
+                                      " is not a name or address of one host, without a port.");
+  }
+  RETURN_IF_ERROR(ParseListenAddress("--advertise", text, flags.ports.insecure).status());
+  const absl::Status own = Beacon::Open(flags.advertise, "").status();
+  if (!own.ok()) return absl::InvalidArgumentError(own.message());
+  return flags.advertise;
+}
+
 absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
   RETURN_IF_ERROR(ParseAddress("--coordinator", flags.coordinator).status());
   if (!(flags.duty_cycle >= 0.001 && flags.duty_cycle <= 1)) {  // NOLINT: this form refuses NaN.
@@ -85,6 +103,9 @@ absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
   ASSIGN_OR_RETURN(config.self, DescribeSelf(flags));
   internal::TrainerConfig& trainer = config.trainer;
   trainer.set_coordinator(flags.coordinator);
+  trainer.set_worker(config.self.id());
+  trainer.set_incarnation(config.self.incarnation());
+  ASSIGN_OR_RETURN(*trainer.mutable_advertise(), HostForPeers(flags));
   *trainer.mutable_device() = config.self.device();
   trainer.set_threads(threads);
   trainer.set_duty_cycle(flags.duty_cycle);
@@ -128,6 +149,9 @@ int Main(int argc, char** argv) {
       .AddSetting("--cache-dir", &flags.cache_dir, "The folder for builtin data")
       .AddSetting("--data-mirror", &flags.data_mirror, "Get builtin data from URL/NAME/FILE.gz")
       .AddSetting("--label", &flags.labels, "KEY=VALUE, for workers.labels; may be repeated")
+      .AddSetting("--advertise", &flags.advertise,
+                  "The address of this machine for mesh peers (default: loopback, or with "
+                  "--insecure the one that faces the lighthouse)")
       .AddSetting("--duty-cycle", &flags.duty_cycle, "The share of the time to compute for")
       .AddSetting("--grace", &flags.grace, "How long a task may go on after SIGTERM")
       .AddSetting("--exit-when-idle", &flags.exit_when_idle,

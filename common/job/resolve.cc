@@ -25,6 +25,8 @@ constexpr size_t kMaxPathBytes = 4096;
 constexpr int kMaxLayers = 256;
 constexpr int kMaxLabels = 64;
 constexpr double kMaxWorkers = 4096;
+constexpr double kMaxReplicas = 512;
+constexpr double kMaxSyncEvery = 100000;
 constexpr double kMaxSyntheticValues = 1 << 30;
 
 void CheckText(const Section& section, std::string_view name, const std::string& text,
@@ -107,6 +109,8 @@ struct AdamDefaults {
   double eps;
 };
 
+constexpr AdamDefaults kFedAdam{.lr = 0.01, .beta2 = 0.99, .eps = 1e-3};
+
 void ResolveAdam(const Section& adam, const v1::Adam& settings, AdamDefaults defaults,
                  double weight_decay) {
   adam.Number("lr", defaults.lr, kNotNegative);
@@ -149,10 +153,9 @@ void ResolveFedAvg(const Section& fedavg, const v1::JobSpec& job) {
   fedavg.Word("weighting", {"samples", "uniform"});
   ResolveAggregator(fedavg.Enter("aggregator"));
   if (fedavg.Has("outer_optimizer")) {
-    // With a rate of 1 and no momentum, SGD is plain averaging. Adam's are FedAdam's usual values.
+    // With a rate of 1 and no momentum, SGD is plain averaging.
     const Section outer = fedavg.Enter("outer_optimizer");
-    ResolveOptimizer(outer, settings.outer_optimizer(), outer.Choose(), 1,
-                     {.lr = 0.01, .beta2 = 0.99, .eps = 1e-3});
+    ResolveOptimizer(outer, settings.outer_optimizer(), outer.Choose(), 1, kFedAdam);
   }
   fedavg.Number("proximal_mu", 0, kNotNegative);
   fedavg.Number("fraction", 1, {.high = 1, .exclude_low = true});
@@ -164,12 +167,32 @@ void ResolveFedAvg(const Section& fedavg, const v1::JobSpec& job) {
   }
 }
 
+void ResolveLocalSteps(const Section& settings, const v1::JobSpec& job) {
+  settings.Number("rounds", 1, kCount);
+  settings.Number("sync_every", 100, {.low = 1, .high = kMaxSyncEvery});
+  settings.Word("transport", {"mesh", "hub"});
+  if (!job.strategy().has_diloco()) return;
+  const bool given = settings.Has("outer_optimizer");
+  const Section outer = settings.Enter("outer_optimizer");
+  if (!given) {
+    outer.Enter("sgd").Number("momentum", 0.9, kNotNegative);
+    outer.Enter("sgd").Flag("nesterov", true);
+  }
+  ResolveOptimizer(outer, job.strategy().diloco().outer_optimizer(), outer.Choose(), 0.7, kFedAdam);
+}
+
 void ResolveStrategy(const Section& strategy, const v1::JobSpec& job) {
   const std::string kind = strategy.Choose();
+  if (kind == "local_sgd" || kind == "diloco") ResolveLocalSteps(strategy.Enter(kind), job);
+  if (kind == "single" || kind == "ddp") {
+    const Section settings = strategy.Enter(kind);
+    settings.Number(settings.Has("steps") ? "steps" : "epochs", 1, kCount);
+  }
+  strategy.Require(!SharesOneStream(job) || !job.data().partition().has_dirichlet(), kind,
+                   "it deals the samples afresh in each round, so it has no dirichlet shards. "
+                   "Use fedavg with local_steps.");
   if (kind == "fedavg") ResolveFedAvg(strategy.Enter(kind), job);
   if (kind == "single") {
-    const Section single = strategy.Enter(kind);
-    single.Number(single.Has("steps") ? "steps" : "epochs", 1, kCount);
     strategy.Require(!IsBalanced(job), "single",
                      "one worker has nothing to balance. Remove data.partition.");
   }
@@ -209,7 +232,9 @@ void ResolveWorkers(const Section& workers, const v1::JobSpec& job) {
   workers.Number("count", listed, {.low = 1, .high = kMaxWorkers});
   const uint32_t count = settings.count();
   workers.Require(count == 1 || !job.strategy().has_single(), "count",
-                  "the single strategy runs on one worker. Use fedavg for more.");
+                  "the single strategy runs on one worker. Use ddp or fedavg for more.");
+  workers.Require(count <= kMaxReplicas || !IsMesh(job), "count",
+                  absl::StrCat("a mesh has at most ", kMaxReplicas, " workers. Use the hub."));
   workers.Number("min", IsLocal(job) ? count : (count + 1) / 2,
                  {.low = 1, .high = static_cast<double>(count)});
   CheckSlots(workers, settings);
@@ -217,18 +242,18 @@ void ResolveWorkers(const Section& workers, const v1::JobSpec& job) {
 
 void ResolveTimeouts(const Section& timeouts, const v1::JobSpec& job) {
   timeouts.Duration("join", absl::Seconds(30), absl::ZeroDuration());
-  if (IsBalanced(job)) {
+  if (SharesOneStream(job) || IsMesh(job)) {
     timeouts.Require(!timeouts.Has("round"), "round",
-                     "the balanced partition omits no samples, so its rounds have no deadline.");
+                     "this job omits no stragglers, so its rounds have no deadline. Remove it.");
   } else {
     timeouts.Duration("round", absl::Hours(24), absl::Milliseconds(1));
   }
   timeouts.Duration("stall", absl::Minutes(10), absl::Seconds(1));
 }
 
-void ResolveCheckpoint(const Section& checkpoint) {
-  if (checkpoint.Has("interval")) {
-    checkpoint.Duration("interval", absl::ZeroDuration(), absl::ZeroDuration());
+void ResolveCheckpoint(const Section& checkpoint, const v1::JobSpec& job) {
+  if (checkpoint.Has("interval") || (IsMesh(job) && !checkpoint.Has("every_rounds"))) {
+    checkpoint.Duration("interval", absl::Minutes(1), absl::ZeroDuration());
   } else {
     checkpoint.Number("every_rounds", 1, kCount);
   }
@@ -266,9 +291,12 @@ absl::Status ResolveJob(v1::JobSpec& job) {
   root.Number("micro_batch_size", batch, {.low = 1, .high = batch});
   root.Word("precision", {"auto", "fp32", "bf16", "fp16"});
   ResolveStrategy(root.Enter("strategy"), job);
+  root.Word("compression", {"none", "bf16", "int8"});
+  root.Require(job.compression() == "none" || job.strategy().has_fedavg() || SyncEvery(job) > 0,
+               "compression", "only fedavg, local_sgd and diloco send changes to compress.");
   ResolveWorkers(root.Enter("workers"), job);
   ResolveTimeouts(root.Enter("timeouts"), job);
-  ResolveCheckpoint(root.Enter("checkpoint"));
+  ResolveCheckpoint(root.Enter("checkpoint"), job);
   ResolveEvaluation(root.Enter("evaluation"), job);
   return error;
 }

@@ -1,12 +1,14 @@
 #include "common/job/traits.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "common/numeric/codec.h"
 #include "google/protobuf/descriptor.h"
 
 namespace regatta {
@@ -21,18 +23,55 @@ std::string StateName(v1::JobState state) {
   return absl::AsciiStrToLower(absl::StripPrefix(v1::JobState_Name(state), "JOB_STATE_"));
 }
 
+bool IsMesh(const v1::JobSpec& job) {
+  const v1::Strategy& strategy = job.strategy();
+  return strategy.has_ddp() || strategy.local_sgd().transport() == "mesh" ||
+         strategy.diloco().transport() == "mesh";
+}
+
+uint32_t SyncEvery(const v1::JobSpec& job) {
+  return std::max(job.strategy().local_sgd().sync_every(), job.strategy().diloco().sync_every());
+}
+
+bool SharesOneStream(const v1::JobSpec& job) {
+  return IsBalanced(job) || (!IsLocal(job) && (job.strategy().has_ddp() || SyncEvery(job) > 0));
+}
+
+const v1::OuterOptimizer* OuterOptimizerOf(const v1::JobSpec& job) {
+  const v1::Strategy& strategy = job.strategy();
+  if (strategy.has_diloco()) return &strategy.diloco().outer_optimizer();
+  return strategy.fedavg().has_outer_optimizer() ? &strategy.fedavg().outer_optimizer() : nullptr;
+}
+
 RoundWork WorkPerRound(const v1::JobSpec& job) {
   const v1::Strategy& strategy = job.strategy();
+  if (strategy.has_ddp()) return {.steps = 1};
+  if (SyncEvery(job) > 0) return {.steps = SyncEvery(job)};
   if (strategy.has_single()) {
     return strategy.single().has_steps() ? RoundWork{.steps = 1} : RoundWork{.epochs = 1};
   }
   return {.epochs = strategy.fedavg().local_epochs(), .steps = strategy.fedavg().local_steps()};
 }
 
-uint64_t TotalRounds(const v1::JobSpec& job) {
+uint64_t TotalRounds(const v1::JobSpec& job, const Mileage& so_far) {
   const v1::Strategy& strategy = job.strategy();
   if (strategy.has_single()) return std::max(strategy.single().epochs(), strategy.single().steps());
-  return strategy.fedavg().rounds();
+  if (!strategy.ddp().has_epochs()) {
+    return std::max({strategy.fedavg().rounds(), strategy.local_sgd().rounds(),
+                     strategy.diloco().rounds(), strategy.ddp().steps()});
+  }
+  const uint64_t size = so_far.epoch_size;
+  if (size == 0 || so_far.samples / size >= strategy.ddp().epochs()) return so_far.round;
+  const uint64_t step = uint64_t{job.batch_size()} * job.workers().count();
+  const uint64_t whole_epochs = strategy.ddp().epochs() - so_far.samples / size - 1;
+  return so_far.round + DivideRoundingUp(size - so_far.samples % size, step) +
+         whole_epochs * DivideRoundingUp(size, step);
+}
+
+uint64_t EvaluationLimit(const v1::JobSpec& job) {
+  return job.evaluation().has_max_batches()
+             ? uint64_t{job.evaluation().max_batches()} * job.batch_size()
+             : std::numeric_limits<uint64_t>::max();
 }
 
 std::string_view KindOf(const google::protobuf::Message& choice) {
@@ -42,13 +81,17 @@ std::string_view KindOf(const google::protobuf::Message& choice) {
 }
 
 std::vector<std::string> RequiredCapabilities(const v1::JobSpec& job) {
-  return {absl::StrCat("model:", KindOf(job.model())), absl::StrCat("data:", KindOf(job.data())),
-          absl::StrCat("partition:", KindOf(job.data().partition())),
-          absl::StrCat("strategy:", KindOf(job.strategy()))};
+  std::vector<std::string> required = {absl::StrCat("model:", KindOf(job.model())),
+                                       absl::StrCat("data:", KindOf(job.data())),
+                                       absl::StrCat("partition:", KindOf(job.data().partition())),
+                                       absl::StrCat("strategy:", KindOf(job.strategy()))};
+  if (IsMesh(job)) required.emplace_back("transport:mesh");
+  if (CodecOf(job) != Codec::kNone) required.push_back("compression:" + job.compression());
+  return required;
 }
 
 std::vector<std::string> KnownCapabilities() {
-  std::vector<std::string> known;
+  std::vector<std::string> known = {"transport:mesh", "compression:bf16", "compression:int8"};
   for (const auto* type : {v1::Model::descriptor(), v1::Data::descriptor(),
                            v1::Partition::descriptor(), v1::Strategy::descriptor()}) {
     const auto& kinds = *type->real_oneof_decl(0);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -40,6 +41,24 @@ inline bool HasEnded(v1::JobState state) {
 inline bool IsLocal(const v1::JobSpec& job) { return job.data().partition().has_local(); }
 inline bool IsBalanced(const v1::JobSpec& job) { return job.data().partition().has_balanced(); }
 
+// Whether the job's replicas exchange tensors among themselves.
+bool IsMesh(const v1::JobSpec& job);
+
+// Steps per round under `local_sgd` and `diloco`; zero under the other strategies.
+uint32_t SyncEvery(const v1::JobSpec& job);
+
+// Whether the job's workers train on positions of one stream of all the samples, and not on shards.
+bool SharesOneStream(const v1::JobSpec& job);
+
+// Null if the job has none.
+const v1::OuterOptimizer* OuterOptimizerOf(const v1::JobSpec& job);
+
+inline auto OrderOf(const v1::Version& version) {
+  return std::pair(version.generation(), version.commits());
+}
+
+inline uint64_t SizeOf(const v1::SampleRange& range) { return range.end() - range.begin(); }
+
 inline uint64_t DivideRoundingUp(uint64_t value, uint64_t divisor) {
   return (value + divisor - 1) / divisor;
 }
@@ -51,8 +70,20 @@ struct RoundWork {
 };
 RoundWork WorkPerRound(const v1::JobSpec& job);
 
-// The value of the `round` counter at which the job ends.
-uint64_t TotalRounds(const v1::JobSpec& job);
+// How far a job has got, in epochs of `epoch_size` samples.
+struct Mileage {
+  uint64_t epoch_size = 0;
+  uint64_t round = 0;
+  uint64_t samples = 0;
+};
+
+// The value of the `round` counter at which the job ends. Only for `ddp` epochs does that depend on
+// the job so far: it is as if every slot were filled from now on, and zero before the data is
+// known.
+uint64_t TotalRounds(const v1::JobSpec& job, const Mileage& so_far = {});
+
+// How many test samples are evaluated at most (at each site, for local data).
+uint64_t EvaluationLimit(const v1::JobSpec& job);
 
 // The name of the field that is set in the message's one `oneof`: "cnn" for a job's model.
 std::string_view KindOf(const google::protobuf::Message& choice);

@@ -11,6 +11,12 @@
 #include "common/rpc/health_service.h"
 
 namespace regatta {
+namespace {
+
+// Per round trip: 80 MiB/s from a worker that is 100 ms away.
+constexpr int kReceiveWindowBytes = 8 << 20;
+
+}  // namespace
 
 void ListenOptions::AddTo(Command& command) {
   command.AddSetting("--listen", &listen, "HOST:PORT for gRPC. Port 0 picks a free one")
@@ -44,6 +50,9 @@ absl::StatusOr<std::unique_ptr<Listeners>> Listeners::Start(
   builder.AddChannelArgument("grpc.http2.ping_timeout_ms", 10000);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  // Left to itself, gRPC lets each upload run some 60 MiB ahead of the disk.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kReceiveWindowBytes);
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   int port = 0;
   builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &port);

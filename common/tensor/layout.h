@@ -25,6 +25,11 @@ struct TensorInfo {
   bool operator==(const TensorInfo&) const = default;
 };
 
+// Only these are compressed, and stepped by an outer optimiser.
+inline bool IsFloatingParameter(const TensorInfo& tensor) {
+  return tensor.role == v1::TENSOR_ROLE_PARAMETER && IsFloating(tensor.dtype);
+}
+
 using Layout = std::vector<TensorInfo>;
 
 // InvalidArgument unless names are unique and the sizes are within the limits in tensor.proto.
@@ -39,7 +44,7 @@ v1::TensorLayout ToProto(const Layout& layout);
 
 uint64_t TotalBytes(const Layout& layout);
 
-// The tensors that pass between workers and the coordinator.
+// The tensors of a hub job that pass between workers and the coordinator.
 Layout Travelling(Layout layout);
 // The model's state dict.
 Layout Exported(Layout layout);

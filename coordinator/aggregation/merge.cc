@@ -6,6 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/traits.h"
+#include "common/numeric/codec.h"
 #include "common/numeric/outer_optimizer.h"
 #include "coordinator/aggregation/aggregators.h"
 
@@ -16,25 +18,24 @@ namespace {
 constexpr size_t kBlockValues = 1 << 14;
 constexpr size_t kMaxValuesHeld = 1 << 22;
 
-bool IsStepped(const TensorInfo& tensor) {
-  return tensor.role == v1::TENSOR_ROLE_PARAMETER && IsFloating(tensor.dtype);
-}
-
-std::string StateName(const std::string& state, const TensorInfo& tensor) {
-  return absl::StrCat("outer/", state, "/", tensor.name);
+size_t BlockFor(size_t updates) {
+  const size_t values = std::min(kBlockValues, kMaxValuesHeld / std::max<size_t>(updates, 1));
+  return std::max(values / kCodecBlock, size_t{1}) * kCodecBlock;
 }
 
 class Merger {
  public:
-  Merger(const v1::Strategy::FedAvg& settings, uint64_t step, TensorReader& global,
+  Merger(const v1::JobSpec& spec, uint64_t step, TensorReader& global,
          std::vector<UpdateFile>& updates)
-      : settings_(settings),
+      : settings_(spec.strategy().fedavg()),
+        outer_(OuterOptimizerOf(spec)),
+        codec_(CodecOf(spec)),
         step_(step),
         global_(global),
         updates_(updates),
         model_(Travelling(global.layout())),
-        state_names_(OuterStateNames(settings.outer_optimizer())),
-        block_(std::min(kBlockValues, kMaxValuesHeld / std::max<size_t>(updates.size(), 1))),
+        state_names_(OuterStateNames(outer_ == nullptr ? v1::OuterOptimizer() : *outer_)),
+        block_(BlockFor(updates.size())),
         bytes_(block_ * sizeof(double)),
         merged_bytes_(bytes_.size()),
         own_(block_),
@@ -57,11 +58,11 @@ class Merger {
     std::vector<size_t> first_state;
     for (const TensorInfo& tensor : model_) {
       first_state.push_back(layout.size());
-      if (!IsStepped(tensor)) continue;
+      if (!IsFloatingParameter(tensor)) continue;
       for (const std::string& state : state_names_) {
         const DType dtype = tensor.dtype == DType::kF64 ? DType::kF64 : DType::kF32;
-        layout.push_back(
-            {StateName(state, tensor), dtype, tensor.shape, v1::TENSOR_ROLE_OUTER_STATE});
+        layout.push_back({OuterTensorName(state, tensor.name), dtype, tensor.shape,
+                          v1::TENSOR_ROLE_OUTER_STATE});
       }
     }
     ASSIGN_OR_RETURN(TensorWriter writer, TensorWriter::Create(out, layout));
@@ -96,6 +97,25 @@ class Merger {
     return absl::OkStatus();
   }
 
+  // Update i's next values. `base` holds the global model's, if the job has compression.
+  absl::Status ReadUpdate(size_t i, size_t tensor, std::span<const double> base,
+                          std::span<double> values) {
+    TensorReader& reader = updates_[i].reader;
+    if (codec_ == Codec::kNone || !IsFloatingParameter(model_[tensor])) {
+      return ReadValues(reader, tensor, values);
+    }
+    scales_.resize(ScaleCount(codec_, values.size()));
+    if (const std::optional<size_t> stored = reader.Find(ScalesName(model_[tensor].name))) {
+      ASSIGN_OR_RETURN(const std::string_view bytes, ReadBytes(reader, *stored, scales_.size()));
+      std::ranges::copy(bytes, reinterpret_cast<char*>(scales_.data()));
+    }
+    ASSIGN_OR_RETURN(const std::string_view codes, ReadBytes(reader, tensor, values.size()));
+    change_.assign(values.size(), 0);
+    AddDecoded(codec_, codes, scales_, change_);
+    for (size_t j = 0; j < values.size(); ++j) values[j] = base[j] - change_[j];
+    return absl::OkStatus();
+  }
+
   absl::Status WriteValues(const Layout& layout, size_t tensor, std::span<const double> values,
                            TensorWriter& writer) {
     const TensorInfo& info = layout[tensor];
@@ -114,12 +134,12 @@ class Merger {
     const std::span<double> own(own_.data(), count);
     const std::span<double> base(base_.data(), count);
     const std::span<double> merged(merged_.data(), count);
-    const bool stepped = settings_.has_outer_optimizer() && IsStepped(model_[tensor]);
-    if (stepped || settings_.aggregator().has_norm_clip()) {
+    const bool stepped = outer_ != nullptr && IsFloatingParameter(model_[tensor]);
+    if (stepped || codec_ != Codec::kNone || settings_.aggregator().has_norm_clip()) {
       RETURN_IF_ERROR(ReadValues(global_, tensor, base));
     }
     const auto read = [&](size_t i) -> absl::StatusOr<std::span<const double>> {
-      RETURN_IF_ERROR(ReadValues(updates_[i].reader, tensor, own));
+      RETURN_IF_ERROR(ReadUpdate(i, tensor, base, own));
       return own;
     };
     RETURN_IF_ERROR(aggregator_->Combine({updates_.size(), read, base}, merged));
@@ -131,7 +151,7 @@ class Merger {
         std::ranges::fill(states.emplace_back(states_[i].data(), count), 0);
         if (stored) RETURN_IF_ERROR(ReadValues(global_, first_state + i, states[i]));
       }
-      OuterStep(settings_.outer_optimizer(), step_, base, merged, states);
+      OuterStep(*outer_, step_, base, merged, states);
       for (size_t i = 0; i < states.size(); ++i) {
         RETURN_IF_ERROR(WriteValues(layout, first_state + i, states[i], writer));
       }
@@ -152,11 +172,11 @@ class Merger {
   absl::StatusOr<std::vector<double>> Distances() {
     std::vector<double> sums(updates_.size());
     for (size_t tensor = 0; tensor < model_.size(); ++tensor) {
-      if (!IsStepped(model_[tensor])) continue;
+      if (!IsFloatingParameter(model_[tensor])) continue;
       RETURN_IF_ERROR(EachBlock(model_[tensor], [&](size_t count) -> absl::Status {
         RETURN_IF_ERROR(ReadValues(global_, tensor, {base_.data(), count}));
         for (size_t i = 0; i < updates_.size(); ++i) {
-          RETURN_IF_ERROR(ReadValues(updates_[i].reader, tensor, {own_.data(), count}));
+          RETURN_IF_ERROR(ReadUpdate(i, tensor, base_, {own_.data(), count}));
           for (size_t j = 0; j < count; ++j) sums[i] += (own_[j] - base_[j]) * (own_[j] - base_[j]);
         }
         return absl::OkStatus();
@@ -177,7 +197,10 @@ class Merger {
     return writer.Finish();
   }
 
+  // Empty under the other strategies, which makes it the mean, weighted by samples.
   const v1::Strategy::FedAvg& settings_;
+  const v1::OuterOptimizer* outer_;
+  Codec codec_;
   uint64_t step_;
   TensorReader& global_;
   std::vector<UpdateFile>& updates_;
@@ -192,6 +215,8 @@ class Merger {
   std::vector<double> base_;
   std::vector<double> merged_;
   std::vector<std::vector<double>> states_;
+  std::vector<float> scales_;
+  std::vector<float> change_;
 };
 
 }  // namespace
@@ -199,8 +224,7 @@ class Merger {
 absl::StatusOr<uint32_t> MergeUpdates(const v1::JobSpec& spec, uint64_t outer_step,
                                       TensorReader& global, std::vector<UpdateFile>& updates,
                                       const Path& out) {
-  // For `single` the settings are empty, and the mean of one update is that update.
-  return Merger(spec.strategy().fedavg(), outer_step, global, updates).Run(out);
+  return Merger(spec, outer_step, global, updates).Run(out);
 }
 
 }  // namespace regatta

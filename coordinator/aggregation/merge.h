@@ -10,7 +10,7 @@
 namespace regatta {
 
 struct UpdateFile {
-  // Its layout is the travelling part of the global model's.
+  // Its layout is the UpdateLayout of the travelling part of the global model's.
   TensorReader reader;
   uint64_t samples = 0;
 };

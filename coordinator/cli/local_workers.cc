@@ -36,6 +36,7 @@ LocalWorkers::LocalWorkers(const v1::JobSpec& spec, const Options& options) {
                             "--state-dir=" + (options.state_dir / slot.id).string(),
                             "--listen=127.0.0.1:0",
                             "--http=127.0.0.1:0",
+                            "--advertise=127.0.0.1",
                             "--grace=0s",
                             "--allow-any-path",
                             "--quiet"};

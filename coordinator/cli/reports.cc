@@ -82,6 +82,7 @@ std::string FormatStatus(const v1::JobStatus& status) {
         absl::StrFormat("%s in %.1f s, last loss %.4f", Counted(status.samples(), "sample"),
                         status.train_seconds(), status.train_loss()));
   }
+  if (status.bytes_sent() > 0) add("sent", FormatBytes(status.bytes_sent()) + " of updates");
   if (status.has_eval()) add("evaluation", DescribeEvaluation(status.eval()));
   if (status.omitted_shards() > 0) add("omitted", Counted(status.omitted_shards(), "shard"));
   add("rejected", FormatPairs(status.rejected_updates()));

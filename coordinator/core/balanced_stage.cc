@@ -13,8 +13,6 @@ constexpr uint64_t kLeaseGrowth = 4;
 // A worker too slow to be of use gets a batch this often, in case it has sped up.
 constexpr absl::Duration kRemeasureAfter = absl::Seconds(30);
 
-uint64_t SizeOf(const v1::SampleRange& range) { return range.end() - range.begin(); }
-
 }  // namespace
 
 BalancedStage::BalancedStage(v1::Task task, const v1::SampleRange& samples, uint64_t batch_size)

@@ -264,7 +264,7 @@ v1::JobStatus Cluster::Describe(const Job& job, const std::vector<Offer>& offers
   if (job.crew().size() < job.spec().workers().min()) {
     status.set_waiting_for(scheduler_.Explain(job, offers, now));
   }
-  if (!lighthouse_reachable_ && !status.waiting_for().empty()) {
+  if (!lighthouse_reachable_ && (IsMesh(job.spec()) || !status.waiting_for().empty())) {
     status.set_waiting_for("the lighthouse, which does not answer (see serve's --lighthouse)");
   }
   return status;

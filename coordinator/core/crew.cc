@@ -46,6 +46,11 @@ double Crew::Speed(const std::string& id) const {
   return tally == tallies_.end() ? 0 : tally->second.report.samples_per_second();
 }
 
+std::string Crew::DeviceOf(const std::string& id) const {
+  const auto tally = tallies_.find(id);
+  return tally == tallies_.end() ? "" : tally->second.report.device();
+}
+
 absl::Time Crew::MeasuredAt(const std::string& id) const { return tallies_.at(id).measured; }
 
 void Crew::Measure(const std::string& id, double speed, double weight, absl::Time now) {

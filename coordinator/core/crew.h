@@ -47,6 +47,8 @@ class Crew {
 
   // Samples per second; zero if unknown.
   double Speed(const std::string& id) const;
+  // Empty if unknown.
+  std::string DeviceOf(const std::string& id) const;
   absl::Time MeasuredAt(const std::string& id) const;
   // Blends a measurement into the speed; a `weight` of 1 replaces it.
   void Measure(const std::string& id, double speed, double weight, absl::Time now);

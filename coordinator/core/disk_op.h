@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/job/traits.h"
 #include "regatta/internal/store.pb.h"
 
 namespace regatta {
@@ -19,6 +20,10 @@ using internal::Progress;
 
 inline bool IsCheckpoint(const Progress& progress) {
   return progress.checkpoint_round() == progress.round();
+}
+
+inline Mileage MileageOf(const Progress& progress) {
+  return {progress.data().train_samples(), progress.round(), progress.samples()};
 }
 
 // The path of an upload that has fully arrived and passed its checks. Whoever made the pointer
@@ -43,7 +48,7 @@ struct Restore {
 };
 
 // Combines the updates into the model of `progress.round()`, and stores it, whole or not at all.
-// Without a base, the one update is the starting weights.
+// Without a base, the one update is the starting weights. A mesh's one update is its checkpoint.
 struct Commit {
   v1::JobSpec spec;
   std::optional<Progress> base;
@@ -52,6 +57,8 @@ struct Commit {
   // Its digest, size and time are filled in on the way.
   Progress progress;
   v1::RoundMetrics metrics;
+  // For a mesh: the lines between the base's and that one.
+  std::vector<v1::RoundMetrics> earlier = {};
 };
 
 // Adds an evaluation to the latest round.

@@ -83,9 +83,11 @@ int FixedStage::Fail(const Member& member) {
 
 absl::Status FixedStage::Complete(const Member& member, Outcome outcome) {
   State& state = states_[holdings_.at(member.slot)];
-  const v1::SampleRange& range = state.piece.task.evaluate().range();
-  const uint64_t expected = range.end() - range.begin();
-  if (state.piece.task.has_evaluate() && !rules_.bound && outcome.result.samples() != expected) {
+  const v1::Task& task = state.piece.task;
+  outcome.ranges.assign(task.train().ranges().begin(), task.train().ranges().end());
+  uint64_t expected = rules_.bound ? 0 : SizeOf(task.evaluate().range());
+  for (const v1::SampleRange& range : outcome.ranges) expected += SizeOf(range);
+  if (expected > 0 && outcome.result.samples() != expected) {
     return absl::InvalidArgumentError(
         absl::StrCat("it covers ", outcome.result.samples(), " samples, not ", expected, "."));
   }

@@ -40,7 +40,7 @@ Job::Job(JobRecord record, std::optional<Progress> progress, std::vector<DiskOp>
 
 bool Job::quiet() const {
   return !storing_ && std::ranges::none_of(crew_.members(), [](const auto& entry) {
-    return entry.second.task.has_value();
+    return entry.second.task && !entry.second.task->has_replicate();
   });
 }
 
@@ -80,6 +80,7 @@ absl::Status Job::Resume() {
     barred_.clear();
     disk_failures_ = 0;
     losses_ = 0;
+    furthest_round_ = 0;
     Note("queued", "", "a user resumed it");
   }
   Save();
@@ -141,6 +142,7 @@ void Job::DropStage() {
 
 void Job::NextGeneration() {
   stage_.reset();
+  term_.reset();
   for (auto& [slot, member] : crew_.members()) member.task.reset();
   record_.set_generation(record_.generation() + 1);
   tasks_made_ = 0;
@@ -159,6 +161,7 @@ void Job::Stop(v1::JobState state, std::string_view reason) {
   record_.set_reason(has_reason ? reason : "");
   Note(StateName(state), "", reason);
   stage_.reset();
+  live_.reset();
   while (crew_.size() > 0) crew_.Unseat(crew_.members().begin()->first);
   disk_full_.clear();
   room_ = 0;
@@ -191,13 +194,17 @@ void Job::Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
     record_.set_generation(quorum.generation());
     Restart("the lighthouse knows a later generation");
   }
+  if (term_ && quorum.generation() == record_.generation() && quorum.term() != *term_) {
+    Restart("the mesh lost every replica that had its latest round");
+  }
   if (now >= restore_at_) {
     restore_at_ = absl::InfiniteFuture();
     storing_ = true;
     Send(Restore{record_, room_});
   }
   if (storing_ || !disk_full_.empty()) return;
-  if (progress_ && progress_->round() == TotalRounds(spec()) && !progress_->evaluation_due()) {
+  if (progress_ && progress_->round() == TotalRounds(spec(), MileageOf(*progress_)) &&
+      !progress_->evaluation_due()) {
     Stop(v1::JOB_STATE_SUCCEEDED, "the last round is stored");
     return;
   }
@@ -208,7 +215,7 @@ void Job::Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
     if (!member.ready() && !member.task) Assign(member, describe, now);
   }
   const bool quorate = Quorate(quorum);
-  if (stage_ == nullptr && quorate && may_begin) OpenStage(now);
+  if (stage_ == nullptr && quorate && may_begin) OpenStage(quorum.term(), now);
   if (stage_ == nullptr) return;
   if (quorate) {
     stage_->Deal(
@@ -221,7 +228,7 @@ void Job::Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
   }
 }
 
-void Job::OpenStage(absl::Time now) {
+void Job::OpenStage(uint64_t term, absl::Time now) {
   const auto ready = static_cast<size_t>(std::ranges::count_if(
       crew_.members(), [](const auto& entry) { return entry.second.ready(); }));
   if (ready < (data_ ? spec().workers().min() : crew_.size())) return;
@@ -236,10 +243,13 @@ void Job::OpenStage(absl::Time now) {
   stage_start_ = patience_from_ = now;
   if (!progress_) {
     stage_ = PlanInitialization();
+  } else if (IsMesh(spec())) {
+    stage_ = PlanMesh(*progress_, term);
+    term_ = term;
   } else if (progress_->evaluation_due()) {
     stage_ = PlanEvaluation(spec(), *progress_, crew_);
   } else {
-    stage_ = PlanTraining(spec(), *progress_, record_.generation());
+    stage_ = PlanTraining(spec(), *progress_, record_.generation(), crew_);
   }
 }
 
@@ -286,7 +296,11 @@ void Job::OnStored(const DiskOp& op, absl::Time now) {
     // Round 0 is no progress: it is all that a disk that damages every file would ever store.
     if (commit->base) disk_failures_ = 0;
     if (IsCheckpoint(commit->progress)) last_checkpoint_ = now;
-    Note(commit->base ? "committed" : "initialized", "", DescribeCommit(*commit));
+    if (commit->base && IsMesh(spec())) {
+      Note("checkpointed", "", absl::StrCat("round ", commit->progress.round(), " is stored"));
+    } else {
+      Note(commit->base ? "committed" : "initialized", "", DescribeCommit(*commit));
+    }
   } else if (const auto* saved = std::get_if<SaveEvaluation>(&op.action)) {
     if (saved->progress.eval().round() == saved->progress.round()) {
       Note("evaluated", "", DescribeEvaluation(saved->progress.eval()));
@@ -303,8 +317,8 @@ void Job::OnDiskError(uint64_t generation, const absl::Status& error, uint64_t f
     if (disk_full_.empty()) {
       // Each worker's upload, and the model that they make, with up to three times as much state.
       file_bytes = std::max(file_bytes, progress_ ? progress_->file_bytes() : 0);
-      const uint64_t merged = spec().strategy().fedavg().has_outer_optimizer() ? 4 : 1;
-      room_ = (spec().workers().count() + merged) * file_bytes + kSpareRoom;
+      const uint64_t merged = OuterOptimizerOf(spec()) != nullptr ? 4 : 1;
+      room_ = (IsMesh(spec()) ? 1 : spec().workers().count() + merged) * file_bytes + kSpareRoom;
       disk_full_ = absl::StrCat("the coordinator's disk is full (", error.message(), ")");
       NextGeneration();
       Note("paused", "", disk_full_);
@@ -328,8 +342,10 @@ v1::JobStatus Job::Status(const v1::Quorum& quorum) const {
   status.set_generation(record_.generation());
   *status.mutable_submit_time() = record_.submit_time();
   *status.mutable_rejected_updates() = record_.rejected_updates();
-  if (progress_) DescribeProgress(*progress_, status);
-  const std::vector<v1::JobWorker> workers = crew_.Report(progress_);
+  const std::optional<Progress>& latest = live_ ? live_ : progress_;
+  if (latest) DescribeProgress(spec(), *latest, status);
+  status.set_checkpoint_round(progress_ ? progress_->checkpoint_round() : 0);
+  const std::vector<v1::JobWorker> workers = crew_.Report(latest);
   status.mutable_workers()->Assign(workers.begin(), workers.end());
   if (!running()) return status;
   *status.mutable_quorum() = quorum;
@@ -339,7 +355,7 @@ v1::JobStatus Job::Status(const v1::Quorum& quorum) const {
     status.set_waiting_for(FormatBytes(room_) + " of free space in the state folder");
   } else if (!Quorate(quorum)) {
     status.set_waiting_for("the lighthouse to confirm the quorum");
-  } else if (quiet()) {
+  } else if (quiet() && !term_) {
     status.set_waiting_for(stage_ != nullptr ? "a lost worker to come back and finish its task"
                                              : "the coordinator to restart");
   }

@@ -19,10 +19,11 @@
 namespace regatta {
 
 // The state machine of one job: from queued to ended, a stage at a time. It does no I/O; what it
-// wants stored goes to `outbox`. job.cc has its life cycle, and job_tasks.cc its workers' calls.
+// wants stored goes to `outbox`. job.cc has its life cycle, job_tasks.cc its workers' calls, and
+// job_mesh.cc its replicas' reports.
 //
 // Invariants:
-// - `progress_` is only ever what the disk reported, so a round shows once it is stored.
+// - `progress_` is only ever what the disk reported, so a hub round shows once it is stored.
 // - No task goes out before its generation is stored, so a TaskRef is never reused.
 // - Anything that casts doubt on a stage raises the generation and restores from the disk.
 class Job {
@@ -40,7 +41,7 @@ class Job {
   bool running() const { return record_.state() == v1::JOB_STATE_RUNNING; }
   // Nothing happens to it until a user asks.
   bool dormant() const { return !queued() && !running() && save_at_ == absl::InfiniteFuture(); }
-  // Neither a worker nor the disk is doing anything for it.
+  // Neither a worker nor the disk is doing anything for it that needs the coordinator.
   bool quiet() const;
 
   // From users. FailedPrecondition if the state does not allow it.
@@ -78,6 +79,8 @@ class Job {
   absl::Status Accept(const v1::TaskResult& result, Upload upload, absl::Time now);
   // Counts a Refusal of the task's upload, and gives it back. One that is final fails the task.
   absl::Status Reject(const v1::TaskRef& ref, const absl::Status& refusal, absl::Time now);
+  // `upload` is null unless the request has a checkpoint. Unavailable: one is being stored.
+  absl::Status Record(const v1::RecordRequest& request, Upload upload, absl::Time now);
   void OnFailure(const v1::TaskFailure& failure);
   void OnOutput(const std::string& worker, const std::vector<std::string>& lines);
 
@@ -101,7 +104,7 @@ class Job {
   void DropStage();
   void NextGeneration();
   bool Quorate(const v1::Quorum& quorum) const;
-  void OpenStage(absl::Time now);
+  void OpenStage(uint64_t term, absl::Time now);
   void CloseStage(absl::Time now);
   void OnStored(const DiskOp& op, absl::Time now);
 
@@ -112,6 +115,7 @@ class Job {
   void AcceptData(Member& member, const v1::DataSummary& data);
   void Fail(Member& member, const std::string& error, bool permanent);
   bool CanSpare(const Member& member, bool permanent) const;
+  void Follow(Progress live, absl::Time now);
 
   JobRecord record_;
   std::optional<Progress> progress_;
@@ -129,6 +133,14 @@ class Job {
   absl::Time last_checkpoint_;
   uint64_t tasks_made_ = 0;
   std::deque<Answer> answers_;
+
+  // For a mesh: the quorum's term that the stage belongs to, the latest report, the highest round
+  // of any, and what the events have said of them.
+  std::optional<uint64_t> term_;
+  std::optional<Progress> live_;
+  uint64_t furthest_round_ = 0;
+  absl::Time last_event_ = absl::InfinitePast();
+  uint64_t announced_eval_ = 0;
 
   // A Restore, Commit or SaveEvaluation of this generation is unanswered.
   bool storing_ = false;

@@ -47,6 +47,12 @@ void Job::Assign(Member& member, const v1::Task& task, absl::Time now) {
   ref.set_job_id(id());
   ref.set_generation(record_.generation());
   ref.set_number(++tasks_made_);
+  if (task.has_train() && progress_) {
+    const auto worker = std::ranges::find(progress_->workers(), member.id, &v1::JobWorker::id);
+    if (worker != progress_->workers().end()) {
+      member.task->mutable_train()->set_committed_samples(worker->samples());
+    }
+  }
   member.task_start = now;
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -35,6 +34,7 @@ v1::RoundMetrics MetricsOf(const std::vector<Outcome>& outcomes) {
     update.set_samples(samples);
     update.set_train_loss(outcome.result.loss_sum() / static_cast<double>(samples));
     update.mutable_ranges()->Assign(outcome.ranges.begin(), outcome.ranges.end());
+    update.set_bytes_sent(outcome.result.bytes_sent());
     metrics.set_samples(metrics.samples() + samples);
     loss_sum += outcome.result.loss_sum();
   }
@@ -62,13 +62,12 @@ double CreditWorkers(const std::vector<Outcome>& outcomes, double seconds, Progr
   return all_idle / (seconds * static_cast<double>(work.size()));
 }
 
-std::string Advise(const v1::JobSpec& spec, const std::vector<Outcome>& outcomes, double seconds,
+}  // namespace
+
+std::string Advise(const v1::JobSpec& spec, std::vector<double> speeds, double seconds,
                    double idle_share) {
-  std::set<double> speeds;
-  for (const Outcome& outcome : outcomes) {
-    if (outcome.result.samples_per_second() > 0) speeds.insert(outcome.result.samples_per_second());
-  }
-  const double ratio = speeds.empty() ? 1 : *speeds.rbegin() / *speeds.begin();
+  std::erase(speeds, 0);
+  const double ratio = speeds.empty() ? 1 : std::ranges::max(speeds) / std::ranges::min(speeds);
   if (!spec.data().partition().has_strided() || seconds < kRoundSecondsForAdvice ||
       idle_share < kIdleShareForAdvice || ratio < kSpeedRatioForAdvice) {
     return "";
@@ -78,8 +77,6 @@ std::string Advise(const v1::JobSpec& spec, const std::vector<Outcome>& outcomes
       R"(slowest. With "partition": {"balanced": {}} in "data", shares follow speed.)",
       100 * idle_share, ratio);
 }
-
-}  // namespace
 
 Commit CommitOfInitialization(const v1::JobSpec& spec, const v1::DataSummary& data,
                               const Stage& stage) {
@@ -98,23 +95,28 @@ Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Sta
   const double seconds = absl::ToDoubleSeconds(elapsed);
   Commit commit{
       .spec = spec, .base = base, .updates = {}, .progress = base, .metrics = MetricsOf(outcomes)};
+  Progress& next = commit.progress;
+  std::vector<double> speeds;
   for (const Outcome& outcome : outcomes) {
     if (outcome.upload) commit.updates.push_back({outcome.upload, outcome.result.samples()});
+    speeds.push_back(outcome.result.samples_per_second());
+    next.set_bytes_sent(next.bytes_sent() + outcome.result.bytes_sent());
   }
   commit.metrics.set_round(round);
   commit.metrics.set_seconds(seconds);
   commit.metrics.mutable_omitted_shards()->Assign(omitted.begin(), omitted.end());
 
-  Progress& next = commit.progress;
   next.set_round(round);
   next.set_samples(base.samples() + commit.metrics.samples());
+  // The hub omits no part of a deal, so nothing is ever owed.
+  if (SharesOneStream(spec)) next.mutable_position()->set_cursor(next.samples());
   next.set_train_seconds(base.train_seconds() + seconds);
   next.set_train_loss(commit.metrics.train_loss());
   next.set_omitted_shards(base.omitted_shards() + omitted.size());
   next.set_outer_steps(base.outer_steps() + (commit.updates.empty() ? 0 : 1));
   const std::vector<v1::JobWorker> workers = crew.Report(base);
   next.mutable_workers()->Assign(workers.begin(), workers.end());
-  next.set_advice(Advise(spec, outcomes, seconds, CreditWorkers(outcomes, seconds, next)));
+  next.set_advice(Advise(spec, speeds, seconds, CreditWorkers(outcomes, seconds, next)));
 
   const bool last = round == TotalRounds(spec);
   next.set_evaluation_due(base.data().test_samples() > 0 &&
@@ -146,10 +148,12 @@ Progress WithEvaluation(Progress progress, const Stage& stage) {
   return progress;
 }
 
-void DescribeProgress(const Progress& progress, v1::JobStatus& status) {
+void DescribeProgress(const v1::JobSpec& spec, const Progress& progress, v1::JobStatus& status) {
+  status.set_total_rounds(TotalRounds(spec, MileageOf(progress)));
   status.set_round(progress.round());
   status.set_checkpoint_round(progress.checkpoint_round());
   status.set_samples(progress.samples());
+  status.set_bytes_sent(progress.bytes_sent());
   status.set_train_seconds(progress.train_seconds());
   status.set_train_loss(progress.train_loss());
   status.set_omitted_shards(progress.omitted_shards());

@@ -18,10 +18,14 @@ Commit CommitOfInitialization(const v1::JobSpec& spec, const v1::DataSummary& da
 Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Stage& stage,
                         const Crew& crew, absl::Duration elapsed, absl::Duration since_checkpoint);
 
+// What to tell the user of a round of `seconds` in which workers of these speeds idled so much.
+std::string Advise(const v1::JobSpec& spec, std::vector<double> speeds, double seconds,
+                   double idle_share);
+
 Progress WithEvaluation(Progress progress, const Stage& stage);
 
 // Sets the figures of `status` that commit and roll back with a round.
-void DescribeProgress(const Progress& progress, v1::JobStatus& status);
+void DescribeProgress(const v1::JobSpec& spec, const Progress& progress, v1::JobStatus& status);
 
 // For the job's events.
 std::string DescribeCommit(const Commit& commit);

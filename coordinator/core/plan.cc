@@ -9,9 +9,12 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
+#include "common/job/deal.h"
 #include "common/job/traits.h"
 #include "coordinator/core/balanced_stage.h"
 #include "coordinator/core/fixed_stage.h"
+#include "coordinator/core/mesh_ledger.h"
+#include "coordinator/core/mesh_stage.h"
 
 namespace regatta {
 namespace {
@@ -35,12 +38,36 @@ std::unique_ptr<Stage> PlanBalanced(const v1::JobSpec& spec, const Progress& pro
   const RoundWork work = WorkPerRound(spec);
   const uint64_t per_round = work.epochs * progress.data().train_samples() +
                              work.steps * spec.batch_size() * spec.workers().count();
-  v1::SampleRange samples;
-  samples.set_begin(progress.round() * per_round);
-  samples.set_end(samples.begin() + per_round);
+  const v1::SampleRange samples =
+      MakeRange(progress.round() * per_round, (progress.round() + 1) * per_round);
   // Leases are not stored, so a share means nothing to another generation.
   absl::StrAppend(task.mutable_train()->mutable_resume_key(), "/", generation);
   return std::make_unique<BalancedStage>(std::move(task), samples, spec.batch_size());
+}
+
+std::vector<const Member*> ReadyMembers(const Crew& crew) {
+  std::vector<const Member*> ready;
+  for (const auto& [slot, member] : crew.members()) {
+    if (member.ready()) ready.push_back(&member);
+  }
+  return ready;
+}
+
+// An even deal among the members of the moment, none of which is ever omitted.
+std::unique_ptr<Stage> PlanDealt(const v1::JobSpec& spec, const Progress& progress,
+                                 const v1::Task& task, const Crew& crew) {
+  const std::vector<const Member*> ready = ReadyMembers(crew);
+  const Deal deal = DealRound(spec, progress.data().train_samples(), progress.position(),
+                              std::vector<double>(ready.size()));
+  Pieces pieces;
+  for (size_t i = 0; i < ready.size(); ++i) {
+    if (deal.shares[i].empty()) continue;
+    v1::Task::Train& train = *pieces.emplace_back(task, ready[i]->slot).task.mutable_train();
+    train.set_shard(ready[i]->slot);
+    train.mutable_ranges()->Assign(deal.shares[i].begin(), deal.shares[i].end());
+    absl::StrAppend(train.mutable_resume_key(), "/", i, "/", ready.size());
+  }
+  return EveryPieceOf(std::move(pieces));
 }
 
 }  // namespace
@@ -86,14 +113,23 @@ std::unique_ptr<Stage> PlanInitialization() {
   return EveryPieceOf(std::move(pieces));
 }
 
+std::unique_ptr<Stage> PlanMesh(const Progress& progress, uint64_t term) {
+  v1::Task task;
+  task.set_model_digest(progress.digest());
+  task.mutable_replicate()->set_term(term);
+  *task.mutable_replicate()->mutable_checkpoint() = ToMeshProgress(progress);
+  return std::make_unique<MeshStage>(std::move(task));
+}
+
 std::unique_ptr<Stage> PlanTraining(const v1::JobSpec& spec, const Progress& progress,
-                                    uint64_t generation) {
+                                    uint64_t generation, const Crew& crew) {
   v1::Task task;
   task.set_model_digest(progress.digest());
   task.mutable_train()->set_from_round(progress.round());
   task.mutable_train()->set_round(NextRound(spec, progress));
   task.mutable_train()->set_resume_key(absl::StrCat(progress.round(), "/", progress.digest()));
   if (IsBalanced(spec)) return PlanBalanced(spec, progress, std::move(task), generation);
+  if (SharesOneStream(spec)) return PlanDealt(spec, progress, task, crew);
 
   std::vector<uint32_t> shards(spec.workers().count());
   std::iota(shards.begin(), shards.end(), 0);
@@ -117,15 +153,12 @@ std::unique_ptr<Stage> PlanTraining(const v1::JobSpec& spec, const Progress& pro
 
 std::unique_ptr<Stage> PlanEvaluation(const v1::JobSpec& spec, const Progress& progress,
                                       const Crew& crew) {
-  const uint64_t limit = spec.evaluation().has_max_batches()
-                             ? uint64_t{spec.evaluation().max_batches()} * spec.batch_size()
-                             : std::numeric_limits<uint64_t>::max();
+  const uint64_t limit = EvaluationLimit(spec);
   Pieces pieces;
   const auto add = [&](uint32_t slot, uint64_t begin, uint64_t end) {
     v1::Task& task = pieces.emplace_back(v1::Task(), slot).task;
     task.set_model_digest(progress.digest());
-    task.mutable_evaluate()->mutable_range()->set_begin(begin);
-    task.mutable_evaluate()->mutable_range()->set_end(end);
+    *task.mutable_evaluate()->mutable_range() = MakeRange(begin, end);
   };
   if (IsLocal(spec)) {
     for (uint32_t slot = 0; slot < spec.workers().count(); ++slot) add(slot, 0, limit);

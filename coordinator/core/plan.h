@@ -17,8 +17,10 @@ absl::StatusOr<v1::DataSummary> AgreeOnData(const v1::JobSpec& spec, const Crew&
 uint64_t NextRound(const v1::JobSpec& spec, const Progress& progress);
 
 std::unique_ptr<Stage> PlanInitialization();
+// At least one member is ready.
 std::unique_ptr<Stage> PlanTraining(const v1::JobSpec& spec, const Progress& progress,
-                                    uint64_t generation);
+                                    uint64_t generation, const Crew& crew);
+std::unique_ptr<Stage> PlanMesh(const Progress& progress, uint64_t term);
 // Pooled test data is split by the members' speeds. At least one member is ready.
 std::unique_ptr<Stage> PlanEvaluation(const v1::JobSpec& spec, const Progress& progress,
                                       const Crew& crew);

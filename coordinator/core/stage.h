@@ -19,12 +19,13 @@ struct Outcome {
   Upload upload;
   // From handing out the task to the result's arrival.
   absl::Duration busy;
-  // Under `balanced`.
+  // Where workers share one stream of samples.
   std::vector<v1::SampleRange> ranges;
 };
 
 // The work between two writes to the disk: the starting weights, one round's training, or its
-// evaluation. A stage decides who does which piece, and when there are enough results.
+// evaluation; or else a whole generation of a mesh. A stage decides who does which piece, and when
+// there are enough results.
 //
 // Invariant: a piece has at most one holder and at most one outcome, so nothing counts twice.
 // Every call about a member is about one that holds a piece of this stage.

@@ -13,6 +13,8 @@ void AddJob(const v1::JobStatus& job, Metrics& metrics) {
   metrics.Add("regatta_job_checkpoint_round", "The round of the last checkpoint.",
               job.checkpoint_round(), of_job);
   metrics.Add("regatta_job_samples", "Samples committed.", job.samples(), of_job);
+  metrics.Add("regatta_job_update_bytes", "Tensor data that workers sent for committed rounds.",
+              job.bytes_sent(), of_job);
   if (job.has_last_commit_time()) {
     metrics.Add("regatta_job_last_commit_timestamp_seconds", "When the last round was committed.",
                 job.last_commit_time().seconds(), of_job);

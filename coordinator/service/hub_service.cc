@@ -78,17 +78,22 @@ grpc::Status HubService::Lease(grpc::ServerContext* /*context*/, const v1::Lease
   return ToGrpc(lease.status());
 }
 
-absl::StatusOr<std::optional<HubService::Source>> HubService::SourceOf(const v1::TaskRef& ref) {
-  return WithJob(ref, [&](Job& job, absl::Time) -> absl::StatusOr<std::optional<Source>> {
+absl::StatusOr<HubService::Source> HubService::SourceOf(const v1::TaskRef& ref, bool latest) {
+  return WithJob(ref, [&](Job& job, absl::Time) -> absl::StatusOr<Source> {
     ASSIGN_OR_RETURN(const v1::Task task, job.FindTask(ref));
+    Source source{.path = {}, .digest = {}, .mesh = IsMesh(job.spec())};
     const std::optional<Progress>& progress = job.progress();
-    if (progress && (task.has_train() || task.has_evaluate())) {
-      return Source{engine_.store().RoundPath(job.id(), progress->round()), progress->digest()};
-    }
     if (task.has_initialize() && job.spec().model().has_init_from()) {
-      return Source{engine_.store().InitPath(job.id()), std::nullopt};
+      source.path = engine_.store().InitPath(job.id());
+    } else if (progress && !task.has_describe()) {
+      if (!latest && task.model_digest() != progress->digest()) {
+        return absl::AbortedError("the mesh has gone on from that checkpoint.");
+      }
+      source.path = engine_.store().RoundPath(job.id(), progress->round());
+      source.digest = progress->digest();
+      if (task.has_train()) source.codec = CodecOf(job.spec());
     }
-    return std::nullopt;
+    return source;
   });
 }
 
@@ -103,11 +108,11 @@ absl::Status HubService::DiskTrouble(const v1::TaskRef& ref, const absl::Status&
 
 absl::Status HubService::SendModel(const v1::TaskRef& ref,
                                    grpc::ServerWriter<v1::FetchResponse>& writer) {
-  ASSIGN_OR_RETURN(const std::optional<Source> source, SourceOf(ref));
-  if (!source) return absl::InvalidArgumentError("this task has no model to fetch.");
-  absl::StatusOr<TensorReader> reader = TensorReader::OpenStored(source->path, source->digest);
+  ASSIGN_OR_RETURN(const Source source, SourceOf(ref, /*latest=*/false));
+  if (source.path.empty()) return absl::InvalidArgumentError("this task has no model to fetch.");
+  absl::StatusOr<TensorReader> reader = TensorReader::OpenStored(source.path, source.digest);
   if (!reader.ok()) return DiskTrouble(ref, reader.status(), 0);
-  const Layout layout = Travelling(reader->layout());
+  const Layout layout = source.Sent(reader->layout());
   v1::FetchResponse response;
   *response.mutable_layout() = ToProto(layout);
   writer.Write(response);
@@ -125,18 +130,29 @@ grpc::Status HubService::Fetch(grpc::ServerContext* /*context*/, const v1::Fetch
 }
 
 absl::Status HubService::CheckUploadLayout(const v1::TaskRef& ref, const Layout& layout) {
-  ASSIGN_OR_RETURN(const std::optional<Source> source, SourceOf(ref));
+  ASSIGN_OR_RETURN(const Source source, SourceOf(ref, /*latest=*/true));
   // Starting weights set the layout.
-  if (!source || !source->digest)
-    return AsLayoutRefusal(CheckSameLayout(Travelling(layout), layout));
-  ASSIGN_OR_RETURN(const TensorReader base, TensorReader::OpenStored(source->path, source->digest));
-  return AsLayoutRefusal(CheckSameLayout(Travelling(base.layout()), layout));
+  if (!source.digest) return AsLayoutRefusal(CheckSameLayout(source.Sent(layout), layout));
+  const absl::StatusOr<TensorReader> base = TensorReader::OpenStored(source.path, source.digest);
+  if (base.ok()) {
+    return AsLayoutRefusal(
+        CheckSameLayout(UpdateLayout(source.codec, source.Sent(base->layout())), layout));
+  }
+  // Another replica's checkpoint may just have replaced it.
+  engine_.Flush(ref.job_id());
+  ASSIGN_OR_RETURN(const Source again, SourceOf(ref, /*latest=*/true));
+  return again.path == source.path ? base.status() : CheckUploadLayout(ref, layout);
 }
 
-absl::Status HubService::Receive(const v1::SubmitRequest& first, const NextChunk& next) {
-  const v1::TaskRef& ref = first.result().ref();
-  const auto screen = [&](Job& job, absl::Time now) { return job.Screen(ref, now); };
-  if (std::optional<absl::Status> answer = WithJob(ref, screen)) return *answer;
+template <typename Request, typename Accept>
+absl::Status HubService::Receive(const v1::TaskRef& ref, const Request& first,
+                                 grpc::ServerReader<Request>& reader, Accept accept) {
+  Request later;
+  const auto next = [&]() -> const v1::TensorChunk* {
+    if (!reader.Read(&later)) return nullptr;
+    bytes_received_ += later.chunk().data().size();
+    return &later.chunk();
+  };
   Upload upload;
   absl::Status status;
   uint64_t bytes = 0;
@@ -151,7 +167,7 @@ absl::Status HubService::Receive(const v1::SubmitRequest& first, const NextChunk
   }
   if (!status.ok() && !RejectionOf(status)) return DiskTrouble(ref, status, bytes);
   return WithJob(ref, [&](Job& job, absl::Time now) {
-    return status.ok() ? job.Accept(first.result(), upload, now) : job.Reject(ref, status, now);
+    return status.ok() ? accept(job, upload, bytes, now) : job.Reject(ref, status, now);
   });
 }
 
@@ -162,11 +178,33 @@ grpc::Status HubService::Submit(grpc::ServerContext* /*context*/,
   if (!reader->Read(&first) || !first.has_result()) {
     return {grpc::StatusCode::INVALID_ARGUMENT, "the first request must hold the result."};
   }
-  v1::SubmitRequest later;
-  return ToGrpc(Receive(first, [&]() -> const v1::TensorChunk* {
-    if (!reader->Read(&later)) return nullptr;
-    bytes_received_ += later.chunk().data().size();
-    return &later.chunk();
+  const v1::TaskRef& ref = first.result().ref();
+  const auto screen = [&](Job& job, absl::Time now) { return job.Screen(ref, now); };
+  if (const std::optional<absl::Status> answer = WithJob(ref, screen)) return ToGrpc(*answer);
+  return ToGrpc(
+      Receive(ref, first, *reader, [&](Job& job, Upload upload, uint64_t bytes, absl::Time now) {
+        first.mutable_result()->set_bytes_sent(bytes);
+        return job.Accept(first.result(), std::move(upload), now);
+      }));
+}
+
+grpc::Status HubService::Record(grpc::ServerContext* /*context*/,
+                                grpc::ServerReader<v1::RecordRequest>* reader,
+                                v1::RecordResponse* response) {
+  v1::RecordRequest first;
+  if (!reader->Read(&first) || !first.has_progress()) {
+    return {grpc::StatusCode::INVALID_ARGUMENT, "the first request must hold the progress."};
+  }
+  const absl::Status recorded =
+      Receive(first.ref(), first, *reader, [&](Job& job, Upload upload, uint64_t, absl::Time now) {
+        return job.Record(first, std::move(upload), now);
+      });
+  if (!recorded.ok()) return ToGrpc(recorded);
+  if (first.has_layout()) engine_.Flush(first.ref().job_id());
+  return ToGrpc(WithJob(first.ref(), [&](const Job& job, absl::Time) {
+    const std::optional<Progress>& stored = job.progress();
+    response->set_checkpoint_round(stored ? stored->round() : 0);
+    return absl::OkStatus();
   }));
 }
 

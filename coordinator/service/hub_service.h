@@ -3,6 +3,7 @@
 #include <atomic>
 #include <string>
 
+#include "common/numeric/codec.h"
 #include "common/rpc/metrics.h"
 #include "common/tensor/stream.h"
 #include "coordinator/service/engine.h"
@@ -30,21 +31,35 @@ class HubService final : public v1::HubService::Service {
                      v1::LeaseResponse* response) override;
   grpc::Status Submit(grpc::ServerContext* context, grpc::ServerReader<v1::SubmitRequest>* reader,
                       v1::SubmitResponse* response) override;
+  grpc::Status Record(grpc::ServerContext* context, grpc::ServerReader<v1::RecordRequest>* reader,
+                      v1::RecordResponse* response) override;
 
  private:
-  // The file that a task starts from.
+  // What a task starts from.
   struct Source {
+    // Empty if nothing.
     Path path;
+    // Absent for a user's file.
     std::optional<uint32_t> digest;
+    bool mesh = false;
+    Codec codec = Codec::kNone;
+
+    // The part of a round that workers get.
+    Layout Sent(const Layout& layout) const { return mesh ? layout : Travelling(layout); }
   };
 
   // Calls `change(job, now)` for the task's job. Aborted if there is none.
   template <typename Change>
   auto WithJob(const v1::TaskRef& ref, Change change);
-  absl::StatusOr<std::optional<Source>> SourceOf(const v1::TaskRef& ref);
+  // With `latest`, a replica gets the latest checkpoint even if that is no longer its task's.
+  absl::StatusOr<Source> SourceOf(const v1::TaskRef& ref, bool latest);
   absl::Status SendModel(const v1::TaskRef& ref, grpc::ServerWriter<v1::FetchResponse>& writer);
   absl::Status CheckUploadLayout(const v1::TaskRef& ref, const Layout& layout);
-  absl::Status Receive(const v1::SubmitRequest& first, const NextChunk& next);
+  // Spools the tensors that follow `first`, if it has a layout, and calls
+  // `accept(job, upload, bytes, now)` if they are sound.
+  template <typename Request, typename Accept>
+  absl::Status Receive(const v1::TaskRef& ref, const Request& first,
+                       grpc::ServerReader<Request>& reader, Accept accept);
   // Tells the job of a fault of our own disk. The task is then no longer wanted.
   absl::Status DiskTrouble(const v1::TaskRef& ref, const absl::Status& error, uint64_t file_bytes);
 

@@ -58,8 +58,9 @@ class RunningServer final : public Server {
       for (Catalog::StoredJob& job : jobs)
         cluster.AddJob(std::move(job.record), std::move(job.progress));
     });
-    std::vector<grpc::Service*> services = {&hub_, &users_};
-    if (lighthouse_) services.push_back(&*lighthouse_);
+    std::vector<grpc::Service*> services;
+    if (lighthouse_) services = lighthouse_->services();
+    services.insert(services.end(), {&hub_, &users_});
     const Probes probes{.ready = [this] { return Ready(); },
                         .collect = [this](Metrics& metrics) { Collect(metrics); }};
     ASSIGN_OR_RETURN(listeners_, Listeners::Start(options.ports, services, probes));

@@ -159,7 +159,7 @@ absl::Status UserService::Send(const v1::DownloadRequest& request,
   v1::DownloadHeader& header = *response.mutable_header();
   *header.mutable_status() = job.status();
   if (round.progress.round() != job.status().round()) {
-    DescribeProgress(round.progress, *header.mutable_status());
+    DescribeProgress(job.job(), round.progress, *header.mutable_status());
   }
   *header.mutable_job() = job.job();
   *header.mutable_layout() = ToProto(layout);

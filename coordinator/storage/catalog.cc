@@ -122,8 +122,13 @@ absl::Status Catalog::DeleteJob(const std::string& job_id) {
 }
 
 absl::Status Catalog::AddRound(const std::string& job_id, const Progress& progress,
-                               const v1::RoundMetrics& metrics) {
+                               const v1::RoundMetrics& metrics,
+                               const std::vector<v1::RoundMetrics>& earlier) {
   return Write(IsCheckpoint(progress), [&](Database& db) {
+    for (const v1::RoundMetrics& line : earlier) {
+      RETURN_IF_ERROR(db.Run("INSERT INTO rounds VALUES (?, ?, ?, NULL)",
+                             {job_id, Signed(line.round()), &line}));
+    }
     return db.Run("INSERT INTO rounds VALUES (?, ?, ?, ?)",
                   {job_id, Signed(progress.round()), &metrics, &progress});
   });

@@ -32,8 +32,10 @@ class Catalog {
   absl::Status UpdateJob(const JobRecord& record);
   absl::Status DeleteJob(const std::string& job_id);
 
+  // `earlier` are the metrics of rounds before it that have no tensors.
   absl::Status AddRound(const std::string& job_id, const Progress& progress,
-                        const v1::RoundMetrics& metrics);
+                        const v1::RoundMetrics& metrics,
+                        const std::vector<v1::RoundMetrics>& earlier);
   absl::Status AddEvaluation(const std::string& job_id, const Progress& progress);
   // The rounds whose tensors are kept, newest first.
   absl::StatusOr<std::vector<Progress>> KeptRounds(const std::string& job_id);

@@ -179,7 +179,7 @@ DiskResult Store::Do(const std::string& job_id, const Restore& restore) {
 
 absl::StatusOr<uint32_t> Store::WriteModel(const std::string& job_id, const Commit& commit,
                                            const Path& out) const {
-  if (!commit.base) {
+  if (!commit.base || IsMesh(commit.spec)) {
     RETURN_IF_ERROR(Rename(*commit.updates[0].upload, out));
     ASSIGN_OR_RETURN(const TensorReader start, TensorReader::OpenStored(out));
     return start.digest();
@@ -206,8 +206,9 @@ DiskResult Store::Do(const std::string& job_id, const Commit& commit) {
   RETURN_IF_ERROR(IsCheckpoint(progress) ? Publish(fresh.path(), path)
                                          : Rename(fresh.path(), path));
   v1::RoundMetrics metrics = commit.metrics;
-  *metrics.mutable_time() = *progress.mutable_commit_time() = ToProto(absl::Now());
-  RETURN_IF_ERROR(catalog_->AddRound(job_id, progress, metrics));
+  if (!metrics.has_time()) *metrics.mutable_time() = ToProto(absl::Now());
+  *progress.mutable_commit_time() = metrics.time();
+  RETURN_IF_ERROR(catalog_->AddRound(job_id, progress, metrics, commit.earlier));
   Prune(job_id, commit.spec.checkpoint().keep());
   return progress;
 }

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tools.cluster import Cluster
+from tools.network import Network, why_unavailable
 from tools.processes import ROOT
 
 
@@ -13,6 +14,14 @@ from tools.processes import ROOT
 def cluster(tmp_path):
     """No process has been started yet."""
     with Cluster(tmp_path) as fresh:
+        yield fresh
+
+
+@pytest.fixture
+def network():
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    with Network() as fresh:
         yield fresh
 
 

@@ -32,6 +32,12 @@ def long_round_job(rounds=1, steps=10**8, **arguments):
     return small_job(rounds, fedavg={"local_steps": steps}, **arguments)
 
 
+def mesh_job(kind, length=10**8, count=3, minimum=2, **fields):
+    """Endless, unless given its rounds or steps."""
+    settings = {"steps": length} if kind == "ddp" else {"rounds": length, "sync_every": 10}
+    return small_job(count=count, minimum=minimum, strategy={kind: settings}, **fields)
+
+
 def make_images(folder, train, seed=0, test=150, classes=CLASSES, side=SIDE):
     """An IDX folder in which class c has a bright row c."""
     generator = torch.Generator().manual_seed(seed)

@@ -10,16 +10,7 @@ import pytest
 from bench import chaos
 from tests.cluster.jobs import SAMPLES, endless_job, long_round_job, present, small_job
 from tools.cluster import Cluster
-from tools.network import Network, why_unavailable
 from tools.processes import free_port
-
-
-@pytest.fixture
-def network():
-    if reason := why_unavailable():
-        pytest.skip(reason)
-    with Network() as fresh:
-        yield fresh
 
 
 @pytest.fixture

@@ -4,62 +4,32 @@ import copy
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
-from tests.cluster.jobs import CLASSES, SIDE, make_images, small_job
-from tools.reference import Cnn, Mlp, as_input, read_idx
+from tests.cluster.jobs import CLASSES, SIDE, small_job
+from tests.cluster.oracle import (
+    ADAM,
+    SGD,
+    assert_matches,
+    flat,
+    job_for,
+    load,
+    make_optimizer,
+    make_sites,
+    start,
+    step_on,
+)
+from tools.reference import Cnn, Mlp
 
 pytestmark = pytest.mark.trainer_only
 
-MEAN, STD = 0.4, 0.25
-SITES = [11, 40, 97]
 ROUNDS, EPOCHS = 3, 2
-OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
-SGD = {"sgd": {"lr": 0.05}}
-# With the default eps, Adam turns a gradient's rounding error near zero into a whole step.
-ADAM = {"lr": 0.002, "eps": 1e-4, "weight_decay": 0.1}
 
 
 @pytest.fixture(scope="module", autouse=True)
 def sites(shared):
-    for shard, size in enumerate(SITES):
-        make_images(shared.folder / f"site{shard}", size, seed=shard)
-
-
-def load(cluster, site, split="train"):
-    images, labels = read_idx(cluster.folder / site, split)
-    return as_input(images, MEAN, STD), labels
-
-
-def start(cluster, kind):
-    """A module, and the fields of a job that starts from its weights."""
-    torch.manual_seed(3)
-    module = Cnn(SIDE, CLASSES) if kind == "cnn" else Mlp(SIDE, CLASSES, dropout=0)
-    path = cluster.fresh_path("init.safetensors")
-    save_file(module.state_dict(), path)
-    return module, {kind: {"dropout": 0} if kind == "mlp" else {}, "init_from": path.name}
-
-
-def job_for(model, path, partition, strategy, count, **fields):
-    data = {"idx": {"path": path}, "normalize": {"mean": [MEAN], "std": [STD]}}
-    return {
-        "model": model,
-        "data": data | {"partition": {partition: {}}},
-        "optimizer": SGD,
-        "batch_size": 128,
-        "strategy": strategy,
-        "workers": {"count": count},
-    } | fields
-
-
-def make_optimizer(settings, module):
-    [(kind, arguments)] = settings.items()
-    return OPTIMIZERS[kind](module.parameters(), **arguments)
-
-
-def flat(module):
-    return torch.nn.utils.parameters_to_vector(module.parameters()).detach()
+    make_sites(shared)
 
 
 def train_locally(module, shard, settings, steps, mu=0.0):
@@ -95,16 +65,7 @@ def federate(module, rounds_of_shards, optimizer, fedavg):
     for shards in rounds_of_shards:
         updates = [flat(train_locally(module, shard, optimizer, EPOCHS, mu)) for shard in shards]
         merged = aggregate(fedavg, flat(module), torch.stack(updates), [len(y) for _, y in shards])
-        gradients = (flat(module) - merged).split([p.numel() for p in module.parameters()])
-        for parameter, gradient in zip(module.parameters(), gradients, strict=True):
-            parameter.grad = gradient.view_as(parameter)
-        outer.step()
-
-
-def assert_matches(results, module, before):
-    assert (flat(module) - before).abs().max() > 1e-3
-    ours = load_file(results.folder / "model.safetensors")
-    torch.testing.assert_close(ours, dict(module.state_dict()), atol=1e-5, rtol=0)
+        step_on(outer, module, flat(module) - merged)
 
 
 @pytest.mark.parametrize(

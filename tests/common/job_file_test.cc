@@ -70,7 +70,13 @@ TEST(JobFile, AMistakeGivesItsPathAndTheNearestChoice) {
            {{R"(strategy={"fedavg": {"round": 3}})"},
             R"(strategy.fedavg.round: unknown key. Did you mean "rounds"?)"},
            {{"rounds=3"}, "Did you mean strategy.fedavg.rounds?"},
-           {{"epochs=3"}, "strategy.single.epochs or strategy.fedavg.local_epochs?"},
+           {{"epochs=3"}, "strategy.single.epochs or strategy.fedavg.local_epochs"},
+           {{"strategy.diloco.transport=gloo"}, "The choices are mesh, hub"},
+           {{"strategy.local_sgd.sync_every=0"}, "sync_every: must be at least 1"},
+           {{"strategy.ddp={}", "compression=int8"}, "send changes to compress"},
+           {{"strategy.ddp={}", "data.partition.dirichlet={}"}, "has no dirichlet shards"},
+           {{"strategy.diloco={}", "timeouts.round=1s"}, "have no deadline"},
+           {{"strategy.ddp={}", "workers.count=513"}, "at most 512 workers"},
            {{"model=CNN"}, R"(model: expected an object such as {"cnn": {}})"},
            {{R"(model={"cnn": {}, "mlp": {}})"}, "exclude each other"},
            {{"model={}"}, "model: needs one of cnn, mlp"},
@@ -109,6 +115,15 @@ TEST(JobFile, DefaultsArePytorchsAndAnExplicitZeroStays) {
   EXPECT_EQ(JobWith({"evaluation.every_rounds=0"}).evaluation().every_rounds(), 0);
   EXPECT_EQ(JobWith({"workers.count=5"}).workers().min(), 3);
   EXPECT_EQ(JobWith({"workers.count=5", "data.partition.local={}"}).workers().min(), 5);
+}
+
+TEST(JobFile, DilocoDefaultsToNesterovOnTheMeshWithACheckpointAMinute) {
+  const v1::JobSpec job = JobWith({"strategy.diloco={}"});
+  const v1::Sgd& outer = job.strategy().diloco().outer_optimizer().sgd();
+  EXPECT_TRUE(outer.lr() == 0.7 && outer.momentum() == 0.9 && outer.nesterov());
+  EXPECT_EQ(job.checkpoint().interval().seconds(), 60);
+  EXPECT_EQ(Printed(ParseJob(Printed(job)).value()), Printed(job));
+  EXPECT_EQ(JobWith({"strategy.diloco.transport=hub"}).checkpoint().every_rounds(), 1);
 }
 
 TEST(JobFile, SetReplacesTheOtherChoiceAndNeedsNoQuotes) {

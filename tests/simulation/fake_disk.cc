@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/random.h"
+#include "common/job/deal.h"
 #include "common/job/traits.h"
 
 namespace regatta::simulation {
@@ -12,19 +13,54 @@ namespace {
 
 using StoredJob = FakeDisk::StoredJob;
 
-void CheckBalanced(const Commit& commit) {
+// Over the job's whole history, every position before the cursor is in one line or is owed.
+void CheckStream(const StoredJob& job, const Commit& commit) {
   std::map<uint64_t, uint64_t> ranges;
-  for (const v1::UpdateMetrics& update : commit.metrics.updates()) {
-    for (const v1::SampleRange& range : update.ranges()) {
+  const auto add = [&](const RangeList& list) {
+    for (const v1::SampleRange& range : list) {
       Require(ranges.emplace(range.begin(), range.end()).second, "no sample counts twice");
     }
-  }
-  uint64_t position = (commit.progress.round() - 1) * kSamples;
+  };
+  const auto add_lines = [&](const auto& stored) {
+    for (size_t i = 0; i <= stored.earlier.size(); ++i) {
+      const v1::RoundMetrics& line = i < stored.earlier.size() ? stored.earlier[i] : stored.metrics;
+      add(line.ranges());
+      for (const v1::UpdateMetrics& update : line.updates()) add(update.ranges());
+    }
+  };
+  for (const FakeDisk::Round& round : job.rounds) add_lines(round);
+  add_lines(commit);
+  const v1::DataPosition& position = commit.progress.position();
+  add(position.owed());
+  uint64_t reached = 0;
   for (const auto& [begin, end] : ranges) {
-    Require(std::exchange(position, end) == begin, "a round's ranges have no gap or overlap");
+    Require(std::exchange(reached, end) == begin, "the ledger has no gap or overlap");
   }
-  Require(position == commit.progress.round() * kSamples && commit.metrics.samples() == kSamples,
-          "a balanced round trains every sample");
+  Require(reached == position.cursor(), "the data position commits with the ledger");
+  for (const v1::SampleRange& range : position.owed()) reached -= SizeOf(range);
+  Require(reached == commit.progress.samples(), "the samples counted are the ledger's");
+  if (IsBalanced(commit.spec) && commit.spec.strategy().has_fedavg()) {
+    Require(commit.metrics.samples() == kSamples, "a balanced round trains every sample");
+  }
+}
+
+uint32_t CheckMesh(const StoredJob& job, const Commit& commit) {
+  const Progress& base = job.rounds.back().progress;
+  const Progress& next = commit.progress;
+  Require(base.digest() == commit.base.value().digest() && next.round() > base.round() &&
+              OrderOf(next.version()) > OrderOf(base.version()),
+          "a checkpoint follows the latest stored one");
+  uint32_t model = kFirstModel + next.samples();
+  if (!IsLocal(commit.spec)) {
+    CheckStream(job, commit);
+    model = kFirstModel + MarkOf(MakeRange(0, next.position().cursor()));
+    for (const v1::SampleRange& range : next.position().owed()) model -= MarkOf(range);
+    Require(next.eval().samples() == kTestSamples || !next.has_eval(),
+            "pooled test data is evaluated whole, once");
+  }
+  Require(*commit.updates[0].upload == absl::StrCat(model),
+          "a mesh's model was trained once on each sample of its ledger, and on no other");
+  return model;
 }
 
 void CheckShards(const StoredJob& job, const Commit& commit) {
@@ -51,14 +87,15 @@ uint32_t Merge(const StoredJob& job, const Commit& commit) {
     return kFirstModel;
   }
   Require(!job.rounds.empty(), "a round has a stored base");
+  if (IsMesh(commit.spec)) return CheckMesh(job, commit);
   const Progress& base = job.rounds.back().progress;
   Require(base.digest() == commit.base->digest() && commit.progress.round() == base.round() + 1,
           "a round follows the latest stored one");
   Require(!base.evaluation_due(), "no evaluation is skipped");
   Require(commit.progress.samples() == base.samples() + commit.metrics.samples(),
           "counters commit with the weights");
-  if (IsBalanced(commit.spec)) {
-    CheckBalanced(commit);
+  if (SharesOneStream(commit.spec)) {
+    CheckStream(job, commit);
   } else {
     CheckShards(job, commit);
   }
@@ -87,6 +124,14 @@ uint32_t Merged(uint32_t so_far, uint32_t update) {
   return Random(so_far, Stream::kShuffle, {update}).Next();
 }
 
+uint32_t MarkOf(const v1::SampleRange& range) {
+  uint32_t sum = 0;
+  for (uint64_t position = range.begin(); position < range.end(); ++position) {
+    sum += Random(position).Next();
+  }
+  return sum;
+}
+
 DiskResult FakeDisk::Execute(const DiskOp& op) {
   if (full) return absl::ResourceExhaustedError("no space left");
   StoredJob& job = jobs.at(op.job_id);
@@ -101,7 +146,7 @@ DiskResult FakeDisk::Execute(const DiskOp& op) {
   }
   if (const auto* commit = std::get_if<Commit>(&op.action)) {
     Require(op.generation == job.record.generation(), "only the stored generation commits");
-    Round round{commit->progress, commit->metrics};
+    Round round{commit->progress, commit->metrics, commit->earlier};
     round.progress.set_digest(Merge(job, *commit));
     job.rounds.push_back(std::move(round));
   }

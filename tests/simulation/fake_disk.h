@@ -21,6 +21,9 @@ uint32_t Trained(uint32_t model, uint64_t round, uint32_t shard);
 uint32_t Merged(uint32_t so_far, uint32_t update);
 inline constexpr uint32_t kFirstModel = 1;
 inline constexpr uint64_t kSamples = 96;
+inline constexpr uint64_t kTestSamples = 300;
+// What training on these samples adds to a mesh's model.
+uint32_t MarkOf(const v1::SampleRange& range);
 
 // The state folder, as Store promises it to be. It checks every commit that it is given.
 class FakeDisk {
@@ -28,6 +31,7 @@ class FakeDisk {
   struct Round {
     Progress progress;
     v1::RoundMetrics metrics;
+    std::vector<v1::RoundMetrics> earlier;
     bool damaged = false;
   };
 

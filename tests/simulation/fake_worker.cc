@@ -5,11 +5,6 @@
 #include "common/tensor/stream.h"
 
 namespace regatta::simulation {
-namespace {
-
-constexpr uint64_t kTestSamples = 300;
-
-}  // namespace
 
 void FakeWorker::Start() {
   Boot(process);
@@ -22,7 +17,24 @@ void FakeWorker::Kill() {
   for (const auto& connection : {session_, heartbeat_}) {
     if (connection != nullptr) connection->Close({});
   }
+  DropReplica();
   process.up = false;
+}
+
+void FakeWorker::DropReplica() {
+  if (replica_ != nullptr) std::exchange(replica_, nullptr)->End();
+}
+
+void FakeWorker::KillTrainer() {
+  if (!process.up || replica_ == nullptr) return;
+  DropReplica();
+  v1::TaskFailure failure;
+  *failure.mutable_ref() = assignment_.task().ref();
+  if (!assignment_.task().has_replicate()) return;
+  Call(failure.ref(), [failure](Job& job) -> Action {
+    job.OnFailure(failure);
+    return nullptr;
+  });
 }
 
 void FakeWorker::Cut(bool from_lighthouse, bool from_coordinator, absl::Duration duration) {
@@ -31,6 +43,7 @@ void FakeWorker::Cut(bool from_lighthouse, bool from_coordinator, absl::Duration
     if (connection != nullptr) connection->Close(around_.loop.Within(3 * kTimeout));
   };
   if (from_lighthouse) cut(heartbeat_, lighthouse_cut_until_);
+  if (from_lighthouse && replica_ != nullptr) replica_->Cut(around_.loop.Within(3 * kTimeout));
   if (from_coordinator) cut(session_, coordinator_cut_until_);
 }
 
@@ -47,6 +60,7 @@ void FakeWorker::Tick() {
     };
   }
   Beat();
+  if (replica_ != nullptr) replica_->Tick();
 }
 
 void FakeWorker::Beat() {
@@ -88,10 +102,16 @@ void FakeWorker::Attend() {
 
 void FakeWorker::Follow(const v1::Assignment& assignment) {
   const bool new_task = assignment.has_task() && !Wanted(assignment.task().ref());
+  if (assignment.job_id() != assignment_.job_id() || assignment.task().has_initialize())
+    DropReplica();
+  if (replica_ != nullptr && !Wanted(assignment.task().ref())) replica_->End();
+  if (replica_ != nullptr && assignment.draining()) replica_->Drain();
   assignment_ = assignment;
   Beat();
   if (assignment.dismissed()) {
     Kill();
+  } else if (new_task && assignment.task().has_replicate()) {
+    Replicate();
   } else if (new_task) {
     Begin(assignment.task());
   }
@@ -126,19 +146,32 @@ void FakeWorker::Call(const v1::TaskRef& ref, const std::function<Action(Job&)>&
   });
 }
 
+std::optional<uint32_t> FakeWorker::ReadLatest(Job& job) {
+  const auto& rounds = around_.disk.jobs[job.id()].rounds;
+  if (rounds.empty()) return 0;
+  if (!rounds.back().damaged) return rounds.back().progress.digest();
+  job.OnDiskError(job.record().generation(), absl::DataLossError("damaged"), 0, around_.loop.now());
+  return std::nullopt;
+}
+
+void FakeWorker::Replicate() {
+  if (replica_ == nullptr) {
+    replica_ = std::make_shared<FakeReplica>(FakeReplica::Host{
+        around_.loop, process, around_.lighthouse, around_.wire, id_, incarnation_, pace_,
+        std::bind_front(&FakeWorker::Call, this), std::bind_front(&FakeWorker::ReadLatest, this)});
+  }
+  replica_->Begin(assignment_);
+}
+
 void FakeWorker::Begin(const v1::Task& task) {
   Call(task.ref(), [this, task](Job& job) -> Action {
     if (!job.FindTask(task.ref()).ok()) return nullptr;
-    const auto& rounds = around_.disk.jobs[job.id()].rounds;
-    if (!task.has_describe() && !rounds.empty() && rounds.back().damaged) {
-      job.OnDiskError(task.ref().generation(), absl::DataLossError("damaged"), 0,
-                      around_.loop.now());
-      return nullptr;
-    }
+    if (!task.has_describe() && !ReadLatest(job)) return nullptr;
     if (task.has_train() && IsBalanced(job.spec())) return [this, task] { Lease(task, 0, 0); };
     const v1::SampleRange& range = task.evaluate().range();
-    const uint64_t samples =
-        task.has_train() ? 24 : std::min(range.end(), kTestSamples) - range.begin();
+    uint64_t samples = std::min(range.end(), kTestSamples) - range.begin();
+    for (const v1::SampleRange& dealt : task.train().ranges()) samples += SizeOf(dealt);
+    if (task.has_train() && samples == 0) samples = 24;
     return [this, task, samples] {
       around_.loop.After(around_.loop.Within(pace_), process,
                          [this, task, samples] { Finish(task, samples); });

@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "tests/simulation/servers.h"
+#include "tests/simulation/fake_replica.h"
 
 namespace regatta::simulation {
 
@@ -23,6 +23,7 @@ class FakeWorker {
     Coordinator& coordinator;
     FakeDisk& disk;
     const Weather& weather;
+    Wire& wire;
   };
 
   FakeWorker(Surroundings around, std::string id, absl::Duration pace)
@@ -31,6 +32,8 @@ class FakeWorker {
   const std::string& id() const { return id_; }
   void Start();
   void Kill();
+  // Only a replica has state that outlasts its task.
+  void KillTrainer();
   // Silently, and for a while.
   void Cut(bool from_lighthouse, bool from_coordinator, absl::Duration duration);
 
@@ -44,6 +47,10 @@ class FakeWorker {
   bool Wanted(const v1::TaskRef& ref) const;
   // Repeats a call for the current task until an answer arrives, which `call` makes and returns.
   void Call(const v1::TaskRef& ref, const std::function<Action(Job&)>& call);
+  // Nothing if the latest round is damaged, which the job is told.
+  std::optional<uint32_t> ReadLatest(Job& job);
+  void Replicate();
+  void DropReplica();
   void Begin(const v1::Task& task);
   void Lease(const v1::Task& task, uint32_t sequence, uint64_t samples);
   void Finish(const v1::Task& task, uint64_t samples);
@@ -56,6 +63,7 @@ class FakeWorker {
   std::shared_ptr<Connection> session_;
   std::shared_ptr<Connection> heartbeat_;
   uint64_t stream_ = 0;
+  std::shared_ptr<FakeReplica> replica_;
   absl::Time lighthouse_cut_until_ = absl::InfinitePast();
   absl::Time coordinator_cut_until_ = absl::InfinitePast();
 };

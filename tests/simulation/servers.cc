@@ -6,7 +6,9 @@ namespace regatta::simulation {
 
 void Lighthouse::Start() {
   Boot(process);
-  membership_ = std::make_unique<Membership>(process.life, kTimeout, loop_.now());
+  membership_ = std::make_unique<Membership>(loop_.random().Next(), kTimeout, loop_.now());
+  meshes_ = std::make_unique<Meshes>(*membership_);
+  listeners_.clear();
   watcher_.reset();
   quorums_.clear();
   loop_.Every(kTick, process, [this] { Update([&](Membership& m) { m.Tick(loop_.now()); }); });
@@ -22,10 +24,47 @@ void Lighthouse::Watch(std::shared_ptr<Connection> connection,
 
 void Lighthouse::Update(const std::function<void(Membership&)>& change) {
   change(*membership_);
+  meshes_->DecideAll(loop_.now());
+  Respond();
+  if (!process.up) return;
   if (std::exchange(sent_, membership_->revision()) == membership_->revision()) return;
   const v1::View view = membership_->View();
   Check(view);
   if (watcher_ != nullptr) watcher_->ToClient([on_view = on_view_, view] { on_view(view); });
+}
+
+void Lighthouse::Hear(const Meshes::Stream& stream, const v1::ReplicateRequest& request,
+                      const std::shared_ptr<Connection>& connection,
+                      const OnResponse& on_response) {
+  listeners_.try_emplace(stream.number, stream, connection, on_response);
+  Update([&](Membership&) {
+    const absl::Status heard = meshes_->Hear(stream, request, loop_.now());
+    Require(heard.ok() || absl::IsAborted(heard), "a replica's request is well formed");
+  });
+}
+
+void Lighthouse::Hangup(const Meshes::Stream& stream) {
+  listeners_.erase(stream.number);
+  Update([&](Membership&) { meshes_->Disconnect(stream, loop_.now()); });
+}
+
+void Lighthouse::Respond() {
+  const std::set<std::string> changed = meshes_->TakeChanged();
+  for (auto& [number, listener] : listeners_) {
+    const uint64_t revision = meshes_->Revision(listener.stream);
+    if (listener.revision == revision) continue;
+    Require(!listener.revision || changed.contains(listener.stream.job_id), "no change is silent");
+    listener.revision = revision;
+    const v1::ReplicateResponse response = meshes_->ResponseTo(listener.stream);
+    listener.connection->ToClient(
+        [deliver = listener.on_response, response] { deliver(response); });
+    const uint64_t verdict = response.verdict().attempt();
+    if (std::exchange(listener.verdict, verdict) != verdict && crash_ &&
+        response.verdict().contributions_size() > 1) {
+      std::exchange(crash_, nullptr)();
+      return;
+    }
+  }
 }
 
 void Lighthouse::Check(const v1::View& view) {
@@ -146,7 +185,9 @@ void Coordinator::Check() {
         job.progress().has_value() == !stored.rounds.empty() &&
             (!job.progress() || job.progress()->digest() == stored.rounds.back().progress.digest()),
         "the round that users see is the stored one");
-    if ((job.running() || job.queued()) && job.quiet()) {
+    // The coordinator does not see a mesh at work.
+    const bool idle = !IsMesh(job.spec()) || job.crew().size() < job.spec().workers().min();
+    if ((job.running() || job.queued()) && job.quiet() && idle) {
       Require(!cluster_->GetJob(id, loop_.now())->status().waiting_for().empty(),
               "no wait is silent");
     }

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "coordinator/core/cluster.h"
-#include "lighthouse/membership.h"
+#include "lighthouse/meshes.h"
 #include "tests/simulation/event_loop.h"
 #include "tests/simulation/fake_disk.h"
 
@@ -24,16 +24,36 @@ class Lighthouse {
   // Gives the connection's number.
   uint64_t Accept() { return ++streams_; }
   void Watch(std::shared_ptr<Connection> connection, std::function<void(const v1::View&)> on_view);
-  // Applies `change`, checks the view, and sends it if it changed.
+  // Applies `change`, checks the view, and sends it and the replicas' responses if they changed.
   void Update(const std::function<void(Membership&)>& change);
+
+  using OnResponse = std::function<void(const v1::ReplicateResponse&)>;
+  void Hear(const Meshes::Stream& stream, const v1::ReplicateRequest& request,
+            const std::shared_ptr<Connection>& connection, const OnResponse& on_response);
+  void Hangup(const Meshes::Stream& stream);
+  // Has `crash` called at the next verdict for several replicas, once just one has been sent it.
+  void CrashAmidVerdict(Action crash) { crash_ = std::move(crash); }
 
   Process process;
 
  private:
+  struct Listener {
+    Meshes::Stream stream;
+    std::shared_ptr<Connection> connection;
+    OnResponse on_response;
+    std::optional<uint64_t> revision = std::nullopt;
+    uint64_t verdict = 0;
+  };
+
+  void Respond();
   void Check(const v1::View& view);
 
   EventLoop& loop_;
   std::unique_ptr<Membership> membership_;
+  std::unique_ptr<Meshes> meshes_;
+  // By stream number.
+  std::map<uint64_t, Listener> listeners_;
+  Action crash_;
   uint64_t streams_ = 0;
   uint64_t sent_ = 0;
   std::shared_ptr<Connection> watcher_;

@@ -1,6 +1,5 @@
 // Drives the real lighthouse and coordinator state machines through seeded faults. The invariants
-// are checked after each event, in servers.cc, fake_disk.cc and fake_worker.cc, and at the end
-// here.
+// are checked after each event, in the other files of this folder, and at the end here.
 //
 // REGATTA_SEEDS=N runs seeds 1 to N. REGATTA_SEED=N runs one, and prints its faults.
 #include <gtest/gtest.h>
@@ -54,7 +53,7 @@ class World {
  private:
   FakeWorker& AddWorker(const std::string& id) {
     FakeWorker& worker = workers_.emplace_back(
-        FakeWorker::Surroundings{loop_, lighthouse_, coordinator_, disk_, weather_}, id,
+        FakeWorker::Surroundings{loop_, lighthouse_, coordinator_, disk_, weather_, wire_}, id,
         absl::Milliseconds(50) + loop_.Within(absl::Milliseconds(600)));
     worker.Start();
     return worker;
@@ -69,7 +68,16 @@ class World {
         absl::StrCat("workers.count=", count),
         absl::StrCat("workers.min=", 1 + random.Below(count)),
         absl::StrCat("priority=", random.Below(2))};
-    if (settings[0].find("balanced") == std::string::npos && loop_.Chance(0.3)) {
+    constexpr std::array kOthers = {
+        R"(strategy.diloco={"rounds": 5, "sync_every": 2, "transport": "hub"})",
+        R"(strategy.local_sgd={"rounds": 12, "sync_every": 2})", "strategy.ddp.epochs=6"};
+    if (const uint64_t other = random.Below(5); other < kOthers.size()) {
+      settings.emplace_back(kOthers[other]);
+      if (other > 0) {
+        settings.emplace_back(loop_.Chance(0.5) ? "checkpoint.interval=1s"
+                                                : "checkpoint.every_rounds=3");
+      }
+    } else if (settings[0].find("balanced") == std::string::npos && loop_.Chance(0.3)) {
       settings.emplace_back("timeouts.round=700ms");
     }
     const std::string id = absl::StrCat("job-", disk_.jobs.size());
@@ -104,7 +112,15 @@ class World {
     const std::vector<std::pair<const char*, Action>> faults = {
         {"kill the coordinator", [&] { Crash(coordinator_); }},
         {"kill the lighthouse", [&] { Crash(lighthouse_); }},
+        {"kill the lighthouse amid a verdict",
+         [&] {
+           lighthouse_.CrashAmidVerdict([this] {
+             ++tally_["only one replica was told of a commit"];
+             Crash(lighthouse_);
+           });
+         }},
         {"kill a worker", [&] { worker.Kill(); }},
+        {"kill a trainer", [&] { worker.KillTrainer(); }},
         {"freeze the coordinator", [&] { loop_.Freeze(coordinator_.process, length); }},
         {"freeze the lighthouse", [&] { loop_.Freeze(lighthouse_.process, length); }},
         {"freeze a worker", [&] { loop_.Freeze(worker.process, length); }},
@@ -179,12 +195,17 @@ class World {
   void CheckResult(const FakeDisk::StoredJob& job) {
     const v1::JobSpec& spec = job.record.spec();
     const Progress& last = job.rounds.back().progress;
-    Require(last.round() == TotalRounds(spec) && last.eval().round() == last.round(),
-            "a job succeeds only once its last round is stored and evaluated");
+    Require(
+        last.round() == TotalRounds(spec, MileageOf(last)) && last.eval().round() == last.round(),
+        "a job succeeds only once its last round is stored and evaluated");
     for (const auto& [reason, count] : job.record.rejected_updates())
       ++tally_["rejected as " + reason];
     if (last.omitted_shards() > 0) ++tally_["a shard was omitted"];
-    if (last.omitted_shards() > 0 || IsBalanced(spec)) return;
+    if (spec.strategy().has_ddp() && !IsLocal(spec)) {
+      Require(last.samples() == 6 * kSamples && last.position().owed().empty(),
+              "ddp trains whole epochs");
+    }
+    if (last.omitted_shards() > 0 || SharesOneStream(spec) || IsMesh(spec)) return;
     uint32_t undisturbed = kFirstModel;
     for (uint64_t round = 1; round <= last.round(); ++round) {
       const uint32_t base = std::exchange(undisturbed, 0);
@@ -201,6 +222,7 @@ class World {
   Tally& tally_;
   FakeDisk disk_;
   Weather weather_;
+  Wire wire_{.changes = {}, .heals = {}, .versions = {}, .tally = tally_};
   Lighthouse lighthouse_{loop_};
   Coordinator coordinator_{loop_, lighthouse_, disk_};
   std::list<FakeWorker> workers_;
@@ -229,7 +251,9 @@ TEST(Simulation, InvariantsHoldThroughSeededFaults) {
   if (only > 0) return;
   for (const char* outcome :
        {"a job failed", "a shard was omitted", "rejected as stale", "rejected as repeated",
-        "rejected as non_finite", "compared with an undisturbed run"}) {
+        "rejected as non_finite", "compared with an undisturbed run", "a replica healed",
+        "a mesh rolled back", "work outlived an aborted attempt",
+        "only one replica was told of a commit"}) {
     EXPECT_GT(tally[outcome], 0) << "No seed reached: " << outcome;
   }
 }

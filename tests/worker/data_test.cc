@@ -166,12 +166,9 @@ TEST(Partition, RoundsOfStepsWalkThroughEachEpochOnceInANewOrder) {
   std::iota(shard.begin(), shard.end(), 100);
   std::vector<uint32_t> seen;
   for (uint64_t round = 0; round < 3; ++round) {
-    v1::Task::Train task;
-    task.set_from_round(round);
-    task.set_round(round + 1);
     // As on a different worker each time.
     SampleStream stream(shard, 1, 0);
-    const BatchPlan plan = FixedPlan(job, task, shard.size());
+    const BatchPlan plan = FixedPlan(job, round, round + 1, shard.size());
     while (const std::optional<PlannedBatch> batch = plan().value()) {
       for (const uint32_t sample : stream.Slice(batch->begin, batch->end)) seen.push_back(sample);
     }

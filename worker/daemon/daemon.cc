@@ -70,7 +70,7 @@ void Daemon::Follow(const v1::AttendResponse& response) {
     LogInfo(next.job_id().empty() ? "idle" : "working on job ", next.job_id());
   }
   assignment_ = next;
-  if (trainer_ != nullptr) trainer_->Send(assignment_);
+  if (trainer_ != nullptr) trainer_->Send(assignment_, heartbeat_->address());
 }
 
 bool Daemon::HasWork() const {
@@ -96,7 +96,7 @@ void Daemon::TendTrainer(CoordinatorLink& link, absl::Time now) {
         TrainerProcess::Start(config_.trainer, now);
     if (started.ok()) {
       trainer_ = *std::move(started);
-      trainer_->Send(assignment_);
+      trainer_->Send(assignment_, heartbeat_->address());
       const Lock lock(mu_);
       ++vitals_.trainer_starts;
     } else {

@@ -54,6 +54,13 @@ absl::StatusOr<std::unique_ptr<TrainerProcess>> TrainerProcess::Start(
   return trainer;
 }
 
+void TrainerProcess::Send(const v1::Assignment& assignment, const std::string& lighthouse) {
+  internal::Order order;
+  *order.mutable_assignment() = assignment;
+  order.set_lighthouse(lighthouse);
+  socket_.Send(order);
+}
+
 std::vector<std::string> TrainerProcess::ReadOutput() {
   std::vector<std::string> lines;
   std::array<char, 1 << 16> buffer{};

@@ -26,7 +26,7 @@ class TrainerProcess {
   static absl::StatusOr<std::unique_ptr<TrainerProcess>> Start(
       const internal::TrainerConfig& config, absl::Time now);
 
-  void Send(const v1::Assignment& assignment) { socket_.Send(assignment); }
+  void Send(const v1::Assignment& assignment, const std::string& lighthouse);
   // Does not block, except briefly for a process that is exiting.
   News Poll(bool has_task, Watchdog::Limits limits, absl::Time now);
 

@@ -9,19 +9,34 @@ namespace regatta {
 
 using NextBatch = absl::StatusOr<std::optional<PlannedBatch>>;
 
-BatchPlan FixedPlan(const v1::JobSpec& spec, const v1::Task::Train& task, uint64_t shard_size) {
+BatchPlan FixedPlan(const v1::JobSpec& spec, uint64_t from_round, uint64_t round,
+                    uint64_t shard_size) {
   const uint64_t batch_size = spec.batch_size();
   const uint64_t per_epoch = DivideRoundingUp(shard_size, batch_size);
   const RoundWork work = WorkPerRound(spec);
   const uint64_t per_round = work.epochs * per_epoch + work.steps;
-  const uint64_t first = task.from_round() * per_round;
-  const uint64_t last = task.round() * per_round;
+  const uint64_t first = from_round * per_round;
+  const uint64_t last = round * per_round;
   return [=, step = first]() mutable -> NextBatch {
     if (step >= last || shard_size == 0) return std::nullopt;
     const uint64_t epoch_start = step / per_epoch * shard_size;
     const uint64_t begin = epoch_start + step % per_epoch * batch_size;
     const double progress = static_cast<double>(step++ - first) / static_cast<double>(last - first);
     return PlannedBatch{begin, std::min(begin + batch_size, epoch_start + shard_size), progress};
+  };
+}
+
+BatchPlan RangesPlan(std::vector<v1::SampleRange> ranges, uint64_t batch_size) {
+  double total = 0;
+  for (const v1::SampleRange& range : ranges) total += static_cast<double>(SizeOf(range));
+  return [=, ranges = std::move(ranges), next = size_t{0}, done = 0.0]() mutable -> NextBatch {
+    while (next < ranges.size() && ranges[next].begin() >= ranges[next].end()) ++next;
+    if (next == ranges.size()) return std::nullopt;
+    const uint64_t begin = ranges[next].begin();
+    const uint64_t size = std::min(batch_size, SizeOf(ranges[next]));
+    ranges[next].set_begin(begin + size);
+    const double before = std::exchange(done, done + static_cast<double>(size));
+    return PlannedBatch{begin, begin + size, before / total};
   };
 }
 

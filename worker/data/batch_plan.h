@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "regatta/v1/hub.pb.h"
@@ -22,7 +23,11 @@ using BatchPlan = std::function<absl::StatusOr<std::optional<PlannedBatch>>()>;
 
 // For a fixed shard of `shard_size` samples. No batch spans two epochs, so an epoch's last may be
 // short, and a round of steps begins where the rounds before it would have stopped.
-BatchPlan FixedPlan(const v1::JobSpec& spec, const v1::Task::Train& task, uint64_t shard_size);
+BatchPlan FixedPlan(const v1::JobSpec& spec, uint64_t from_round, uint64_t round,
+                    uint64_t shard_size);
+
+// For a share of a deal: its ranges, a batch at a time.
+BatchPlan RangesPlan(std::vector<v1::SampleRange> ranges, uint64_t batch_size);
 
 // For a share of a balanced round: the leased ranges, a batch at a time.
 using LeaseCall = std::function<absl::StatusOr<v1::LeaseResponse>(uint32_t sequence)>;

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "common/base/random.h"
+#include "common/job/traits.h"
 
 namespace regatta {
 namespace {
@@ -46,7 +47,7 @@ std::vector<uint32_t> DirichletShard(const v1::JobSpec& spec, std::span<const in
 std::vector<uint32_t> ShardIndices(const v1::JobSpec& spec, std::span<const int32_t> labels,
                                    uint32_t shard) {
   if (spec.data().partition().has_dirichlet()) return DirichletShard(spec, labels, shard);
-  const bool strided = spec.data().partition().has_strided();
+  const bool strided = spec.data().partition().has_strided() && !SharesOneStream(spec);
   std::vector<uint32_t> indices;
   for (size_t i = strided ? shard : 0; i < labels.size();
        i += strided ? spec.workers().count() : 1) {

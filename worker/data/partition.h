@@ -11,8 +11,8 @@
 
 namespace regatta {
 
-// The shard's indices into the training samples, ascending. A local shard, or a share of a balanced
-// round, draws on all of them.
+// The shard's indices into the training samples, ascending. A local shard, or the one stream that
+// workers share, has all of them.
 std::vector<uint32_t> ShardIndices(const v1::JobSpec& spec, std::span<const int32_t> labels,
                                    uint32_t shard);
 

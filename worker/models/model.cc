@@ -20,7 +20,7 @@ at::Tensor Model::AddParameter(std::string name, at::IntArrayRef shape, double b
       shape.size() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous;
   at::Tensor value =
       at::empty(shape, at::TensorOptions(device_), format).copy_(start).requires_grad_();
-  state_.push_back({std::move(name), value});
+  Add({std::move(name), value});
   return value;
 }
 

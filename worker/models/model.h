@@ -16,6 +16,8 @@ struct NamedTensor {
   std::string name;
   at::Tensor value;
   v1::TensorRole role = v1::TENSOR_ROLE_PARAMETER;
+  // Further names that are tied to it.
+  std::vector<std::string> aliases = {};
 };
 
 // A state dict, in order.
@@ -46,6 +48,7 @@ class Model {
 
   explicit Model(const ModelContext& context);
 
+  void Add(NamedTensor tensor) { state_.push_back(std::move(tensor)); }
   // Adds NAME.weight and NAME.bias of a linear or convolution layer. Added in the module's order,
   // they start as they would in PyTorch after torch.manual_seed(seed), on any device.
   Layer AddLayer(const std::string& name, at::IntArrayRef weight_shape, bool with_bias = true);

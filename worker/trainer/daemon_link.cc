@@ -30,15 +30,17 @@ void DaemonLink::Run() {
   for (;; AwaitInput()) {
     const Lock lock(mu_);
     if (!socket_.Pump()) _exit(1);
-    for (v1::Assignment assignment; socket_.Receive(assignment);) OnAssignment(assignment);
+    for (internal::Order order; socket_.Receive(order);) OnOrder(order);
     if (!socket_.congested()) socket_.Send(pulse_);
   }
 }
 
-void DaemonLink::OnAssignment(const v1::Assignment& assignment) {
+void DaemonLink::OnOrder(const internal::Order& order) {
+  const v1::Assignment& assignment = order.assignment();
+  draining_ = assignment.draining();
   if (SameTask(assignment.task().ref(), current_.assignment.task().ref())) return;
   if (current_.canceller != nullptr) current_.canceller->Cancel();
-  current_ = {assignment, std::make_shared<Canceller>()};
+  current_ = {assignment, order.lighthouse(), std::make_shared<Canceller>()};
   taken_ = !assignment.has_task();
   assigned_.notify_one();
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <memory>
 #include <optional>
@@ -18,6 +19,7 @@ class DaemonLink {
  public:
   struct Work {
     v1::Assignment assignment;
+    std::string lighthouse;
     // Cancelled when the task is no longer wanted.
     std::shared_ptr<Canceller> canceller;
   };
@@ -28,6 +30,8 @@ class DaemonLink {
   const internal::TrainerConfig& config() const { return config_; }
   // Waits for a task that it has not given before.
   Work Next();
+  // Whether the worker is to leave after its task.
+  bool draining() const { return draining_; }
   // Each call counts as progress.
   void Tick(std::string_view phase, double progress = 0);
   // With `fatal`, the process exits once the daemon has been told.
@@ -35,7 +39,7 @@ class DaemonLink {
 
  private:
   [[noreturn]] void Run();
-  void OnAssignment(const v1::Assignment& assignment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void OnOrder(const internal::Order& order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   internal::TrainerConfig config_;
   Mutex mu_;
@@ -44,6 +48,7 @@ class DaemonLink {
   internal::Pulse pulse_ ABSL_GUARDED_BY(mu_);
   Work current_ ABSL_GUARDED_BY(mu_);
   bool taken_ ABSL_GUARDED_BY(mu_) = true;
+  std::atomic<bool> draining_ = false;
   std::thread thread_;
 };
 

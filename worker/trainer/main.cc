@@ -18,7 +18,7 @@ void Attempt(TaskRunner& runner, DaemonLink& daemon, const DaemonLink::Work& wor
   bool fatal = true;
   try {
     status = runner.Run(work);
-    fatal = false;
+    fatal = absl::IsInternal(status);
   } catch (const c10::Error& error) {
     status = absl::InternalError(error.what_without_backtrace());
   } catch (const std::exception& error) {
@@ -40,6 +40,8 @@ int Main() {
   // These may be sent to the whole process group, and what to do about them is the daemon's choice.
   for (const int signal : {SIGINT, SIGTERM, SIGPIPE}) std::signal(signal, SIG_IGN);
   QuietenGrpc();
+  // Gloo announces each new group there. Our own lines go to stderr.
+  std::cout.setstate(std::ios::failbit);
   DaemonLink daemon;
   PrepareRuntime(static_cast<int>(daemon.config().threads()));
   TaskRunner runner(daemon);

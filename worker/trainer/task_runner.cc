@@ -1,11 +1,11 @@
 #include "worker/trainer/task_runner.h"
 
 #include "absl/strings/str_cat.h"
-#include "common/base/random.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
 #include "common/job/traits.h"
+#include "worker/trainer/recorder.h"
 #include "worker/training/state.h"
 
 namespace regatta {
@@ -37,6 +37,10 @@ absl::Status TaskRunner::Run(const DaemonLink::Work& work) {
   // A restarted trainer may have found other files than the ones that it described.
   RETURN_IF_ERROR(CheckAgreement(assignment.job(), assignment.data(), summary_));
   if (task.has_initialize()) return Initialize(assignment, hub);
+  if (learner_ == nullptr || learner_classes_ != assignment.data().classes()) {
+    RETURN_IF_ERROR(BuildLearner(assignment));
+  }
+  if (task.has_replicate()) return Replicate(work, hub);
   RETURN_IF_ERROR(LoadModel(assignment, hub));
   if (task.has_train()) return TrainShard(work, hub);
   if (task.has_evaluate()) return EvaluateRange(work, hub);
@@ -62,27 +66,17 @@ absl::Status TaskRunner::LoadData(const v1::Assignment& assignment) {
 }
 
 absl::Status TaskRunner::BuildLearner(const v1::Assignment& assignment) {
+  rounds_.reset();
+  replica_.reset();
   learner_.reset();
   ASSIGN_OR_RETURN(learner_,
                    Learner::Create(assignment.job(), assignment.data(), daemon_.config().device()));
   learner_classes_ = assignment.data().classes();
+  if (!IsMesh(assignment.job())) rounds_ = std::make_unique<HubRounds>(assignment.job(), *learner_);
   return absl::OkStatus();
 }
 
-State TaskRunner::Travelling(const v1::JobSpec& spec) const {
-  State state = learner_->model_state();
-  // Under `single` the optimiser lives as long as the job, so it is checkpointed with the model.
-  if (spec.strategy().has_single()) {
-    const State inner = learner_->InnerState();
-    state.insert(state.end(), inner.begin(), inner.end());
-  }
-  return state;
-}
-
 absl::Status TaskRunner::LoadModel(const v1::Assignment& assignment, HubClient& hub) {
-  if (learner_ == nullptr || learner_classes_ != assignment.data().classes()) {
-    RETURN_IF_ERROR(BuildLearner(assignment));
-  }
   if (global_digest_ != assignment.task().model_digest()) {
     Enter("fetching");
     global_digest_.reset();
@@ -90,9 +84,9 @@ absl::Status TaskRunner::LoadModel(const v1::Assignment& assignment, HubClient& 
     ASSIGN_OR_RETURN(global_, hub.Fetch());
     global_digest_ = assignment.task().model_digest();
   }
-  learner_->ResetInnerState();
+  if (assignment.task().has_train()) rounds_->Begin(assignment.task().train().committed_samples());
   return Prefixed("the job's model does not fit this worker's",
-                  LoadState(global_, Travelling(assignment.job())));
+                  LoadState(global_, rounds_->Travelling()));
 }
 
 absl::Status TaskRunner::Initialize(const v1::Assignment& assignment, HubClient& hub) {
@@ -105,7 +99,9 @@ absl::Status TaskRunner::Initialize(const v1::Assignment& assignment, HubClient&
                              LoadState(given, learner_->model_state())));
   }
   Enter("sending");
-  return hub.Submit({}, Travelling(assignment.job()));
+  if (rounds_ != nullptr) return hub.Submit({}, rounds_->Travelling());
+  return hub.Submit(
+      {}, ReplicaState(assignment.job(), assignment.data(), *learner_).strategy().Committed());
 }
 
 LoopControl TaskRunner::ControlFor(std::string_view phase, const Canceller& canceller) {
@@ -125,26 +121,24 @@ LoopControl TaskRunner::ControlFor(std::string_view phase, const Canceller& canc
 absl::Status TaskRunner::TrainShard(const DaemonLink::Work& work, HubClient& hub) {
   const v1::JobSpec& spec = work.assignment.job();
   const v1::Task::Train& task = work.assignment.task().train();
-  // The shares of a balanced round are all cut from one stream.
-  const uint32_t shard = IsBalanced(spec) ? 0 : task.shard();
-  SampleStream stream(ShardIndices(spec, data_.train.labels, shard), spec.seed(), shard);
-  BatchPlan plan =
-      IsBalanced(spec)
-          ? LeasedPlan(spec.batch_size(), [&](uint32_t sequence) { return hub.Lease(sequence); })
-          : FixedPlan(spec, task, stream.epoch_size());
+  SampleSource source(spec, data_.train, SharesOneStream(spec) ? 0 : task.shard());
+  BatchPlan plan = FixedPlan(spec, task.from_round(), task.round(), source.stream.epoch_size());
+  if (IsBalanced(spec)) {
+    plan = LeasedPlan(spec.batch_size(), [&](uint32_t sequence) { return hub.Lease(sequence); });
+  } else if (SharesOneStream(spec)) {
+    plan = RangesPlan({task.ranges().begin(), task.ranges().end()}, spec.batch_size());
+  }
   const Path snapshot = daemon_.config().snapshot_path();
   ASSIGN_OR_RETURN(const v1::TaskResult result,
                    Train(*learner_,
-                         {.samples = data_.train,
-                          .stream = std::move(stream),
+                         {.source = source,
                           .plan = std::move(plan),
-                          .seed = Random(spec.seed(), Stream::kDropout, {shard}).Next(),
                           .snapshot_path = snapshot,
                           .snapshot_key = absl::StrCat(work.assignment.job_id(), "/",
                                                        summary_.digest(), "/", task.resume_key())},
                          ControlFor("training", *work.canceller)));
   Enter("sending");
-  absl::Status sent = hub.Submit(result, result.samples() > 0 ? Travelling(spec) : State());
+  absl::Status sent = hub.Submit(result, result.samples() > 0 ? rounds_->Finish(global_) : State());
   // After a rejection, the next try must not start from what was rejected.
   if (absl::IsInvalidArgument(sent)) Discard(snapshot);
   return sent;
@@ -155,6 +149,32 @@ absl::Status TaskRunner::EvaluateRange(const DaemonLink::Work& work, HubClient& 
                    Evaluate(*learner_, data_.test, work.assignment.task().evaluate().range(),
                             ControlFor("evaluating", *work.canceller)));
   return hub.Submit(result, {});
+}
+
+absl::Status TaskRunner::Replicate(const DaemonLink::Work& work, HubClient& hub) {
+  const v1::Assignment& assignment = work.assignment;
+  const internal::TrainerConfig& config = daemon_.config();
+  if (beacon_ == nullptr) {
+    ASSIGN_OR_RETURN(beacon_, Beacon::Open(config.advertise(), work.lighthouse));
+  }
+  if (replica_ == nullptr) {
+    replica_ = std::make_unique<ReplicaState>(assignment.job(), assignment.data(), *learner_);
+  }
+  Recorder recorder(*stub_, hub, assignment.task());
+  RETURN_IF_ERROR(RunReplica(*replica_, {.assignment = assignment,
+                                         .worker = config.worker(),
+                                         .incarnation = config.incarnation(),
+                                         .lighthouse = work.lighthouse,
+                                         .beacon = beacon_->address(),
+                                         .data = data_,
+                                         .archive = recorder,
+                                         .control = ControlFor("joining", *work.canceller),
+                                         .enter = [this](std::string_view phase) { Enter(phase); },
+                                         .draining = [this] { return daemon_.draining(); }}));
+  do {
+    Enter("sending");
+  } while (recorder.storing() && work.canceller->Pause(kRetryPause));
+  return hub.Submit({}, {});
 }
 
 }  // namespace regatta

@@ -5,14 +5,16 @@
 
 #include "regatta/v1/hub.grpc.pb.h"
 #include "worker/data/dataset.h"
+#include "worker/mesh/beacon.h"
+#include "worker/strategies/hub_rounds.h"
+#include "worker/strategies/replica_state.h"
 #include "worker/trainer/daemon_link.h"
 #include "worker/trainer/hub_client.h"
 #include "worker/training/loops.h"
 
 namespace regatta {
 
-// Does one job's tasks, keeping its data, model and last fetched weights between them. A task's
-// result depends on none of the tasks before it.
+// Does one job's tasks, keeping its data, model and last fetched weights between them.
 class TaskRunner {
  public:
   explicit TaskRunner(DaemonLink& daemon);
@@ -24,8 +26,7 @@ class TaskRunner {
  private:
   absl::Status LoadData(const v1::Assignment& assignment);
   absl::Status BuildLearner(const v1::Assignment& assignment);
-  // The tensors that pass to and from the coordinator.
-  State Travelling(const v1::JobSpec& spec) const;
+
   absl::Status LoadModel(const v1::Assignment& assignment, HubClient& hub);
   LoopControl ControlFor(std::string_view phase, const Canceller& canceller);
   void Enter(std::string_view phase);
@@ -33,6 +34,7 @@ class TaskRunner {
   absl::Status Initialize(const v1::Assignment& assignment, HubClient& hub);
   absl::Status TrainShard(const DaemonLink::Work& work, HubClient& hub);
   absl::Status EvaluateRange(const DaemonLink::Work& work, HubClient& hub);
+  absl::Status Replicate(const DaemonLink::Work& work, HubClient& hub);
 
   DaemonLink& daemon_;
   std::unique_ptr<v1::HubService::Stub> stub_;
@@ -44,6 +46,10 @@ class TaskRunner {
   std::optional<uint32_t> data_slot_;
   std::unique_ptr<Learner> learner_;
   uint32_t learner_classes_ = 0;
+  // One of the two goes with the learner.
+  std::unique_ptr<HubRounds> rounds_;
+  std::unique_ptr<ReplicaState> replica_;
+  std::unique_ptr<Beacon> beacon_;
   State global_;
   std::optional<uint32_t> global_digest_;
 };

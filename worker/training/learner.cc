@@ -108,12 +108,27 @@ void Learner::ForEachBatch(const Samples& samples, std::span<const uint32_t> ind
   }
 }
 
-at::Tensor Learner::ComputeGradients(const Samples& samples, std::span<const uint32_t> indices,
-                                     uint64_t seed, double scale) {
+void Learner::HookParameters() {
+  if (std::exchange(hooked_, true)) return;
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    // A hook sees this pass's gradient before it is added to those of the earlier micro-batches.
+    parameters_[i].register_hook([this, i](const at::Tensor& gradient) {
+      const at::Tensor& earlier = parameters_[i].grad();
+      if (sink_) sink_(i, earlier.defined() ? earlier.add(gradient) : gradient);
+    });
+  }
+}
+
+at::Tensor Learner::Accumulate(const Samples& samples, std::span<const uint32_t> indices,
+                               uint64_t seed, double scale, const GradientSink& sink) {
+  if (sink) HookParameters();
   for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
   SeedDropout(device_, seed);
   at::Tensor total = at::zeros({}, at::TensorOptions(device_).dtype(at::kDouble));
+  int64_t left = std::ssize(indices);
   ForEachBatch(samples, indices, [&](const Batch& batch) {
+    left -= batch.labels.size(0);
+    if (left == 0) sink_ = sink;
     at::Tensor loss;
     {
       const Autocast autocast(device_.type(), compute_type_);
@@ -122,6 +137,7 @@ at::Tensor Learner::ComputeGradients(const Samples& samples, std::span<const uin
     loss.backward(loss.new_full({}, scale / static_cast<double>(indices.size())));
     total.add_(loss.detach());
   });
+  sink_ = nullptr;
   return total;
 }
 
@@ -136,26 +152,37 @@ at::Tensor Learner::ComputeScaledGradients(const Samples& samples,
     steady_steps = 0;
   }
   const auto finite = [](const at::Tensor& p) { return p.grad().isfinite().all().item<bool>(); };
-  at::Tensor loss = ComputeGradients(samples, indices, seed, scale);
+  at::Tensor loss = Accumulate(samples, indices, seed, scale);
   while (scale > 1 && !std::ranges::all_of(parameters_, finite)) {
     scale /= 2;
     steady_steps = 0;
-    loss = ComputeGradients(samples, indices, seed, scale);
+    loss = Accumulate(samples, indices, seed, scale);
   }
   for (const at::Tensor& parameter : parameters_) parameter.grad().div_(scale);
   return loss;
 }
 
+at::Tensor Learner::ComputeGradients(const Samples& samples, std::span<const uint32_t> indices,
+                                     uint64_t seed, const GradientSink& sink) {
+  if (compute_type_ != at::kHalf) return Accumulate(samples, indices, seed, 1, sink);
+  at::Tensor loss = ComputeScaledGradients(samples, indices, seed);
+  for (size_t i = 0; sink && i < parameters_.size(); ++i) sink(i, parameters_[i].grad());
+  return loss;
+}
+
 at::Tensor Learner::Step(const Samples& samples, std::span<const uint32_t> indices, uint64_t seed) {
-  at::Tensor loss = compute_type_ == at::kHalf ? ComputeScaledGradients(samples, indices, seed)
-                                               : ComputeGradients(samples, indices, seed, 1);
+  at::Tensor loss = ComputeGradients(samples, indices, seed);
+  ApplyGradients();
+  return loss;
+}
+
+void Learner::ApplyGradients() {
   const c10::NoGradGuard no_grad;
   for (size_t i = 0; i < anchors_.size(); ++i) {
     parameters_[i].grad().add_(parameters_[i].sub(anchors_[i]),
                                spec_.strategy().fedavg().proximal_mu());
   }
   optimizer_.Step();
-  return loss;
 }
 
 Learner::Score Learner::Evaluate(const Samples& samples, std::span<const uint32_t> indices) {

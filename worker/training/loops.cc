@@ -50,6 +50,11 @@ class Pacer {
 
 }  // namespace
 
+SampleSource::SampleSource(const v1::JobSpec& spec, const Samples& all, uint32_t shard)
+    : samples(all),
+      stream(ShardIndices(spec, all.labels, shard), spec.seed(), shard),
+      seed(Random(spec.seed(), Stream::kDropout, {shard}).Next()) {}
+
 absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
                                      const LoopControl& control) {
   const at::Tensor loss_sum = at::zeros({}, at::TensorOptions(learner.device()).dtype(at::kDouble));
@@ -73,8 +78,10 @@ absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
     samples += batch->end - batch->begin;
     if (step < *steps_taken.data_ptr<int64_t>()) continue;  // The snapshot holds this step.
     samples_now += batch->end - batch->begin;
-    const uint64_t seed = Random(work.seed, Stream::kDropout, {batch->begin}).Next();
-    loss_sum.add_(learner.Step(work.samples, work.stream.Slice(batch->begin, batch->end), seed));
+    const uint64_t seed = Random(work.source.seed, Stream::kDropout, {batch->begin}).Next();
+    const std::vector<uint32_t> indices = work.source.stream.Slice(batch->begin, batch->end);
+    loss_sum.add_(work.step ? work.step(indices, seed)
+                            : learner.Step(work.source.samples, indices, seed));
     ++*steps_taken.data_ptr<int64_t>();
     if (snapshot) snapshot->SaveIfDue();
     RETURN_IF_ERROR(pacer.AfterBatch(batch->progress, loss_sum));

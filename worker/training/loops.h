@@ -18,15 +18,24 @@ struct LoopControl {
   std::function<absl::Status(double progress, absl::Duration rest)> on_batch;
 };
 
-struct TrainingWork {
+// One shard's samples, in the order that the job gives them.
+struct SampleSource {
+  SampleSource(const v1::JobSpec& spec, const Samples& all, uint32_t shard);
+
   const Samples& samples;
   SampleStream stream;
-  BatchPlan plan;
   // With a batch's position, it decides the dropout.
-  uint64_t seed = 0;
+  uint64_t seed;
+};
+
+struct TrainingWork {
+  SampleSource& source;
+  BatchPlan plan;
   // Empty for no snapshots.
-  Path snapshot_path;
-  std::string snapshot_key;
+  Path snapshot_path = {};
+  std::string snapshot_key = {};
+  // If set, it stands in for Learner::Step.
+  std::function<at::Tensor(std::span<const uint32_t> indices, uint64_t seed)> step = {};
 };
 
 // Takes the plan's steps from the learner's current weights. The result has no `ref`.

@@ -13,15 +13,24 @@ Layout LayoutOf(const State& state);
 
 // Contiguous and on the CPU. It shares the tensors that already are.
 State OnHost(const State& state);
+// The same, sharing none.
+State CopyToHost(const State& state);
 // The same kind of state, with values yet to be written.
 State AllocateOnHost(const Layout& layout);
 
 // The bytes of a tensor of a state on the host.
 std::span<char> BytesOf(const NamedTensor& tensor);
+// Of a contiguous float32 tensor on the host.
+std::span<float> FloatsOf(const at::Tensor& tensor);
 // `host` must outlive these two.
 ChunkSource SourceOf(const State& host);
 ChunkSink SinkOf(const State& host);
 
+State Joined(State first, const State& second);
+bool IsFinite(const at::Tensor& tensor);
+
+// Between two states with the same tensors in the same order.
+void CopyValues(const State& from, const State& into);
 // Copies by name, as load_state_dict(strict=True) does: FailedPrecondition, changing nothing, if a
 // tensor is missing, left over or of another shape.
 absl::Status LoadState(const State& from, const State& into);

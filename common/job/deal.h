@@ -1,0 +1,40 @@
+// How the positions of a job's one stream of samples are dealt among workers. Every replica works
+// it out for itself, and gets the same answer.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "regatta/v1/hub.pb.h"
+
+namespace regatta {
+
+using Ranges = std::vector<v1::SampleRange>;
+using RangeList = google::protobuf::RepeatedPtrField<v1::SampleRange>;
+
+v1::SampleRange MakeRange(uint64_t begin, uint64_t end);
+// Adds `range` to the list, joining it to the last one if they touch.
+void AppendRange(const v1::SampleRange& range, RangeList& list);
+
+// Cuts `range` into one part per weight, in order, at multiples of `unit` from its start. No part
+// is empty while there are units enough, so that every worker's speed goes on being measured.
+Ranges Split(const v1::SampleRange& range, std::span<const double> weights, uint64_t unit);
+
+// `speeds` as weights. One that is unknown (zero) counts as the mean of the others.
+std::vector<double> WeightsOf(std::vector<double> speeds);
+
+struct Deal {
+  // One per worker. None holds an empty range, or one that spans two epochs.
+  std::vector<Ranges> shares;
+  // Once all of them have been trained.
+  v1::DataPosition next;
+};
+
+// One round of `local_sgd` or `diloco`, or one step of `ddp`, for workers of the given speeds. Each
+// step takes a batch per worker, or what is left of the epoch. Under `balanced` that is shared out
+// by speed, and otherwise evenly.
+Deal DealRound(const v1::JobSpec& job, uint64_t epoch_size, const v1::DataPosition& from,
+               const std::vector<double>& speeds);
+
+}  // namespace regatta

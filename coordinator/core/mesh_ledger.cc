@@ -1,0 +1,105 @@
+#include "coordinator/core/mesh_ledger.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "common/base/text.h"
+#include "common/tensor/stream.h"
+#include "coordinator/core/ledger.h"
+
+namespace regatta {
+namespace {
+
+constexpr size_t kMaxReportBytes = 1 << 20;
+// Until then, speeds still show who was slow to warm up.
+constexpr double kSecondsBeforeAdvice = 5;
+
+// Under an even deal, each worker's time goes with the inverse of its speed.
+std::string AdviseMesh(const v1::JobSpec& spec, const v1::MeshProgress& report) {
+  if (report.train_seconds() < kSecondsBeforeAdvice) return "";
+  std::vector<double> speeds;
+  for (const v1::JobWorker& worker : report.workers()) {
+    if (worker.phase() != "left" && worker.samples_per_second() > 0) {
+      speeds.push_back(worker.samples_per_second());
+    }
+  }
+  double idle_share = 0;
+  for (const double speed : speeds) {
+    idle_share += (1 - std::ranges::min(speeds) / speed) / static_cast<double>(speeds.size());
+  }
+  return Advise(spec, speeds, report.train_seconds(), idle_share);
+}
+
+// Both messages have these fields.
+template <typename From, typename To>
+void CopyFigures(const From& from, To& to) {
+  *to.mutable_version() = from.version();
+  *to.mutable_position() = from.position();
+  to.set_round(from.round());
+  to.set_samples(from.samples());
+  to.set_bytes_sent(from.bytes_sent());
+  to.set_train_seconds(from.train_seconds());
+  to.set_train_loss(from.train_loss());
+  if (from.has_eval()) *to.mutable_eval() = from.eval();
+  *to.mutable_workers() = from.workers();
+  *to.mutable_commit_time() = from.commit_time();
+}
+
+}  // namespace
+
+v1::MeshProgress ToMeshProgress(const Progress& progress) {
+  v1::MeshProgress mesh;
+  CopyFigures(progress, mesh);
+  return mesh;
+}
+
+Progress WithReport(const v1::JobSpec& spec, Progress stored, const v1::MeshProgress& report) {
+  CopyFigures(report, stored);
+  stored.set_advice(AdviseMesh(spec, report));
+  return stored;
+}
+
+absl::Status CheckReport(const v1::JobSpec& spec, const v1::MeshProgress& report) {
+  const auto named = [](const v1::JobWorker& worker) { return CheckId(worker.id()).ok(); };
+  const bool too_far = !spec.strategy().ddp().has_epochs() && report.round() > TotalRounds(spec);
+  if (too_far || report.ByteSizeLong() > kMaxReportBytes ||
+      !std::ranges::all_of(report.workers(), named)) {
+    return Refusal(Rejection::kInvalid, "its figures are impossible.");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Commit> CommitOfCheckpoint(const v1::JobSpec& spec, const Progress& base,
+                                          const v1::RecordRequest& request, Upload upload) {
+  Commit commit{.spec = spec,
+                .base = base,
+                .updates = {{std::move(upload)}},
+                .progress = WithReport(spec, base, request.progress()),
+                .metrics = {}};
+  uint64_t round = base.round();
+  uint64_t samples = base.samples();
+  for (const v1::RoundMetrics& line : request.metrics()) {
+    if (line.round() <= round) continue;
+    round = line.round();
+    samples += line.samples();
+    commit.earlier.push_back(line);
+  }
+  if (round != commit.progress.round() || samples != commit.progress.samples()) {
+    return Refusal(Rejection::kInvalid, "its metrics do not follow on from the last checkpoint.");
+  }
+  commit.metrics = std::move(commit.earlier.back());
+  commit.earlier.pop_back();
+  commit.progress.set_checkpoint_round(round);
+  return commit;
+}
+
+std::string DescribeReport(const v1::JobSpec& spec, const Progress& live) {
+  const auto present = std::ranges::count_if(
+      live.workers(), [](const v1::JobWorker& worker) { return worker.phase() != "left"; });
+  return absl::StrFormat("%s %d of %d on %s: %s so far, training loss %.4f",
+                         spec.strategy().has_ddp() ? "step" : "round", live.round(),
+                         TotalRounds(spec, MileageOf(live)), Counted(present, "worker"),
+                         Counted(live.samples(), "sample"), live.train_loss());
+}
+
+}  // namespace regatta

@@ -1,0 +1,239 @@
+#include "lighthouse/mesh.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "common/job/traits.h"
+#include "common/rpc/address.h"
+#include "lighthouse/quorum_rules.h"
+
+namespace regatta {
+namespace {
+
+constexpr size_t kMaxSharedBytes = 64 << 10;
+constexpr size_t kSharedKeysPerReplica = 16;
+
+constexpr const char* kRemedy =
+    ". Start each worker with --insecure, and with --advertise HOST if the others know it by "
+    R"(another address. Or use "transport": "hub", where workers only dial out.)";
+
+bool IsLoopback(const std::string& text) {
+  const absl::StatusOr<Address> address = ParseAddress("", text);
+  return address.ok() && address->IsLoopback();
+}
+
+}  // namespace
+
+void Mesh::Hear(const v1::ReplicateRequest& request, uint64_t stream) {
+  Entry& entry = entries_[request.replica().worker()];
+  if (stream < entry.stream) return;
+  if (stream > entry.stream) {
+    entry = {.request = {}, .stream = stream};
+    ++revision_;
+  }
+  entry.request = request;
+}
+
+void Mesh::Disconnect(const std::string& worker, uint64_t stream) {
+  const auto entry = entries_.find(worker);
+  if (entry != entries_.end() && entry->second.stream == stream) entries_.erase(entry);
+}
+
+Mesh::Entries Mesh::Eligible(const Membership::JobQuorum& quorum) {
+  Entries eligible;
+  for (auto& [worker, entry] : entries_) {
+    const auto member = quorum.members.find(worker);
+    if (member != quorum.members.end() && entry.expelled.empty() &&
+        member->second == entry.request.replica().incarnation()) {
+      eligible.push_back(&entry);
+    }
+  }
+  std::ranges::stable_sort(eligible, {}, [](Entry* e) { return e->request.replica().slot(); });
+  return eligible;
+}
+
+std::optional<v1::Version> Mesh::VersionOf(const Entry& entry) const {
+  // It will apply the verdict before it does anything else.
+  if (verdict_ && entry.request.vote().attempt() == verdict_->attempt()) return verdict_->version();
+  if (!entry.request.has_version() || entry.diverged) return std::nullopt;
+  return entry.request.version();
+}
+
+bool Mesh::Holds(const Entry& entry, const v1::Version& version) const {
+  const std::optional<v1::Version> held = VersionOf(entry);
+  return held && OrderOf(*held) == OrderOf(version);
+}
+
+void Mesh::Decide(const Membership::JobQuorum& quorum, absl::Duration join_timeout,
+                  absl::Time now) {
+  if (lost_) return;
+  const auto holder_among = [this](const Entries& entries, const v1::Version& version) {
+    return std::ranges::any_of(entries, [&](Entry* entry) { return Holds(*entry, version); });
+  };
+  Entries eligible = Eligible(quorum);
+  if (attempt_) {
+    Entries present = eligible;
+    std::erase_if(present, [this](Entry* entry) { return entry->attempt != attempts_; });
+    if (CountVotes(present, quorum.generation)) return;
+    const v1::Attempt ended = *std::exchange(attempt_, std::nullopt);
+    ++revision_;
+    for (Entries* entries : {&eligible, &present}) {
+      std::erase_if(*entries, [](Entry* entry) { return !entry->expelled.empty(); });
+    }
+    const bool aborted = !verdict_ || verdict_->attempt() != ended.number();
+    if (aborted) group_size_ = 0;
+    if (aborted && present.size() >= quorum.min_members && holder_among(present, ended.version()) &&
+        present[0]->request.keep_deals()) {
+      Open(present, ended.version(), &ended);
+      return;
+    }
+  }
+
+  first_asked_ = eligible.empty() ? absl::InfiniteFuture() : std::min(first_asked_, now);
+  // Otherwise, one that has yet to ask may hold a later version than any that has.
+  const bool continuing = verdict_ ? holder_among(eligible, verdict_->version()) : attempts_ > 0;
+  if (DecideQuorum({quorum.claims, eligible.size(), first_asked_, continuing},
+                   {quorum.min_members, join_timeout}, now) != QuorumDecision::kIssue) {
+    return;
+  }
+  lost_ = verdict_ && !continuing;
+  if (lost_) return;
+  v1::Version latest = verdict_ ? verdict_->version() : eligible[0]->request.checkpoint();
+  for (const Entry* entry : eligible) {
+    const v1::Version held = VersionOf(*entry).value_or(latest);
+    if (!verdict_ && OrderOf(held) > OrderOf(latest)) latest = held;
+  }
+  Open(eligible, latest, nullptr);
+}
+
+bool Mesh::CountVotes(const Entries& present, uint64_t generation) {
+  if (!attempt_ || std::ssize(present) < attempt_->participants_size()) return false;
+  size_t in_favour = 0;
+  bool trained = true;
+  for (const Entry* entry : present) {
+    const v1::Vote& vote = entry->request.vote();
+    trained &= entry->request.trained_deal() == attempt_->deal();
+    if (vote.attempt() != attempts_) continue;
+    if (!vote.has_contribution()) {
+      Expel(*entry, present);
+      return false;
+    }
+    ++in_favour;
+  }
+  if (in_favour < present.size()) {
+    if (trained && !attempt_->trained()) {
+      attempt_->set_trained(true);
+      ++revision_;
+    }
+    return true;
+  }
+  const auto digest = [](const Entry* e) { return e->request.vote().contribution().digest(); };
+  for (Entry* entry : present) entry->diverged = digest(entry) != digest(present[0]);
+  if (std::ranges::none_of(present, &Entry::diverged)) Commit(present, generation);
+  return false;
+}
+
+void Mesh::Commit(const Entries& participants, uint64_t generation) {
+  if (!attempt_) return;
+  v1::Verdict& verdict = verdict_.emplace();
+  verdict.set_attempt(attempts_);
+  verdict.mutable_version()->set_generation(generation);
+  verdict.mutable_version()->set_commits(attempt_->version().commits() + 1);
+  for (const Entry* entry : participants) {
+    *verdict.add_contributions() = entry->request.vote().contribution();
+  }
+  ++commits_;
+}
+
+void Mesh::Expel(const Entry& accuser, const Entries& present) {
+  const auto address = [](const Entry* entry) { return entry->request.replica().address(); };
+  const auto& names = accuser.request.vote().unreachable();
+  const std::string& name = accuser.request.replica().worker();
+  Entries accused = present;
+  std::erase_if(accused, [&](Entry* entry) {
+    return std::ranges::count(names, entry->request.replica().worker()) == 0;
+  });
+  // A loopback address explains itself. Otherwise, one that reaches nobody is likelier the cause.
+  if (std::ranges::any_of(accused, IsLoopback, address)) {
+    std::erase_if(accused, [&](Entry* entry) { return !IsLoopback(address(entry)); });
+  } else if (accused.size() > 1 && accused.size() + 1 == present.size()) {
+    entries_.at(name).expelled =
+        absl::StrCat("it cannot reach its peers, such as ", accused[0]->request.replica().worker(),
+                     " at ", address(accused[0]), kRemedy);
+    return;
+  }
+  for (Entry* entry : accused) {
+    entry->expelled =
+        absl::StrCat("its peer ", name, " cannot reach it at ", address(entry), kRemedy);
+  }
+}
+
+void Mesh::Open(const Entries& participants, const v1::Version& version,
+                const v1::Attempt* same_deal) {
+  const auto was_in_last = [this](Entry* entry) { return entry->attempt == attempts_; };
+  if (participants.size() != group_size_ || !std::ranges::all_of(participants, was_in_last)) {
+    ++group_;
+    shared_.clear();
+  }
+  group_size_ = participants.size();
+  v1::Attempt& attempt = attempt_.emplace();
+  attempt.set_number(++attempts_);
+  *attempt.mutable_version() = version;
+  attempt.set_group(group_);
+  attempt.set_deal(same_deal == nullptr ? attempts_ : same_deal->deal());
+  if (same_deal != nullptr) *attempt.mutable_dealt() = same_deal->dealt();
+
+  std::vector<uint32_t> sources;
+  for (uint32_t rank = 0; rank < participants.size(); ++rank) {
+    if (Holds(*participants[rank], version)) sources.push_back(rank);
+  }
+  // Starting from the attempt's number, a second try turns to another source.
+  size_t turn = attempts_;
+  for (Entry* entry : participants) {
+    entry->attempt = attempts_;
+    v1::Participant& participant = *attempt.add_participants();
+    *participant.mutable_replica() = entry->request.replica();
+    if (same_deal == nullptr) attempt.add_dealt(participant.replica().worker());
+    if (sources.empty()) {
+      participant.set_from_checkpoint(true);
+    } else if (!Holds(*entry, version)) {
+      participant.set_from_rank(sources[turn++ % sources.size()]);
+    }
+  }
+  first_asked_ = absl::InfiniteFuture();
+  ++revision_;
+}
+
+v1::ReplicateResponse Mesh::ResponseTo(const std::string& worker, uint64_t stream) const {
+  v1::ReplicateResponse response;
+  const auto found = entries_.find(worker);
+  if (found == entries_.end() || found->second.stream != stream) {
+    response.set_over(true);
+    return response;
+  }
+  const Entry& entry = found->second;
+  if (attempt_ && entry.attempt == attempts_) *response.mutable_attempt() = *attempt_;
+  if (verdict_ && entry.request.vote().attempt() == verdict_->attempt()) {
+    *response.mutable_verdict() = *verdict_;
+  }
+  response.set_expelled(entry.expelled);
+  return response;
+}
+
+absl::StatusOr<v1::ShareResponse> Mesh::Share(const v1::ShareRequest& request) {
+  if (!attempt_ || request.group() != group_) return absl::AbortedError("the group is over.");
+  if (request.has_value()) {
+    if (request.key().size() + request.value().size() > kMaxSharedBytes ||
+        shared_.size() >= kSharedKeysPerReplica * group_size_) {
+      return absl::ResourceExhaustedError("a group may share 16 values of 64 KiB per replica.");
+    }
+    shared_[request.key()] = request.value();
+  }
+  v1::ShareResponse response;
+  if (const auto found = shared_.find(request.key()); found != shared_.end()) {
+    response.set_value(found->second);
+  }
+  return response;
+}
+
+}  // namespace regatta

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "lighthouse/membership.h"
+#include "regatta/v1/mesh.pb.h"
+
+namespace regatta {
+
+// One term of one job's mesh: who takes part in each attempt, who heals from whom, and whether it
+// commits. It reads no clock and takes no lock. Tell it of an event, then call Decide.
+//
+// Invariants:
+// - An attempt is decided once, and commits only if every participant voted for it.
+// - Each commit follows the one before, so a version has one meaning. If no replica is left with
+//   the latest, the mesh is lost, and never goes on from an earlier one.
+class Mesh {
+ public:
+  explicit Mesh(uint64_t term) : term_(term) {}
+
+  // `stream` rises with each new connection. A replica that reconnects joins anew.
+  void Hear(const v1::ReplicateRequest& request, uint64_t stream);
+  void Disconnect(const std::string& worker, uint64_t stream);
+  void Decide(const Membership::JobQuorum& quorum, absl::Duration join_timeout, absl::Time now);
+
+  v1::ReplicateResponse ResponseTo(const std::string& worker, uint64_t stream) const;
+  // Aborted unless the group is the open attempt's.
+  absl::StatusOr<v1::ShareResponse> Share(const v1::ShareRequest& request);
+
+  uint64_t term() const { return term_; }
+  bool lost() const { return lost_; }
+  // Rises when a response may have changed.
+  uint64_t revision() const { return revision_; }
+  uint64_t commits() const { return commits_; }
+  uint64_t aborts() const { return attempts_ - commits_ - (attempt_ ? 1 : 0); }
+
+ private:
+  struct Entry {
+    v1::ReplicateRequest request;
+    uint64_t stream = 0;
+    // The latest attempt that it had a place in.
+    uint64_t attempt = 0;
+    // Its state differs from the others' of the same version.
+    bool diverged = false;
+    std::string expelled = {};
+  };
+  using Entries = std::vector<Entry*>;
+
+  // In slot order.
+  Entries Eligible(const Membership::JobQuorum& quorum);
+  std::optional<v1::Version> VersionOf(const Entry& entry) const;
+  bool Holds(const Entry& entry, const v1::Version& version) const;
+  // Whether the attempt stays open. `present` are its participants that are still eligible.
+  bool CountVotes(const Entries& present, uint64_t generation);
+  void Commit(const Entries& participants, uint64_t generation);
+  void Expel(const Entry& accuser, const Entries& present);
+  void Open(const Entries& participants, const v1::Version& version, const v1::Attempt* same_deal);
+
+  uint64_t term_;
+  // By worker.
+  std::map<std::string, Entry> entries_;
+  std::optional<v1::Attempt> attempt_;
+  std::optional<v1::Verdict> verdict_;
+  uint64_t attempts_ = 0;
+  uint64_t commits_ = 0;
+  // The process group, and how many of the last attempt's participants it has. Zero after an abort,
+  // which leaves collectives half done.
+  uint64_t group_ = 0;
+  size_t group_size_ = 0;
+  std::map<std::string, std::string> shared_;
+  // Since when replicas have been waiting for an attempt.
+  absl::Time first_asked_ = absl::InfiniteFuture();
+  bool lost_ = false;
+  uint64_t revision_ = 1;
+};
+
+}  // namespace regatta

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <atomic>
+
+#include "lighthouse/engine.h"
+#include "regatta/v1/mesh.grpc.pb.h"
+
+namespace regatta {
+
+// The RPCs of mesh.proto.
+class MeshService final : public v1::MeshService::Service {
+ public:
+  explicit MeshService(LighthouseEngine& engine) : engine_(engine) {}
+
+  grpc::Status Replicate(
+      grpc::ServerContext* context,
+      grpc::ServerReaderWriter<v1::ReplicateResponse, v1::ReplicateRequest>* stream) override;
+  grpc::Status Share(grpc::ServerContext* context, const v1::ShareRequest* request,
+                     v1::ShareResponse* response) override;
+
+ private:
+  LighthouseEngine& engine_;
+  std::atomic<uint64_t> streams_ = 0;
+};
+
+}  // namespace regatta

@@ -1,0 +1,85 @@
+#include "lighthouse/meshes.h"
+
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/base/time.h"
+
+namespace regatta {
+namespace {
+
+constexpr size_t kMaxRequestBytes = 16 << 10;
+// In heartbeat timeouts. A worker that is alive should have a trainer asking well within it.
+constexpr int kJoinTimeouts = 2;
+
+absl::Status TermIsOver() { return absl::AbortedError("the term is over."); }
+
+}  // namespace
+
+const Mesh* Meshes::Find(const std::string& job_id, uint64_t term) const {
+  const auto mesh = meshes_.find(job_id);
+  return mesh != meshes_.end() && mesh->second.term() == term ? &mesh->second : nullptr;
+}
+
+absl::Status Meshes::Hear(const Stream& stream, const v1::ReplicateRequest& request,
+                          absl::Time now) {
+  RETURN_IF_ERROR(CheckId(stream.worker));
+  if (request.ByteSizeLong() > kMaxRequestBytes || request.job_id() != stream.job_id ||
+      request.term() != stream.term || request.replica().worker() != stream.worker) {
+    return absl::InvalidArgumentError(
+        "a stream carries one replica's requests, of 16 KiB at most.");
+  }
+  const Membership::JobQuorum* quorum = membership_.FindQuorum(stream.job_id);
+  if (quorum == nullptr || quorum->term != stream.term) return TermIsOver();
+  Mesh& mesh = meshes_.try_emplace(stream.job_id, stream.term).first->second;
+  const uint64_t seen = mesh.revision();
+  mesh.Hear(request, stream.number);
+  Decide(stream.job_id, seen, now);
+  return absl::OkStatus();
+}
+
+void Meshes::Disconnect(const Stream& stream, absl::Time now) {
+  changed_.insert(stream.job_id);
+  if (Find(stream.job_id, stream.term) == nullptr) return;
+  meshes_.at(stream.job_id).Disconnect(stream.worker, stream.number);
+  Decide(stream.job_id, 0, now);
+}
+
+absl::StatusOr<v1::ShareResponse> Meshes::Share(const v1::ShareRequest& request) {
+  if (Find(request.job_id(), request.term()) == nullptr) return TermIsOver();
+  if (request.has_value()) changed_.insert(request.job_id());
+  return meshes_.at(request.job_id()).Share(request);
+}
+
+void Meshes::DecideAll(absl::Time now) {
+  for (auto next = meshes_.begin(); next != meshes_.end();) {
+    const auto& [job_id, mesh] = *next++;
+    Decide(std::string(job_id), mesh.revision(), now);
+  }
+}
+
+void Meshes::Decide(const std::string& job_id, uint64_t seen, absl::Time now) {
+  Mesh& mesh = meshes_.at(job_id);
+  const Membership::JobQuorum* quorum = membership_.FindQuorum(job_id);
+  const bool current = quorum != nullptr && quorum->term == mesh.term();
+  if (current) mesh.Decide(*quorum, kJoinTimeouts * membership_.timeout(), now);
+  if (mesh.lost()) membership_.EndTerm(job_id);
+  const bool over = !current || mesh.lost();
+  if (over || mesh.revision() != seen) changed_.insert(job_id);
+  if (over) meshes_.erase(job_id);
+}
+
+v1::ReplicateResponse Meshes::ResponseTo(const Stream& stream) const {
+  const Mesh* mesh = Find(stream.job_id, stream.term);
+  v1::ReplicateResponse response;
+  response.set_over(true);
+  if (mesh != nullptr) response = mesh->ResponseTo(stream.worker, stream.number);
+  *response.mutable_heartbeat_timeout() = ToProto(membership_.timeout());
+  return response;
+}
+
+uint64_t Meshes::Revision(const Stream& stream) const {
+  const Mesh* mesh = Find(stream.job_id, stream.term);
+  return mesh == nullptr ? 0 : mesh->revision();
+}
+
+}  // namespace regatta

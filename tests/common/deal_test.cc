@@ -1,0 +1,116 @@
+#include "common/job/deal.h"
+
+#include <cmath>
+
+#include "common/job/traits.h"
+#include "common/numeric/codec.h"
+#include "tests/support.h"
+
+namespace regatta {
+namespace {
+
+using testing::ElementsAre;
+
+std::vector<uint64_t> SizesOf(const Deal& deal) {
+  std::vector<uint64_t> sizes;
+  for (const Ranges& share : deal.shares) {
+    sizes.push_back(0);
+    for (const v1::SampleRange& range : share) sizes.back() += SizeOf(range);
+  }
+  return sizes;
+}
+
+TEST(Deal, AnEpochsLastStepIsShortAndNothingIsPadded) {
+  const v1::JobSpec job = JobWith({"strategy.ddp={}", "batch_size=10"});
+  const Deal first = DealRound(job, 32, {}, {9, 1, 0});
+  EXPECT_THAT(SizesOf(first), ElementsAre(10, 10, 10));
+  const Deal last = DealRound(job, 32, first.next, {9, 1, 0});
+  EXPECT_THAT(SizesOf(last), ElementsAre(0, 1, 1));
+  EXPECT_EQ(last.next.cursor(), 32);
+}
+
+TEST(Deal, BalancedSharesFollowSpeedAndNobodyIsLeftUnmeasured) {
+  const auto sizes = [](const char* strategy, const std::vector<double>& speeds) {
+    const v1::JobSpec job = JobWith({strategy, "batch_size=10", "data.partition.balanced={}"});
+    return SizesOf(DealRound(job, 1000, {}, speeds));
+  };
+  EXPECT_THAT(sizes("strategy.ddp={}", {1, 3, 0}), ElementsAre(5, 15, 10));
+  EXPECT_THAT(sizes("strategy.ddp={}", {1, 1e9, 1}), ElementsAre(1, 28, 1));
+  EXPECT_THAT(sizes("strategy.diloco.sync_every=5", {1, 2.5}), ElementsAre(30, 70));
+}
+
+TEST(Deal, EveryPositionIsDealtOnceWhoeverComesAndGoes) {
+  for (uint64_t seed = 0; seed < 300; ++seed) {
+    Random random(seed);
+    const uint64_t epoch = 1 + random.Below(200);
+    const uint64_t steps = 1 + random.Below(6);
+    const bool balanced = random.Below(2) == 0;
+    const v1::JobSpec job =
+        JobWith({absl::StrCat("strategy.local_sgd.sync_every=", steps), "batch_size=7",
+                 balanced ? "data.partition.balanced={}" : "seed=0"});
+    v1::DataPosition position;
+    std::map<uint64_t, int> counts;
+    const auto count = [&](const v1::SampleRange& range) {
+      EXPECT_EQ(range.begin() / epoch, (range.end() - 1) / epoch);
+      for (uint64_t i = range.begin(); i < range.end(); ++i) EXPECT_EQ(++counts[i], 1);
+    };
+    for (int round = 0; round < 12; ++round) {
+      std::vector<double> speeds(1 + random.Below(5));
+      for (double& speed : speeds) speed = static_cast<double>(random.Below(50));
+      const Deal deal = DealRound(job, epoch, position, speeds);
+      position = deal.next;
+      for (const Ranges& share : deal.shares) {
+        uint64_t batches = 0;
+        for (const v1::SampleRange& range : share) batches += DivideRoundingUp(SizeOf(range), 7);
+        ASSERT_TRUE(balanced || batches <= steps) << seed;
+        if (random.Below(6) == 0) {
+          position.mutable_owed()->Add(share.begin(), share.end());
+        } else {
+          std::ranges::for_each(share, count);
+        }
+      }
+    }
+    std::ranges::for_each(position.owed(), count);
+    ASSERT_EQ(counts.size(), position.cursor()) << seed;
+    ASSERT_EQ(counts.rbegin()->first + 1, position.cursor()) << seed;
+  }
+}
+
+// Gives the decoded values, and leaves the errors in `values`.
+std::vector<float> RoundTrip(Codec codec, std::vector<float>& values) {
+  std::string codes(CodeBytes(codec, values.size()), 0);
+  std::vector<float> scales(ScaleCount(codec, values.size()));
+  Encode(codec, values, codes, scales);
+  std::vector<float> decoded(values.size());
+  AddDecoded(codec, codes, scales, decoded);
+  return decoded;
+}
+
+TEST(Codec, EachBlockHasItsOwnScaleAndTheErrorIsWhatIsMissing) {
+  Random random(1);
+  std::vector<float> values(600);
+  const auto size_at = [](size_t i) { return i < 256 ? 1e-6F : (i < 512 ? 0.0F : 1e6F); };
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] = size_at(i) * static_cast<float>(2 * random.Uniform() - 1);
+  }
+  for (const Codec codec : {Codec::kBf16, Codec::kInt8}) {
+    std::vector<float> errors = values;
+    const std::vector<float> decoded = RoundTrip(codec, errors);
+    for (size_t i = 0; i < values.size(); ++i) {
+      ASSERT_LE(std::abs(errors[i]), size_at(i) / 253) << i;
+      ASSERT_EQ(values[i] - decoded[i], errors[i]) << i;
+    }
+  }
+}
+
+TEST(Codec, NaNAndInfinityAreNotHidden) {
+  for (const Codec codec : {Codec::kBf16, Codec::kInt8}) {
+    for (const float bad : {NAN, -NAN, INFINITY, -INFINITY}) {
+      std::vector<float> values = {1, bad, 2};
+      EXPECT_FALSE(std::isfinite(RoundTrip(codec, values)[1]));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace regatta

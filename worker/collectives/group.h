@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "worker/collectives/transport.h"
+
+namespace regatta {
+
+// A process group that can be walked away from. Gloo cannot interrupt a wait for a frozen peer, so
+// a thread of the group's own connects, runs the operations in order, and cleans up in its own
+// time.
+//
+// Operations only join that queue. They keep their tensors alive, and until Await succeeds may
+// write to them at any time, even after the group is destroyed. Tensors are contiguous and on the
+// host.
+class Group {
+ public:
+  // Await calls `keep_waiting` every few milliseconds, and gives up with its error.
+  Group(const GroupOptions& options, std::function<absl::Status()> keep_waiting);
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  ~Group();
+
+  // The groups of this process, destroyed or not, whose threads have not ended.
+  static int Running();
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  void AllReduce(const at::Tensor& values, Reduction reduction = Reduction::kSum);
+  // The rest need more than one rank.
+  void AllToAll(const at::Tensor& received, const at::Tensor& parts);
+  void AllGather(const at::Tensor& received, const at::Tensor& own);
+  void Send(const at::Tensor& values, int rank);
+  void Receive(const at::Tensor& values, int rank);
+  // Until all of them are done. Unavailable if one has failed, after which the group is useless.
+  absl::Status Await();
+
+  // What this rank has put on the wire for collectives since the last call, without framing.
+  uint64_t TakeBytesSent() { return std::exchange(bytes_sent_, 0); }
+
+ private:
+  struct Queue;
+  using Operation = std::function<void(Transport&)>;
+
+  static void Serve(const GroupOptions& options, Queue& queue);
+  void Post(Operation operation);
+
+  int rank_;
+  int size_;
+  std::shared_ptr<Rendezvous> rendezvous_;
+  std::function<absl::Status()> keep_waiting_;
+  std::shared_ptr<Queue> queue_;
+  uint64_t bytes_sent_ = 0;
+};
+
+}  // namespace regatta

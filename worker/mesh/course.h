@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "common/job/deal.h"
+#include "regatta/internal/course.pb.h"
+#include "regatta/v1/mesh.pb.h"
+
+namespace regatta {
+
+// How far a mesh job has got, and what its next attempt is for: training, or a review, in which the
+// replicas compare digests and perhaps evaluate. Every replica has one, and changes it only on a
+// verdict, so all agree without asking. It does no I/O.
+//
+// Invariants: each position before the cursor has been trained on once, or is owed. `lines` cover
+// every round since `stored_round`, and a checkpoint falls only at the end of one.
+class Course {
+ public:
+  Course(v1::JobSpec spec, v1::DataSummary data, internal::CourseState state);
+  static internal::CourseState StateAt(const v1::MeshProgress& checkpoint);
+
+  const internal::CourseState& state() const { return state_; }
+  const v1::MeshProgress& progress() const { return state_.progress(); }
+  // Whether a generation that begins with this checkpoint can go on from here instead.
+  bool Follows(const v1::MeshProgress& checkpoint) const;
+
+  // Nothing more is trained until the coordinator has a checkpoint: the job has ended, or too many
+  // lines wait to be stored.
+  bool halted() const;
+  bool reviewing() const { return state_.evaluation_due() || state_.checkpoint_due() || halted(); }
+  // By this replica's clock, so it is a matter for a vote.
+  bool CheckpointIsLate() const;
+
+  // Of pooled training samples.
+  Ranges ShareOf(const v1::Attempt& attempt, const std::string& worker) const;
+  // Empty unless an evaluation is due. The end may lie beyond a site's last sample.
+  v1::SampleRange TestShareOf(const v1::Attempt& attempt, int rank) const;
+
+  // `elapsed` is the deal's time. Gives whether the new state should be checkpointed.
+  bool Commit(const v1::Attempt& attempt, const v1::Verdict& verdict, absl::Duration elapsed,
+              absl::Time date);
+
+ private:
+  double SpeedOf(const std::string& worker) const;
+  Deal DealFor(const v1::Attempt& attempt) const;
+  void CommitRound(const v1::Attempt& attempt, const v1::Verdict& verdict, v1::RoundMetrics& line);
+  void Advance(const v1::Attempt& attempt, v1::RoundMetrics& line);
+  void Credit(const v1::Attempt& attempt, const v1::Verdict& verdict);
+  void CommitReview(const v1::Attempt& attempt, const v1::Verdict& verdict);
+  bool finished() const;
+
+  v1::JobSpec spec_;
+  v1::DataSummary data_;
+  internal::CourseState state_;
+  // The entries of the closed lines. Unlike their bytes, that is the same on every replica.
+  size_t backlog_ = 0;
+};
+
+}  // namespace regatta

@@ -1,0 +1,101 @@
+#include "worker/mesh/lighthouse_link.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace regatta {
+
+absl::StatusOr<std::string> Rendezvous::Share(const v1::ShareRequest& request) {
+  absl::Status status;
+  do {
+    v1::ShareResponse response;
+    status = FromGrpc(
+        stub_->Share(Canceller::Call(canceller_, kCallTimeout).context(), request, &response));
+    if (response.has_value()) return response.value();
+  } while (status.ok() || (IsConnectionError(status) && canceller_.Pause(kRetryPause)));
+  return status;
+}
+
+absl::Status Rendezvous::Set(const std::string& key, const std::string& value) {
+  v1::ShareRequest request = group_;
+  request.set_key(key);
+  request.set_value(value);
+  return Share(request).status();
+}
+
+absl::StatusOr<std::string> Rendezvous::Get(const std::string& key) {
+  v1::ShareRequest request = group_;
+  request.set_key(key);
+  return Share(request);
+}
+
+LighthouseLink::LighthouseLink(const std::string& address, v1::ReplicateRequest first)
+    : stub_(v1::MeshService::NewStub(Dial(address))), request_(std::move(first)), thread_([this] {
+        do {
+          const absl::Status ended = Converse();
+          if (IsConnectionError(ended)) continue;
+          v1::ReplicateResponse nothing;
+          if (!ended.ok() && !absl::IsAborted(ended)) {
+            nothing.set_expelled(absl::StrCat("the lighthouse refuses it: ", ended.ToString()));
+          }
+          Publish(std::move(nothing));
+        } while (canceller_.Pause(kRetryPause));
+      }) {}
+
+LighthouseLink::~LighthouseLink() {
+  canceller_.Cancel();
+  thread_.join();
+}
+
+absl::Status LighthouseLink::Converse() {
+  Canceller::Call call(canceller_);
+  const std::unique_ptr<Stream> stream = stub_->Replicate(call.context());
+  {
+    const Lock lock(writing_);
+    stream_ = stream.get();
+    stream_->Write(request_);
+  }
+  for (v1::ReplicateResponse response; stream->Read(&response);) {
+    if (response.over()) call.context()->TryCancel();
+    Publish(std::exchange(response, {}));
+  }
+  {
+    const Lock lock(writing_);
+    stream_ = nullptr;
+  }
+  return FromGrpc(stream->Finish());
+}
+
+void LighthouseLink::Publish(v1::ReplicateResponse response) {
+  const Lock lock(mu_);
+  latest_ = std::make_shared<v1::ReplicateResponse>(std::move(response));
+  arrived_.notify_one();
+}
+
+void LighthouseLink::Send(const v1::ReplicateRequest& request) {
+  const Lock lock(writing_);
+  request_ = request;
+  if (stream_ != nullptr) stream_->Write(request_);
+}
+
+LighthouseLink::Response LighthouseLink::Latest() const {
+  const Lock lock(mu_);
+  return latest_;
+}
+
+LighthouseLink::Response LighthouseLink::AwaitOther(const Response& seen,
+                                                    absl::Duration limit) const {
+  Lock lock(mu_);
+  if (latest_ == seen) lock.Wait(arrived_, limit);
+  return latest_;
+}
+
+std::shared_ptr<Rendezvous> LighthouseLink::RendezvousOf(uint64_t group) const {
+  const Lock lock(writing_);
+  v1::ShareRequest request;
+  request.set_job_id(request_.job_id());
+  request.set_term(request_.term());
+  request.set_group(group);
+  return std::make_shared<Rendezvous>(stub_, std::move(request));
+}
+
+}  // namespace regatta

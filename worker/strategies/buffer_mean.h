@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+
+#include "worker/collectives/group.h"
+#include "worker/models/model.h"
+
+namespace regatta {
+
+// Combines the replicas' buffers: floating ones by their mean, weighted by samples, and integer
+// ones by their maximum.
+class BufferMean {
+ public:
+  // `committed` has the tensors of `live`, with copies on the host for the buffers.
+  BufferMean(const State& live, const State& committed);
+
+  // Joins the group's queue.
+  void Exchange(uint64_t own_samples, Group& group);
+  // These two come after the group's Await.
+  bool Finite() const;
+  void Apply(uint64_t all_samples);
+  // Copies the committed values to the live ones.
+  void Rewind();
+
+ private:
+  struct Kind {
+    std::vector<at::Tensor> live;
+    std::vector<at::Tensor> committed;
+    at::Tensor flat;
+  };
+
+  Kind floating_;
+  Kind integral_;
+};
+
+}  // namespace regatta

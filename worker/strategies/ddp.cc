@@ -1,0 +1,154 @@
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "common/base/status_macros.h"
+#include "worker/strategies/buffer_mean.h"
+#include "worker/strategies/mesh_strategy.h"
+#include "worker/training/state.h"
+
+namespace regatta {
+namespace {
+
+// As in PyTorch: a small first bucket starts the overlap early.
+constexpr int64_t kFirstBucketValues = (1 << 20) / sizeof(float);
+constexpr int64_t kBucketValues = (25 << 20) / sizeof(float);
+
+State WithCopiedBuffers(State model) {
+  for (NamedTensor& tensor : model) {
+    if (tensor.role == v1::TENSOR_ROLE_BUFFER) tensor = CopyToHost({tensor})[0];
+  }
+  return model;
+}
+
+// Gradients go into buckets as the backward pass makes them, last layer first, and each bucket is
+// summed while the pass goes on. A rank's mean gradient is weighted by its samples, so the result
+// is the mean over all samples whatever the shares.
+class Ddp final : public MeshStrategy {
+ public:
+  Ddp(const v1::JobSpec& spec, Learner& learner)
+      : learner_(learner),
+        batch_size_(spec.batch_size()),
+        model_(WithCopiedBuffers(learner.model_state())),
+        buffers_(learner.model_state(), model_),
+        places_(learner.parameters().size()) {
+    for (size_t i = places_.size(); i-- > 0;) {
+      if (buckets_.empty() ||
+          buckets_.back().size >= (buckets_.size() == 1 ? kFirstBucketValues : kBucketValues)) {
+        buckets_.emplace_back();
+      }
+      places_[i] = {.bucket = buckets_.size() - 1, .offset = buckets_.back().size};
+      buckets_.back().size += learner.parameters()[i].numel();
+      ++buckets_.back().parameters;
+    }
+  }
+
+  State Committed() const override { return Joined(model_, learner_.InnerState()); }
+  void Rewind() override { buffers_.Rewind(); }
+  bool TrainsAlone() const override { return false; }
+
+  absl::StatusOr<v1::TaskResult> Train(TrainingWork work, const LoopControl& control,
+                                       Group& group) override {
+    // An abandoned group may still write to the old ones.
+    const bool renew = !std::exchange(summed_, false);
+    for (Bucket& bucket : buckets_) {
+      if (renew) {
+        const auto host = at::TensorOptions().pinned_memory(learner_.device().is_cuda());
+        bucket.values = at::empty({bucket.size}, host);
+      }
+      bucket.missing = bucket.parameters;
+    }
+    for (Place& place : places_) place.filled = false;
+    launched_ = 0;
+    work.step = [&, &samples = work.source.samples](std::span<const uint32_t> indices,
+                                                    uint64_t seed) {
+      weight_ = static_cast<double>(indices.size()) / batch_size_;
+      return learner_.ComputeGradients(samples, indices, seed, [&](size_t i, const at::Tensor& g) {
+        Slot(i, buckets_[places_[i].bucket].values).copy_(g);
+        Filled(i, group);
+      });
+    };
+    return regatta::Train(learner_, std::move(work), control);
+  }
+
+  absl::Status Exchange(uint64_t own_samples, Group& group) override {
+    for (size_t i = 0; i < places_.size(); ++i) {
+      if (places_[i].filled) continue;
+      Slot(i, buckets_[places_[i].bucket].values).zero_();
+      Filled(i, group);
+    }
+    buffers_.Exchange(own_samples, group);
+    RETURN_IF_ERROR(group.Await());
+    summed_ = true;
+    if (buffers_.Finite() && std::ranges::all_of(buckets_, IsFinite, &Bucket::values)) {
+      return absl::OkStatus();
+    }
+    const auto spoilt = [](const at::Tensor& p) {
+      return p.grad().defined() && !IsFinite(p.grad());
+    };
+    return NotFinite(own_samples > 0 && std::ranges::any_of(learner_.parameters(), spoilt));
+  }
+
+  absl::Status Apply(uint64_t all_samples, uint64_t /*round*/) override {
+    std::vector<at::Tensor> means;
+    means.reserve(buckets_.size());
+    for (const Bucket& bucket : buckets_) {
+      means.push_back(
+          bucket.values.to(learner_.device()).mul_(batch_size_ / static_cast<double>(all_samples)));
+    }
+    for (size_t i = 0; i < places_.size(); ++i) {
+      learner_.parameters()[i].mutable_grad() = Slot(i, means[places_[i].bucket]);
+    }
+    learner_.ApplyGradients();
+    buffers_.Apply(all_samples);
+    return absl::OkStatus();
+  }
+
+ private:
+  struct Bucket {
+    int64_t size = 0;
+    size_t parameters = 0;
+    size_t missing = 0;
+    at::Tensor values;
+  };
+  struct Place {
+    size_t bucket = 0;
+    int64_t offset = 0;
+    bool filled = false;
+  };
+
+  // With the parameter's own strides, which the fused optimisers need.
+  at::Tensor Slot(size_t i, const at::Tensor& values) const {
+    const at::Tensor& parameter = learner_.parameters()[i];
+    return values.as_strided(parameter.sizes(), parameter.strides(), places_[i].offset);
+  }
+
+  // Every rank must launch the buckets in the same order.
+  void Filled(size_t i, Group& group) {
+    places_[i].filled = true;
+    --buckets_[places_[i].bucket].missing;
+    for (; launched_ < buckets_.size() && buckets_[launched_].missing == 0; ++launched_) {
+      if (weight_ != 1) buckets_[launched_].values.mul_(weight_);
+      group.AllReduce(buckets_[launched_].values);
+    }
+  }
+
+  Learner& learner_;
+  double batch_size_;
+  State model_;
+  BufferMean buffers_;
+  std::vector<Bucket> buckets_;
+  // By parameter.
+  std::vector<Place> places_;
+  size_t launched_ = 0;
+  double weight_ = 1;
+  bool summed_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<MeshStrategy> MakeDdp(const v1::JobSpec& spec, Learner& learner) {
+  return std::make_unique<Ddp>(spec, learner);
+}
+
+}  // namespace regatta

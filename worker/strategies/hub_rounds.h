@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "common/numeric/codec.h"
+#include "worker/training/learner.h"
+
+namespace regatta {
+
+// What a worker of a hub job sends, and what it carries from round to round. Under `local_sgd` and
+// `diloco` that is its optimiser's state and what compression kept back, as of its last committed
+// update. Under `fedavg` it is nothing, so a shard's update is the same whoever trains it.
+class HubRounds {
+ public:
+  HubRounds(const v1::JobSpec& spec, Learner& learner);
+
+  // The tensors that pass to and from the coordinator.
+  State Travelling() const;
+  // Sets the learner's inner state for a Train task, before its model is loaded.
+  void Begin(uint64_t committed_samples);
+  // What to submit, after training from `global`.
+  State Finish(const State& global);
+
+ private:
+  Learner& learner_;
+  Codec codec_;
+  bool single_;
+  bool carries_;
+  // By parameter, if the job has compression.
+  State unsent_;
+  // The learner's inner state and `unsent_`, as they were at `kept_at_` committed samples.
+  State kept_;
+  std::optional<uint64_t> kept_at_;
+  bool finished_ = false;
+};
+
+}  // namespace regatta

@@ -1,0 +1,328 @@
+#include "worker/strategies/replica_manager.h"
+
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+#include <limits>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "common/base/time.h"
+#include "common/job/traits.h"
+#include "worker/mesh/beacon.h"
+#include "worker/mesh/lighthouse_link.h"
+#include "worker/training/state.h"
+
+namespace regatta {
+namespace {
+
+constexpr absl::Duration kPoll = absl::Milliseconds(20);
+// Between the reviews of a course that waits for its checkpoint to be stored.
+constexpr absl::Duration kHaltedPause = absl::Milliseconds(200);
+constexpr int kMaxFailures = 3;
+// Each holds threads, sockets and tensors until its peer wakes or it times out.
+constexpr int kMaxGroups = 8;
+
+// Within an attempt, Cancelled means that the lighthouse has moved on, and Unavailable that this
+// replica should vote against it.
+class Manager {
+ public:
+  Manager(ReplicaState& state, const ReplicaTask& task)
+      : state_(state),
+        task_(task),
+        spec_(task.assignment.job()),
+        source_(spec_, task.data.train, IsLocal(spec_) ? task.assignment.slot() : 0),
+        request_(FirstRequest()),
+        link_(task.lighthouse, request_) {}
+
+  absl::Status Run() {
+    while (!leaving_) {
+      task_.enter("joining");
+      ASSIGN_OR_RETURN(heard_, AwaitResponse([&](const v1::ReplicateResponse& response) {
+                         return response.attempt().number() > attempt().number() ||
+                                (!response.has_attempt() && task_.draining());
+                       }));
+      if (!heard_->has_attempt()) break;
+      absl::Status status = Attempt();
+      if (absl::IsUnavailable(status)) status = VoteAgainst(status);
+      if (!absl::IsCancelled(status)) RETURN_IF_ERROR(status);
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  const v1::Attempt& attempt() const { return heard_->attempt(); }
+  const Course& course() const { return *state_.course(); }
+  const v1::Task::Replicate& orders() const { return task_.assignment.task().replicate(); }
+  absl::Status Tick(absl::Duration rest = {}) const { return task_.control.on_batch(0, rest); }
+
+  v1::ReplicateRequest FirstRequest() {
+    if (state_.course() != nullptr && !course().Follows(orders().checkpoint())) state_.Forget();
+    v1::ReplicateRequest request;
+    request.set_job_id(task_.assignment.job_id());
+    request.set_term(orders().term());
+    *request.mutable_checkpoint() = orders().checkpoint().version();
+    request.set_keep_deals(state_.strategy().TrainsAlone());
+    if (state_.course() != nullptr) *request.mutable_version() = course().progress().version();
+    v1::Replica& self = *request.mutable_replica();
+    self.set_worker(task_.worker);
+    self.set_incarnation(task_.incarnation);
+    self.set_task(task_.assignment.task().ref().number());
+    self.set_slot(task_.assignment.slot());
+    self.set_address(task_.beacon.ToString());
+    return request;
+  }
+
+  template <typename Wanted>
+  absl::StatusOr<LighthouseLink::Response> AwaitResponse(Wanted wanted) const {
+    for (auto response = link_.Latest();; response = link_.AwaitOther(response, kPoll)) {
+      if (wanted(*response)) return response;
+      if (!response->expelled().empty()) return absl::PermissionDeniedError(response->expelled());
+      RETURN_IF_ERROR(Tick());
+    }
+  }
+
+  bool IsOpen(const v1::ReplicateResponse& response) const {
+    return response.attempt().number() == attempt().number();
+  }
+
+  absl::Status CheckOpen() const {
+    RETURN_IF_ERROR(Tick());
+    return IsOpen(*link_.Latest()) ? absl::OkStatus() : absl::CancelledError();
+  }
+
+  absl::Status Attempt() {
+    RETURN_IF_ERROR(task_.archive.standing().refusal);
+    RETURN_IF_ERROR(JoinGroup());
+    RETURN_IF_ERROR(Heal());
+    if (std::exchange(deal_, attempt().deal()) != attempt().deal()) {
+      if (std::exchange(stepped_, false)) state_.strategy().Rewind();
+      plan_ = nullptr;
+      work_.Clear();
+      dealt_at_ = MonotonicNow();
+    }
+    ASSIGN_OR_RETURN(v1::Contribution part, course().reviewing() ? Review() : TrainShare());
+    const Archive::Standing standing = task_.archive.standing();
+    part.set_wants_checkpoint(course().CheckpointIsLate() || task_.draining());
+    part.set_checkpoint_round(standing.stored_round);
+    part.set_muted(standing.muted);
+    *BeginVote().mutable_contribution() = std::move(part);
+    link_.Send(request_);
+    ASSIGN_OR_RETURN(const LighthouseLink::Response decided,
+                     AwaitResponse([this](const auto& response) { return !IsOpen(response); }));
+    if (decided->verdict().attempt() != attempt().number()) return absl::CancelledError();
+    return Commit(decided->verdict());
+  }
+
+  absl::Status JoinGroup() {
+    if (std::exchange(group_number_, attempt().group()) == attempt().group()) {
+      return absl::OkStatus();
+    }
+    if (Group::Running() > kMaxGroups) {
+      return absl::InternalError("too many abandoned process groups still wait for their peers");
+    }
+    const auto& participants = attempt().participants();
+    const auto own = std::ranges::find(participants, task_.worker,
+                                       [](const auto& p) { return p.replica().worker(); });
+    group_ = std::make_unique<Group>(
+        GroupOptions{.rank = static_cast<int>(own - participants.begin()),
+                     .size = participants.size(),
+                     .host = task_.beacon.host,
+                     .timeout = FromProto(spec_.timeouts().stall()),
+                     .rendezvous = link_.RendezvousOf(group_number_)},
+        [this] { return MonotonicNow() < probe_at_ ? CheckOpen() : ProbePeers(); });
+    return absl::OkStatus();
+  }
+
+  // The lighthouse gets the first chance to notice a peer that has gone.
+  void PutOffProbe() { probe_at_ = MonotonicNow() + FromProto(heard_->heartbeat_timeout()); }
+
+  absl::Status ProbePeers() {
+    std::vector<std::string> addresses;
+    for (const auto& peer : attempt().participants()) addresses.push_back(peer.replica().address());
+    ASSIGN_OR_RETURN(unreachable_, ProbeBeacons(addresses, [this] { return CheckOpen(); }));
+    PutOffProbe();
+    return unreachable_.empty() ? absl::OkStatus()
+                                : absl::UnavailableError("a peer cannot be reached");
+  }
+
+  absl::Status Heal() {
+    const v1::Participant& own = attempt().participants(group_->rank());
+    for (int rank = 0; rank < group_->size(); ++rank) {
+      const v1::Participant& peer = attempt().participants(rank);
+      if (peer.has_from_rank() && std::cmp_equal(peer.from_rank(), group_->rank())) {
+        state_.SendTo(rank, *group_);
+      }
+    }
+    if (own.has_from_checkpoint()) {
+      task_.enter("fetching");
+      const absl::StatusOr<State> tensors = task_.archive.Fetch();
+      if (!tensors.ok()) return absl::UnavailableError(tensors.status().message());
+      RETURN_IF_ERROR(state_.Load(*tensors, Course::StateAt(orders().checkpoint())));
+      const uint64_t round = course().progress().round();
+      if (round > 0) std::cerr << "going on from the checkpoint of round " << round << '\n';
+    } else if (own.has_from_rank()) {
+      const auto source = static_cast<int>(own.from_rank());
+      task_.enter("healing");
+      std::cerr << "healing from " + attempt().participants(source).replica().worker() + "\n";
+      PutOffProbe();
+      RETURN_IF_ERROR(state_.ReceiveFrom(source, *group_));
+      std::cerr << absl::StrCat("healed at round ", course().progress().round(), "\n");
+    } else {
+      return absl::OkStatus();
+    }
+    deal_ = 0;
+    *request_.mutable_version() = course().progress().version();
+    link_.Send(request_);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<v1::Contribution> Review() {
+    const internal::CourseState& due = course().state();
+    if (!due.evaluation_due() && !due.checkpoint_due()) RETURN_IF_ERROR(Tick(kHaltedPause));
+    task_.enter("evaluating");
+    ASSIGN_OR_RETURN(const v1::TaskResult score,
+                     Evaluate(state_.learner(), task_.data.test,
+                              course().TestShareOf(attempt(), group_->rank()), task_.control));
+    v1::Contribution part;
+    part.set_samples(score.samples());
+    part.set_loss_sum(score.loss_sum());
+    part.set_correct(score.correct());
+    part.set_digest(state_.Digest());
+    // A source must have sent all of this version before it goes on to the next.
+    RETURN_IF_ERROR(BeginSync());
+    RETURN_IF_ERROR(group_->Await());
+    return part;
+  }
+
+  BatchPlan PlanShare() const {
+    if (IsLocal(spec_)) {
+      const uint64_t round = course().progress().round();
+      return FixedPlan(spec_, round, round + 1, source_.stream.epoch_size());
+    }
+    // Under `ddp` the share is one batch, whatever its size.
+    return RangesPlan(course().ShareOf(attempt(), task_.worker),
+                      state_.strategy().TrainsAlone() ? spec_.batch_size()
+                                                      : std::numeric_limits<uint32_t>::max());
+  }
+
+  absl::StatusOr<v1::Contribution> TrainShare() {
+    task_.enter("training");
+    if (!plan_) plan_ = PlanShare();
+    stepped_ = true;
+    // The next attempt may keep the deal, and then goes on from the next batch.
+    const BatchPlan while_open = [this] {
+      return IsOpen(*link_.Latest()) ? plan_() : std::nullopt;
+    };
+    ASSIGN_OR_RETURN(
+        const v1::TaskResult done,
+        state_.strategy().Train({.source = source_, .plan = while_open}, task_.control, *group_));
+    if (!std::isfinite(done.loss_sum())) return NotFinite(/*own_fault=*/true);
+    work_.set_samples(work_.samples() + done.samples());
+    work_.set_loss_sum(work_.loss_sum() + done.loss_sum());
+    work_.set_precision(done.precision());
+    if (done.samples() > 0) {
+      work_.set_busy_seconds(work_.busy_seconds() +
+                             static_cast<double>(done.samples()) / done.samples_per_second());
+    }
+    RETURN_IF_ERROR(BeginSync());
+    if (state_.strategy().TrainsAlone()) {
+      // A collective times out, so the wait for the slowest replica comes before it.
+      request_.set_trained_deal(deal_);
+      link_.Send(request_);
+      RETURN_IF_ERROR(AwaitResponse([this](const v1::ReplicateResponse& response) {
+                        return !IsOpen(response) || response.attempt().trained();
+                      }).status());
+      RETURN_IF_ERROR(BeginSync());
+    }
+    RETURN_IF_ERROR(state_.strategy().Exchange(work_.samples(), *group_));
+    work_.set_bytes_sent(group_->TakeBytesSent());
+    return work_;
+  }
+
+  absl::Status BeginSync() {
+    task_.enter("syncing");
+    PutOffProbe();
+    return CheckOpen();
+  }
+
+  v1::Vote& BeginVote() {
+    request_.mutable_vote()->Clear();
+    request_.mutable_vote()->set_attempt(attempt().number());
+    return *request_.mutable_vote();
+  }
+
+  absl::Status VoteAgainst(const absl::Status& cause) {
+    if (unreachable_.empty()) {
+      if (absl::Status probed = ProbePeers(); !absl::IsUnavailable(probed)) RETURN_IF_ERROR(probed);
+    }
+    v1::Vote& vote = BeginVote();
+    for (const size_t rank : std::exchange(unreachable_, {})) {
+      vote.add_unreachable(attempt().participants(static_cast<int>(rank)).replica().worker());
+    }
+    link_.Send(request_);
+    std::string company;
+    for (const auto& peer : attempt().participants()) {
+      absl::StrAppend(&company, peer.replica().task(), " ");
+    }
+    if (std::exchange(failed_with_, company) != company) failures_ = 0;
+    if (++failures_ < kMaxFailures) return absl::OkStatus();
+    return absl::UnavailableError(
+        absl::StrCat("three attempts with the same peers failed: ", cause.message()));
+  }
+
+  absl::Status Commit(const v1::Verdict& verdict) {
+    ASSIGN_OR_RETURN(const bool checkpoint,
+                     state_.Commit(attempt(), verdict, MonotonicNow() - dealt_at_));
+    *request_.mutable_version() = verdict.version();
+    stepped_ = false;
+    failures_ = 0;
+    leaving_ = checkpoint && task_.draining();
+    // The first that gets through to the coordinator speaks for all. One that does not keeps
+    // trying.
+    const auto& parts = verdict.contributions();
+    const auto speaker = std::ranges::find(parts, false, &v1::Contribution::muted);
+    const bool speaks = (speaker == parts.end() ? 0 : speaker - parts.begin()) == group_->rank();
+    const Archive::Standing standing = task_.archive.standing();
+    if (speaks || standing.muted) task_.archive.Report(course().progress());
+    if (speaks && checkpoint && standing.offered_round < course().progress().round()) {
+      task_.archive.Store(course().state(), CopyToHost(state_.strategy().Committed()));
+    }
+    return absl::OkStatus();
+  }
+
+  ReplicaState& state_;
+  const ReplicaTask& task_;
+  const v1::JobSpec& spec_;
+  SampleSource source_;
+  v1::ReplicateRequest request_;
+  LighthouseLink link_;
+  // The response that the attempt in hand came with.
+  LighthouseLink::Response heard_ = std::make_shared<v1::ReplicateResponse>();
+  bool leaving_ = false;
+
+  std::unique_ptr<Group> group_;
+  uint64_t group_number_ = 0;
+  absl::Time probe_at_;
+  // Ranks.
+  std::vector<size_t> unreachable_;
+  // Votes against since the last commit, and the tasks that took part in those attempts.
+  int failures_ = 0;
+  std::string failed_with_;
+
+  // The deal in hand: its remaining batches, and the sums of those that are done.
+  uint64_t deal_ = 0;
+  absl::Time dealt_at_;
+  BatchPlan plan_;
+  v1::Contribution work_;
+  // Whether the learner may differ from what was committed, as an earlier task may have left it.
+  bool stepped_ = true;
+};
+
+}  // namespace
+
+absl::Status RunReplica(ReplicaState& state, const ReplicaTask& task) {
+  return Manager(state, task).Run();
+}
+
+}  // namespace regatta

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "common/rpc/address.h"
+#include "worker/strategies/replica_state.h"
+
+namespace regatta {
+
+// A replica's way to the coordinator. Only Fetch waits for it.
+class Archive {
+ public:
+  struct Standing {
+    // The latest checkpoints that are known to be stored, and that are stored or on their way.
+    uint64_t stored_round = 0;
+    uint64_t offered_round = 0;
+    // The last call did not get through.
+    bool muted = false;
+    // The coordinator refused something for good.
+    absl::Status refusal = {};
+  };
+
+  virtual ~Archive() = default;
+
+  // The tensors of the task's checkpoint.
+  virtual absl::StatusOr<State> Fetch() = 0;
+  // Each replaces one of its kind that is still waiting to be sent.
+  virtual void Report(const v1::MeshProgress& progress) = 0;
+  virtual void Store(const internal::CourseState& course, State host) = 0;
+  virtual Standing standing() const = 0;
+};
+
+// One Replicate task, and what it needs from the trainer.
+struct ReplicaTask {
+  const v1::Assignment& assignment;
+  std::string worker;
+  uint64_t incarnation = 0;
+  std::string lighthouse;
+  Address beacon;
+  const Dataset& data;
+  Archive& archive;
+  // Its `on_batch` is also called during waits, and gives Aborted once the task is taken back.
+  LoopControl control;
+  std::function<void(std::string_view phase)> enter;
+  std::function<bool()> draining;
+};
+
+// The replica manager of every mesh strategy: it follows mesh.proto, attempt after attempt. OK: the
+// worker is draining, and has left at a checkpoint. Aborted: the task was taken back. Internal: the
+// process should end. Anything else fails the task.
+absl::Status RunReplica(ReplicaState& state, const ReplicaTask& task);
+
+}  // namespace regatta

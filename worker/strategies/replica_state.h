@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "worker/mesh/course.h"
+#include "worker/strategies/mesh_strategy.h"
+
+namespace regatta {
+
+// One version of a mesh job, or none: its tensors and its course, which only ever change together.
+// It outlives tasks, so a new generation can go on from it.
+class ReplicaState {
+ public:
+  ReplicaState(const v1::JobSpec& spec, v1::DataSummary data, Learner& learner);
+
+  Learner& learner() { return learner_; }
+  MeshStrategy& strategy() { return *strategy_; }
+  // Null while it holds no version.
+  const Course* course() const { return course_.get(); }
+  // Of the tensors that must be equal on every replica.
+  uint32_t Digest() const;
+
+  void Forget() { course_.reset(); }
+  // FailedPrecondition if the tensors are not this job's.
+  absl::Status Load(const State& tensors, internal::CourseState course);
+  // Applies the exchange of a committed attempt. Gives whether to checkpoint the new version.
+  absl::StatusOr<bool> Commit(const v1::Attempt& attempt, const v1::Verdict& verdict,
+                              absl::Duration elapsed);
+
+  // The two ends of healing. The source only joins the group's queue. The receiver changes nothing
+  // unless all of it has arrived intact.
+  void SendTo(int rank, Group& group) const;
+  absl::Status ReceiveFrom(int rank, Group& group);
+
+ private:
+  std::unique_ptr<MeshStrategy> MakeStrategy() const;
+
+  v1::JobSpec spec_;
+  v1::DataSummary data_;
+  Learner& learner_;
+  std::unique_ptr<MeshStrategy> strategy_;
+  std::unique_ptr<Course> course_;
+};
+
+}  // namespace regatta

@@ -1,0 +1,103 @@
+#include "worker/trainer/recorder.h"
+
+#include "absl/strings/str_cat.h"
+#include "worker/training/state.h"
+
+namespace regatta {
+namespace {
+
+constexpr absl::Duration kReportPeriod = absl::Milliseconds(200);
+constexpr absl::Duration kReportTimeout = absl::Seconds(5);
+
+}  // namespace
+
+Recorder::Recorder(v1::HubService::Stub& stub, HubClient& hub, const v1::Task& task)
+    : stub_(stub),
+      hub_(hub),
+      ref_(task.ref()),
+      standing_{.stored_round = task.replicate().checkpoint().round()},
+      thread_([this] { Run(); }) {}
+
+Recorder::~Recorder() {
+  canceller_.Cancel();
+  {
+    const Lock lock(mu_);
+    due_.notify_one();
+  }
+  thread_.join();
+}
+
+std::shared_ptr<Recorder::Parcel> Recorder::Wrap(const v1::MeshProgress& progress) const {
+  auto parcel = std::make_shared<Parcel>();
+  *parcel->first.mutable_ref() = ref_;
+  *parcel->first.mutable_progress() = progress;
+  return parcel;
+}
+
+void Recorder::Report(const v1::MeshProgress& progress) {
+  const Lock lock(mu_);
+  report_ = Wrap(progress);
+}
+
+void Recorder::Store(const internal::CourseState& course, State host) {
+  const std::shared_ptr<Parcel> parcel = Wrap(course.progress());
+  *parcel->first.mutable_metrics() = course.lines();
+  *parcel->first.mutable_layout() = ToProto(LayoutOf(host));
+  parcel->host = std::move(host);
+  const Lock lock(mu_);
+  checkpoint_ = parcel;
+  due_.notify_one();
+}
+
+Archive::Standing Recorder::standing() const {
+  const Lock lock(mu_);
+  Standing standing = standing_;
+  standing.offered_round =
+      checkpoint_ == nullptr ? standing.stored_round : checkpoint_->first.progress().round();
+  return standing;
+}
+
+bool Recorder::storing() const {
+  const Lock lock(mu_);
+  return checkpoint_ != nullptr;
+}
+
+absl::Status Recorder::Send(const Parcel& parcel, v1::RecordResponse& response) {
+  Canceller::Call call(canceller_, parcel.host.empty() ? kReportTimeout : kTransferTimeout);
+  const auto writer = stub_.Record(call.context(), &response);
+  if (v1::RecordRequest later; writer->Write(parcel.first)) {
+    // If the stream closes early, the coordinator's answer says why.
+    SendTensors(LayoutOf(parcel.host), SourceOf(parcel.host), *later.mutable_chunk(), [&] {
+      return writer->Write(later);
+    }).IgnoreError();
+  }
+  writer->WritesDone();
+  return FromGrpc(writer->Finish());
+}
+
+void Recorder::Run() {
+  for (bool failed = false; canceller_.Pause(failed ? kRetryPause : absl::ZeroDuration());) {
+    std::shared_ptr<const Parcel> parcel;
+    {
+      Lock lock(mu_);
+      if (checkpoint_ == nullptr && !canceller_.cancelled()) lock.Wait(due_, kReportPeriod);
+      parcel = checkpoint_ == nullptr ? report_ : checkpoint_;
+    }
+    if (parcel == nullptr) continue;
+    v1::RecordResponse response;
+    const absl::Status status = Send(*parcel, response);
+    failed = !status.ok();
+    const Lock lock(mu_);
+    standing_.muted = failed;
+    standing_.stored_round = std::max(standing_.stored_round, response.checkpoint_round());
+    if (IsConnectionError(status) || absl::IsDataLoss(status)) continue;
+    if (failed && !absl::IsAborted(status)) {
+      standing_.refusal = absl::InvalidArgumentError(
+          absl::StrCat("the coordinator refused its checkpoint: ", status.message()));
+    }
+    if (parcel == checkpoint_) checkpoint_.reset();
+    if (parcel == report_) report_.reset();
+  }
+}
+
+}  // namespace regatta

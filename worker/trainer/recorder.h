@@ -1,0 +1,49 @@
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <thread>
+
+#include "worker/strategies/replica_manager.h"
+#include "worker/trainer/hub_client.h"
+
+namespace regatta {
+
+// Sends a replica's reports and checkpoints from a thread of its own, for as long as it takes, so
+// that training never waits for the coordinator.
+class Recorder final : public Archive {
+ public:
+  Recorder(v1::HubService::Stub& stub, HubClient& hub, const v1::Task& task);
+  ~Recorder() override;
+
+  absl::StatusOr<State> Fetch() override { return hub_.Fetch(); }
+  void Report(const v1::MeshProgress& progress) override;
+  void Store(const internal::CourseState& course, State host) override;
+  Standing standing() const override;
+  // Whether a checkpoint has yet to be delivered.
+  bool storing() const;
+
+ private:
+  struct Parcel {
+    v1::RecordRequest first;
+    State host;
+  };
+
+  std::shared_ptr<Parcel> Wrap(const v1::MeshProgress& progress) const;
+  void Run();
+  absl::Status Send(const Parcel& parcel, v1::RecordResponse& response);
+
+  v1::HubService::Stub& stub_;
+  HubClient& hub_;
+  const v1::TaskRef ref_;
+  Canceller canceller_;
+  mutable Mutex mu_;
+  std::condition_variable due_;
+  // Until they are delivered or replaced.
+  std::shared_ptr<const Parcel> report_ ABSL_GUARDED_BY(mu_);
+  std::shared_ptr<const Parcel> checkpoint_ ABSL_GUARDED_BY(mu_);
+  Standing standing_ ABSL_GUARDED_BY(mu_);
+  std::thread thread_;
+};
+
+}  // namespace regatta
