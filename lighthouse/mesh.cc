@@ -153,10 +153,13 @@ void Mesh::Expel(const Entry& accuser, const Entries& present) {
   std::erase_if(accused, [&](Entry* entry) {
     return std::ranges::count(names, entry->request.replica().worker()) == 0;
   });
-  // A loopback address explains itself. Otherwise, one that reaches nobody is likelier the cause.
-  if (std::ranges::any_of(accused, IsLoopback, address)) {
+  const auto holds = [this](const Entry* e) { return attempt_ && Holds(*e, attempt_->version()); };
+  // A joiner yields to those that were doing well without it. Else a loopback address explains
+  // itself, and one that reaches nobody is likelier the cause than all the others.
+  const bool joiner = !holds(&accuser) && std::ranges::any_of(accused, holds);
+  if (!joiner && std::ranges::any_of(accused, IsLoopback, address)) {
     std::erase_if(accused, [&](Entry* entry) { return !IsLoopback(address(entry)); });
-  } else if (accused.size() > 1 && accused.size() + 1 == present.size()) {
+  } else if (joiner || (accused.size() > 1 && accused.size() + 1 == present.size())) {
     entries_.at(name).expelled =
         absl::StrCat("it cannot reach its peers, such as ", accused[0]->request.replica().worker(),
                      " at ", address(accused[0]), kRemedy);

@@ -30,6 +30,10 @@ absl::Status Meshes::Hear(const Stream& stream, const v1::ReplicateRequest& requ
   }
   const Membership::JobQuorum* quorum = membership_.FindQuorum(stream.job_id);
   if (quorum == nullptr || quorum->term != stream.term) return TermIsOver();
+  const auto member = quorum->members.find(stream.worker);
+  if (member != quorum->members.end() && member->second != request.replica().incarnation()) {
+    return absl::AbortedError("another incarnation is alive under its id.");
+  }
   Mesh& mesh = meshes_.try_emplace(stream.job_id, stream.term).first->second;
   const uint64_t seen = mesh.revision();
   mesh.Hear(request, stream.number);

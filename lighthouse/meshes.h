@@ -27,7 +27,8 @@ class Meshes {
 
   explicit Meshes(Membership& membership) : membership_(membership) {}
 
-  // Aborted: the term is over. InvalidArgument: the request is malformed, or not this stream's.
+  // Aborted: the term is over, or the worker superseded. InvalidArgument: the request is malformed,
+  // or not this stream's.
   absl::Status Hear(const Stream& stream, const v1::ReplicateRequest& request, absl::Time now);
   void Disconnect(const Stream& stream, absl::Time now);
   absl::StatusOr<v1::ShareResponse> Share(const v1::ShareRequest& request);

@@ -101,7 +101,7 @@ class Cluster:
     def cli(self, *arguments: str | Path, code: int | None = 0) -> subprocess.CompletedProcess[str]:
         command = self.on_host("coordinator", [BIN / "coordinator", *arguments])
         done = subprocess.run(
-            command, capture_output=True, text=True, env=self.env, timeout=900, check=False
+            command, capture_output=True, text=True, env=self.env, timeout=600, check=False
         )
         check_for_crash(done.stderr)
         if code is not None and done.returncode != code:

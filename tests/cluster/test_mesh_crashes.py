@@ -68,10 +68,11 @@ def test_two_replicas_hold_the_same_state_at_every_round(cluster, kind, crash):
     assert_matches(results, module, before)
 
 
-def test_ddp_ends_with_the_same_bytes_after_a_crash(cluster):
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_ddp_ends_with_the_same_bytes_after_a_crash(cluster, precision):
     cluster.start_coordinator()
     _, victim = cluster.start_workers(2, SLOW)
-    job = mesh_job("ddp", 800, count=2)
+    job = mesh_job("ddp", 800, count=2, precision=precision)
     calm = cluster.train(job)
     job_id = cluster.submit(job)
     cluster.reach(job_id, 1)

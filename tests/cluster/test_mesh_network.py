@@ -1,11 +1,13 @@
 """Meshes whose workers are each on a host of their own."""
 
+import re
+
 import pytest
 
 from tests.cluster.jobs import mesh_job, present
 from tests.cluster.meshes import OFTEN, SLOW, see_train, stop
 from tools.cluster import Cluster
-from tools.processes import BIN
+from tools.processes import BIN, until
 
 
 @pytest.fixture
@@ -16,21 +18,41 @@ def hosts(tmp_path, network):
         yield cluster
 
 
-def test_a_worker_that_its_peers_cannot_reach_is_named_with_the_remedies(hosts):
-    hosts.start_workers(2, SLOW)
-    hosts.start_worker("w2", SLOW, "--advertise=127.0.0.1")
-    job_id = hosts.submit(mesh_job("diloco", minimum=3))
-    error = hosts.cli("wait", job_id, code=1).stderr
-    for part in ("worker w2: its peer", "cannot reach it at 127.0.0.1:", "--advertise", '"hub"'):
-        assert part in error
-    job = mesh_job("diloco", 3, minimum=3)
+def test_workers_that_cannot_reach_one_another_are_named_with_the_remedies(hosts):
+    hosts.start_workers(2, "--advertise=127.0.0.1")
+    job = mesh_job("diloco", 3, count=2)
+    error = hosts.cli("wait", hosts.submit(job), code=1).stderr
+    assert re.search(r'worker w\d: its peer w\d cannot reach it at 127.*--advertise.*"hub"', error)
     job["strategy"]["diloco"]["transport"] = "hub"
-    assert len(hosts.train(job).rounds[-1]["updates"]) == 3
+    assert len(hosts.train(job).rounds[-1]["updates"]) == 2
 
-    job_id = hosts.submit(mesh_job("ddp", minimum=2, checkpoint=OFTEN))
-    hosts.until(job_id, lambda status: present(status) == {"w0", "w1"})
+
+def test_a_joiner_that_is_cut_off_from_a_peer_is_dropped_and_the_others_go_on(hosts, network):
+    workers = hosts.start_workers(2, SLOW)
+    job_id = hosts.submit(mesh_job("diloco", checkpoint=OFTEN, timeouts={"join": "0s"}))
     see_train(hosts, job_id, "w0", "w1")
+    network.cut("w2", "w0")
+    hosts.start_worker("w2", SLOW)
+    [dropped] = until(lambda: hosts.events(job_id, "left"), "a worker to be dropped", 120)
+    assert dropped["worker"] == "w2"
+    assert "--advertise" in hosts.status(job_id)["workers"][2]["last_error"]
+    see_train(hosts, job_id, "w0", "w1")
+    assert all("going on from the checkpoint" not in worker.output() for worker in workers)
     stop(hosts, job_id)
+
+
+def test_a_coordinator_that_was_cut_off_rolls_nothing_back(hosts, network):
+    workers = hosts.start_workers(2, SLOW)
+    job_id = hosts.submit(mesh_job("ddp", count=2, checkpoint=OFTEN))
+    hosts.until(job_id, lambda status: status["checkpoint_round"] > 0)
+    for name in ("w0", "w1"):
+        network.cut(name, "coordinator")
+    before = hosts.until(job_id, lambda status: not present(status))
+    for name in ("w0", "w1"):
+        network.mend(name, "coordinator")
+    hosts.reach(job_id, before["round"] + 1)
+    assert stop(hosts, job_id).summary["generation"] == 1
+    assert all("going on from the checkpoint" not in worker.output() for worker in workers)
 
 
 @pytest.mark.parametrize("other", [None, "w1", "lighthouse", "coordinator"])

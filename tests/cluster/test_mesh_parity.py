@@ -169,16 +169,15 @@ def test_a_compressed_hub_update_is_the_quantised_change(shared, codec):
 def test_error_feedback_keeps_the_error_of_many_rounds_to_that_of_one(
     shared, transport, codec, ratio
 ):
-    # At this rate each round's change is much the same, and so would its error be.
-    module, model = start(shared, "mlp")
-    rounds, slow = 40, {"sgd": {"lr": 2e-4}}
-    strategy = {"local_sgd": {"rounds": rounds, "sync_every": 1, "transport": transport}}
-    fields = {"optimizer": slow, "evaluation": {"every_rounds": 0}}
-    exact, coded = (
-        shared.train(job_for(model, "site{shard}", "local", strategy, 3, compression=c, **fields))
-        for c in ("none", codec)
-    )
-    assert exact.summary["bytes_sent"] / coded.summary["bytes_sent"] == pytest.approx(ratio, 0.02)
-    begun = torch.cat([value.flatten() for _, value in sorted(module.state_dict().items())])
-    moved = (weights_of(exact) - begun).norm()
-    assert 0 < (weights_of(coded) - weights_of(exact)).norm() < moved * 4e-4
+    _, model = start(shared, "mlp")
+
+    def error_after(rounds):
+        strategy = {"local_sgd": {"rounds": rounds, "sync_every": 1, "transport": transport}}
+        job = job_for(model, "site{shard}", "local", strategy, 3, optimizer={"sgd": {"lr": 0.01}})
+        exact, coded = (shared.train(job | {"compression": name}) for name in ("none", codec))
+        saved = exact.summary["bytes_sent"] / coded.summary["bytes_sent"]
+        assert saved == pytest.approx(ratio, rel=0.02)
+        return (weights_of(coded) - weights_of(exact)).norm()
+
+    # Without feedback, 64 independent errors would add up to eight times one.
+    assert 0 < error_after(64) < 3 * error_after(1)

@@ -40,14 +40,16 @@ def main(number):
         quorum_retries=5,
         checkpoint_transport=PGTransport(group, TIMEOUT, torch.device("cpu")),
     )
-    wrapped = torchft.DistributedDataParallel(manager, model)
     optimizer = torchft.Optimizer(manager, inner)
     for _ in range(20000):
         before = manager.current_step()
         inputs = torch.randn(32, 4)
         optimizer.zero_grad()
-        loss = (wrapped(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+        loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
         loss.backward()
+        # torchft 0.2.0's DistributedDataParallel raises if a peer dies before its hook runs.
+        for parameter in model.parameters():
+            manager.allreduce(parameter.grad).wait()
         optimizer.step()
         if manager.current_step() > before:
             line = {

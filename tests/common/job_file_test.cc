@@ -69,7 +69,7 @@ TEST(JobFile, AMistakeGivesItsPathAndTheNearestChoice) {
        std::vector<std::pair<std::vector<std::string>, std::string>>{
            {{R"(strategy={"fedavg": {"round": 3}})"},
             R"(strategy.fedavg.round: unknown key. Did you mean "rounds"?)"},
-           {{"rounds=3"}, "Did you mean strategy.fedavg.rounds?"},
+           {{"rounds=3"}, "Did you mean strategy.fedavg.rounds or"},
            {{"epochs=3"}, "strategy.single.epochs or strategy.fedavg.local_epochs"},
            {{"strategy.diloco.transport=gloo"}, "The choices are mesh, hub"},
            {{"strategy.local_sgd.sync_every=0"}, "sync_every: must be at least 1"},

@@ -175,6 +175,24 @@ TEST_F(MeshTest, TheReplicaToBlameForAPartitionIsNamed) {
   EXPECT_THAT(Line("a"), ElementsAre("a", "b"));
 }
 
+TEST_F(MeshTest, AJoinerThatReachesNobodyOrIsSupersededDisplacesNobody) {
+  Start({"a", "b"});
+  for (const char* id : {"c", "d"}) Join(id);
+  for (const char* id : {"a", "b"}) Vote(id);
+  v1::Vote& vote = *clients["c"].request.mutable_vote();
+  vote.set_attempt(To("c").attempt().number());
+  for (const char* id : {"a", "b"}) vote.add_unreachable(id);
+  Send("c");
+  EXPECT_THAT(To("c").expelled(), HasSubstr("it cannot reach its peers, such as a"));
+
+  const uint64_t attempt = To("a").attempt().number();
+  Client old = clients["a"];
+  old.stream.number = ++streams;
+  old.request.mutable_replica()->set_incarnation(2);
+  EXPECT_TRUE(FailsWith(meshes.Hear(old.stream, old.request, At(0)), "another incarnation"));
+  EXPECT_EQ(To("a").attempt().number(), attempt);
+}
+
 TEST_F(MeshTest, AGroupsStoreIsItsOwnAndBounded) {
   Start({"a", "b", "c"});
   v1::ShareRequest request;

@@ -35,7 +35,9 @@ class World {
     for (uint64_t jobs = 1 + loop_.random().Below(2); jobs > 0; --jobs) AddJob(workers);
     lighthouse_.Start();
     coordinator_.Start();
-    weather_ = {.loss = 0.1 * loop_.random().Uniform(), .duplication = 0.3, .task_failure = 0.03};
+    weather_ = {.loss = 0.1 * loop_.random().Uniform(),
+                .duplication = 0.3,
+                .task_failure = loop_.Chance(0.1) ? 0.3 : 0.03};
     const absl::Time calm = loop_.now() + kStormLength;
     for (absl::Duration at = loop_.Within(absl::Seconds(2)); at < kStormLength;
          at += loop_.Within(absl::Seconds(1.5))) {

@@ -58,8 +58,10 @@ internal::CourseState Course::StateAt(const v1::MeshProgress& checkpoint) {
   return state;
 }
 
-// After a damaged checkpoint, the lines that would lead on from the one before it are gone.
-bool Course::Follows(const v1::MeshProgress& checkpoint) const {
+bool Course::Suits(const v1::Task& task) const {
+  if (progress().version().generation() == task.ref().generation()) return true;
+  // After a damaged checkpoint, the lines that would lead on from the one before it are gone.
+  const v1::MeshProgress& checkpoint = task.replicate().checkpoint();
   return OrderOf(progress().version()) >= OrderOf(checkpoint.version()) &&
          state_.stored_round() <= checkpoint.round();
 }

@@ -30,6 +30,7 @@ class Ddp final : public MeshStrategy {
       : learner_(learner),
         batch_size_(spec.batch_size()),
         model_(WithCopiedBuffers(learner.model_state())),
+        loss_scale_(CopyToHost(learner.LossScale())),
         buffers_(learner.model_state(), model_),
         places_(learner.parameters().size()) {
     for (size_t i = places_.size(); i-- > 0;) {
@@ -43,8 +44,14 @@ class Ddp final : public MeshStrategy {
     }
   }
 
-  State Committed() const override { return Joined(model_, learner_.InnerState()); }
-  void Rewind() override { buffers_.Rewind(); }
+  State Committed() const override {
+    return Joined(Joined(model_, learner_.optimizer_state()), loss_scale_);
+  }
+
+  void Rewind() override {
+    buffers_.Rewind();
+    CopyValues(loss_scale_, learner_.LossScale());
+  }
   bool TrainsAlone() const override { return false; }
 
   absl::StatusOr<v1::TaskResult> Train(TrainingWork work, const LoopControl& control,
@@ -101,6 +108,7 @@ class Ddp final : public MeshStrategy {
     }
     learner_.ApplyGradients();
     buffers_.Apply(all_samples);
+    CopyValues(learner_.LossScale(), loss_scale_);
     return absl::OkStatus();
   }
 
@@ -135,7 +143,9 @@ class Ddp final : public MeshStrategy {
 
   Learner& learner_;
   double batch_size_;
+  // As committed. An attempt changes no parameter, so those are the live ones.
   State model_;
+  State loss_scale_;
   BufferMean buffers_;
   std::vector<Bucket> buckets_;
   // By parameter.

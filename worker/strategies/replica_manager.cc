@@ -20,8 +20,11 @@ constexpr absl::Duration kPoll = absl::Milliseconds(20);
 // Between the reviews of a course that waits for its checkpoint to be stored.
 constexpr absl::Duration kHaltedPause = absl::Milliseconds(200);
 constexpr int kMaxFailures = 3;
-// Each holds threads, sockets and tensors until its peer wakes or it times out.
-constexpr int kMaxGroups = 8;
+// A peer that has just died looks unreachable too, until the lighthouse says so.
+constexpr absl::Duration kBenefitOfDoubt = absl::Milliseconds(500);
+// Each holds threads, sockets and tensors until its peer wakes or it times out. Survivors gather
+// them at the same rate, so each slot has a few more, and they do not all give up at once.
+constexpr uint32_t kMaxGroups = 8;
 
 // Within an attempt, Cancelled means that the lighthouse has moved on, and Unavailable that this
 // replica should vote against it.
@@ -57,7 +60,7 @@ class Manager {
   absl::Status Tick(absl::Duration rest = {}) const { return task_.control.on_batch(0, rest); }
 
   v1::ReplicateRequest FirstRequest() {
-    if (state_.course() != nullptr && !course().Follows(orders().checkpoint())) state_.Forget();
+    if (state_.course() != nullptr && !course().Suits(task_.assignment.task())) state_.Forget();
     v1::ReplicateRequest request;
     request.set_job_id(task_.assignment.job_id());
     request.set_term(orders().term());
@@ -95,6 +98,10 @@ class Manager {
     RETURN_IF_ERROR(task_.archive.standing().refusal);
     RETURN_IF_ERROR(JoinGroup());
     RETURN_IF_ERROR(Heal());
+    if (state_.course() == nullptr ||
+        OrderOf(course().progress().version()) != OrderOf(attempt().version())) {
+      return absl::UnavailableError("the lighthouse took it for up to date");
+    }
     if (std::exchange(deal_, attempt().deal()) != attempt().deal()) {
       if (std::exchange(stepped_, false)) state_.strategy().Rewind();
       plan_ = nullptr;
@@ -118,24 +125,26 @@ class Manager {
     if (std::exchange(group_number_, attempt().group()) == attempt().group()) {
       return absl::OkStatus();
     }
-    if (Group::Running() > kMaxGroups) {
+    if (std::cmp_greater(Group::Running(), kMaxGroups + task_.assignment.slot() % kMaxGroups)) {
       return absl::InternalError("too many abandoned process groups still wait for their peers");
     }
     const auto& participants = attempt().participants();
     const auto own = std::ranges::find(participants, task_.worker,
                                        [](const auto& p) { return p.replica().worker(); });
-    group_ = std::make_unique<Group>(
-        GroupOptions{.rank = static_cast<int>(own - participants.begin()),
-                     .size = participants.size(),
-                     .host = task_.beacon.host,
-                     .timeout = FromProto(spec_.timeouts().stall()),
-                     .rendezvous = link_.RendezvousOf(group_number_)},
-        [this] { return MonotonicNow() < probe_at_ ? CheckOpen() : ProbePeers(); });
+    group_ =
+        std::make_unique<Group>(GroupOptions{.rank = static_cast<int>(own - participants.begin()),
+                                             .size = participants.size(),
+                                             .host = task_.beacon.host,
+                                             .timeout = FromProto(spec_.timeouts().stall()),
+                                             .rendezvous = link_.RendezvousOf(group_number_)},
+                                [this] { return KeepWaiting(); });
     return absl::OkStatus();
   }
 
   // The lighthouse gets the first chance to notice a peer that has gone.
   void PutOffProbe() { probe_at_ = MonotonicNow() + FromProto(heard_->heartbeat_timeout()); }
+
+  absl::Status KeepWaiting() { return MonotonicNow() < probe_at_ ? CheckOpen() : ProbePeers(); }
 
   absl::Status ProbePeers() {
     std::vector<std::string> addresses;
@@ -181,9 +190,14 @@ class Manager {
     const internal::CourseState& due = course().state();
     if (!due.evaluation_due() && !due.checkpoint_due()) RETURN_IF_ERROR(Tick(kHaltedPause));
     task_.enter("evaluating");
+    LoopControl while_open = task_.control;
+    while_open.on_batch = [this](double progress, absl::Duration rest) {
+      RETURN_IF_ERROR(task_.control.on_batch(progress, rest));
+      return IsOpen(*link_.Latest()) ? absl::OkStatus() : absl::CancelledError();
+    };
     ASSIGN_OR_RETURN(const v1::TaskResult score,
                      Evaluate(state_.learner(), task_.data.test,
-                              course().TestShareOf(attempt(), group_->rank()), task_.control));
+                              course().TestShareOf(attempt(), group_->rank()), while_open));
     v1::Contribution part;
     part.set_samples(score.samples());
     part.set_loss_sum(score.loss_sum());
@@ -226,18 +240,21 @@ class Manager {
                              static_cast<double>(done.samples()) / done.samples_per_second());
     }
     RETURN_IF_ERROR(BeginSync());
-    if (state_.strategy().TrainsAlone()) {
-      // A collective times out, so the wait for the slowest replica comes before it.
-      request_.set_trained_deal(deal_);
-      link_.Send(request_);
-      RETURN_IF_ERROR(AwaitResponse([this](const v1::ReplicateResponse& response) {
-                        return !IsOpen(response) || response.attempt().trained();
-                      }).status());
-      RETURN_IF_ERROR(BeginSync());
-    }
+    if (state_.strategy().TrainsAlone()) RETURN_IF_ERROR(AwaitSlowest());
     RETURN_IF_ERROR(state_.strategy().Exchange(work_.samples(), *group_));
     work_.set_bytes_sent(group_->TakeBytesSent());
     return work_;
+  }
+
+  // A collective times out, so this wait comes before it.
+  absl::Status AwaitSlowest() {
+    request_.set_trained_deal(deal_);
+    link_.Send(request_);
+    for (auto response = link_.Latest(); !response->attempt().trained();
+         response = link_.AwaitOther(response, kPoll)) {
+      RETURN_IF_ERROR(KeepWaiting());
+    }
+    return BeginSync();
   }
 
   absl::Status BeginSync() {
@@ -256,8 +273,13 @@ class Manager {
     if (unreachable_.empty()) {
       if (absl::Status probed = ProbePeers(); !absl::IsUnavailable(probed)) RETURN_IF_ERROR(probed);
     }
+    const std::vector<size_t> accused = std::exchange(unreachable_, {});
+    for (absl::Duration waited; !accused.empty() && waited < kBenefitOfDoubt; waited += kPoll) {
+      RETURN_IF_ERROR(Tick(kPoll));
+      RETURN_IF_ERROR(CheckOpen());
+    }
     v1::Vote& vote = BeginVote();
-    for (const size_t rank : std::exchange(unreachable_, {})) {
+    for (const size_t rank : accused) {
       vote.add_unreachable(attempt().participants(static_cast<int>(rank)).replica().worker());
     }
     link_.Send(request_);

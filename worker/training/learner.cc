@@ -13,6 +13,7 @@
 #include "common/base/status_macros.h"
 #include "worker/training/autocast.h"
 #include "worker/training/precision.h"
+#include "worker/training/state.h"
 
 namespace regatta {
 namespace {
@@ -71,12 +72,12 @@ Learner::Learner(v1::JobSpec spec, at::Device device, std::string precision,
   ResetInnerState();
 }
 
-State Learner::InnerState() const {
-  State state = optimizer_.state();
-  if (compute_type_ == at::kHalf)
-    state.push_back({"inner/loss_scale", scaling_, v1::TENSOR_ROLE_INNER_STATE});
-  return state;
+State Learner::LossScale() const {
+  if (compute_type_ != at::kHalf) return {};
+  return {{"inner/loss_scale", scaling_, v1::TENSOR_ROLE_INNER_STATE}};
 }
+
+State Learner::InnerState() const { return Joined(optimizer_state(), LossScale()); }
 
 void Learner::ResetInnerState() {
   optimizer_.Reset();

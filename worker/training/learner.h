@@ -36,7 +36,11 @@ class Learner {
   const State& model_state() const { return model_->state(); }
   // In the order of that state.
   const std::vector<at::Tensor>& parameters() const { return parameters_; }
-  // The optimiser's and the loss scale's.
+  // It changes only in ApplyGradients.
+  const State& optimizer_state() const { return optimizer_.state(); }
+  // Empty except under fp16. It changes in ComputeGradients.
+  State LossScale() const;
+  // Those two.
   State InnerState() const;
   void ResetInnerState();
   // From now on, steps are pulled towards the current weights by the job's `proximal_mu`.
