@@ -1,7 +1,7 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS */*.cc)
 add_library(regatta_coordinator STATIC ${sources})
 target_link_libraries(regatta_coordinator
-  PUBLIC regatta_lighthouse PRIVATE SQLite3::SQLite3 ${ZIP_LIBRARY})
+  PUBLIC regatta_lighthouse PRIVATE SQLite3::SQLite3)
 # These loops run over every value of every update.
 set_source_files_properties(aggregation/aggregators.cc PROPERTIES COMPILE_OPTIONS -O3)
 

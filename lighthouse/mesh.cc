@@ -32,6 +32,7 @@ void Mesh::Hear(const v1::ReplicateRequest& request, uint64_t stream) {
     ++revision_;
   }
   entry.request = request;
+ sharded_ |= request.sharded();
 }
 
 void Mesh::Disconnect(const std::string& worker, uint64_t stream) {
@@ -82,11 +83,23 @@ void Mesh::Decide(const Membership::JobQuorum& quorum, absl::Duration join_timeo
     }
     const bool aborted = !verdict_ || verdict_->attempt() != ended.number();
     if (aborted) group_size_ = 0;
-    if (aborted && present.size() >= quorum.min_members && holder_among(present, ended.version()) &&
+    if (sharded_ && verdict_ && !aborted) {
+      Open(present, verdict_->version(), nullptr).set_regroup(eligible.size() > present.size());
+      return;
+    }
+    if (!sharded_ && aborted && present.size() >= quorum.min_members && holder_among(present, ended.version()) &&
         present[0]->request.keep_deals()) {
       Open(present, ended.version(), &ended);
       return;
     }
+  }
+
+  if (sharded_ && attempts_ > 0) {
+    // One that is expelled must first hear why.
+    lost_ = std::ranges::none_of(entries_, [&](const auto& entry) {
+      return !entry.second.expelled.empty() && quorum.members.contains(entry.first);
+    });
+    return;
   }
 
   first_asked_ = eligible.empty() ? absl::InfiniteFuture() : std::min(first_asked_, now);
@@ -171,7 +184,7 @@ void Mesh::Expel(const Entry& accuser, const Entries& present) {
   }
 }
 
-void Mesh::Open(const Entries& participants, const v1::Version& version,
+v1::Attempt& Mesh::Open(const Entries& participants, const v1::Version& version,
                 const v1::Attempt* same_deal) {
   const auto was_in_last = [this](Entry* entry) { return entry->attempt == attempts_; };
   if (participants.size() != group_size_ || !std::ranges::all_of(participants, was_in_last)) {
@@ -204,7 +217,8 @@ void Mesh::Open(const Entries& participants, const v1::Version& version,
     }
   }
   first_asked_ = absl::InfiniteFuture();
-  ++revision_;
+ ++revision_;
+ return attempt;
 }
 
 v1::ReplicateResponse Mesh::ResponseTo(const std::string& worker, uint64_t stream) const {

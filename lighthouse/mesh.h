@@ -19,7 +19,8 @@ namespace regatta {
 // Invariants:
 // - An attempt is decided once, and commits only if every participant voted for it.
 // - Each commit follows the one before, so a version has one meaning. If no replica is left with
-//   the latest, the mesh is lost, and never goes on from an earlier one.
+//   the latest, the mesh is lost, and never goes on from an earlier one. A sharded mesh is
+//   lost with its first abort.
 class Mesh {
  public:
   explicit Mesh(uint64_t term) : term_(term) {}
@@ -60,7 +61,7 @@ class Mesh {
   bool CountVotes(const Entries& present, uint64_t generation);
   void Commit(const Entries& participants, uint64_t generation);
   void Expel(const Entry& accuser, const Entries& present);
-  void Open(const Entries& participants, const v1::Version& version, const v1::Attempt* same_deal);
+  v1::Attempt& Open(const Entries& participants, const v1::Version& version, const v1::Attempt* same_deal);
 
   uint64_t term_;
   // By worker.
@@ -76,7 +77,8 @@ class Mesh {
   std::map<std::string, std::string> shared_;
   // Since when replicas have been waiting for an attempt.
   absl::Time first_asked_ = absl::InfiniteFuture();
-  bool lost_ = false;
+  bool sharded_ = false;
+ bool lost_ = false;
   uint64_t revision_ = 1;
 };
 

@@ -14,4 +14,8 @@ if(REGATTA_TRAINER)
   file(GLOB sources CONFIGURE_DEPENDS worker/training/*.cc)
   add_executable(training_tests ${sources})
   target_link_libraries(training_tests PRIVATE regatta_lighthouse regatta_training GTest::gmock_main)
+
+  add_executable(model_probe worker/probe/main.cc)
+  target_link_libraries(model_probe PRIVATE regatta_training)
+  target_compile_definitions(model_probe PRIVATE REGATTA_CUDA=$<TARGET_EXISTS:torch_cuda>)
 endif()

@@ -1,14 +1,15 @@
 # The daemon, the data sources and the mesh's protocol need no LibTorch, so a worker starts in milliseconds.
-file(GLOB sources CONFIGURE_DEPENDS daemon/*.cc data/*.cc mesh/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS daemon/*.cc data/*.cc launch/*.cc mesh/*.cc)
 add_library(regatta_worker STATIC ${sources})
 target_link_libraries(regatta_worker
   PUBLIC regatta_common PRIVATE CURL::libcurl OpenSSL::Crypto ${CMAKE_DL_LIBS})
-set_source_files_properties(data/dataset.cc PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(data/dataset.cc data/tokens.cc PROPERTIES COMPILE_OPTIONS -O3)
 set_source_files_properties(data/idx.cc PROPERTIES COMPILE_DEFINITIONS WITH_GZFILEOP)
 
 add_executable(worker main.cc)
 target_link_libraries(worker PRIVATE regatta_worker)
-target_compile_definitions(worker PRIVATE REGATTA_CUDA=$<TARGET_EXISTS:torch_cuda>)
+set_source_files_properties(daemon/training_flags.cc collectives/links.cc
+                            PROPERTIES COMPILE_DEFINITIONS REGATTA_CUDA=$<TARGET_EXISTS:torch_cuda>)
 
 if(REGATTA_TRAINER)
   file(GLOB sources CONFIGURE_DEPENDS collectives/*.cc models/*.cc strategies/*.cc training/*.cc)
@@ -22,6 +23,15 @@ if(REGATTA_TRAINER)
          CONTENT "#include \"worker/collectives/gloo_declarations.h\"\n")
   endforeach()
   target_include_directories(regatta_training PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/include)
+
+  if(TARGET torch_cuda)
+    # These alone need CUDA's headers. They use no generated code, so they compile by themselves.
+    file(GLOB sources CONFIGURE_DEPENDS cuda/*.cc)
+    add_library(cuda_sources OBJECT ${sources})
+    target_link_libraries(cuda_sources PRIVATE torch absl::statusor absl::time)
+    target_compile_definitions(cuda_sources PRIVATE USE_C10D_NCCL)
+    target_sources(regatta_training PRIVATE $<TARGET_OBJECTS:cuda_sources>)
+  endif()
 
   file(GLOB sources CONFIGURE_DEPENDS trainer/*.cc)
   add_executable(trainer ${sources})

@@ -8,30 +8,26 @@
 #include "common/rpc/listeners.h"
 #include "worker/daemon/daemon.h"
 #include "worker/daemon/default_id.h"
-#include "worker/daemon/device.h"
 #include "worker/mesh/beacon.h"
+#include "worker/daemon/training_flags.h"
+#include "worker/launch/command.h"
 
 namespace regatta {
 namespace {
 
-constexpr uint32_t kMaxThreads = 1024;
 constexpr size_t kMaxLabels = 64;
 constexpr size_t kMaxLabelBytes = 513;
 
 struct Flags {
   std::string coordinator = kDefaultCoordinator;
   std::string id;
-  std::string device = "auto";
   std::optional<uint32_t> local_rank;
-  std::optional<uint32_t> threads;
   std::string data_dir = ".";
   bool allow_any_path = false;
   std::string state_dir = UserFolder("XDG_STATE_HOME", ".local/state") / "worker";
-  std::string cache_dir = UserFolder("XDG_CACHE_HOME", ".cache");
-  std::string data_mirror;
   std::vector<std::string> labels;
   std::string advertise;
-  double duty_cycle = 1;
+  TrainingFlags training;
   absl::Duration grace = absl::Seconds(25);
   absl::Duration exit_when_idle = absl::InfiniteDuration();
   bool quiet = false;
@@ -56,15 +52,6 @@ absl::StatusOr<v1::WorkerInfo> DescribeSelf(const Flags& flags) {
     }
     (*self.mutable_labels())[parts.first] = parts.second;
   }
-  const Hardware hardware{.cpu = ProbeCpu(),
-                          .gpus = flags.device == "cpu" ? std::vector<v1::Device>() : ProbeGpus(),
-                          .cuda_build = REGATTA_CUDA != 0};
-  ASSIGN_OR_RETURN(*self.mutable_device(),
-                   ChooseDevice(flags.device, hardware, flags.local_rank.value_or(0)));
-  if (!hardware.gpus.empty() && !hardware.cuda_build) {
-    LogWarning("this build has no CUDA, so it trains on the CPU and not on ",
-               hardware.gpus[0].name());
-  }
   return self;
 }
 
@@ -86,33 +73,17 @@ absl::StatusOr<std::string> HostForPeers(const Flags& flags) {
 
 absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
   RETURN_IF_ERROR(ParseAddress("--coordinator", flags.coordinator).status());
-  if (!(flags.duty_cycle >= 0.001 && flags.duty_cycle <= 1)) {  // NOLINT: this form refuses NaN.
-    return absl::InvalidArgumentError("--duty-cycle must be from 0.001 to 1.");
-  }
-  const uint32_t threads = flags.threads.value_or(UsableCores());
-  if (threads == 0 || threads > kMaxThreads) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--threads must be from 1 to ", kMaxThreads, "."));
-  }
-  std::error_code missing;
-  if (!std::filesystem::is_directory(flags.data_dir, missing)) {
-    return absl::InvalidArgumentError("--data-dir: there is no folder " + flags.data_dir + ".");
-  }
   DaemonConfig config{
       .self = {}, .trainer = {}, .grace = flags.grace, .exit_when_idle = flags.exit_when_idle};
   ASSIGN_OR_RETURN(config.self, DescribeSelf(flags));
   internal::TrainerConfig& trainer = config.trainer;
+  ASSIGN_OR_RETURN(trainer, flags.training.Resolve(flags.data_dir, flags.local_rank.value_or(0), UsableCores()));
+  *config.self.mutable_device() = trainer.device();
   trainer.set_coordinator(flags.coordinator);
   trainer.set_worker(config.self.id());
   trainer.set_incarnation(config.self.incarnation());
   ASSIGN_OR_RETURN(*trainer.mutable_advertise(), HostForPeers(flags));
-  *trainer.mutable_device() = config.self.device();
-  trainer.set_threads(threads);
-  trainer.set_duty_cycle(flags.duty_cycle);
-  trainer.set_data_dir(flags.data_dir);
   trainer.set_allow_any_path(flags.allow_any_path);
-  trainer.set_cache_dir(flags.cache_dir);
-  trainer.set_data_mirror(flags.data_mirror);
   trainer.set_snapshot_path(Path(flags.state_dir) / (flags.id + ".snapshot"));
   return config;
 }
@@ -134,30 +105,28 @@ absl::Status Serve(Flags flags) {
 }
 
 int Main(int argc, char** argv) {
+ if (argc > 1 && std::string_view(argv[1]) == "launch") return Launch(argc - 1, argv + 1);
   Flags flags;
   Command command("worker", "Trains a coordinator's jobs on one device, one after the other.",
                   "  worker --data-dir /srv/data\n"
-                  "  worker --coordinator hub.example.org:29520 --id clinic-a --label site=a");
+                  "  worker --coordinator hub.example.org:29520 --id clinic-a --label site=a\n"
+ "  worker launch job.json    (one rank under srun, mpirun or torchrun; see its --help)");
   command.AddSetting("--coordinator", &flags.coordinator, "The coordinator's HOST:PORT")
       .AddSetting("--id", &flags.id, "A name that stays across restarts (default: HOST-N)")
-      .AddSetting("--device", &flags.device, "auto, cpu, cuda or cuda:N")
       .AddSetting("--local-rank", &flags.local_rank, "Which GPU auto takes, modulo their number")
-      .AddSetting("--threads", &flags.threads, "Threads to train with (default: every core)")
       .AddSetting("--data-dir", &flags.data_dir, "Where jobs' data paths start")
       .AddSetting("--allow-any-path", &flags.allow_any_path, "Let data paths leave --data-dir")
       .AddSetting("--state-dir", &flags.state_dir, "The folder for the snapshot of a task")
-      .AddSetting("--cache-dir", &flags.cache_dir, "The folder for builtin data")
-      .AddSetting("--data-mirror", &flags.data_mirror, "Get builtin data from URL/NAME/FILE.gz")
       .AddSetting("--label", &flags.labels, "KEY=VALUE, for workers.labels; may be repeated")
       .AddSetting("--advertise", &flags.advertise,
                   "The address of this machine for mesh peers (default: loopback, or with "
                   "--insecure the one that faces the lighthouse)")
-      .AddSetting("--duty-cycle", &flags.duty_cycle, "The share of the time to compute for")
       .AddSetting("--grace", &flags.grace, "How long a task may go on after SIGTERM")
       .AddSetting("--exit-when-idle", &flags.exit_when_idle,
                   "Exit after this long without a job or a coordinator")
       .AddSetting("--quiet", &flags.quiet, "Log only errors");
-  flags.ports.AddTo(command);
+  flags.training.AddTo(command);
+ flags.ports.AddTo(command);
   return command.Run(argc, argv, [&] { return ExitCode(Serve(flags)); });
 }
 

@@ -21,6 +21,8 @@ namespace regatta {
 inline constexpr int kExitDone = 0;
 inline constexpr int kExitFailed = 1;
 inline constexpr int kExitUsage = 2;
+// The job is checkpointed, and the same command goes on with it.
+inline constexpr int kExitRequeue = 75;
 
 // Prints a failure on stderr, and gives its exit code: InvalidArgument is bad usage.
 int ExitCode(const absl::Status& status);

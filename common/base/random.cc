@@ -7,6 +7,11 @@
 #include "absl/numeric/int128.h"
 
 namespace regatta {
+namespace {
+
+constexpr uint64_t kIncrement = 0x9E3779B97F4A7C15;
+
+}  // namespace
 
 Random::Random(uint64_t seed, Stream purpose, std::initializer_list<uint64_t> place)
     : state_(seed) {
@@ -16,7 +21,7 @@ Random::Random(uint64_t seed, Stream purpose, std::initializer_list<uint64_t> pl
 }
 
 uint64_t Random::Next() {
-  uint64_t z = state_ += 0x9E3779B97F4A7C15;
+  uint64_t z = state_ += kIncrement;
   z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9;
   z = (z ^ (z >> 27)) * 0x94D049BB133111EB;
   return z ^ (z >> 31);
@@ -32,6 +37,8 @@ double Random::Normal() {
   const double radius = std::sqrt(-2 * std::log(Uniform()));
   return radius * std::cos(2 * std::numbers::pi * Uniform());
 }
+
+void Random::SkipNormals(uint64_t count) { state_ += 2 * count * kIncrement; }
 
 // Marsaglia and Tsang's method. Below 1, Gamma(a) is Gamma(a + 1) * U^(1/a).
 double Random::LogGamma(double shape) {

@@ -16,6 +16,7 @@ enum class Stream : uint64_t {
   kSyntheticCentres = 5,
   kSyntheticSamples = 6,
   kHoldout = 7,
+  kSyntheticText = 8,
 };
 
 // SplitMix64 with our own distributions, since the standard library's differ between versions and
@@ -32,6 +33,8 @@ class Random {
   // Uniform in (0, 1).
   double Uniform();
   double Normal();
+  // As if Normal had been called that often.
+  void SkipNormals(uint64_t count);
   // The logarithm of a Gamma(shape, 1) variate, which itself underflows for a small shape.
   double LogGamma(double shape);
 

@@ -9,90 +9,18 @@
 #include "common/base/text.h"
 #include "common/job/section.h"
 #include "common/job/traits.h"
+#include "common/job/resolve_workload.h"
+#include "common/job/schedule.h"
 
 namespace regatta {
 namespace {
 
-constexpr Bounds kFinite{.low = -std::numeric_limits<double>::infinity()};
-constexpr Bounds kNotNegative{};
-constexpr Bounds kPositive{.exclude_low = true};
-constexpr Bounds kBelowOne{.high = 1, .exclude_high = true};
-constexpr Bounds kCount{.low = 1, .high = 1e9};
-constexpr Bounds kSize{.low = 1, .high = 1 << 20};
 
 constexpr size_t kMaxTextBytes = 256;
-constexpr size_t kMaxPathBytes = 4096;
-constexpr int kMaxLayers = 256;
 constexpr int kMaxLabels = 64;
 constexpr double kMaxWorkers = 4096;
 constexpr double kMaxReplicas = 512;
 constexpr double kMaxSyncEvery = 100000;
-constexpr double kMaxSyntheticValues = 1 << 30;
-
-void CheckText(const Section& section, std::string_view name, const std::string& text,
-               size_t limit) {
-  section.Require(!text.empty(), name, "must not be missing or empty.");
-  section.Require(text.size() <= limit, name, absl::StrCat("is longer than ", limit, " bytes."));
-  section.Require(Printable(text, limit + 1) == text, name, "must not hold control characters.");
-}
-
-void ResolveModel(const Section& model, const v1::JobSpec& job) {
-  if (model.Choose() == "mlp") {
-    const Section mlp = model.Enter("mlp");
-    mlp.Numbers("hidden", {128, 128}, kSize);
-    mlp.Require(job.model().mlp().hidden_size() <= kMaxLayers, "hidden",
-                absl::StrCat("may have at most ", kMaxLayers, " layers."));
-    mlp.Number("dropout", 0.2, kBelowOne);
-  }
-  if (model.Has("init_from")) CheckText(model, "init_from", job.model().init_from(), kMaxPathBytes);
-}
-
-void ResolveSynthetic(const Section& synthetic, const v1::JobSpec& job) {
-  double values = synthetic.Number("samples", 1000, {.low = 2, .high = kCount.high});
-  synthetic.Numbers("shape", {1, 28, 28}, kSize);
-  synthetic.Number("classes", 10, {.low = 2, .high = 1 << 16});
-  const auto& shape = job.data().synthetic().shape();
-  synthetic.Require(shape.size() <= 8, "shape", "may have at most 8 dimensions.");
-  values = std::max<double>(values, job.data().synthetic().classes());
-  for (const uint32_t size : shape) values *= size;
-  synthetic.Require(values <= kMaxSyntheticValues, "",
-                    "would take more than 4 GiB. Use fewer samples or a smaller shape.");
-  if (job.model().has_cnn()) {
-    synthetic.Require(shape.size() == 3 && shape[1] >= 4 && shape[2] >= 4, "shape",
-                      "the cnn takes [channels, height, width], at least 4 by 4.");
-  }
-}
-
-void ResolveNormalize(const Section& normalize, const v1::Data& data) {
-  normalize.Numbers("mean", {0}, kFinite);
-  normalize.Numbers("std", {1}, kPositive);
-  const int channels = data.has_synthetic() ? static_cast<int>(data.synthetic().shape(0)) : 1;
-  const auto check = [&](std::string_view name, int size) {
-    normalize.Require(size == 1 || size == channels, name,
-                      absl::StrCat("has ", size, " values, but the data has ",
-                                   Counted(channels, "channel"), "."));
-  };
-  check("mean", data.normalize().mean_size());
-  check("std", data.normalize().std_size());
-}
-
-void ResolveData(const Section& data, const v1::JobSpec& job) {
-  const std::string kind = data.Choose();
-  const Section partition = data.Enter("partition");
-  if (partition.Choose("strided") == "dirichlet") {
-    partition.Enter("dirichlet").Number("alpha", 0.5, {.low = 1e-6, .high = 1e9});
-  }
-  if (kind == "builtin") data.Word("builtin", {"mnist", "fashion_mnist"});
-  if (kind == "synthetic") ResolveSynthetic(data.Enter("synthetic"), job);
-  if (kind == "idx") {
-    const std::string& path = job.data().idx().path();
-    CheckText(data.Enter("idx"), "path", path, kMaxPathBytes);
-    data.Require(IsLocal(job) || !absl::StrContains(path, kShardPlaceholder), "idx.path",
-                 R"({shard} needs "partition": {"local": {}}.)");
-  }
-  if (data.Has("normalize")) ResolveNormalize(data.Enter("normalize"), job.data());
-  data.Check("limit", {.low = 1});
-}
 
 void ResolveSgd(const Section& sgd, double lr) {
   sgd.Number("lr", lr, kNotNegative);
@@ -128,6 +56,18 @@ void ResolveOptimizer(const Section& optimizer, const Settings& settings, const 
   if (kind == "sgd") ResolveSgd(optimizer.Enter(kind), sgd_lr);
   if (kind == "adam") ResolveAdam(optimizer.Enter(kind), settings.adam(), adam, 0);
   if (kind == "adamw") ResolveAdam(optimizer.Enter(kind), settings.adamw(), adam, 0.01);
+}
+
+void ResolveInnerOptimizer(const Section& optimizer, const v1::JobSpec& job) {
+  const std::string kind = optimizer.Choose("adamw");
+  ResolveOptimizer(optimizer, job.optimizer(), kind, 1e-3, {.lr = 1e-3, .beta2 = 0.999, .eps = 1e-8});
+  optimizer.Check("clip_grad_norm", kPositive);
+  if (!optimizer.Has("schedule")) return;
+  const std::string shape = optimizer.Enter("schedule").Choose();
+  if (shape.empty()) return;
+  const Section schedule = optimizer.Enter("schedule").Enter(shape);
+  schedule.Number("warmup_steps", 0, {.high = kCount.high});
+  if (shape == "cosine") schedule.Number("min_lr", 0, {.high = PeakRate(job.optimizer())});
 }
 
 void ResolveAggregator(const Section& aggregator) {
@@ -184,10 +124,11 @@ void ResolveLocalSteps(const Section& settings, const v1::JobSpec& job) {
 void ResolveStrategy(const Section& strategy, const v1::JobSpec& job) {
   const std::string kind = strategy.Choose();
   if (kind == "local_sgd" || kind == "diloco") ResolveLocalSteps(strategy.Enter(kind), job);
-  if (kind == "single" || kind == "ddp") {
+  if (kind == "single" || kind == "ddp" || kind == "fsdp") {
     const Section settings = strategy.Enter(kind);
     settings.Number(settings.Has("steps") ? "steps" : "epochs", 1, kCount);
-  }
+ if (kind == "fsdp") settings.Word("shard", {"full", "gradients", "optimizer"});
+}
   strategy.Require(!SharesOneStream(job) || !job.data().partition().has_dirichlet(), kind,
                    "it deals the samples afresh in each round, so it has no dirichlet shards. "
                    "Use fedavg with local_steps.");
@@ -204,7 +145,7 @@ void CheckSlots(const Section& section, const v1::Workers& workers) {
                   absl::StrCat("has ", workers.devices_size(), " patterns. Give one, or one for ",
                                "each of the ", count, " workers."));
   for (const std::string& pattern : workers.devices()) {
-    CheckText(section, "devices", pattern, kMaxTextBytes);
+    section.Text("devices", pattern, kMaxTextBytes);
     section.Require(std::ranges::any_of(pattern, absl::ascii_isalnum), "devices",
                     Quoted(pattern) + R"( is not a pattern such as "cuda" or "A100".)");
   }
@@ -220,8 +161,8 @@ void CheckSlots(const Section& section, const v1::Workers& workers) {
   section.Require(workers.labels_size() <= kMaxLabels, "labels",
                   absl::StrCat("may have at most ", kMaxLabels, " entries."));
   for (const auto& [key, value] : workers.labels()) {
-    CheckText(section, "labels", key, kMaxTextBytes);
-    CheckText(section, "labels", value, kMaxTextBytes);
+    section.Text("labels", key, kMaxTextBytes);
+    section.Text("labels", value, kMaxTextBytes);
     section.Require(!absl::StrContains(key, '='), "labels", "a key must not hold '='.");
   }
 }
@@ -263,8 +204,8 @@ void ResolveCheckpoint(const Section& checkpoint, const v1::JobSpec& job) {
 void ResolveEvaluation(const Section& evaluation, const v1::JobSpec& job) {
   evaluation.Number("every_rounds", 1, {.high = kCount.high});
   evaluation.Check("max_batches", kCount);
-  if (job.data().has_synthetic()) {
-    evaluation.Number("holdout", 0.2, kBelowOne);
+  const v1::Data& data = job.data();
+ if (data.has_synthetic() || (data.has_tokens() && !data.tokens().has_test_path())) { evaluation.Number("holdout", 0.2, kBelowOne);
   } else {
     evaluation.Require(!evaluation.Has("holdout"), "holdout",
                        "this data has its own test split. Remove it.");
@@ -278,15 +219,13 @@ absl::Status ResolveJob(v1::JobSpec& job) {
   const Section root(job, error);
   root.RejectUnknownFields();
   if (!job.has_name()) job.set_name("job");
-  CheckText(root, "name", job.name(), kMaxTextBytes);
+  root.Text("name", job.name(), kMaxTextBytes);
   job.set_seed(job.seed());
   job.set_priority(job.priority());
   ResolveModel(root.Enter("model"), job);
   ResolveData(root.Enter("data"), job);
   root.Word("loss", {"cross_entropy"});
-  const Section optimizer = root.Enter("optimizer");
-  ResolveOptimizer(optimizer, job.optimizer(), optimizer.Choose("adamw"), 1e-3,
-                   {.lr = 1e-3, .beta2 = 0.999, .eps = 1e-8});
+  ResolveInnerOptimizer(root.Enter("optimizer"), job);
   const double batch = root.Number("batch_size", 128, kSize);
   root.Number("micro_batch_size", batch, {.low = 1, .high = batch});
   root.Word("precision", {"auto", "fp32", "bf16", "fp16"});

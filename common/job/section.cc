@@ -150,6 +150,12 @@ void Section::Duration(std::string_view name, absl::Duration fallback, absl::Dur
                        " and at most a year, but is ", absl::FormatDuration(value), "."));
 }
 
+void Section::Text(std::string_view name, const std::string& text, size_t limit) const {
+  Require(!text.empty(), name, "must not be missing or empty.");
+  Require(text.size() <= limit, name, absl::StrCat("is longer than ", limit, " bytes."));
+  Require(Printable(text, limit + 1) == text, name, "must not hold control characters.");
+}
+
 void Section::Require(bool ok, std::string_view name, std::string_view problem) const {
   if (ok) return;
   const std::string path = Join(path_, name);

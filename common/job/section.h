@@ -20,6 +20,13 @@ struct Bounds {
   bool exclude_high = false;
 };
 
+inline constexpr Bounds kFinite{.low = -std::numeric_limits<double>::infinity()};
+inline constexpr Bounds kNotNegative{};
+inline constexpr Bounds kPositive{.exclude_low = true};
+inline constexpr Bounds kBelowOne{.high = 1, .exclude_high = true};
+inline constexpr Bounds kCount{.low = 1, .high = 1e9};
+inline constexpr Bounds kSize{.low = 1, .high = 1 << 20};
+
 // One message of a job, being given its defaults and checked. Fields are named as in the job file,
 // so each rule is one line and its error has the right path. Only the first error is kept.
 class Section {
@@ -44,6 +51,8 @@ class Section {
   // A plain choice. The first one is the default.
   void Word(std::string_view name, const std::vector<std::string>& choices) const;
   void Duration(std::string_view name, absl::Duration fallback, absl::Duration least) const;
+  // Checks a user's text, from field `name`, of at most `limit` bytes.
+  void Text(std::string_view name, const std::string& text, size_t limit) const;
 
   // Records `problem` against field `name`, or against the section if that is empty, unless `ok`.
   void Require(bool ok, std::string_view name, std::string_view problem) const;

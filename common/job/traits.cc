@@ -10,6 +10,8 @@
 #include "absl/strings/strip.h"
 #include "common/numeric/codec.h"
 #include "google/protobuf/descriptor.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
 
 namespace regatta {
 
@@ -25,7 +27,7 @@ std::string StateName(v1::JobState state) {
 
 bool IsMesh(const v1::JobSpec& job) {
   const v1::Strategy& strategy = job.strategy();
-  return strategy.has_ddp() || strategy.local_sgd().transport() == "mesh" ||
+  return StepsTogether(job) || strategy.local_sgd().transport() == "mesh" ||
          strategy.diloco().transport() == "mesh";
 }
 
@@ -34,7 +36,7 @@ uint32_t SyncEvery(const v1::JobSpec& job) {
 }
 
 bool SharesOneStream(const v1::JobSpec& job) {
-  return IsBalanced(job) || (!IsLocal(job) && (job.strategy().has_ddp() || SyncEvery(job) > 0));
+  return IsBalanced(job) || (!IsLocal(job) && (StepsTogether(job) || SyncEvery(job) > 0));
 }
 
 const v1::OuterOptimizer* OuterOptimizerOf(const v1::JobSpec& job) {
@@ -45,7 +47,7 @@ const v1::OuterOptimizer* OuterOptimizerOf(const v1::JobSpec& job) {
 
 RoundWork WorkPerRound(const v1::JobSpec& job) {
   const v1::Strategy& strategy = job.strategy();
-  if (strategy.has_ddp()) return {.steps = 1};
+  if (StepsTogether(job)) return {.steps = 1};
   if (SyncEvery(job) > 0) return {.steps = SyncEvery(job)};
   if (strategy.has_single()) {
     return strategy.single().has_steps() ? RoundWork{.steps = 1} : RoundWork{.epochs = 1};
@@ -56,14 +58,15 @@ RoundWork WorkPerRound(const v1::JobSpec& job) {
 uint64_t TotalRounds(const v1::JobSpec& job, const Mileage& so_far) {
   const v1::Strategy& strategy = job.strategy();
   if (strategy.has_single()) return std::max(strategy.single().epochs(), strategy.single().steps());
-  if (!strategy.ddp().has_epochs()) {
+  const uint64_t epochs = EpochsTogether(job);
+ if (epochs == 0) {
     return std::max({strategy.fedavg().rounds(), strategy.local_sgd().rounds(),
-                     strategy.diloco().rounds(), strategy.ddp().steps()});
+                     strategy.diloco().rounds(), strategy.ddp().steps(), strategy.fsdp().steps()});
   }
   const uint64_t size = so_far.epoch_size;
-  if (size == 0 || so_far.samples / size >= strategy.ddp().epochs()) return so_far.round;
+  if (size == 0 || so_far.samples / size >= epochs) return so_far.round;
   const uint64_t step = uint64_t{job.batch_size()} * job.workers().count();
-  const uint64_t whole_epochs = strategy.ddp().epochs() - so_far.samples / size - 1;
+  const uint64_t whole_epochs = epochs - so_far.samples / size - 1;
   return so_far.round + DivideRoundingUp(size - so_far.samples % size, step) +
          whole_epochs * DivideRoundingUp(size, step);
 }
@@ -123,6 +126,25 @@ absl::Status CheckAgreement(const v1::JobSpec& job, const v1::DataSummary& agree
         own.train_samples(), own.digest(), agreed.train_samples(), agreed.digest()));
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<v1::DataSummary> CombineData(
+    const v1::JobSpec& job, const std::vector<std::pair<std::string, v1::DataSummary>>& workers) {
+  v1::DataSummary agreed = workers[0].second;
+  for (size_t i = 1; IsLocal(job) && i < workers.size(); ++i) {
+    const v1::DataSummary& own = workers[i].second;
+    agreed.set_classes(std::max(agreed.classes(), own.classes()));
+    agreed.set_train_samples(agreed.train_samples() + own.train_samples());
+    agreed.set_test_samples(agreed.test_samples() + own.test_samples());
+  }
+  for (const auto& [name, own] : workers) {
+    RETURN_IF_ERROR(Prefixed(absl::StrCat("worker ", name, " disagrees with ", workers[0].first),
+                             CheckAgreement(job, agreed, own)));
+  }
+  if (agreed.train_samples() == 0) {
+    return absl::FailedPreconditionError("every shard is empty: there are no training samples.");
+  }
+  return agreed;
 }
 
 }  // namespace regatta

@@ -7,9 +7,10 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "regatta/v1/hub.pb.h"
 #include "regatta/v1/job.pb.h"
+#include <algorithm>
 
 namespace regatta {
 
@@ -40,6 +41,18 @@ inline bool HasEnded(v1::JobState state) {
 
 inline bool IsLocal(const v1::JobSpec& job) { return job.data().partition().has_local(); }
 inline bool IsBalanced(const v1::JobSpec& job) { return job.data().partition().has_balanced(); }
+
+inline bool IsLanguageModel(const v1::JobSpec& job) { return job.model().has_gpt2(); }
+// Whether each worker holds only a share of the state.
+inline bool IsSharded(const v1::JobSpec& job) { return job.strategy().has_fsdp(); }
+// Whether every step is taken on all the workers' gradients, so that a round is a step.
+inline bool StepsTogether(const v1::JobSpec& job) {
+  return job.strategy().has_ddp() || IsSharded(job);
+}
+// The length of such a job, if it is given in epochs. Otherwise zero.
+inline uint32_t EpochsTogether(const v1::JobSpec& job) {
+  return std::max(job.strategy().ddp().epochs(), job.strategy().fsdp().epochs());
+}
 
 // Whether the job's replicas exchange tensors among themselves.
 bool IsMesh(const v1::JobSpec& job);
@@ -77,7 +90,7 @@ struct Mileage {
   uint64_t samples = 0;
 };
 
-// The value of the `round` counter at which the job ends. Only for `ddp` epochs does that depend on
+// The value of the `round` counter at which the job ends. Only for EpochsTogether does that depend on
 // the job so far: it is as if every slot were filled from now on, and zero before the data is
 // known.
 uint64_t TotalRounds(const v1::JobSpec& job, const Mileage& so_far = {});
@@ -97,5 +110,10 @@ std::vector<std::string> KnownCapabilities();
 // FailedPrecondition, saying how, unless a worker's data fits what the job agreed on.
 absl::Status CheckAgreement(const v1::JobSpec& job, const v1::DataSummary& agreed,
                             const v1::DataSummary& own);
+
+// What a job's first workers, each with its name, agree on. FailedPrecondition names one that
+// disagrees.
+absl::StatusOr<v1::DataSummary> CombineData(
+    const v1::JobSpec& job, const std::vector<std::pair<std::string, v1::DataSummary>>& workers);
 
 }  // namespace regatta

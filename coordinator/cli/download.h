@@ -4,13 +4,6 @@
 
 namespace regatta {
 
-inline constexpr const char* kModelFile = "model.safetensors";
-inline constexpr const char* kSummaryFile = "summary.json";
-
-// InvalidArgument if writing results into `folder` would replace a file that is not an earlier
-// result, such as the user's own job.json.
-absl::Status CheckResultsFolder(const Path& folder);
-
 // Writes a job's results into `folder`, and gives the status of the round that they are of. Files
 // that are there already are replaced only once all the new ones are whole.
 absl::StatusOr<v1::JobStatus> DownloadResults(const Client& client,

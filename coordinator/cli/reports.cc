@@ -11,6 +11,7 @@
 #include "common/base/time.h"
 #include "common/job/traits.h"
 #include "coordinator/core/ledger.h"
+#include "common/job/evaluation.h"
 
 namespace regatta {
 namespace {
@@ -91,13 +92,13 @@ std::string FormatStatus(const v1::JobStatus& status) {
 }
 
 std::string FormatJobs(const v1::ListJobsResponse& jobs) {
-  std::vector<Row> rows = {{"JOB", "STATE", "ROUND", "ACCURACY", "PRIORITY", "SUBMITTED", "NOTE"}};
+  std::vector<Row> rows = {{"JOB", "STATE", "ROUND", "SCORE", "PRIORITY", "SUBMITTED", "NOTE"}};
   for (const v1::JobStatus& job : jobs.jobs()) {
     const std::string note =
         job.waiting_for().empty() ? job.reason() : "waiting for " + job.waiting_for();
     rows.push_back(
         {job.id(), StateName(job.state()), absl::StrCat(job.round(), "/", job.total_rounds()),
-         job.has_eval() ? absl::StrFormat("%.2f%%", 100 * job.eval().accuracy()) : "",
+         job.has_eval() ? DescribeScore(job.eval()) : "",
          absl::StrCat(job.priority()), FormatTime(job.submit_time()), Printable(note, 80)});
   }
   return FormatTable(std::move(rows));

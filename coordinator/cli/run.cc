@@ -16,6 +16,7 @@
 #include "coordinator/core/placement.h"
 #include "coordinator/service/server.h"
 #include "lighthouse/membership.h"
+#include "common/results/results.h"
 
 namespace regatta {
 namespace {
@@ -132,21 +133,13 @@ class LocalRun {
 // Writes what there is to write of a job that has ended, and says so.
 absl::Status Conclude(const Client& client, const v1::JobStatus& status, const Path& out) {
   if (status.state() != v1::JOB_STATE_SUCCEEDED) {
-    // An earlier run's summary stays with its model.
-    if (!Exists(out / kModelFile)) {
-      RETURN_IF_ERROR(WriteWholeFile(out / kSummaryFile, PrintMessage(status, JsonStyle::kReport)));
-    }
+    RETURN_IF_ERROR(WriteSummaryAlone(status, out));
     return OutcomeOf(status);
   }
   v1::DownloadRequest request;
   request.set_job_id(status.id());
   RETURN_IF_ERROR(DownloadResults(client, request, out).status());
-  if (status.has_eval()) {
-    std::cout << absl::StrFormat("Accuracy: %.2f%% on %s\n", 100 * status.eval().accuracy(),
-                                 Counted(status.eval().samples(), "test sample"));
-  }
-  std::cout << "Model: " << (out / "model.pt").string() << " and " << (out / kModelFile).string()
-            << '\n';
+  std::cout << DescribeResults(status, out);
   return absl::OkStatus();
 }
 
@@ -164,7 +157,7 @@ absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
   if (std::error_code missing; !std::filesystem::is_directory(data_dir, missing)) {
     return absl::InvalidArgumentError("--data-dir: there is no folder " + data_dir.string() + ".");
   }
-  RETURN_IF_ERROR(CheckResultsFolder(out));
+  RETURN_IF_ERROR(CheckResultsFolder(out, submission.spec));
   if (std::error_code absent;
       submission.init &&
       std::filesystem::equivalent(submission.init->path(), out / kModelFile, absent)) {

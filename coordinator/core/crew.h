@@ -21,6 +21,8 @@ struct Member {
   std::optional<v1::DataSummary> data;
   std::optional<v1::Task> task;
   absl::Time task_start;
+  // A replica's failure can end the generation before its report arrives, and must still count.
+  v1::TaskRef overtaken;
   bool draining = false;
   // Tasks that it has failed in a row.
   int strikes = 0;

@@ -7,6 +7,7 @@
 #include "common/job/traits.h"
 #include "coordinator/core/ledger.h"
 #include "coordinator/core/plan.h"
+#include "common/job/evaluation.h"
 
 namespace regatta {
 namespace {
@@ -143,7 +144,10 @@ void Job::DropStage() {
 void Job::NextGeneration() {
   stage_.reset();
   term_.reset();
-  for (auto& [slot, member] : crew_.members()) member.task.reset();
+  for (auto& [slot, member] : crew_.members()) {
+    if (member.task && member.task->has_replicate()) member.overtaken = member.task->ref();
+    member.task.reset();
+  }
   record_.set_generation(record_.generation() + 1);
   tasks_made_ = 0;
   storing_ = false;
@@ -182,7 +186,7 @@ void Job::Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
     Stop(v1::JOB_STATE_FAILED,
          absl::StrCat(losses_,
                       " workers in a row were lost soon after starting a task. If they ran out of "
-                      "memory, lower micro_batch_size."));
+                      "memory, lower micro_batch_size or use fsdp."));
     return;
   }
   for (auto next = crew_.members().begin(); next != crew_.members().end();) {
@@ -195,7 +199,8 @@ void Job::Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
     Restart("the lighthouse knows a later generation");
   }
   if (term_ && quorum.generation() == record_.generation() && quorum.term() != *term_) {
-    Restart("the mesh lost every replica that had its latest round");
+    Restart(IsSharded(spec()) ? "its workers changed, and shard the last checkpoint anew"
+ : "the mesh lost every replica that had its latest round");
   }
   if (now >= restore_at_) {
     restore_at_ = absl::InfiniteFuture();
@@ -255,7 +260,7 @@ void Job::OpenStage(uint64_t term, absl::Time now) {
 
 void Job::CloseStage(absl::Time now) {
   if (progress_ && progress_->evaluation_due()) {
-    Send(SaveEvaluation{WithEvaluation(*progress_, *stage_), spec().checkpoint().keep()});
+    Send(SaveEvaluation{WithEvaluation(spec(), *progress_, *stage_), spec().checkpoint().keep()});
   } else {
     Commit commit =
         progress_ ? CommitOfTraining(spec(), *progress_, *stage_, crew_, now - stage_start_,

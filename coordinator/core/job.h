@@ -114,7 +114,8 @@ class Job {
   void Count(const absl::Status& refusal, absl::Time now);
   void AcceptData(Member& member, const v1::DataSummary& data);
   void Fail(Member& member, const std::string& error, bool permanent);
-  bool CanSpare(const Member& member, bool permanent) const;
+  void Strike(Member& member, const std::string& error, bool permanent, int piece_failures);
+ bool CanSpare(const Member& member, bool permanent) const;
   void Follow(Progress live, absl::Time now);
 
   JobRecord record_;

@@ -6,6 +6,7 @@
 #include "coordinator/core/job.h"
 #include "coordinator/core/ledger.h"
 #include "coordinator/core/mesh_ledger.h"
+#include "common/job/evaluation.h"
 
 namespace regatta {
 namespace {

@@ -169,6 +169,13 @@ absl::Status Job::Reject(const v1::TaskRef& ref, const absl::Status& refusal, ab
 void Job::OnFailure(const v1::TaskFailure& failure) {
   if (Member* member = HolderOf(failure.ref())) {
     Fail(*member, Printable(failure.error()), failure.permanent());
+    return;
+  }
+  for (auto& [slot, member] : crew_.members()) {
+    if (!SameTask(member.overtaken, failure.ref())) continue;
+    member.overtaken.Clear();
+    Strike(member, Printable(failure.error()), failure.permanent(), 0);
+    return;
   }
 }
 
@@ -189,6 +196,10 @@ void Job::Fail(Member& member, const std::string& error, bool permanent) {
   const bool holds_piece = member.task && !member.task->has_describe();
   const int piece_failures = holds_piece ? stage_->Fail(member) : 0;
   member.task.reset();
+  Strike(member, error, permanent, piece_failures);
+}
+
+void Job::Strike(Member& member, const std::string& error, bool permanent, int piece_failures) {
   crew_.NoteError(member.id, error);
   Note("task_failed", member.id, error);
   const bool out = ++member.strikes >= kMaxTries || permanent;

@@ -9,6 +9,7 @@
 #include "common/base/time.h"
 #include "common/job/traits.h"
 #include "coordinator/core/plan.h"
+#include "common/job/evaluation.h"
 
 namespace regatta {
 namespace {
@@ -129,22 +130,11 @@ Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Sta
   return commit;
 }
 
-Progress WithEvaluation(Progress progress, const Stage& stage) {
-  double loss_sum = 0;
-  uint64_t samples = 0;
-  uint64_t correct = 0;
-  for (const Outcome& outcome : stage.Outcomes()) {
-    loss_sum += outcome.result.loss_sum();
-    samples += outcome.result.samples();
-    correct += outcome.result.correct();
-  }
+Progress WithEvaluation(const v1::JobSpec& spec, Progress progress, const Stage& stage) {
+  EvaluationSums sums;
+  for (const Outcome& outcome : stage.Outcomes()) sums.Add(outcome.result);
   progress.set_evaluation_due(false);
-  if (samples == 0) return progress;
-  v1::EvalResult& eval = *progress.mutable_eval();
-  eval.set_loss(loss_sum / static_cast<double>(samples));
-  eval.set_accuracy(static_cast<double>(correct) / static_cast<double>(samples));
-  eval.set_samples(samples);
-  eval.set_round(progress.round());
+  if (sums.samples > 0) *progress.mutable_eval() = ResultOf(spec, sums, progress.round());
   return progress;
 }
 
@@ -176,12 +166,6 @@ std::string DescribeCommit(const Commit& commit) {
     text += "; omitted shards " + absl::StrJoin(metrics.omitted_shards(), ", ");
   }
   return text;
-}
-
-std::string DescribeEvaluation(const v1::EvalResult& eval) {
-  return absl::StrFormat("round %d: accuracy %.2f%%, loss %.4f on %s", eval.round(),
-                         100 * eval.accuracy(), eval.loss(),
-                         Counted(eval.samples(), "test sample"));
 }
 
 }  // namespace regatta

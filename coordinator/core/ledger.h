@@ -22,13 +22,12 @@ Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Sta
 std::string Advise(const v1::JobSpec& spec, std::vector<double> speeds, double seconds,
                    double idle_share);
 
-Progress WithEvaluation(Progress progress, const Stage& stage);
+Progress WithEvaluation(const v1::JobSpec& spec, Progress progress, const Stage& stage);
 
 // Sets the figures of `status` that commit and roll back with a round.
 void DescribeProgress(const v1::JobSpec& spec, const Progress& progress, v1::JobStatus& status);
 
 // For the job's events.
 std::string DescribeCommit(const Commit& commit);
-std::string DescribeEvaluation(const v1::EvalResult& eval);
 
 }  // namespace regatta

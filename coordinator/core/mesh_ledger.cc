@@ -61,7 +61,7 @@ Progress WithReport(const v1::JobSpec& spec, Progress stored, const v1::MeshProg
 
 absl::Status CheckReport(const v1::JobSpec& spec, const v1::MeshProgress& report) {
   const auto named = [](const v1::JobWorker& worker) { return CheckId(worker.id()).ok(); };
-  const bool too_far = !spec.strategy().ddp().has_epochs() && report.round() > TotalRounds(spec);
+  const bool too_far = EpochsTogether(spec) == 0 && report.round() > TotalRounds(spec);
   if (too_far || report.ByteSizeLong() > kMaxReportBytes ||
       !std::ranges::all_of(report.workers(), named)) {
     return Refusal(Rejection::kInvalid, "its figures are impossible.");
@@ -97,7 +97,7 @@ std::string DescribeReport(const v1::JobSpec& spec, const Progress& live) {
   const auto present = std::ranges::count_if(
       live.workers(), [](const v1::JobWorker& worker) { return worker.phase() != "left"; });
   return absl::StrFormat("%s %d of %d on %s: %s so far, training loss %.4f",
-                         spec.strategy().has_ddp() ? "step" : "round", live.round(),
+                         StepsTogether(spec) ? "step" : "round", live.round(),
                          TotalRounds(spec, MileageOf(live)), Counted(present, "worker"),
                          Counted(live.samples(), "sample"), live.train_loss());
 }

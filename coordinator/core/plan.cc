@@ -6,8 +6,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/random.h"
-#include "common/base/status_macros.h"
-#include "common/base/text.h"
 #include "common/base/time.h"
 #include "common/job/deal.h"
 #include "common/job/traits.h"
@@ -73,26 +71,11 @@ std::unique_ptr<Stage> PlanDealt(const v1::JobSpec& spec, const Progress& progre
 }  // namespace
 
 absl::StatusOr<v1::DataSummary> AgreeOnData(const v1::JobSpec& spec, const Crew& crew) {
-  const auto data_of = [](const Member& member) { return member.data.value_or(v1::DataSummary()); };
-  const Member& first = crew.members().begin()->second;
-  v1::DataSummary agreed = data_of(first);
-  if (IsLocal(spec)) {
-    for (const auto& [slot, member] : crew.members()) {
-      if (slot == first.slot) continue;
-      const v1::DataSummary own = data_of(member);
-      agreed.set_classes(std::max(agreed.classes(), own.classes()));
-      agreed.set_train_samples(agreed.train_samples() + own.train_samples());
-      agreed.set_test_samples(agreed.test_samples() + own.test_samples());
-    }
-  }
+  std::vector<std::pair<std::string, v1::DataSummary>> workers;
   for (const auto& [slot, member] : crew.members()) {
-    RETURN_IF_ERROR(Prefixed(absl::StrCat("worker ", member.id, " disagrees with ", first.id),
-                             CheckAgreement(spec, agreed, data_of(member))));
+    workers.emplace_back(member.id, member.data.value_or(v1::DataSummary()));
   }
-  if (agreed.train_samples() == 0) {
-    return absl::FailedPreconditionError("every shard is empty: there are no training samples.");
-  }
-  return agreed;
+  return CombineData(spec, workers);
 }
 
 uint64_t NextRound(const v1::JobSpec& spec, const Progress& progress) {

@@ -9,12 +9,14 @@ void FakeReplica::Begin(const v1::Assignment& assignment) {
   task_ = assignment;
   const v1::Task::Replicate& orders = assignment.task().replicate();
   if (course_ && !course_->Suits(assignment.task())) course_.reset();
-  stored_round_ = orders.checkpoint().round();
+  if (IsSharded(assignment.job())) course_.reset();
+ stored_round_ = orders.checkpoint().round();
   request_.Clear();
   request_.set_job_id(assignment.job_id());
   request_.set_term(orders.term());
   *request_.mutable_checkpoint() = orders.checkpoint().version();
-  request_.set_keep_deals(!assignment.job().strategy().has_ddp());
+  request_.set_keep_deals(!StepsTogether(assignment.job()));
+ request_.set_sharded(IsSharded(assignment.job()));
   request_.mutable_replica()->set_worker(host_.worker);
   request_.mutable_replica()->set_incarnation(host_.incarnation);
   request_.mutable_replica()->set_slot(assignment.slot());
@@ -88,6 +90,8 @@ void FakeReplica::Heal() {
       host_.wire.heals[PlaceOf(rank)] = {course_.value().state(), model_};
     }
   }
+  Require(!request_.sharded() || (attempt().number() == 1 ? all[rank_].has_from_checkpoint() : all[rank_].heal_case() == 0),
+          "shards come from the checkpoint, once in a term");
   if (all[rank_].has_from_checkpoint()) {
     const v1::Task task = task_.value().task();
     const Action load = WhileOpen([this, task] {
@@ -126,6 +130,14 @@ void FakeReplica::Work() {
       "an attempt has at least `min` participants");
   const Course& course = course_.value();
   v1::Contribution part;
+  if (course.Disbands()) {
+    ++host_.wire.tally["shards were dealt anew"];
+    request_.mutable_vote()->Clear();
+    request_.mutable_vote()->set_attempt(attempt().number());
+    Send();
+    if (draining_) Leave();
+    return;
+  }
   if (course.reviewing()) {
     const v1::SampleRange range = course.TestShareOf(attempt(), rank_);
     part.set_samples(std::min(range.end(), kTestSamples) - range.begin());
@@ -162,7 +174,8 @@ void FakeReplica::Work() {
 
 void FakeReplica::Vote(v1::Contribution part) {
   part.set_wants_checkpoint(course_.value().CheckpointIsLate() || draining_);
-  part.set_checkpoint_round(stored_round_);
+  part.set_leaving(draining_);
+ part.set_checkpoint_round(stored_round_);
   request_.mutable_vote()->set_attempt(attempt().number());
   *request_.mutable_vote()->mutable_contribution() = std::move(part);
   // As after a failed collective.
@@ -184,7 +197,7 @@ void FakeReplica::Commit(const v1::Verdict& verdict) {
   Require(host_.wire.versions.try_emplace(version, meaning).first->second == meaning,
           "equal version, equal bytes");
   if (rank_ == 0) Record(checkpoint && stored_round_ < course.progress().round());
-  if (checkpoint && draining_) Leave();
+  if (checkpoint && draining_ && !request_.sharded()) Leave();
 }
 
 void FakeReplica::Record(bool checkpoint) {

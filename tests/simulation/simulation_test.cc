@@ -72,8 +72,8 @@ class World {
         absl::StrCat("priority=", random.Below(2))};
     constexpr std::array kOthers = {
         R"(strategy.diloco={"rounds": 5, "sync_every": 2, "transport": "hub"})",
-        R"(strategy.local_sgd={"rounds": 12, "sync_every": 2})", "strategy.ddp.epochs=6"};
-    if (const uint64_t other = random.Below(5); other < kOthers.size()) {
+        R"(strategy.local_sgd={"rounds": 12, "sync_every": 2})", "strategy.ddp.epochs=6", "strategy.fsdp.epochs=6"};
+    if (const uint64_t other = random.Below(6); other < kOthers.size()) {
       settings.emplace_back(kOthers[other]);
       if (other > 0) {
         settings.emplace_back(loop_.Chance(0.5) ? "checkpoint.interval=1s"
@@ -203,9 +203,9 @@ class World {
     for (const auto& [reason, count] : job.record.rejected_updates())
       ++tally_["rejected as " + reason];
     if (last.omitted_shards() > 0) ++tally_["a shard was omitted"];
-    if (spec.strategy().has_ddp() && !IsLocal(spec)) {
+    if (StepsTogether(spec) && !IsLocal(spec)) {
       Require(last.samples() == 6 * kSamples && last.position().owed().empty(),
-              "ddp trains whole epochs");
+              "ddp and fsdp train whole epochs");
     }
     if (last.omitted_shards() > 0 || SharesOneStream(spec) || IsMesh(spec)) return;
     uint32_t undisturbed = kFirstModel;
@@ -254,7 +254,7 @@ TEST(Simulation, InvariantsHoldThroughSeededFaults) {
   for (const char* outcome :
        {"a job failed", "a shard was omitted", "rejected as stale", "rejected as repeated",
         "rejected as non_finite", "compared with an undisturbed run", "a replica healed",
-        "a mesh rolled back", "work outlived an aborted attempt",
+        "a mesh rolled back", "shards were dealt anew", "work outlived an aborted attempt",
         "only one replica was told of a commit"}) {
     EXPECT_GT(tally[outcome], 0) << "No seed reached: " << outcome;
   }

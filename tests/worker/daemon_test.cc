@@ -16,6 +16,15 @@ TEST(Devices, TheDriverGivesNameMemoryAndComputeCapability) {
   EXPECT_TRUE(ProbeGpus("no-such-driver.so").empty());
 }
 
+TEST(Devices, UsageIsLookedUpByTheGpusUuid) {
+  const std::vector<v1::Device> gpus = ProbeGpus(FAKE_CUDA_DRIVER);
+  const GpuUsage usage = ProbeUsage(gpus[1], FAKE_CUDA_DRIVER).value_or(GpuUsage());
+  EXPECT_EQ(usage.memory_bytes, uint64_t{10} << 30);
+  EXPECT_EQ(usage.utilization, 0.75);
+  EXPECT_FALSE(ProbeUsage(gpus[0], FAKE_CUDA_DRIVER));
+  EXPECT_FALSE(ProbeUsage(ProbeCpu(), FAKE_CUDA_DRIVER));
+}
+
 TEST(Devices, AutoTakesAGpuOnlyIfTheBuildCanUseIt) {
   Hardware hardware{ProbeCpu(), ProbeGpus(FAKE_CUDA_DRIVER), true};
   EXPECT_EQ(ChooseDevice("auto", hardware, 3)->index(), 1);

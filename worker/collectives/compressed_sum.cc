@@ -65,10 +65,9 @@ absl::StatusOr<at::Tensor> CompressedSum(Codec codec, const at::Tensor& values, 
   const std::span<float> own_errors = part_of(values, group.rank());
   std::vector<float> own_sum(own_errors.size());
   for (int rank = 0; rank < ranks; ++rank) received.AddTo(rank, own_sum);
-  const Packets own(codec, part, 1);
-  own.Put(0, own_sum);
+  received.Put(group.rank(), own_sum);
   std::ranges::transform(own_errors, own_sum, own_errors.begin(), std::plus());
-  group.AllGather(received.bytes(), own.bytes());
+  group.AllGather(received.bytes());
   RETURN_IF_ERROR(group.Await());
 
   at::Tensor sum = at::zeros({values.numel()});

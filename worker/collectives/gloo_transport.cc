@@ -1,54 +1,13 @@
-// The one file that includes c10d, which is slow to compile.
-#include <stdexcept>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "worker/collectives/transport.h"
-#include "worker/mesh/lighthouse_link.h"
+#include "worker/collectives/rendezvous_store.h"
 
 namespace regatta {
 namespace {
 
-void ThrowUnless(const absl::Status& status) {
-  if (!status.ok()) throw std::runtime_error(std::string(status.message()));
-}
-
-// What Gloo needs of a store. Unlike TCPStore's, its waits end as soon as the group is abandoned.
-class LighthouseStore final : public c10d::Store {
- public:
-  explicit LighthouseStore(std::shared_ptr<Rendezvous> rendezvous)
-      : rendezvous_(std::move(rendezvous)) {}
-
-  c10::intrusive_ptr<Store> clone() override {
-    return c10::make_intrusive<LighthouseStore>(rendezvous_);
-  }
-  void set(const std::string& key, const std::vector<uint8_t>& value) override {
-    ThrowUnless(rendezvous_->Set(key, {value.begin(), value.end()}));
-  }
-  std::vector<uint8_t> get(const std::string& key) override {
-    const absl::StatusOr<std::string> value = rendezvous_->Get(key);
-    ThrowUnless(value.status());
-    return {value->begin(), value->end()};
-  }
-  void wait(const std::vector<std::string>& keys) override {
-    for (const std::string& key : keys) get(key);
-  }
-  void wait(const std::vector<std::string>& keys,
-            const std::chrono::milliseconds& /*timeout*/) override {
-    wait(keys);
-  }
-
-  int64_t add(const std::string& /*key*/, int64_t /*value*/) override { Refuse(); }
-  bool deleteKey(const std::string& /*key*/) override { Refuse(); }
-  bool check(const std::vector<std::string>& /*keys*/) override { Refuse(); }
-  int64_t getNumKeys() override { Refuse(); }
-
- private:
-  [[noreturn]] static void Refuse() {
-    throw std::logic_error("the lighthouse's store can only set and get");
-  }
-
-  std::shared_ptr<Rendezvous> rendezvous_;
-};
+// Keeps the parts of a collective apart from what Send sends.
+constexpr int kPartTag = 1;
 
 class GlooTransport final : public Transport {
  public:
@@ -65,8 +24,22 @@ class GlooTransport final : public Transport {
     std::vector<int64_t> equal;
     backend_->alltoall_base(received, parts, equal, equal)->wait();
   }
-  void AllGather(at::Tensor received, at::Tensor own) override {
-    backend_->_allgather_base(received, own)->wait();
+  // Gloo's own versions of these two copy the whole tensor, and its reduce-scatter is an all-reduce.
+  void AllGather(at::Tensor whole) override {
+    const std::vector<at::Tensor> parts = whole.chunk(size_);
+    for (int turn = 1; turn < size_; ++turn) Pass(turn, parts[rank_], parts[Behind(turn)]);
+  }
+  void ReduceScatter(at::Tensor whole) override {
+    const std::vector<at::Tensor> parts = whole.chunk(size_);
+    const at::Tensor received = parts[rank_].new_empty(parts[rank_].sizes());
+    for (int turn = 1; turn < size_; ++turn) {
+      Pass(turn, parts[Ahead(turn)], received);
+      parts[rank_].add_(received);
+    }
+  }
+  void Broadcast(at::Tensor values) override {
+    std::vector<at::Tensor> tensors = {values};
+    backend_->broadcast(tensors)->wait();
   }
   void Send(at::Tensor values, int rank) override {
     std::vector<at::Tensor> tensors = {values};
@@ -78,7 +51,20 @@ class GlooTransport final : public Transport {
   }
 
  private:
+  int Ahead(int turn) const { return (rank_ + turn) % size_; }
+  int Behind(int turn) const { return Ahead(size_ - turn); }
+
+  void Pass(int turn, const at::Tensor& sent, const at::Tensor& received) {
+    std::vector<at::Tensor> outgoing = {sent};
+    std::vector<at::Tensor> incoming = {received};
+    const auto arrival = backend_->recv(incoming, Behind(turn), kPartTag);
+    backend_->send(outgoing, Ahead(turn), kPartTag)->wait();
+    arrival->wait();
+  }
+
   c10::intrusive_ptr<c10d::Backend> backend_;
+  int rank_ = backend_->getRank();
+  int size_ = backend_->getSize();
 };
 
 }  // namespace
@@ -89,7 +75,7 @@ std::unique_ptr<Transport> ConnectWithGloo(const GroupOptions& options) {
   settings->devices = {c10d::ProcessGroupGloo::createDeviceForHostname(options.host)};
   settings->threads = 1;
   return std::make_unique<GlooTransport>(c10::make_intrusive<c10d::ProcessGroupGloo>(
-      c10::make_intrusive<LighthouseStore>(options.rendezvous), options.rank, options.size,
+      c10::make_intrusive<RendezvousStore>(options.rendezvous), options.rank, options.size,
       settings));
 }
 

@@ -6,7 +6,8 @@
 
 #include "common/base/status_macros.h"
 #include "common/base/sync.h"
-#include "worker/mesh/lighthouse_link.h"
+#include "common/base/time.h"
+#include "absl/cleanup/cleanup.h"
 
 namespace regatta {
 namespace {
@@ -27,11 +28,13 @@ std::vector<at::Tensor> Slices(const at::Tensor& values) {
 struct Group::Queue {
   Mutex mu;
   std::condition_variable posted;
-  std::condition_variable drained;
-  // The first one is running.
+  std::condition_variable advanced;
+  // Those that have yet to start.
   std::deque<Operation> operations ABSL_GUARDED_BY(mu);
+  Ticket done ABSL_GUARDED_BY(mu) = 0;
   absl::Status failure ABSL_GUARDED_BY(mu);
   bool abandoned ABSL_GUARDED_BY(mu) = false;
+  std::weak_ptr<GpuTransport> gpu ABSL_GUARDED_BY(mu);
 };
 
 Group::Group(const GroupOptions& options, std::function<absl::Status()> keep_waiting)
@@ -49,79 +52,99 @@ Group::Group(const GroupOptions& options, std::function<absl::Status()> keep_wai
       const std::string_view text = error.what();
       const Lock lock(queue->mu);
       queue->failure = absl::UnavailableError(text.substr(0, text.find('\n')));
-      queue->drained.notify_one();
+      queue->advanced.notify_one();
     }
     --running;
   }).detach();
 }
 
 Group::~Group() {
-  rendezvous_->Cancel();
-  const Lock lock(queue_->mu);
-  queue_->abandoned = true;
-  queue_->posted.notify_one();
+  if (rendezvous_ != nullptr) rendezvous_->Cancel();
+  std::shared_ptr<GpuTransport> gpu;
+  {
+    const Lock lock(queue_->mu);
+    queue_->abandoned = true;
+    queue_->posted.notify_one();
+    gpu = queue_->gpu.lock();
+  }
+  // A kernel that waits for a dead peer would keep the whole GPU from being synchronised.
+  if (gpu != nullptr) gpu->Abort();
 }
 
 int Group::Running() { return running; }
 
 void Group::Serve(const GroupOptions& options, Queue& queue) {
-  const std::unique_ptr<Transport> transport = ConnectWithGloo(options);
-  for (Operation operation;; operation(*transport)) {
+  Links links(options);
+  for (Operation operation;; operation(links)) {
     Lock lock(queue.mu);
-    if (std::exchange(operation, nullptr)) queue.operations.pop_front();
-    if (queue.operations.empty()) queue.drained.notify_one();
+    queue.gpu = links.gpu();
+    if (std::exchange(operation, nullptr)) ++queue.done;
+    queue.advanced.notify_one();
     while (queue.operations.empty() && !queue.abandoned) lock.Wait(queue.posted, absl::Hours(1));
     if (queue.abandoned) break;
-    operation = std::exchange(queue.operations.front(), nullptr);
+    operation = std::move(queue.operations.front());
+    queue.operations.pop_front();
   }
 }
 
 void Group::Post(Operation operation) {
+  if (size_ == 1) return;
+  ++posted_;
   const Lock lock(queue_->mu);
   queue_->operations.push_back(std::move(operation));
   queue_->posted.notify_one();
 }
 
-absl::Status Group::Await() {
+absl::Status Group::Await(Ticket ticket) {
+  const absl::Cleanup count = [this, start = MonotonicNow()] { waited_ += MonotonicNow() - start; };
   while (true) {
     RETURN_IF_ERROR(keep_waiting_());
     Lock lock(queue_->mu);
-    const auto ended = [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-      return queue_->operations.empty() || !queue_->failure.ok();
-    };
-    if (!ended()) lock.Wait(queue_->drained, kPoll);
-    if (ended()) return queue_->failure;
+    if (queue_->done < ticket && queue_->failure.ok()) lock.Wait(queue_->advanced, kPoll);
+    if (queue_->done >= ticket || !queue_->failure.ok()) return queue_->failure;
   }
 }
 
 void Group::AllReduce(const at::Tensor& values, Reduction reduction) {
-  if (size_ == 1) return;
-  // Gloo's ring passes each rank's part round twice.
+  // A ring passes each rank's part round twice.
   bytes_sent_ += 2 * values.nbytes() * (size_ - 1) / size_;
   for (const at::Tensor& slice : Slices(values)) {
-    Post([slice, reduction](Transport& transport) { transport.AllReduce(slice, reduction); });
+    Post([slice, reduction](Links& links) {
+      links.Run(slice, [&](Collectives& over, const at::Tensor& x) { over.AllReduce(x, reduction); });
+    });
+  }
+}
+
+void Group::AllGather(const at::Tensor& whole) {
+  bytes_sent_ += whole.nbytes() / size_ * (size_ - 1);
+  Post([whole](Links& links) { links.Run(whole, &Collectives::AllGather); });
+}
+
+void Group::ReduceScatter(const at::Tensor& whole) {
+  bytes_sent_ += whole.nbytes() / size_ * (size_ - 1);
+  Post([whole](Links& links) { links.Run(whole, &Collectives::ReduceScatter); });
+}
+
+void Group::Broadcast(const at::Tensor& values) {
+  for (const at::Tensor& slice : Slices(values)) {
+    Post([slice](Links& links) { links.host().Broadcast(slice); });
   }
 }
 
 void Group::AllToAll(const at::Tensor& received, const at::Tensor& parts) {
   bytes_sent_ += parts.nbytes() / size_ * (size_ - 1);
-  Post([received, parts](Transport& transport) { transport.AllToAll(received, parts); });
-}
-
-void Group::AllGather(const at::Tensor& received, const at::Tensor& own) {
-  bytes_sent_ += own.nbytes() * (size_ - 1);
-  Post([received, own](Transport& transport) { transport.AllGather(received, own); });
+  Post([received, parts](Links& links) { links.host().AllToAll(received, parts); });
 }
 
 void Group::Send(const at::Tensor& values, int rank) {
   for (const at::Tensor& slice : Slices(values)) {
-    Post([slice, rank](Transport& transport) { transport.Send(slice, rank); });
+    Post([slice, rank](Links& links) { links.host().Send(slice, rank); });
   }
 }
 
 void Group::Receive(const at::Tensor& values, int rank) {
   for (const at::Tensor& slice : Slices(values)) {
-    Post([slice, rank](Transport& transport) { transport.Receive(slice, rank); });
+    Post([slice, rank](Links& links) { links.host().Receive(slice, rank); });
   }
 }
 

@@ -6,19 +6,21 @@
 #include <utility>
 
 #include "absl/status/status.h"
-#include "worker/collectives/transport.h"
+#include "worker/collectives/links.h"
 
 namespace regatta {
 
 // A process group that can be walked away from. Gloo cannot interrupt a wait for a frozen peer, so
 // a thread of the group's own connects, runs the operations in order, and cleans up in its own
-// time.
+// time. NCCL is aborted.
 //
 // Operations only join that queue. They keep their tensors alive, and until Await succeeds may
-// write to them at any time, even after the group is destroyed. Tensors are contiguous and on the
-// host.
+// write to them at any time, even after the group is destroyed. Tensors are contiguous.
 class Group {
  public:
+  // Stands for all the operations up to some point.
+  using Ticket = uint64_t;
+
   // Await calls `keep_waiting` every few milliseconds, and gives up with its error.
   Group(const GroupOptions& options, std::function<absl::Status()> keep_waiting);
   Group(const Group&) = delete;
@@ -31,21 +33,30 @@ class Group {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
+  // As in Collectives. The tensor may be on this rank's GPU, if each rank's is on its own device.
   void AllReduce(const at::Tensor& values, Reduction reduction = Reduction::kSum);
-  // The rest need more than one rank.
+  void AllGather(const at::Tensor& whole);
+  void ReduceScatter(const at::Tensor& whole);
+  // As in Transport, on the host. All but the first need more than one rank.
+  void Broadcast(const at::Tensor& values);
   void AllToAll(const at::Tensor& received, const at::Tensor& parts);
-  void AllGather(const at::Tensor& received, const at::Tensor& own);
   void Send(const at::Tensor& values, int rank);
   void Receive(const at::Tensor& values, int rank);
-  // Until all of them are done. Unavailable if one has failed, after which the group is useless.
-  absl::Status Await();
+
+  Ticket ticket() const { return posted_; }
+  // Until those operations are done. Unavailable if one has failed, after which the group is
+  // useless.
+  absl::Status Await(Ticket ticket);
+  absl::Status Await() { return Await(ticket()); }
 
   // What this rank has put on the wire for collectives since the last call, without framing.
   uint64_t TakeBytesSent() { return std::exchange(bytes_sent_, 0); }
+  // In Await, so far.
+  absl::Duration waited() const { return waited_; }
 
  private:
   struct Queue;
-  using Operation = std::function<void(Transport&)>;
+  using Operation = std::function<void(Links&)>;
 
   static void Serve(const GroupOptions& options, Queue& queue);
   void Post(Operation operation);
@@ -55,7 +66,9 @@ class Group {
   std::shared_ptr<Rendezvous> rendezvous_;
   std::function<absl::Status()> keep_waiting_;
   std::shared_ptr<Queue> queue_;
+  Ticket posted_ = 0;
   uint64_t bytes_sent_ = 0;
+  absl::Duration waited_;
 };
 
 }  // namespace regatta

@@ -1,3 +1,4 @@
+// c10d's backends, without its headers.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -6,10 +7,9 @@
 #include <string>
 
 #include "absl/time/time.h"
+#include "worker/mesh/rendezvous.h"
 
 namespace regatta {
-
-class Rendezvous;
 
 struct GroupOptions {
   int rank = 0;
@@ -19,25 +19,48 @@ struct GroupOptions {
   // For any one wait.
   absl::Duration timeout;
   std::shared_ptr<Rendezvous> rendezvous;
+  // The UUID of this rank's GPU. NCCL is used if every rank names one of its own.
+  std::string gpu = {};
+  // Otherwise the group fails.
+  bool needs_nccl = false;
 };
 
 enum class Reduction { kSum, kMax };
 
-// A c10d backend, without its headers. Tensors are flat, contiguous and on the host. Every call
-// blocks, cannot be interrupted, and throws if it fails.
-class Transport {
+// Tensors are flat and contiguous, and a `whole` is an equal part for each rank. Every call works
+// in place, blocks until it is done, and throws if it fails.
+class Collectives {
  public:
-  virtual ~Transport() = default;
+  virtual ~Collectives() = default;
 
   virtual void AllReduce(at::Tensor values, Reduction reduction) = 0;
+  // Each rank's own part goes to all.
+  virtual void AllGather(at::Tensor whole) = 0;
+  // Each rank's own part becomes the sum of all the ranks' copies of it.
+  virtual void ReduceScatter(at::Tensor whole) = 0;
+};
+
+// For tensors on the host. A call cannot be interrupted.
+class Transport : public Collectives {
+ public:
   // Rank r's part of each rank's `parts` goes to rank r, in rank order.
   virtual void AllToAll(at::Tensor received, at::Tensor parts) = 0;
-  virtual void AllGather(at::Tensor received, at::Tensor own) = 0;
+  // From rank 0.
+  virtual void Broadcast(at::Tensor values) = 0;
   virtual void Send(at::Tensor values, int rank) = 0;
   virtual void Receive(at::Tensor values, int rank) = 0;
 };
 
+// For tensors on the GPU. A call comes after the work that is queued on the default stream.
+class GpuTransport : public Collectives {
+ public:
+  // From any thread. A call in progress then throws, as does every later one.
+  virtual void Abort() = 0;
+};
+
 // Returns once every rank has called it.
 std::unique_ptr<Transport> ConnectWithGloo(const GroupOptions& options);
+// Only in a CUDA build. The ranks meet in their first call.
+std::unique_ptr<GpuTransport> ConnectWithNccl(const GroupOptions& options);
 
 }  // namespace regatta

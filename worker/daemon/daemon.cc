@@ -6,6 +6,7 @@
 #include "common/base/status_macros.h"
 #include "common/job/traits.h"
 #include "google/protobuf/util/message_differencer.h"
+#include "worker/daemon/device.h"
 
 namespace regatta {
 namespace {
@@ -70,7 +71,8 @@ void Daemon::Follow(const v1::AttendResponse& response) {
     LogInfo(next.job_id().empty() ? "idle" : "working on job ", next.job_id());
   }
   assignment_ = next;
-  if (trainer_ != nullptr) trainer_->Send(assignment_, heartbeat_->address());
+  if (next.has_task()) last_replica_task_ = next.task().has_replicate() ? next.task().ref() : v1::TaskRef();
+ if (trainer_ != nullptr) trainer_->Send(assignment_, heartbeat_->address());
 }
 
 bool Daemon::HasWork() const {
@@ -78,7 +80,8 @@ bool Daemon::HasWork() const {
 }
 
 void Daemon::Fail(CoordinatorLink& link, const v1::TaskFailure& failure) {
-  if (!HasWork() || !SameTask(failure.ref(), assignment_.task().ref())) return;
+  // That of an earlier task is reported too: it may be why there is a new one.
+  if (failure.ref().job_id().empty() || SameTask(failure.ref(), failed_task_)) return;
   LogWarning("job ", assignment_.job_id(), ": ", failure.error());
   failed_task_ = failure.ref();
   link.ReportFailure(failure);
@@ -109,9 +112,9 @@ void Daemon::TendTrainer(CoordinatorLink& link, absl::Time now) {
   if (news.end) {
     trainer_.reset();
     v1::TaskFailure failure;
-    *failure.mutable_ref() = assignment_.task().ref();
+    *failure.mutable_ref() = assignment_.has_task() ? assignment_.task().ref() : last_replica_task_;
     failure.set_error(*news.end);
-    Fail(link, failure);
+    if (!news.failure) Fail(link, failure);
   }
 }
 
@@ -164,9 +167,15 @@ absl::Status Daemon::Ready() const {
 }
 
 void Daemon::Collect(Metrics& metrics) const {
-  const Lock lock(mu_);
   const Metrics::Labels own = {{"worker", config_.self.id()}};
   const v1::Device& device = config_.self.device();
+  if (const std::optional<GpuUsage> usage = ProbeUsage(device)) {
+    metrics.Add("regatta_worker_gpu_memory_used_bytes", "The GPU's memory in use, by any process.",
+                usage->memory_bytes, own);
+    metrics.Add("regatta_worker_gpu_utilization_ratio", "The share of the time that it computes.",
+                usage->utilization, own);
+  }
+  const Lock lock(mu_);
   metrics.Add("regatta_worker_ready", "1 while the cluster counts it in.", vitals_.ready.ok(), own);
   metrics.Add("regatta_worker_busy", "1 while it has a job.", vitals_.busy, own);
   metrics.Add("regatta_worker_trainer_starts_total", "Trainers started.", vitals_.trainer_starts,

@@ -10,6 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
+#include "absl/strings/escaping.h"
 
 namespace regatta {
 namespace {
@@ -18,11 +19,19 @@ namespace {
 constexpr int kMajorAttribute = 75;
 constexpr int kMinorAttribute = 76;
 
-// Calls a function of CUDA's driver API, and gives whether it succeeded.
+// Calls a function of CUDA's driver API or of NVML, and gives whether it succeeded.
 template <typename... Arguments>
 bool CallDriver(void* driver, const char* name, Arguments... arguments) {
   const auto function = reinterpret_cast<int (*)(Arguments...)>(dlsym(driver, name));
   return function != nullptr && function(arguments...) == 0;
+}
+
+std::string UuidOf(void* driver, int handle) {
+  std::array<char, 16> bytes{};
+  if (!CallDriver(driver, "cuDeviceGetUuid_v2", bytes.data(), handle)) return "";
+  std::string text = absl::BytesToHexString({bytes.data(), bytes.size()});
+  for (const size_t dash : {20, 16, 12, 8}) text.insert(dash, "-");
+  return "GPU-" + text;
 }
 
 }  // namespace
@@ -69,8 +78,24 @@ std::vector<v1::Device> ProbeGpus(const char* driver) {
     gpu.set_memory_bytes(memory);
     gpu.set_compute_capability(absl::StrCat(major, ".", minor));
     gpu.set_index(index);
+ gpu.set_uuid(UuidOf(library, handle));
   }
   return gpus;
+}
+
+std::optional<GpuUsage> ProbeUsage(const v1::Device& device, const char* library) {
+  void* nvml = device.uuid().empty() ? nullptr : dlopen(library, RTLD_NOW);
+  void* handle = nullptr;
+  // Total, free and used bytes; the busy percentages of the processors and of the memory.
+  std::array<uint64_t, 3> memory{};
+  std::array<uint32_t, 2> busy{};
+  if (nvml == nullptr || !CallDriver(nvml, "nvmlInit_v2") ||
+      !CallDriver(nvml, "nvmlDeviceGetHandleByUUID", device.uuid().c_str(), &handle) ||
+      !CallDriver(nvml, "nvmlDeviceGetMemoryInfo", handle, memory.data()) ||
+      !CallDriver(nvml, "nvmlDeviceGetUtilizationRates", handle, busy.data())) {
+    return std::nullopt;
+  }
+  return GpuUsage{memory[2], busy[0] / 100.0};
 }
 
 absl::StatusOr<v1::Device> ChooseDevice(const std::string& wanted, const Hardware& hardware,

@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "regatta/v1/status.pb.h"
+#include <optional>
 
 namespace regatta {
 
@@ -14,6 +15,16 @@ v1::Device ProbeCpu();
 // Asks NVIDIA's driver, which creates no context, so the daemon holds no GPU memory. Empty without
 // a driver. CUDA_VISIBLE_DEVICES applies.
 std::vector<v1::Device> ProbeGpus(const char* driver = "libcuda.so.1");
+
+struct GpuUsage {
+  uint64_t memory_bytes = 0;
+  // From 0 to 1, over about the last second.
+  double utilization = 0;
+};
+
+// Asks NVIDIA's management library. Nothing for a CPU, or if that has no answer.
+std::optional<GpuUsage> ProbeUsage(const v1::Device& device,
+                                   const char* library = "libnvidia-ml.so.1");
 
 struct Hardware {
   v1::Device cpu;

@@ -18,6 +18,18 @@ constexpr size_t kMaxLineBytes = 2000;
 
 }  // namespace
 
+Path TrainerProgram() { return (ProgramFolder() / "../libexec/trainer").lexically_normal(); }
+
+std::vector<std::string> TrainerEnvironment(const internal::TrainerConfig& config) {
+  // The math libraries size their thread pools as they load.
+  return {absl::StrCat("OMP_NUM_THREADS=", config.threads()),
+          absl::StrCat("MKL_NUM_THREADS=", config.threads()),
+          // By default, c10d ends the whole process when NCCL loses a peer. We abort the group.
+          "TORCH_NCCL_ASYNC_ERROR_HANDLING=0", "TORCH_NCCL_ENABLE_MONITORING=0",
+          "TORCH_NCCL_RETHROW_CUDA_ERRORS=0", "TORCH_NCCL_DUMP_ON_TIMEOUT=0",
+          "TORCH_NCCL_PROPAGATE_ERROR=0"};
+}
+
 TrainerProcess::TrainerProcess(std::unique_ptr<Child> child, Descriptor socket, Descriptor output,
                                absl::Time now)
     : child_(std::move(child)),
@@ -29,7 +41,7 @@ TrainerProcess::TrainerProcess(std::unique_ptr<Child> child, Descriptor socket, 
 
 absl::StatusOr<std::unique_ptr<TrainerProcess>> TrainerProcess::Start(
     const internal::TrainerConfig& config, absl::Time now) {
-  const Path program = (ProgramFolder() / "../libexec/trainer").lexically_normal();
+  const Path program = TrainerProgram();
   std::array<int, 2> sockets = {-1, -1};
   std::array<int, 2> pipe = {-1, -1};
   const bool made = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets.data()) == 0 &&
@@ -42,9 +54,7 @@ absl::StatusOr<std::unique_ptr<TrainerProcess>> TrainerProcess::Start(
   ASSIGN_OR_RETURN(
       std::unique_ptr<Child> child,
       Child::Start({.command = {program},
-                    // The math libraries size their thread pools as they load.
-                    .environment = {absl::StrCat("OMP_NUM_THREADS=", config.threads()),
-                                    absl::StrCat("MKL_NUM_THREADS=", config.threads())},
+                    .environment = TrainerEnvironment(config),
                     .descriptors = {{their_output.get(), STDOUT_FILENO},
                                     {their_output.get(), STDERR_FILENO},
                                     {their_socket.get(), kTrainerSocket}}}));
@@ -78,7 +88,7 @@ std::string TrainerProcess::DescribeEnd() {
   if (!status) return "the trainer hung while exiting";
   const std::string how = "the trainer " + DescribeExit(*status);
   if (WIFSIGNALED(*status) && WTERMSIG(*status) == SIGKILL) {
-    return how + ". If it ran out of memory, lower micro_batch_size";
+    return how + ". If it ran out of memory, lower micro_batch_size or use fsdp";
   }
   return last_line_.empty() ? how : absl::StrCat(how, ". Its last line was: ", last_line_);
 }

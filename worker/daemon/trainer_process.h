@@ -13,6 +13,10 @@
 
 namespace regatta {
 
+Path TrainerProgram();
+// NAME=VALUE entries for it.
+std::vector<std::string> TrainerEnvironment(const internal::TrainerConfig& config);
+
 // The daemon's hold on one trainer. Destroying it kills the process.
 class TrainerProcess {
  public:

@@ -27,16 +27,15 @@ BatchPlan FixedPlan(const v1::JobSpec& spec, uint64_t from_round, uint64_t round
 }
 
 BatchPlan RangesPlan(std::vector<v1::SampleRange> ranges, uint64_t batch_size) {
-  double total = 0;
-  for (const v1::SampleRange& range : ranges) total += static_cast<double>(SizeOf(range));
+  uint64_t steps = 0;
+ for (const v1::SampleRange& range : ranges) steps += DivideRoundingUp(SizeOf(range), batch_size);
   return [=, ranges = std::move(ranges), next = size_t{0}, done = 0.0]() mutable -> NextBatch {
     while (next < ranges.size() && ranges[next].begin() >= ranges[next].end()) ++next;
     if (next == ranges.size()) return std::nullopt;
     const uint64_t begin = ranges[next].begin();
     const uint64_t size = std::min(batch_size, SizeOf(ranges[next]));
     ranges[next].set_begin(begin + size);
-    const double before = std::exchange(done, done + static_cast<double>(size));
-    return PlannedBatch{begin, begin + size, before / total};
+    return PlannedBatch{begin, begin + size, done++ / static_cast<double>(steps)};
   };
 }
 

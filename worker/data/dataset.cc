@@ -11,6 +11,11 @@
 #include "worker/data/builtin.h"
 #include "worker/data/idx.h"
 #include "worker/data/synthetic.h"
+#include <cmath>
+#include <numeric>
+#include "absl/strings/str_replace.h"
+#include "common/base/random.h"
+#include "worker/data/tokens.h"
 
 namespace regatta {
 namespace {
@@ -19,7 +24,7 @@ using Loader = absl::StatusOr<Dataset> (*)(const v1::JobSpec&, const DataContext
 
 Loader FindLoader(std::string_view kind) {
   const std::map<std::string_view, Loader> loaders = {
-      {"builtin", LoadBuiltin}, {"idx", LoadIdx}, {"synthetic", LoadSynthetic}};
+      {"builtin", LoadBuiltin}, {"idx", LoadIdx}, {"synthetic", LoadSynthetic}, {"tokens", LoadTokens}};
   return loaders.contains(kind) ? loaders.at(kind) : nullptr;
 }
 
@@ -63,6 +68,21 @@ absl::StatusOr<Path> DataContext::Resolve(const Path& path) const {
       ". Move the data there, or start the worker with another --data-dir or --allow-any-path."));
 }
 
+absl::StatusOr<Path> DataContext::ResolveForShard(const std::string& path) const {
+  return Resolve(absl::StrReplaceAll(path, {{kShardPlaceholder, absl::StrCat(slot)}}));
+}
+
+std::vector<bool> ChooseHoldout(const v1::JobSpec& spec, size_t count) {
+  std::vector<uint32_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  Random(spec.seed(), Stream::kHoldout, {}).Shuffle(order);
+  const double share = spec.evaluation().holdout();
+  order.resize(std::min<size_t>(count - 1, std::llround(share * static_cast<double>(count))));
+  std::vector<bool> held(count);
+  for (const uint32_t index : order) held[index] = true;
+  return held;
+}
+
 absl::StatusOr<Dataset> LoadDataset(const v1::JobSpec& spec, const DataContext& context) {
   const Loader load = FindLoader(KindOf(spec.data()));
   if (load == nullptr) return absl::UnimplementedError("this worker does not know the job's data.");
@@ -78,8 +98,9 @@ v1::DataSummary Summarize(const Dataset& data) {
   summary.set_train_samples(data.train.size());
   summary.set_test_samples(data.test.size());
   for (const Samples* part : {&data.train, &data.test}) {
-    summary.set_digest(
-        Digest(part->labels, Digest(part->floats, Digest(part->pixels, summary.digest()))));
+    const uint32_t with_text =
+        JoinCrc32(summary.digest(), part->text.crc, part->text.tokens * part->text.width);
+    summary.set_digest(Digest(part->labels, Digest(part->floats, Digest(part->pixels, with_text))));
   }
   return summary;
 }
@@ -110,6 +131,18 @@ void Gather(const Samples& samples, std::span<const uint32_t> indices,
     }
   }
   for (size_t i = 0; i < indices.size(); ++i) labels[i] = samples.labels[indices[i]];
+}
+
+void GatherText(const Samples& samples, std::span<const uint32_t> indices, int64_t* inputs,
+                int64_t* labels) {
+  const size_t length = samples.shape[0];
+  for (const uint32_t index : indices) {
+    const size_t start = samples.labels[index] * length;
+    for (size_t i = start; i < start + length; ++i) {
+      *inputs++ = samples.text[i];
+      *labels++ = samples.text[i + 1];
+    }
+  }
 }
 
 }  // namespace regatta

@@ -8,15 +8,34 @@
 #include "absl/status/statusor.h"
 #include "common/base/file.h"
 #include "regatta/v1/hub.pb.h"
+#include <cstring>
+#include <memory>
 
 namespace regatta {
 
-// Labelled samples in memory, as pixels or as floats: one of the two is empty.
+// A run of little-endian token ids, in memory or mapped from a file.
+struct Text {
+  std::shared_ptr<const char> bytes;
+  size_t tokens = 0;
+  size_t width = 0;
+  uint32_t crc = 0;
+
+  uint32_t operator[](size_t position) const {
+    uint32_t token = 0;
+    std::memcpy(&token, bytes.get() + position * width, width);
+    return token;
+  }
+};
+
+// Labelled samples: one of `pixels`, `floats` and `text` holds them.
 struct Samples {
-  // Of one sample; the first dimension is its channels.
+  // Of one sample; the first dimension is its channels, or for text its tokens.
   std::vector<uint32_t> shape;
   std::vector<uint8_t> pixels;
   std::vector<float> floats;
+  Text text;
+  // Each sample's class. For text it is the sample's place instead: with L tokens in a sample,
+  // place p is the tokens from p * L on, and each token's label is the one after it.
   std::vector<int32_t> labels;
 
   size_t size() const { return labels.size(); }
@@ -41,7 +60,12 @@ struct DataContext {
   // `path` from the data folder. Unless any path is allowed, PermissionDenied if that leads outside
   // it, through symbolic links too.
   absl::StatusOr<Path> Resolve(const Path& path) const;
+  // The same for a job's data path, in which "{shard}" stands for the slot.
+  absl::StatusOr<Path> ResolveForShard(const std::string& path) const;
 };
+
+// Whether each of `count` samples is held out, by the job's seed. At least one is not.
+std::vector<bool> ChooseHoldout(const v1::JobSpec& spec, size_t count);
 
 // The job's data on this worker, after `limit`. An error names the file; only Unavailable may pass
 // by itself.
@@ -53,5 +77,8 @@ v1::DataSummary Summarize(const Dataset& data);
 // Writes the chosen samples as a model's input, scaled and normalised, and their labels.
 void Gather(const Samples& samples, std::span<const uint32_t> indices,
             const v1::Data::Normalize& normalize, float* inputs, int64_t* labels);
+// The same for text, with a label for each token.
+void GatherText(const Samples& samples, std::span<const uint32_t> indices, int64_t* inputs,
+                int64_t* labels);
 
 }  // namespace regatta

@@ -7,10 +7,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "common/job/traits.h"
 
 namespace regatta {
 namespace {
@@ -126,9 +124,7 @@ absl::StatusOr<Dataset> AssembleIdx(std::array<IdxFile, 4> files) {
 }
 
 absl::StatusOr<Dataset> LoadIdx(const v1::JobSpec& spec, const DataContext& context) {
-  ASSIGN_OR_RETURN(const Path folder, context.Resolve(absl::StrReplaceAll(
-                                          spec.data().idx().path(),
-                                          {{kShardPlaceholder, absl::StrCat(context.slot)}})));
+  ASSIGN_OR_RETURN(const Path folder, context.ResolveForShard(spec.data().idx().path()));
   std::array<IdxFile, 4> files;
   for (size_t i = 0; i < files.size(); ++i) {
     const std::optional<Path> found = FindIdxFile(folder, kIdxNames[i]);

@@ -1,32 +1,50 @@
 #include "worker/data/synthetic.h"
 
-#include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <map>
 
 #include "common/base/random.h"
 #include "common/job/traits.h"
+#include "common/tensor/dtype.h"
+#include "worker/data/tokens.h"
 
 namespace regatta {
 namespace {
 
 // A centre's expected length, in units of the noise, whatever the shape.
 constexpr double kCentreLength = 4;
+// How often a token is not the one that its predecessor calls for.
+constexpr double kSurprise = 0.1;
 
-// Whether each of `count` samples is held out. At least one is not.
-std::vector<bool> ChooseHoldout(size_t count, double share, uint64_t seed) {
-  std::vector<uint32_t> order(count);
-  std::iota(order.begin(), order.end(), 0);
-  Random(seed, Stream::kHoldout, {}).Shuffle(order);
-  order.resize(std::min<size_t>(count - 1, std::llround(share * static_cast<double>(count))));
-  std::vector<bool> held(count);
-  for (const uint32_t index : order) held[index] = true;
-  return held;
+Dataset MakeText(const v1::JobSpec& spec, Random noise) {
+  const uint32_t vocabulary = spec.model().gpt2().vocab_size();
+  const auto ids = std::make_shared<std::vector<uint32_t>>(
+      size_t{spec.data().synthetic().samples()} * spec.data().sequence_length() + 1);
+  for (uint32_t last = 0; uint32_t& id : *ids) {
+    last = id = noise.Uniform() < kSurprise
+                    ? noise.Below(vocabulary)
+                    : Random(spec.seed(), Stream::kSyntheticText, {last}).Below(vocabulary);
+  }
+  Text text{.bytes = {ids, reinterpret_cast<const char*>(ids->data())},
+            .tokens = ids->size(),
+            .width = sizeof(uint32_t)};
+  text.crc = Crc32({text.bytes.get(), text.tokens * text.width});
+  return SplitText(spec, text);
+}
+
+std::vector<double> CentreOf(uint64_t label, size_t width, uint64_t seed) {
+  Random random(seed, Stream::kSyntheticCentres, {});
+  random.SkipNormals(label * width);
+  std::vector<double> centre(width);
+  for (double& value : centre) value = random.Normal() * kCentreLength / std::sqrt(width);
+  return centre;
 }
 
 }  // namespace
 
 absl::StatusOr<Dataset> LoadSynthetic(const v1::JobSpec& spec, const DataContext& context) {
+  Random noise(spec.seed(), Stream::kSyntheticSamples, {IsLocal(spec) ? context.slot : 0});
+  if (IsLanguageModel(spec)) return MakeText(spec, noise);
   const v1::Data::Synthetic& settings = spec.data().synthetic();
   Dataset data;
   data.classes = settings.classes();
@@ -34,19 +52,15 @@ absl::StatusOr<Dataset> LoadSynthetic(const v1::JobSpec& spec, const DataContext
   data.test.shape = data.train.shape;
   const size_t width = data.train.ValuesPerSample();
 
-  std::vector<double> centres(data.classes * width);
-  Random layout(spec.seed(), Stream::kSyntheticCentres, {});
-  for (double& value : centres) value = layout.Normal() * kCentreLength / std::sqrt(width);
-
-  const std::vector<bool> held =
-      ChooseHoldout(settings.samples(), spec.evaluation().holdout(), spec.seed());
-  Random noise(spec.seed(), Stream::kSyntheticSamples, {IsLocal(spec) ? context.slot : 0});
-  for (const bool is_test : held) {
+  std::map<uint64_t, std::vector<double>> centres;
+  for (const bool is_test : ChooseHoldout(spec, settings.samples())) {
     Samples& part = is_test ? data.test : data.train;
     const uint64_t label = noise.Below(data.classes);
     part.labels.push_back(static_cast<int32_t>(label));
-    for (size_t i = 0; i < width; ++i) {
-      part.floats.push_back(static_cast<float>(centres[label * width + i] + noise.Normal()));
+    std::vector<double>& centre = centres[label];
+    if (centre.empty()) centre = CentreOf(label, width, spec.seed());
+    for (const double value : centre) {
+      part.floats.push_back(static_cast<float>(value + noise.Normal()));
     }
   }
   return data;

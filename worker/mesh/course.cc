@@ -4,6 +4,7 @@
 
 #include "common/base/time.h"
 #include "common/job/traits.h"
+#include "common/job/evaluation.h"
 
 namespace regatta {
 namespace {
@@ -71,7 +72,20 @@ bool Course::finished() const {
          TotalRounds(spec_, {data_.train_samples(), progress().round(), progress().samples()});
 }
 
-bool Course::halted() const { return finished() || backlog_ >= kMaxBacklog; }
+bool Course::halted() const { return finished() || state_.regrouping() || backlog_ >= kMaxBacklog; }
+
+bool Course::Disbands() const {
+  return state_.regrouping() && state_.stored_round() >= progress().round();
+}
+
+std::vector<v1::RoundMetrics> Course::TakeEarlierLines() {
+  auto& lines = *state_.mutable_lines();
+  const int count = std::max(0, lines.size() - 1);
+  std::vector<v1::RoundMetrics> earlier(lines.begin(), lines.begin() + count);
+  for (const v1::RoundMetrics& line : earlier) backlog_ -= EntriesOf(line);
+  lines.DeleteSubrange(0, count);
+  return earlier;
+}
 
 bool Course::CheckpointIsLate() const {
   return spec_.checkpoint().has_interval() && absl::Seconds(state_.seconds_since_checkpoint()) >=
@@ -109,8 +123,14 @@ bool Course::Commit(const v1::Attempt& attempt, const v1::Verdict& verdict, absl
                     absl::Time date) {
   const double seconds = absl::ToDoubleSeconds(elapsed);
   const bool review = reviewing();
-  bool checkpoint = state_.checkpoint_due() || halted();
-  for (const v1::Contribution& part : verdict.contributions()) {
+  // Shards are gathered within the review, so one that was not meant for that takes another.
+  const bool at_hand = review && (!IsSharded(spec_) || WantsCheckpoint());
+  const auto& parts = verdict.contributions();
+  if (attempt.regroup() || std::ranges::any_of(parts, &v1::Contribution::leaving)) {
+    state_.set_regrouping(IsSharded(spec_));
+  }
+  bool checkpoint = WantsCheckpoint();
+  for (const v1::Contribution& part : parts) {
     checkpoint |= part.wants_checkpoint();
     state_.set_stored_round(std::max(state_.stored_round(), part.checkpoint_round()));
   }
@@ -122,12 +142,12 @@ bool Course::Commit(const v1::Attempt& attempt, const v1::Verdict& verdict, absl
 
   v1::MeshProgress& progress = *state_.mutable_progress();
   *progress.mutable_version() = verdict.version();
-  state_.set_checkpoint_due(checkpoint && !review);
+  state_.set_checkpoint_due(checkpoint && !at_hand);
   state_.set_seconds_since_checkpoint(
-      checkpoint && review ? 0 : state_.seconds_since_checkpoint() + seconds);
+      checkpoint && at_hand ? 0 : state_.seconds_since_checkpoint() + seconds);
   if (review) {
     CommitReview(attempt, verdict);
-    return checkpoint;
+ return checkpoint && at_hand;
   }
   v1::RoundMetrics& line =
       state_.line_open() ? *state_.mutable_lines()->rbegin() : *state_.add_lines();
@@ -159,15 +179,15 @@ void Course::CommitRound(const v1::Attempt& attempt, const v1::Verdict& verdict,
   progress.set_train_loss(line.train_loss());
   line.set_round(round);
 
-  const bool ddp = spec_.strategy().has_ddp();
+  const bool steps = StepsTogether(spec_);
   const bool epoch_ended = progress.samples() / data_.train_samples() > epochs_before;
   const uint32_t every = spec_.evaluation().every_rounds();
-  const bool evaluate = finished() || (ddp && every == 1 ? epoch_ended : IsMultiple(round, every));
+  const bool evaluate = finished() || (steps && every == 1 ? epoch_ended : IsMultiple(round, every));
   state_.set_evaluation_due(evaluate && data_.test_samples() > 0);
   if (finished() || IsMultiple(round, spec_.checkpoint().every_rounds())) {
     state_.set_checkpoint_due(true);
   }
-  state_.set_line_open(ddp && !reviewing() && !epoch_ended && !IsMultiple(round, kStepsPerLine));
+  state_.set_line_open(steps && !reviewing() && !epoch_ended && !IsMultiple(round, kStepsPerLine));
   if (!state_.line_open()) backlog_ += EntriesOf(line);
 }
 
@@ -184,7 +204,7 @@ void Course::Advance(const v1::Attempt& attempt, v1::RoundMetrics& line) {
     }
     v1::UpdateMetrics& update = UpdateOf((participant++)->replica(), line);
     RangeList& trained =
-        spec_.strategy().has_ddp() ? *line.mutable_ranges() : *update.mutable_ranges();
+        StepsTogether(spec_) ? *line.mutable_ranges() : *update.mutable_ranges();
     for (const v1::SampleRange& range : share) AppendRange(range, trained);
   }
   *state_.mutable_progress()->mutable_position() = std::move(deal.next);
@@ -222,22 +242,16 @@ void Course::CommitReview(const v1::Attempt& attempt, const v1::Verdict& verdict
   v1::RoundMetrics already_stored;
   v1::RoundMetrics& line =
       state_.lines().empty() ? already_stored : *state_.mutable_lines()->rbegin();
-  v1::Contribution sum;
+  EvaluationSums sums;
   for (int rank = 0; rank < attempt.participants_size(); ++rank) {
     const v1::Contribution& part = verdict.contributions(rank);
     (*line.mutable_digests())[attempt.participants(rank).replica().worker()] = part.digest();
-    sum.set_samples(sum.samples() + part.samples());
-    sum.set_loss_sum(sum.loss_sum() + part.loss_sum());
-    sum.set_correct(sum.correct() + part.correct());
+    sums.Add(part);
   }
   state_.set_evaluation_due(false);
-  if (sum.samples() == 0) return;
-  v1::EvalResult& eval = *state_.mutable_progress()->mutable_eval();
-  eval.set_loss(sum.loss_sum() / static_cast<double>(sum.samples()));
-  eval.set_accuracy(static_cast<double>(sum.correct()) / static_cast<double>(sum.samples()));
-  eval.set_samples(sum.samples());
-  eval.set_round(progress().round());
-  *line.mutable_eval() = eval;
+  if (sums.samples == 0) return;
+  *line.mutable_eval() = *state_.mutable_progress()->mutable_eval() =
+      ResultOf(spec_, sums, progress().round());
 }
 
 }  // namespace regatta

@@ -27,10 +27,15 @@ class Course {
   // Whether a Replicate task can go on from here, rather than from its checkpoint.
   bool Suits(const v1::Task& task) const;
 
-  // Nothing more is trained until the coordinator has a checkpoint: the job has ended, or too many
-  // lines wait to be stored.
+  // Whether the last round has been trained.
+  bool finished() const;
+  // Nothing more is trained until the coordinator has a checkpoint: the job has ended, its shards
+  // are to be dealt anew, or too many lines wait to be stored.
   bool halted() const;
-  bool reviewing() const { return state_.evaluation_due() || state_.checkpoint_due() || halted(); }
+  bool WantsCheckpoint() const { return state_.checkpoint_due() || halted(); }
+  bool reviewing() const { return state_.evaluation_due() || WantsCheckpoint(); }
+  // The shards are stored, and other workers are to go on from them.
+  bool Disbands() const;
   // By this replica's clock, so it is a matter for a vote.
   bool CheckpointIsLate() const;
 
@@ -42,6 +47,8 @@ class Course {
   // `elapsed` is the deal's time. Gives whether the new state should be checkpointed.
   bool Commit(const v1::Attempt& attempt, const v1::Verdict& verdict, absl::Duration elapsed,
               absl::Time date);
+  // For a caller that stores the lines itself: all but the last, which may yet change.
+  std::vector<v1::RoundMetrics> TakeEarlierLines();
 
  private:
   double SpeedOf(const std::string& worker) const;
@@ -50,7 +57,6 @@ class Course {
   void Advance(const v1::Attempt& attempt, v1::RoundMetrics& line);
   void Credit(const v1::Attempt& attempt, const v1::Verdict& verdict);
   void CommitReview(const v1::Attempt& attempt, const v1::Verdict& verdict);
-  bool finished() const;
 
   v1::JobSpec spec_;
   v1::DataSummary data_;

@@ -4,29 +4,48 @@
 
 namespace regatta {
 
-absl::StatusOr<std::string> Rendezvous::Share(const v1::ShareRequest& request) {
-  absl::Status status;
-  do {
-    v1::ShareResponse response;
-    status = FromGrpc(
-        stub_->Share(Canceller::Call(canceller_, kCallTimeout).context(), request, &response));
-    if (response.has_value()) return response.value();
-  } while (status.ok() || (IsConnectionError(status) && canceller_.Pause(kRetryPause)));
-  return status;
-}
+namespace {
 
-absl::Status Rendezvous::Set(const std::string& key, const std::string& value) {
-  v1::ShareRequest request = group_;
-  request.set_key(key);
-  request.set_value(value);
-  return Share(request).status();
-}
+// Its calls are repeated until they succeed, the group is over, or it is cancelled.
+class LighthouseRendezvous final : public Rendezvous {
+ public:
+  // `group` has no key or value.
+  LighthouseRendezvous(std::shared_ptr<v1::MeshService::Stub> stub, v1::ShareRequest group)
+      : stub_(std::move(stub)), group_(std::move(group)) {}
 
-absl::StatusOr<std::string> Rendezvous::Get(const std::string& key) {
-  v1::ShareRequest request = group_;
-  request.set_key(key);
-  return Share(request);
-}
+  absl::Status Set(const std::string& key, const std::string& value) override {
+    v1::ShareRequest request = group_;
+    request.set_key(key);
+    request.set_value(value);
+    return Share(request).status();
+  }
+
+  absl::StatusOr<std::string> Get(const std::string& key) override {
+    v1::ShareRequest request = group_;
+    request.set_key(key);
+    return Share(request);
+  }
+
+  void Cancel() override { canceller_.Cancel(); }
+
+ private:
+  absl::StatusOr<std::string> Share(const v1::ShareRequest& request) {
+    absl::Status status;
+    do {
+      v1::ShareResponse response;
+      status = FromGrpc(
+          stub_->Share(Canceller::Call(canceller_, kCallTimeout).context(), request, &response));
+      if (response.has_value()) return response.value();
+    } while (status.ok() || (IsConnectionError(status) && canceller_.Pause(kRetryPause)));
+    return status;
+  }
+
+  std::shared_ptr<v1::MeshService::Stub> stub_;
+  v1::ShareRequest group_;
+  Canceller canceller_;
+};
+
+}  // namespace
 
 LighthouseLink::LighthouseLink(const std::string& address, v1::ReplicateRequest first)
     : stub_(v1::MeshService::NewStub(Dial(address))), request_(std::move(first)), thread_([this] {
@@ -95,7 +114,7 @@ std::shared_ptr<Rendezvous> LighthouseLink::RendezvousOf(uint64_t group) const {
   request.set_job_id(request_.job_id());
   request.set_term(request_.term());
   request.set_group(group);
-  return std::make_shared<Rendezvous>(stub_, std::move(request));
+  return std::make_shared<LighthouseRendezvous>(stub_, std::move(request));
 }
 
 }  // namespace regatta

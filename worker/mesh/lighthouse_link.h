@@ -9,28 +9,9 @@
 #include "absl/status/statusor.h"
 #include "common/rpc/client.h"
 #include "regatta/v1/mesh.grpc.pb.h"
+#include "worker/mesh/rendezvous.h"
 
 namespace regatta {
-
-// One process group's key-value store. Its calls are repeated until they succeed, the group is
-// over, or it is cancelled. They come from one thread at a time.
-class Rendezvous {
- public:
-  // `group` has no key or value.
-  Rendezvous(std::shared_ptr<v1::MeshService::Stub> stub, v1::ShareRequest group)
-      : stub_(std::move(stub)), group_(std::move(group)) {}
-
-  absl::Status Set(const std::string& key, const std::string& value);
-  absl::StatusOr<std::string> Get(const std::string& key);
-  void Cancel() { canceller_.Cancel(); }
-
- private:
-  absl::StatusOr<std::string> Share(const v1::ShareRequest& request);
-
-  std::shared_ptr<v1::MeshService::Stub> stub_;
-  v1::ShareRequest group_;
-  Canceller canceller_;
-};
 
 // The Replicate stream. A thread of its own reads it and reconnects, until it is destroyed.
 class LighthouseLink {

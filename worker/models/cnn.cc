@@ -11,26 +11,21 @@ namespace {
 // net = Sequential(Conv2d, ReLU, MaxPool2d, Conv2d, ReLU, MaxPool2d, Flatten, Linear, ReLU, Linear)
 class Cnn final : public Model {
  public:
-  explicit Cnn(const ModelContext& context)
-      : Model(context),
-        first_(AddLayer("net.0", {32, context.data.shape(0), 3, 3})),
-        second_(AddLayer("net.3", {64, 32, 3, 3})),
-        hidden_(AddLayer("net.7", {128, int64_t{64} * (context.data.shape(1) / 4) *
-                                            (context.data.shape(2) / 4)})),
-        output_(AddLayer("net.9", {context.data.classes(), 128})) {}
-
-  at::Tensor Forward(const at::Tensor& input, bool /*training*/) override {
-    at::Tensor x = ConvBlock(input, first_.weight, first_.bias);
-    x = ConvBlock(x, second_.weight, second_.bias).flatten(1);
-    x = at::linear(x, hidden_.weight, hidden_.bias).relu_();
-    return at::linear(x, output_.weight, output_.bias);
+  explicit Cnn(const ModelContext& context) : Model(context) {
+    const auto& shape = context.data.shape();
+    const Layer first = AddLayer("net.0", {32, shape[0], 3, 3});
+    const Layer second = AddLayer("net.3", {64, 32, 3, 3});
+    AddStage({{EndBlock()}, [=](const at::Tensor& images, Mode) {
+                const at::Tensor x = ConvBlock(images, first.weight, first.bias);
+                return ConvBlock(x, second.weight, second.bias).flatten(1);
+              }});
+    const Layer hidden = AddLayer("net.7", {128, int64_t{64} * (shape[1] / 4) * (shape[2] / 4)});
+    const Layer output = AddLayer("net.9", {context.data.classes(), 128});
+    AddStage({{EndBlock()}, [=](const at::Tensor& features, Mode) {
+                const at::Tensor x = at::linear(features, hidden.weight, hidden.bias).relu_();
+                return at::linear(x, output.weight, output.bias);
+              }});
   }
-
- private:
-  Layer first_;
-  Layer second_;
-  Layer hidden_;
-  Layer output_;
 };
 
 }  // namespace

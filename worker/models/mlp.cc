@@ -9,33 +9,24 @@ namespace {
 // Sequential(Linear, ReLU, Dropout, Linear, ReLU, ..., Linear without bias) on flattened input.
 class Mlp final : public Model {
  public:
-  explicit Mlp(const ModelContext& context)
-      : Model(context), dropout_(context.spec.model().mlp().dropout()) {
+  explicit Mlp(const ModelContext& context) : Model(context) {
     int64_t width = 1;
     for (const uint32_t extent : context.data.shape()) width *= extent;
     int position = 0;
     for (const int64_t next : context.spec.model().mlp().hidden()) {
-      hidden_.push_back(AddLayer(std::to_string(position), {next, width}));
+      const Layer layer = AddLayer(std::to_string(position), {next, width});
+      const double dropout = position == 0 ? context.spec.model().mlp().dropout() : 0;
+      AddStage({{EndBlock()}, [=](const at::Tensor& input, Mode mode) {
+                  const at::Tensor x = at::linear(input.flatten(1), layer.weight, layer.bias);
+                  return at::dropout(x.relu_(), dropout, mode != Mode::kEvaluate);
+                }});
       position += position == 0 ? 3 : 2;
       width = next;
     }
-    output_ =
+    const Layer output =
         AddLayer(std::to_string(position), {context.data.classes(), width}, /*with_bias=*/false);
+    AddStage({{EndBlock()}, [=](const at::Tensor& x, Mode) { return at::linear(x, output.weight); }});
   }
-
-  at::Tensor Forward(const at::Tensor& input, bool training) override {
-    at::Tensor x = input.flatten(1);
-    for (const Layer& layer : hidden_) {
-      x = at::linear(x, layer.weight, layer.bias).relu_();
-      if (&layer == hidden_.data()) x = at::dropout(x, dropout_, training);
-    }
-    return at::linear(x, output_.weight);
-  }
-
- private:
-  double dropout_;
-  std::vector<Layer> hidden_;
-  Layer output_;
 };
 
 }  // namespace

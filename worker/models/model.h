@@ -3,7 +3,9 @@
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,15 +31,60 @@ struct ModelContext {
   at::Device device;
 };
 
+// kRepeat computes what kTrain does, and changes no buffer.
+enum class Mode { kTrain, kRepeat, kEvaluate };
+
+// A batch's loss, and where its backward pass starts.
+struct Objective {
+  // Over the samples. A sequence's loss is the mean over its tokens.
+  at::Tensor loss_sum;
+  // For a classifier that is being evaluated.
+  at::Tensor correct = {};
+  at::Tensor root = {};
+  at::Tensor root_gradient = {};
+};
+
 // A network whose tensors have the names and shapes of a PyTorch module's. It is built on ATen
 // rather than torch::nn, whose headers take several times as long to compile.
+//
+// It is a chain of stages. Between two of them, a strategy can gather or free weights and send
+// gradients, and activations can be dropped.
 class Model {
  public:
+  // Neighbouring parameters that the same stages use: [begin, end) of `parameters`.
+  struct Block {
+    size_t begin = 0;
+    size_t end = 0;
+    // With its backward pass, the block's gradient is complete.
+    size_t first_stage = 0;
+  };
+  struct Stage {
+    std::vector<size_t> blocks;
+    // It must not write to its input.
+    std::function<at::Tensor(const at::Tensor& input, Mode mode)> run;
+    // False for a lookup, which is also not worth computing again.
+    bool backward_reads_weights = true;
+  };
+
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
   virtual ~Model() = default;
 
-  // Logits, from a batch on the model's device.
-  virtual at::Tensor Forward(const at::Tensor& input, bool training) = 0;
   const State& state() const { return state_; }
+  // In the order of the state. If the job is sharded they start with no memory behind them.
+  const std::vector<at::Tensor>& parameters() const { return parameters_; }
+  const std::vector<Block>& blocks() const { return blocks_; }
+  const std::vector<Stage>& stages() const { return stages_; }
+
+  // These two take the last stage's output, and may use its blocks.
+  virtual at::Tensor Logits(const at::Tensor& output) const { return output; }
+  // With a `weight`, it prepares the backward pass of weight * loss_sum, and may add to gradients
+  // already. Matrix products are in `compute_type`.
+  virtual Objective Score(const at::Tensor& output, const at::Tensor& labels,
+                          std::optional<double> weight, at::ScalarType compute_type) const;
+
+  // A parameter's starting value, on the host. It is quickest to ask for them in order.
+  at::Tensor Initial(size_t parameter);
 
  protected:
   struct Layer {
@@ -45,20 +92,38 @@ class Model {
     // May be undefined.
     at::Tensor bias;
   };
+  struct Distribution {
+    enum { kConstant, kUniform, kNormal } kind = kConstant;
+    // The value, the bound or the standard deviation.
+    double scale = 0;
+  };
 
   explicit Model(const ModelContext& context);
 
-  void Add(NamedTensor tensor) { state_.push_back(std::move(tensor)); }
+  at::Tensor AddParameter(std::string name, at::IntArrayRef shape, Distribution start,
+                          std::vector<std::string> aliases = {});
   // Adds NAME.weight and NAME.bias of a linear or convolution layer. Added in the module's order,
   // they start as they would in PyTorch after torch.manual_seed(seed), on any device.
   Layer AddLayer(const std::string& name, at::IntArrayRef weight_shape, bool with_bias = true);
+  // The same of a normalisation layer.
+  Layer AddNorm(const std::string& name, int64_t width);
+  at::Tensor AddBuffer(std::string name, const at::Tensor& start);
+  // Makes a block of the parameters since the last one, and gives its number.
+  size_t EndBlock();
+  void AddStage(Stage stage);
 
  private:
-  at::Tensor AddParameter(std::string name, at::IntArrayRef shape, double bound);
-
   at::Device device_;
-  at::Generator generator_;
+  bool hollow_;
+  uint64_t seed_;
   State state_;
+  std::vector<at::Tensor> parameters_;
+  std::vector<Distribution> starts_;
+  std::vector<Block> blocks_;
+  std::vector<Stage> stages_;
+  // It stands at the values of parameter `next_`.
+  at::Generator generator_;
+  size_t next_ = 0;
 };
 
 // FailedPrecondition if the model cannot take the data.
@@ -67,5 +132,7 @@ absl::StatusOr<std::unique_ptr<Model>> MakeModel(const ModelContext& context);
 // One for each model, in the file of its name.
 absl::StatusOr<std::unique_ptr<Model>> MakeCnn(const ModelContext& context);
 absl::StatusOr<std::unique_ptr<Model>> MakeMlp(const ModelContext& context);
+absl::StatusOr<std::unique_ptr<Model>> MakeResNet50(const ModelContext& context);
+absl::StatusOr<std::unique_ptr<Model>> MakeGpt2(const ModelContext& context);
 
 }  // namespace regatta

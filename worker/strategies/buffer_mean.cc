@@ -1,6 +1,7 @@
 #include "worker/strategies/buffer_mean.h"
 
 #include <ATen/ops/cat.h>
+#include "worker/training/state.h"
 
 namespace regatta {
 namespace {
@@ -21,6 +22,13 @@ void Unflatten(const at::Tensor& flat, const std::vector<at::Tensor>& tensors) {
 }
 
 }  // namespace
+
+State WithCopiedBuffers(State model) {
+  for (NamedTensor& tensor : model) {
+    if (tensor.role == v1::TENSOR_ROLE_BUFFER) tensor = CopyToHost({tensor})[0];
+  }
+  return model;
+}
 
 BufferMean::BufferMean(const State& live, const State& committed) {
   for (size_t i = 0; i < live.size(); ++i) {
@@ -54,7 +62,9 @@ void BufferMean::Apply(uint64_t all_samples) {
 
 void BufferMean::Rewind() {
   for (const Kind* kind : {&floating_, &integral_}) {
-    for (size_t i = 0; i < kind->live.size(); ++i) kind->live[i].copy_(kind->committed[i]);
+    for (size_t i = 0; i < kind->live.size(); ++i) {
+ kind->live[i].copy_(kind->committed[i], /*non_blocking=*/true);
+ }
   }
 }
 

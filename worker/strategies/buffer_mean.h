@@ -7,6 +7,9 @@
 
 namespace regatta {
 
+// The same state, with copies on the host for its buffers.
+State WithCopiedBuffers(State model);
+
 // Combines the replicas' buffers: floating ones by their mean, weighted by samples, and integer
 // ones by their maximum.
 class BufferMean {

@@ -1,11 +1,12 @@
 #include <ATen/ops/empty.h>
 
-#include <algorithm>
 
 #include "common/base/status_macros.h"
 #include "worker/strategies/buffer_mean.h"
 #include "worker/strategies/mesh_strategy.h"
 #include "worker/training/state.h"
+#include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
 
 namespace regatta {
 namespace {
@@ -13,13 +14,6 @@ namespace {
 // As in PyTorch: a small first bucket starts the overlap early.
 constexpr int64_t kFirstBucketValues = (1 << 20) / sizeof(float);
 constexpr int64_t kBucketValues = (25 << 20) / sizeof(float);
-
-State WithCopiedBuffers(State model) {
-  for (NamedTensor& tensor : model) {
-    if (tensor.role == v1::TENSOR_ROLE_BUFFER) tensor = CopyToHost({tensor})[0];
-  }
-  return model;
-}
 
 // Gradients go into buckets as the backward pass makes them, last layer first, and each bucket is
 // summed while the pass goes on. A rank's mean gradient is weighted by its samples, so the result
@@ -30,7 +24,7 @@ class Ddp final : public MeshStrategy {
       : learner_(learner),
         batch_size_(spec.batch_size()),
         model_(WithCopiedBuffers(learner.model_state())),
-        loss_scale_(CopyToHost(learner.LossScale())),
+        loss_scale_(CopyToHost(learner.loss_scale().state())),
         buffers_(learner.model_state(), model_),
         places_(learner.parameters().size()) {
     for (size_t i = places_.size(); i-- > 0;) {
@@ -45,12 +39,12 @@ class Ddp final : public MeshStrategy {
   }
 
   State Committed() const override {
-    return Joined(Joined(model_, learner_.optimizer_state()), loss_scale_);
+    return Joined(Joined(model_, learner_.optimizer().state()), loss_scale_);
   }
 
   void Rewind() override {
     buffers_.Rewind();
-    CopyValues(loss_scale_, learner_.LossScale());
+    CopyValues(loss_scale_, learner_.loss_scale().state());
   }
   bool TrainsAlone() const override { return false; }
 
@@ -59,19 +53,16 @@ class Ddp final : public MeshStrategy {
     // An abandoned group may still write to the old ones.
     const bool renew = !std::exchange(summed_, false);
     for (Bucket& bucket : buckets_) {
-      if (renew) {
-        const auto host = at::TensorOptions().pinned_memory(learner_.device().is_cuda());
-        bucket.values = at::empty({bucket.size}, host);
-      }
+      if (renew) bucket.values = at::empty({bucket.size}, learner_.device());
       bucket.missing = bucket.parameters;
     }
     for (Place& place : places_) place.filled = false;
     launched_ = 0;
-    work.step = [&, &samples = work.source.samples](std::span<const uint32_t> indices,
-                                                    uint64_t seed) {
-      weight_ = static_cast<double>(indices.size()) / batch_size_;
-      return learner_.ComputeGradients(samples, indices, seed, [&](size_t i, const at::Tensor& g) {
-        Slot(i, buckets_[places_[i].bucket].values).copy_(g);
+    own_total_ = at::zeros({}, learner_.device());
+    work.step = [&](const Selection& batch) {
+      weight_ = static_cast<double>(batch.indices.size()) / batch_size_;
+      return learner_.ComputeGradients(batch, [&](size_t i, const at::Tensor& gradient) {
+        Slot(i).copy_(gradient);
         Filled(i, group);
       });
     };
@@ -81,34 +72,32 @@ class Ddp final : public MeshStrategy {
   absl::Status Exchange(uint64_t own_samples, Group& group) override {
     for (size_t i = 0; i < places_.size(); ++i) {
       if (places_[i].filled) continue;
-      Slot(i, buckets_[places_[i].bucket].values).zero_();
+      Slot(i).zero_();
       Filled(i, group);
     }
     buffers_.Exchange(own_samples, group);
+    for (const NamedTensor& own : learner_.loss_scale().state()) {
+      negated_scale_ = own.value.neg();
+      group.AllReduce(negated_scale_, Reduction::kMax);
+    }
     RETURN_IF_ERROR(group.Await());
     summed_ = true;
-    if (buffers_.Finite() && std::ranges::all_of(buckets_, IsFinite, &Bucket::values)) {
-      return absl::OkStatus();
-    }
-    const auto spoilt = [](const at::Tensor& p) {
-      return p.grad().defined() && !IsFinite(p.grad());
-    };
-    return NotFinite(own_samples > 0 && std::ranges::any_of(learner_.parameters(), spoilt));
+    const at::Tensor total = at::zeros_like(own_total_);
+    for (const Bucket& bucket : buckets_) total.add_(bucket.values.sum());
+    if (IsFinite(total) && buffers_.Finite()) return absl::OkStatus();
+    return NotFinite(/*own_fault=*/!IsFinite(own_total_));
   }
 
   absl::Status Apply(uint64_t all_samples, uint64_t /*round*/) override {
-    std::vector<at::Tensor> means;
-    means.reserve(buckets_.size());
     for (const Bucket& bucket : buckets_) {
-      means.push_back(
-          bucket.values.to(learner_.device()).mul_(batch_size_ / static_cast<double>(all_samples)));
+      bucket.values.mul_(batch_size_ / static_cast<double>(all_samples));
     }
-    for (size_t i = 0; i < places_.size(); ++i) {
-      learner_.parameters()[i].mutable_grad() = Slot(i, means[places_[i].bucket]);
-    }
+    for (size_t i = 0; i < places_.size(); ++i) learner_.parameters()[i].mutable_grad() = Slot(i);
     learner_.ApplyGradients();
     buffers_.Apply(all_samples);
-    CopyValues(learner_.LossScale(), loss_scale_);
+    // All go on with the lowest scale that any of them needed.
+    for (const NamedTensor& scale : loss_scale_) scale.value.copy_(negated_scale_.neg());
+    CopyValues(loss_scale_, learner_.loss_scale().state());
     return absl::OkStatus();
   }
 
@@ -126,7 +115,8 @@ class Ddp final : public MeshStrategy {
   };
 
   // With the parameter's own strides, which the fused optimisers need.
-  at::Tensor Slot(size_t i, const at::Tensor& values) const {
+  at::Tensor Slot(size_t i) const {
+ const at::Tensor& values = buckets_[places_[i].bucket].values;
     const at::Tensor& parameter = learner_.parameters()[i];
     return values.as_strided(parameter.sizes(), parameter.strides(), places_[i].offset);
   }
@@ -137,7 +127,8 @@ class Ddp final : public MeshStrategy {
     --buckets_[places_[i].bucket].missing;
     for (; launched_ < buckets_.size() && buckets_[launched_].missing == 0; ++launched_) {
       if (weight_ != 1) buckets_[launched_].values.mul_(weight_);
-      group.AllReduce(buckets_[launched_].values);
+      own_total_.add_(buckets_[launched_].values.sum());
+ group.AllReduce(buckets_[launched_].values);
     }
   }
 
@@ -152,6 +143,9 @@ class Ddp final : public MeshStrategy {
   std::vector<Place> places_;
   size_t launched_ = 0;
   double weight_ = 1;
+ // A sum is finite only if all its terms are, and is the quickest way to ask.
+ at::Tensor own_total_;
+ at::Tensor negated_scale_;
   bool summed_ = false;
 };
 

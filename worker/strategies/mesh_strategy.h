@@ -6,6 +6,8 @@
 #include "absl/status/statusor.h"
 #include "worker/collectives/group.h"
 #include "worker/training/loops.h"
+#include "worker/training/bundle.h"
+#include "worker/training/state.h"
 
 namespace regatta {
 
@@ -15,9 +17,18 @@ class MeshStrategy {
  public:
   virtual ~MeshStrategy() = default;
 
-  // The model and the optimisers' state as of the last commit: a checkpoint. To load one, write to
-  // these tensors and call Rewind.
+  // Is given a tensor's place in the checkpoint's layout, and its value.
+  using Sink = std::function<absl::Status(size_t tensor, const at::Tensor& value)>;
+
+  // The whole tensors that this rank holds of the model and the optimisers' state, as of the last
+  // commit. Unless the job is sharded that is a checkpoint, and the next three follow from it.
   virtual State Committed() const = 0;
+  // It starts with the model's state, and does not depend on the ranks.
+  virtual Layout CheckpointLayout() const { return LayoutOf(Committed()); }
+  // FailedPrecondition if the tensors are not this job's. Every rank reads them in the same order.
+  virtual absl::Status Load(const Bundle& checkpoint, Group& group);
+  // Every rank calls it, and those that want the tensors give a sink.
+  virtual absl::Status Save(const Sink& sink, Group& group);
   // Makes the learner what was committed.
   virtual void Rewind() = 0;
   // Whether Train needs no peers. If so it can be called again to go on, and Exchange can be
@@ -31,9 +42,14 @@ class MeshStrategy {
   virtual absl::Status Exchange(uint64_t own_samples, Group& group) = 0;
   // Commits round `round` from that sum. After an error, Committed is of no use.
   virtual absl::Status Apply(uint64_t all_samples, uint64_t round) = 0;
+  // Every rank calls it, each with its own range.
+  virtual absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const EvaluationWork& work,
+                                                  const LoopControl& control, Group& group);
 };
 
-// Both start from the learner's present state.
+// It holds nothing before Load, and serves one group.
+std::unique_ptr<MeshStrategy> MakeFsdp(const v1::JobSpec& spec, Learner& learner);
+// These two start from the learner's present state.
 std::unique_ptr<MeshStrategy> MakeDdp(const v1::JobSpec& spec, Learner& learner);
 // `local_sgd` and `diloco`.
 std::unique_ptr<MeshStrategy> MakeLocalSteps(const v1::JobSpec& spec, Learner& learner);

@@ -1,9 +1,7 @@
 #include "worker/strategies/replica_manager.h"
 
 #include <algorithm>
-#include <cmath>
 #include <iostream>
-#include <limits>
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
@@ -60,12 +58,15 @@ class Manager {
   absl::Status Tick(absl::Duration rest = {}) const { return task_.control.on_batch(0, rest); }
 
   v1::ReplicateRequest FirstRequest() {
-    if (state_.course() != nullptr && !course().Suits(task_.assignment.task())) state_.Forget();
+    if (IsSharded(spec_) || (state_.course() != nullptr && !course().Suits(task_.assignment.task()))) {
+ state_.Forget();
+ }
     v1::ReplicateRequest request;
     request.set_job_id(task_.assignment.job_id());
     request.set_term(orders().term());
     *request.mutable_checkpoint() = orders().checkpoint().version();
-    request.set_keep_deals(state_.strategy().TrainsAlone());
+    request.set_sharded(IsSharded(spec_));
+ request.set_keep_deals(state_.strategy().TrainsAlone());
     if (state_.course() != nullptr) *request.mutable_version() = course().progress().version();
     v1::Replica& self = *request.mutable_replica();
     self.set_worker(task_.worker);
@@ -102,6 +103,13 @@ class Manager {
         OrderOf(course().progress().version()) != OrderOf(attempt().version())) {
       return absl::UnavailableError("the lighthouse took it for up to date");
     }
+    if (course().Disbands()) {
+      leaving_ = task_.draining();
+      BeginVote();
+      link_.Send(request_);
+      return absl::OkStatus();
+    }
+    PutOffProbe();
     if (std::exchange(deal_, attempt().deal()) != attempt().deal()) {
       if (std::exchange(stepped_, false)) state_.strategy().Rewind();
       plan_ = nullptr;
@@ -111,7 +119,8 @@ class Manager {
     ASSIGN_OR_RETURN(v1::Contribution part, course().reviewing() ? Review() : TrainShare());
     const Archive::Standing standing = task_.archive.standing();
     part.set_wants_checkpoint(course().CheckpointIsLate() || task_.draining());
-    part.set_checkpoint_round(standing.stored_round);
+    part.set_leaving(task_.draining());
+ part.set_checkpoint_round(standing.stored_round);
     part.set_muted(standing.muted);
     *BeginVote().mutable_contribution() = std::move(part);
     link_.Send(request_);
@@ -136,7 +145,7 @@ class Manager {
                                              .size = participants.size(),
                                              .host = task_.beacon.host,
                                              .timeout = FromProto(spec_.timeouts().stall()),
-                                             .rendezvous = link_.RendezvousOf(group_number_)},
+                                             .rendezvous = link_.RendezvousOf(group_number_), .gpu = task_.gpu},
                                 [this] { return KeepWaiting(); });
     return absl::OkStatus();
   }
@@ -165,9 +174,9 @@ class Manager {
     }
     if (own.has_from_checkpoint()) {
       task_.enter("fetching");
-      const absl::StatusOr<State> tensors = task_.archive.Fetch();
+      const absl::StatusOr<Bundle> tensors = task_.archive.Fetch();
       if (!tensors.ok()) return absl::UnavailableError(tensors.status().message());
-      RETURN_IF_ERROR(state_.Load(*tensors, Course::StateAt(orders().checkpoint())));
+      RETURN_IF_ERROR(state_.Load(*tensors, Course::StateAt(orders().checkpoint()), *group_));
       const uint64_t round = course().progress().round();
       if (round > 0) std::cerr << "going on from the checkpoint of round " << round << '\n';
     } else if (own.has_from_rank()) {
@@ -195,50 +204,35 @@ class Manager {
       RETURN_IF_ERROR(task_.control.on_batch(progress, rest));
       return IsOpen(*link_.Latest()) ? absl::OkStatus() : absl::CancelledError();
     };
-    ASSIGN_OR_RETURN(const v1::TaskResult score,
-                     Evaluate(state_.learner(), task_.data.test,
-                              course().TestShareOf(attempt(), group_->rank()), while_open));
-    v1::Contribution part;
-    part.set_samples(score.samples());
-    part.set_loss_sum(score.loss_sum());
-    part.set_correct(score.correct());
-    part.set_digest(state_.Digest());
+    ASSIGN_OR_RETURN(v1::Contribution part,
+                     state_.Review(attempt(), task_.data.test, while_open, *group_));
     // A source must have sent all of this version before it goes on to the next.
     RETURN_IF_ERROR(BeginSync());
+    if (IsSharded(spec_) && course().WantsCheckpoint()) RETURN_IF_ERROR(GatherShards());
     RETURN_IF_ERROR(group_->Await());
     return part;
   }
 
-  BatchPlan PlanShare() const {
-    if (IsLocal(spec_)) {
-      const uint64_t round = course().progress().round();
-      return FixedPlan(spec_, round, round + 1, source_.stream.epoch_size());
-    }
-    // Under `ddp` the share is one batch, whatever its size.
-    return RangesPlan(course().ShareOf(attempt(), task_.worker),
-                      state_.strategy().TrainsAlone() ? spec_.batch_size()
-                                                      : std::numeric_limits<uint32_t>::max());
+  // Into a file of the first rank's, once for each round.
+  absl::Status GatherShards() {
+    const uint64_t round = course().progress().round();
+    if (std::exchange(gathered_round_, round) == round) return absl::OkStatus();
+    if (group_->rank() != 0) return state_.Save({}, *group_).status();
+    const ScratchPath spool(task_.spool);
+    RETURN_IF_ERROR(state_.Save(spool.path(), *group_).status());
+    ASSIGN_OR_RETURN(gathered_, TakeSpooled(spool.path()));
+    return absl::OkStatus();
   }
 
   absl::StatusOr<v1::Contribution> TrainShare() {
     task_.enter("training");
-    if (!plan_) plan_ = PlanShare();
+    if (!plan_) plan_ = state_.PlanShare(attempt(), task_.worker, source_);
     stepped_ = true;
     // The next attempt may keep the deal, and then goes on from the next batch.
     const BatchPlan while_open = [this] {
       return IsOpen(*link_.Latest()) ? plan_() : std::nullopt;
     };
-    ASSIGN_OR_RETURN(
-        const v1::TaskResult done,
-        state_.strategy().Train({.source = source_, .plan = while_open}, task_.control, *group_));
-    if (!std::isfinite(done.loss_sum())) return NotFinite(/*own_fault=*/true);
-    work_.set_samples(work_.samples() + done.samples());
-    work_.set_loss_sum(work_.loss_sum() + done.loss_sum());
-    work_.set_precision(done.precision());
-    if (done.samples() > 0) {
-      work_.set_busy_seconds(work_.busy_seconds() +
-                             static_cast<double>(done.samples()) / done.samples_per_second());
-    }
+    RETURN_IF_ERROR(state_.Train(source_, while_open, task_.control, *group_, work_));
     RETURN_IF_ERROR(BeginSync());
     if (state_.strategy().TrainsAlone()) RETURN_IF_ERROR(AwaitSlowest());
     RETURN_IF_ERROR(state_.strategy().Exchange(work_.samples(), *group_));
@@ -274,10 +268,13 @@ class Manager {
       if (absl::Status probed = ProbePeers(); !absl::IsUnavailable(probed)) RETURN_IF_ERROR(probed);
     }
     const std::vector<size_t> accused = std::exchange(unreachable_, {});
-    for (absl::Duration waited; !accused.empty() && waited < kBenefitOfDoubt; waited += kPoll) {
+    const bool doubt = !accused.empty() || IsSharded(spec_);
+    for (absl::Duration waited; doubt && waited < kBenefitOfDoubt; waited += kPoll) {
       RETURN_IF_ERROR(Tick(kPoll));
       RETURN_IF_ERROR(CheckOpen());
     }
+    // The vote would end the task, and the next one would not know that this one had failed.
+    if (IsSharded(spec_) && accused.empty()) return cause;
     v1::Vote& vote = BeginVote();
     for (const size_t rank : accused) {
       vote.add_unreachable(attempt().participants(static_cast<int>(rank)).replica().worker());
@@ -299,7 +296,7 @@ class Manager {
     *request_.mutable_version() = verdict.version();
     stepped_ = false;
     failures_ = 0;
-    leaving_ = checkpoint && task_.draining();
+    leaving_ = checkpoint && task_.draining() && !IsSharded(spec_);
     // The first that gets through to the coordinator speaks for all. One that does not keeps
     // trying.
     const auto& parts = verdict.contributions();
@@ -307,8 +304,11 @@ class Manager {
     const bool speaks = (speaker == parts.end() ? 0 : speaker - parts.begin()) == group_->rank();
     const Archive::Standing standing = task_.archive.standing();
     if (speaks || standing.muted) task_.archive.Report(course().progress());
-    if (speaks && checkpoint && standing.offered_round < course().progress().round()) {
-      task_.archive.Store(course().state(), CopyToHost(state_.strategy().Committed()));
+    if (!checkpoint || standing.offered_round >= course().progress().round()) return absl::OkStatus();
+    if (gathered_.read) {
+      task_.archive.Store(course().state(), std::exchange(gathered_, {}));
+    } else if (speaks && !IsSharded(spec_)) {
+      task_.archive.Store(course().state(), BundleOf(CopyToHost(state_.strategy().Committed())));
     }
     return absl::OkStatus();
   }
@@ -337,6 +337,9 @@ class Manager {
   absl::Time dealt_at_;
   BatchPlan plan_;
   v1::Contribution work_;
+  // Under `fsdp`: the last round whose shards need no gathering, and on the first rank the result.
+  uint64_t gathered_round_ = orders().checkpoint().round();
+  Bundle gathered_;
   // Whether the learner may differ from what was committed, as an earlier task may have left it.
   bool stepped_ = true;
 };

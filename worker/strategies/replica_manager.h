@@ -28,10 +28,10 @@ class Archive {
   virtual ~Archive() = default;
 
   // The tensors of the task's checkpoint.
-  virtual absl::StatusOr<State> Fetch() = 0;
+  virtual absl::StatusOr<Bundle> Fetch() = 0;
   // Each replaces one of its kind that is still waiting to be sent.
   virtual void Report(const v1::MeshProgress& progress) = 0;
-  virtual void Store(const internal::CourseState& course, State host) = 0;
+  virtual void Store(const internal::CourseState& course, Bundle tensors) = 0;
   virtual Standing standing() const = 0;
 };
 
@@ -42,6 +42,10 @@ struct ReplicaTask {
   uint64_t incarnation = 0;
   std::string lighthouse;
   Address beacon;
+ // As in GroupOptions.
+ std::string gpu = {};
+ // Where it may write a sharded checkpoint, on its way to the archive.
+ Path spool = {};
   const Dataset& data;
   Archive& archive;
   // Its `on_batch` is also called during waits, and gives Aborted once the task is taken back.

@@ -8,6 +8,9 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "worker/training/state.h"
+#include <cmath>
+#include <limits>
+#include <map>
 
 namespace regatta {
 namespace {
@@ -39,7 +42,8 @@ ReplicaState::ReplicaState(const v1::JobSpec& spec, v1::DataSummary data, Learne
     : spec_(spec), data_(std::move(data)), learner_(learner), strategy_(MakeStrategy()) {}
 
 std::unique_ptr<MeshStrategy> ReplicaState::MakeStrategy() const {
-  return spec_.strategy().has_ddp() ? MakeDdp(spec_, learner_) : MakeLocalSteps(spec_, learner_);
+  if (IsSharded(spec_)) return MakeFsdp(spec_, learner_);
+ return spec_.strategy().has_ddp() ? MakeDdp(spec_, learner_) : MakeLocalSteps(spec_, learner_);
 }
 
 uint32_t ReplicaState::Digest() const {
@@ -48,15 +52,96 @@ uint32_t ReplicaState::Digest() const {
   return CrcOf(shared);
 }
 
-absl::Status ReplicaState::Load(const State& tensors, internal::CourseState course) {
+absl::StatusOr<Bundle> ReplicaState::Beginning(const std::optional<Bundle>& weights) {
+  const Layout model = LayoutOf(learner_.model_state());
+  std::vector<size_t> given;
+  if (weights) {
+    ASSIGN_OR_RETURN(given, MatchTensors(*weights, model));
+  }
+  std::map<std::string, at::Tensor> held;
+  for (const NamedTensor& tensor : strategy_->Committed()) held[tensor.name] = tensor.value;
+  const Layout layout = strategy_->CheckpointLayout();
+  return Bundle{layout, [=, this](size_t i) -> absl::StatusOr<at::Tensor> {
+                  const State& state = learner_.model_state();
+                  if (weights && i < given.size()) {
+                    ASSIGN_OR_RETURN(const at::Tensor value, weights->read(given[i]));
+                    return value.to(state[i].value.scalar_type());
+                  }
+                  if (const auto own = held.find(layout[i].name); own != held.end()) {
+                    return own->second.detach().cpu().contiguous();
+                  }
+                  if (i >= state.size()) return AllocateOnHost({layout[i]})[0].value.zero_();
+                  return learner_.model().Initial(std::ranges::count(
+                      std::span(state).first(i), v1::TENSOR_ROLE_PARAMETER, &NamedTensor::role));
+                }};
+}
+
+absl::Status ReplicaState::Load(const Bundle& tensors, internal::CourseState course, Group& group) {
   Forget();
   strategy_.reset();
   strategy_ = MakeStrategy();
-  RETURN_IF_ERROR(Prefixed("the job's model does not fit this worker's",
-                           LoadState(tensors, strategy_->Committed())));
-  strategy_->Rewind();
+  const absl::Status loaded = strategy_->Load(tensors, group);
+  if (absl::IsFailedPrecondition(loaded)) {
+    return Prefixed("the job's model does not fit this worker's", loaded);
+  }
+  RETURN_IF_ERROR(loaded);
   course_ = std::make_unique<Course>(spec_, data_, std::move(course));
   return absl::OkStatus();
+}
+
+absl::StatusOr<uint32_t> ReplicaState::Save(const Path& path, Group& group) {
+  if (path.empty()) {
+    RETURN_IF_ERROR(strategy_->Save(nullptr, group));
+    return 0;
+  }
+  ASSIGN_OR_RETURN(TensorWriter writer, TensorWriter::Create(path, strategy_->CheckpointLayout()));
+  const auto write = [&](size_t tensor, const at::Tensor& value) {
+    const State host = OnHost({{"", value}});
+    return writer.Append(tensor, {BytesOf(host[0]).data(), BytesOf(host[0]).size()});
+  };
+  RETURN_IF_ERROR(strategy_->Save(write, group));
+  return writer.Finish();
+}
+
+BatchPlan ReplicaState::PlanShare(const v1::Attempt& attempt, const std::string& worker,
+                                  const SampleSource& source) const {
+  const uint64_t round = course_->progress().round();
+  if (IsLocal(spec_)) return FixedPlan(spec_, round, round + 1, source.stream.epoch_size());
+  // Where steps are taken together, the share is one batch, whatever its size.
+  return RangesPlan(course_->ShareOf(attempt, worker),
+                    StepsTogether(spec_) ? std::numeric_limits<uint32_t>::max() : spec_.batch_size());
+}
+
+absl::Status ReplicaState::Train(SampleSource& source, BatchPlan plan, const LoopControl& control,
+                                 Group& group, v1::Contribution& work) {
+  const v1::MeshProgress& progress = course_->progress();
+  const StepSpan steps = StepsOf(spec_, {data_.train_samples(), progress.round(), progress.samples()},
+                                 progress.round() + 1, source.stream.epoch_size());
+  ASSIGN_OR_RETURN(const v1::TaskResult done,
+                   strategy_->Train({source, std::move(plan), steps}, control, group));
+  if (!std::isfinite(done.loss_sum())) return NotFinite(/*own_fault=*/true);
+  work.set_samples(work.samples() + done.samples());
+  work.set_loss_sum(work.loss_sum() + done.loss_sum());
+  work.set_precision(done.precision());
+  if (done.samples() > 0) {
+    work.set_busy_seconds(work.busy_seconds() +
+                          static_cast<double>(done.samples()) / done.samples_per_second());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::Contribution> ReplicaState::Review(const v1::Attempt& attempt,
+                                                      const Samples& test,
+                                                      const LoopControl& control, Group& group) {
+  ASSIGN_OR_RETURN(const v1::TaskResult score,
+                   strategy_->Evaluate(learner_, {test, course_->TestShareOf(attempt, group.rank())},
+                                       control, group));
+  v1::Contribution part;
+  part.set_samples(score.samples());
+  part.set_loss_sum(score.loss_sum());
+  part.set_correct(score.correct());
+  part.set_digest(Digest());
+  return part;
 }
 
 absl::StatusOr<bool> ReplicaState::Commit(const v1::Attempt& attempt, const v1::Verdict& verdict,
@@ -108,7 +193,7 @@ absl::Status ReplicaState::ReceiveFrom(int rank, Group& group) {
     return absl::UnavailableError("its peer's state arrived damaged");
   }
   host.pop_back();
-  return Load(host, std::move(course));
+  return Load(BundleOf(std::move(host)), std::move(course), group);
 }
 
 }  // namespace regatta

@@ -5,6 +5,7 @@
 
 #include "worker/mesh/course.h"
 #include "worker/strategies/mesh_strategy.h"
+#include <optional>
 
 namespace regatta {
 
@@ -21,9 +22,25 @@ class ReplicaState {
   // Of the tensors that must be equal on every replica.
   uint32_t Digest() const;
 
+  // The checkpoint of round 0, before anything is loaded. With `weights`, FailedPrecondition unless
+  // they are the model's. It reads from this object.
+  absl::StatusOr<Bundle> Beginning(const std::optional<Bundle>& weights);
   void Forget() { course_.reset(); }
   // FailedPrecondition if the tensors are not this job's.
-  absl::Status Load(const State& tensors, internal::CourseState course);
+  absl::Status Load(const Bundle& tensors, internal::CourseState course, Group& group);
+  // Every rank calls it, and those that give a path write the checkpoint there. Gives its digest.
+  absl::StatusOr<uint32_t> Save(const Path& path, Group& group);
+  std::vector<v1::RoundMetrics> TakeEarlierLines() { return course_->TakeEarlierLines(); }
+
+  // A worker's batches in an attempt.
+  BatchPlan PlanShare(const v1::Attempt& attempt, const std::string& worker,
+                      const SampleSource& source) const;
+  // Trains on the plan's batches, and adds them to `work`.
+  absl::Status Train(SampleSource& source, BatchPlan plan, const LoopControl& control, Group& group,
+                     v1::Contribution& work);
+  // This rank's part in a review.
+  absl::StatusOr<v1::Contribution> Review(const v1::Attempt& attempt, const Samples& test,
+                                          const LoopControl& control, Group& group);
   // Applies the exchange of a committed attempt. Gives whether to checkpoint the new version.
   absl::StatusOr<bool> Commit(const v1::Attempt& attempt, const v1::Verdict& verdict,
                               absl::Duration elapsed);

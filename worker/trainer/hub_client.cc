@@ -29,11 +29,10 @@ absl::Status HubClient::Retry(absl::Duration timeout,
   return absl::AbortedError("the task was taken back.");
 }
 
-absl::StatusOr<State> HubClient::Fetch() {
+absl::Status HubClient::Receive(const std::function<absl::Status(const Layout&, const NextChunk&)>& take) {
   v1::FetchRequest request;
   *request.mutable_ref() = task_;
-  State state;
-  RETURN_IF_ERROR(Retry(kTransferTimeout, [&](grpc::ClientContext& context) {
+  return Retry(kTransferTimeout, [&](grpc::ClientContext& context) {
     const auto reader = stub_.Fetch(&context, request);
     v1::FetchResponse response;
     const auto next = [&] {
@@ -43,12 +42,31 @@ absl::StatusOr<State> HubClient::Fetch() {
     const auto receive = [&]() -> absl::Status {
       if (!reader->Read(&response)) return absl::UnavailableError("the model did not arrive.");
       ASSIGN_OR_RETURN(const Layout layout, FromProto(response.layout()));
-      state = AllocateOnHost(layout);
-      return ReceiveTensors(layout, next, SinkOf(state));
+      return take(layout, next);
     };
     return FinishReading(context, *reader, receive());
+  });
+}
+
+absl::StatusOr<State> HubClient::Fetch() {
+  State state;
+  RETURN_IF_ERROR(Receive([&](const Layout& layout, const NextChunk& next) {
+    state = AllocateOnHost(layout);
+    return ReceiveTensors(layout, next, SinkOf(state));
   }));
   return state;
+}
+
+absl::StatusOr<Bundle> HubClient::Fetch(const Path& spool) {
+  if (spool.empty()) {
+    ASSIGN_OR_RETURN(State state, Fetch());
+    return BundleOf(std::move(state));
+  }
+  const ScratchPath scratch(spool);
+  RETURN_IF_ERROR(Receive([&](const Layout& layout, const NextChunk& next) {
+    return ReceiveFile(layout, next, spool).status();
+  }));
+  return TakeSpooled(spool);
 }
 
 absl::StatusOr<v1::LeaseResponse> HubClient::Lease(uint32_t sequence) {
@@ -62,9 +80,8 @@ absl::StatusOr<v1::LeaseResponse> HubClient::Lease(uint32_t sequence) {
   return response;
 }
 
-absl::Status HubClient::Submit(v1::TaskResult result, const State& tensors) {
-  const State host = OnHost(tensors);
-  const Layout layout = LayoutOf(host);
+absl::Status HubClient::Submit(v1::TaskResult result, const Bundle& tensors) {
+ const Layout& layout = tensors.layout;
   v1::SubmitRequest first;
   *result.mutable_ref() = task_;
   *first.mutable_result() = std::move(result);
@@ -74,7 +91,7 @@ absl::Status HubClient::Submit(v1::TaskResult result, const State& tensors) {
     const auto writer = stub_.Submit(&context, &response);
     if (v1::SubmitRequest later; writer->Write(first)) {
       // If the stream closes early, the coordinator's answer says why.
-      SendTensors(layout, SourceOf(host), *later.mutable_chunk(), [&] {
+      SendTensors(layout, SourceOf(tensors), *later.mutable_chunk(), [&] {
         tick_();
         return writer->Write(later);
       }).IgnoreError();

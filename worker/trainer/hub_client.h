@@ -4,7 +4,7 @@
 
 #include "common/rpc/client.h"
 #include "regatta/v1/hub.grpc.pb.h"
-#include "worker/models/model.h"
+#include "worker/training/bundle.h"
 
 namespace regatta {
 
@@ -24,11 +24,14 @@ class HubClient {
 
   // The task's model, on the host.
   absl::StatusOr<State> Fetch();
+  // The same, through the file `spool` if that is not empty.
+  absl::StatusOr<Bundle> Fetch(const Path& spool);
   absl::StatusOr<v1::LeaseResponse> Lease(uint32_t sequence);
   // `tensors` may be empty.
-  absl::Status Submit(v1::TaskResult result, const State& tensors);
+  absl::Status Submit(v1::TaskResult result, const Bundle& tensors);
 
  private:
+  absl::Status Receive(const std::function<absl::Status(const Layout&, const NextChunk&)>& take);
   absl::Status Retry(absl::Duration timeout,
                      const std::function<absl::Status(grpc::ClientContext&)>& attempt);
 

@@ -1,5 +1,5 @@
-// The trainer: the only program that loads LibTorch. A worker starts one for each job.
-#include <c10/util/Exception.h>
+// The trainer: the only program that loads LibTorch. A worker starts one for each job, and
+// `worker launch` becomes one.
 #include <sys/stat.h>
 
 #include <csignal>
@@ -8,28 +8,20 @@
 #include "common/base/command_line.h"
 #include "common/base/text.h"
 #include "worker/trainer/task_runner.h"
+#include "worker/trainer/launch.h"
+#include "worker/training/runtime.h"
 
 namespace regatta {
 namespace {
 
 void Attempt(TaskRunner& runner, DaemonLink& daemon, const DaemonLink::Work& work) {
-  absl::Status status;
-  // After an exception, the device's state cannot be trusted, so a new trainer takes over.
-  bool fatal = true;
-  try {
-    status = runner.Run(work);
-    fatal = absl::IsInternal(status);
-  } catch (const c10::Error& error) {
-    status = absl::InternalError(error.what_without_backtrace());
-  } catch (const std::exception& error) {
-    status = absl::InternalError(error.what());
-  }
+  const absl::Status status = Catching([&] { return runner.Run(work); });
   if (status.ok() || absl::IsAborted(status)) return;
   v1::TaskFailure failure;
   *failure.mutable_ref() = work.assignment.task().ref();
   failure.set_error(Printable(status.message()));
   failure.set_permanent(absl::IsFailedPrecondition(status));
-  daemon.Fail(failure, fatal);
+  daemon.Fail(failure, /*fatal=*/absl::IsInternal(status));
 }
 
 int Main() {
@@ -51,4 +43,7 @@ int Main() {
 }  // namespace
 }  // namespace regatta
 
-int main() { return regatta::Main(); }
+int main(int argc, char** argv) {
+  if (argc == 3 && std::string_view(argv[1]) == "launch") regatta::RunLaunchedRank(argv[2]);
+  return regatta::Main();
+}

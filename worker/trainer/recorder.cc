@@ -1,7 +1,6 @@
 #include "worker/trainer/recorder.h"
 
 #include "absl/strings/str_cat.h"
-#include "worker/training/state.h"
 
 namespace regatta {
 namespace {
@@ -11,10 +10,9 @@ constexpr absl::Duration kReportTimeout = absl::Seconds(5);
 
 }  // namespace
 
-Recorder::Recorder(v1::HubService::Stub& stub, HubClient& hub, const v1::Task& task)
-    : stub_(stub),
+Recorder::Recorder(v1::HubService::Stub& stub, HubClient& hub, const v1::Task& task, Path spool) : stub_(stub),
       hub_(hub),
-      ref_(task.ref()),
+      ref_(task.ref()), spool_(std::move(spool)),
       standing_{.stored_round = task.replicate().checkpoint().round()},
       thread_([this] { Run(); }) {}
 
@@ -39,11 +37,11 @@ void Recorder::Report(const v1::MeshProgress& progress) {
   report_ = Wrap(progress);
 }
 
-void Recorder::Store(const internal::CourseState& course, State host) {
+void Recorder::Store(const internal::CourseState& course, Bundle tensors) {
   const std::shared_ptr<Parcel> parcel = Wrap(course.progress());
   *parcel->first.mutable_metrics() = course.lines();
-  *parcel->first.mutable_layout() = ToProto(LayoutOf(host));
-  parcel->host = std::move(host);
+  *parcel->first.mutable_layout() = ToProto(tensors.layout);
+  parcel->tensors = std::move(tensors);
   const Lock lock(mu_);
   checkpoint_ = parcel;
   due_.notify_one();
@@ -63,11 +61,11 @@ bool Recorder::storing() const {
 }
 
 absl::Status Recorder::Send(const Parcel& parcel, v1::RecordResponse& response) {
-  Canceller::Call call(canceller_, parcel.host.empty() ? kReportTimeout : kTransferTimeout);
+  Canceller::Call call(canceller_, parcel.tensors.layout.empty() ? kReportTimeout : kTransferTimeout);
   const auto writer = stub_.Record(call.context(), &response);
   if (v1::RecordRequest later; writer->Write(parcel.first)) {
     // If the stream closes early, the coordinator's answer says why.
-    SendTensors(LayoutOf(parcel.host), SourceOf(parcel.host), *later.mutable_chunk(), [&] {
+    SendTensors(parcel.tensors.layout, SourceOf(parcel.tensors), *later.mutable_chunk(), [&] {
       return writer->Write(later);
     }).IgnoreError();
   }

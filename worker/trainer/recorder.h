@@ -13,12 +13,13 @@ namespace regatta {
 // that training never waits for the coordinator.
 class Recorder final : public Archive {
  public:
-  Recorder(v1::HubService::Stub& stub, HubClient& hub, const v1::Task& task);
+  // `spool` is as for HubClient::Fetch.
+ Recorder(v1::HubService::Stub& stub, HubClient& hub, const v1::Task& task, Path spool);
   ~Recorder() override;
 
-  absl::StatusOr<State> Fetch() override { return hub_.Fetch(); }
+  absl::StatusOr<Bundle> Fetch() override { return hub_.Fetch(spool_); }
   void Report(const v1::MeshProgress& progress) override;
-  void Store(const internal::CourseState& course, State host) override;
+  void Store(const internal::CourseState& course, Bundle tensors) override;
   Standing standing() const override;
   // Whether a checkpoint has yet to be delivered.
   bool storing() const;
@@ -26,8 +27,8 @@ class Recorder final : public Archive {
  private:
   struct Parcel {
     v1::RecordRequest first;
-    State host;
-  };
+    Bundle tensors;
+ };
 
   std::shared_ptr<Parcel> Wrap(const v1::MeshProgress& progress) const;
   void Run();
@@ -36,6 +37,7 @@ class Recorder final : public Archive {
   v1::HubService::Stub& stub_;
   HubClient& hub_;
   const v1::TaskRef ref_;
+ const Path spool_;
   Canceller canceller_;
   mutable Mutex mu_;
   std::condition_variable due_;

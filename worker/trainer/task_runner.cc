@@ -86,22 +86,35 @@ absl::Status TaskRunner::LoadModel(const v1::Assignment& assignment, HubClient& 
   }
   if (assignment.task().has_train()) rounds_->Begin(assignment.task().train().committed_samples());
   return Prefixed("the job's model does not fit this worker's",
-                  LoadState(global_, rounds_->Travelling()));
+                  LoadState(BundleOf(global_), rounds_->Travelling()));
 }
 
 absl::Status TaskRunner::Initialize(const v1::Assignment& assignment, HubClient& hub) {
   RETURN_IF_ERROR(BuildLearner(assignment));
-  const v1::Model& model = assignment.job().model();
-  if (model.has_init_from()) {
+  const v1::JobSpec& spec = assignment.job();
+  const std::string source = "model.init_from " + Quoted(spec.model().init_from());
+  std::optional<Bundle> given;
+  if (spec.model().has_init_from()) {
     Enter("fetching");
-    ASSIGN_OR_RETURN(const State given, hub.Fetch());
-    RETURN_IF_ERROR(Prefixed("model.init_from " + Quoted(model.init_from()),
-                             LoadState(given, learner_->model_state())));
+    ASSIGN_OR_RETURN(const Path spool, SpoolFor(spec));
+    ASSIGN_OR_RETURN(given, hub.Fetch(spool));
   }
   Enter("sending");
-  if (rounds_ != nullptr) return hub.Submit({}, rounds_->Travelling());
-  return hub.Submit(
-      {}, ReplicaState(assignment.job(), assignment.data(), *learner_).strategy().Committed());
+  if (rounds_ != nullptr) {
+    if (given) RETURN_IF_ERROR(Prefixed(source, LoadState(*given, learner_->model_state())));
+    return hub.Submit({}, BundleOf(rounds_->Travelling()));
+  }
+  ReplicaState replica(spec, assignment.data(), *learner_);
+  const absl::StatusOr<Bundle> beginning = replica.Beginning(given);
+  return beginning.ok() ? hub.Submit({}, *beginning) : Prefixed(source, beginning.status());
+}
+
+absl::StatusOr<Path> TaskRunner::SpoolFor(const v1::JobSpec& spec) const {
+  if (!IsSharded(spec)) return Path();
+  // A mesh takes no snapshots, and the daemon removes that file when the job ends.
+  Path spool = daemon_.config().snapshot_path();
+  RETURN_IF_ERROR(MakeFolders(spool.parent_path()));
+  return spool;
 }
 
 LoopControl TaskRunner::ControlFor(std::string_view phase, const Canceller& canceller) {
@@ -133,12 +146,13 @@ absl::Status TaskRunner::TrainShard(const DaemonLink::Work& work, HubClient& hub
                    Train(*learner_,
                          {.source = source,
                           .plan = std::move(plan),
+ .steps = StepsOf(spec, {work.assignment.data().train_samples(), task.from_round()}, task.round(), source.stream.epoch_size()),
                           .snapshot_path = snapshot,
                           .snapshot_key = absl::StrCat(work.assignment.job_id(), "/",
                                                        summary_.digest(), "/", task.resume_key())},
                          ControlFor("training", *work.canceller)));
   Enter("sending");
-  absl::Status sent = hub.Submit(result, result.samples() > 0 ? rounds_->Finish(global_) : State());
+  absl::Status sent = hub.Submit(result, BundleOf(result.samples() > 0 ? rounds_->Finish(global_) : State()));
   // After a rejection, the next try must not start from what was rejected.
   if (absl::IsInvalidArgument(sent)) Discard(snapshot);
   return sent;
@@ -146,7 +160,7 @@ absl::Status TaskRunner::TrainShard(const DaemonLink::Work& work, HubClient& hub
 
 absl::Status TaskRunner::EvaluateRange(const DaemonLink::Work& work, HubClient& hub) {
   ASSIGN_OR_RETURN(const v1::TaskResult result,
-                   Evaluate(*learner_, data_.test, work.assignment.task().evaluate().range(),
+                   Evaluate(*learner_, {data_.test, work.assignment.task().evaluate().range()},
                             ControlFor("evaluating", *work.canceller)));
   return hub.Submit(result, {});
 }
@@ -160,12 +174,13 @@ absl::Status TaskRunner::Replicate(const DaemonLink::Work& work, HubClient& hub)
   if (replica_ == nullptr) {
     replica_ = std::make_unique<ReplicaState>(assignment.job(), assignment.data(), *learner_);
   }
-  Recorder recorder(*stub_, hub, assignment.task());
+  ASSIGN_OR_RETURN(const Path spool, SpoolFor(assignment.job()));
+ Recorder recorder(*stub_, hub, assignment.task(), spool);
   RETURN_IF_ERROR(RunReplica(*replica_, {.assignment = assignment,
                                          .worker = config.worker(),
                                          .incarnation = config.incarnation(),
                                          .lighthouse = work.lighthouse,
-                                         .beacon = beacon_->address(),
+                                         .beacon = beacon_->address(), .gpu = config.device().uuid(), .spool = spool,
                                          .data = data_,
                                          .archive = recorder,
                                          .control = ControlFor("joining", *work.canceller),

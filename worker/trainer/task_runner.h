@@ -26,6 +26,8 @@ class TaskRunner {
  private:
   absl::Status LoadData(const v1::Assignment& assignment);
   absl::Status BuildLearner(const v1::Assignment& assignment);
+  // The file that checkpoints pass through. Empty if the job can hold one in memory.
+  absl::StatusOr<Path> SpoolFor(const v1::JobSpec& spec) const;
 
   absl::Status LoadModel(const v1::Assignment& assignment, HubClient& hub);
   LoopControl ControlFor(std::string_view phase, const Canceller& canceller);

@@ -19,4 +19,9 @@ Autocast::~Autocast() {
   at::autocast::clear_cache();
 }
 
+at::Tensor Autocast::CopyOf(const at::Tensor& weight) {
+  const c10::DeviceType device = weight.device().type();
+  return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), weight, device);
+}
+
 }  // namespace regatta

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <c10/core/DeviceType.h>
-#include <c10/core/ScalarType.h>
+#include <ATen/core/Tensor.h>
 
 namespace regatta {
 
@@ -12,6 +11,9 @@ class Autocast {
   Autocast(const Autocast&) = delete;
   Autocast& operator=(const Autocast&) = delete;
   ~Autocast();
+
+ // The copy of a weight that operators in the present scope have been given, or would be.
+  static at::Tensor CopyOf(const at::Tensor& weight);
 
  private:
   c10::DeviceType device_;

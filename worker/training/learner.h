@@ -6,11 +6,20 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "common/job/schedule.h"
 #include "worker/data/dataset.h"
-#include "worker/models/model.h"
+#include "worker/training/loss_scale.h"
 #include "worker/training/optimizer.h"
+#include "worker/training/pass.h"
 
 namespace regatta {
+
+// The samples of one step or evaluation. `seed` decides the dropout.
+struct Selection {
+  const Samples& samples;
+  std::span<const uint32_t> indices;
+  uint64_t seed = 0;
+};
 
 // A model on a device, with its optimiser: the one training step that every strategy takes.
 // LibTorch's exceptions pass through.
@@ -21,7 +30,7 @@ class Learner {
     uint64_t correct = 0;
   };
 
-  // Is given a parameter's index and its whole gradient.
+  // Is given a parameter's index and its whole gradient, which is then dropped.
   using GradientSink = std::function<void(size_t parameter, const at::Tensor& gradient)>;
 
   // FailedPrecondition if the job cannot run on this data or device.
@@ -30,67 +39,54 @@ class Learner {
                                                          const v1::Device& device);
 
   Learner(v1::JobSpec spec, at::Device device, std::string precision, std::unique_ptr<Model> model);
-  Learner(const Learner&) = delete;
-  Learner& operator=(const Learner&) = delete;
 
+  Model& model() { return *model_; }
   const State& model_state() const { return model_->state(); }
-  // In the order of that state.
-  const std::vector<at::Tensor>& parameters() const { return parameters_; }
-  // It changes only in ApplyGradients.
-  const State& optimizer_state() const { return optimizer_.state(); }
-  // Empty except under fp16. It changes in ComputeGradients.
-  State LossScale() const;
-  // Those two.
+  const std::vector<at::Tensor>& parameters() const { return model_->parameters(); }
+  // If the job is sharded, it steps nothing until it is replaced by one for the shards.
+  Optimizer& optimizer() { return optimizer_; }
+  // It changes in ComputeGradients.
+  LossScale& loss_scale() { return loss_scale_; }
+  // Of those two.
   State InnerState() const;
   void ResetInnerState();
   // From now on, steps are pulled towards the current weights by the job's `proximal_mu`.
   void Anchor();
+  // Sets the learning rate for the steps from now on.
+  void FollowSchedule(const StepSpan& span, double progress);
 
-  // One optimiser step on the mean loss of the samples, in micro-batches. `seed` decides the
-  // dropout. Gives the summed loss as a double on the device, without waiting for it.
-  at::Tensor Step(const Samples& samples, std::span<const uint32_t> indices, uint64_t seed);
+  // One optimiser step on the mean loss of the samples, in micro-batches. Gives the summed loss as
+  // a double on the device. Except under fp16, it does not wait for the device.
+  at::Tensor Step(const Selection& batch);
   // The two halves of Step. `sink` gets each gradient as early as it can, which except under fp16
-  // is during the backward pass.
-  at::Tensor ComputeGradients(const Samples& samples, std::span<const uint32_t> indices,
-                              uint64_t seed, const GradientSink& sink = nullptr);
-  void ApplyGradients();
+  // is during the backward pass. `norm` is as for Optimizer::ClipGradients.
+  at::Tensor ComputeGradients(const Selection& batch, const GradientSink& sink = nullptr);
+  void ApplyGradients(const at::Tensor& norm = {});
+
+  // For strategies whose ranks go through the stages together. Each makes `passes` passes, of
+  // which those beyond its own micro-batches are empty.
+  int64_t PassesFor(const Selection& batch) const;
+  // Adds the gradient of `weight` times the summed loss.
+  absl::StatusOr<at::Tensor> Accumulate(const Selection& batch, int64_t passes, Mode mode,
+                                        double weight, StageHooks* hooks);
   // In float32, whatever the training precision.
-  Score Evaluate(const Samples& samples, std::span<const uint32_t> indices);
+  absl::StatusOr<Score> Evaluate(const Selection& batch, int64_t passes, StageHooks* hooks);
 
   at::Device device() const { return device_; }
   const std::string& precision() const { return precision_; }
 
  private:
-  struct Batch {
-    at::Tensor inputs;
-    at::Tensor labels;
-  };
-
-  // Calls `use` with each micro-batch, on the device.
-  template <typename Use>
-  void ForEachBatch(const Samples& samples, std::span<const uint32_t> indices, Use use) const;
-  at::Tensor Accumulate(const Samples& samples, std::span<const uint32_t> indices, uint64_t seed,
-                        double scale, const GradientSink& sink = nullptr);
-  void HookParameters();
-  at::Tensor ComputeScaledGradients(const Samples& samples, std::span<const uint32_t> indices,
-                                    uint64_t seed);
+  Batch MicroBatch(const Selection& batch, int64_t pass) const;
 
   v1::JobSpec spec_;
   at::Device device_;
   std::string precision_;
   at::ScalarType compute_type_ = at::kFloat;
   std::unique_ptr<Model> model_;
-  std::vector<at::Tensor> parameters_;
   std::vector<at::Tensor> anchors_;
   Optimizer optimizer_;
-  // For fp16, on the CPU: the loss scale, and the steps since it changed.
-  at::Tensor scaling_;
-  bool hooked_ = false;
-  // Set during a step's last backward pass.
-  GradientSink sink_;
+  LossScale loss_scale_;
+  double rate_;
 };
-
-// Sets this process up for training on `threads` threads.
-void PrepareRuntime(int threads);
 
 }  // namespace regatta

@@ -60,6 +60,7 @@ absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
   const at::Tensor loss_sum = at::zeros({}, at::TensorOptions(learner.device()).dtype(at::kDouble));
   const at::Tensor steps_taken = at::zeros({}, at::kLong);
   learner.Anchor();
+ learner.FollowSchedule(work.steps, 0);
   std::optional<Snapshot> snapshot;
   if (!work.snapshot_path.empty()) {
     State live = learner.InnerState();
@@ -80,8 +81,10 @@ absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
     samples_now += batch->end - batch->begin;
     const uint64_t seed = Random(work.source.seed, Stream::kDropout, {batch->begin}).Next();
     const std::vector<uint32_t> indices = work.source.stream.Slice(batch->begin, batch->end);
-    loss_sum.add_(work.step ? work.step(indices, seed)
-                            : learner.Step(work.source.samples, indices, seed));
+    const Selection selection{work.source.samples, indices, seed};
+    learner.FollowSchedule(work.steps, batch->progress);
+    ASSIGN_OR_RETURN(const at::Tensor loss, work.step ? work.step(selection) : learner.Step(selection));
+    loss_sum.add_(loss);
     ++*steps_taken.data_ptr<int64_t>();
     if (snapshot) snapshot->SaveIfDue();
     RETURN_IF_ERROR(pacer.AfterBatch(batch->progress, loss_sum));
@@ -97,15 +100,17 @@ absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
   return result;
 }
 
-absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const Samples& samples,
-                                        const v1::SampleRange& range, const LoopControl& control) {
-  const uint64_t end = std::min<uint64_t>(range.end(), samples.size());
+absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const EvaluationWork& work, const LoopControl& control) {
+  const v1::SampleRange& range = work.range;
+  const uint64_t end = std::min<uint64_t>(range.end(), work.samples.size());
   Pacer pacer(control, learner.device());
   v1::TaskResult result;
   for (uint64_t begin = range.begin(); begin < end; begin += kEvaluationBatch) {
     std::vector<uint32_t> indices(std::min(kEvaluationBatch, end - begin));
     std::iota(indices.begin(), indices.end(), begin);
-    const Learner::Score score = learner.Evaluate(samples, indices);
+    const Selection batch{work.samples, indices};
+    ASSIGN_OR_RETURN(const Learner::Score score,
+                     work.score ? work.score(batch) : learner.Evaluate(batch, learner.PassesFor(batch), nullptr));
     result.set_samples(result.samples() + indices.size());
     result.set_loss_sum(result.loss_sum() + score.loss_sum);
     result.set_correct(result.correct() + score.correct);

@@ -31,18 +31,27 @@ struct SampleSource {
 struct TrainingWork {
   SampleSource& source;
   BatchPlan plan;
+ // The plan's place in the schedule.
+ StepSpan steps;
   // Empty for no snapshots.
   Path snapshot_path = {};
   std::string snapshot_key = {};
   // If set, it stands in for Learner::Step.
-  std::function<at::Tensor(std::span<const uint32_t> indices, uint64_t seed)> step = {};
+  std::function<absl::StatusOr<at::Tensor>(const Selection& batch)> step = {};
 };
 
 // Takes the plan's steps from the learner's current weights. The result has no `ref`.
 absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
                                      const LoopControl& control);
 
-absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const Samples& samples,
-                                        const v1::SampleRange& range, const LoopControl& control);
+struct EvaluationWork {
+  const Samples& samples;
+  v1::SampleRange range;
+  // If set, it stands in for Learner::Evaluate.
+  std::function<absl::StatusOr<Learner::Score>(const Selection& batch)> score = {};
+};
+
+absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const EvaluationWork& work,
+                                        const LoopControl& control);
 
 }  // namespace regatta

@@ -8,9 +8,15 @@
 #include <c10/core/GradMode.h>
 
 #include "absl/strings/str_cat.h"
+#include <ATen/ops/_foreach_mul.h>
+#include <ATen/ops/_foreach_norm.h>
+#include <ATen/ops/stack.h>
+#include <array>
 
 namespace regatta {
 namespace {
+
+constexpr double kClipEpsilon = 1e-6;
 
 const v1::Adam& AdamOf(const v1::Optimizer& settings) {
   return settings.has_adam() ? settings.adam() : settings.adamw();
@@ -23,14 +29,23 @@ Optimizer::Optimizer(const v1::Optimizer& settings, const State& model)
   for (const NamedTensor& tensor : model) {
     if (tensor.role == v1::TENSOR_ROLE_PARAMETER) parameters_.push_back(tensor.value);
   }
-  device_steps_ = at::zeros({}, at::TensorOptions(parameters_[0].device()));
+  if (!parameters_.empty()) device_steps_ = at::zeros({}, parameters_[0].device());
   state_.push_back({"inner/steps", steps_, v1::TENSOR_ROLE_INNER_STATE});
-  if (settings.sgd().momentum() != 0) first_ = AddState("momentum_buffer", model);
-  if (!settings.has_sgd()) {
-    first_ = AddState("exp_avg", model);
-    second_ = AddState("exp_avg_sq", model);
+  const std::array memories = {&first_, &second_, &largest_};
+  for (size_t i = 0; const std::string& name : MemoryNames(settings)) {
+    *memories[i++] = AddState(name, model);
   }
-  if (AdamOf(settings).amsgrad()) largest_ = AddState("max_exp_avg_sq", model);
+}
+
+std::vector<std::string> Optimizer::MemoryNames(const v1::Optimizer& settings) {
+  if (settings.sgd().momentum() != 0) return {"momentum_buffer"};
+  if (settings.has_sgd()) return {};
+  if (AdamOf(settings).amsgrad()) return {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
+  return {"exp_avg", "exp_avg_sq"};
+}
+
+std::string Optimizer::StateName(const std::string& memory, const std::string& parameter) {
+  return absl::StrCat("inner/", memory, "/", parameter);
 }
 
 std::vector<at::Tensor> Optimizer::AddState(const std::string& name, const State& model) {
@@ -39,7 +54,7 @@ std::vector<at::Tensor> Optimizer::AddState(const std::string& name, const State
     if (tensor.role != v1::TENSOR_ROLE_PARAMETER) continue;
     // The fused kernels need the parameter's memory format, which zeros_like keeps.
     tensors.push_back(at::zeros_like(tensor.value));
-    state_.push_back({absl::StrCat("inner/", name, "/", tensor.name), tensors.back(),
+    state_.push_back({StateName(name, tensor.name), tensors.back(),
                       v1::TENSOR_ROLE_INNER_STATE});
   }
   return tensors;
@@ -49,15 +64,34 @@ void Optimizer::Reset() {
   for (const NamedTensor& tensor : state_) tensor.value.zero_();
 }
 
-void Optimizer::Step() {
-  const c10::NoGradGuard no_grad;
+std::vector<at::Tensor> Optimizer::Gradients() const {
   std::vector<at::Tensor> gradients;
   gradients.reserve(parameters_.size());
   for (const at::Tensor& parameter : parameters_) gradients.push_back(parameter.grad());
+  return gradients;
+}
+
+at::Tensor Optimizer::GradientNorm() const {
+  return at::stack(at::_foreach_norm(Gradients())).to(at::kDouble).norm();
+}
+
+void Optimizer::ScaleGradients(const at::Tensor& factor) const {
+  at::_foreach_mul_(Gradients(), factor.to(parameters_[0].device(), at::kFloat, /*non_blocking=*/true));
+}
+
+void Optimizer::ClipGradients(const at::Tensor& norm) const {
+  if (!settings_.has_clip_grad_norm()) return;
+  const at::Tensor padded = (norm.defined() ? norm : GradientNorm()).add(kClipEpsilon);
+  ScaleGradients(padded.reciprocal().mul_(settings_.clip_grad_norm()).clamp_max_(1));
+}
+
+void Optimizer::Step(double rate) {
+  const c10::NoGradGuard no_grad;
+  const std::vector<at::Tensor> gradients = Gradients();
   const int64_t step = ++*steps_.data_ptr<int64_t>();
   if (settings_.has_sgd()) {
     const v1::Sgd& sgd = settings_.sgd();
-    at::_fused_sgd_(parameters_, gradients, first_, sgd.weight_decay(), sgd.momentum(), sgd.lr(),
+    at::_fused_sgd_(parameters_, gradients, first_, sgd.weight_decay(), sgd.momentum(), rate,
                     sgd.dampening(), sgd.nesterov(), /*maximize=*/false,
                     /*is_first_step=*/step == 1 && !first_.empty());
     return;
@@ -65,11 +99,11 @@ void Optimizer::Step() {
   const v1::Adam& adam = AdamOf(settings_);
   const std::vector<at::Tensor> steps(parameters_.size(), device_steps_.fill_(step));
   if (settings_.has_adam()) {
-    at::_fused_adam_(parameters_, gradients, first_, second_, largest_, steps, adam.lr(),
+    at::_fused_adam_(parameters_, gradients, first_, second_, largest_, steps, rate,
                      adam.betas(0), adam.betas(1), adam.weight_decay(), adam.eps(), adam.amsgrad(),
                      /*maximize=*/false);
   } else {
-    at::_fused_adamw_(parameters_, gradients, first_, second_, largest_, steps, adam.lr(),
+    at::_fused_adamw_(parameters_, gradients, first_, second_, largest_, steps, rate,
                       adam.betas(0), adam.betas(1), adam.weight_decay(), adam.eps(), adam.amsgrad(),
                       /*maximize=*/false);
   }

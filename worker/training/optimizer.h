@@ -13,8 +13,20 @@ class Optimizer {
   // It steps the parameters among `model`.
   Optimizer(const v1::Optimizer& settings, const State& model);
 
-  // Applies the parameters' gradients.
-  void Step();
+  // What it keeps for each parameter, such as "exp_avg". Its state is the count of steps, and then
+  // each of these for every parameter in turn.
+  static std::vector<std::string> MemoryNames(const v1::Optimizer& settings);
+  static std::string StateName(const std::string& memory, const std::string& parameter);
+
+  const std::vector<at::Tensor>& parameters() const { return parameters_; }
+  // Of the parameters' gradients together. It stays on the device.
+  at::Tensor GradientNorm() const;
+  void ScaleGradients(const at::Tensor& factor) const;
+  // As torch.nn.utils.clip_grad_norm_ does, if the settings ask for it. `norm` is that of the whole
+  // model's gradient; without it, these parameters are the whole model.
+  void ClipGradients(const at::Tensor& norm = {}) const;
+  // Applies the parameters' gradients, at the learning rate `rate`.
+  void Step(double rate);
   // Back to before the first step.
   void Reset();
   // All that it remembers. Writing to these tensors restores it.
@@ -22,6 +34,7 @@ class Optimizer {
 
  private:
   std::vector<at::Tensor> AddState(const std::string& name, const State& model);
+ std::vector<at::Tensor> Gradients() const;
 
   v1::Optimizer settings_;
   std::vector<at::Tensor> parameters_;

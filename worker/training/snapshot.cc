@@ -8,6 +8,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
 #include "worker/training/state.h"
+#include "worker/training/bundle.h"
 
 namespace regatta {
 namespace {
@@ -37,7 +38,7 @@ absl::Status Snapshot::Load() {
     if (i == 0 && !stored[0].value.equal(live_[0].value))
       return absl::NotFoundError("another task's");
   }
-  return LoadState(stored, live_);
+  return LoadState(BundleOf(stored), live_);
 }
 
 void Snapshot::Restore() {

@@ -5,11 +5,7 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
-#include "common/base/text.h"
 
 namespace regatta {
 namespace {
@@ -17,10 +13,6 @@ namespace {
 // In the order of DType.
 constexpr std::array kScalarTypes = {at::kDouble, at::kFloat, at::kHalf, at::kBFloat16, at::kLong,
                                      at::kInt,    at::kShort, at::kChar, at::kByte,     at::kBool};
-
-std::string ShapeOf(const at::Tensor& tensor) {
-  return absl::StrCat("[", absl::StrJoin(tensor.sizes(), ", "), "]");
-}
 
 }  // namespace
 
@@ -68,13 +60,6 @@ std::span<float> FloatsOf(const at::Tensor& tensor) {
   return {tensor.data_ptr<float>(), static_cast<size_t>(tensor.numel())};
 }
 
-ChunkSource SourceOf(const State& host) {
-  return [&host](size_t tensor, uint64_t offset, std::span<char> out) {
-    std::ranges::copy(BytesOf(host[tensor]).subspan(offset, out.size()), out.begin());
-    return Crc32({out.data(), out.size()});
-  };
-}
-
 ChunkSink SinkOf(const State& host) {
   return [&host](const v1::TensorChunk& chunk) {
     std::ranges::copy(chunk.data(), BytesOf(host[chunk.tensor()]).subspan(chunk.offset()).begin());
@@ -98,32 +83,6 @@ bool IsFinite(const at::Tensor& tensor) {
 void CopyValues(const State& from, const State& into) {
   const c10::NoGradGuard no_grad;
   for (size_t i = 0; i < into.size(); ++i) into[i].value.copy_(from[i].value);
-}
-
-absl::Status LoadState(const State& from, const State& into) {
-  std::map<std::string_view, at::Tensor> given;
-  for (const NamedTensor& tensor : from) given[tensor.name] = tensor.value;
-  std::vector<at::Tensor> sources;
-  for (const NamedTensor& tensor : into) {
-    auto found = given.extract(tensor.name);
-    if (found.empty()) {
-      return absl::FailedPreconditionError(
-          absl::StrCat("it lacks the tensor ", Quoted(tensor.name), "."));
-    }
-    if (found.mapped().sizes() != tensor.value.sizes()) {
-      return absl::FailedPreconditionError(absl::StrCat(
-          "its tensor ", Quoted(tensor.name), " has the shape ", ShapeOf(found.mapped()),
-          ", but the model's has ", ShapeOf(tensor.value), "."));
-    }
-    sources.push_back(std::move(found.mapped()));
-  }
-  if (!given.empty()) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("its tensor ", Quoted(given.begin()->first), " is not part of the model."));
-  }
-  const c10::NoGradGuard no_grad;
-  for (size_t i = 0; i < into.size(); ++i) into[i].value.copy_(sources[i]);
-  return absl::OkStatus();
 }
 
 }  // namespace regatta

@@ -22,8 +22,7 @@ State AllocateOnHost(const Layout& layout);
 std::span<char> BytesOf(const NamedTensor& tensor);
 // Of a contiguous float32 tensor on the host.
 std::span<float> FloatsOf(const at::Tensor& tensor);
-// `host` must outlive these two.
-ChunkSource SourceOf(const State& host);
+// `host` must outlive it.
 ChunkSink SinkOf(const State& host);
 
 State Joined(State first, const State& second);
@@ -31,8 +30,5 @@ bool IsFinite(const at::Tensor& tensor);
 
 // Between two states with the same tensors in the same order.
 void CopyValues(const State& from, const State& into);
-// Copies by name, as load_state_dict(strict=True) does: FailedPrecondition, changing nothing, if a
-// tensor is missing, left over or of another shape.
-absl::Status LoadState(const State& from, const State& into);
 
 }  // namespace regatta

@@ -1,6 +1,7 @@
-// Stands in for libcuda.so.1 on a machine with a T4 and an A100.
+// Stands in for libcuda.so.1 and libnvidia-ml.so.1 on a machine with a T4 and an A100.
 #include <cstddef>
 #include <cstdio>
+#include <cstring>
 
 // NOLINTBEGIN(readability-identifier-naming): the driver's names.
 extern "C" {
@@ -31,6 +32,36 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
   if (attribute == 75) *value = device == 100 ? 7 : 8;
   if (attribute == 76) *value = device == 100 ? 5 : 0;
   return attribute == 75 || attribute == 76 ? 0 : 1;
+}
+
+int cuDeviceGetUuid_v2(unsigned char* uuid, int device) {
+  for (int i = 0; i < 16; ++i) uuid[i] = 16 * (device - 100) + i;
+  return 0;
+}
+
+int nvmlInit_v2() { return 0; }
+
+int nvmlDeviceGetHandleByUUID(const char* uuid, const char** device) {
+  *device = "the A100";
+  return std::strcmp(uuid, "GPU-10111213-1415-1617-1819-1a1b1c1d1e1f") == 0 ? 0 : 6;
+}
+
+struct Memory {
+  unsigned long long total, free, used;
+};
+
+int nvmlDeviceGetMemoryInfo(void* /*device*/, Memory* memory) {
+  *memory = {40ULL << 30, 30ULL << 30, 10ULL << 30};
+  return 0;
+}
+
+struct Utilization {
+  unsigned gpu, memory;
+};
+
+int nvmlDeviceGetUtilizationRates(void* /*device*/, Utilization* rates) {
+  *rates = {75, 20};
+  return 0;
 }
 }
 // NOLINTEND(readability-identifier-naming)

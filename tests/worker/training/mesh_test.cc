@@ -16,6 +16,7 @@
 #include "worker/mesh/lighthouse_link.h"
 #include "worker/strategies/replica_manager.h"
 #include "worker/training/state.h"
+#include "worker/training/runtime.h"
 
 namespace regatta {
 namespace {
@@ -26,37 +27,33 @@ constexpr int64_t kWidth = 4;
 class Odd final : public Model {
  public:
   explicit Odd(const ModelContext& context) : Model(context) {
-    Add({"embed.weight", weight_, v1::TENSOR_ROLE_PARAMETER, {"head.weight"}});
-    Add({"norm.running_mean", mean_, v1::TENSOR_ROLE_BUFFER});
-    Add({"norm.running_var", variance_, v1::TENSOR_ROLE_BUFFER});
-    Add({"norm.num_batches_tracked", batches_, v1::TENSOR_ROLE_BUFFER});
-    Add({"table", at::randn({5}).to(at::kBFloat16), v1::TENSOR_ROLE_BUFFER});
-  }
-
-  at::Tensor Forward(const at::Tensor& input, bool training) override {
-    if (training) batches_.add_(1);
+    const at::Tensor weight = AddParameter("embed.weight", {kWidth, kWidth}, {}, {"head.weight"});
+    weight.detach().normal_();
+    const at::Tensor mean = AddBuffer("norm.running_mean", at::full({kWidth}, 0.0));
+    const at::Tensor variance = AddBuffer("norm.running_var", at::full({kWidth}, 1.0));
+    const at::Tensor batches = AddBuffer("norm.num_batches_tracked", at::full({}, 0, at::kLong));
+    AddBuffer("table", at::randn({5}).to(at::kBFloat16));
+    const size_t block = EndBlock();
     // The variance falls far below its start of 1, which an outer step would overshoot.
-    const at::Tensor hidden = at::linear(input, weight_).mul(1e-2);
-    return at::linear(at::batch_norm(hidden, {}, {}, mean_, variance_, training, 0.9, 1e-5, false),
-                      weight_);
+    AddStage({{block}, [=](const at::Tensor& x, Mode) { return at::linear(x, weight).mul(1e-2); }});
+    AddStage({{block}, [=](const at::Tensor& x, Mode mode) {
+                const bool training = mode != Mode::kEvaluate;
+                if (training) batches.add_(1);
+                return at::linear(at::batch_norm(x, {}, {}, mean, variance, training, 0.9, 1e-5, false), weight);
+              }});
   }
-
- private:
-  at::Tensor weight_ = at::randn({kWidth, kWidth}).requires_grad_();
-  at::Tensor mean_ = at::full({kWidth}, 0.0);
-  at::Tensor variance_ = at::full({kWidth}, 1.0);
-  at::Tensor batches_ = at::full({}, 0, at::kLong);
 };
 
 // Keeps the latest checkpoint that any replica gives it.
 class Shelf final : public Archive {
  public:
-  absl::StatusOr<State> Fetch() override { return start; }
+  absl::StatusOr<Bundle> Fetch() override { return BundleOf(start); }
   void Report(const v1::MeshProgress& /*progress*/) override {}
-  void Store(const internal::CourseState& stored, State host) override {
+  void Store(const internal::CourseState& stored, Bundle bundle) override {
     const Lock lock(mu_);
     course = stored;
-    tensors = std::move(host);
+    tensors = AllocateOnHost(bundle.layout);
+ EXPECT_TRUE(LoadState(bundle, tensors).ok());
   }
   Standing standing() const override {
     const Lock lock(mu_);
@@ -223,7 +220,11 @@ TEST_F(MeshInProcess, ATiedWeightGetsOneOuterStep) {
 
 TEST_F(MeshInProcess, ADdpReplicaThatHasDriftedHealsAtTheNextCheckpoint) {
   Define({"strategy.ddp.steps=6"});
-  for (int i = 0; i < 2; ++i) ASSERT_OK(Add().state->Load(shelf.start, {}));
+  Group alone({}, absl::OkStatus);
+  for (int i = 0; i < 2; ++i) {
+    Node& node = Add();
+    ASSERT_OK(node.state->Load(BundleOf(shelf.start), {}, alone));
+  }
   nodes.back().learner->parameters()[0].detach().add_(1e-6);
   for (Node& node : nodes) Run(node);
   ASSERT_TRUE(Eventually([&] { return shelf.standing().offered_round == 6; }));

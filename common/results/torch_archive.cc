@@ -1,6 +1,6 @@
 // A PyTorch archive is an uncompressed zip file: data.pkl is a pickle that describes the tensors,
 // and data/KEY holds the raw bytes of each storage.
-#include "coordinator/cli/torch_archive.h"
+#include "common/results/torch_archive.h"
 
 #include <zip.h>
 

@@ -1,0 +1,29 @@
+// The learning rate. It follows how far the job has got, and not any one optimiser's count of
+// steps, so it is the same for a worker that has just joined.
+#pragma once
+
+#include <cstdint>
+
+#include "common/job/traits.h"
+
+namespace regatta {
+
+// The steps [begin, end) out of `total`. They are those of a worker with an equal share; one with
+// another share spreads its own steps over them.
+struct StepSpan {
+  double begin = 0;
+  double end = 0;
+  double total = 0;
+};
+
+// Of the work from `so_far` to the end of round `to_round`, for a shard of `shard_size` samples.
+StepSpan StepsOf(const v1::JobSpec& job, const Mileage& so_far, uint64_t to_round,
+                 uint64_t shard_size);
+
+// The optimiser's `lr`.
+double PeakRate(const v1::Optimizer& optimizer);
+
+// After the share `progress` of the span. The formulas are those of transformers' schedules.
+double RateAt(const v1::Optimizer& optimizer, const StepSpan& span, double progress);
+
+}  // namespace regatta

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "common/base/command_line.h"
+#include "common/base/file.h"
+#include "regatta/internal/trainer.pb.h"
+
+namespace regatta {
+
+// The flags that the daemon and `worker launch` share.
+struct TrainingFlags {
+  std::string device = "auto";
+  std::optional<uint32_t> threads;
+  std::string cache_dir = UserFolder("XDG_CACHE_HOME", ".cache");
+  std::string data_mirror;
+  double duty_cycle = 1;
+
+  void AddTo(Command& command);
+  // Checks them, and finds the device. `usual_threads` is for when none were asked for.
+  absl::StatusOr<internal::TrainerConfig> Resolve(const std::string& data_dir, uint32_t local_rank,
+                                                  uint32_t usual_threads) const;
+};
+
+}  // namespace regatta

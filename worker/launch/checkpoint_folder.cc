@@ -1,0 +1,209 @@
+#include "worker/launch/checkpoint_folder.h"
+
+#include <algorithm>
+#include <fstream>
+#include <iostream>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/json/print_message.h"
+#include "common/results/results.h"
+#include "google/protobuf/util/message_differencer.h"
+
+namespace regatta {
+namespace {
+
+using Record = internal::LaunchRecord;
+
+constexpr uint32_t kFormat = 1;
+constexpr size_t kMaxRecordBytes = 64 << 20;
+constexpr size_t kCrcDigits = 8;
+constexpr size_t kCopyBytes = 1 << 20;
+
+uint64_t RoundOf(const Record& record) { return record.course().progress().round(); }
+
+std::string Sealed(std::string_view bytes) { return absl::StrFormat("%08x%s", Crc32(bytes), bytes); }
+
+// Without what may change from one launch of it to the next.
+v1::JobSpec Essence(v1::JobSpec job) {
+  job.clear_priority();
+  job.clear_micro_batch_size();
+  job.clear_timeouts();
+  job.clear_checkpoint();
+  job.clear_workers();
+  job.mutable_model()->clear_activation_checkpointing();
+  job.mutable_evaluation()->clear_every_rounds();
+  job.mutable_evaluation()->clear_max_batches();
+  if (job.strategy().has_fsdp()) job.mutable_strategy()->mutable_fsdp()->clear_shard();
+  return job;
+}
+
+// Empty if there is none.
+std::string Difference(const Record& stored, const Record& own) {
+  std::string report;
+  {
+    google::protobuf::util::MessageDifferencer differencer;
+    differencer.ReportDifferencesToString(&report);
+    differencer.Compare(Essence(stored.job()), Essence(own.job()));
+  }
+  if (!report.empty()) return Printable(report.substr(0, report.find('\n')), 200);
+  if (stored.data().SerializeAsString() != own.data().SerializeAsString()) return "its data differs";
+  return stored.init_crc() == own.init_crc() ? "" : "its model.init_from differs";
+}
+
+absl::Status CopyModel(TensorReader& from, const Path& path) {
+  const Layout model = Exported(from.layout());
+  ASSIGN_OR_RETURN(TensorWriter writer, TensorWriter::Create(path, model));
+  std::string piece;
+  for (size_t i = 0; i < model.size(); ++i) {
+    for (uint64_t left = model[i].Bytes(); left > 0; left -= piece.size()) {
+      piece.resize(std::min(left, kCopyBytes));
+      ASSIGN_OR_RETURN(const uint32_t crc, from.Read(i, piece));
+      RETURN_IF_ERROR(writer.Append(i, piece, crc));
+    }
+  }
+  return writer.Finish().status();
+}
+
+// Puts the lines in place of whatever follows the file's first `bytes`. Gives its new size.
+template <typename Lines>
+absl::StatusOr<uint64_t> WriteLines(const Path& path, uint64_t bytes, const Lines& lines) {
+  std::error_code error;
+  if (Exists(path)) std::filesystem::resize_file(path, bytes, error);
+  std::ofstream log(path, std::ios::app);
+  for (const v1::RoundMetrics& line : lines) {
+    const std::string text = PrintMessage(line, JsonStyle::kReportLine);
+    log << text;
+    bytes += text.size();
+  }
+  if (!log.flush() || error) return FileError(error ? error.value() : errno, "write", path);
+  RETURN_IF_ERROR(Sync(path));
+  return bytes;
+}
+
+}  // namespace
+
+absl::StatusOr<CheckpointFolder> CheckpointFolder::Open(const Path& out) {
+  const Path folder = out / "checkpoints";
+  RETURN_IF_ERROR(MakeFolders(folder));
+  absl::StatusOr<File> lock = File::OpenLocked(folder / "lock", /*wait=*/false);
+  if (absl::IsFailedPrecondition(lock.status())) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "another launch is using ", out.string(),
+        ". If both are ranks of one job, their launcher has not told them so. Otherwise choose "
+        "another --out."));
+  }
+  RETURN_IF_ERROR(lock.status());
+  return CheckpointFolder(folder, *std::move(lock));
+}
+
+Path CheckpointFolder::PathOf(uint64_t round, const char* extension) const {
+  return folder_ / absl::StrFormat("round-%06d.%s", round, extension);
+}
+
+std::vector<uint64_t> CheckpointFolder::Rounds() const {
+  std::vector<uint64_t> rounds;
+  std::error_code missing;
+  for (const auto& entry : std::filesystem::directory_iterator(folder_, missing)) {
+    const std::string stem = entry.path().stem();
+    if (uint64_t round = 0; absl::SimpleAtoi(absl::StripPrefix(stem, "round-"), &round) &&
+                            entry.path() == PathOf(round, "record")) {
+      rounds.push_back(round);
+    }
+  }
+  std::ranges::sort(rounds, std::greater());
+  return rounds;
+}
+
+absl::StatusOr<Record> CheckpointFolder::ReadRecord(uint64_t round) const {
+  ASSIGN_OR_RETURN(const std::string bytes, ReadWholeFile(PathOf(round, "record"), kMaxRecordBytes));
+  const std::string body = bytes.substr(std::min(kCrcDigits, bytes.size()));
+  Record record;
+  if (Sealed(body) != bytes || !record.ParseFromString(body) || RoundOf(record) != round) {
+    return absl::DataLossError(PathOf(round, "record").string() + " is damaged");
+  }
+  return record;
+}
+
+absl::StatusOr<TensorReader> CheckpointFolder::Verify(const Record& record) const {
+  ASSIGN_OR_RETURN(TensorReader tensors,
+                   TensorReader::OpenStored(PathOf(RoundOf(record), "safetensors"), record.digest()));
+  RETURN_IF_ERROR(tensors.Verify().status());
+  return tensors;
+}
+
+absl::StatusOr<std::optional<CheckpointFolder::Checkpoint>> CheckpointFolder::Resume(const Record& own) {
+  for (const uint64_t round : Rounds()) {
+    const absl::StatusOr<Record> record = ReadRecord(round);
+    if (record.ok() && record->format() != kFormat) {
+      return absl::InvalidArgumentError("a newer Regatta wrote " + folder_.string() + ". Upgrade this one.");
+    }
+    if (const std::string other = record.ok() ? Difference(*record, own) : ""; !other.empty()) {
+      return absl::InvalidArgumentError(absl::StrCat("--out: ", folder_.string(),
+                                                     " holds a different job's checkpoint (", other,
+                                                     "). Choose another folder, or remove that one."));
+    }
+    absl::StatusOr<TensorReader> tensors = record.ok() ? Verify(*record) : record.status();
+    if (tensors.ok()) {
+      latest_ = *record;
+      std::error_code missing;
+      const uint64_t size = std::filesystem::file_size(folder_ / kMetricsFile, missing);
+      if (missing || size < latest_.log_bytes()) {
+        std::cerr << "warning: the metrics before round " << round << " are lost.\n";
+        latest_.clear_log_bytes();
+      }
+      return Checkpoint{*record, *std::move(tensors)};
+    }
+    if (!absl::IsDataLoss(tensors.status())) return tensors.status();
+    std::cerr << "warning: passing over round " << round << ": " << tensors.status().message() << '\n';
+  }
+  return std::nullopt;
+}
+
+absl::Status CheckpointFolder::Add(Record record, const std::vector<v1::RoundMetrics>& lines) {
+  const uint64_t round = RoundOf(record);
+  // Later ones were passed over as damaged, and their lines are about to be replaced.
+  for (const uint64_t other : Rounds()) {
+    if (other > round) Remove(other);
+  }
+  ASSIGN_OR_RETURN(const uint64_t log_bytes, WriteLines(folder_ / kMetricsFile, latest_.log_bytes(), lines));
+  record.set_format(kFormat);
+  record.set_log_bytes(log_bytes);
+  RETURN_IF_ERROR(Publish(Scratch(), PathOf(round, "safetensors")));
+  RETURN_IF_ERROR(WriteWholeFile(Scratch(), Sealed(record.SerializeAsString())));
+  RETURN_IF_ERROR(Publish(Scratch(), PathOf(round, "record")));
+  latest_ = std::move(record);
+  Prune();
+  return absl::OkStatus();
+}
+
+void CheckpointFolder::Remove(uint64_t round) const {
+  for (const char* extension : {"record", "safetensors"}) Discard(PathOf(round, extension));
+}
+
+void CheckpointFolder::Prune() const {
+  const std::vector<uint64_t> rounds = Rounds();
+  std::optional<v1::EvalResult> best;
+  for (const uint64_t round : rounds) {
+    const v1::EvalResult eval = ReadRecord(round).value_or(Record()).course().progress().eval();
+    if (eval.samples() > 0 && eval.round() == round && (!best || eval.loss() < best->loss())) best = eval;
+  }
+  for (size_t i = latest_.job().checkpoint().keep(); i < rounds.size(); ++i) {
+    if (!best || best->round() != rounds[i]) Remove(rounds[i]);
+  }
+}
+
+absl::Status CheckpointFolder::Export(const Path& staging) const {
+  ASSIGN_OR_RETURN(TensorReader tensors,
+                   TensorReader::OpenStored(PathOf(RoundOf(latest_), "safetensors"), latest_.digest()));
+  RETURN_IF_ERROR(CopyModel(tensors, staging / kModelFile));
+  std::error_code error;
+  if (latest_.log_bytes() > 0) std::filesystem::copy_file(folder_ / kMetricsFile, staging / kMetricsFile, error);
+  if (error) return FileError(error.value(), "write", staging / kMetricsFile);
+  return WriteLines(staging / kMetricsFile, latest_.log_bytes(), latest_.course().lines()).status();
+}
+
+}  // namespace regatta

@@ -1,0 +1,163 @@
+#include "worker/launch/command.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "common/base/process.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/base/time.h"
+#include "common/job/job_file.h"
+#include "common/job/resolve.h"
+#include "common/job/traits.h"
+#include "common/results/results.h"
+#include "worker/daemon/trainer_process.h"
+#include "worker/daemon/training_flags.h"
+#include "worker/launch/place.h"
+
+namespace regatta {
+namespace {
+
+using Order = internal::LaunchOrder;
+
+struct Flags {
+  std::string job_file;
+  std::vector<std::string> overrides;
+  std::string data_dir;
+  std::string out;
+  std::vector<std::string> backends;
+  PlaceOverrides place;
+  std::string advertise;
+  bool insecure = false;
+  absl::Duration max_time = absl::InfiniteDuration();
+  std::string profile;
+  TrainingFlags training;
+};
+
+Environment OwnEnvironment() {
+  Environment variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    variables.insert(std::pair<std::string, std::string>(absl::StrSplit(*entry, absl::MaxSplits('=', 1))));
+  }
+  return variables;
+}
+
+absl::Status ChooseBackends(const Flags& flags, Order& order) {
+  PlaceOverrides overrides = flags.place;
+  std::vector<std::string> known = LauncherNames();
+  known.insert(known.end(), {"gloo", "nccl"});
+  order.set_collectives("auto");
+  for (const std::string& backend : flags.backends) {
+    if (std::ranges::count(known, backend) == 0) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("--backend: ", Quoted(backend), " is not known. ", SuggestChoice(backend, known)));
+    }
+    (backend == "gloo" || backend == "nccl" ? *order.mutable_collectives() : overrides.launcher) = backend;
+  }
+  ASSIGN_OR_RETURN(*order.mutable_place(), FindPlace(OwnEnvironment(), overrides));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::JobSpec> LoadJob(const Flags& flags, uint32_t ranks) {
+  ASSIGN_OR_RETURN(v1::JobSpec job, LoadJobFile(flags.job_file, flags.overrides));
+  if (!IsMesh(job) && !job.strategy().has_single()) {
+    return absl::InvalidArgumentError(
+        "launch runs single, ddp, fsdp, and local_sgd or diloco on a mesh. This job needs a "
+        "coordinator: use `coordinator run`.");
+  }
+  job.clear_workers();
+  job.mutable_workers()->set_count(ranks);
+  job.mutable_workers()->set_min(ranks);
+  RETURN_IF_ERROR(Prefixed(absl::StrCat("with ", Counted(ranks, "rank")), ResolveJob(job)));
+  return job;
+}
+
+absl::StatusOr<Order> MakeOrder(const Flags& flags) {
+  Order order;
+  RETURN_IF_ERROR(ChooseBackends(flags, order));
+  const internal::LaunchPlace& place = order.place();
+  ASSIGN_OR_RETURN(*order.mutable_job(), LoadJob(flags, place.size()));
+  const Path beside = std::filesystem::absolute(flags.job_file).parent_path();
+  // A launcher that binds ranks to cores has shared them out already.
+  const uint32_t share = std::thread::hardware_concurrency() /
+                         (place.local_size() > 0 ? place.local_size() : place.size());
+  ASSIGN_OR_RETURN(*order.mutable_config(),
+                   flags.training.Resolve(flags.data_dir.empty() ? beside.string() : flags.data_dir,
+                                          place.local_rank(), std::clamp(share, 1U, UsableCores())));
+  if (order.collectives() == "nccl" && order.config().device().kind() != "cuda") {
+    return absl::InvalidArgumentError("--backend: nccl needs a GPU, and this rank has none. Use gloo.");
+  }
+  if (!flags.advertise.empty() && !flags.insecure) {
+    return absl::InvalidArgumentError("--advertise is for several machines. Add --insecure.");
+  }
+  order.mutable_config()->set_advertise(flags.advertise);
+  order.set_insecure(flags.insecure);
+  order.set_out(flags.out.empty() ? (Path("runs") / Slug(order.job().name())).string() : flags.out);
+  order.set_profile(flags.profile);
+  if (flags.max_time != absl::InfiniteDuration()) *order.mutable_max_time() = ToProto(flags.max_time);
+  RETURN_IF_ERROR(CheckResultsFolder(order.out(), order.job()));
+  if (!order.job().model().has_init_from()) return order;
+  order.set_init_from(beside / order.job().model().init_from());
+  if (std::error_code absent;
+      std::filesystem::equivalent(order.init_from(), Path(order.out()) / kModelFile, absent)) {
+    return absl::InvalidArgumentError("--out: the results would replace model.init_from. Choose another folder.");
+  }
+  return order;
+}
+
+// The launcher watches and signals this very process, so the trainer takes its place.
+absl::Status BecomeTrainer(const Flags& flags) {
+  const sigset_t signals = LaunchSignals();
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  ASSIGN_OR_RETURN(const Order order, MakeOrder(flags));
+  for (const std::string& entry : TrainerEnvironment(order.config())) {
+    const std::pair<std::string, std::string> parts = absl::StrSplit(entry, '=');
+    setenv(parts.first.c_str(), parts.second.c_str(), /*replace=*/1);
+  }
+  const Path program = TrainerProgram();
+  const Descriptor file(memfd_create("order", 0));
+  if (order.SerializeToFileDescriptor(file.get()) && lseek(file.get(), 0, SEEK_SET) == 0) {
+    execl(program.c_str(), program.c_str(), "launch", absl::StrCat(file.get()).c_str(), nullptr);
+  }
+  return FileError(errno, "start", program);
+}
+
+}  // namespace
+
+sigset_t LaunchSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int signal : {SIGTERM, SIGUSR1, SIGINT}) sigaddset(&signals, signal);
+  return signals;
+}
+
+int Launch(int argc, char** argv) {
+  Flags flags;
+  Command command("worker launch",
+                  "Trains as one rank of a job, with no coordinator. It goes on from its checkpoint.",
+                  "  torchrun --nproc-per-node 4 --no-python worker launch job.json\n"
+                  "  mpirun -n 4 worker launch job.json --out runs/gpt2\n"
+                  "  srun worker launch job.json --insecure --max-time 3h50m");
+  command.Add("job", &flags.job_file, "The job file")
+      .Add("--set", &flags.overrides, "FIELD=VALUE, to change the job; may be repeated")
+      .AddSetting("--data-dir", &flags.data_dir, "Where data paths start (default: the job file's folder)")
+      .AddSetting("--out", &flags.out, "The folder for checkpoints and results (default: runs/NAME)")
+      .AddSetting("--backend", &flags.backends,
+                  "Whose variables to read: torchrun, slurm, mpi, openmpi, mpich, mvapich or none. "
+                  "Or how to exchange tensors: gloo or nccl. May be repeated")
+      .AddSetting("--master-addr", &flags.place.master_host, "The host of rank 0")
+      .AddSetting("--master-port", &flags.place.master_port, "The port on which the ranks meet there")
+      .AddSetting("--advertise", &flags.advertise, "The address of this machine for the other ranks")
+      .AddSetting("--insecure", &flags.insecure, "Allow ranks on several machines")
+      .AddSetting("--max-time", &flags.max_time, "Checkpoint and exit with 75 after this long")
+      .AddSetting("--profile", &flags.profile, "A folder for each rank's step times and peak memory");
+  flags.training.AddTo(command);
+  return command.Run(argc, argv, [&] { return ExitCode(BecomeTrainer(flags)); });
+}
+
+}  // namespace regatta

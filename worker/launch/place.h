@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "regatta/internal/launch.pb.h"
+
+namespace regatta {
+
+using Environment = std::map<std::string, std::string, std::less<>>;
+
+struct PlaceOverrides {
+  // One of LauncherNames.
+  std::string launcher = "auto";
+  std::string master_host = {};
+  std::optional<uint32_t> master_port = {};
+};
+
+std::vector<std::string> LauncherNames();
+
+// This process's place, from its launcher's variables. Where launchers nest, the innermost counts.
+// InvalidArgument if they make no sense, or would leave several processes each training alone.
+absl::StatusOr<internal::LaunchPlace> FindPlace(const Environment& environment,
+                                                const PlaceOverrides& overrides = {});
+
+}  // namespace regatta

@@ -1,0 +1,26 @@
+// The little of plain TCP that peers need to find one another.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "common/base/file.h"
+#include "common/rpc/address.h"
+
+namespace regatta {
+
+// Gloo cannot join the two families, so a name that has both gives IPv4.
+std::optional<std::string> NumericHost(const std::string& host);
+// The numeric address of this machine from which `server` is reached.
+std::optional<std::string> HostFacing(const Address& server);
+// The first IPv4 address of this machine that is not loopback.
+std::optional<std::string> OutwardHost();
+
+// Invalid, with errno set, if it cannot.
+Descriptor Listen(const Address& address);
+// Numeric.
+Address LocalEnd(const Descriptor& socket);
+// To a numeric address, without waiting. Invalid if it has failed already.
+Descriptor BeginConnecting(const Address& address);
+
+}  // namespace regatta

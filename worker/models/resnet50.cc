@@ -1,0 +1,111 @@
+#include <ATen/ops/batch_norm.h>
+#include <ATen/ops/conv2d.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/max_pool2d.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/zeros.h>
+
+#include <array>
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "worker/models/model.h"
+
+namespace regatta {
+namespace {
+
+constexpr std::array kBottlenecksPerLayer = {3, 4, 6, 3};
+constexpr int64_t kExpansion = 4;
+constexpr double kMomentum = 0.1;
+constexpr double kEpsilon = 1e-5;
+
+// A convolution without bias, and the BatchNorm after it.
+struct NormedConv {
+  at::Tensor filters;
+  int64_t stride = 1;
+  at::Tensor scale = {};
+  at::Tensor shift = {};
+  at::Tensor mean = {};
+  at::Tensor variance = {};
+  at::Tensor batches = {};
+
+  at::Tensor operator()(const at::Tensor& input, Mode mode) const {
+    const at::Tensor x = at::conv2d(input, filters, {}, stride, filters.size(2) / 2);
+    // An epoch's last batch may have one value per channel, which has no variance to measure.
+    const bool measure = mode != Mode::kEvaluate && x.numel() > x.size(1);
+    if (measure && mode == Mode::kRepeat) {
+      return at::batch_norm(x, scale, shift, {}, {}, true, kMomentum, kEpsilon, true);
+    }
+    if (measure) batches.add_(1);
+    return at::batch_norm(x, scale, shift, mean, variance, measure, kMomentum, kEpsilon, true);
+  }
+};
+
+// torchvision's, whose bottlenecks stride in their 3 x 3 convolution.
+class ResNet50 final : public Model {
+ public:
+  explicit ResNet50(const ModelContext& context) : Model(context) {
+    int64_t channels = 64;
+    const NormedConv stem = AddNormedConv("conv1", "bn1", context.data.shape(0), channels, 7, 2);
+    AddStage({{EndBlock()}, [=](const at::Tensor& images, Mode mode) {
+                const at::Tensor x = stem(images.contiguous(at::MemoryFormat::ChannelsLast), mode);
+                return at::max_pool2d(x.relu_(), 3, 2, 1);
+              }});
+    for (size_t layer = 0; layer < kBottlenecksPerLayer.size(); ++layer) {
+      const int64_t width = 64 << layer;
+      for (int i = 0; i < kBottlenecksPerLayer[layer]; ++i) {
+        AddBottleneck(absl::StrCat("layer", layer + 1, ".", i, "."), channels, width,
+                      i == 0 && layer > 0 ? 2 : 1);
+        channels = kExpansion * width;
+      }
+    }
+    const Layer head = AddLayer("fc", {context.data.classes(), channels});
+    AddStage({{EndBlock()}, [=](const at::Tensor& x, Mode) {
+                return at::linear(x.mean({2, 3}), head.weight, head.bias);
+              }});
+  }
+
+ private:
+  NormedConv AddNormedConv(const std::string& conv, const std::string& norm, int64_t in,
+                           int64_t out, int64_t side, int64_t stride) {
+    const Distribution kaiming{Distribution::kNormal,
+                               std::sqrt(2 / static_cast<double>(out * side * side))};
+    NormedConv made{AddParameter(conv + ".weight", {out, in, side, side}, kaiming), stride};
+    const Layer affine = AddNorm(norm, out);
+    made.scale = affine.weight;
+    made.shift = affine.bias;
+    made.mean = AddBuffer(norm + ".running_mean", at::zeros({out}));
+    made.variance = AddBuffer(norm + ".running_var", at::ones({out}));
+    made.batches = AddBuffer(norm + ".num_batches_tracked", at::zeros({}, at::kLong));
+    return made;
+  }
+
+  void AddBottleneck(const std::string& name, int64_t in, int64_t width, int64_t stride) {
+    const int64_t out = kExpansion * width;
+    const NormedConv narrow = AddNormedConv(name + "conv1", name + "bn1", in, width, 1, 1);
+    const NormedConv mix = AddNormedConv(name + "conv2", name + "bn2", width, width, 3, stride);
+    const NormedConv widen = AddNormedConv(name + "conv3", name + "bn3", width, out, 1, 1);
+    std::optional<NormedConv> shortcut;
+    if (in != out) {
+      shortcut = AddNormedConv(name + "downsample.0", name + "downsample.1", in, out, 1, stride);
+    }
+    AddStage({{EndBlock()}, [=](const at::Tensor& x, Mode mode) {
+                const at::Tensor y = widen(mix(narrow(x, mode).relu_(), mode).relu_(), mode);
+                return y.add_(shortcut ? (*shortcut)(x, mode) : x).relu_();
+              }});
+  }
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Model>> MakeResNet50(const ModelContext& context) {
+  if (context.data.shape_size() != 3) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("resnet50 takes images, but a sample has the shape [",
+                     absl::StrJoin(context.data.shape(), ", "), "]. Use the mlp."));
+  }
+  return std::make_unique<ResNet50>(context);
+}
+
+}  // namespace regatta

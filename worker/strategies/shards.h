@@ -1,0 +1,44 @@
+#pragma once
+
+#include <vector>
+
+#include "worker/strategies/sharded_block.h"
+#include "worker/training/learner.h"
+
+namespace regatta {
+
+// A model's sharded blocks, and when each is gathered, freed and reduced in a pass. While a stage
+// computes, the next one's parameters arrive and the last one's gradient leaves.
+class Shards final : public StageHooks {
+ public:
+  // `group` must outlive its use in a pass.
+  Shards(const Model& model, ShardLevel level, bool autocast, Group& group);
+
+  std::vector<ShardedBlock>& blocks() { return blocks_; }
+  // One parameter for each block, to make an optimiser from.
+  State AsParameters() const;
+
+  void BeginTraining(bool last) override { last_pass_ = last; }
+  absl::Status BeforeForward(size_t stage) override;
+  void AfterForward(size_t stage, bool saved) override;
+  absl::Status BeforeBackward(size_t stage) override;
+  absl::Status AfterBackward(size_t stage) override;
+  // Until every gradient that has left is summed.
+  absl::Status Settle();
+
+ private:
+  const std::vector<size_t>& BlocksOf(size_t stage) const { return model_.stages()[stage].blocks; }
+  // Waits for the blocks of `stage`, having asked for those of `next` too. Either may be absent.
+  absl::Status Gather(std::optional<size_t> stage, std::optional<size_t> next);
+
+  const Model& model_;
+  ShardLevel level_;
+  bool autocast_;
+  Group& group_;
+  std::vector<ShardedBlock> blocks_;
+  // Those that are being reduced.
+  std::vector<size_t> leaving_;
+  bool last_pass_ = false;
+};
+
+}  // namespace regatta

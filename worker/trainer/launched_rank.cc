@@ -1,0 +1,248 @@
+#include "worker/trainer/launched_rank.h"
+
+#include <iostream>
+
+#include "absl/strings/str_format.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/base/time.h"
+#include "common/job/evaluation.h"
+#include "common/results/results.h"
+#include "worker/collectives/messages.h"
+#include "worker/collectives/tcp_rendezvous.h"
+#include "worker/launch/meeting.h"
+#include "worker/strategies/fixed_mesh.h"
+#include "worker/training/runtime.h"
+#include <limits>
+
+namespace regatta {
+namespace {
+
+constexpr absl::Duration kProgressPeriod = absl::Seconds(2);
+constexpr absl::Duration kSilentWait = absl::Seconds(10);
+
+v1::JobSpec AsMeshJob(v1::JobSpec job, uint64_t epoch_size) {
+  if (!job.strategy().has_single()) return job;
+  const v1::Strategy::Single single = job.strategy().single();
+  v1::Strategy::Ddp& ddp = *job.mutable_strategy()->mutable_ddp();
+  if (single.has_steps()) ddp.set_steps(single.steps());
+  if (single.has_epochs()) ddp.set_epochs(single.epochs());
+  // `single` counts these in its own unit, and takes 1 for each epoch. `ddp` counts steps.
+  const auto in_steps = [&](uint64_t every) {
+    const uint64_t unit = single.has_epochs() || every == 1 ? DivideRoundingUp(epoch_size, job.batch_size()) : 1;
+    return std::min<uint64_t>(every * unit, std::numeric_limits<uint32_t>::max());
+  };
+  job.mutable_evaluation()->set_every_rounds(in_steps(job.evaluation().every_rounds()));
+  if (job.checkpoint().has_every_rounds()) {
+    job.mutable_checkpoint()->set_every_rounds(in_steps(job.checkpoint().every_rounds()));
+  }
+  return job;
+}
+
+// Rank 0 reads each tensor of `source`, and sends it to the rest. All must read in the same order.
+Bundle Broadcasting(const Layout& layout, const Bundle& source, Group& group) {
+  return {layout, [layout, source, &group](size_t i) -> absl::StatusOr<at::Tensor> {
+            ASSIGN_OR_RETURN(at::Tensor value,
+                             group.rank() == 0 ? source.read(i) : AllocateOnHost({layout[i]})[0].value);
+            group.Broadcast(value);
+            RETURN_IF_ERROR(group.Await());
+            return value;
+          }};
+}
+
+// Only a mistake in what the user typed is bad usage.
+absl::Status AsFailure(const absl::Status& status) {
+  return absl::IsInvalidArgument(status) ? absl::FailedPreconditionError(status.message()) : status;
+}
+
+}  // namespace
+
+LaunchedRank::LaunchedRank(const internal::LaunchOrder& order)
+    : order_(order), spec_(order.job()) {
+  if (order.has_max_time()) deadline_ = MonotonicNow() + FromProto(order.max_time());
+}
+
+bool LaunchedRank::Stop() {
+  stopping_ = true;
+  return training_;
+}
+
+absl::Status LaunchedRank::Run() {
+  if (first()) {
+    ASSIGN_OR_RETURN(CheckpointFolder folder, CheckpointFolder::Open(order_.out()));
+    folder_ = std::make_unique<CheckpointFolder>(std::move(folder));
+  }
+  RETURN_IF_ERROR(Connect());
+  RETURN_IF_ERROR(AsFailure(LoadData()));
+  spec_ = AsMeshJob(spec_, record_.data().train_samples());
+ profile_.idle_bytes = PeakMemory(order_.config().device());
+  ASSIGN_OR_RETURN(learner_, Learner::Create(spec_, record_.data(), order_.config().device()));
+  state_ = std::make_unique<ReplicaState>(spec_, record_.data(), *learner_);
+  RETURN_IF_ERROR(LoadState());
+  training_ = true;
+  RETURN_IF_ERROR(AsFailure(Train()));
+  const bool done = course().finished() && !course().state().evaluation_due();
+  const absl::Status concluded = first() ? Conclude(done) : absl::OkStatus();
+  if (!order_.profile().empty()) RETURN_IF_ERROR(profile_.Write(order_, PeakMemory(order_.config().device())));
+  // A launcher ends all the ranks once one exits with 75, so none may before the files are written.
+  RETURN_IF_ERROR(FromFirstRank(concluded.ok() ? absl::StatusOr<std::string>("") : concluded, *group_).status());
+  Largest(0, *group_).IgnoreError();
+  return done ? absl::OkStatus() : absl::CancelledError();
+}
+
+absl::Status LaunchedRank::Connect() {
+  const internal::LaunchPlace& place = order_.place();
+  GroupOptions options{.rank = static_cast<int>(place.rank()),
+                       .size = static_cast<int>(place.size()),
+                       .host = "",
+                       .timeout = FromProto(spec_.timeouts().stall()),
+                       .rendezvous = nullptr,
+                       .gpu = order_.collectives() == "gloo" ? "" : order_.config().device().uuid(),
+                       .needs_nccl = order_.collectives() == "nccl"};
+  Meeting meeting;
+  if (place.size() > 1) {
+    ASSIGN_OR_RETURN(meeting, Meet(order_));
+    options.host = meeting.host;
+    ASSIGN_OR_RETURN(options.rendezvous,
+                     OpenTcpRendezvous(meeting.master, meeting.listener, place.store_prefix(), options.timeout));
+  }
+  group_ = std::make_unique<Group>(
+      options, [this, from = MonotonicNow() + kSilentWait, at = meeting.master.ToString()]() mutable {
+        if (first() && devices_.empty() && MonotonicNow() > from) {
+          from = absl::InfiniteFuture();
+          std::cerr << absl::StrCat("waiting for all ", order_.place().size(), " ranks at ", at, "\n");
+        }
+        return absl::OkStatus();
+      });
+  ASSIGN_OR_RETURN(devices_, FromAllRanks(order_.config().device().name().substr(0, 200), *group_));
+  if (first()) {
+    std::cerr << absl::StrCat(Counted(place.size(), "rank"),
+                              place.launcher() == "none" ? "" : " under " + place.launcher(), ", on ",
+                              devices_[0], "\n");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LaunchedRank::LoadData() {
+  const internal::TrainerConfig& config = order_.config();
+  ASSIGN_OR_RETURN(data_, LoadDataset(spec_, {.data_dir = config.data_dir(),
+                                              .allow_any_path = true,
+                                              .cache_dir = config.cache_dir(),
+                                              .mirror = config.data_mirror(),
+                                              .slot = IsLocal(spec_) ? order_.place().rank() : 0}));
+  v1::DataSummary own = Summarize(data_);
+  if (IsLocal(spec_)) own.clear_digest();
+  ASSIGN_OR_RETURN(const std::vector<std::string> all, FromAllRanks(own.SerializeAsString(), *group_));
+  std::vector<std::pair<std::string, v1::DataSummary>> ranks(all.size());
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    ranks[rank].first = absl::StrCat("rank-", rank);
+    if (!ranks[rank].second.ParseFromString(all[rank])) return absl::DataLossError("a rank's figures arrived damaged");
+  }
+  *record_.mutable_job() = order_.job();
+  ASSIGN_OR_RETURN(*record_.mutable_data(), CombineData(spec_, ranks));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Bundle> LaunchedRank::FindStart() {
+  const std::string source = "model.init_from " + Quoted(spec_.model().init_from());
+  std::optional<Bundle> given;
+  if (!order_.init_from().empty()) {
+    absl::StatusOr<TensorReader> reader = TensorReader::OpenGiven(order_.init_from());
+    RETURN_IF_ERROR(Prefixed(source, reader.status()));
+    ASSIGN_OR_RETURN(const uint32_t crc, reader->Verify());
+    record_.set_init_crc(crc);
+    given = BundleOf(*std::move(reader));
+  }
+  ASSIGN_OR_RETURN(std::optional<CheckpointFolder::Checkpoint> stored, folder_->Resume(record_));
+  if (stored) {
+    *record_.mutable_course() = stored->record.course();
+    std::cerr << "Going on from round " << record_.course().progress().round() << ".\n";
+    return BundleOf(std::move(stored->tensors));
+  }
+  absl::StatusOr<Bundle> beginning = state_->Beginning(given);
+  if (!beginning.ok()) return Prefixed(source, beginning.status());
+  return beginning;
+}
+
+absl::Status LaunchedRank::LoadState() {
+  const absl::StatusOr<Bundle> start = first() ? FindStart() : Bundle();
+  ASSIGN_OR_RETURN(const std::string bytes,
+                   FromFirstRank(start.ok() ? absl::StatusOr<std::string>(record_.SerializeAsString()) : start.status(), *group_));
+  internal::LaunchRecord theirs;
+  const Layout layout = state_->strategy().CheckpointLayout();
+  if (!theirs.ParseFromString(bytes) || theirs.job().SerializeAsString() != order_.job().SerializeAsString()) {
+    return absl::InvalidArgumentError("its job differs from rank 0's. Give every rank the same file and --set.");
+  }
+  if (first()) RETURN_IF_ERROR(Prefixed("the checkpoint does not fit the job", CheckSameLayout(layout, start->layout)));
+  record_ = std::move(theirs);
+  return state_->Load(Broadcasting(layout, *start, *group_), record_.course(), *group_);
+}
+
+absl::Status LaunchedRank::Train() {
+  FixedMesh mesh(spec_, data_, *state_, *group_, order_.config().duty_cycle());
+  const auto stopping = [this] { return stopping_ || MonotonicNow() >= deadline_; };
+  const uint64_t first_round = course().progress().round();
+  while (!course().finished() || course().state().evaluation_due() || course().state().checkpoint_due()) {
+    const uint64_t samples = course().progress().samples();
+    // With a --max-time below a round's, a job would otherwise be requeued for ever.
+    const bool droppable = !order_.has_max_time() || course().progress().round() > first_round;
+    ASSIGN_OR_RETURN(const FixedMesh::Outcome outcome, mesh.Advance(stopping, droppable));
+    if (outcome.elapsed && !order_.profile().empty()) {
+      profile_.seconds.push_back(absl::ToDoubleSeconds(*outcome.elapsed));
+      profile_.waiting_seconds.push_back(absl::ToDoubleSeconds(outcome.waited));
+      profile_.samples.push_back(course().progress().samples() - samples);
+    }
+    if (first()) ShowProgress(outcome.elapsed.has_value());
+    if (outcome.checkpoint || outcome.stop) RETURN_IF_ERROR(Checkpoint());
+    if (outcome.stop) break;
+  }
+  return absl::OkStatus();
+}
+
+void LaunchedRank::ShowProgress(bool trained) {
+  const v1::MeshProgress& progress = course().progress();
+  if (!trained && progress.has_eval() && progress.eval().round() == progress.round() &&
+      !course().state().checkpoint_due()) {
+    std::cerr << "evaluated " + DescribeEvaluation(progress.eval()) + "\n";
+  }
+  if (!trained || (MonotonicNow() < shown_at_ + kProgressPeriod && !course().finished())) return;
+  shown_at_ = MonotonicNow();
+  std::cerr << absl::StrFormat(
+      "%s %d of %d: training loss %.4f\n", StepsTogether(spec_) ? "step" : "round", progress.round(),
+      TotalRounds(spec_, {record_.data().train_samples(), progress.round(), progress.samples()}),
+      progress.train_loss());
+}
+
+absl::Status LaunchedRank::Checkpoint() {
+  if (course().progress().round() == 0) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const uint32_t digest, state_->Save(first() ? folder_->Scratch() : Path(), *group_));
+  const std::vector<v1::RoundMetrics> lines = state_->TakeEarlierLines();
+  record_.set_digest(digest);
+  *record_.mutable_course() = course().state();
+  return first() ? folder_->Add(record_, lines) : absl::OkStatus();
+}
+
+absl::Status LaunchedRank::Conclude(bool done) {
+  v1::DownloadHeader header;
+  v1::JobStatus& status = *header.mutable_status() = StatusOfLaunch(spec_, record_, devices_);
+  if (!done) {
+    status.set_state(v1::JOB_STATE_PAUSED);
+    status.set_reason(stopping_ || !order_.has_max_time() ? "a signal stopped it" : "its --max-time is over");
+    std::cerr << absl::StrCat("Stopped at round ", status.round(), ", as ", status.reason(),
+                              ". The same command goes on from there.\n");
+    return WriteSummaryAlone(status, order_.out());
+  }
+  status.set_state(v1::JOB_STATE_SUCCEEDED);
+  *header.mutable_job() = order_.job();
+  *header.mutable_input_shape() = record_.data().shape();
+  header.set_classes(record_.data().classes());
+  const ScratchPath staging(Path(order_.out()) / ".results");
+  Discard(staging.path());
+  RETURN_IF_ERROR(MakeFolders(staging.path()));
+  RETURN_IF_ERROR(folder_->Export(staging.path()));
+  RETURN_IF_ERROR(PublishResults(header, staging.path(), order_.out()));
+  last_words_ = DescribeResults(status, order_.out());
+  return absl::OkStatus();
+}
+
+}  // namespace regatta

@@ -1,0 +1,70 @@
+#include "worker/training/runtime.h"
+
+#include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/Parallel.h>
+#include <malloc.h>
+
+#include <fstream>
+#include <limits>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+
+namespace regatta {
+namespace {
+
+absl::Status OutOfMemory(std::string_view detail) {
+  return absl::InternalError(absl::StrCat(
+      "it ran out of memory. Lower micro_batch_size, set model.activation_checkpointing, or shard "
+      "the state with the fsdp strategy. (",
+      detail, ")"));
+}
+
+}  // namespace
+
+void PrepareRuntime(int threads) {
+  // Each step frees and allocates the same large tensors. Giving them back to the kernel in between
+  // would cost a page fault for every 4 KiB of them.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+  at::set_num_threads(threads);
+  at::globalContext().setDeterministicCuDNN(true);
+  // So that fp32 means fp32 on a GPU too.
+  at::globalContext().setAllowTF32CuDNN(false);
+}
+
+absl::Status Catching(const std::function<absl::Status()>& work) {
+  try {
+    return work();
+  } catch (const c10::OutOfMemoryError& error) {
+    return OutOfMemory(error.what_without_backtrace());
+  } catch (const c10::Error& error) {
+    // The CPU's allocator has no exception of its own.
+    const std::string_view text = error.what_without_backtrace();
+    return absl::StrContains(text, "can't allocate memory") ? OutOfMemory(text)
+                                                            : absl::InternalError(text);
+  } catch (const std::bad_alloc& error) {
+    return OutOfMemory(error.what());
+  } catch (const std::exception& error) {
+    return absl::InternalError(error.what());
+  }
+}
+
+uint64_t PeakMemory(const v1::Device& device) {
+  if (device.kind() == "cuda") {
+    at::globalContext().lazyInitDevice(at::kCUDA);
+    const auto index = static_cast<at::DeviceIndex>(device.index());
+    return at::accelerator::getDeviceStats(index).allocated_bytes[0].peak;
+  }
+  // Unlike getrusage's figure, this one starts afresh with each program.
+  std::ifstream facts("/proc/self/status");
+  uint64_t kibibytes = 0;
+  for (std::string name; facts >> name;
+       facts.ignore(std::numeric_limits<std::streamsize>::max(), '\n')) {
+    if (name == "VmHWM:") facts >> kibibytes;
+  }
+  return kibibytes << 10;
+}
+
+}  // namespace regatta
