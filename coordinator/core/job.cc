@@ -176,6 +176,7 @@ bool Job::Quorate(const v1::Quorum& quorum) const {
 
 void Job::Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
   if (now >= save_at_) Save();
+  LiftBars(now);
   if (!running()) return;
   // One lost worker says nothing about the job, so this limit is wider than for failed tasks.
   if (losses_ >= std::max(kFewestFatalLosses, kMaxTries * spec().workers().count())) {

@@ -114,6 +114,7 @@ class Job {
   void Count(const absl::Status& refusal, absl::Time now);
   void AcceptData(Member& member, const v1::DataSummary& data);
   void Fail(Member& member, const std::string& error, bool permanent);
+  void LiftBars(absl::Time now);
   bool CanSpare(const Member& member, bool permanent) const;
   void Follow(Progress live, absl::Time now);
 
@@ -123,6 +124,13 @@ class Job {
   Crew crew_;
   std::vector<std::string> owners_;
   std::map<uint64_t, std::string> barred_;
+  // A mesh drops workers for faults of the network too, which pass. By incarnation: how long it was
+  // last barred for, and until when.
+  struct Bar {
+    absl::Duration length;
+    std::optional<absl::Time> until;
+  };
+  std::map<uint64_t, Bar> passing_bars_;
   // Agreed by the first members, and stored with round 0.
   std::optional<v1::DataSummary> data_;
 

@@ -14,6 +14,7 @@ namespace {
 
 constexpr size_t kMaxOutputLines = 200;
 constexpr size_t kMaxBarred = 1000;
+constexpr absl::Duration kFirstBar = absl::Seconds(30);
 // Far above any real data set, and low enough that sums and products of them cannot overflow.
 constexpr uint64_t kMaxSamples = uint64_t{1} << 40;
 constexpr int kMaxSampleDimensions = 16;
@@ -195,11 +196,24 @@ void Job::Fail(Member& member, const std::string& error, bool permanent) {
   if (out && CanSpare(member, permanent)) {
     if (barred_.size() >= kMaxBarred) barred_.erase(barred_.begin());
     barred_[member.incarnation] = error;
+    if (IsMesh(spec()) && !permanent) {
+      if (passing_bars_.size() >= kMaxBarred) passing_bars_.erase(passing_bars_.begin());
+      Bar& bar = passing_bars_[member.incarnation];
+      bar = {std::max(kFirstBar, 2 * bar.length), std::nullopt};
+    }
     Note("left", member.id, "it was dropped from the job");
     crew_.Unseat(member.slot);
   } else if (out || piece_failures >= kMaxTries) {
     Stop(v1::JOB_STATE_FAILED, absl::StrCat(permanent ? "" : "three tries failed, the last on ",
                                             "worker ", member.id, ": ", error));
+  }
+}
+
+void Job::LiftBars(absl::Time now) {
+  for (auto& [incarnation, bar] : passing_bars_) {
+    const absl::Time until = bar.until.value_or(now + bar.length);
+    bar.until = now < until ? until : absl::InfiniteFuture();
+    if (now >= until) barred_.erase(incarnation);
   }
 }
 

@@ -114,6 +114,6 @@ def test_grpcurl_submits_the_job_file_as_it_is_and_a_repeat_gets_the_same_job(sh
         return subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
 
     assert "batch_size: must be at least 1" in submit(small_job(batch_size=0)).stderr
-    first, second = (json.loads(submit(small_job()).stdout)["jobId"] for _ in range(2))
+    first, second = (json.loads(submit(small_job()).stdout)["job_id"] for _ in range(2))
     assert first == second
     assert shared.finish(first).summary["round"] == 3

@@ -8,7 +8,7 @@ void FakeReplica::Begin(const v1::Assignment& assignment) {
   End();
   task_ = assignment;
   const v1::Task::Replicate& orders = assignment.task().replicate();
-  if (course_ && !course_->Suits(assignment.task())) course_.reset();
+  if (course_ && !course_->Suits(assignment)) course_.reset();
   stored_round_ = orders.checkpoint().round();
   request_.Clear();
   request_.set_job_id(assignment.job_id());

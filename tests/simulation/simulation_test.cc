@@ -46,6 +46,7 @@ class World {
     loop_.After(kStormLength, [this, workers] { Calm(workers); });
     loop_.Every(kTick, operator_, [this] { Operate(); });
     while (loop_.now() < calm || !AllSucceeded()) {
+      if (trace_ && loop_.now() >= calm + kCalmLimit) PrintJobs();
       Require(loop_.now() < calm + kCalmLimit, "every job succeeds once the faults end");
       loop_.Step();
     }
@@ -186,6 +187,15 @@ class World {
         if (!job.queued() && !job.running()) job.Resume().IgnoreError();
       }
     });
+  }
+
+  void PrintJobs() const {
+    for (const v1::JobStatus& job : coordinator_.cluster().ListJobs(true, loop_.now())) {
+      std::cout << job.ShortDebugString() << '\n';
+    }
+    for (const v1::WorkerStatus& worker : coordinator_.cluster().ListWorkers()) {
+      std::cout << worker.ShortDebugString() << '\n';
+    }
   }
 
   bool AllSucceeded() const {

@@ -58,7 +58,10 @@ internal::CourseState Course::StateAt(const v1::MeshProgress& checkpoint) {
   return state;
 }
 
-bool Course::Suits(const v1::Task& task) const {
+bool Course::Suits(const v1::Assignment& assignment) const {
+  // A job that went back to its very start may have agreed on other sites' data.
+  if (assignment.data().SerializeAsString() != data_.SerializeAsString()) return false;
+  const v1::Task& task = assignment.task();
   if (progress().version().generation() == task.ref().generation()) return true;
   // After a damaged checkpoint, the lines that would lead on from the one before it are gone.
   const v1::MeshProgress& checkpoint = task.replicate().checkpoint();

@@ -25,7 +25,7 @@ class Course {
   const internal::CourseState& state() const { return state_; }
   const v1::MeshProgress& progress() const { return state_.progress(); }
   // Whether a Replicate task can go on from here, rather than from its checkpoint.
-  bool Suits(const v1::Task& task) const;
+  bool Suits(const v1::Assignment& assignment) const;
 
   // Nothing more is trained until the coordinator has a checkpoint: the job has ended, or too many
   // lines wait to be stored.

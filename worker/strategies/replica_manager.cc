@@ -60,7 +60,7 @@ class Manager {
   absl::Status Tick(absl::Duration rest = {}) const { return task_.control.on_batch(0, rest); }
 
   v1::ReplicateRequest FirstRequest() {
-    if (state_.course() != nullptr && !course().Suits(task_.assignment.task())) state_.Forget();
+    if (state_.course() != nullptr && !course().Suits(task_.assignment)) state_.Forget();
     v1::ReplicateRequest request;
     request.set_job_id(task_.assignment.job_id());
     request.set_term(orders().term());

@@ -37,7 +37,7 @@ absl::Status TaskRunner::Run(const DaemonLink::Work& work) {
   // A restarted trainer may have found other files than the ones that it described.
   RETURN_IF_ERROR(CheckAgreement(assignment.job(), assignment.data(), summary_));
   if (task.has_initialize()) return Initialize(assignment, hub);
-  if (learner_ == nullptr || learner_classes_ != assignment.data().classes()) {
+  if (learner_ == nullptr || learner_data_ != assignment.data().SerializeAsString()) {
     RETURN_IF_ERROR(BuildLearner(assignment));
   }
   if (task.has_replicate()) return Replicate(work, hub);
@@ -71,7 +71,7 @@ absl::Status TaskRunner::BuildLearner(const v1::Assignment& assignment) {
   learner_.reset();
   ASSIGN_OR_RETURN(learner_,
                    Learner::Create(assignment.job(), assignment.data(), daemon_.config().device()));
-  learner_classes_ = assignment.data().classes();
+  learner_data_ = assignment.data().SerializeAsString();
   if (!IsMesh(assignment.job())) rounds_ = std::make_unique<HubRounds>(assignment.job(), *learner_);
   return absl::OkStatus();
 }

@@ -45,7 +45,8 @@ class TaskRunner {
   // The slot that the data was loaded for.
   std::optional<uint32_t> data_slot_;
   std::unique_ptr<Learner> learner_;
-  uint32_t learner_classes_ = 0;
+  // The job's DataSummary that it was built for.
+  std::string learner_data_;
   // One of the two goes with the learner.
   std::unique_ptr<HubRounds> rounds_;
   std::unique_ptr<ReplicaState> replica_;
