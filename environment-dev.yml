@@ -6,6 +6,7 @@ dependencies:
   - python=3.12
   - pytorch=2.10.0=cpu_mkl*
   - torchvision
+  - transformers
   - safetensors
   - grpcio=1.80
   - protobuf

@@ -15,8 +15,9 @@ def read(*patterns):
     ("page", "sources", "pattern"),
     [
         ("jobs", ["protos/regatta/v1/job.proto"], r"(\w+) = \d+;"),
-        ("operations", ["*/main.cc", "common/rpc/*.cc"], r'AddSetting\("--([\w-]+)"'),
-        ("operations", ["co*/**/*.cc", "lighthouse/*.cc", "worker/**/*.cc"], r'"(regatta_\w+)"'),
+        ("operations", ["*/main.cc", "common/rpc/*.cc", "worker/daemon/*.cc"], r'AddSetting\("--([\w-]+)"'),
+        ("launch", ["worker/launch/*.cc", "worker/daemon/*.cc"], r'AddSetting\("--([\w-]+)"'),
+        ("operations", ["co*/**/*.cc", "lighthouse/*.cc", "worker/**/*.cc"], r'Add\(\s*"(regatta_\w+)"'),
     ],
 )
 def test_a_page_names_every_field_flag_or_metric(page, sources, pattern):
@@ -28,5 +29,5 @@ def test_a_page_names_every_field_flag_or_metric(page, sources, pattern):
 
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page}: {target}"

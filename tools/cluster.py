@@ -33,6 +33,8 @@ class Cluster:
             "REGATTA_COORDINATOR": self.address,
             "TSAN_OPTIONS": f"suppressions={ROOT}/tests/sanitizers/thread.supp",
         }
+        if device := os.environ.get("REGATTA_DEVICE"):
+            self.env["REGATTA_DEVICE"] = device
         if offline:
             self.env["REGATTA_CACHE_DIR"] = str(folder / "cache")
             self.env["REGATTA_DATA_MIRROR"] = f"file://{folder}/no-mirror"
@@ -89,6 +91,8 @@ class Cluster:
         )
 
     def start_worker(self, name: str, *flags: str, data: Path | None = None) -> Process:
+        # On a machine with GPUs, the workers take them in turn.
+        flags = (f"--local-rank={len(self.processes)}", *flags)
         command = [f"--id={name}", "--threads=1", f"--data-dir={data or self.folder}", *flags]
         return self.start(name, BIN / "worker", *command, *(["--insecure"] if self.network else []))
 
@@ -169,7 +173,7 @@ class Cluster:
 
 
 class Results:
-    """A folder that `run` or `download` wrote."""
+    """A folder that `run`, `download` or `launch` wrote."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

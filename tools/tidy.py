@@ -1,4 +1,7 @@
-"""Runs clang-tidy on each source file of a build, unless nothing it reads has changed."""
+"""Runs clang-tidy on each source file of a build, unless nothing it reads has changed.
+
+tidy.py BUILD [FOLDER] checks only the sources in FOLDER.
+"""
 
 import functools
 import hashlib
@@ -63,7 +66,12 @@ def check(build: Path, entry: dict[str, str]) -> bool:
 def main() -> int:
     build = Path(sys.argv[1]).resolve()
     entries = json.loads((build / "compile_commands.json").read_text())
-    ours = [entry for entry in entries if not Path(entry["file"]).is_relative_to(build)]
+    folder = ROOT.joinpath(*sys.argv[2:])
+    ours = [
+        entry
+        for entry in entries
+        if Path(entry["file"]).is_relative_to(folder) and not Path(entry["file"]).is_relative_to(build)
+    ]
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         clean = list(pool.map(functools.partial(check, build), ours))

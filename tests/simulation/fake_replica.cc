@@ -8,9 +8,14 @@ void FakeReplica::Begin(const v1::Assignment& assignment) {
   End();
   task_ = assignment;
   const v1::Task::Replicate& orders = assignment.task().replicate();
+<<<<<<< HEAD
   if (course_ && !course_->Suits(assignment.task())) course_.reset();
   if (IsSharded(assignment.job())) course_.reset();
  stored_round_ = orders.checkpoint().round();
+=======
+  if (course_ && !course_->Suits(assignment)) course_.reset();
+  stored_round_ = orders.checkpoint().round();
+>>>>>>> main
   request_.Clear();
   request_.set_job_id(assignment.job_id());
   request_.set_term(orders.term());
