@@ -19,7 +19,12 @@ SMALL_GPT2 = {"n_layer": 4, "n_head": 4, "n_embd": 256}
 # The model, the data, and what a sample counts for in the throughput.
 WORKLOADS: dict[str, tuple[Json, Json, int, str]] = {
     "text": ({"gpt2": SMALL_GPT2}, {"sequence_length": 128}, 128, "tokens"),
-    "vision": ({"resnet50": {}}, {"synthetic": {"shape": [3, 224, 224], "classes": 1000}}, 1, "images"),
+    "vision": (
+        {"resnet50": {}},
+        {"synthetic": {"shape": [3, 224, 224], "classes": 1000}},
+        1,
+        "images",
+    ),
     "state": ({"gpt2": {"vocab_size": 256, "n_positions": 16}}, {}, 16, "tokens"),
 }
 STRATEGIES = ["single", "ddp", "fsdp-optimizer", "fsdp-gradients", "fsdp-full"]
@@ -35,7 +40,9 @@ def job_for(workload: str, strategy: str, ranks: int, options: argparse.Namespac
         "optimizer": {"adam": {"lr": options.lr}},
         "batch_size": options.batch_size,
         "precision": options.precision,
-        "strategy": {kind: {"steps": options.warmup + options.steps} | ({"shard": shard} if shard else {})},
+        "strategy": {
+            kind: {"steps": options.warmup + options.steps} | ({"shard": shard} if shard else {})
+        },
         "checkpoint": {"interval": "86400s"},
         "evaluation": {"every_rounds": 0, "holdout": 0},
     }
@@ -91,7 +98,9 @@ def main() -> None:
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=["text", "vision"])
     parser.add_argument("--strategy", nargs="+", choices=STRATEGIES, default=STRATEGIES)
     parser.add_argument("--ranks", type=positive, default=2)
-    parser.add_argument("--threads", type=positive, help="per rank (default: its share of the cores)")
+    parser.add_argument(
+        "--threads", type=positive, help="per rank (default: its share of the cores)"
+    )
     parser.add_argument("--batch-size", type=positive, default=32, help="per rank")
     parser.add_argument("--steps", type=positive, default=10, help="after the warm-up")
     parser.add_argument("--warmup", type=positive, default=2)
@@ -99,7 +108,9 @@ def main() -> None:
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto")
     parser.add_argument("--json", type=Path, help="write the JSON here, and not after the table")
     options = parser.parse_args()
-    print(f"workload strategy       ranks {'throughput':19}  p50 ms  p90 ms  p99 ms  comm.  peak MiB")
+    print(
+        f"workload strategy       ranks {'throughput':19}  p50 ms  p90 ms  p99 ms  comm.  peak MiB"
+    )
     rows = []
     for workload in options.workload:
         for strategy in options.strategy:

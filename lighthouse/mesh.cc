@@ -32,7 +32,7 @@ void Mesh::Hear(const v1::ReplicateRequest& request, uint64_t stream) {
     ++revision_;
   }
   entry.request = request;
- sharded_ |= request.sharded();
+  sharded_ |= request.sharded();
 }
 
 void Mesh::Disconnect(const std::string& worker, uint64_t stream) {
@@ -87,8 +87,8 @@ void Mesh::Decide(const Membership::JobQuorum& quorum, absl::Duration join_timeo
       Open(present, verdict_->version(), nullptr).set_regroup(eligible.size() > present.size());
       return;
     }
-    if (!sharded_ && aborted && present.size() >= quorum.min_members && holder_among(present, ended.version()) &&
-        present[0]->request.keep_deals()) {
+    if (!sharded_ && aborted && present.size() >= quorum.min_members &&
+        holder_among(present, ended.version()) && present[0]->request.keep_deals()) {
       Open(present, ended.version(), &ended);
       return;
     }
@@ -185,7 +185,7 @@ void Mesh::Expel(const Entry& accuser, const Entries& present) {
 }
 
 v1::Attempt& Mesh::Open(const Entries& participants, const v1::Version& version,
-                const v1::Attempt* same_deal) {
+                        const v1::Attempt* same_deal) {
   const auto was_in_last = [this](Entry* entry) { return entry->attempt == attempts_; };
   if (participants.size() != group_size_ || !std::ranges::all_of(participants, was_in_last)) {
     ++group_;
@@ -217,8 +217,8 @@ v1::Attempt& Mesh::Open(const Entries& participants, const v1::Version& version,
     }
   }
   first_asked_ = absl::InfiniteFuture();
- ++revision_;
- return attempt;
+  ++revision_;
+  return attempt;
 }
 
 v1::ReplicateResponse Mesh::ResponseTo(const std::string& worker, uint64_t stream) const {

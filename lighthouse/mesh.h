@@ -61,7 +61,8 @@ class Mesh {
   bool CountVotes(const Entries& present, uint64_t generation);
   void Commit(const Entries& participants, uint64_t generation);
   void Expel(const Entry& accuser, const Entries& present);
-  v1::Attempt& Open(const Entries& participants, const v1::Version& version, const v1::Attempt* same_deal);
+  v1::Attempt& Open(const Entries& participants, const v1::Version& version,
+                    const v1::Attempt* same_deal);
 
   uint64_t term_;
   // By worker.
@@ -78,7 +79,7 @@ class Mesh {
   // Since when replicas have been waiting for an attempt.
   absl::Time first_asked_ = absl::InfiniteFuture();
   bool sharded_ = false;
- bool lost_ = false;
+  bool lost_ = false;
   uint64_t revision_ = 1;
 };
 

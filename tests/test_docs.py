@@ -15,9 +15,17 @@ def read(*patterns):
     ("page", "sources", "pattern"),
     [
         ("jobs", ["protos/regatta/v1/job.proto"], r"(\w+) = \d+;"),
-        ("operations", ["*/main.cc", "common/rpc/*.cc", "worker/daemon/*.cc"], r'AddSetting\("--([\w-]+)"'),
+        (
+            "operations",
+            ["*/main.cc", "common/rpc/*.cc", "worker/daemon/*.cc"],
+            r'AddSetting\("--([\w-]+)"',
+        ),
         ("launch", ["worker/launch/*.cc", "worker/daemon/*.cc"], r'AddSetting\("--([\w-]+)"'),
-        ("operations", ["co*/**/*.cc", "lighthouse/*.cc", "worker/**/*.cc"], r'Add\(\s*"(regatta_\w+)"'),
+        (
+            "operations",
+            ["co*/**/*.cc", "lighthouse/*.cc", "worker/**/*.cc"],
+            r'Add\(\s*"(regatta_\w+)"',
+        ),
     ],
 )
 def test_a_page_names_every_field_flag_or_metric(page, sources, pattern):

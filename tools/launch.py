@@ -17,11 +17,20 @@ class Launch:
         self.profile = cluster.fresh_path("profile")
         path = job if isinstance(job, Path) else cluster.write(job)
         command = [str(BIN / "worker"), "launch", str(path), f"--out={self.out}", *flags]
-        shared = [f"WORLD_SIZE={ranks}", f"LOCAL_WORLD_SIZE={ranks}", f"REGATTA_PROFILE={self.profile}"]
+        shared = [
+            f"WORLD_SIZE={ranks}",
+            f"LOCAL_WORLD_SIZE={ranks}",
+            f"REGATTA_PROFILE={self.profile}",
+        ]
         shared += ["MASTER_ADDR=127.0.0.1", f"MASTER_PORT={free_port()}"]
         self.ranks: list[Process] = [
             cluster.start(
-                f"{self.profile.name}-{rank}", "env", f"RANK={rank}", f"LOCAL_RANK={rank}", *shared, *command
+                f"{self.profile.name}-{rank}",
+                "env",
+                f"RANK={rank}",
+                f"LOCAL_RANK={rank}",
+                *shared,
+                *command,
             )
             for rank in range(ranks)
         ]

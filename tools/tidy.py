@@ -46,7 +46,9 @@ def check(build: Path, entry: dict[str, str]) -> bool:
     if passed.exists():
         return True
     # Clang must see the environment's headers, which its GCC finds without being told.
-    prefix = ROOT / ".env"
+    prefix = Path(next(word for word in entry["command"].split() if word.endswith("/g++"))).parents[
+        1
+    ]
     triple = "x86_64-conda-linux-gnu"
     flags = [
         f"--target={triple}",
@@ -70,7 +72,8 @@ def main() -> int:
     ours = [
         entry
         for entry in entries
-        if Path(entry["file"]).is_relative_to(folder) and not Path(entry["file"]).is_relative_to(build)
+        if Path(entry["file"]).is_relative_to(folder)
+        and not Path(entry["file"]).is_relative_to(build)
     ]
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

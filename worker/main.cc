@@ -8,9 +8,9 @@
 #include "common/rpc/listeners.h"
 #include "worker/daemon/daemon.h"
 #include "worker/daemon/default_id.h"
-#include "worker/mesh/beacon.h"
 #include "worker/daemon/training_flags.h"
 #include "worker/launch/command.h"
+#include "worker/mesh/beacon.h"
 
 namespace regatta {
 namespace {
@@ -77,7 +77,8 @@ absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
       .self = {}, .trainer = {}, .grace = flags.grace, .exit_when_idle = flags.exit_when_idle};
   ASSIGN_OR_RETURN(config.self, DescribeSelf(flags));
   internal::TrainerConfig& trainer = config.trainer;
-  ASSIGN_OR_RETURN(trainer, flags.training.Resolve(flags.data_dir, flags.local_rank.value_or(0), UsableCores()));
+  ASSIGN_OR_RETURN(
+      trainer, flags.training.Resolve(flags.data_dir, flags.local_rank.value_or(0), UsableCores()));
   *config.self.mutable_device() = trainer.device();
   trainer.set_coordinator(flags.coordinator);
   trainer.set_worker(config.self.id());
@@ -105,12 +106,13 @@ absl::Status Serve(Flags flags) {
 }
 
 int Main(int argc, char** argv) {
- if (argc > 1 && std::string_view(argv[1]) == "launch") return Launch(argc - 1, argv + 1);
+  if (argc > 1 && std::string_view(argv[1]) == "launch") return Launch(argc - 1, argv + 1);
   Flags flags;
-  Command command("worker", "Trains a coordinator's jobs on one device, one after the other.",
-                  "  worker --data-dir /srv/data\n"
-                  "  worker --coordinator hub.example.org:29520 --id clinic-a --label site=a\n"
- "  worker launch job.json    (one rank under srun, mpirun or torchrun; see its --help)");
+  Command command(
+      "worker", "Trains a coordinator's jobs on one device, one after the other.",
+      "  worker --data-dir /srv/data\n"
+      "  worker --coordinator hub.example.org:29520 --id clinic-a --label site=a\n"
+      "  worker launch job.json    (one rank under srun, mpirun or torchrun; see its --help)");
   command.AddSetting("--coordinator", &flags.coordinator, "The coordinator's HOST:PORT")
       .AddSetting("--id", &flags.id, "A name that stays across restarts (default: HOST-N)")
       .AddSetting("--local-rank", &flags.local_rank, "Which GPU auto takes, modulo their number")
@@ -126,7 +128,7 @@ int Main(int argc, char** argv) {
                   "Exit after this long without a job or a coordinator")
       .AddSetting("--quiet", &flags.quiet, "Log only errors");
   flags.training.AddTo(command);
- flags.ports.AddTo(command);
+  flags.ports.AddTo(command);
   return command.Run(argc, argv, [&] { return ExitCode(Serve(flags)); });
 }
 

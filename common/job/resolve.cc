@@ -7,14 +7,13 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
-#include "common/job/section.h"
-#include "common/job/traits.h"
 #include "common/job/resolve_workload.h"
 #include "common/job/schedule.h"
+#include "common/job/section.h"
+#include "common/job/traits.h"
 
 namespace regatta {
 namespace {
-
 
 constexpr size_t kMaxTextBytes = 256;
 constexpr int kMaxLabels = 64;
@@ -60,7 +59,8 @@ void ResolveOptimizer(const Section& optimizer, const Settings& settings, const 
 
 void ResolveInnerOptimizer(const Section& optimizer, const v1::JobSpec& job) {
   const std::string kind = optimizer.Choose("adamw");
-  ResolveOptimizer(optimizer, job.optimizer(), kind, 1e-3, {.lr = 1e-3, .beta2 = 0.999, .eps = 1e-8});
+  ResolveOptimizer(optimizer, job.optimizer(), kind, 1e-3,
+                   {.lr = 1e-3, .beta2 = 0.999, .eps = 1e-8});
   optimizer.Check("clip_grad_norm", kPositive);
   if (!optimizer.Has("schedule")) return;
   const std::string shape = optimizer.Enter("schedule").Choose();
@@ -127,8 +127,8 @@ void ResolveStrategy(const Section& strategy, const v1::JobSpec& job) {
   if (kind == "single" || kind == "ddp" || kind == "fsdp") {
     const Section settings = strategy.Enter(kind);
     settings.Number(settings.Has("steps") ? "steps" : "epochs", 1, kCount);
- if (kind == "fsdp") settings.Word("shard", {"full", "gradients", "optimizer"});
-}
+    if (kind == "fsdp") settings.Word("shard", {"full", "gradients", "optimizer"});
+  }
   strategy.Require(!SharesOneStream(job) || !job.data().partition().has_dirichlet(), kind,
                    "it deals the samples afresh in each round, so it has no dirichlet shards. "
                    "Use fedavg with local_steps.");
@@ -205,7 +205,8 @@ void ResolveEvaluation(const Section& evaluation, const v1::JobSpec& job) {
   evaluation.Number("every_rounds", 1, {.high = kCount.high});
   evaluation.Check("max_batches", kCount);
   const v1::Data& data = job.data();
- if (data.has_synthetic() || (data.has_tokens() && !data.tokens().has_test_path())) { evaluation.Number("holdout", 0.2, kBelowOne);
+  if (data.has_synthetic() || (data.has_tokens() && !data.tokens().has_test_path())) {
+    evaluation.Number("holdout", 0.2, kBelowOne);
   } else {
     evaluation.Require(!evaluation.Has("holdout"), "holdout",
                        "this data has its own test split. Remove it.");

@@ -32,8 +32,9 @@ void ResolveGpt2(const Section& gpt2, const v1::Model::Gpt2& config) {
   }
   gpt2.Number("layer_norm_epsilon", 1e-5, kPositive);
   gpt2.Number("initializer_range", 0.02, kNotNegative);
-  gpt2.Require(width * (vocabulary + positions + layers * (4 * width + 2 * inner)) <= kMaxParameters,
-               "", "would have over 60 billion parameters. Make it narrower or shallower.");
+  gpt2.Require(
+      width * (vocabulary + positions + layers * (4 * width + 2 * inner)) <= kMaxParameters, "",
+      "would have over 60 billion parameters. Make it narrower or shallower.");
 }
 
 void ResolveSynthetic(const Section& synthetic, const v1::JobSpec& job) {

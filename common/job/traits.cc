@@ -8,10 +8,10 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "common/numeric/codec.h"
-#include "google/protobuf/descriptor.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/numeric/codec.h"
+#include "google/protobuf/descriptor.h"
 
 namespace regatta {
 
@@ -59,7 +59,7 @@ uint64_t TotalRounds(const v1::JobSpec& job, const Mileage& so_far) {
   const v1::Strategy& strategy = job.strategy();
   if (strategy.has_single()) return std::max(strategy.single().epochs(), strategy.single().steps());
   const uint64_t epochs = EpochsTogether(job);
- if (epochs == 0) {
+  if (epochs == 0) {
     return std::max({strategy.fedavg().rounds(), strategy.local_sgd().rounds(),
                      strategy.diloco().rounds(), strategy.ddp().steps(), strategy.fsdp().steps()});
   }

@@ -7,10 +7,10 @@
 #include <utility>
 #include <vector>
 
+#include <algorithm>
 #include "absl/status/statusor.h"
 #include "regatta/v1/hub.pb.h"
 #include "regatta/v1/job.pb.h"
-#include <algorithm>
 
 namespace regatta {
 
@@ -90,8 +90,8 @@ struct Mileage {
   uint64_t samples = 0;
 };
 
-// The value of the `round` counter at which the job ends. Only for EpochsTogether does that depend on
-// the job so far: it is as if every slot were filled from now on, and zero before the data is
+// The value of the `round` counter at which the job ends. Only for EpochsTogether does that depend
+// on the job so far: it is as if every slot were filled from now on, and zero before the data is
 // known.
 uint64_t TotalRounds(const v1::JobSpec& job, const Mileage& so_far = {});
 

@@ -33,8 +33,8 @@ bool HasOurConfig(const Path& folder) {
 }
 
 absl::Status WouldReplace(const Path& path) {
-  return absl::InvalidArgumentError(absl::StrCat("--out: the results would replace ", path.string(),
-                                                 ". Choose another folder."));
+  return absl::InvalidArgumentError(
+      absl::StrCat("--out: the results would replace ", path.string(), ". Choose another folder."));
 }
 
 // How a raw sample becomes the model's input: (x / divide_by - mean) / std.

@@ -6,8 +6,8 @@
 #include "common/base/random.h"
 #include "common/base/text.h"
 #include "common/json/print_message.h"
-#include "common/tensor/stream.h"
 #include "common/results/results.h"
+#include "common/tensor/stream.h"
 
 namespace regatta {
 namespace {

@@ -9,9 +9,9 @@
 #include "absl/strings/str_join.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
+#include "common/job/evaluation.h"
 #include "common/job/traits.h"
 #include "coordinator/core/ledger.h"
-#include "common/job/evaluation.h"
 
 namespace regatta {
 namespace {
@@ -96,10 +96,10 @@ std::string FormatJobs(const v1::ListJobsResponse& jobs) {
   for (const v1::JobStatus& job : jobs.jobs()) {
     const std::string note =
         job.waiting_for().empty() ? job.reason() : "waiting for " + job.waiting_for();
-    rows.push_back(
-        {job.id(), StateName(job.state()), absl::StrCat(job.round(), "/", job.total_rounds()),
-         job.has_eval() ? DescribeScore(job.eval()) : "",
-         absl::StrCat(job.priority()), FormatTime(job.submit_time()), Printable(note, 80)});
+    rows.push_back({job.id(), StateName(job.state()),
+                    absl::StrCat(job.round(), "/", job.total_rounds()),
+                    job.has_eval() ? DescribeScore(job.eval()) : "", absl::StrCat(job.priority()),
+                    FormatTime(job.submit_time()), Printable(note, 80)});
   }
   return FormatTable(std::move(rows));
 }

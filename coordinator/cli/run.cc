@@ -10,13 +10,13 @@
 #include "common/base/time.h"
 #include "common/job/traits.h"
 #include "common/json/print_message.h"
+#include "common/results/results.h"
 #include "coordinator/cli/download.h"
 #include "coordinator/cli/follow.h"
 #include "coordinator/cli/local_workers.h"
 #include "coordinator/core/placement.h"
 #include "coordinator/service/server.h"
 #include "lighthouse/membership.h"
-#include "common/results/results.h"
 
 namespace regatta {
 namespace {

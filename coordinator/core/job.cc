@@ -4,10 +4,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
+#include "common/job/evaluation.h"
 #include "common/job/traits.h"
 #include "coordinator/core/ledger.h"
 #include "coordinator/core/plan.h"
-#include "common/job/evaluation.h"
 
 namespace regatta {
 namespace {
@@ -201,7 +201,7 @@ void Job::Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
   }
   if (term_ && quorum.generation() == record_.generation() && quorum.term() != *term_) {
     Restart(IsSharded(spec()) ? "its workers changed, and shard the last checkpoint anew"
- : "the mesh lost every replica that had its latest round");
+                              : "the mesh lost every replica that had its latest round");
   }
   if (now >= restore_at_) {
     restore_at_ = absl::InfiniteFuture();

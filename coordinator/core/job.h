@@ -114,13 +114,9 @@ class Job {
   void Count(const absl::Status& refusal, absl::Time now);
   void AcceptData(Member& member, const v1::DataSummary& data);
   void Fail(Member& member, const std::string& error, bool permanent);
-<<<<<<< HEAD
   void Strike(Member& member, const std::string& error, bool permanent, int piece_failures);
- bool CanSpare(const Member& member, bool permanent) const;
-=======
   void LiftBars(absl::Time now);
   bool CanSpare(const Member& member, bool permanent) const;
->>>>>>> main
   void Follow(Progress live, absl::Time now);
 
   JobRecord record_;

@@ -3,10 +3,10 @@
 
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/evaluation.h"
 #include "coordinator/core/job.h"
 #include "coordinator/core/ledger.h"
 #include "coordinator/core/mesh_ledger.h"
-#include "common/job/evaluation.h"
 
 namespace regatta {
 namespace {

@@ -7,9 +7,9 @@
 #include "absl/strings/str_join.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
+#include "common/job/evaluation.h"
 #include "common/job/traits.h"
 #include "coordinator/core/plan.h"
-#include "common/job/evaluation.h"
 
 namespace regatta {
 namespace {

@@ -22,7 +22,8 @@ void AddJob(const v1::JobStatus& job, Metrics& metrics) {
                 of_job);
   }
   if (job.has_eval()) {
-    metrics.Add("regatta_job_eval_loss", "The latest evaluation's loss.", job.eval().loss(), of_job);
+    metrics.Add("regatta_job_eval_loss", "The latest evaluation's loss.", job.eval().loss(),
+                of_job);
   }
   if (job.eval().has_accuracy()) {
     metrics.Add("regatta_job_eval_accuracy_ratio", "The latest evaluation's accuracy.",

@@ -7,14 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tools.reference import write_idx
 from tests.cluster.jobs import present, small_job
 from tests.cluster.meshes import OFTEN, SLOW, see_train, stop
 from tests.cluster.oracle import ADAM
 from tests.cluster.text import TINY, assert_same_model, make_tokens, start_gpt2, tensors_of
 from tools.cluster import Results
 from tools.launch import Launch
-from tools.reference import MNIST
+from tools.reference import MNIST, write_idx
 
 LEVELS = ["optimizer", "gradients", "full"]
 SHARED_JOB = MNIST.parent.parent / "jobs/gpt2_fsdp.json"
@@ -24,7 +23,9 @@ trainer_only = pytest.mark.trainer_only
 def each_strategy(cluster, job, ranks, steps):
     """Under `ddp` first, and then each level."""
     for level in [None, *LEVELS]:
-        strategy = {"fsdp": {"steps": steps, "shard": level}} if level else {"ddp": {"steps": steps}}
+        strategy = (
+            {"fsdp": {"steps": steps, "shard": level}} if level else {"ddp": {"steps": steps}}
+        )
         launch = Launch(cluster, job | {"strategy": strategy}, ranks)
         yield launch, launch.finish()
 
@@ -52,8 +53,16 @@ def image_job(model, **fields):
         (lambda _: image_job({"cnn": {}, "activation_checkpointing": True}), 5, 1e-5),
         # A second step would blow the first one's rounding errors up.
         (lambda _: image_job({"resnet50": {}}), 1, 1e-5),
-        (lambda cluster: text_job(cluster, precision="bf16", optimizer={"sgd": {"lr": 0.1}}), 4, 2e-3),
-        (lambda cluster: text_job(cluster, precision="fp16", optimizer={"sgd": {"lr": 0.1}}), 4, 2e-4),
+        (
+            lambda cluster: text_job(cluster, precision="bf16", optimizer={"sgd": {"lr": 0.1}}),
+            4,
+            2e-3,
+        ),
+        (
+            lambda cluster: text_job(cluster, precision="fp16", optimizer={"sgd": {"lr": 0.1}}),
+            4,
+            2e-4,
+        ),
     ],
     ids=["gpt2", "cnn", "resnet50", "bf16", "fp16"],
 )
@@ -72,7 +81,11 @@ def test_ranks_agree_on_a_loss_scale_that_only_one_of_them_needs(cluster, kind):
         for split in ("train", "t10k"):
             images = torch.full((4, 4, 4), brightness)
             write_idx(cluster.folder / f"site{site}", split, images, torch.arange(4))
-    data = {"idx": {"path": "site{shard}"}, "normalize": {"std": [0.01]}, "partition": {"local": {}}}
+    data = {
+        "idx": {"path": "site{shard}"},
+        "normalize": {"std": [0.01]},
+        "partition": {"local": {}},
+    }
     job = {"model": {"mlp": {"dropout": 0}}, "data": data, "batch_size": 4}
     job |= {"optimizer": {"sgd": {"lr": 1e-4}}, "strategy": {kind: {"steps": 3}}}
     exact, half = (Launch(cluster, job | {"precision": p}, 2).finish() for p in ("fp32", "fp16"))

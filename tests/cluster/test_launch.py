@@ -29,7 +29,14 @@ def job_of(kind, **settings):
 def launcher(name):
     if name == "torchrun":
         ports = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-        return [sys.executable, "-m", "torch.distributed.run", *ports, "--nproc-per-node=3", "--no-python"]
+        return [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            *ports,
+            "--nproc-per-node=3",
+            "--no-python",
+        ]
     leave = ["--allow-run-as-root", "--oversubscribe"] if name == "openmpi" else []
     return [ROOT / f".env-{name}/bin/mpirun", *leave, "-n", "3"]
 
@@ -38,7 +45,9 @@ def launcher(name):
 def test_a_real_launcher_gives_the_model_of_a_cluster(shared, name):
     job, out = small_job(count=3, strategy={"fsdp": {"epochs": 2}}), shared.fresh_path("out")
     command = [*launcher(name), BIN / "worker", "launch", shared.write(job), "--out", out]
-    done = subprocess.run(command, capture_output=True, text=True, env=shared.env, timeout=120, check=False)
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=shared.env, timeout=120, check=False
+    )
     assert done.returncode == 0, done.stderr
     assert f"3 ranks under {name}" in done.stderr
     assert done.stdout.count("Accuracy: ") == 1
@@ -48,7 +57,9 @@ def test_a_real_launcher_gives_the_model_of_a_cluster(shared, name):
 
 def test_it_runs_alone_and_single_is_the_single_of_a_cluster(shared):
     job = small_job(count=1, strategy={"single": {"epochs": 4}}, evaluation={"every_rounds": 2})
-    alone = shared.start("alone", "env", "-C", shared.folder, BIN / "worker", "launch", shared.write(job))
+    alone = shared.start(
+        "alone", "env", "-C", shared.folder, BIN / "worker", "launch", shared.write(job)
+    )
     assert alone.wait() == 0
     results = Results(shared.folder / "runs/small")
     assert_same_model(results, shared.train(job))
@@ -85,7 +96,9 @@ def test_a_signal_checkpoints_and_the_same_command_ends_as_an_undisturbed_run(cl
     results, undisturbed = Results(out), Launch(cluster, job, 2).finish()
     assert results.model_bytes() == undisturbed.model_bytes()
     assert results.check_stream() == undisturbed.check_stream()
-    assert [line["eval"] for line in results.rounds] == [line["eval"] for line in undisturbed.rounds]
+    assert [line["eval"] for line in results.rounds] == [
+        line["eval"] for line in undisturbed.rounds
+    ]
     assert Launch(cluster, job, 2, out=out).finish().summary == results.summary
 
 
@@ -98,13 +111,17 @@ def test_a_checkpoint_loads_at_any_world_size_and_level(cluster):
     ]
     out = interrupt(cluster, jobs[0], 3)
     interrupt(cluster, jobs[1], 1, out=out)
-    assert_same_model(Launch(cluster, jobs[2], 4, out=out).finish(), Launch(cluster, jobs[0], 2).finish())
+    assert_same_model(
+        Launch(cluster, jobs[2], 4, out=out).finish(), Launch(cluster, jobs[0], 2).finish()
+    )
 
 
 def test_max_time_makes_progress_even_if_it_is_shorter_than_a_round(cluster):
     job, out = job_of("local_sgd", rounds=3, sync_every=5), cluster.folder / "out"
     for reached in (1, 2):
-        assert f"Stopped at round {reached}" in Launch(cluster, job, 2, "--max-time=1ms", out=out).end(75)
+        assert f"Stopped at round {reached}" in Launch(
+            cluster, job, 2, "--max-time=1ms", out=out
+        ).end(75)
     assert Launch(cluster, job, 2, out=out).finish().check_stream() == 3 * 5 * 2 * 20
 
 
@@ -150,7 +167,11 @@ def test_two_launches_cannot_share_a_folder(cluster):
     ("job", "flags", "error"),
     [
         (small_job(), [], "use `coordinator run`"),
-        (job_of("single") | {"workers": {}}, [], "with 2 ranks: workers.count: the single strategy"),
+        (
+            job_of("single") | {"workers": {}},
+            [],
+            "with 2 ranks: workers.count: the single strategy",
+        ),
         (job_of("ddp"), ["--backend=slrum"], 'Did you mean "slurm"'),
         (job_of("ddp"), ["--backend=none"], "each would train alone"),
         (job_of("ddp"), ["--backend=nccl", "--device=cpu"], "nccl needs a GPU"),

@@ -39,7 +39,9 @@ def assert_probe_matches(cluster, module, model, data, batch):
     given, found = cluster.fresh_path("batch"), cluster.fresh_path("found")
     save_file({name: value.contiguous() for name, value in batch.items()}, given)
     weights = cluster.folder / model["init_from"]
-    subprocess.run([BUILD / "tests/model_probe", job, weights, given, found], check=True, timeout=120)
+    subprocess.run(
+        [BUILD / "tests/model_probe", job, weights, given, found], check=True, timeout=120
+    )
 
     def logits():
         output = module(batch["inputs"])
@@ -80,7 +82,9 @@ def test_resnet50_has_the_logits_gradients_and_statistics_of_torchvision(cluster
     save_file(module.state_dict(), cluster.folder / "init.safetensors")
     model = {"resnet50": {}, "init_from": "init.safetensors", "activation_checkpointing": recompute}
     batch = {"inputs": torch.randn(4, 3, 64, 64), "labels": torch.tensor([0, 3, 6, 3])}
-    assert_probe_matches(cluster, module.to(memory_format=torch.channels_last), model, IMAGES, batch)
+    assert_probe_matches(
+        cluster, module.to(memory_format=torch.channels_last), model, IMAGES, batch
+    )
 
 
 def assert_starts_like(results, module):
@@ -95,7 +99,12 @@ def assert_starts_like(results, module):
 def test_resnet50_starts_as_torchvisions_does_and_its_exports_load_there(shared):
     # The last of the 10 training samples is a batch by itself, and ends as one value per channel.
     data = {"synthetic": IMAGES["synthetic"] | {"shape": [3, 32, 32]}}
-    job = {"model": {"resnet50": {}}, "data": data, "batch_size": 3, "optimizer": {"sgd": {"lr": 0}}}
+    job = {
+        "model": {"resnet50": {}},
+        "data": data,
+        "batch_size": 3,
+        "optimizer": {"sgd": {"lr": 0}},
+    }
     results = shared.train(job | {"strategy": {"single": {}}})
     module = resnet50(num_classes=7)
     assert_starts_like(results, module)
@@ -105,7 +114,9 @@ def test_resnet50_starts_as_torchvisions_does_and_its_exports_load_there(shared)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32"])
-def test_gpt2_starts_as_transformers_does_and_its_exports_give_the_same_perplexity_there(shared, dtype):
+def test_gpt2_starts_as_transformers_does_and_its_exports_give_the_same_perplexity_there(
+    shared, dtype
+):
     ids, data = make_tokens(shared, 150, dtype)
     job = {"model": {"gpt2": TINY}, "data": data, "optimizer": {"sgd": {"lr": 0}}}
     results = shared.train(job | {"strategy": {"fedavg": {}}, "workers": {"count": 2}})
@@ -115,7 +126,9 @@ def test_gpt2_starts_as_transformers_does_and_its_exports_give_the_same_perplexi
     module.load_state_dict(torch.load(results.folder / "model.pt", weights_only=True), strict=True)
     load_model(module, results.folder / "model.safetensors", strict=True)
     score = results.summary["eval"]
-    assert score["perplexity"] == pytest.approx(loss_on(module, windows(ids)).exp().item(), rel=1e-5)
+    assert score["perplexity"] == pytest.approx(
+        loss_on(module, windows(ids)).exp().item(), rel=1e-5
+    )
     assert (score["samples"], score["accuracy"]) == (150, None)
 
 
@@ -159,7 +172,9 @@ def test_activation_checkpointing_saves_memory_and_changes_no_byte_even_with_dro
         config = {"vocab_size": 64, "n_positions": 128, "n_embd": 64, "n_layer": 12, "n_head": 4}
         model = {"gpt2": config, "activation_checkpointing": recompute}
         job = {"model": model, "data": {"synthetic": {"samples": 40}}, "batch_size": 32}
-        launch = Launch(cluster, job | {"micro_batch_size": 16, "strategy": {"single": {"steps": 2}}}, 1)
+        launch = Launch(
+            cluster, job | {"micro_batch_size": 16, "strategy": {"single": {"steps": 2}}}, 1
+        )
         return launch.finish().model_bytes(), launch.memory()[0]
 
     (plain, plain_peak), (recomputed, peak) = run(False), run(True)

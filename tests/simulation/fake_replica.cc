@@ -8,20 +8,14 @@ void FakeReplica::Begin(const v1::Assignment& assignment) {
   End();
   task_ = assignment;
   const v1::Task::Replicate& orders = assignment.task().replicate();
-<<<<<<< HEAD
-  if (course_ && !course_->Suits(assignment.task())) course_.reset();
-  if (IsSharded(assignment.job())) course_.reset();
- stored_round_ = orders.checkpoint().round();
-=======
-  if (course_ && !course_->Suits(assignment)) course_.reset();
+  if (IsSharded(assignment.job()) || (course_ && !course_->Suits(assignment))) course_.reset();
   stored_round_ = orders.checkpoint().round();
->>>>>>> main
   request_.Clear();
   request_.set_job_id(assignment.job_id());
   request_.set_term(orders.term());
   *request_.mutable_checkpoint() = orders.checkpoint().version();
   request_.set_keep_deals(!StepsTogether(assignment.job()));
- request_.set_sharded(IsSharded(assignment.job()));
+  request_.set_sharded(IsSharded(assignment.job()));
   request_.mutable_replica()->set_worker(host_.worker);
   request_.mutable_replica()->set_incarnation(host_.incarnation);
   request_.mutable_replica()->set_slot(assignment.slot());
@@ -95,7 +89,8 @@ void FakeReplica::Heal() {
       host_.wire.heals[PlaceOf(rank)] = {course_.value().state(), model_};
     }
   }
-  Require(!request_.sharded() || (attempt().number() == 1 ? all[rank_].has_from_checkpoint() : all[rank_].heal_case() == 0),
+  Require(!request_.sharded() || (attempt().number() == 1 ? all[rank_].has_from_checkpoint()
+                                                          : all[rank_].heal_case() == 0),
           "shards come from the checkpoint, once in a term");
   if (all[rank_].has_from_checkpoint()) {
     const v1::Task task = task_.value().task();
@@ -180,7 +175,7 @@ void FakeReplica::Work() {
 void FakeReplica::Vote(v1::Contribution part) {
   part.set_wants_checkpoint(course_.value().CheckpointIsLate() || draining_);
   part.set_leaving(draining_);
- part.set_checkpoint_round(stored_round_);
+  part.set_checkpoint_round(stored_round_);
   request_.mutable_vote()->set_attempt(attempt().number());
   *request_.mutable_vote()->mutable_contribution() = std::move(part);
   // As after a failed collective.

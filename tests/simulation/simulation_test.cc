@@ -73,7 +73,8 @@ class World {
         absl::StrCat("priority=", random.Below(2))};
     constexpr std::array kOthers = {
         R"(strategy.diloco={"rounds": 5, "sync_every": 2, "transport": "hub"})",
-        R"(strategy.local_sgd={"rounds": 12, "sync_every": 2})", "strategy.ddp.epochs=6", "strategy.fsdp.epochs=6"};
+        R"(strategy.local_sgd={"rounds": 12, "sync_every": 2})", "strategy.ddp.epochs=6",
+        "strategy.fsdp.epochs=6"};
     if (const uint64_t other = random.Below(6); other < kOthers.size()) {
       settings.emplace_back(kOthers[other]);
       if (other > 0) {

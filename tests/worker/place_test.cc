@@ -42,37 +42,44 @@ TEST(SlurmLists, TheCompressedFormsExpand) {
   for (const char* bad : {"", "2(x0)", "2(3)", "2(x3", "x", "1,,2", "1(x99999999)"}) {
     EXPECT_FALSE(ExpandCounts(bad).ok()) << bad;
   }
-  for (const char* bad : {"", "n[", "n[]", "n]", "n[a-b]", ",n"}) EXPECT_FALSE(FirstHost(bad).ok()) << bad;
+  for (const char* bad : {"", "n[", "n[]", "n]", "n[a-b]", ",n"})
+    EXPECT_FALSE(FirstHost(bad).ok()) << bad;
 }
 
 TEST(LaunchPlace, EachLauncherIsRead) {
   EXPECT_EQ(PlaceIn(""), "none 0/1 0/1 :0");
   EXPECT_EQ(PlaceIn(Srun()), "slurm 6/7 0/1 node01:15003");
-  EXPECT_EQ(PlaceIn("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4 MASTER_ADDR=a MASTER_PORT=7"),
-            "torchrun 5/8 1/4 a:7");
+  EXPECT_EQ(
+      PlaceIn("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4 MASTER_ADDR=a MASTER_PORT=7"),
+      "torchrun 5/8 1/4 a:7");
   EXPECT_EQ(PlaceIn("OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1 "
                     "OMPI_COMM_WORLD_LOCAL_SIZE=2 PMIX_RANK=3"),
             "openmpi 3/4 1/2 :0");
-  EXPECT_EQ(PlaceIn("PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2"), "mpich 3/4 1/2 :0");
+  EXPECT_EQ(PlaceIn("PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2"),
+            "mpich 3/4 1/2 :0");
   EXPECT_EQ(PlaceIn("MV2_COMM_WORLD_RANK=3 MV2_COMM_WORLD_SIZE=4 MV2_COMM_WORLD_LOCAL_RANK=1 "
                     "MV2_COMM_WORLD_LOCAL_SIZE=2 PMI_RANK=3 PMI_SIZE=4"),
             "mvapich 3/4 1/2 :0");
 }
 
 TEST(LaunchPlace, TheStepComesBeforeTheJobAndTheInnerLauncherBeforeTheOuter) {
-  EXPECT_EQ(PlaceIn(Srun("SLURM_STEP_NODELIST=node[03,07] SLURM_STEP_TASKS_PER_NODE=4(x2) SLURM_NODEID=1")),
+  EXPECT_EQ(PlaceIn(Srun(
+                "SLURM_STEP_NODELIST=node[03,07] SLURM_STEP_TASKS_PER_NODE=4(x2) SLURM_NODEID=1")),
             "slurm 6/8 0/4 node03:15003");
   EXPECT_EQ(PlaceIn(Srun("PMI_RANK=6 PMI_SIZE=7")), "slurm 6/7 0/1 node01:15003");
   EXPECT_EQ(PlaceIn(Srun("PMI_RANK=9 PMI_SIZE=14 MPI_LOCALRANKID=1")), "mpich 9/14 1/0 :0");
-  const std::string nested = Srun("RANK=13 WORLD_SIZE=14 LOCAL_RANK=1 MASTER_ADDR=a MASTER_PORT=7 "
-                                  "TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_RESTART_COUNT=2");
+  const std::string nested = Srun(
+      "RANK=13 WORLD_SIZE=14 LOCAL_RANK=1 MASTER_ADDR=a MASTER_PORT=7 "
+      "TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_RESTART_COUNT=2");
   EXPECT_EQ(PlaceIn(nested), "torchrun 13/14 1/0 a:7regatta/2/");
-  EXPECT_EQ(PlaceIn(nested, {.launcher = "slurm", .master_host = "b", .master_port = 9}), "slurm 6/7 0/1 b:9");
+  EXPECT_EQ(PlaceIn(nested, {.launcher = "slurm", .master_host = "b", .master_port = 9}),
+            "slurm 6/7 0/1 b:9");
   EXPECT_EQ(PlaceIn(Srun("SLURM_DISTRIBUTION=arbitrary")), "slurm 6/7 0/1 :0");
 }
 
 TEST(LaunchPlace, OneMachineMeetsOnLoopback) {
-  EXPECT_EQ(PlaceIn(Srun("SLURM_TASKS_PER_NODE=7 SLURM_NODEID=0")), "slurm 6/7 0/7 127.0.0.1:15003");
+  EXPECT_EQ(PlaceIn(Srun("SLURM_TASKS_PER_NODE=7 SLURM_NODEID=0")),
+            "slurm 6/7 0/7 127.0.0.1:15003");
 }
 
 TEST(LaunchPlace, RanksThatWouldEachTrainAloneAreAnError) {
@@ -86,10 +93,12 @@ TEST(LaunchPlace, RanksThatWouldEachTrainAloneAreAnError) {
 }
 
 TEST(LaunchPlace, AJobScriptIsNotARank) {
-  const std::string script = "ENVIRONMENT=BATCH SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_NODELIST=a ";
+  const std::string script =
+      "ENVIRONMENT=BATCH SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_NODELIST=a ";
   EXPECT_THAT(PlaceIn(script), HasSubstr("Use `srun worker launch`"));
   EXPECT_EQ(PlaceIn(script, {.launcher = "none"}), "none 0/1 0/1 :0");
-  EXPECT_EQ(PlaceIn(script + "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4"), "openmpi 1/4 1/0 :0");
+  EXPECT_EQ(PlaceIn(script + "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4"),
+            "openmpi 1/4 1/0 :0");
   EXPECT_EQ(PlaceIn("SLURM_NTASKS=4 SLURM_JOB_NODELIST=a"), "none 0/1 0/1 :0");
 }
 

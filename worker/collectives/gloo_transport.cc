@@ -1,7 +1,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
-#include "worker/collectives/transport.h"
 #include "worker/collectives/rendezvous_store.h"
+#include "worker/collectives/transport.h"
 
 namespace regatta {
 namespace {
@@ -24,7 +24,8 @@ class GlooTransport final : public Transport {
     std::vector<int64_t> equal;
     backend_->alltoall_base(received, parts, equal, equal)->wait();
   }
-  // Gloo's own versions of these two copy the whole tensor, and its reduce-scatter is an all-reduce.
+  // Gloo's own versions of these two copy the whole tensor, and its reduce-scatter is an
+  // all-reduce.
   void AllGather(at::Tensor whole) override {
     const std::vector<at::Tensor> parts = whole.chunk(size_);
     for (int turn = 1; turn < size_; ++turn) Pass(turn, parts[rank_], parts[Behind(turn)]);

@@ -4,10 +4,10 @@
 #include <deque>
 #include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "common/base/status_macros.h"
 #include "common/base/sync.h"
 #include "common/base/time.h"
-#include "absl/cleanup/cleanup.h"
 
 namespace regatta {
 namespace {
@@ -110,7 +110,8 @@ void Group::AllReduce(const at::Tensor& values, Reduction reduction) {
   bytes_sent_ += 2 * values.nbytes() * (size_ - 1) / size_;
   for (const at::Tensor& slice : Slices(values)) {
     Post([slice, reduction](Links& links) {
-      links.Run(slice, [&](Collectives& over, const at::Tensor& x) { over.AllReduce(x, reduction); });
+      links.Run(slice,
+                [&](Collectives& over, const at::Tensor& x) { over.AllReduce(x, reduction); });
     });
   }
 }

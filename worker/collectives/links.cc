@@ -14,7 +14,9 @@ constexpr int64_t kUuidBytes = 64;
 // NCCL refuses two ranks on one GPU.
 bool EachHasItsOwnGpu(const GroupOptions& options, Transport& host) {
   const at::Tensor table = at::zeros({options.size * kUuidBytes}, at::kByte);
-  const auto entry = [&](int rank) { return static_cast<char*>(table.data_ptr()) + rank * kUuidBytes; };
+  const auto entry = [&](int rank) {
+    return static_cast<char*>(table.data_ptr()) + rank * kUuidBytes;
+  };
   options.gpu.copy(entry(options.rank), kUuidBytes);
   host.AllGather(table);
   std::set<std::string_view> seen;

@@ -43,9 +43,7 @@ class RendezvousStore final : public c10d::Store {
   int64_t getNumKeys() override { Refuse(); }
 
  private:
-  [[noreturn]] static void Refuse() {
-    throw std::logic_error("a rendezvous can only set and get");
-  }
+  [[noreturn]] static void Refuse() { throw std::logic_error("a rendezvous can only set and get"); }
 
   std::shared_ptr<Rendezvous> rendezvous_;
 };

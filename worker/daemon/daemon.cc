@@ -71,8 +71,9 @@ void Daemon::Follow(const v1::AttendResponse& response) {
     LogInfo(next.job_id().empty() ? "idle" : "working on job ", next.job_id());
   }
   assignment_ = next;
-  if (next.has_task()) last_replica_task_ = next.task().has_replicate() ? next.task().ref() : v1::TaskRef();
- if (trainer_ != nullptr) trainer_->Send(assignment_, heartbeat_->address());
+  if (next.has_task())
+    last_replica_task_ = next.task().has_replicate() ? next.task().ref() : v1::TaskRef();
+  if (trainer_ != nullptr) trainer_->Send(assignment_, heartbeat_->address());
 }
 
 bool Daemon::HasWork() const {

@@ -56,8 +56,8 @@ class Daemon {
   const DaemonConfig config_;
   v1::Assignment assignment_;
   v1::TaskRef failed_task_;
- // A trainer's death can end a mesh's generation, and take this task away, before it is noticed.
- v1::TaskRef last_replica_task_;
+  // A trainer's death can end a mesh's generation, and take this task away, before it is noticed.
+  v1::TaskRef last_replica_task_;
   std::unique_ptr<Heartbeat> heartbeat_;
   absl::Duration heartbeat_timeout_ = absl::InfiniteDuration();
   std::unique_ptr<TrainerProcess> trainer_;

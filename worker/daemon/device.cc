@@ -7,10 +7,10 @@
 #include <fstream>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
-#include "absl/strings/escaping.h"
 
 namespace regatta {
 namespace {
@@ -78,7 +78,7 @@ std::vector<v1::Device> ProbeGpus(const char* driver) {
     gpu.set_memory_bytes(memory);
     gpu.set_compute_capability(absl::StrCat(major, ".", minor));
     gpu.set_index(index);
- gpu.set_uuid(UuidOf(library, handle));
+    gpu.set_uuid(UuidOf(library, handle));
   }
   return gpus;
 }

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
+#include <optional>
 #include "absl/status/statusor.h"
 #include "regatta/v1/status.pb.h"
-#include <optional>
 
 namespace regatta {
 

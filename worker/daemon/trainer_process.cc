@@ -51,13 +51,12 @@ absl::StatusOr<std::unique_ptr<TrainerProcess>> TrainerProcess::Start(
   const Descriptor their_socket(sockets[1]);
   const Descriptor their_output(pipe[1]);
   if (!made) return FileError(errno, "start", program);
-  ASSIGN_OR_RETURN(
-      std::unique_ptr<Child> child,
-      Child::Start({.command = {program},
-                    .environment = TrainerEnvironment(config),
-                    .descriptors = {{their_output.get(), STDOUT_FILENO},
-                                    {their_output.get(), STDERR_FILENO},
-                                    {their_socket.get(), kTrainerSocket}}}));
+  ASSIGN_OR_RETURN(std::unique_ptr<Child> child,
+                   Child::Start({.command = {program},
+                                 .environment = TrainerEnvironment(config),
+                                 .descriptors = {{their_output.get(), STDOUT_FILENO},
+                                                 {their_output.get(), STDERR_FILENO},
+                                                 {their_socket.get(), kTrainerSocket}}}));
   std::unique_ptr<TrainerProcess> trainer(
       new TrainerProcess(std::move(child), std::move(socket), std::move(output), now));
   trainer->socket_.Send(config);

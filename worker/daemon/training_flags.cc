@@ -14,7 +14,8 @@ constexpr uint32_t kMaxThreads = 1024;
 
 void TrainingFlags::AddTo(Command& command) {
   command.AddSetting("--device", &device, "auto, cpu, cuda or cuda:N")
-      .AddSetting("--threads", &threads, "Threads to train with (default: every core, shared by a launch's ranks)")
+      .AddSetting("--threads", &threads,
+                  "Threads to train with (default: every core, shared by a launch's ranks)")
       .AddSetting("--cache-dir", &cache_dir, "The folder for builtin data")
       .AddSetting("--data-mirror", &data_mirror, "Get builtin data from URL/NAME/FILE.gz")
       .AddSetting("--duty-cycle", &duty_cycle, "The share of the time to compute for");
@@ -29,7 +30,8 @@ absl::StatusOr<internal::TrainerConfig> TrainingFlags::Resolve(const std::string
   internal::TrainerConfig config;
   config.set_threads(threads.value_or(usual_threads));
   if (config.threads() == 0 || config.threads() > kMaxThreads) {
-    return absl::InvalidArgumentError(absl::StrCat("--threads must be from 1 to ", kMaxThreads, "."));
+    return absl::InvalidArgumentError(
+        absl::StrCat("--threads must be from 1 to ", kMaxThreads, "."));
   }
   if (std::error_code missing; !std::filesystem::is_directory(data_dir, missing)) {
     return absl::InvalidArgumentError("--data-dir: there is no folder " + data_dir + ".");
@@ -39,8 +41,8 @@ absl::StatusOr<internal::TrainerConfig> TrainingFlags::Resolve(const std::string
                           .cuda_build = REGATTA_CUDA != 0};
   ASSIGN_OR_RETURN(*config.mutable_device(), ChooseDevice(device, hardware, local_rank));
   if (!hardware.gpus.empty() && !hardware.cuda_build) {
-    LogWarning("this build has no CUDA, so it trains on the CPU and not on ", hardware.gpus[0].name(),
-               ". Use `./dev build --cuda`.");
+    LogWarning("this build has no CUDA, so it trains on the CPU and not on ",
+               hardware.gpus[0].name(), ". Use `./dev build --cuda`.");
   }
   config.set_duty_cycle(duty_cycle);
   config.set_data_dir(data_dir);

@@ -28,7 +28,7 @@ BatchPlan FixedPlan(const v1::JobSpec& spec, uint64_t from_round, uint64_t round
 
 BatchPlan RangesPlan(std::vector<v1::SampleRange> ranges, uint64_t batch_size) {
   uint64_t steps = 0;
- for (const v1::SampleRange& range : ranges) steps += DivideRoundingUp(SizeOf(range), batch_size);
+  for (const v1::SampleRange& range : ranges) steps += DivideRoundingUp(SizeOf(range), batch_size);
   return [=, ranges = std::move(ranges), next = size_t{0}, done = 0.0]() mutable -> NextBatch {
     while (next < ranges.size() && ranges[next].begin() >= ranges[next].end()) ++next;
     if (next == ranges.size()) return std::nullopt;

@@ -4,17 +4,17 @@
 #include <array>
 #include <map>
 
+#include <cmath>
+#include <numeric>
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "common/base/random.h"
 #include "common/base/status_macros.h"
 #include "common/job/traits.h"
 #include "common/tensor/dtype.h"
 #include "worker/data/builtin.h"
 #include "worker/data/idx.h"
 #include "worker/data/synthetic.h"
-#include <cmath>
-#include <numeric>
-#include "absl/strings/str_replace.h"
-#include "common/base/random.h"
 #include "worker/data/tokens.h"
 
 namespace regatta {
@@ -23,8 +23,10 @@ namespace {
 using Loader = absl::StatusOr<Dataset> (*)(const v1::JobSpec&, const DataContext&);
 
 Loader FindLoader(std::string_view kind) {
-  const std::map<std::string_view, Loader> loaders = {
-      {"builtin", LoadBuiltin}, {"idx", LoadIdx}, {"synthetic", LoadSynthetic}, {"tokens", LoadTokens}};
+  const std::map<std::string_view, Loader> loaders = {{"builtin", LoadBuiltin},
+                                                      {"idx", LoadIdx},
+                                                      {"synthetic", LoadSynthetic},
+                                                      {"tokens", LoadTokens}};
   return loaders.contains(kind) ? loaders.at(kind) : nullptr;
 }
 

@@ -5,11 +5,11 @@
 #include <string>
 #include <vector>
 
+#include <cstring>
+#include <memory>
 #include "absl/status/statusor.h"
 #include "common/base/file.h"
 #include "regatta/v1/hub.pb.h"
-#include <cstring>
-#include <memory>
 
 namespace regatta {
 
@@ -33,7 +33,7 @@ struct Samples {
   std::vector<uint32_t> shape;
   std::vector<uint8_t> pixels;
   std::vector<float> floats;
-  Text text;
+  Text text = {};
   // Each sample's class. For text it is the sample's place instead: with L tokens in a sample,
   // place p is the tokens from p * L on, and each token's label is the one after it.
   std::vector<int32_t> labels;

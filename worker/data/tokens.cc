@@ -64,18 +64,19 @@ absl::Status CheckSize(const v1::JobSpec& spec, const File& file, uint64_t bytes
   const std::string& dtype = spec.data().tokens().dtype();
   const size_t tokens = bytes / WidthOf(dtype);
   if (bytes % WidthOf(dtype) != 0) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "its ", bytes, " bytes are not whole ", dtype, " ids. Check it, or set data.tokens.dtype."));
+    return absl::InvalidArgumentError(absl::StrCat("its ", bytes, " bytes are not whole ", dtype,
+                                                   " ids. Check it, or set data.tokens.dtype."));
   }
   if (const size_t count = SequencesIn(spec, tokens); count == 0 || count > kMaxSequences) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "its ", Counted(tokens, "token"), " must make from 1 to ", kMaxSequences,
-        " samples, with one token to spare. Change data.sequence_length, which is ",
-        spec.data().sequence_length(), "."));
+    return absl::InvalidArgumentError(
+        absl::StrCat("its ", Counted(tokens, "token"), " must make from 1 to ", kMaxSequences,
+                     " samples, with one token to spare. Change data.sequence_length, which is ",
+                     spec.data().sequence_length(), "."));
   }
   // Its header would pass for tokens.
   constexpr std::string_view kNumpyMagic = "\x93NUMPY";
-  if (std::string start(kNumpyMagic.size(), ' '); file.ReadAt(0, start).ok() && start == kNumpyMagic) {
+  if (std::string start(kNumpyMagic.size(), ' ');
+      file.ReadAt(0, start).ok() && start == kNumpyMagic) {
     return absl::InvalidArgumentError("it is a .npy file. Write bare ids, with ndarray.tofile.");
   }
   return absl::OkStatus();

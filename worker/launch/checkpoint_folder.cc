@@ -25,7 +25,9 @@ constexpr size_t kCopyBytes = 1 << 20;
 
 uint64_t RoundOf(const Record& record) { return record.course().progress().round(); }
 
-std::string Sealed(std::string_view bytes) { return absl::StrFormat("%08x%s", Crc32(bytes), bytes); }
+std::string Sealed(std::string_view bytes) {
+  return absl::StrFormat("%08x%s", Crc32(bytes), bytes);
+}
 
 // Without what may change from one launch of it to the next.
 v1::JobSpec Essence(v1::JobSpec job) {
@@ -50,7 +52,8 @@ std::string Difference(const Record& stored, const Record& own) {
     differencer.Compare(Essence(stored.job()), Essence(own.job()));
   }
   if (!report.empty()) return Printable(report.substr(0, report.find('\n')), 200);
-  if (stored.data().SerializeAsString() != own.data().SerializeAsString()) return "its data differs";
+  if (stored.data().SerializeAsString() != own.data().SerializeAsString())
+    return "its data differs";
   return stored.init_crc() == own.init_crc() ? "" : "its model.init_from differs";
 }
 
@@ -119,7 +122,8 @@ std::vector<uint64_t> CheckpointFolder::Rounds() const {
 }
 
 absl::StatusOr<Record> CheckpointFolder::ReadRecord(uint64_t round) const {
-  ASSIGN_OR_RETURN(const std::string bytes, ReadWholeFile(PathOf(round, "record"), kMaxRecordBytes));
+  ASSIGN_OR_RETURN(const std::string bytes,
+                   ReadWholeFile(PathOf(round, "record"), kMaxRecordBytes));
   const std::string body = bytes.substr(std::min(kCrcDigits, bytes.size()));
   Record record;
   if (Sealed(body) != bytes || !record.ParseFromString(body) || RoundOf(record) != round) {
@@ -129,22 +133,25 @@ absl::StatusOr<Record> CheckpointFolder::ReadRecord(uint64_t round) const {
 }
 
 absl::StatusOr<TensorReader> CheckpointFolder::Verify(const Record& record) const {
-  ASSIGN_OR_RETURN(TensorReader tensors,
-                   TensorReader::OpenStored(PathOf(RoundOf(record), "safetensors"), record.digest()));
+  ASSIGN_OR_RETURN(
+      TensorReader tensors,
+      TensorReader::OpenStored(PathOf(RoundOf(record), "safetensors"), record.digest()));
   RETURN_IF_ERROR(tensors.Verify().status());
   return tensors;
 }
 
-absl::StatusOr<std::optional<CheckpointFolder::Checkpoint>> CheckpointFolder::Resume(const Record& own) {
+absl::StatusOr<std::optional<CheckpointFolder::Checkpoint>> CheckpointFolder::Resume(
+    const Record& own) {
   for (const uint64_t round : Rounds()) {
     const absl::StatusOr<Record> record = ReadRecord(round);
     if (record.ok() && record->format() != kFormat) {
-      return absl::InvalidArgumentError("a newer Regatta wrote " + folder_.string() + ". Upgrade this one.");
+      return absl::InvalidArgumentError("a newer Regatta wrote " + folder_.string() +
+                                        ". Upgrade this one.");
     }
     if (const std::string other = record.ok() ? Difference(*record, own) : ""; !other.empty()) {
-      return absl::InvalidArgumentError(absl::StrCat("--out: ", folder_.string(),
-                                                     " holds a different job's checkpoint (", other,
-                                                     "). Choose another folder, or remove that one."));
+      return absl::InvalidArgumentError(
+          absl::StrCat("--out: ", folder_.string(), " holds a different job's checkpoint (", other,
+                       "). Choose another folder, or remove that one."));
     }
     absl::StatusOr<TensorReader> tensors = record.ok() ? Verify(*record) : record.status();
     if (tensors.ok()) {
@@ -158,7 +165,8 @@ absl::StatusOr<std::optional<CheckpointFolder::Checkpoint>> CheckpointFolder::Re
       return Checkpoint{*record, *std::move(tensors)};
     }
     if (!absl::IsDataLoss(tensors.status())) return tensors.status();
-    std::cerr << "warning: passing over round " << round << ": " << tensors.status().message() << '\n';
+    std::cerr << "warning: passing over round " << round << ": " << tensors.status().message()
+              << '\n';
   }
   return std::nullopt;
 }
@@ -169,7 +177,8 @@ absl::Status CheckpointFolder::Add(Record record, const std::vector<v1::RoundMet
   for (const uint64_t other : Rounds()) {
     if (other > round) Remove(other);
   }
-  ASSIGN_OR_RETURN(const uint64_t log_bytes, WriteLines(folder_ / kMetricsFile, latest_.log_bytes(), lines));
+  ASSIGN_OR_RETURN(const uint64_t log_bytes,
+                   WriteLines(folder_ / kMetricsFile, latest_.log_bytes(), lines));
   record.set_format(kFormat);
   record.set_log_bytes(log_bytes);
   RETURN_IF_ERROR(Publish(Scratch(), PathOf(round, "safetensors")));
@@ -189,7 +198,8 @@ void CheckpointFolder::Prune() const {
   std::optional<v1::EvalResult> best;
   for (const uint64_t round : rounds) {
     const v1::EvalResult eval = ReadRecord(round).value_or(Record()).course().progress().eval();
-    if (eval.samples() > 0 && eval.round() == round && (!best || eval.loss() < best->loss())) best = eval;
+    if (eval.samples() > 0 && eval.round() == round && (!best || eval.loss() < best->loss()))
+      best = eval;
   }
   for (size_t i = latest_.job().checkpoint().keep(); i < rounds.size(); ++i) {
     if (!best || best->round() != rounds[i]) Remove(rounds[i]);
@@ -197,11 +207,13 @@ void CheckpointFolder::Prune() const {
 }
 
 absl::Status CheckpointFolder::Export(const Path& staging) const {
-  ASSIGN_OR_RETURN(TensorReader tensors,
-                   TensorReader::OpenStored(PathOf(RoundOf(latest_), "safetensors"), latest_.digest()));
+  ASSIGN_OR_RETURN(
+      TensorReader tensors,
+      TensorReader::OpenStored(PathOf(RoundOf(latest_), "safetensors"), latest_.digest()));
   RETURN_IF_ERROR(CopyModel(tensors, staging / kModelFile));
   std::error_code error;
-  if (latest_.log_bytes() > 0) std::filesystem::copy_file(folder_ / kMetricsFile, staging / kMetricsFile, error);
+  if (latest_.log_bytes() > 0)
+    std::filesystem::copy_file(folder_ / kMetricsFile, staging / kMetricsFile, error);
   if (error) return FileError(error.value(), "write", staging / kMetricsFile);
   return WriteLines(staging / kMetricsFile, latest_.log_bytes(), latest_.course().lines()).status();
 }

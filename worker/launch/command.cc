@@ -42,7 +42,8 @@ struct Flags {
 Environment OwnEnvironment() {
   Environment variables;
   for (char** entry = environ; *entry != nullptr; ++entry) {
-    variables.insert(std::pair<std::string, std::string>(absl::StrSplit(*entry, absl::MaxSplits('=', 1))));
+    variables.insert(
+        std::pair<std::string, std::string>(absl::StrSplit(*entry, absl::MaxSplits('=', 1))));
   }
   return variables;
 }
@@ -54,10 +55,11 @@ absl::Status ChooseBackends(const Flags& flags, Order& order) {
   order.set_collectives("auto");
   for (const std::string& backend : flags.backends) {
     if (std::ranges::count(known, backend) == 0) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("--backend: ", Quoted(backend), " is not known. ", SuggestChoice(backend, known)));
+      return absl::InvalidArgumentError(absl::StrCat(
+          "--backend: ", Quoted(backend), " is not known. ", SuggestChoice(backend, known)));
     }
-    (backend == "gloo" || backend == "nccl" ? *order.mutable_collectives() : overrides.launcher) = backend;
+    (backend == "gloo" || backend == "nccl" ? *order.mutable_collectives() : overrides.launcher) =
+        backend;
   }
   ASSIGN_OR_RETURN(*order.mutable_place(), FindPlace(OwnEnvironment(), overrides));
   return absl::OkStatus();
@@ -86,11 +88,13 @@ absl::StatusOr<Order> MakeOrder(const Flags& flags) {
   // A launcher that binds ranks to cores has shared them out already.
   const uint32_t share = std::thread::hardware_concurrency() /
                          (place.local_size() > 0 ? place.local_size() : place.size());
-  ASSIGN_OR_RETURN(*order.mutable_config(),
-                   flags.training.Resolve(flags.data_dir.empty() ? beside.string() : flags.data_dir,
-                                          place.local_rank(), std::clamp(share, 1U, UsableCores())));
+  ASSIGN_OR_RETURN(
+      *order.mutable_config(),
+      flags.training.Resolve(flags.data_dir.empty() ? beside.string() : flags.data_dir,
+                             place.local_rank(), std::clamp(share, 1U, UsableCores())));
   if (order.collectives() == "nccl" && order.config().device().kind() != "cuda") {
-    return absl::InvalidArgumentError("--backend: nccl needs a GPU, and this rank has none. Use gloo.");
+    return absl::InvalidArgumentError(
+        "--backend: nccl needs a GPU, and this rank has none. Use gloo.");
   }
   if (!flags.advertise.empty() && !flags.insecure) {
     return absl::InvalidArgumentError("--advertise is for several machines. Add --insecure.");
@@ -99,13 +103,15 @@ absl::StatusOr<Order> MakeOrder(const Flags& flags) {
   order.set_insecure(flags.insecure);
   order.set_out(flags.out.empty() ? (Path("runs") / Slug(order.job().name())).string() : flags.out);
   order.set_profile(flags.profile);
-  if (flags.max_time != absl::InfiniteDuration()) *order.mutable_max_time() = ToProto(flags.max_time);
+  if (flags.max_time != absl::InfiniteDuration())
+    *order.mutable_max_time() = ToProto(flags.max_time);
   RETURN_IF_ERROR(CheckResultsFolder(order.out(), order.job()));
   if (!order.job().model().has_init_from()) return order;
   order.set_init_from(beside / order.job().model().init_from());
   if (std::error_code absent;
       std::filesystem::equivalent(order.init_from(), Path(order.out()) / kModelFile, absent)) {
-    return absl::InvalidArgumentError("--out: the results would replace model.init_from. Choose another folder.");
+    return absl::InvalidArgumentError(
+        "--out: the results would replace model.init_from. Choose another folder.");
   }
   return order;
 }
@@ -138,24 +144,30 @@ sigset_t LaunchSignals() {
 
 int Launch(int argc, char** argv) {
   Flags flags;
-  Command command("worker launch",
-                  "Trains as one rank of a job, with no coordinator. It goes on from its checkpoint.",
-                  "  torchrun --nproc-per-node 4 --no-python worker launch job.json\n"
-                  "  mpirun -n 4 worker launch job.json --out runs/gpt2\n"
-                  "  srun worker launch job.json --insecure --max-time 3h50m");
+  Command command(
+      "worker launch",
+      "Trains as one rank of a job, with no coordinator. It goes on from its checkpoint.",
+      "  torchrun --nproc-per-node 4 --no-python worker launch job.json\n"
+      "  mpirun -n 4 worker launch job.json --out runs/gpt2\n"
+      "  srun worker launch job.json --insecure --max-time 3h50m");
   command.Add("job", &flags.job_file, "The job file")
       .Add("--set", &flags.overrides, "FIELD=VALUE, to change the job; may be repeated")
-      .AddSetting("--data-dir", &flags.data_dir, "Where data paths start (default: the job file's folder)")
-      .AddSetting("--out", &flags.out, "The folder for checkpoints and results (default: runs/NAME)")
+      .AddSetting("--data-dir", &flags.data_dir,
+                  "Where data paths start (default: the job file's folder)")
+      .AddSetting("--out", &flags.out,
+                  "The folder for checkpoints and results (default: runs/NAME)")
       .AddSetting("--backend", &flags.backends,
                   "Whose variables to read: torchrun, slurm, mpi, openmpi, mpich, mvapich or none. "
                   "Or how to exchange tensors: gloo or nccl. May be repeated")
       .AddSetting("--master-addr", &flags.place.master_host, "The host of rank 0")
-      .AddSetting("--master-port", &flags.place.master_port, "The port on which the ranks meet there")
-      .AddSetting("--advertise", &flags.advertise, "The address of this machine for the other ranks")
+      .AddSetting("--master-port", &flags.place.master_port,
+                  "The port on which the ranks meet there")
+      .AddSetting("--advertise", &flags.advertise,
+                  "The address of this machine for the other ranks")
       .AddSetting("--insecure", &flags.insecure, "Allow ranks on several machines")
       .AddSetting("--max-time", &flags.max_time, "Checkpoint and exit with 75 after this long")
-      .AddSetting("--profile", &flags.profile, "A folder for each rank's step times and peak memory");
+      .AddSetting("--profile", &flags.profile,
+                  "A folder for each rank's step times and peak memory");
   flags.training.AddTo(command);
   return command.Run(argc, argv, [&] { return ExitCode(BecomeTrainer(flags)); });
 }

@@ -55,9 +55,9 @@ absl::Status Host(const Order& order, bool local, Meeting& meeting) {
   const char* anywhere = meeting.master.host.find(':') == std::string::npos ? "0.0.0.0" : "::";
   meeting.listener = Listen({local ? meeting.master.host : anywhere, meeting.master.port});
   if (!meeting.listener.valid()) {
-    return absl::FailedPreconditionError(absl::StrCat("rank 0 cannot listen on port ", meeting.master.port,
-                                                      ": ", std::strerror(errno),
-                                                      ". Choose another --master-port."));
+    return absl::FailedPreconditionError(
+        absl::StrCat("rank 0 cannot listen on port ", meeting.master.port, ": ",
+                     std::strerror(errno), ". Choose another --master-port."));
   }
   meeting.master.port = LocalEnd(meeting.listener).port;
   if (!by_notice) return absl::OkStatus();
@@ -100,12 +100,14 @@ absl::StatusOr<Meeting> Meet(const Order& order) {
                                       ", is not known here. Give --master-addr.");
   }
   // A launcher's own store may be anywhere, while all our ranks are here.
-  const bool all_here = place.local_size() == place.size() && (named.empty() || !place.store_prefix().empty());
-  const bool local =
-      all_here || (IsLoopback(*master) && !SpansMachines(order) && (!order.insecure() || IsLoopback(named)));
+  const bool all_here =
+      place.local_size() == place.size() && (named.empty() || !place.store_prefix().empty());
+  const bool local = all_here || (IsLoopback(*master) && !SpansMachines(order) &&
+                                  (!order.insecure() || IsLoopback(named)));
   if (!local && !order.insecure()) {
     return absl::InvalidArgumentError(
-        "ranks on several machines listen beyond loopback, with no encryption or authentication. Add "
+        "ranks on several machines listen beyond loopback, with no encryption or authentication. "
+        "Add "
         "--insecure if you trust the network.");
   }
   Meeting meeting{.master = {*master, static_cast<int>(place.master_port())}};
@@ -121,7 +123,8 @@ absl::StatusOr<Meeting> Meet(const Order& order) {
   } else if (local) {
     meeting.host = kLoopback;
   } else {
-    meeting.host = Outward(hosting && named.empty() ? NumericHost(OwnName()) : HostFacing(meeting.master));
+    meeting.host =
+        Outward(hosting && named.empty() ? NumericHost(OwnName()) : HostFacing(meeting.master));
   }
   if (hosting) RETURN_IF_ERROR(Host(order, local, meeting));
   return meeting;

@@ -158,9 +158,10 @@ Place Choose(std::vector<Place> found, const std::string& wanted, Reader& read) 
   alone.set_size(1);
   const bool script = !found.empty() && found.back().launcher() == "slurm" && InJobScript(read);
   if (script) {
-    read.Require(found.back().size() == 1 || wanted == "none" || (found.size() > 1 && wanted != "slurm"),
-                 absl::StrCat("this Slurm job has ", found.back().size(),
-                              " tasks, but srun did not start this process. Use `srun worker launch`."));
+    read.Require(
+        found.back().size() == 1 || wanted == "none" || (found.size() > 1 && wanted != "slurm"),
+        absl::StrCat("this Slurm job has ", found.back().size(),
+                     " tasks, but srun did not start this process. Use `srun worker launch`."));
     found.back().set_size(1);
   }
   auto chosen = std::ranges::find_if(found, [&](const Place& p) { return Matches(p, wanted); });
@@ -187,9 +188,11 @@ Place Choose(std::vector<Place> found, const std::string& wanted, Reader& read) 
 
 void FindMaster(const PlaceOverrides& overrides, Reader& read, Place& place) {
   const bool agent = place.launcher() == "torchrun" && overrides.master_host.empty() &&
-                     !overrides.master_port && read.Text({"TORCHELASTIC_USE_AGENT_STORE"}) == "True";
+                     !overrides.master_port &&
+                     read.Text({"TORCHELASTIC_USE_AGENT_STORE"}) == "True";
   if (agent) {
-    place.set_store_prefix(absl::StrCat("regatta/", read.Text({"TORCHELASTIC_RESTART_COUNT"}), "/"));
+    place.set_store_prefix(
+        absl::StrCat("regatta/", read.Text({"TORCHELASTIC_RESTART_COUNT"}), "/"));
   }
   if (read.Find({"MASTER_ADDR"}) != nullptr) place.set_master_host(read.Text({"MASTER_ADDR"}));
   // With every rank here, nothing needs to listen beyond loopback.
@@ -197,14 +200,17 @@ void FindMaster(const PlaceOverrides& overrides, Reader& read, Place& place) {
     place.set_master_host("127.0.0.1");
   }
   if (!overrides.master_host.empty()) place.set_master_host(overrides.master_host);
-  const uint32_t port = place.master_port() > 0 || place.master_host().empty() ? place.master_port()
-                                                                               : kDefaultPort;
-  place.set_master_port(overrides.master_port.value_or(read.Number({"MASTER_PORT"}).value_or(port)));
+  const uint32_t port =
+      place.master_port() > 0 || place.master_host().empty() ? place.master_port() : kDefaultPort;
+  place.set_master_port(
+      overrides.master_port.value_or(read.Number({"MASTER_PORT"}).value_or(port)));
   const Address master{place.master_host().empty() ? "localhost" : place.master_host(), 1};
-  read.Require(ParseAddress("", master.ToString()).ok() && std::ranges::count(master.host, ':') != 1,
-               "the master's address, " + Quoted(master.host) + ", is not a host without a port.");
-  read.Require(place.master_port() <= 0xffff && (place.master_port() > 0 || place.master_host().empty()),
-               "the master's port must be from 1 to 65535.");
+  read.Require(
+      ParseAddress("", master.ToString()).ok() && std::ranges::count(master.host, ':') != 1,
+      "the master's address, " + Quoted(master.host) + ", is not a host without a port.");
+  read.Require(
+      place.master_port() <= 0xffff && (place.master_port() > 0 || place.master_host().empty()),
+      "the master's port must be from 1 to 65535.");
 }
 
 }  // namespace

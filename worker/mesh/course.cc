@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "common/base/time.h"
-#include "common/job/traits.h"
 #include "common/job/evaluation.h"
+#include "common/job/traits.h"
 
 namespace regatta {
 namespace {
@@ -150,7 +150,7 @@ bool Course::Commit(const v1::Attempt& attempt, const v1::Verdict& verdict, absl
       checkpoint && at_hand ? 0 : state_.seconds_since_checkpoint() + seconds);
   if (review) {
     CommitReview(attempt, verdict);
- return checkpoint && at_hand;
+    return checkpoint && at_hand;
   }
   v1::RoundMetrics& line =
       state_.line_open() ? *state_.mutable_lines()->rbegin() : *state_.add_lines();
@@ -185,7 +185,8 @@ void Course::CommitRound(const v1::Attempt& attempt, const v1::Verdict& verdict,
   const bool steps = StepsTogether(spec_);
   const bool epoch_ended = progress.samples() / data_.train_samples() > epochs_before;
   const uint32_t every = spec_.evaluation().every_rounds();
-  const bool evaluate = finished() || (steps && every == 1 ? epoch_ended : IsMultiple(round, every));
+  const bool evaluate =
+      finished() || (steps && every == 1 ? epoch_ended : IsMultiple(round, every));
   state_.set_evaluation_due(evaluate && data_.test_samples() > 0);
   if (finished() || IsMultiple(round, spec_.checkpoint().every_rounds())) {
     state_.set_checkpoint_due(true);
@@ -206,8 +207,7 @@ void Course::Advance(const v1::Attempt& attempt, v1::RoundMetrics& line) {
       continue;
     }
     v1::UpdateMetrics& update = UpdateOf((participant++)->replica(), line);
-    RangeList& trained =
-        StepsTogether(spec_) ? *line.mutable_ranges() : *update.mutable_ranges();
+    RangeList& trained = StepsTogether(spec_) ? *line.mutable_ranges() : *update.mutable_ranges();
     for (const v1::SampleRange& range : share) AppendRange(range, trained);
   }
   *state_.mutable_progress()->mutable_position() = std::move(deal.next);

@@ -38,7 +38,8 @@ class Gpt2 final : public Model {
       AddTransformerBlock(absl::StrCat("transformer.h.", i, "."));
     }
     const Layer last = AddNorm("transformer.ln_f", width_);
-    AddStage({{EndBlock(), table}, [this, last](const at::Tensor& x, Mode) { return Norm(x, last); }});
+    AddStage(
+        {{EndBlock(), table}, [this, last](const at::Tensor& x, Mode) { return Norm(x, last); }});
   }
 
   at::Tensor Logits(const at::Tensor& output) const override { return at::linear(output, tokens_); }
@@ -86,9 +87,10 @@ class Gpt2 final : public Model {
     const Layer narrow = AddProjection(name + "mlp.c_proj", config_.n_inner(), width_, residual);
     AddStage({{EndBlock()}, [=, this](const at::Tensor& input, Mode mode) {
                 const bool training = mode != Mode::kEvaluate;
-                const at::Tensor heads = Attend(Project(Norm(input, first_norm), into_heads), training);
-                const at::Tensor x =
-                    input.add(at::dropout(Project(heads, from_heads), config_.resid_pdrop(), training));
+                const at::Tensor heads =
+                    Attend(Project(Norm(input, first_norm), into_heads), training);
+                const at::Tensor x = input.add(
+                    at::dropout(Project(heads, from_heads), config_.resid_pdrop(), training));
                 const at::Tensor inner = at::gelu(Project(Norm(x, second_norm), widen), "tanh");
                 return x.add(at::dropout(Project(inner, narrow), config_.resid_pdrop(), training));
               }});

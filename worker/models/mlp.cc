@@ -25,7 +25,8 @@ class Mlp final : public Model {
     }
     const Layer output =
         AddLayer(std::to_string(position), {context.data.classes(), width}, /*with_bias=*/false);
-    AddStage({{EndBlock()}, [=](const at::Tensor& x, Mode) { return at::linear(x, output.weight); }});
+    AddStage(
+        {{EndBlock()}, [=](const at::Tensor& x, Mode) { return at::linear(x, output.weight); }});
   }
 };
 

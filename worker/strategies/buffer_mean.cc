@@ -63,8 +63,8 @@ void BufferMean::Apply(uint64_t all_samples) {
 void BufferMean::Rewind() {
   for (const Kind* kind : {&floating_, &integral_}) {
     for (size_t i = 0; i < kind->live.size(); ++i) {
- kind->live[i].copy_(kind->committed[i], /*non_blocking=*/true);
- }
+      kind->live[i].copy_(kind->committed[i], /*non_blocking=*/true);
+    }
   }
 }
 

@@ -1,12 +1,11 @@
 #include <ATen/ops/empty.h>
 
-
+#include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
 #include "common/base/status_macros.h"
 #include "worker/strategies/buffer_mean.h"
 #include "worker/strategies/mesh_strategy.h"
 #include "worker/training/state.h"
-#include <ATen/ops/zeros.h>
-#include <ATen/ops/zeros_like.h>
 
 namespace regatta {
 namespace {
@@ -116,7 +115,7 @@ class Ddp final : public MeshStrategy {
 
   // With the parameter's own strides, which the fused optimisers need.
   at::Tensor Slot(size_t i) const {
- const at::Tensor& values = buckets_[places_[i].bucket].values;
+    const at::Tensor& values = buckets_[places_[i].bucket].values;
     const at::Tensor& parameter = learner_.parameters()[i];
     return values.as_strided(parameter.sizes(), parameter.strides(), places_[i].offset);
   }
@@ -128,7 +127,7 @@ class Ddp final : public MeshStrategy {
     for (; launched_ < buckets_.size() && buckets_[launched_].missing == 0; ++launched_) {
       if (weight_ != 1) buckets_[launched_].values.mul_(weight_);
       own_total_.add_(buckets_[launched_].values.sum());
- group.AllReduce(buckets_[launched_].values);
+      group.AllReduce(buckets_[launched_].values);
     }
   }
 
@@ -143,9 +142,9 @@ class Ddp final : public MeshStrategy {
   std::vector<Place> places_;
   size_t launched_ = 0;
   double weight_ = 1;
- // A sum is finite only if all its terms are, and is the quickest way to ask.
- at::Tensor own_total_;
- at::Tensor negated_scale_;
+  // A sum is finite only if all its terms are, and is the quickest way to ask.
+  at::Tensor own_total_;
+  at::Tensor negated_scale_;
   bool summed_ = false;
 };
 

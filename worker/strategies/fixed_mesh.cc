@@ -8,8 +8,8 @@
 
 namespace regatta {
 
-FixedMesh::FixedMesh(const v1::JobSpec& spec, const Dataset& data, ReplicaState& state, Group& group,
-                     double duty_cycle)
+FixedMesh::FixedMesh(const v1::JobSpec& spec, const Dataset& data, ReplicaState& state,
+                     Group& group, double duty_cycle)
     : sharded_(IsSharded(spec)),
       data_(data),
       state_(state),
@@ -28,7 +28,8 @@ FixedMesh::FixedMesh(const v1::JobSpec& spec, const Dataset& data, ReplicaState&
   }
 }
 
-absl::StatusOr<std::optional<v1::Contribution>> FixedMesh::TrainShare(const std::function<bool()>& drop) {
+absl::StatusOr<std::optional<v1::Contribution>> FixedMesh::TrainShare(
+    const std::function<bool()>& drop) {
   MeshStrategy& strategy = state_.strategy();
   const BatchPlan share = state_.PlanShare(attempt_, attempt_.dealt(group_.rank()), source_);
   bool dropped = false;
@@ -75,13 +76,15 @@ absl::StatusOr<FixedMesh::Outcome> FixedMesh::Advance(const std::function<bool()
   if (!own) return Outcome{.stop = true};
   own->set_wants_checkpoint(state_.course()->CheckpointIsLate());
   own->set_leaving(stopping());
-  ASSIGN_OR_RETURN(const std::vector<std::string> all, FromAllRanks(own->SerializeAsString(), group_));
+  ASSIGN_OR_RETURN(const std::vector<std::string> all,
+                   FromAllRanks(own->SerializeAsString(), group_));
 
   Outcome outcome;
   v1::Verdict verdict;
   for (const std::string& bytes : all) {
     v1::Contribution& part = *verdict.add_contributions();
-    if (!part.ParseFromString(bytes)) return absl::DataLossError("a rank's figures arrived damaged");
+    if (!part.ParseFromString(bytes))
+      return absl::DataLossError("a rank's figures arrived damaged");
     outcome.stop |= part.leaving();
     // The caller stores the state, and the course goes on from there in the next launch.
     part.clear_leaving();

@@ -52,9 +52,12 @@ class Fsdp final : public MeshStrategy {
   }
 
   absl::Status Load(const Bundle& checkpoint, Group& group) override {
-    ASSIGN_OR_RETURN(const std::vector<size_t> matches, MatchTensors(checkpoint, CheckpointLayout()));
+    ASSIGN_OR_RETURN(const std::vector<size_t> matches,
+                     MatchTensors(checkpoint, CheckpointLayout()));
     const std::map<std::string, size_t> places = Places();
-    const auto read = [&](const std::string& name) { return checkpoint.read(matches[places.at(name)]); };
+    const auto read = [&](const std::string& name) {
+      return checkpoint.read(matches[places.at(name)]);
+    };
     shards_ = std::make_unique<Shards>(learner_.model(), LevelOf(spec_),
                                        learner_.precision() != "fp32", group);
     learner_.optimizer() = Optimizer(spec_.optimizer(), shards_->AsParameters());
@@ -78,7 +81,8 @@ class Fsdp final : public MeshStrategy {
       RETURN_IF_ERROR(sink(places.at(tensor.name), tensor.value));
     }
     return ForEachSharded([&](const Sharded& part) -> absl::Status {
-      ASSIGN_OR_RETURN(const std::vector<at::Tensor> values, part.block.Assemble(part.values, group));
+      ASSIGN_OR_RETURN(const std::vector<at::Tensor> values,
+                       part.block.Assemble(part.values, group));
       for (size_t i = 0; sink && i < values.size(); ++i) {
         RETURN_IF_ERROR(sink(places.at(part.names[i]), values[i]));
       }
@@ -110,7 +114,8 @@ class Fsdp final : public MeshStrategy {
   absl::Status Exchange(uint64_t own_samples, Group& group) override {
     buffers_.Exchange(own_samples, group);
     RETURN_IF_ERROR(group.Await());
-    return std::isfinite(norm_) && buffers_.Finite() ? absl::OkStatus() : NotFinite(/*own_fault=*/false);
+    return std::isfinite(norm_) && buffers_.Finite() ? absl::OkStatus()
+                                                     : NotFinite(/*own_fault=*/false);
   }
 
   absl::Status Apply(uint64_t all_samples, uint64_t /*round*/) override {
@@ -148,7 +153,8 @@ class Fsdp final : public MeshStrategy {
 
   // Kind 0 is the parameter itself, and the memories follow.
   std::string NameOf(size_t kind, size_t parameter) const {
-    return kind == 0 ? names_[parameter] : Optimizer::StateName(memories_[kind - 1], names_[parameter]);
+    return kind == 0 ? names_[parameter]
+                     : Optimizer::StateName(memories_[kind - 1], names_[parameter]);
   }
 
   std::map<std::string, size_t> Places() const {
@@ -163,8 +169,10 @@ class Fsdp final : public MeshStrategy {
     for (size_t kind = 0; kind <= memories_.size(); ++kind) {
       for (size_t b = 0; b < blocks.size(); ++b) {
         const ShardedBlock& block = shards_->blocks()[b];
-        Sharded part{block, kind == 0 ? block.shard() : remembered[1 + (kind - 1) * blocks.size() + b].value};
-        for (size_t i = blocks[b].begin; i < blocks[b].end; ++i) part.names.push_back(NameOf(kind, i));
+        Sharded part{block, kind == 0 ? block.shard()
+                                      : remembered[1 + (kind - 1) * blocks.size() + b].value};
+        for (size_t i = blocks[b].begin; i < blocks[b].end; ++i)
+          part.names.push_back(NameOf(kind, i));
         RETURN_IF_ERROR(visit(part));
       }
     }
@@ -180,7 +188,8 @@ class Fsdp final : public MeshStrategy {
     learner_.loss_scale().BeginStep();
     for (Mode mode = Mode::kTrain;; mode = Mode::kRepeat) {
       for (ShardedBlock& block : shards_->blocks()) block.ZeroGradient();
-      ASSIGN_OR_RETURN(at::Tensor loss, learner_.Accumulate(batch, passes, mode, weight(), shards_.get()));
+      ASSIGN_OR_RETURN(at::Tensor loss,
+                       learner_.Accumulate(batch, passes, mode, weight(), shards_.get()));
       RETURN_IF_ERROR(shards_->Settle());
       const at::Tensor square = learner_.optimizer().GradientNorm().square().cpu();
       group.AllReduce(square);

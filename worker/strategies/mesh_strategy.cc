@@ -17,7 +17,8 @@ absl::Status MeshStrategy::Save(const Sink& sink, Group& /*group*/) {
 }
 
 absl::StatusOr<v1::TaskResult> MeshStrategy::Evaluate(Learner& learner, const EvaluationWork& work,
-                                                      const LoopControl& control, Group& /*group*/) {
+                                                      const LoopControl& control,
+                                                      Group& /*group*/) {
   return regatta::Evaluate(learner, work, control);
 }
 

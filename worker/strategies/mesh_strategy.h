@@ -5,8 +5,8 @@
 
 #include "absl/status/statusor.h"
 #include "worker/collectives/group.h"
-#include "worker/training/loops.h"
 #include "worker/training/bundle.h"
+#include "worker/training/loops.h"
 #include "worker/training/state.h"
 
 namespace regatta {

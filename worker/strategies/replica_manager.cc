@@ -66,7 +66,7 @@ class Manager {
     request.set_term(orders().term());
     *request.mutable_checkpoint() = orders().checkpoint().version();
     request.set_sharded(IsSharded(spec_));
- request.set_keep_deals(state_.strategy().TrainsAlone());
+    request.set_keep_deals(state_.strategy().TrainsAlone());
     if (state_.course() != nullptr) *request.mutable_version() = course().progress().version();
     v1::Replica& self = *request.mutable_replica();
     self.set_worker(task_.worker);
@@ -120,7 +120,7 @@ class Manager {
     const Archive::Standing standing = task_.archive.standing();
     part.set_wants_checkpoint(course().CheckpointIsLate() || task_.draining());
     part.set_leaving(task_.draining());
- part.set_checkpoint_round(standing.stored_round);
+    part.set_checkpoint_round(standing.stored_round);
     part.set_muted(standing.muted);
     *BeginVote().mutable_contribution() = std::move(part);
     link_.Send(request_);
@@ -145,7 +145,8 @@ class Manager {
                                              .size = participants.size(),
                                              .host = task_.beacon.host,
                                              .timeout = FromProto(spec_.timeouts().stall()),
-                                             .rendezvous = link_.RendezvousOf(group_number_), .gpu = task_.gpu},
+                                             .rendezvous = link_.RendezvousOf(group_number_),
+                                             .gpu = task_.gpu},
                                 [this] { return KeepWaiting(); });
     return absl::OkStatus();
   }
@@ -304,7 +305,8 @@ class Manager {
     const bool speaks = (speaker == parts.end() ? 0 : speaker - parts.begin()) == group_->rank();
     const Archive::Standing standing = task_.archive.standing();
     if (speaks || standing.muted) task_.archive.Report(course().progress());
-    if (!checkpoint || standing.offered_round >= course().progress().round()) return absl::OkStatus();
+    if (!checkpoint || standing.offered_round >= course().progress().round())
+      return absl::OkStatus();
     if (gathered_.read) {
       task_.archive.Store(course().state(), std::exchange(gathered_, {}));
     } else if (speaks && !IsSharded(spec_)) {

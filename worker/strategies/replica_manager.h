@@ -42,10 +42,10 @@ struct ReplicaTask {
   uint64_t incarnation = 0;
   std::string lighthouse;
   Address beacon;
- // As in GroupOptions.
- std::string gpu = {};
- // Where it may write a sharded checkpoint, on its way to the archive.
- Path spool = {};
+  // As in GroupOptions.
+  std::string gpu = {};
+  // Where it may write a sharded checkpoint, on its way to the archive.
+  Path spool = {};
   const Dataset& data;
   Archive& archive;
   // Its `on_batch` is also called during waits, and gives Aborted once the task is taken back.

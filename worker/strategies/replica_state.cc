@@ -4,13 +4,13 @@
 
 #include <algorithm>
 
+#include <cmath>
+#include <limits>
+#include <map>
 #include "absl/time/clock.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "worker/training/state.h"
-#include <cmath>
-#include <limits>
-#include <map>
 
 namespace regatta {
 namespace {
@@ -43,7 +43,7 @@ ReplicaState::ReplicaState(const v1::JobSpec& spec, v1::DataSummary data, Learne
 
 std::unique_ptr<MeshStrategy> ReplicaState::MakeStrategy() const {
   if (IsSharded(spec_)) return MakeFsdp(spec_, learner_);
- return spec_.strategy().has_ddp() ? MakeDdp(spec_, learner_) : MakeLocalSteps(spec_, learner_);
+  return spec_.strategy().has_ddp() ? MakeDdp(spec_, learner_) : MakeLocalSteps(spec_, learner_);
 }
 
 uint32_t ReplicaState::Digest() const {
@@ -108,15 +108,17 @@ BatchPlan ReplicaState::PlanShare(const v1::Attempt& attempt, const std::string&
   const uint64_t round = course_->progress().round();
   if (IsLocal(spec_)) return FixedPlan(spec_, round, round + 1, source.stream.epoch_size());
   // Where steps are taken together, the share is one batch, whatever its size.
-  return RangesPlan(course_->ShareOf(attempt, worker),
-                    StepsTogether(spec_) ? std::numeric_limits<uint32_t>::max() : spec_.batch_size());
+  return RangesPlan(course_->ShareOf(attempt, worker), StepsTogether(spec_)
+                                                           ? std::numeric_limits<uint32_t>::max()
+                                                           : spec_.batch_size());
 }
 
 absl::Status ReplicaState::Train(SampleSource& source, BatchPlan plan, const LoopControl& control,
                                  Group& group, v1::Contribution& work) {
   const v1::MeshProgress& progress = course_->progress();
-  const StepSpan steps = StepsOf(spec_, {data_.train_samples(), progress.round(), progress.samples()},
-                                 progress.round() + 1, source.stream.epoch_size());
+  const StepSpan steps =
+      StepsOf(spec_, {data_.train_samples(), progress.round(), progress.samples()},
+              progress.round() + 1, source.stream.epoch_size());
   ASSIGN_OR_RETURN(const v1::TaskResult done,
                    strategy_->Train({source, std::move(plan), steps}, control, group));
   if (!std::isfinite(done.loss_sum())) return NotFinite(/*own_fault=*/true);
@@ -133,9 +135,10 @@ absl::Status ReplicaState::Train(SampleSource& source, BatchPlan plan, const Loo
 absl::StatusOr<v1::Contribution> ReplicaState::Review(const v1::Attempt& attempt,
                                                       const Samples& test,
                                                       const LoopControl& control, Group& group) {
-  ASSIGN_OR_RETURN(const v1::TaskResult score,
-                   strategy_->Evaluate(learner_, {test, course_->TestShareOf(attempt, group.rank())},
-                                       control, group));
+  ASSIGN_OR_RETURN(
+      const v1::TaskResult score,
+      strategy_->Evaluate(learner_, {test, course_->TestShareOf(attempt, group.rank())}, control,
+                          group));
   v1::Contribution part;
   part.set_samples(score.samples());
   part.set_loss_sum(score.loss_sum());

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <memory>
 
+#include <optional>
 #include "worker/mesh/course.h"
 #include "worker/strategies/mesh_strategy.h"
-#include <optional>
 
 namespace regatta {
 

@@ -38,7 +38,8 @@ ShardedBlock::ShardedBlock(std::span<const at::Tensor> parameters, ShardLevel le
   if (level == ShardLevel::kFull) FreeStorage(whole_);
   shard_ = level == ShardLevel::kFull ? at::zeros({shard_size_}, device) : OwnPart(whole_).zero_();
   if (level == ShardLevel::kOptimizer) gradient_ = at::zeros(whole_.sizes(), device);
-  shard_.mutable_grad() = gradient_.defined() ? OwnPart(gradient_) : at::zeros({shard_size_}, device);
+  shard_.mutable_grad() =
+      gradient_.defined() ? OwnPart(gradient_) : at::zeros({shard_size_}, device);
 }
 
 at::Tensor ShardedBlock::OwnPart(const at::Tensor& whole) const {
@@ -90,7 +91,8 @@ void ShardedBlock::ZeroGradient() {
 absl::Status ShardedBlock::OpenGradient(Group& group) {
   RETURN_IF_ERROR(Settle(group));
   if (!gradient_.defined()) gradient_ = at::zeros(whole_.sizes(), whole_.device());
-  for (size_t i = 0; i < parameters_.size(); ++i) parameters_[i].mutable_grad() = View(i, gradient_);
+  for (size_t i = 0; i < parameters_.size(); ++i)
+    parameters_[i].mutable_grad() = View(i, gradient_);
   return absl::OkStatus();
 }
 
@@ -119,7 +121,8 @@ void ShardedBlock::KeepOwnPart(size_t parameter, const at::Tensor& value,
   const at::Tensor laid_out =
       like.is_contiguous() ? value : at::empty_strided(like.sizes(), like.strides()).copy_(value);
   sharded.narrow(0, begin - own_offset_, end - begin)
-      .copy_(laid_out.as_strided({like.numel()}, {1}).narrow(0, begin - offsets_[parameter], end - begin));
+      .copy_(laid_out.as_strided({like.numel()}, {1})
+                 .narrow(0, begin - offsets_[parameter], end - begin));
 }
 
 absl::StatusOr<std::vector<at::Tensor>> ShardedBlock::Assemble(const at::Tensor& sharded,

@@ -7,8 +7,9 @@ namespace regatta {
 Shards::Shards(const Model& model, ShardLevel level, bool autocast, Group& group)
     : model_(model), level_(level), autocast_(autocast), group_(group) {
   for (const Model::Block& block : model.blocks()) {
-    blocks_.emplace_back(std::span(model.parameters()).subspan(block.begin, block.end - block.begin),
-                         level, group.rank(), group.size());
+    blocks_.emplace_back(
+        std::span(model.parameters()).subspan(block.begin, block.end - block.begin), level,
+        group.rank(), group.size());
   }
 }
 
@@ -31,7 +32,8 @@ absl::Status Shards::Gather(std::optional<size_t> stage, std::optional<size_t> n
 }
 
 absl::Status Shards::BeforeForward(size_t stage) {
-  return Gather(stage, stage + 1 < model_.stages().size() ? std::optional(stage + 1) : std::nullopt);
+  return Gather(stage,
+                stage + 1 < model_.stages().size() ? std::optional(stage + 1) : std::nullopt);
 }
 
 void Shards::AfterForward(size_t stage, bool saved) {
@@ -62,7 +64,8 @@ absl::Status Shards::AfterBackward(size_t stage) {
 }
 
 absl::Status Shards::Settle() {
-  for (const size_t block : std::exchange(leaving_, {})) RETURN_IF_ERROR(blocks_[block].Settle(group_));
+  for (const size_t block : std::exchange(leaving_, {}))
+    RETURN_IF_ERROR(blocks_[block].Settle(group_));
   return absl::OkStatus();
 }
 

@@ -29,7 +29,8 @@ absl::Status HubClient::Retry(absl::Duration timeout,
   return absl::AbortedError("the task was taken back.");
 }
 
-absl::Status HubClient::Receive(const std::function<absl::Status(const Layout&, const NextChunk&)>& take) {
+absl::Status HubClient::Receive(
+    const std::function<absl::Status(const Layout&, const NextChunk&)>& take) {
   v1::FetchRequest request;
   *request.mutable_ref() = task_;
   return Retry(kTransferTimeout, [&](grpc::ClientContext& context) {
@@ -81,7 +82,7 @@ absl::StatusOr<v1::LeaseResponse> HubClient::Lease(uint32_t sequence) {
 }
 
 absl::Status HubClient::Submit(v1::TaskResult result, const Bundle& tensors) {
- const Layout& layout = tensors.layout;
+  const Layout& layout = tensors.layout;
   v1::SubmitRequest first;
   *result.mutable_ref() = task_;
   *first.mutable_result() = std::move(result);

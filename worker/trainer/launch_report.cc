@@ -44,8 +44,9 @@ absl::Status LaunchProfile::Write(const internal::LaunchOrder& order, uint64_t p
                      {"waiting_seconds", waiting_seconds},
                      {"samples", samples}};
   RETURN_IF_ERROR(MakeFolders(order.profile()));
-  return WriteWholeFile(Path(order.profile()) / absl::StrCat("rank-", order.place().rank(), ".json"),
-                        json.dump() + "\n");
+  return WriteWholeFile(
+      Path(order.profile()) / absl::StrCat("rank-", order.place().rank(), ".json"),
+      json.dump() + "\n");
 }
 
 }  // namespace regatta

@@ -2,6 +2,7 @@
 
 #include <iostream>
 
+#include <limits>
 #include "absl/strings/str_format.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
@@ -13,7 +14,6 @@
 #include "worker/launch/meeting.h"
 #include "worker/strategies/fixed_mesh.h"
 #include "worker/training/runtime.h"
-#include <limits>
 
 namespace regatta {
 namespace {
@@ -29,7 +29,8 @@ v1::JobSpec AsMeshJob(v1::JobSpec job, uint64_t epoch_size) {
   if (single.has_epochs()) ddp.set_epochs(single.epochs());
   // `single` counts these in its own unit, and takes 1 for each epoch. `ddp` counts steps.
   const auto in_steps = [&](uint64_t every) {
-    const uint64_t unit = single.has_epochs() || every == 1 ? DivideRoundingUp(epoch_size, job.batch_size()) : 1;
+    const uint64_t unit =
+        single.has_epochs() || every == 1 ? DivideRoundingUp(epoch_size, job.batch_size()) : 1;
     return std::min<uint64_t>(every * unit, std::numeric_limits<uint32_t>::max());
   };
   job.mutable_evaluation()->set_every_rounds(in_steps(job.evaluation().every_rounds()));
@@ -42,8 +43,9 @@ v1::JobSpec AsMeshJob(v1::JobSpec job, uint64_t epoch_size) {
 // Rank 0 reads each tensor of `source`, and sends it to the rest. All must read in the same order.
 Bundle Broadcasting(const Layout& layout, const Bundle& source, Group& group) {
   return {layout, [layout, source, &group](size_t i) -> absl::StatusOr<at::Tensor> {
-            ASSIGN_OR_RETURN(at::Tensor value,
-                             group.rank() == 0 ? source.read(i) : AllocateOnHost({layout[i]})[0].value);
+            ASSIGN_OR_RETURN(at::Tensor value, group.rank() == 0
+                                                   ? source.read(i)
+                                                   : AllocateOnHost({layout[i]})[0].value);
             group.Broadcast(value);
             RETURN_IF_ERROR(group.Await());
             return value;
@@ -57,8 +59,7 @@ absl::Status AsFailure(const absl::Status& status) {
 
 }  // namespace
 
-LaunchedRank::LaunchedRank(const internal::LaunchOrder& order)
-    : order_(order), spec_(order.job()) {
+LaunchedRank::LaunchedRank(const internal::LaunchOrder& order) : order_(order), spec_(order.job()) {
   if (order.has_max_time()) deadline_ = MonotonicNow() + FromProto(order.max_time());
 }
 
@@ -75,7 +76,7 @@ absl::Status LaunchedRank::Run() {
   RETURN_IF_ERROR(Connect());
   RETURN_IF_ERROR(AsFailure(LoadData()));
   spec_ = AsMeshJob(spec_, record_.data().train_samples());
- profile_.idle_bytes = PeakMemory(order_.config().device());
+  profile_.idle_bytes = PeakMemory(order_.config().device());
   ASSIGN_OR_RETURN(learner_, Learner::Create(spec_, record_.data(), order_.config().device()));
   state_ = std::make_unique<ReplicaState>(spec_, record_.data(), *learner_);
   RETURN_IF_ERROR(LoadState());
@@ -83,9 +84,12 @@ absl::Status LaunchedRank::Run() {
   RETURN_IF_ERROR(AsFailure(Train()));
   const bool done = course().finished() && !course().state().evaluation_due();
   const absl::Status concluded = first() ? Conclude(done) : absl::OkStatus();
-  if (!order_.profile().empty()) RETURN_IF_ERROR(profile_.Write(order_, PeakMemory(order_.config().device())));
+  if (!order_.profile().empty())
+    RETURN_IF_ERROR(profile_.Write(order_, PeakMemory(order_.config().device())));
   // A launcher ends all the ranks once one exits with 75, so none may before the files are written.
-  RETURN_IF_ERROR(FromFirstRank(concluded.ok() ? absl::StatusOr<std::string>("") : concluded, *group_).status());
+  RETURN_IF_ERROR(
+      FromFirstRank(concluded.ok() ? absl::StatusOr<std::string>("") : concluded, *group_)
+          .status());
   Largest(0, *group_).IgnoreError();
   return done ? absl::OkStatus() : absl::CancelledError();
 }
@@ -103,22 +107,22 @@ absl::Status LaunchedRank::Connect() {
   if (place.size() > 1) {
     ASSIGN_OR_RETURN(meeting, Meet(order_));
     options.host = meeting.host;
-    ASSIGN_OR_RETURN(options.rendezvous,
-                     OpenTcpRendezvous(meeting.master, meeting.listener, place.store_prefix(), options.timeout));
+    ASSIGN_OR_RETURN(options.rendezvous, OpenTcpRendezvous(meeting.master, meeting.listener,
+                                                           place.store_prefix(), options.timeout));
   }
-  group_ = std::make_unique<Group>(
-      options, [this, from = MonotonicNow() + kSilentWait, at = meeting.master.ToString()]() mutable {
-        if (first() && devices_.empty() && MonotonicNow() > from) {
-          from = absl::InfiniteFuture();
-          std::cerr << absl::StrCat("waiting for all ", order_.place().size(), " ranks at ", at, "\n");
-        }
-        return absl::OkStatus();
-      });
+  group_ = std::make_unique<Group>(options, [this, from = MonotonicNow() + kSilentWait,
+                                             at = meeting.master.ToString()]() mutable {
+    if (first() && devices_.empty() && MonotonicNow() > from) {
+      from = absl::InfiniteFuture();
+      std::cerr << absl::StrCat("waiting for all ", order_.place().size(), " ranks at ", at, "\n");
+    }
+    return absl::OkStatus();
+  });
   ASSIGN_OR_RETURN(devices_, FromAllRanks(order_.config().device().name().substr(0, 200), *group_));
   if (first()) {
     std::cerr << absl::StrCat(Counted(place.size(), "rank"),
-                              place.launcher() == "none" ? "" : " under " + place.launcher(), ", on ",
-                              devices_[0], "\n");
+                              place.launcher() == "none" ? "" : " under " + place.launcher(),
+                              ", on ", devices_[0], "\n");
   }
   return absl::OkStatus();
 }
@@ -132,11 +136,13 @@ absl::Status LaunchedRank::LoadData() {
                                               .slot = IsLocal(spec_) ? order_.place().rank() : 0}));
   v1::DataSummary own = Summarize(data_);
   if (IsLocal(spec_)) own.clear_digest();
-  ASSIGN_OR_RETURN(const std::vector<std::string> all, FromAllRanks(own.SerializeAsString(), *group_));
+  ASSIGN_OR_RETURN(const std::vector<std::string> all,
+                   FromAllRanks(own.SerializeAsString(), *group_));
   std::vector<std::pair<std::string, v1::DataSummary>> ranks(all.size());
   for (size_t rank = 0; rank < all.size(); ++rank) {
     ranks[rank].first = absl::StrCat("rank-", rank);
-    if (!ranks[rank].second.ParseFromString(all[rank])) return absl::DataLossError("a rank's figures arrived damaged");
+    if (!ranks[rank].second.ParseFromString(all[rank]))
+      return absl::DataLossError("a rank's figures arrived damaged");
   }
   *record_.mutable_job() = order_.job();
   ASSIGN_OR_RETURN(*record_.mutable_data(), CombineData(spec_, ranks));
@@ -166,14 +172,21 @@ absl::StatusOr<Bundle> LaunchedRank::FindStart() {
 
 absl::Status LaunchedRank::LoadState() {
   const absl::StatusOr<Bundle> start = first() ? FindStart() : Bundle();
-  ASSIGN_OR_RETURN(const std::string bytes,
-                   FromFirstRank(start.ok() ? absl::StatusOr<std::string>(record_.SerializeAsString()) : start.status(), *group_));
+  ASSIGN_OR_RETURN(
+      const std::string bytes,
+      FromFirstRank(
+          start.ok() ? absl::StatusOr<std::string>(record_.SerializeAsString()) : start.status(),
+          *group_));
   internal::LaunchRecord theirs;
   const Layout layout = state_->strategy().CheckpointLayout();
-  if (!theirs.ParseFromString(bytes) || theirs.job().SerializeAsString() != order_.job().SerializeAsString()) {
-    return absl::InvalidArgumentError("its job differs from rank 0's. Give every rank the same file and --set.");
+  if (!theirs.ParseFromString(bytes) ||
+      theirs.job().SerializeAsString() != order_.job().SerializeAsString()) {
+    return absl::InvalidArgumentError(
+        "its job differs from rank 0's. Give every rank the same file and --set.");
   }
-  if (first()) RETURN_IF_ERROR(Prefixed("the checkpoint does not fit the job", CheckSameLayout(layout, start->layout)));
+  if (first())
+    RETURN_IF_ERROR(
+        Prefixed("the checkpoint does not fit the job", CheckSameLayout(layout, start->layout)));
   record_ = std::move(theirs);
   return state_->Load(Broadcasting(layout, *start, *group_), record_.course(), *group_);
 }
@@ -182,7 +195,8 @@ absl::Status LaunchedRank::Train() {
   FixedMesh mesh(spec_, data_, *state_, *group_, order_.config().duty_cycle());
   const auto stopping = [this] { return stopping_ || MonotonicNow() >= deadline_; };
   const uint64_t first_round = course().progress().round();
-  while (!course().finished() || course().state().evaluation_due() || course().state().checkpoint_due()) {
+  while (!course().finished() || course().state().evaluation_due() ||
+         course().state().checkpoint_due()) {
     const uint64_t samples = course().progress().samples();
     // With a --max-time below a round's, a job would otherwise be requeued for ever.
     const bool droppable = !order_.has_max_time() || course().progress().round() > first_round;
@@ -208,14 +222,16 @@ void LaunchedRank::ShowProgress(bool trained) {
   if (!trained || (MonotonicNow() < shown_at_ + kProgressPeriod && !course().finished())) return;
   shown_at_ = MonotonicNow();
   std::cerr << absl::StrFormat(
-      "%s %d of %d: training loss %.4f\n", StepsTogether(spec_) ? "step" : "round", progress.round(),
+      "%s %d of %d: training loss %.4f\n", StepsTogether(spec_) ? "step" : "round",
+      progress.round(),
       TotalRounds(spec_, {record_.data().train_samples(), progress.round(), progress.samples()}),
       progress.train_loss());
 }
 
 absl::Status LaunchedRank::Checkpoint() {
   if (course().progress().round() == 0) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const uint32_t digest, state_->Save(first() ? folder_->Scratch() : Path(), *group_));
+  ASSIGN_OR_RETURN(const uint32_t digest,
+                   state_->Save(first() ? folder_->Scratch() : Path(), *group_));
   const std::vector<v1::RoundMetrics> lines = state_->TakeEarlierLines();
   record_.set_digest(digest);
   *record_.mutable_course() = course().state();
@@ -227,7 +243,8 @@ absl::Status LaunchedRank::Conclude(bool done) {
   v1::JobStatus& status = *header.mutable_status() = StatusOfLaunch(spec_, record_, devices_);
   if (!done) {
     status.set_state(v1::JOB_STATE_PAUSED);
-    status.set_reason(stopping_ || !order_.has_max_time() ? "a signal stopped it" : "its --max-time is over");
+    status.set_reason(stopping_ || !order_.has_max_time() ? "a signal stopped it"
+                                                          : "its --max-time is over");
     std::cerr << absl::StrCat("Stopped at round ", status.round(), ", as ", status.reason(),
                               ". The same command goes on from there.\n");
     return WriteSummaryAlone(status, order_.out());

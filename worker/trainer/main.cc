@@ -7,8 +7,8 @@
 
 #include "common/base/command_line.h"
 #include "common/base/text.h"
-#include "worker/trainer/task_runner.h"
 #include "worker/trainer/launch.h"
+#include "worker/trainer/task_runner.h"
 #include "worker/training/runtime.h"
 
 namespace regatta {

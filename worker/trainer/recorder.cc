@@ -10,9 +10,11 @@ constexpr absl::Duration kReportTimeout = absl::Seconds(5);
 
 }  // namespace
 
-Recorder::Recorder(v1::HubService::Stub& stub, HubClient& hub, const v1::Task& task, Path spool) : stub_(stub),
+Recorder::Recorder(v1::HubService::Stub& stub, HubClient& hub, const v1::Task& task, Path spool)
+    : stub_(stub),
       hub_(hub),
-      ref_(task.ref()), spool_(std::move(spool)),
+      ref_(task.ref()),
+      spool_(std::move(spool)),
       standing_{.stored_round = task.replicate().checkpoint().round()},
       thread_([this] { Run(); }) {}
 
@@ -61,7 +63,8 @@ bool Recorder::storing() const {
 }
 
 absl::Status Recorder::Send(const Parcel& parcel, v1::RecordResponse& response) {
-  Canceller::Call call(canceller_, parcel.tensors.layout.empty() ? kReportTimeout : kTransferTimeout);
+  Canceller::Call call(canceller_,
+                       parcel.tensors.layout.empty() ? kReportTimeout : kTransferTimeout);
   const auto writer = stub_.Record(call.context(), &response);
   if (v1::RecordRequest later; writer->Write(parcel.first)) {
     // If the stream closes early, the coordinator's answer says why.

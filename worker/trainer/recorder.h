@@ -14,7 +14,7 @@ namespace regatta {
 class Recorder final : public Archive {
  public:
   // `spool` is as for HubClient::Fetch.
- Recorder(v1::HubService::Stub& stub, HubClient& hub, const v1::Task& task, Path spool);
+  Recorder(v1::HubService::Stub& stub, HubClient& hub, const v1::Task& task, Path spool);
   ~Recorder() override;
 
   absl::StatusOr<Bundle> Fetch() override { return hub_.Fetch(spool_); }
@@ -28,7 +28,7 @@ class Recorder final : public Archive {
   struct Parcel {
     v1::RecordRequest first;
     Bundle tensors;
- };
+  };
 
   std::shared_ptr<Parcel> Wrap(const v1::MeshProgress& progress) const;
   void Run();
@@ -37,7 +37,7 @@ class Recorder final : public Archive {
   v1::HubService::Stub& stub_;
   HubClient& hub_;
   const v1::TaskRef ref_;
- const Path spool_;
+  const Path spool_;
   Canceller canceller_;
   mutable Mutex mu_;
   std::condition_variable due_;

@@ -142,17 +142,20 @@ absl::Status TaskRunner::TrainShard(const DaemonLink::Work& work, HubClient& hub
     plan = RangesPlan({task.ranges().begin(), task.ranges().end()}, spec.batch_size());
   }
   const Path snapshot = daemon_.config().snapshot_path();
-  ASSIGN_OR_RETURN(const v1::TaskResult result,
-                   Train(*learner_,
-                         {.source = source,
-                          .plan = std::move(plan),
- .steps = StepsOf(spec, {work.assignment.data().train_samples(), task.from_round()}, task.round(), source.stream.epoch_size()),
-                          .snapshot_path = snapshot,
-                          .snapshot_key = absl::StrCat(work.assignment.job_id(), "/",
-                                                       summary_.digest(), "/", task.resume_key())},
-                         ControlFor("training", *work.canceller)));
+  ASSIGN_OR_RETURN(
+      const v1::TaskResult result,
+      Train(*learner_,
+            {.source = source,
+             .plan = std::move(plan),
+             .steps = StepsOf(spec, {work.assignment.data().train_samples(), task.from_round()},
+                              task.round(), source.stream.epoch_size()),
+             .snapshot_path = snapshot,
+             .snapshot_key = absl::StrCat(work.assignment.job_id(), "/", summary_.digest(), "/",
+                                          task.resume_key())},
+            ControlFor("training", *work.canceller)));
   Enter("sending");
-  absl::Status sent = hub.Submit(result, BundleOf(result.samples() > 0 ? rounds_->Finish(global_) : State()));
+  absl::Status sent =
+      hub.Submit(result, BundleOf(result.samples() > 0 ? rounds_->Finish(global_) : State()));
   // After a rejection, the next try must not start from what was rejected.
   if (absl::IsInvalidArgument(sent)) Discard(snapshot);
   return sent;
@@ -175,12 +178,14 @@ absl::Status TaskRunner::Replicate(const DaemonLink::Work& work, HubClient& hub)
     replica_ = std::make_unique<ReplicaState>(assignment.job(), assignment.data(), *learner_);
   }
   ASSIGN_OR_RETURN(const Path spool, SpoolFor(assignment.job()));
- Recorder recorder(*stub_, hub, assignment.task(), spool);
+  Recorder recorder(*stub_, hub, assignment.task(), spool);
   RETURN_IF_ERROR(RunReplica(*replica_, {.assignment = assignment,
                                          .worker = config.worker(),
                                          .incarnation = config.incarnation(),
                                          .lighthouse = work.lighthouse,
-                                         .beacon = beacon_->address(), .gpu = config.device().uuid(), .spool = spool,
+                                         .beacon = beacon_->address(),
+                                         .gpu = config.device().uuid(),
+                                         .spool = spool,
                                          .data = data_,
                                          .archive = recorder,
                                          .control = ControlFor("joining", *work.canceller),

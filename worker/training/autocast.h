@@ -12,7 +12,7 @@ class Autocast {
   Autocast& operator=(const Autocast&) = delete;
   ~Autocast();
 
- // The copy of a weight that operators in the present scope have been given, or would be.
+  // The copy of a weight that operators in the present scope have been given, or would be.
   static at::Tensor CopyOf(const at::Tensor& weight);
 
  private:

@@ -22,9 +22,9 @@ absl::Status CheckTied(const Bundle& from, size_t first, size_t second) {
   ASSIGN_OR_RETURN(const at::Tensor one, from.read(first));
   ASSIGN_OR_RETURN(const at::Tensor other, from.read(second));
   if (one.equal(other)) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrCat("its tensors ", Quoted(from.layout[first].name), " and ",
-                   Quoted(from.layout[second].name), " differ, but the model ties them."));
+  return absl::FailedPreconditionError(absl::StrCat("its tensors ", Quoted(from.layout[first].name),
+                                                    " and ", Quoted(from.layout[second].name),
+                                                    " differ, but the model ties them."));
 }
 
 // Takes the tensor's names out of `given`.
@@ -74,15 +74,16 @@ absl::StatusOr<Bundle> TakeSpooled(const Path& path) {
 }
 
 ChunkSource SourceOf(const Bundle& bundle) {
-  return [&bundle, current = NamedTensor()](
-             size_t tensor, uint64_t offset, std::span<char> out) mutable -> absl::StatusOr<uint32_t> {
-    if (offset == 0) {
-      current.value.reset();
-      ASSIGN_OR_RETURN(current.value, bundle.read(tensor));
-    }
-    std::ranges::copy(BytesOf(current).subspan(offset, out.size()), out.begin());
-    return Crc32({out.data(), out.size()});
-  };
+  return
+      [&bundle, current = NamedTensor()](size_t tensor, uint64_t offset,
+                                         std::span<char> out) mutable -> absl::StatusOr<uint32_t> {
+        if (offset == 0) {
+          current.value.reset();
+          ASSIGN_OR_RETURN(current.value, bundle.read(tensor));
+        }
+        std::ranges::copy(BytesOf(current).subspan(offset, out.size()), out.begin());
+        return Crc32({out.data(), out.size()});
+      };
 }
 
 absl::StatusOr<std::vector<size_t>> MatchTensors(const Bundle& from, const Layout& into) {

@@ -26,7 +26,8 @@ absl::StatusOr<Bundle> TakeSpooled(const Path& path);
 ChunkSource SourceOf(const Bundle& bundle);
 
 // For each tensor of `into`, the one of `from` with its name or one of its aliases. As with
-// load_state_dict(strict=True), FailedPrecondition if one is missing, left over or of another shape.
+// load_state_dict(strict=True), FailedPrecondition if one is missing, left over or of another
+// shape.
 absl::StatusOr<std::vector<size_t>> MatchTensors(const Bundle& from, const Layout& into);
 
 // Copies the tensors that match. If they do not all, it changes nothing.

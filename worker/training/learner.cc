@@ -107,7 +107,8 @@ Batch Learner::MicroBatch(const Selection& batch, int64_t pass) const {
   Batch made;
   if (IsLanguageModel(spec_)) {
     made = {at::empty(shape, host.dtype(at::kLong)), at::empty(shape, host.dtype(at::kLong))};
-    GatherText(batch.samples, part, made.inputs.data_ptr<int64_t>(), made.labels.data_ptr<int64_t>());
+    GatherText(batch.samples, part, made.inputs.data_ptr<int64_t>(),
+               made.labels.data_ptr<int64_t>());
   } else {
     made = {at::empty(shape, host), at::empty({shape[0]}, host.dtype(at::kLong))};
     Gather(batch.samples, part, spec_.data().normalize(), made.inputs.data_ptr<float>(),
@@ -125,7 +126,8 @@ absl::StatusOr<at::Tensor> Learner::Accumulate(const Selection& batch, int64_t p
   at::Tensor total = at::zeros({}, at::TensorOptions(device_).dtype(at::kDouble));
   for (int64_t pass = 0; pass < passes; ++pass) {
     if (hooks != nullptr) hooks->BeginTraining(pass + 1 == passes);
-    ASSIGN_OR_RETURN(const at::Tensor loss, TrainingPass(*model_, MicroBatch(batch, pass), options));
+    ASSIGN_OR_RETURN(const at::Tensor loss,
+                     TrainingPass(*model_, MicroBatch(batch, pass), options));
     if (loss.defined()) total.add_(loss);
   }
   return total;

@@ -60,7 +60,7 @@ absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
   const at::Tensor loss_sum = at::zeros({}, at::TensorOptions(learner.device()).dtype(at::kDouble));
   const at::Tensor steps_taken = at::zeros({}, at::kLong);
   learner.Anchor();
- learner.FollowSchedule(work.steps, 0);
+  learner.FollowSchedule(work.steps, 0);
   std::optional<Snapshot> snapshot;
   if (!work.snapshot_path.empty()) {
     State live = learner.InnerState();
@@ -83,7 +83,8 @@ absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
     const std::vector<uint32_t> indices = work.source.stream.Slice(batch->begin, batch->end);
     const Selection selection{work.source.samples, indices, seed};
     learner.FollowSchedule(work.steps, batch->progress);
-    ASSIGN_OR_RETURN(const at::Tensor loss, work.step ? work.step(selection) : learner.Step(selection));
+    ASSIGN_OR_RETURN(const at::Tensor loss,
+                     work.step ? work.step(selection) : learner.Step(selection));
     loss_sum.add_(loss);
     ++*steps_taken.data_ptr<int64_t>();
     if (snapshot) snapshot->SaveIfDue();
@@ -100,7 +101,8 @@ absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
   return result;
 }
 
-absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const EvaluationWork& work, const LoopControl& control) {
+absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const EvaluationWork& work,
+                                        const LoopControl& control) {
   const v1::SampleRange& range = work.range;
   const uint64_t end = std::min<uint64_t>(range.end(), work.samples.size());
   Pacer pacer(control, learner.device());
@@ -110,7 +112,8 @@ absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const EvaluationWork& 
     std::iota(indices.begin(), indices.end(), begin);
     const Selection batch{work.samples, indices};
     ASSIGN_OR_RETURN(const Learner::Score score,
-                     work.score ? work.score(batch) : learner.Evaluate(batch, learner.PassesFor(batch), nullptr));
+                     work.score ? work.score(batch)
+                                : learner.Evaluate(batch, learner.PassesFor(batch), nullptr));
     result.set_samples(result.samples() + indices.size());
     result.set_loss_sum(result.loss_sum() + score.loss_sum);
     result.set_correct(result.correct() + score.correct);

@@ -31,8 +31,8 @@ struct SampleSource {
 struct TrainingWork {
   SampleSource& source;
   BatchPlan plan;
- // The plan's place in the schedule.
- StepSpan steps;
+  // The plan's place in the schedule.
+  StepSpan steps;
   // Empty for no snapshots.
   Path snapshot_path = {};
   std::string snapshot_key = {};

@@ -7,11 +7,11 @@
 #include <ATen/ops/zeros_like.h>
 #include <c10/core/GradMode.h>
 
-#include "absl/strings/str_cat.h"
 #include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/stack.h>
 #include <array>
+#include "absl/strings/str_cat.h"
 
 namespace regatta {
 namespace {
@@ -54,8 +54,7 @@ std::vector<at::Tensor> Optimizer::AddState(const std::string& name, const State
     if (tensor.role != v1::TENSOR_ROLE_PARAMETER) continue;
     // The fused kernels need the parameter's memory format, which zeros_like keeps.
     tensors.push_back(at::zeros_like(tensor.value));
-    state_.push_back({StateName(name, tensor.name), tensors.back(),
-                      v1::TENSOR_ROLE_INNER_STATE});
+    state_.push_back({StateName(name, tensor.name), tensors.back(), v1::TENSOR_ROLE_INNER_STATE});
   }
   return tensors;
 }
@@ -76,7 +75,8 @@ at::Tensor Optimizer::GradientNorm() const {
 }
 
 void Optimizer::ScaleGradients(const at::Tensor& factor) const {
-  at::_foreach_mul_(Gradients(), factor.to(parameters_[0].device(), at::kFloat, /*non_blocking=*/true));
+  at::_foreach_mul_(Gradients(),
+                    factor.to(parameters_[0].device(), at::kFloat, /*non_blocking=*/true));
 }
 
 void Optimizer::ClipGradients(const at::Tensor& norm) const {
@@ -99,12 +99,12 @@ void Optimizer::Step(double rate) {
   const v1::Adam& adam = AdamOf(settings_);
   const std::vector<at::Tensor> steps(parameters_.size(), device_steps_.fill_(step));
   if (settings_.has_adam()) {
-    at::_fused_adam_(parameters_, gradients, first_, second_, largest_, steps, rate,
-                     adam.betas(0), adam.betas(1), adam.weight_decay(), adam.eps(), adam.amsgrad(),
+    at::_fused_adam_(parameters_, gradients, first_, second_, largest_, steps, rate, adam.betas(0),
+                     adam.betas(1), adam.weight_decay(), adam.eps(), adam.amsgrad(),
                      /*maximize=*/false);
   } else {
-    at::_fused_adamw_(parameters_, gradients, first_, second_, largest_, steps, rate,
-                      adam.betas(0), adam.betas(1), adam.weight_decay(), adam.eps(), adam.amsgrad(),
+    at::_fused_adamw_(parameters_, gradients, first_, second_, largest_, steps, rate, adam.betas(0),
+                      adam.betas(1), adam.weight_decay(), adam.eps(), adam.amsgrad(),
                       /*maximize=*/false);
   }
 }

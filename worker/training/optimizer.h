@@ -34,7 +34,7 @@ class Optimizer {
 
  private:
   std::vector<at::Tensor> AddState(const std::string& name, const State& model);
- std::vector<at::Tensor> Gradients() const;
+  std::vector<at::Tensor> Gradients() const;
 
   v1::Optimizer settings_;
   std::vector<at::Tensor> parameters_;

@@ -7,8 +7,8 @@
 
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
-#include "worker/training/state.h"
 #include "worker/training/bundle.h"
+#include "worker/training/state.h"
 
 namespace regatta {
 namespace {

@@ -26,7 +26,8 @@ absl::Status Probe(std::span<char*> paths) {
   PrepareRuntime(1);
   ASSIGN_OR_RETURN(const v1::JobSpec job, LoadJobFile(paths[0], {}));
   ASSIGN_OR_RETURN(const Dataset data, LoadDataset(job, {}));
-  ASSIGN_OR_RETURN(const v1::Device device, ChooseDevice("auto", {ProbeCpu(), ProbeGpus(), REGATTA_CUDA != 0}, 0));
+  ASSIGN_OR_RETURN(const v1::Device device,
+                   ChooseDevice("auto", {ProbeCpu(), ProbeGpus(), REGATTA_CUDA != 0}, 0));
   ASSIGN_OR_RETURN(const auto learner, Learner::Create(job, Summarize(data), device));
   ASSIGN_OR_RETURN(TensorReader weights, TensorReader::OpenGiven(paths[1]));
   RETURN_IF_ERROR(LoadState(BundleOf(std::move(weights)), learner->model_state()));

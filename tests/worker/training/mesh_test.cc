@@ -15,8 +15,8 @@
 #include "worker/mesh/beacon.h"
 #include "worker/mesh/lighthouse_link.h"
 #include "worker/strategies/replica_manager.h"
-#include "worker/training/state.h"
 #include "worker/training/runtime.h"
+#include "worker/training/state.h"
 
 namespace regatta {
 namespace {
@@ -39,7 +39,8 @@ class Odd final : public Model {
     AddStage({{block}, [=](const at::Tensor& x, Mode mode) {
                 const bool training = mode != Mode::kEvaluate;
                 if (training) batches.add_(1);
-                return at::linear(at::batch_norm(x, {}, {}, mean, variance, training, 0.9, 1e-5, false), weight);
+                return at::linear(
+                    at::batch_norm(x, {}, {}, mean, variance, training, 0.9, 1e-5, false), weight);
               }});
   }
 };
@@ -53,7 +54,7 @@ class Shelf final : public Archive {
     const Lock lock(mu_);
     course = stored;
     tensors = AllocateOnHost(bundle.layout);
- EXPECT_TRUE(LoadState(bundle, tensors).ok());
+    EXPECT_TRUE(LoadState(bundle, tensors).ok());
   }
   Standing standing() const override {
     const Lock lock(mu_);
