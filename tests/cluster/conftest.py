@@ -4,10 +4,14 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tools.cluster import Cluster
 from tools.network import Network, why_unavailable
 from tools.processes import ROOT
+
+# As the workers have. The oracle then competes less with them, and rounds as they do.
+torch.set_num_threads(1)
 
 
 @pytest.fixture

@@ -96,3 +96,24 @@ class LocalSteps:
 
     def heal(self, joiner, source):
         self.inner[joiner].load_state_dict(copy.deepcopy(self.inner[source].state_dict()))
+
+
+def first_epoch(size):
+    """The order in which a job with seed 0 deals its samples: Fisher-Yates on SplitMix64."""
+    state = 0
+
+    def draw():
+        nonlocal state
+        z = state = (state + 0x9E3779B97F4A7C15) % 2**64
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            z = (z ^ z >> shift) * factor % 2**64
+        return z ^ z >> 31
+
+    # The purpose, the shard and the epoch, and one more turn.
+    for coordinate in (1, 0, 0, 0):
+        state = draw() ^ coordinate
+    order = list(range(size))
+    for i in range(size, 1, -1):
+        j = draw() * i >> 64
+        order[i - 1], order[j] = order[j], order[i - 1]
+    return order

@@ -140,7 +140,7 @@ def test_the_survivors_reshard_from_the_last_checkpoint_and_end_the_same(cluster
     assert len(results.rounds[0]["updates"]) == 3
     assert len(results.rounds[-1]["updates"]) == 2
     assert results.check_stream() == 60 * 1600
-    job |= {"strategy": {"single": {"steps": 60}}, "batch_size": 1600}
+    job |= {"strategy": {"single": {"steps": 60}}, "batch_size": 1600, "workers": {}}
     assert_same_model(results, Launch(cluster, job, 1).finish())
 
 

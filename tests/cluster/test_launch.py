@@ -63,7 +63,7 @@ def test_it_runs_alone_and_single_is_the_single_of_a_cluster(shared):
     assert alone.wait() == 0
     results = Results(shared.folder / "runs/small")
     assert_same_model(results, shared.train(job))
-    assert [line["eval"] is not None for line in results.rounds] == [False, True, False, True]
+    assert [line["round"] for line in results.rounds if line["eval"]] == [160, 320]
     assert json.loads((results.folder / "job.json").read_text())["strategy"] == job["strategy"]
 
 
@@ -117,7 +117,8 @@ def test_a_checkpoint_loads_at_any_world_size_and_level(cluster):
 
 
 def test_max_time_makes_progress_even_if_it_is_shorter_than_a_round(cluster):
-    job, out = job_of("local_sgd", rounds=3, sync_every=5), cluster.folder / "out"
+    job = job_of("local_sgd", rounds=3, sync_every=5) | {"checkpoint": {"every_rounds": 1}}
+    out = cluster.folder / "out"
     for reached in (1, 2):
         assert f"Stopped at round {reached}" in Launch(
             cluster, job, 2, "--max-time=1ms", out=out

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from torchvision.models import resnet50
 from transformers import GPT2LMHeadModel, get_scheduler
 
-from tests.cluster.oracle import flat, make_optimizer, step_on
+from tests.cluster.oracle import first_epoch, flat, make_optimizer, step_on
 from tests.cluster.text import (
     LENGTH,
     NO_DROPOUT,
@@ -263,11 +263,14 @@ def test_gpt2_learns_shakespeare_as_it_does_in_pytorch(shared, kind):
     }
     ours = [line["eval"]["loss"] for line in shared.train(job).rounds if line["eval"]]
 
-    # PyTorch draws its own batches.
     replicas = [module] if kind == "ddp" else [copy.deepcopy(module) for _ in range(2)]
     steppers = [make_optimizer(inner, replica) for replica in replicas]
     outer_stepper = make_optimizer(outer, module)
-    batches = iter(torch.randperm(len(train)).split(16 // len(replicas)))
+    order = torch.tensor(first_epoch(len(train)))[: 300 * 16]
+    if kind == "diloco":
+        # Each worker has one half of a round's samples.
+        order = order.view(12, 2, 25, 8).transpose(1, 2).flatten()
+    batches = iter(order.split(16 // len(replicas)))
     theirs = []
     for step in range(1, 301):
         for replica, stepper in zip(replicas, steppers, strict=True):
@@ -282,6 +285,6 @@ def test_gpt2_learns_shakespeare_as_it_does_in_pytorch(shared, kind):
         if step % 50 == 0:
             theirs.append(loss_on(module, test).item())
     print(f"{kind}: ours {ours}, PyTorch's {theirs}")
-    assert ours == pytest.approx(theirs, rel=0.03)
+    assert ours == pytest.approx(theirs, rel=0.01)
     # Knowing only how common each byte is gives 3.3.
     assert ours[-1] < 2.5

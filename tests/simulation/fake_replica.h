@@ -51,7 +51,7 @@ class FakeReplica : public std::enable_shared_from_this<FakeReplica> {
   // Any earlier task ends, and the state stays.
   void Begin(const v1::Assignment& assignment);
   void End();
-  void Drain() { draining_ = true; }
+  void SetDraining(bool draining) { draining_ = draining; }
   // Connects, if it is not connected.
   void Tick();
   void Cut(absl::Duration notice);

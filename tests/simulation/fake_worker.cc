@@ -105,7 +105,7 @@ void FakeWorker::Follow(const v1::Assignment& assignment) {
   if (assignment.job_id() != assignment_.job_id() || assignment.task().has_initialize())
     DropReplica();
   if (replica_ != nullptr && !Wanted(assignment.task().ref())) replica_->End();
-  if (replica_ != nullptr && assignment.draining()) replica_->Drain();
+  if (replica_ != nullptr) replica_->SetDraining(assignment.draining());
   assignment_ = assignment;
   Beat();
   if (assignment.dismissed()) {

@@ -193,13 +193,16 @@ absl::Status LaunchedRank::LoadState() {
 
 absl::Status LaunchedRank::Train() {
   FixedMesh mesh(spec_, data_, *state_, *group_, order_.config().duty_cycle());
-  const auto stopping = [this] { return stopping_ || MonotonicNow() >= deadline_; };
   const uint64_t first_round = course().progress().round();
+  // However short its --max-time, a launch trains a round. It would otherwise be requeued for ever.
+  const auto advanced = [&] { return course().progress().round() > first_round; };
+  const auto stopping = [&] {
+    return stopping_ || (MonotonicNow() >= deadline_ && (advanced() || !course().reviewing()));
+  };
   while (!course().finished() || course().state().evaluation_due() ||
          course().state().checkpoint_due()) {
     const uint64_t samples = course().progress().samples();
-    // With a --max-time below a round's, a job would otherwise be requeued for ever.
-    const bool droppable = !order_.has_max_time() || course().progress().round() > first_round;
+    const bool droppable = !order_.has_max_time() || advanced();
     ASSIGN_OR_RETURN(const FixedMesh::Outcome outcome, mesh.Advance(stopping, droppable));
     if (outcome.elapsed && !order_.profile().empty()) {
       profile_.seconds.push_back(absl::ToDoubleSeconds(*outcome.elapsed));

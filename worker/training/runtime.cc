@@ -10,6 +10,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "worker/training/host_allocator.h"
 
 namespace regatta {
 namespace {
@@ -24,8 +25,8 @@ absl::Status OutOfMemory(std::string_view detail) {
 }  // namespace
 
 void PrepareRuntime(int threads) {
-  // Each step frees and allocates the same large tensors. Giving them back to the kernel in between
-  // would cost a page fault for every 4 KiB of them.
+  PoolHostTensors();
+  // Smaller tensors, and the math libraries' own buffers, stay in the heap from step to step.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 1 << 30);
   at::set_num_threads(threads);
