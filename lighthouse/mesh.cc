@@ -76,7 +76,7 @@ void Mesh::Decide(const Membership::JobQuorum& quorum, absl::Duration join_timeo
     Entries present = eligible;
     std::erase_if(present, [this](Entry* entry) { return entry->attempt != attempts_; });
     if (CountVotes(present, quorum.generation)) return;
-    const v1::Attempt ended = *std::exchange(attempt_, std::nullopt);
+    const v1::Attempt ended = std::exchange(attempt_, std::nullopt).value_or(v1::Attempt());
     ++revision_;
     for (Entries* entries : {&eligible, &present}) {
       std::erase_if(*entries, [](Entry* entry) { return !entry->expelled.empty(); });

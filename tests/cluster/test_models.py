@@ -75,10 +75,10 @@ def test_resnet50_has_the_logits_gradients_and_statistics_of_torchvision(cluster
     module = resnet50(num_classes=7)
     for name, value in module.state_dict().items():
         if value.dim() == 1:
-            value += 0.1 * torch.rand_like(value)
+            value.add_(0.1 * torch.rand_like(value))
         # At full strength, sixteen fresh residual branches blow up any rounding error.
         if name.endswith("bn3.weight"):
-            value *= 0.1
+            value.mul_(0.1)
     save_file(module.state_dict(), cluster.folder / "init.safetensors")
     model = {"resnet50": {}, "init_from": "init.safetensors", "activation_checkpointing": recompute}
     batch = {"inputs": torch.randn(4, 3, 64, 64), "labels": torch.tensor([0, 3, 6, 3])}

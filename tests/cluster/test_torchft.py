@@ -1,4 +1,4 @@
-"""torchft's own client against our lighthouse. It listens everywhere, so it gets a host of its own."""
+"""torchft's client against our lighthouse. It listens everywhere, so it gets its own host."""
 
 import json
 import re
