@@ -1,6 +1,7 @@
 """`worker launch` under real launchers, and its checkpoints."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -14,7 +15,7 @@ from tests.cluster.oracle import ADAM
 from tests.cluster.text import assert_same_model
 from tools.cluster import Cluster, Results
 from tools.launch import Launch
-from tools.processes import BIN, ROOT, free_port, until
+from tools.processes import BIN, ROOT, children_of, free_port, until
 
 pytestmark = pytest.mark.trainer_only
 
@@ -53,6 +54,20 @@ def test_a_real_launcher_gives_the_model_of_a_cluster(shared, name):
     assert done.stdout.count("Accuracy: ") == 1
     assert Results(out).check_stream() == 2 * SAMPLES
     assert Results(out).model_bytes() == shared.train(job).model_bytes()
+
+
+def test_torchrun_restarts_the_ranks_after_a_kill_and_they_go_on(cluster):
+    job, out = (
+        job_of("fsdp", steps=200) | {"checkpoint": {"every_rounds": 10}},
+        cluster.folder / "out",
+    )
+    command = [BIN / "worker", "launch", cluster.write(job), "--out", out, SLOW]
+    agent = cluster.start("torchrun", *launcher("torchrun"), "--max-restarts=1", *command)
+    until(lambda: list(out.glob("checkpoints/*.record")), "a checkpoint")
+    os.kill(children_of(agent.pid)[-1], signal.SIGKILL)
+    assert agent.wait(120) == 0, agent.output()
+    assert "Going on from round" in agent.output()
+    assert Results(out).model_bytes() == Launch(cluster, job, 3).finish().model_bytes()
 
 
 def test_it_runs_alone_and_single_is_the_single_of_a_cluster(shared):

@@ -22,7 +22,7 @@ std::string PlaceIn(std::string_view variables, const PlaceOverrides& overrides 
   if (!place.ok()) return std::string(place.status().message());
   return absl::StrFormat("%s %d/%d %d/%d %s:%d%s", place->launcher(), place->rank(), place->size(),
                          place->local_rank(), place->local_size(), place->master_host(),
-                         place->master_port(), place->store_prefix());
+                         place->master_port(), place->store_is_served() ? " served" : "");
 }
 
 // Task 6 of 7, which srun started from the node "login".
@@ -70,8 +70,8 @@ TEST(LaunchPlace, TheStepComesBeforeTheJobAndTheInnerLauncherBeforeTheOuter) {
   EXPECT_EQ(PlaceIn(Srun("PMI_RANK=9 PMI_SIZE=14 MPI_LOCALRANKID=1")), "mpich 9/14 1/0 :0");
   const std::string nested = Srun(
       "RANK=13 WORLD_SIZE=14 LOCAL_RANK=1 MASTER_ADDR=a MASTER_PORT=7 "
-      "TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_RESTART_COUNT=2");
-  EXPECT_EQ(PlaceIn(nested), "torchrun 13/14 1/0 a:7regatta/2/");
+      "TORCHELASTIC_USE_AGENT_STORE=True ");
+  EXPECT_EQ(PlaceIn(nested), "torchrun 13/14 1/0 a:7 served");
   EXPECT_EQ(PlaceIn(nested, {.launcher = "slurm", .master_host = "b", .master_port = 9}),
             "slurm 6/7 0/1 b:9");
   EXPECT_EQ(PlaceIn(Srun("SLURM_DISTRIBUTION=arbitrary")), "slurm 6/7 0/1 :0");

@@ -4,7 +4,9 @@
 #include <deque>
 #include <thread>
 
-#include "absl/cleanup/cleanup.h"
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <optional>
 #include "common/base/status_macros.h"
 #include "common/base/sync.h"
 #include "common/base/time.h"
@@ -26,12 +28,38 @@ std::vector<at::Tensor> Slices(const at::Tensor& values) {
 }  // namespace
 
 struct Group::Queue {
+  struct Operation {
+    Action action;
+    // Null on a CPU.
+    std::unique_ptr<c10::Event> ready;
+  };
+
+  // Counts the last operation as done, if there was one. Nothing once the group is abandoned.
+  std::optional<Operation> Next(bool after_another) {
+    Lock lock(mu);
+    if (after_another) ++done;
+    advanced.notify_one();
+    while (operations.empty() && !abandoned) lock.Wait(posted, absl::Hours(1));
+    if (abandoned) return std::nullopt;
+    Operation next = std::move(operations.front());
+    operations.pop_front();
+    return next;
+  }
+
+  void SetComputing(bool now) {
+    const Lock lock(mu);
+    computing = now;
+    advanced.notify_one();
+  }
+
   Mutex mu;
   std::condition_variable posted;
   std::condition_variable advanced;
   // Those that have yet to start.
   std::deque<Operation> operations ABSL_GUARDED_BY(mu);
   Ticket done ABSL_GUARDED_BY(mu) = 0;
+  // The next operation waits for this rank's own kernels.
+  bool computing ABSL_GUARDED_BY(mu) = false;
   absl::Status failure ABSL_GUARDED_BY(mu);
   bool abandoned ABSL_GUARDED_BY(mu) = false;
   std::weak_ptr<GpuTransport> gpu ABSL_GUARDED_BY(mu);
@@ -75,20 +103,27 @@ int Group::Running() { return running; }
 
 void Group::Serve(const GroupOptions& options, Queue& queue) {
   Links links(options);
-  for (Operation operation;; operation(links)) {
-    Lock lock(queue.mu);
+  {
+    const Lock lock(queue.mu);
     queue.gpu = links.gpu();
-    if (std::exchange(operation, nullptr)) ++queue.done;
-    queue.advanced.notify_one();
-    while (queue.operations.empty() && !queue.abandoned) lock.Wait(queue.posted, absl::Hours(1));
-    if (queue.abandoned) break;
-    operation = std::move(queue.operations.front());
-    queue.operations.pop_front();
+  }
+  for (bool again = false; const auto operation = queue.Next(again); again = true) {
+    if (operation->ready != nullptr) {
+      queue.SetComputing(true);
+      operation->ready->synchronize();
+      queue.SetComputing(false);
+    }
+    operation->action(links);
   }
 }
 
-void Group::Post(Operation operation) {
+void Group::Post(Action action, c10::Device device) {
   if (size_ == 1) return;
+  Queue::Operation operation{std::move(action), nullptr};
+  if (!device.is_cpu()) {
+    operation.ready = std::make_unique<c10::Event>(device.type());
+    operation.ready->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+  }
   ++posted_;
   const Lock lock(queue_->mu);
   queue_->operations.push_back(std::move(operation));
@@ -96,11 +131,15 @@ void Group::Post(Operation operation) {
 }
 
 absl::Status Group::Await(Ticket ticket) {
-  const absl::Cleanup count = [this, start = MonotonicNow()] { waited_ += MonotonicNow() - start; };
   while (true) {
     RETURN_IF_ERROR(keep_waiting_());
     Lock lock(queue_->mu);
-    if (queue_->done < ticket && queue_->failure.ok()) lock.Wait(queue_->advanced, kPoll);
+    if (queue_->done < ticket && queue_->failure.ok()) {
+      const bool on_peers = !queue_->computing;
+      const absl::Time start = MonotonicNow();
+      lock.Wait(queue_->advanced, kPoll);
+      if (on_peers) waited_ += MonotonicNow() - start;
+    }
     if (queue_->done >= ticket || !queue_->failure.ok()) return queue_->failure;
   }
 }
@@ -109,21 +148,22 @@ void Group::AllReduce(const at::Tensor& values, Reduction reduction) {
   // A ring passes each rank's part round twice.
   bytes_sent_ += 2 * values.nbytes() * (size_ - 1) / size_;
   for (const at::Tensor& slice : Slices(values)) {
-    Post([slice, reduction](Links& links) {
+    const auto reduce = [slice, reduction](Links& links) {
       links.Run(slice,
                 [&](Collectives& over, const at::Tensor& x) { over.AllReduce(x, reduction); });
-    });
+    };
+    Post(reduce, slice.device());
   }
 }
 
 void Group::AllGather(const at::Tensor& whole) {
   bytes_sent_ += whole.nbytes() / size_ * (size_ - 1);
-  Post([whole](Links& links) { links.Run(whole, &Collectives::AllGather); });
+  Post([whole](Links& links) { links.Run(whole, &Collectives::AllGather); }, whole.device());
 }
 
 void Group::ReduceScatter(const at::Tensor& whole) {
   bytes_sent_ += whole.nbytes() / size_ * (size_ - 1);
-  Post([whole](Links& links) { links.Run(whole, &Collectives::ReduceScatter); });
+  Post([whole](Links& links) { links.Run(whole, &Collectives::ReduceScatter); }, whole.device());
 }
 
 void Group::Broadcast(const at::Tensor& values) {

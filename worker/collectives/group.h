@@ -51,15 +51,17 @@ class Group {
 
   // What this rank has put on the wire for collectives since the last call, without framing.
   uint64_t TakeBytesSent() { return std::exchange(bytes_sent_, 0); }
-  // In Await, so far.
+  // In Await so far, apart from waits for this rank's own GPU.
   absl::Duration waited() const { return waited_; }
 
  private:
   struct Queue;
-  using Operation = std::function<void(Links&)>;
+  using Action = std::function<void(Links&)>;
 
   static void Serve(const GroupOptions& options, Queue& queue);
-  void Post(Operation operation);
+  // The action waits for the kernels that have been queued on `device` so far, and for no later
+  // one.
+  void Post(Action action, c10::Device device = c10::kCPU);
 
   int rank_;
   int size_;

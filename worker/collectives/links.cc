@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <set>
 #include <stdexcept>
 
@@ -41,7 +43,13 @@ void Links::Run(const at::Tensor& values,
                 const std::function<void(Collectives&, const at::Tensor&)>& collective) {
   if (values.is_cpu()) {
     collective(*host_, values);
-  } else if (gpu_ != nullptr) {
+    return;
+  }
+  const c10::Device device = values.device();
+  if (!stream_)
+    stream_ = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
+  const c10::StreamGuard beside_training(*stream_);
+  if (gpu_ != nullptr) {
     collective(*gpu_, values);
   } else {
     const at::Tensor staged =

@@ -51,7 +51,7 @@ class Transport : public Collectives {
   virtual void Receive(at::Tensor values, int rank) = 0;
 };
 
-// For tensors on the GPU. A call comes after the work that is queued on the default stream.
+// For tensors on the GPU. A call comes after the work that is queued on the current stream.
 class GpuTransport : public Collectives {
  public:
   // From any thread. A call in progress then throws, as does every later one.

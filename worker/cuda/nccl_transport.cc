@@ -5,20 +5,30 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
+#include <c10/util/env.h>
 #include "worker/collectives/rendezvous_store.h"
 #include "worker/collectives/transport.h"
+#include "worker/mesh/sockets.h"
 
 namespace regatta {
 namespace {
 
 constexpr std::chrono::microseconds kPoll(20);
 
+void AbortNow(c10d::ProcessGroupNCCL& backend) {
+  try {
+    backend.abort();
+  } catch (const c10::Error& error) {
+    TORCH_WARN("NCCL did not let go of its group: ", error.what_without_backtrace());
+  }
+}
+
 class NcclTransport final : public GpuTransport {
  public:
   NcclTransport(c10::intrusive_ptr<c10d::ProcessGroupNCCL> backend, absl::Duration timeout)
       : backend_(std::move(backend)), timeout_(absl::ToChronoMilliseconds(timeout)) {}
   // An orderly shutdown would wait for peers, which may be dead.
-  ~NcclTransport() override { Abort(); }
+  ~NcclTransport() override { AbortNow(*backend_); }
 
   void AllReduce(at::Tensor values, Reduction reduction) override {
     const c10::cuda::CUDAGuard on(values.device());
@@ -41,12 +51,10 @@ class NcclTransport final : public GpuTransport {
   }
 
   void Abort() override {
-    if (aborted_.exchange(true)) return;
-    try {
-      backend_->abort();
-    } catch (const c10::Error& error) {
-      TORCH_WARN("NCCL did not let go of its group: ", error.what_without_backtrace());
-    }
+    aborted_ = true;
+    // While a communicator waits for its peers to join, it holds a lock that aborting needs. It has
+    // no kernel running then, so it can be left to time out.
+    if (joined_) AbortNow(*backend_);
   }
 
  private:
@@ -59,8 +67,9 @@ class NcclTransport final : public GpuTransport {
     return whole.chunk(backend_->getSize())[backend_->getRank()];
   }
 
-  // Work::wait alone would return at once, and hold up the stream that training goes on in.
-  void Finish(c10d::Work& work) const {
+  // Work::wait alone would return at once, and leave the waiting to the stream.
+  void Finish(c10d::Work& work) {
+    joined_ = true;
     const auto give_up = std::chrono::steady_clock::now() + timeout_;
     while (!work.isCompleted()) {
       TORCH_CHECK(!aborted_, "the NCCL group was abandoned");
@@ -75,15 +84,19 @@ class NcclTransport final : public GpuTransport {
 
   c10::intrusive_ptr<c10d::ProcessGroupNCCL> backend_;
   std::chrono::milliseconds timeout_;
+  std::atomic<bool> joined_ = false;
   std::atomic<bool> aborted_ = false;
 };
 
 }  // namespace
 
 std::unique_ptr<GpuTransport> ConnectWithNccl(const GroupOptions& options) {
+  // Left to itself, NCCL listens on the first interface other than loopback.
+  const std::string interface = "=" + InterfaceOf(options.host).value_or("lo");
+  c10::utils::set_env("NCCL_SOCKET_IFNAME", interface.c_str(), /*overwrite=*/false);
   const auto settings = c10d::ProcessGroupNCCL::Options::create();
   settings->timeout = absl::ToChronoMilliseconds(options.timeout);
-  // Only a communicator that does not block can be aborted while it waits for its peers to join.
+  // Otherwise, its wait for the peers to join would have no end.
   settings->config.blocking = 0;
   const auto store = c10::make_intrusive<c10d::PrefixStore>(
       "nccl", c10::make_intrusive<RendezvousStore>(options.rendezvous));

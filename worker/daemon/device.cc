@@ -26,9 +26,10 @@ bool CallDriver(void* driver, const char* name, Arguments... arguments) {
   return function != nullptr && function(arguments...) == 0;
 }
 
+// For a MIG slice it is the whole GPU's, as NCCL cannot join two slices of one.
 std::string UuidOf(void* driver, int handle) {
   std::array<char, 16> bytes{};
-  if (!CallDriver(driver, "cuDeviceGetUuid_v2", bytes.data(), handle)) return "";
+  if (!CallDriver(driver, "cuDeviceGetUuid", bytes.data(), handle)) return "";
   std::string text = absl::BytesToHexString({bytes.data(), bytes.size()});
   for (const size_t dash : {20, 16, 12, 8}) text.insert(dash, "-");
   return "GPU-" + text;

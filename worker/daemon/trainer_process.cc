@@ -27,7 +27,9 @@ std::vector<std::string> TrainerEnvironment(const internal::TrainerConfig& confi
           // By default, c10d ends the whole process when NCCL loses a peer. We abort the group.
           "TORCH_NCCL_ASYNC_ERROR_HANDLING=0", "TORCH_NCCL_ENABLE_MONITORING=0",
           "TORCH_NCCL_RETHROW_CUDA_ERRORS=0", "TORCH_NCCL_DUMP_ON_TIMEOUT=0",
-          "TORCH_NCCL_PROPAGATE_ERROR=0"};
+          "TORCH_NCCL_PROPAGATE_ERROR=0",
+          // In seconds, for the ranks to join a communicator.
+          "TORCH_NCCL_NONBLOCKING_TIMEOUT=300"};
 }
 
 TrainerProcess::TrainerProcess(std::unique_ptr<Child> child, Descriptor socket, Descriptor output,

@@ -101,7 +101,7 @@ absl::StatusOr<Meeting> Meet(const Order& order) {
   }
   // A launcher's own store may be anywhere, while all our ranks are here.
   const bool all_here =
-      place.local_size() == place.size() && (named.empty() || !place.store_prefix().empty());
+      place.local_size() == place.size() && (named.empty() || place.store_is_served());
   const bool local = all_here || (IsLoopback(*master) && !SpansMachines(order) &&
                                   (!order.insecure() || IsLoopback(named)));
   if (!local && !order.insecure()) {
@@ -111,7 +111,7 @@ absl::StatusOr<Meeting> Meet(const Order& order) {
         "--insecure if you trust the network.");
   }
   Meeting meeting{.master = {*master, static_cast<int>(place.master_port())}};
-  const bool hosting = place.rank() == 0 && place.store_prefix().empty();
+  const bool hosting = place.rank() == 0 && !place.store_is_served();
   if (!hosting) RETURN_IF_ERROR(Visit(order, meeting));
   if (!order.config().advertise().empty()) {
     const Descriptor own = Listen({order.config().advertise(), 0});

@@ -190,10 +190,7 @@ void FindMaster(const PlaceOverrides& overrides, Reader& read, Place& place) {
   const bool agent = place.launcher() == "torchrun" && overrides.master_host.empty() &&
                      !overrides.master_port &&
                      read.Text({"TORCHELASTIC_USE_AGENT_STORE"}) == "True";
-  if (agent) {
-    place.set_store_prefix(
-        absl::StrCat("regatta/", read.Text({"TORCHELASTIC_RESTART_COUNT"}), "/"));
-  }
+  place.set_store_is_served(agent);
   if (read.Find({"MASTER_ADDR"}) != nullptr) place.set_master_host(read.Text({"MASTER_ADDR"}));
   // With every rank here, nothing needs to listen beyond loopback.
   if (!agent && !place.master_host().empty() && place.local_size() == place.size()) {

@@ -16,7 +16,7 @@ constexpr size_t kMaxNodes = 1 << 16;
 }  // namespace
 
 absl::StatusOr<std::string> FirstHost(std::string_view nodes) {
-  const absl::Status malformed =
+  absl::Status malformed =
       absl::InvalidArgumentError(Quoted(nodes) + " is not a list such as node[01-03,07].");
   std::string host;
   for (size_t at = 0; at < nodes.size() && nodes[at] != ','; ++at) {

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cstring>
+#include <vector>
 
 namespace regatta {
 namespace {
@@ -48,6 +49,29 @@ Address Numeric(const sockaddr* address, socklen_t size) {
   return {host.data(), static_cast<int>(std::strtol(port.data(), nullptr, 10))};
 }
 
+struct Interface {
+  std::string name;
+  std::string host;
+  // IPv4, up, and not loopback.
+  bool outward;
+};
+
+// One for each address.
+std::vector<Interface> Interfaces() {
+  ifaddrs* all = nullptr;
+  if (getifaddrs(&all) != 0) return {};
+  std::vector<Interface> found;
+  for (const ifaddrs* next = all; next != nullptr; next = next->ifa_next) {
+    const int family = next->ifa_addr == nullptr ? AF_UNSPEC : next->ifa_addr->sa_family;
+    if (family != AF_INET && family != AF_INET6) continue;
+    const socklen_t size = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+    found.push_back({next->ifa_name, Numeric(next->ifa_addr, size).host,
+                     family == AF_INET && (next->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP});
+  }
+  freeifaddrs(all);
+  return found;
+}
+
 }  // namespace
 
 std::optional<std::string> NumericHost(const std::string& host) {
@@ -66,17 +90,17 @@ std::optional<std::string> HostFacing(const Address& server) {
 }
 
 std::optional<std::string> OutwardHost() {
-  ifaddrs* all = nullptr;
-  if (getifaddrs(&all) != 0) return std::nullopt;
-  std::optional<std::string> host;
-  for (const ifaddrs* next = all; next != nullptr && !host; next = next->ifa_next) {
-    if (next->ifa_addr != nullptr && next->ifa_addr->sa_family == AF_INET &&
-        (next->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP) {
-      host = Numeric(next->ifa_addr, sizeof(sockaddr_in)).host;
-    }
+  for (const Interface& interface : Interfaces()) {
+    if (interface.outward) return interface.host;
   }
-  freeifaddrs(all);
-  return host;
+  return std::nullopt;
+}
+
+std::optional<std::string> InterfaceOf(const std::string& host) {
+  for (const Interface& interface : Interfaces()) {
+    if (interface.host == host) return interface.name;
+  }
+  return std::nullopt;
 }
 
 Descriptor Listen(const Address& address) {

@@ -15,6 +15,8 @@ std::optional<std::string> NumericHost(const std::string& host);
 std::optional<std::string> HostFacing(const Address& server);
 // The first IPv4 address of this machine that is not loopback.
 std::optional<std::string> OutwardHost();
+// The name of the interface that has this numeric address.
+std::optional<std::string> InterfaceOf(const std::string& host);
 
 // Invalid, with errno set, if it cannot.
 Descriptor Listen(const Address& address);

@@ -38,8 +38,11 @@ NamedTensor Blank(int64_t bytes) { return {"", at::empty({bytes}, at::kByte)}; }
 
 }  // namespace
 
-ReplicaState::ReplicaState(const v1::JobSpec& spec, v1::DataSummary data, Learner& learner)
-    : spec_(spec), data_(std::move(data)), learner_(learner), strategy_(MakeStrategy()) {}
+ReplicaState::ReplicaState(v1::JobSpec spec, v1::DataSummary data, Learner& learner)
+    : spec_(std::move(spec)),
+      data_(std::move(data)),
+      learner_(learner),
+      strategy_(MakeStrategy()) {}
 
 std::unique_ptr<MeshStrategy> ReplicaState::MakeStrategy() const {
   if (IsSharded(spec_)) return MakeFsdp(spec_, learner_);

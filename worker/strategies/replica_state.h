@@ -13,7 +13,7 @@ namespace regatta {
 // It outlives tasks, so a new generation can go on from it.
 class ReplicaState {
  public:
-  ReplicaState(const v1::JobSpec& spec, v1::DataSummary data, Learner& learner);
+  ReplicaState(v1::JobSpec spec, v1::DataSummary data, Learner& learner);
 
   Learner& learner() { return learner_; }
   MeshStrategy& strategy() { return *strategy_; }

@@ -19,7 +19,6 @@ namespace regatta {
 namespace {
 
 constexpr absl::Duration kProgressPeriod = absl::Seconds(2);
-constexpr absl::Duration kSilentWait = absl::Seconds(10);
 
 v1::JobSpec AsMeshJob(v1::JobSpec job, uint64_t epoch_size) {
   if (!job.strategy().has_single()) return job;
@@ -107,17 +106,10 @@ absl::Status LaunchedRank::Connect() {
   if (place.size() > 1) {
     ASSIGN_OR_RETURN(meeting, Meet(order_));
     options.host = meeting.host;
-    ASSIGN_OR_RETURN(options.rendezvous, OpenTcpRendezvous(meeting.master, meeting.listener,
-                                                           place.store_prefix(), options.timeout));
+    ASSIGN_OR_RETURN(options.rendezvous,
+                     OpenTcpRendezvous(meeting.master, meeting.listener, options));
   }
-  group_ = std::make_unique<Group>(options, [this, from = MonotonicNow() + kSilentWait,
-                                             at = meeting.master.ToString()]() mutable {
-    if (first() && devices_.empty() && MonotonicNow() > from) {
-      from = absl::InfiniteFuture();
-      std::cerr << absl::StrCat("waiting for all ", order_.place().size(), " ranks at ", at, "\n");
-    }
-    return absl::OkStatus();
-  });
+  group_ = std::make_unique<Group>(options, absl::OkStatus);
   ASSIGN_OR_RETURN(devices_, FromAllRanks(order_.config().device().name().substr(0, 200), *group_));
   if (first()) {
     std::cerr << absl::StrCat(Counted(place.size(), "rank"),

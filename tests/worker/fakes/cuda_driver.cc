@@ -34,7 +34,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
   return attribute == 75 || attribute == 76 ? 0 : 1;
 }
 
-int cuDeviceGetUuid_v2(unsigned char* uuid, int device) {
+int cuDeviceGetUuid(unsigned char* uuid, int device) {
   for (int i = 0; i < 16; ++i) uuid[i] = 16 * (device - 100) + i;
   return 0;
 }
