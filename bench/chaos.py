@@ -43,13 +43,14 @@ JOBS: dict[str, Json] = {
     | {"strategy": {"fedavg": FEDAVG}, "data": BASE["data"] | {"partition": {"balanced": {}}}},
 }
 JOBS |= {
-    # With all its workers at every step, a ddp job has a fixed split too.
+    # With all its workers at every step, a ddp or fsdp job has a fixed split too.
     "ddp": BASE | OFTEN | {"strategy": {"ddp": {"epochs": 3}}, "workers": {"count": 2, "min": 2}},
+    "fsdp": BASE | OFTEN | {"strategy": {"fsdp": {"epochs": 1}}, "workers": {"count": 2, "min": 2}},
     "ddp-elastic": BASE | OFTEN | {"strategy": {"ddp": {"epochs": 4}}},
     "diloco-hub": BASE | {"strategy": {"diloco": DILOCO | {"transport": "hub"}}},
     "diloco": BASE | OFTEN | {"strategy": {"diloco": DILOCO}, "compression": "int8"},
 }
-FIXED_SPLIT = ["strided", "single", "ddp"]
+FIXED_SPLIT = ["strided", "single", "ddp", "fsdp"]
 PER_ROUND = {"strided": 2 * SAMPLES, "single": SAMPLES, "balanced": 2 * SAMPLES}
 
 Undo = Callable[[], None]
