@@ -30,6 +30,9 @@ if(REGATTA_SANITIZE)
   add_compile_options(-fsanitize=${REGATTA_SANITIZE} -fno-sanitize-recover=all -O0 -g1
                       -include ${PROJECT_SOURCE_DIR}/tests/sanitizers/hide.h)
   add_link_options(-fsanitize=${REGATTA_SANITIZE})
+  if(REGATTA_SANITIZE STREQUAL thread)
+    add_link_options(LINKER:--version-script=${PROJECT_SOURCE_DIR}/tests/sanitizers/private.map)
+  endif()
 endif()
 add_link_options(-Wl,--as-needed)
 
