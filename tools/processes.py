@@ -36,10 +36,12 @@ def free_port() -> int:
 
 
 def children_of(pid: int) -> list[int]:
-    try:
-        lists = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
-    except OSError:
-        return []
+    lists = []
+    # A thread, or the whole process, may end meanwhile.
+    with suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):
+                lists.append((thread / "children").read_text())
     return [int(child) for child in " ".join(lists).split()]
 
 

@@ -6,6 +6,12 @@ target_link_libraries(regatta_worker
 set_source_files_properties(data/dataset.cc data/tokens.cc PROPERTIES COMPILE_OPTIONS -O3)
 set_source_files_properties(data/idx.cc PROPERTIES COMPILE_DEFINITIONS WITH_GZFILEOP)
 
+# With these checks of UBSan's, GCC cannot compile the header of Protobuf's MessageDifferencer.
+if(REGATTA_SANITIZE MATCHES undefined)
+  set_source_files_properties(daemon/daemon.cc launch/checkpoint_folder.cc PROPERTIES
+    COMPILE_OPTIONS -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
+endif()
+
 add_executable(worker main.cc)
 target_link_libraries(worker PRIVATE regatta_worker)
 set_source_files_properties(daemon/training_flags.cc collectives/links.cc

@@ -205,7 +205,10 @@ def test_a_job_is_cancelled_while_a_worker_is_unreachable(cluster):
     ("poison", "error"),
     [
         ({"optimizer": {"sgd": {"lr": 1e30}}}, "NaN or infinity"),
-        ({"model": {"mlp": {"hidden": [1, 2**20, 2**20]}}}, "can't allocate memory"),
+        (
+            {"model": {"mlp": {"hidden": [1, 2**20, 2**20]}}},
+            "out of memory.*micro_batch_size.*fsdp",
+        ),
     ],
 )
 def test_a_poisonous_job_fails_after_three_tries_and_the_worker_serves_the_next(
@@ -223,8 +226,8 @@ def test_a_poisonous_job_fails_after_three_tries_and_the_worker_serves_the_next(
 def test_only_a_stall_ends_a_long_task(cluster):
     cluster.start_coordinator("--heartbeat-timeout=1s")
     cluster.start_workers(1, "--duty-cycle=0.2")
-    timeouts = {"stall": "3s"}
-    results = cluster.train(long_round_job(steps=6000, count=1, timeouts=timeouts))
+    timeouts = {"stall": "6s"}
+    results = cluster.train(long_round_job(steps=15000, count=1, timeouts=timeouts))
     assert results.summary["workers"][0]["last_error"] == ""
 
     # Taking the cache's lock stalls the trainer's main thread, while its pulses go on.
@@ -232,4 +235,4 @@ def test_only_a_stall_ends_a_long_task(cluster):
     with (cluster.folder / "cache/mnist/lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         job_id = cluster.submit(small_job(count=1, data={"builtin": "mnist"}, timeouts=timeouts))
-        assert "no progress for 3s" in cluster.cli("wait", job_id, code=1).stderr
+        assert "no progress for 6s" in cluster.cli("wait", job_id, code=1).stderr

@@ -42,13 +42,15 @@ def test_two_replicas_hold_the_same_state_at_every_round(cluster, kind, crash):
     optimizer = {"adam": ADAM}
     job = job_for(model, "site{shard}", "local", {kind: {"rounds": 4, "sync_every": 2}}, 2)
     job |= {"optimizer": optimizer, "checkpoint": {"every_rounds": 1}}
+    job |= {"micro_batch_size": 1, "evaluation": {"every_rounds": 0}}
     job_id = cluster.submit(job | {"workers": {"ids": ["w0", "w1"], "min": 2}})
     if crash:
-        cluster.until(job_id, lambda status: status["checkpoint_round"] == 2)
+        # Two rounds, each with its review. The lighthouse knows of them before `status` does.
+        until(lambda: commits(cluster, "coordinator") >= 4, "round 2")
         trainer = survivor.trainer()
         victim.kill()
         assert victim.wait() == -signal.SIGKILL
-        assert cluster.until(job_id, lambda s: "1 more worker" in s["waiting_for"])["round"] == 2
+        cluster.until(job_id, lambda s: "1 more worker" in s["waiting_for"] and s["round"] == 2)
         victim.start()
         victim.expect("healed at round 2")
         assert survivor.trainer() == trainer

@@ -232,14 +232,6 @@ def test_a_users_own_config_json_is_never_replaced_or_removed(cluster):
     assert json.loads((out / "config.json").read_text()) == {"mine": 1}
 
 
-def test_running_out_of_memory_names_the_remedies(cluster):
-    model = {"mlp": {"hidden": [1 << 20, 1 << 18]}}
-    job = {"model": model, "data": {"synthetic": {"shape": [2]}}, "strategy": {"single": {}}}
-    error = Launch(cluster, job, 1).end(1)
-    assert "micro_batch_size" in error
-    assert "fsdp" in error
-
-
 @pytest.mark.skipif(not SHAKESPEARE.exists(), reason="../shared/data/tinyshakespeare is absent")
 @pytest.mark.parametrize("kind", ["ddp", "diloco"])
 def test_gpt2_learns_shakespeare_as_it_does_in_pytorch(shared, kind):

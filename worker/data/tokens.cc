@@ -105,7 +105,7 @@ absl::StatusOr<Text> MapText(const v1::JobSpec& spec, const DataContext& context
 
 Samples AllSequences(const v1::JobSpec& spec, const Text& text) {
   Samples samples;
-  samples.shape = {spec.data().sequence_length()};
+  samples.shape.push_back(spec.data().sequence_length());
   samples.text = text;
   samples.labels.resize(SequencesIn(spec, text.tokens));
   std::iota(samples.labels.begin(), samples.labels.end(), 0);
