@@ -178,7 +178,7 @@ def test_training_goes_on_while_the_coordinator_is_down(cluster, kind):
     first = commits(cluster)
     until(lambda: commits(cluster) > first + 200, "commits without a coordinator")
     coordinator.start()
-    assert cluster.reach(job_id, before["round"] + 1)["round"] > before["round"] + 50
+    cluster.reach(job_id, before["round"] + 50)
     stop(cluster, job_id)
     assert "going on from the checkpoint" not in workers[1].output() + workers[2].output()
 

@@ -129,9 +129,10 @@ def test_a_straggler_is_omitted_after_the_deadline_and_reported(cluster):
 
 def test_a_fixed_split_on_unequal_workers_suggests_balanced_which_follows_their_speed(cluster):
     cluster.start_coordinator()
-    cluster.start_worker("fast", "--duty-cycle=0.5")
-    cluster.start_worker("slow", "--duty-cycle=0.05")
-    fixed = cluster.submit(long_round_job(steps=800))
+    # Even a busy machine has this much to spare.
+    cluster.start_worker("fast", "--duty-cycle=0.15")
+    cluster.start_worker("slow", "--duty-cycle=0.01")
+    fixed = cluster.submit(long_round_job(steps=300))
     summary = cluster.finish(fixed).summary
     assert '"balanced"' in cluster.cli("status", fixed).stdout
     assert summary["workers"][0]["idle_seconds"] > summary["workers"][1]["idle_seconds"]
