@@ -23,6 +23,9 @@ if(REGATTA_TRAINER)
   target_link_libraries(regatta_training PUBLIC regatta_worker torch)
   # at::parallel_for is inline, and without OpenMP it quietly uses one thread.
   set_source_files_properties(models/conv_block.cc PROPERTIES COMPILE_OPTIONS -fopenmp)
+  set_source_files_properties(models/dense_block.cc models/dropout.cc
+                              PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+  set_source_files_properties(models/small_product.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
   target_link_options(regatta_training INTERFACE -fopenmp)
   foreach(header algorithm common/error context rendezvous/store transport/device)
     file(CONFIGURE OUTPUT include/gloo/${header}.h

@@ -1,7 +1,6 @@
 #include "worker/data/dataset.h"
 
 #include <algorithm>
-#include <array>
 #include <map>
 
 #include <cmath>
@@ -19,6 +18,9 @@
 
 namespace regatta {
 namespace {
+
+constexpr size_t kCacheLine = 64;
+constexpr size_t kPrefetchedBytes = 1024;
 
 using Loader = absl::StatusOr<Dataset> (*)(const v1::JobSpec&, const DataContext&);
 
@@ -42,6 +44,19 @@ void KeepFirst(size_t count, Samples& samples) {
   samples.floats.resize(std::min(values, samples.floats.size()));
   samples.pixels.shrink_to_fit();
   samples.floats.shrink_to_fit();
+}
+
+// The operations of torchvision's ToTensor and Normalize, so the values are the same.
+__attribute__((target_clones("avx2", "default"))) void Scale(std::span<const uint8_t> pixels,
+                                                             float mean, float deviation,
+                                                             float* to) {
+  for (const uint8_t pixel : pixels) *to++ = (static_cast<float>(pixel) / 255 - mean) / deviation;
+}
+
+// A batch's samples lie far apart, so the processor cannot guess the next one.
+void Prefetch(std::span<const uint8_t> pixels) {
+  for (size_t i = 0; i < std::min(pixels.size(), kPrefetchedBytes); i += kCacheLine)
+    __builtin_prefetch(&pixels[i]);
 }
 
 float ForChannel(const google::protobuf::RepeatedField<double>& values, size_t channel,
@@ -114,18 +129,15 @@ void Gather(const Samples& samples, std::span<const uint32_t> indices,
   const size_t channels = per_channel ? samples.shape[0] : 1;
   const size_t plane = per_sample / channels;
   for (size_t channel = 0; channel < channels; ++channel) {
-    // The operations of torchvision's ToTensor and Normalize, so the values are the same.
     const float mean = ForChannel(normalize.mean(), channel, 0);
     const float deviation = ForChannel(normalize.std(), channel, 1);
-    std::array<float, 256> table{};
-    for (size_t i = 0; i < table.size(); ++i)
-      table[i] = (static_cast<float>(i) / 255 - mean) / deviation;
     for (size_t i = 0; i < indices.size(); ++i) {
       const size_t from = indices[i] * per_sample + channel * plane;
       float* to = inputs + i * per_sample + channel * plane;
       if (samples.floats.empty()) {
-        const uint8_t* pixels = &samples.pixels[from];
-        for (size_t j = 0; j < plane; ++j) to[j] = table[pixels[j]];
+        if (i + 1 < indices.size())
+          Prefetch({&samples.pixels[indices[i + 1] * per_sample + channel * plane], plane});
+        Scale({&samples.pixels[from], plane}, mean, deviation, to);
       } else {
         const float* values = &samples.floats[from];
         for (size_t j = 0; j < plane; ++j) to[j] = (values[j] - mean) / deviation;

@@ -11,6 +11,7 @@
 #include <algorithm>
 
 #include "worker/models/conv_kernels.h"
+#include "worker/models/plain.h"
 
 namespace regatta {
 namespace {
@@ -127,9 +128,7 @@ class FusedBlock : public torch::autograd::Function<FusedBlock> {
 }  // namespace
 
 at::Tensor ConvBlock(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) {
-  const bool autocast = !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
-  if (input.is_cpu() && input.scalar_type() == at::kFloat && !autocast &&
-      ConvKernelsApply(ShapeOf(input, weight), input.requires_grad())) {
+  if (IsPlainOnCpu(input) && ConvKernelsApply(ShapeOf(input, weight), input.requires_grad())) {
     return FusedBlock::apply(input, weight, bias);
   }
   // Pooling first gives the same values, and leaves ReLU a quarter of the work.

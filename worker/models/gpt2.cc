@@ -1,5 +1,4 @@
 #include <ATen/ops/addmm.h>
-#include <ATen/ops/dropout.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/layer_norm.h>
@@ -9,6 +8,7 @@
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
+#include "worker/models/dropout.h"
 #include "worker/models/model.h"
 #include "worker/models/token_head.h"
 
@@ -31,7 +31,7 @@ class Gpt2 final : public Model {
                   [this, positions](const at::Tensor& ids, Mode mode) {
                     const at::Tensor x =
                         at::embedding(tokens_, ids).add_(positions.narrow(0, 0, ids.size(1)));
-                    return at::dropout(x, config_.embd_pdrop(), mode != Mode::kEvaluate);
+                    return Dropout(x, config_.embd_pdrop(), mode != Mode::kEvaluate);
                   },
               .backward_reads_weights = false});
     for (uint32_t i = 0; i < config_.n_layer(); ++i) {
@@ -89,10 +89,10 @@ class Gpt2 final : public Model {
                 const bool training = mode != Mode::kEvaluate;
                 const at::Tensor heads =
                     Attend(Project(Norm(input, first_norm), into_heads), training);
-                const at::Tensor x = input.add(
-                    at::dropout(Project(heads, from_heads), config_.resid_pdrop(), training));
+                const at::Tensor x =
+                    input.add(Dropout(Project(heads, from_heads), config_.resid_pdrop(), training));
                 const at::Tensor inner = at::gelu(Project(Norm(x, second_norm), widen), "tanh");
-                return x.add(at::dropout(Project(inner, narrow), config_.resid_pdrop(), training));
+                return x.add(Dropout(Project(inner, narrow), config_.resid_pdrop(), training));
               }});
   }
 

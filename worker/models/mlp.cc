@@ -1,6 +1,6 @@
-#include <ATen/ops/dropout.h>
 #include <ATen/ops/linear.h>
 
+#include "worker/models/dense_block.h"
 #include "worker/models/model.h"
 
 namespace regatta {
@@ -14,11 +14,12 @@ class Mlp final : public Model {
     for (const uint32_t extent : context.data.shape()) width *= extent;
     int position = 0;
     for (const int64_t next : context.spec.model().mlp().hidden()) {
-      const Layer layer = AddLayer(std::to_string(position), {next, width});
+      const Layer layer = AddLayer(std::to_string(position), {next, width}, /*with_bias=*/true,
+                                   /*outputs_last=*/true);
       const double dropout = position == 0 ? context.spec.model().mlp().dropout() : 0;
       AddStage({{EndBlock()}, [=](const at::Tensor& input, Mode mode) {
-                  const at::Tensor x = at::linear(input.flatten(1), layer.weight, layer.bias);
-                  return at::dropout(x.relu_(), dropout, mode != Mode::kEvaluate);
+                  return DenseBlock(input.flatten(1), layer.weight, layer.bias,
+                                    mode == Mode::kEvaluate ? 0 : dropout);
                 }});
       position += position == 0 ? 3 : 2;
       width = next;

@@ -8,10 +8,24 @@
 #include <limits>
 #include <map>
 
+#include <ATen/ops/empty_strided.h>
 #include "common/job/traits.h"
 #include "worker/models/storage.h"
 
 namespace regatta {
+
+namespace {
+
+// Convolutions are fastest with channels last, on CPUs and on tensor cores, and DenseBlock with its
+// outputs last.
+at::Tensor Allocate(at::IntArrayRef shape, at::Device device, bool outputs_last) {
+  if (shape.size() == 2 && outputs_last) return at::empty_strided(shape, {1, shape[0]}, device);
+  return at::empty(
+      shape, device,
+      shape.size() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous);
+}
+
+}  // namespace
 
 Model::Model(const ModelContext& context)
     : device_(context.device),
@@ -34,7 +48,7 @@ at::Tensor Model::Initial(size_t parameter) {
   }
   at::Tensor value;
   for (; next_ <= parameter; ++next_) {
-    const auto [kind, scale] = starts_[next_];
+    const auto [kind, scale, outputs_last] = starts_[next_];
     value = at::empty(parameters_[next_].sizes());
     if (kind == Distribution::kConstant) value.fill_(scale);
     if (kind == Distribution::kUniform) value.uniform_(-scale, scale, generator_);
@@ -45,10 +59,7 @@ at::Tensor Model::Initial(size_t parameter) {
 
 at::Tensor Model::AddParameter(std::string name, at::IntArrayRef shape, Distribution start,
                                std::vector<std::string> aliases) {
-  // Convolutions are fastest with channels last, on CPUs and on tensor cores.
-  const auto format =
-      shape.size() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous;
-  at::Tensor value = at::empty(shape, at::TensorOptions(device_), format);
+  at::Tensor value = Allocate(shape, device_, start.outputs_last);
   parameters_.push_back(value);
   starts_.push_back(start);
   if (hollow_) {
@@ -61,10 +72,11 @@ at::Tensor Model::AddParameter(std::string name, at::IntArrayRef shape, Distribu
   return value;
 }
 
-Model::Layer Model::AddLayer(const std::string& name, at::IntArrayRef weight_shape,
-                             bool with_bias) {
+Model::Layer Model::AddLayer(const std::string& name, at::IntArrayRef weight_shape, bool with_bias,
+                             bool outputs_last) {
   const Distribution start{Distribution::kUniform,
-                           1 / std::sqrt(c10::multiply_integers(weight_shape.slice(1)))};
+                           1 / std::sqrt(c10::multiply_integers(weight_shape.slice(1))),
+                           outputs_last};
   Layer layer;
   layer.weight = AddParameter(name + ".weight", weight_shape, start);
   if (with_bias) layer.bias = AddParameter(name + ".bias", {weight_shape[0]}, start);

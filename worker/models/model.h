@@ -96,6 +96,8 @@ class Model {
     enum { kConstant, kUniform, kNormal } kind = kConstant;
     // The value, the bound or the standard deviation.
     double scale = 0;
+    // How a matrix lies in memory, which changes none of its values.
+    bool outputs_last = false;
   };
 
   explicit Model(const ModelContext& context);
@@ -104,7 +106,8 @@ class Model {
                           std::vector<std::string> aliases = {});
   // Adds NAME.weight and NAME.bias of a linear or convolution layer. Added in the module's order,
   // they start as they would in PyTorch after torch.manual_seed(seed), on any device.
-  Layer AddLayer(const std::string& name, at::IntArrayRef weight_shape, bool with_bias = true);
+  Layer AddLayer(const std::string& name, at::IntArrayRef weight_shape, bool with_bias = true,
+                 bool outputs_last = false);
   // The same of a normalisation layer.
   Layer AddNorm(const std::string& name, int64_t width);
   at::Tensor AddBuffer(std::string name, const at::Tensor& start);

@@ -18,6 +18,16 @@ namespace {
 
 constexpr double kClipEpsilon = 1e-6;
 
+// On a CPU, the fused kernels copy a tensor with unusual strides there and back. A parameter, its
+// gradient and its memories all have the same strides, so they can be stepped as they lie.
+std::vector<at::Tensor> AsTheyLie(std::vector<at::Tensor> tensors) {
+  for (at::Tensor& tensor : tensors) {
+    if (tensor.is_cpu() && !tensor.is_contiguous())
+      tensor = tensor.as_strided({tensor.numel()}, {1});
+  }
+  return tensors;
+}
+
 const v1::Adam& AdamOf(const v1::Optimizer& settings) {
   return settings.has_adam() ? settings.adam() : settings.adamw();
 }
@@ -33,7 +43,7 @@ Optimizer::Optimizer(const v1::Optimizer& settings, const State& model)
   state_.push_back({"inner/steps", steps_, v1::TENSOR_ROLE_INNER_STATE});
   const std::array memories = {&first_, &second_, &largest_};
   for (size_t i = 0; const std::string& name : MemoryNames(settings)) {
-    *memories[i++] = AddState(name, model);
+    *memories[i++] = AsTheyLie(AddState(name, model));
   }
 }
 
@@ -87,11 +97,12 @@ void Optimizer::ClipGradients(const at::Tensor& norm) const {
 
 void Optimizer::Step(double rate) {
   const c10::NoGradGuard no_grad;
-  const std::vector<at::Tensor> gradients = Gradients();
+  const std::vector<at::Tensor> values = AsTheyLie(parameters_);
+  const std::vector<at::Tensor> gradients = AsTheyLie(Gradients());
   const int64_t step = ++*steps_.data_ptr<int64_t>();
   if (settings_.has_sgd()) {
     const v1::Sgd& sgd = settings_.sgd();
-    at::_fused_sgd_(parameters_, gradients, first_, sgd.weight_decay(), sgd.momentum(), rate,
+    at::_fused_sgd_(values, gradients, first_, sgd.weight_decay(), sgd.momentum(), rate,
                     sgd.dampening(), sgd.nesterov(), /*maximize=*/false,
                     /*is_first_step=*/step == 1 && !first_.empty());
     return;
@@ -99,11 +110,11 @@ void Optimizer::Step(double rate) {
   const v1::Adam& adam = AdamOf(settings_);
   const std::vector<at::Tensor> steps(parameters_.size(), device_steps_.fill_(step));
   if (settings_.has_adam()) {
-    at::_fused_adam_(parameters_, gradients, first_, second_, largest_, steps, rate, adam.betas(0),
+    at::_fused_adam_(values, gradients, first_, second_, largest_, steps, rate, adam.betas(0),
                      adam.betas(1), adam.weight_decay(), adam.eps(), adam.amsgrad(),
                      /*maximize=*/false);
   } else {
-    at::_fused_adamw_(parameters_, gradients, first_, second_, largest_, steps, rate, adam.betas(0),
+    at::_fused_adamw_(values, gradients, first_, second_, largest_, steps, rate, adam.betas(0),
                       adam.betas(1), adam.weight_decay(), adam.eps(), adam.amsgrad(),
                       /*maximize=*/false);
   }

@@ -1,0 +1,71 @@
+#include "worker/models/small_product.h"
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): these arrays are registers.
+namespace regatta {
+namespace {
+
+constexpr int64_t kColumnUnit = 16;
+constexpr int64_t kMaxRightValues = 1 << 17;
+
+// `Rows` by `Vectors` registers of the result, from (row, column) on.
+template <bool Wide, int Rows, int Vectors>
+[[gnu::always_inline]] inline void Tile(const SmallProduct& product, int64_t row, int64_t column,
+                                        float* out) {
+  constexpr int64_t kLanes = Wide ? 16 : 8;
+  using Vector __attribute__((vector_size(kLanes * 4), aligned(4), may_alias)) = float;
+  Vector sums[Rows][Vectors] = {};
+  const float* left = product.left + row * product.row_stride;
+  const float* right = product.right + column;
+  for (int64_t k = 0; k < product.depth; ++k) {
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) {
+      const float factor = left[i * product.row_stride];
+#pragma GCC unroll 8
+      for (int j = 0; j < Vectors; ++j)
+        sums[i][j] += factor * reinterpret_cast<const Vector*>(right)[j];
+    }
+    left += product.depth_stride;
+    right += product.columns;
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 8
+    for (int j = 0; j < Vectors; ++j) {
+      reinterpret_cast<Vector*>(out + (row + i) * product.columns + column)[j] = sums[i][j];
+    }
+  }
+}
+
+template <bool Wide, int Rows, int Vectors>
+[[gnu::always_inline]] inline void Strip(const SmallProduct& product, int64_t column, float* out) {
+  int64_t row = 0;
+  for (; row + Rows <= product.rows; row += Rows)
+    Tile<Wide, Rows, Vectors>(product, row, column, out);
+  for (; row < product.rows; ++row) Tile<Wide, 1, Vectors>(product, row, column, out);
+}
+
+__attribute__((target("avx512f"))) void WriteWithAvx512(const SmallProduct product, float* out) {
+  int64_t column = 0;
+  for (; column + 4 * kColumnUnit <= product.columns; column += 4 * kColumnUnit)
+    Strip<true, 4, 4>(product, column, out);
+  for (; column < product.columns; column += kColumnUnit) Strip<true, 8, 1>(product, column, out);
+}
+
+__attribute__((target("avx2,fma"))) void WriteWithAvx2(const SmallProduct product, float* out) {
+  for (int64_t column = 0; column < product.columns; column += kColumnUnit)
+    Strip<false, 6, 2>(product, column, out);
+}
+
+}  // namespace
+
+bool SmallProduct::Applies() const {
+  return columns % kColumnUnit == 0 && depth * columns <= kMaxRightValues &&
+         __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+void SmallProduct::Write(float* out) const {
+  (__builtin_cpu_supports("avx512f") ? WriteWithAvx512 : WriteWithAvx2)(*this, out);
+}
+
+}  // namespace regatta
+// NOLINTEND(modernize-avoid-c-arrays)

@@ -1,0 +1,26 @@
+// A matrix product for one thread and matrices that fit its cache. BLAS first copies both into
+// blocks, which at these sizes costs a quarter of the time.
+#pragma once
+
+#include <cstdint>
+
+namespace regatta {
+
+// out[rows][columns] = left[rows][depth] * right[depth][columns]. Only `left` may have other
+// strides than those.
+struct SmallProduct {
+  int64_t rows = 0;
+  int64_t depth = 0;
+  int64_t columns = 0;
+  const float* left = nullptr;
+  int64_t row_stride = 0;
+  int64_t depth_stride = 0;
+  const float* right = nullptr;
+
+  // Whether this processor and these sizes suit it.
+  bool Applies() const;
+  // Sums run in the order of `depth`, so AVX2 and AVX-512 give the same bytes.
+  void Write(float* out) const;
+};
+
+}  // namespace regatta
