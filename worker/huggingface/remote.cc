@@ -1,0 +1,190 @@
+#include "worker/huggingface/remote.h"
+
+#include <openssl/evp.h>
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "common/base/log.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "worker/data/fetch.h"
+
+namespace regatta {
+namespace {
+
+constexpr int kMaxRedirects = 10;
+// With room for a suffix, within the 255 bytes of a file's name.
+constexpr size_t kMaxNameBytes = 200;
+constexpr size_t kHashBytes = 1 << 20;
+constexpr uint64_t kAnnouncedBytes = 16 << 20;
+
+bool IsHex(std::string_view text, size_t digits) {
+  return text.size() == digits && text.find_first_not_of("0123456789abcdef") == text.npos;
+}
+
+std::string Header(const HttpReply& reply, const std::string& name) {
+  const auto found = reply.headers.find(name);
+  return found == reply.headers.end() ? "" : found->second;
+}
+
+absl::Status Unreached(const HubSettings& settings, const absl::Status& failure) {
+  return {failure.code(),
+          absl::StrCat("cannot reach the hub at ", Printable(settings.endpoint), " (",
+                       Printable(failure.message()), "). Check the network and HF_ENDPOINT.")};
+}
+
+absl::Status Refusal(const HubSettings& settings, const HttpReply& reply) {
+  const std::string error = Header(reply, "x-error-code");
+  const std::string answer = absl::StrCat("the hub answered HTTP ", reply.code);
+  const char* token = settings.token.empty() ? "set HF_TOKEN to a token that may read it"
+                                             : "check that your token (HF_TOKEN) may read it";
+  if (reply.code >= 500 || reply.code == 408 || reply.code == 429) {
+    return absl::UnavailableError(absl::StrCat(answer, ". Try again later."));
+  }
+  if (error == "GatedRepo") {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the model is gated. Accept its terms on its page, and ", token, "."));
+  }
+  if (reply.code == 401 || reply.code == 403 || reply.code == 404) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        answer, ": the repository does not exist, or is private. Check its name, or ", token, "."));
+  }
+  return absl::FailedPreconditionError(absl::StrCat(answer, ". Check HF_ENDPOINT."));
+}
+
+// A large file's facts are in the X-Linked headers of a redirect to its store.
+absl::Status ReadFacts(const HttpReply& reply, RemoteFile& file) {
+  std::string etag = Header(reply, "x-linked-etag");
+  if (etag.empty()) etag = Header(reply, "etag");
+  file.etag = absl::StripSuffix(absl::StripPrefix(absl::StripPrefix(etag, "W/"), "\""), "\"");
+  std::string size = Header(reply, "x-linked-size");
+  if (size.empty() && reply.location.empty()) size = Header(reply, "content-length");
+  if (uint64_t bytes = 0; absl::SimpleAtoi(size, &bytes)) file.size = bytes;
+  if (IsCommit(file.commit) && IsPlainName(file.etag)) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "the answer about ", file.name, " has the commit ", Quoted(file.commit), " and the etag ",
+      Quoted(etag), ", which are not a hub's. Check HF_ENDPOINT and any proxy."));
+}
+
+absl::StatusOr<std::string> Sha256(const File& file, uint64_t bytes,
+                                   const std::function<void()>& tick) {
+  const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> hash(EVP_MD_CTX_new(), EVP_MD_CTX_free);
+  EVP_DigestInit_ex(hash.get(), EVP_sha256(), nullptr);
+  std::string piece;
+  for (uint64_t offset = 0; offset < bytes; offset += piece.size()) {
+    piece.resize(std::min(kHashBytes, bytes - offset));
+    RETURN_IF_ERROR(file.ReadAt(offset, piece));
+    EVP_DigestUpdate(hash.get(), piece.data(), piece.size());
+    tick();
+  }
+  std::string digest(32, '\0');
+  EVP_DigestFinal_ex(hash.get(), reinterpret_cast<uint8_t*>(digest.data()), nullptr);
+  return absl::BytesToHexString(digest);
+}
+
+absl::Status Verify(const RemoteFile& expected, const Path& path,
+                    const std::function<void()>& tick) {
+  ASSIGN_OR_RETURN(const File file, File::OpenToRead(path));
+  ASSIGN_OR_RETURN(const uint64_t bytes, file.Size());
+  if (bytes != expected.size.value_or(bytes)) {
+    return absl::UnavailableError(absl::StrCat(expected.name, " arrived with ", bytes,
+                                               " bytes instead of ", expected.size.value_or(0),
+                                               ". Try again."));
+  }
+  if (!IsHex(expected.etag, 64)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string digest, Sha256(file, bytes, tick));
+  if (digest == expected.etag) return absl::OkStatus();
+  return absl::UnavailableError(
+      absl::StrCat(expected.name, " arrived damaged: it fails its checksum. Try again."));
+}
+
+}  // namespace
+
+bool IsCommit(std::string_view revision) { return IsHex(revision, 40); }
+
+bool IsPlainName(std::string_view name) {
+  return !name.empty() && name.size() <= kMaxNameBytes && name != "." && name != ".." &&
+         std::ranges::none_of(name, [](char c) { return c == '/' || absl::ascii_iscntrl(c); });
+}
+
+Remote::Remote(HubSettings settings, std::string repository, std::function<void()> tick)
+    : settings_(std::move(settings)), repository_(std::move(repository)), tick_(std::move(tick)) {}
+
+std::string Remote::UrlOf(const std::string& revision, const std::string& name) const {
+  return absl::StrCat(settings_.endpoint, "/", repository_, "/resolve/", EscapeForUrl(revision),
+                      "/", EscapeForUrl(name));
+}
+
+absl::StatusOr<RemoteFile> Remote::Describe(const std::string& revision,
+                                            const std::string& name) const {
+  HttpRequest request{UrlOf(revision, name), settings_.token, settings_.describe_patience, tick_};
+  absl::StatusOr<HttpReply> reply = HttpHead(request);
+  // A renamed repository redirects within the hub.
+  for (int hops = 0; reply.ok() && reply->same_origin && hops < kMaxRedirects; ++hops) {
+    request.url = reply->location;
+    reply = HttpHead(request);
+  }
+  if (!reply.ok()) return Unreached(settings_, reply.status());
+  const std::string error = Header(*reply, "x-error-code");
+  if (error == "RevisionNotFound") {
+    return absl::NotFoundError(absl::StrCat("it has no revision ", Quoted(revision),
+                                            ". Name one of its branches, tags or commits."));
+  }
+  RemoteFile file;
+  file.name = name;
+  file.surely_absent = error == "EntryNotFound";
+  if (file.surely_absent || (reply->code == 404 && error.empty())) return file;
+  if (reply->code >= 400 || reply->same_origin) return Refusal(settings_, *reply);
+  file.commit = Header(*reply, "x-repo-commit");
+  RETURN_IF_ERROR(ReadFacts(*reply, file));
+  if (IsCommit(revision) && file.commit != revision) {
+    return absl::FailedPreconditionError(absl::StrCat("the hub offers ", name, " of commit ",
+                                                      file.commit, " for ", revision,
+                                                      ". Check HF_ENDPOINT."));
+  }
+  return file;
+}
+
+absl::Status Remote::Receive(const RemoteFile& file, const Path& partial, uint64_t from) const {
+  ASSIGN_OR_RETURN(File out, File::OpenLocked(partial, /*wait=*/true));
+  absl::Status written;
+  const Receiver write = [&](uint64_t offset, std::string_view bytes) {
+    written = offset + bytes.size() <= file.size.value_or(UINT64_MAX)
+                  ? out.WriteAt(offset, bytes)
+                  : absl::UnavailableError(file.name + " is longer than announced. Try again.");
+    return written;
+  };
+  const absl::StatusOr<HttpReply> reply =
+      HttpGet({UrlOf(file.commit, file.name), settings_.token, settings_.download_patience, tick_},
+              from, write);
+  RETURN_IF_ERROR(written);
+  if (!reply.ok()) return Prefixed(file.name, Unreached(settings_, reply.status()));
+  if (reply->code == 200 || reply->code == 206) return absl::OkStatus();
+  return Prefixed(file.name, Refusal(settings_, *reply));
+}
+
+absl::Status Remote::Download(const RemoteFile& file, const Path& partial) const {
+  const uint64_t size = file.size.value_or(0);
+  std::error_code absent;
+  uint64_t have = std::filesystem::file_size(partial, absent);
+  if (absent || !IsHex(file.etag, 64) || have > size) {
+    Discard(partial);
+    have = 0;
+  }
+  if (size >= kAnnouncedBytes) {
+    LogInfo("downloading ", file.name, " of ", repository_, ": ", FormatBytes(size - have));
+  }
+  if (have == 0 || have < size) RETURN_IF_ERROR(Receive(file, partial, have));
+  absl::Status verified = Verify(file, partial, tick_);
+  if (!verified.ok()) Discard(partial);
+  return verified;
+}
+
+}  // namespace regatta
