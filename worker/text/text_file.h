@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "common/base/file.h"
+
+namespace regatta {
+
+// The most that a line or a row may hold.
+inline constexpr size_t kMaxRowBytes = 64 << 20;
+
+// Reads a file or a pipe of any size as UTF-8, with every line ending as \n. It may be in UTF-8 or
+// UTF-16; anything else is InvalidArgument, naming the line.
+class TextFile {
+ public:
+  static absl::StatusOr<TextFile> Open(const Path& path);
+
+  // What lies ahead, in whole characters: at least `bytes` unless the file ends first. The result
+  // is valid until the next Peek.
+  absl::StatusOr<std::string_view> Peek(size_t bytes);
+  // At most what Peek gave.
+  void Skip(size_t bytes);
+  // Gives the next line with its \n, or nothing at the end.
+  absl::StatusOr<std::string_view> TakeLine();
+
+  // Of what lies ahead, from 1.
+  uint64_t line() const { return line_; }
+
+ private:
+  struct Decoder;
+  explicit TextFile(File file) : file_(std::move(file)) {}
+  absl::Status ReadMore();
+
+  File file_;
+  std::shared_ptr<Decoder> decoder_;
+  std::string text_;
+  size_t position_ = 0;
+  uint64_t line_ = 1;
+  bool after_return_ = false;
+  bool ended_ = false;
+};
+
+// InvalidArgument: "line 3: `problem`".
+absl::Status LineError(uint64_t line, std::string_view problem);
+
+}  // namespace regatta
