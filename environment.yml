@@ -16,6 +16,8 @@ dependencies:
   - openssl=3
   - zlib-ng=2
   - libzip=1
+  - eigen=5
+  - icu=78
   - gtest=1.18
   - gxx=14
   - cmake=4

@@ -6,6 +6,8 @@ import pytest
 
 from tools.processes import ROOT
 
+SCHEMA = [f"protos/regatta/v1/{name}.proto" for name in ("job", "model", "data", "personalized")]
+
 
 def read(*patterns):
     return "".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
@@ -14,7 +16,7 @@ def read(*patterns):
 @pytest.mark.parametrize(
     ("page", "sources", "pattern"),
     [
-        ("jobs", ["protos/regatta/v1/job.proto"], r"(\w+) = \d+;"),
+        ("jobs finetuning", SCHEMA, r"(\w+) = \d+;"),
         (
             "operations",
             ["*/main.cc", "common/rpc/*.cc", "worker/daemon/*.cc"],
@@ -31,7 +33,7 @@ def read(*patterns):
 def test_a_page_names_every_field_flag_or_metric(page, sources, pattern):
     names = set(re.findall(pattern, read(*sources)))
     assert len(names) > 10
-    quoted = " ".join(re.findall(r"`([^`\n]+)`", read(f"docs/{page}.md")))
+    quoted = " ".join(re.findall(r"`([^`\n]+)`", read(*(f"docs/{p}.md" for p in page.split()))))
     assert {name for name in names if not re.search(rf"\b{name}\b", quoted)} == set()
 
 

@@ -1,8 +1,9 @@
 # The daemon, the data sources and the mesh's protocol need no LibTorch, so a worker starts in milliseconds.
-file(GLOB sources CONFIGURE_DEPENDS daemon/*.cc data/*.cc launch/*.cc mesh/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS
+     daemon/*.cc data/*.cc huggingface/*.cc launch/*.cc mesh/*.cc pretrained/*.cc text/*.cc)
 add_library(regatta_worker STATIC ${sources})
 target_link_libraries(regatta_worker
-  PUBLIC regatta_common PRIVATE CURL::libcurl OpenSSL::Crypto ${CMAKE_DL_LIBS})
+  PUBLIC regatta_common PRIVATE CURL::libcurl ICU::i18n ICU::uc OpenSSL::Crypto ${CMAKE_DL_LIBS})
 set_source_files_properties(data/dataset.cc data/tokens.cc PROPERTIES COMPILE_OPTIONS -O3)
 set_source_files_properties(data/idx.cc PROPERTIES COMPILE_DEFINITIONS WITH_GZFILEOP)
 
@@ -18,7 +19,8 @@ set_source_files_properties(daemon/training_flags.cc collectives/links.cc
                             PROPERTIES COMPILE_DEFINITIONS REGATTA_CUDA=$<TARGET_EXISTS:torch_cuda>)
 
 if(REGATTA_TRAINER)
-  file(GLOB sources CONFIGURE_DEPENDS collectives/*.cc models/*.cc strategies/*.cc training/*.cc)
+  file(GLOB sources CONFIGURE_DEPENDS
+       collectives/*.cc models/*.cc personalized/*.cc strategies/*.cc training/*.cc)
   add_library(regatta_training STATIC ${sources})
   target_link_libraries(regatta_training PUBLIC regatta_worker torch)
   # at::parallel_for is inline, and without OpenMP it quietly uses one thread.

@@ -11,6 +11,8 @@
 #include "worker/daemon/training_flags.h"
 #include "worker/launch/command.h"
 #include "worker/mesh/beacon.h"
+#include "worker/pretrained/merge_command.h"
+#include "worker/text/tokenize_command.h"
 
 namespace regatta {
 namespace {
@@ -86,6 +88,7 @@ absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
   ASSIGN_OR_RETURN(*trainer.mutable_advertise(), HostForPeers(flags));
   trainer.set_allow_any_path(flags.allow_any_path);
   trainer.set_snapshot_path(Path(flags.state_dir) / (flags.id + ".snapshot"));
+  trainer.set_private_dir(Path(flags.state_dir) / (flags.id + ".private"));
   return config;
 }
 
@@ -107,18 +110,23 @@ absl::Status Serve(Flags flags) {
 
 int Main(int argc, char** argv) {
   if (argc > 1 && std::string_view(argv[1]) == "launch") return Launch(argc - 1, argv + 1);
+  if (argc > 1 && std::string_view(argv[1]) == "merge") return Merge(argc - 1, argv + 1);
+  if (argc > 1 && std::string_view(argv[1]) == "tokenize") return Tokenize(argc - 1, argv + 1);
   Flags flags;
   Command command(
       "worker", "Trains a coordinator's jobs on one device, one after the other.",
       "  worker --data-dir /srv/data\n"
       "  worker --coordinator hub.example.org:29520 --id clinic-a --label site=a\n"
-      "  worker launch job.json    (one rank under srun, mpirun or torchrun; see its --help)");
+      "  worker launch job.json    (one rank under srun, mpirun or torchrun; see its --help)\n"
+      "  worker tokenize FILE      (text to token files)\n"
+      "  worker merge RESULTS      (an adapter into its pretrained model)");
   command.AddSetting("--coordinator", &flags.coordinator, "The coordinator's HOST:PORT")
       .AddSetting("--id", &flags.id, "A name that stays across restarts (default: HOST-N)")
       .AddSetting("--local-rank", &flags.local_rank, "Which GPU auto takes, modulo their number")
       .AddSetting("--data-dir", &flags.data_dir, "Where jobs' data paths start")
       .AddSetting("--allow-any-path", &flags.allow_any_path, "Let data paths leave --data-dir")
-      .AddSetting("--state-dir", &flags.state_dir, "The folder for the snapshot of a task")
+      .AddSetting("--state-dir", &flags.state_dir,
+                  "The folder for private tensors, and the snapshot of a task")
       .AddSetting("--label", &flags.labels, "KEY=VALUE, for workers.labels; may be repeated")
       .AddSetting("--advertise", &flags.advertise,
                   "The address of this machine for mesh peers (default: loopback, or with "

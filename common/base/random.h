@@ -17,6 +17,8 @@ enum class Stream : uint64_t {
   kSyntheticSamples = 6,
   kHoldout = 7,
   kSyntheticText = 8,
+  kAdapters = 9,
+  kValidation = 10,
 };
 
 // SplitMix64 with our own distributions, since the standard library's differ between versions and

@@ -7,7 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
-#include "common/job/resolve_workload.h"
+#include "common/job/resolve_parts.h"
 #include "common/job/schedule.h"
 #include "common/job/section.h"
 #include "common/job/traits.h"
@@ -67,7 +67,9 @@ void ResolveInnerOptimizer(const Section& optimizer, const v1::JobSpec& job) {
   if (shape.empty()) return;
   const Section schedule = optimizer.Enter("schedule").Enter(shape);
   schedule.Number("warmup_steps", 0, {.high = kCount.high});
-  if (shape == "cosine") schedule.Number("min_lr", 0, {.high = PeakRate(job.optimizer())});
+  const double peak = PeakRate(job.optimizer());
+  if (shape == "cosine")
+    schedule.Number("min_lr", IsPersonalized(job) ? peak / 10 : 0, {.high = peak});
 }
 
 void ResolveAggregator(const Section& aggregator) {
@@ -110,6 +112,7 @@ void ResolveFedAvg(const Section& fedavg, const v1::JobSpec& job) {
 void ResolveLocalSteps(const Section& settings, const v1::JobSpec& job) {
   settings.Number("rounds", 1, kCount);
   settings.Number("sync_every", 100, {.low = 1, .high = kMaxSyncEvery});
+  if (job.model().has_external()) settings.Default("transport", "hub");
   settings.Word("transport", {"mesh", "hub"});
   if (!job.strategy().has_diloco()) return;
   const bool given = settings.Has("outer_optimizer");
@@ -133,6 +136,9 @@ void ResolveStrategy(const Section& strategy, const v1::JobSpec& job) {
                    "it deals the samples afresh in each round, so it has no dirichlet shards. "
                    "Use fedavg with local_steps.");
   if (kind == "fedavg") ResolveFedAvg(strategy.Enter(kind), job);
+  strategy.Require(
+      !job.model().has_external() || kind == "fedavg" || (SyncEvery(job) > 0 && !IsMesh(job)), kind,
+      "an external model trains under fedavg, or under local_sgd or diloco on the hub.");
   if (kind == "single") {
     strategy.Require(!IsBalanced(job), "single",
                      "one worker has nothing to balance. Remove data.partition.");
@@ -176,7 +182,7 @@ void ResolveWorkers(const Section& workers, const v1::JobSpec& job) {
                   "the single strategy runs on one worker. Use ddp or fedavg for more.");
   workers.Require(count <= kMaxReplicas || !IsMesh(job), "count",
                   absl::StrCat("a mesh has at most ", kMaxReplicas, " workers. Use the hub."));
-  workers.Number("min", IsLocal(job) ? count : (count + 1) / 2,
+  workers.Number("min", HasOwners(job) ? count : (count + 1) / 2,
                  {.low = 1, .high = static_cast<double>(count)});
   CheckSlots(workers, settings);
 }
@@ -205,7 +211,9 @@ void ResolveEvaluation(const Section& evaluation, const v1::JobSpec& job) {
   evaluation.Number("every_rounds", 1, {.high = kCount.high});
   evaluation.Check("max_batches", kCount);
   const v1::Data& data = job.data();
-  if (data.has_synthetic() || (data.has_tokens() && !data.tokens().has_test_path())) {
+  if (data.has_synthetic() || job.model().has_external() ||
+      (data.has_tokens() && !data.tokens().has_test_path()) ||
+      (data.has_text() && !data.text().has_test_path())) {
     evaluation.Number("holdout", 0.2, kBelowOne);
   } else {
     evaluation.Require(!evaluation.Has("holdout"), "holdout",
@@ -225,7 +233,11 @@ absl::Status ResolveJob(v1::JobSpec& job) {
   job.set_priority(job.priority());
   ResolveModel(root.Enter("model"), job);
   ResolveData(root.Enter("data"), job);
-  root.Word("loss", {"cross_entropy"});
+  if (job.model().has_external()) {
+    root.Forbid({"loss"}, "the workers of an external model bring their own. Remove it.");
+  } else {
+    root.Word("loss", {"cross_entropy"});
+  }
   ResolveInnerOptimizer(root.Enter("optimizer"), job);
   const double batch = root.Number("batch_size", 128, kSize);
   root.Number("micro_batch_size", batch, {.low = 1, .high = batch});
@@ -235,6 +247,8 @@ absl::Status ResolveJob(v1::JobSpec& job) {
   root.Require(job.compression() == "none" || job.strategy().has_fedavg() || SyncEvery(job) > 0,
                "compression", "only fedavg, local_sgd and diloco send changes to compress.");
   ResolveWorkers(root.Enter("workers"), job);
+  if (job.model().has_lora()) ResolveAdapters(root, job);
+  if (IsPersonalized(job)) ResolvePersonalized(root, job);
   ResolveTimeouts(root.Enter("timeouts"), job);
   ResolveCheckpoint(root.Enter("checkpoint"), job);
   ResolveEvaluation(root.Enter("evaluation"), job);

@@ -132,8 +132,12 @@ bool Section::Flag(std::string_view name, bool fallback) const {
   return message_.GetReflection()->GetBool(message_, Field(name));
 }
 
+void Section::Default(std::string_view name, const std::string& text) const {
+  if (!Has(name)) message_.GetReflection()->SetString(&message_, Field(name), text);
+}
+
 void Section::Word(std::string_view name, const std::vector<std::string>& choices) const {
-  if (!Has(name)) message_.GetReflection()->SetString(&message_, Field(name), choices[0]);
+  Default(name, choices[0]);
   const std::string word = message_.GetReflection()->GetString(message_, Field(name));
   Require(std::ranges::count(choices, word) > 0, name,
           absl::StrCat(Quoted(word), " is not known. ", SuggestChoice(word, choices)));
@@ -160,6 +164,20 @@ void Section::Require(bool ok, std::string_view name, std::string_view problem) 
   if (ok) return;
   const std::string path = Join(path_, name);
   error_.Update(Prefixed(path.empty() ? "job" : path, absl::InvalidArgumentError(problem)));
+}
+
+void Section::Forbid(std::initializer_list<std::string_view> names,
+                     std::string_view problem) const {
+  for (const std::string_view name : names) Require(!Has(name), name, problem);
+}
+
+std::vector<std::string> Section::Given() const {
+  std::vector<const FieldDescriptor*> fields;
+  message_.GetReflection()->ListFields(message_, &fields);
+  std::vector<std::string> names;
+  names.reserve(fields.size());
+  for (const FieldDescriptor* field : fields) names.emplace_back(field->name());
+  return names;
 }
 
 void Section::RejectUnknownFields() const {

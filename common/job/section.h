@@ -27,6 +27,8 @@ inline constexpr Bounds kBelowOne{.high = 1, .exclude_high = true};
 inline constexpr Bounds kCount{.low = 1, .high = 1e9};
 inline constexpr Bounds kSize{.low = 1, .high = 1 << 20};
 
+inline constexpr size_t kMaxPathBytes = 4096;
+
 // One message of a job, being given its defaults and checked. Fields are named as in the job file,
 // so each rule is one line and its error has the right path. Only the first error is kept.
 class Section {
@@ -48,6 +50,7 @@ class Section {
   double Number(std::string_view name, double fallback, Bounds bounds) const;
   void Numbers(std::string_view name, const std::vector<double>& fallback, Bounds bounds) const;
   bool Flag(std::string_view name, bool fallback) const;
+  void Default(std::string_view name, const std::string& text) const;
   // A plain choice. The first one is the default.
   void Word(std::string_view name, const std::vector<std::string>& choices) const;
   void Duration(std::string_view name, absl::Duration fallback, absl::Duration least) const;
@@ -56,6 +59,10 @@ class Section {
 
   // Records `problem` against field `name`, or against the section if that is empty, unless `ok`.
   void Require(bool ok, std::string_view name, std::string_view problem) const;
+  // Records `problem` against each of the fields that is set.
+  void Forbid(std::initializer_list<std::string_view> names, std::string_view problem) const;
+  // The names of the fields that are set.
+  std::vector<std::string> Given() const;
   // Looks for fields that a newer client sent, here and below.
   void RejectUnknownFields() const;
 

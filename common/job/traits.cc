@@ -25,6 +25,12 @@ std::string StateName(v1::JobState state) {
   return absl::AsciiStrToLower(absl::StripPrefix(v1::JobState_Name(state), "JOB_STATE_"));
 }
 
+bool Validates(const v1::JobSpec& job) {
+  const v1::Router::Alternating& turns = job.model().lora().router().alternating();
+  return job.strategy().personalized().trust().has_validation() ||
+         (turns.data() == "validation" && turns.steps() > 0);
+}
+
 bool IsMesh(const v1::JobSpec& job) {
   const v1::Strategy& strategy = job.strategy();
   return StepsTogether(job) || strategy.local_sgd().transport() == "mesh" ||
@@ -49,6 +55,7 @@ RoundWork WorkPerRound(const v1::JobSpec& job) {
   const v1::Strategy& strategy = job.strategy();
   if (StepsTogether(job)) return {.steps = 1};
   if (SyncEvery(job) > 0) return {.steps = SyncEvery(job)};
+  if (IsPersonalized(job)) return {.steps = strategy.personalized().local_steps()};
   if (strategy.has_single()) {
     return strategy.single().has_steps() ? RoundWork{.steps = 1} : RoundWork{.epochs = 1};
   }
@@ -60,8 +67,9 @@ uint64_t TotalRounds(const v1::JobSpec& job, const Mileage& so_far) {
   if (strategy.has_single()) return std::max(strategy.single().epochs(), strategy.single().steps());
   const uint64_t epochs = EpochsTogether(job);
   if (epochs == 0) {
-    return std::max({strategy.fedavg().rounds(), strategy.local_sgd().rounds(),
-                     strategy.diloco().rounds(), strategy.ddp().steps(), strategy.fsdp().steps()});
+    return std::max({strategy.fedavg().rounds(), strategy.personalized().rounds(),
+                     strategy.local_sgd().rounds(), strategy.diloco().rounds(),
+                     strategy.ddp().steps(), strategy.fsdp().steps()});
   }
   const uint64_t size = so_far.epoch_size;
   if (size == 0 || so_far.samples / size >= epochs) return so_far.round;
@@ -84,10 +92,14 @@ std::string_view KindOf(const google::protobuf::Message& choice) {
 }
 
 std::vector<std::string> RequiredCapabilities(const v1::JobSpec& job) {
-  std::vector<std::string> required = {absl::StrCat("model:", KindOf(job.model())),
-                                       absl::StrCat("data:", KindOf(job.data())),
-                                       absl::StrCat("partition:", KindOf(job.data().partition())),
+  std::vector<std::string> required = {absl::StrCat("partition:", KindOf(job.data().partition())),
                                        absl::StrCat("strategy:", KindOf(job.strategy()))};
+  if (job.model().has_external()) {
+    required.push_back("external:" + job.model().external().name());
+  } else {
+    required.push_back(absl::StrCat("model:", KindOf(job.model())));
+    required.push_back(absl::StrCat("data:", KindOf(job.data())));
+  }
   if (IsMesh(job)) required.emplace_back("transport:mesh");
   if (CodecOf(job) != Codec::kNone) required.push_back("compression:" + job.compression());
   return required;
@@ -103,6 +115,7 @@ std::vector<std::string> KnownCapabilities() {
           absl::StrCat(absl::AsciiStrToLower(type->name()), ":", kinds.field(i)->name()));
     }
   }
+  std::erase(known, "model:external");
   return known;
 }
 
@@ -112,6 +125,19 @@ absl::Status CheckAgreement(const v1::JobSpec& job, const v1::DataSummary& agree
     return absl::FailedPreconditionError(
         absl::StrFormat("its samples have shape [%s], but the job's have [%s].",
                         absl::StrJoin(own.shape(), ", "), absl::StrJoin(agreed.shape(), ", ")));
+  }
+  if (own.weights_digest() != agreed.weights_digest()) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "its frozen or pretrained weights (digest %08x) differ from the job's (%08x). Give every "
+        "worker the same ones%s.",
+        own.weights_digest(), agreed.weights_digest(),
+        job.model().pretrained().has_hub() ? ", by naming a commit in model.pretrained.revision"
+                                           : ""));
+  }
+  if (own.reference_digest() != agreed.reference_digest()) {
+    return absl::FailedPreconditionError(
+        "its reference samples differ from the job's. Give every worker the same file for "
+        "trust.predictions.");
   }
   if (own.classes() > agreed.classes()) {
     return absl::FailedPreconditionError(absl::StrFormat(

@@ -42,7 +42,24 @@ inline bool HasEnded(v1::JobState state) {
 inline bool IsLocal(const v1::JobSpec& job) { return job.data().partition().has_local(); }
 inline bool IsBalanced(const v1::JobSpec& job) { return job.data().partition().has_balanced(); }
 
-inline bool IsLanguageModel(const v1::JobSpec& job) { return job.model().has_gpt2(); }
+inline bool IsLanguageModel(const v1::JobSpec& job) {
+  return job.model().has_gpt2() || job.model().has_llama();
+}
+// Of a language model. Zero for a pretrained one, until its checkpoint has been read.
+inline uint32_t VocabularyOf(const v1::JobSpec& job) {
+  return std::max(job.model().gpt2().vocab_size(), job.model().llama().vocab_size());
+}
+inline uint32_t PositionsOf(const v1::JobSpec& job) {
+  return std::max(job.model().gpt2().n_positions(), job.model().llama().max_position_embeddings());
+}
+inline uint32_t LabelsPerSample(const v1::JobSpec& job) {
+  return std::max(1U, job.data().sequence_length());
+}
+inline bool IsPersonalized(const v1::JobSpec& job) { return job.strategy().has_personalized(); }
+// Whether a shard's work can be done only by the worker that first took its slot.
+inline bool HasOwners(const v1::JobSpec& job) { return IsLocal(job) || IsPersonalized(job); }
+// Whether clients need validation samples.
+bool Validates(const v1::JobSpec& job);
 // Whether each worker holds only a share of the state.
 inline bool IsSharded(const v1::JobSpec& job) { return job.strategy().has_fsdp(); }
 // Whether every step is taken on all the workers' gradients, so that a round is a step.

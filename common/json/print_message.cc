@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "common/json/document.h"
 #include "google/protobuf/descriptor.h"
+#include "google/protobuf/struct.pb.h"
 #include "google/protobuf/util/time_util.h"
 
 namespace regatta {
@@ -74,6 +75,12 @@ Json ObjectOf(const Message& message, JsonStyle style) {
   }
   if (const auto* time = DynamicCastMessage<google::protobuf::Timestamp>(&message)) {
     return TimeUtil::ToString(*time);
+  }
+  if (const auto* row = DynamicCastMessage<google::protobuf::ListValue>(&message)) {
+    Json numbers = Json::array();
+    for (const google::protobuf::Value& value : row->values())
+      numbers.push_back(value.number_value());
+    return numbers;
   }
   const Reflection& access = *message.GetReflection();
   const google::protobuf::Descriptor& type = *message.GetDescriptor();

@@ -13,6 +13,7 @@
 #include "common/base/text.h"
 #include "common/base/time.h"
 #include "google/protobuf/descriptor.h"
+#include "google/protobuf/struct.pb.h"
 
 namespace regatta {
 namespace {
@@ -90,6 +91,15 @@ absl::Status ReadDuration(const Json& json, std::string_view path, Message& mess
   return absl::OkStatus();
 }
 
+absl::Status ReadRow(const Json& json, std::string_view path, google::protobuf::ListValue& row) {
+  if (!json.is_array()) return Expected(path, "a list of numbers", json);
+  for (const Json& element : json) {
+    ASSIGN_OR_RETURN(const double value, ReadReal(element, path));
+    row.add_values()->set_number_value(value);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ReadObject(const Json& json, std::string_view path, Message& message);
 
 // Sets the field, or appends to it if it is repeated.
@@ -163,6 +173,9 @@ absl::Status ReadObject(const Json& json, std::string_view path, Message& messag
   const Descriptor& type = *message.GetDescriptor();
   if (type.well_known_type() == Descriptor::WELLKNOWNTYPE_DURATION) {
     return ReadDuration(json, path, message);
+  }
+  if (auto* row = google::protobuf::DynamicCastMessage<google::protobuf::ListValue>(&message)) {
+    return ReadRow(json, path, *row);
   }
   if (!json.is_object()) return Expected(path, ExampleOf(type, json), json);
   std::set<int> seen;

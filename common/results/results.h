@@ -5,17 +5,21 @@
 
 #include "absl/status/status.h"
 #include "common/base/file.h"
+#include "common/results/model_files.h"
 #include "regatta/v1/coordinator.pb.h"
 
 namespace regatta {
 
-inline constexpr const char* kModelFile = "model.safetensors";
 inline constexpr const char* kMetricsFile = "metrics.jsonl";
 inline constexpr const char* kSummaryFile = "summary.json";
 
 // InvalidArgument if writing results into `folder` would replace a file that is not an earlier
-// result, such as the user's own job.json. Without the job, it checks the files that all jobs have.
-absl::Status CheckResultsFolder(const Path& folder, const v1::JobSpec& job = {});
+// result, such as the user's own job.json, or the job's `init_from`. Without the job, it checks the
+// files that all jobs have.
+absl::Status CheckResultsFolder(const Path& folder, const v1::JobSpec& job = {},
+                                const Path& init_from = {});
+
+bool HasModel(const Path& folder);
 
 // `staging` holds the model file and the metrics. This adds the other files, and only then moves
 // them all into `folder`.
@@ -26,6 +30,7 @@ absl::Status PublishResults(const v1::DownloadHeader& header, const Path& stagin
 absl::Status WriteSummaryAlone(const v1::JobStatus& status, const Path& folder);
 
 // The last lines of a run: its score, and where the model is.
-std::string DescribeResults(const v1::JobStatus& status, const Path& folder);
+std::string DescribeResults(const v1::JobSpec& job, const v1::JobStatus& status,
+                            const Path& folder);
 
 }  // namespace regatta

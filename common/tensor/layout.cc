@@ -116,13 +116,15 @@ uint64_t TotalBytes(const Layout& layout) {
 }
 
 Layout Travelling(Layout layout) {
-  std::erase_if(layout, [](const TensorInfo& t) { return t.role == v1::TENSOR_ROLE_OUTER_STATE; });
+  std::erase_if(layout, [](const TensorInfo& t) {
+    return t.role == v1::TENSOR_ROLE_OUTER_STATE || t.role == v1::TENSOR_ROLE_FROZEN;
+  });
   return layout;
 }
 
 Layout Exported(Layout layout) {
   std::erase_if(layout, [](const TensorInfo& t) {
-    return t.role != v1::TENSOR_ROLE_PARAMETER && t.role != v1::TENSOR_ROLE_BUFFER;
+    return t.role == v1::TENSOR_ROLE_INNER_STATE || t.role == v1::TENSOR_ROLE_OUTER_STATE;
   });
   return layout;
 }

@@ -9,6 +9,7 @@
 #include "common/job/traits.h"
 #include "common/numeric/codec.h"
 #include "common/numeric/outer_optimizer.h"
+#include "common/tensor/splice.h"
 #include "coordinator/aggregation/aggregators.h"
 
 namespace regatta {
@@ -65,6 +66,9 @@ class Merger {
                           v1::TENSOR_ROLE_OUTER_STATE});
       }
     }
+    const size_t first_frozen = layout.size();
+    std::ranges::copy_if(global_.layout(), std::back_inserter(layout),
+                         [](const TensorInfo& t) { return t.role == v1::TENSOR_ROLE_FROZEN; });
     ASSIGN_OR_RETURN(TensorWriter writer, TensorWriter::Create(out, layout));
     for (size_t tensor = 0; tensor < model_.size(); ++tensor) {
       RETURN_IF_ERROR(EachBlock(model_[tensor], [&](size_t count) {
@@ -72,6 +76,10 @@ class Merger {
                    ? MergeFloats(tensor, first_state[tensor], count, layout, writer)
                    : MergeIntegers(tensor, count, writer);
       }));
+    }
+    for (size_t tensor = first_frozen; tensor < layout.size(); ++tensor) {
+      RETURN_IF_ERROR(
+          CopyTensor(global_, tensor + global_.layout().size() - layout.size(), writer, tensor));
     }
     return writer.Finish();
   }
@@ -145,7 +153,7 @@ class Merger {
     RETURN_IF_ERROR(aggregator_->Combine({updates_.size(), read, base}, merged));
     if (stepped) {
       // Before the first step the global model has no state, and the state is zero.
-      const bool stored = global_.layout().size() > model_.size();
+      const bool stored = global_.layout().size() == layout.size();
       std::vector<std::span<double>> states;
       for (size_t i = 0; i < states_.size(); ++i) {
         std::ranges::fill(states.emplace_back(states_[i].data(), count), 0);
@@ -189,10 +197,7 @@ class Merger {
   absl::StatusOr<uint32_t> Copy(const Path& out) {
     ASSIGN_OR_RETURN(TensorWriter writer, TensorWriter::Create(out, global_.layout()));
     for (size_t tensor = 0; tensor < global_.layout().size(); ++tensor) {
-      RETURN_IF_ERROR(EachBlock(global_.layout()[tensor], [&](size_t count) -> absl::Status {
-        ASSIGN_OR_RETURN(const std::string_view bytes, ReadBytes(global_, tensor, count));
-        return writer.Append(tensor, bytes);
-      }));
+      RETURN_IF_ERROR(CopyTensor(global_, tensor, writer, tensor));
     }
     return writer.Finish();
   }

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/random.h"
 #include "common/base/text.h"
+#include "common/job/adapters.h"
 #include "common/json/print_message.h"
 #include "coordinator/cli/download.h"
 #include "coordinator/cli/follow.h"
@@ -26,6 +27,22 @@ absl::Status Follow(const Client& client, const std::string& job_id, bool print_
   ASSIGN_OR_RETURN(const v1::JobStatus last, FollowJob(client, job_id, never));
   if (print_status) std::cout << FormatStatus(last);
   return OutcomeOf(last);
+}
+
+// What a user may not expect of a job's results.
+void MentionExports(const v1::JobSpec& spec) {
+  if (!spec.model().has_lora()) return;
+  std::string unmergeable;
+  bool kept_back = false;
+  for (uint32_t client = 0; client < spec.workers().count(); ++client) {
+    if (unmergeable.empty()) unmergeable = WhyNotPeft(spec, client);
+    kept_back |= KeepsTensorsBack(spec, client);
+  }
+  if (!unmergeable.empty())
+    std::cerr << "note: model.lora.experts: " << unmergeable << ". That needs one expert.\n";
+  if (kept_back)
+    std::cerr << "note: private tensors stay in each worker's --state-dir. To download whole "
+                 "models, set strategy.personalized.export_private.\n";
 }
 
 absl::Status PrintLog(const Arguments& arguments, bool events_only) {
@@ -73,6 +90,7 @@ absl::Status Validate(const Arguments& arguments) {
                    LoadSubmission(arguments.subject, arguments.overrides));
   if (!arguments.json) std::cerr << arguments.subject << " is valid. With its defaults:\n";
   std::cout << PrintMessage(submission.spec, JsonStyle::kSettings);
+  MentionExports(submission.spec);
   return absl::OkStatus();
 }
 

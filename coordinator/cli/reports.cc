@@ -64,6 +64,31 @@ std::string FormatCrew(const v1::JobStatus& status) {
   return FormatTable(std::move(rows));
 }
 
+std::string FormatClients(const v1::EvalResult& eval) {
+  if (eval.clients().empty()) return "";
+  std::vector<Row> rows = {{"CLIENT", "WORKER", "LOSS", "PERPLEXITY", "ACCURACY", "TEST SAMPLES"}};
+  for (const v1::ClientResult& client : eval.clients()) {
+    rows.push_back(
+        {absl::StrCat(client.shard()), client.worker(), absl::StrFormat("%.4f", client.loss()),
+         client.has_perplexity() ? absl::StrFormat("%.2f", client.perplexity()) : "-",
+         client.has_accuracy() ? absl::StrFormat("%.2f%%", 100 * client.accuracy()) : "-",
+         absl::StrCat(client.samples())});
+  }
+  return "\n" + FormatTable(std::move(rows));
+}
+
+std::string FormatTrust(const v1::JobStatus& status) {
+  if (status.trust().empty()) return "";
+  std::vector<Row> rows = {{"TRUST"}};
+  for (int i = 0; i < status.trust_size(); ++i) {
+    rows[0].push_back(absl::StrCat("IN ", i));
+    rows.push_back({absl::StrCat("client ", i)});
+    for (const auto& weight : status.trust(i).values())
+      rows.back().push_back(absl::StrFormat("%.3f", weight.number_value()));
+  }
+  return "\n" + FormatTable(std::move(rows));
+}
+
 }  // namespace
 
 std::string FormatStatus(const v1::JobStatus& status) {
@@ -88,7 +113,9 @@ std::string FormatStatus(const v1::JobStatus& status) {
   if (status.omitted_shards() > 0) add("omitted", Counted(status.omitted_shards(), "shard"));
   add("rejected", FormatPairs(status.rejected_updates()));
   add("advice", status.advice());
-  return FormatTable(std::move(rows)) + (status.workers().empty() ? "" : "\n" + FormatCrew(status));
+  return FormatTable(std::move(rows)) +
+         (status.workers().empty() ? "" : "\n" + FormatCrew(status)) +
+         FormatClients(status.eval()) + FormatTrust(status);
 }
 
 std::string FormatJobs(const v1::ListJobsResponse& jobs) {

@@ -8,6 +8,7 @@
 #include "common/base/log.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
+#include "common/job/adapters.h"
 #include "common/job/traits.h"
 #include "common/json/print_message.h"
 #include "common/results/results.h"
@@ -31,7 +32,7 @@ constexpr uint32_t kMaxLocalWorkers = 256;
 Path DefaultOut(const v1::JobSpec& spec) {
   const std::string name = Slug(spec.name());
   Path out = Path("runs") / name;
-  for (int n = 2; Exists(out / kModelFile); ++n) out = Path("runs") / absl::StrCat(name, "-", n);
+  for (int n = 2; HasModel(out); ++n) out = Path("runs") / absl::StrCat(name, "-", n);
   return out;
 }
 
@@ -131,7 +132,8 @@ class LocalRun {
 };
 
 // Writes what there is to write of a job that has ended, and says so.
-absl::Status Conclude(const Client& client, const v1::JobStatus& status, const Path& out) {
+absl::Status Conclude(const Client& client, const v1::JobSpec& spec, const v1::JobStatus& status,
+                      const Path& out) {
   if (status.state() != v1::JOB_STATE_SUCCEEDED) {
     RETURN_IF_ERROR(WriteSummaryAlone(status, out));
     return OutcomeOf(status);
@@ -139,12 +141,37 @@ absl::Status Conclude(const Client& client, const v1::JobStatus& status, const P
   v1::DownloadRequest request;
   request.set_job_id(status.id());
   RETURN_IF_ERROR(DownloadResults(client, request, out).status());
-  std::cout << DescribeResults(status, out);
+  std::cout << DescribeResults(spec, status, out);
+  return absl::OkStatus();
+}
+
+// The workers' folders may hold the only copy of the clients' private tensors, so they stay.
+absl::Status KeepPrivateTensors(const v1::JobSpec& spec, const std::string& id, const Path& state,
+                                const Path& out) {
+  bool any = false;
+  for (uint32_t client = 0; client < spec.workers().count(); ++client)
+    any |= KeepsTensorsBack(spec, client);
+  if (!any) return absl::OkStatus();
+  std::error_code missing;
+  for (const auto& worker : std::filesystem::directory_iterator(state / "workers", missing)) {
+    const Path name = worker.path().filename();
+    const Path own = worker.path() / (name.string() + ".private") / id;
+    if (!Exists(own / kModelFile)) continue;
+    RETURN_IF_ERROR(MakeFolders(out / "private" / name));
+    RETURN_IF_ERROR(MoveModelFiles(own, out / "private" / name));
+  }
+  std::cout << "Those lack the private tensors. Each worker's whole model is in "
+            << (out / "private").string() << "\n";
   return absl::OkStatus();
 }
 
 absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
   ASSIGN_OR_RETURN(Submission submission, LoadSubmission(options.job_file, options.overrides));
+  if (submission.spec.model().has_external()) {
+    return absl::InvalidArgumentError(
+        "an external model needs your own workers. Start them beside `coordinator serve`, and use "
+        "`coordinator submit`.");
+  }
   const uint32_t count = submission.spec.workers().count();
   if (count > kMaxLocalWorkers || options.threads == 0U) {
     return absl::InvalidArgumentError(absl::StrCat("run starts at most ", kMaxLocalWorkers,
@@ -157,13 +184,8 @@ absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
   if (std::error_code missing; !std::filesystem::is_directory(data_dir, missing)) {
     return absl::InvalidArgumentError("--data-dir: there is no folder " + data_dir.string() + ".");
   }
-  RETURN_IF_ERROR(CheckResultsFolder(out, submission.spec));
-  if (std::error_code absent;
-      submission.init &&
-      std::filesystem::equivalent(submission.init->path(), out / kModelFile, absent)) {
-    return absl::InvalidArgumentError(
-        "--out: the results would replace model.init_from. Choose another folder.");
-  }
+  RETURN_IF_ERROR(
+      CheckResultsFolder(out, submission.spec, submission.init ? submission.init->path() : Path()));
   ASSIGN_OR_RETURN(const std::string fingerprint, Fingerprint(submission, data_dir));
   const Path state = std::filesystem::absolute(out / (".state-" + fingerprint));
   MentionOtherStates(state);
@@ -186,7 +208,8 @@ absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
     signal = run.signal();
   }
   RETURN_IF_ERROR(last.status());
-  const absl::Status outcome = Conclude(client, *last, out);
+  absl::Status outcome = Conclude(client, submission.spec, *last, out);
+  if (outcome.ok()) outcome = KeepPrivateTensors(submission.spec, last->id(), state, out);
   server.reset();
   if (outcome.ok() || last->round() == 0) {
     Discard(state);

@@ -33,6 +33,9 @@ using Upload = std::shared_ptr<const std::string>;
 struct Update {
   Upload upload;
   uint64_t samples = 0;
+  uint32_t shard = 0;
+  // For `personalized`.
+  uint64_t shard_samples = 0;
 };
 
 // Stores the record.
@@ -54,11 +57,13 @@ struct Commit {
   std::optional<Progress> base;
   // In shard order.
   std::vector<Update> updates;
-  // Its digest, size and time are filled in on the way.
+  // Its digest, size, time and trust are filled in on the way.
   Progress progress;
   v1::RoundMetrics metrics;
   // For a mesh: the lines between the base's and that one.
   std::vector<v1::RoundMetrics> earlier = {};
+  // For trust that workers score: a row for each client.
+  std::vector<std::vector<double>> scores = {};
 };
 
 // Adds an evaluation to the latest round.

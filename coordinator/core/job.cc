@@ -6,6 +6,7 @@
 #include "common/base/text.h"
 #include "common/job/evaluation.h"
 #include "common/job/traits.h"
+#include "coordinator/core/clients.h"
 #include "coordinator/core/ledger.h"
 #include "coordinator/core/plan.h"
 
@@ -32,10 +33,10 @@ Job::Job(JobRecord record, std::optional<Progress> progress, std::vector<DiskOp>
       outbox_(outbox),
       crew_(spec().workers().count(), progress_),
       owners_(spec().workers().ids().begin(), spec().workers().ids().end()) {
-  if (IsLocal(spec()) && progress_) {
+  if (HasOwners(spec()) && progress_) {
     owners_.assign(progress_->owners().begin(), progress_->owners().end());
   }
-  if (IsLocal(spec())) owners_.resize(spec().workers().count());
+  if (HasOwners(spec())) owners_.resize(spec().workers().count());
   if (running()) Restart("the coordinator restarted");
 }
 
@@ -143,6 +144,7 @@ void Job::DropStage() {
 
 void Job::NextGeneration() {
   stage_.reset();
+  unscored_.reset();
   term_.reset();
   for (auto& [slot, member] : crew_.members()) {
     if (member.task && member.task->has_replicate()) member.overtaken = member.task->ref();
@@ -165,6 +167,7 @@ void Job::Stop(v1::JobState state, std::string_view reason) {
   record_.set_reason(has_reason ? reason : "");
   Note(StateName(state), "", reason);
   stage_.reset();
+  unscored_.reset();
   live_.reset();
   while (crew_.size() > 0) crew_.Unseat(crew_.members().begin()->first);
   disk_full_.clear();
@@ -231,6 +234,7 @@ void Job::Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
   }
   if (stage_->Whole() || (quorate && stage_->MayOmitRest(crew_, now - patience_from_))) {
     CloseStage(now);
+    if (stage_ != nullptr) Advance(quorum, may_begin, now);
   }
 }
 
@@ -259,15 +263,28 @@ void Job::OpenStage(uint64_t term, absl::Time now) {
   }
 }
 
+Commit Job::CommitOfStage(absl::Time now) {
+  if (unscored_) {
+    AddScores(stage_->Outcomes(), *unscored_);
+    return *std::exchange(unscored_, std::nullopt);
+  }
+  Commit commit = progress_
+                      ? CommitOfTraining(spec(), *progress_, *stage_, crew_, now - stage_start_,
+                                         now - last_checkpoint_)
+                      : CommitOfInitialization(spec(), data_.value_or(v1::DataSummary()), *stage_);
+  commit.progress.mutable_owners()->Assign(owners_.begin(), owners_.end());
+  return commit;
+}
+
 void Job::CloseStage(absl::Time now) {
   if (progress_ && progress_->evaluation_due()) {
     Send(SaveEvaluation{WithEvaluation(spec(), *progress_, *stage_), spec().checkpoint().keep()});
+  } else if (Commit commit = CommitOfStage(now); commit.scores.empty() && NeedsScoring(commit)) {
+    DropStage();
+    stage_ = PlanScoring(unscored_.emplace(std::move(commit)));
+    patience_from_ = now;
+    return;
   } else {
-    Commit commit =
-        progress_ ? CommitOfTraining(spec(), *progress_, *stage_, crew_, now - stage_start_,
-                                     now - last_checkpoint_)
-                  : CommitOfInitialization(spec(), data_.value_or(v1::DataSummary()), *stage_);
-    commit.progress.mutable_owners()->Assign(owners_.begin(), owners_.end());
     Send(std::move(commit));
   }
   storing_ = true;
@@ -308,7 +325,7 @@ void Job::OnStored(const DiskOp& op, absl::Time now) {
       Note(commit->base ? "committed" : "initialized", "", DescribeCommit(*commit));
     }
   } else if (const auto* saved = std::get_if<SaveEvaluation>(&op.action)) {
-    if (saved->progress.eval().round() == saved->progress.round()) {
+    if (saved->progress.has_eval() && saved->progress.eval().round() == saved->progress.round()) {
       Note("evaluated", "", DescribeEvaluation(saved->progress.eval()));
     }
   } else {
@@ -324,7 +341,9 @@ void Job::OnDiskError(uint64_t generation, const absl::Status& error, uint64_t f
       // Each worker's upload, and the model that they make, with up to three times as much state.
       file_bytes = std::max(file_bytes, progress_ ? progress_->file_bytes() : 0);
       const uint64_t merged = OuterOptimizerOf(spec()) != nullptr ? 4 : 1;
-      room_ = (IsMesh(spec()) ? 1 : spec().workers().count() + merged) * file_bytes + kSpareRoom;
+      // A personalized round is as large as all its uploads together.
+      const uint64_t uploads = IsPersonalized(spec()) ? 1 : spec().workers().count();
+      room_ = (IsMesh(spec()) ? 1 : uploads + merged) * file_bytes + kSpareRoom;
       disk_full_ = absl::StrCat("the coordinator's disk is full (", error.message(), ")");
       NextGeneration();
       Note("paused", "", disk_full_);

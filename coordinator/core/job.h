@@ -73,6 +73,12 @@ class Job {
   // From workers. Aborted: the task is not wanted.
   v1::Assignment AssignmentOf(uint32_t slot) const;
   absl::StatusOr<v1::Task> FindTask(const v1::TaskRef& ref);
+  // Of the holder of a task that FindTask finds.
+  uint32_t SlotOf(const v1::TaskRef& ref) { return HolderOf(ref)->slot; }
+  // What a Score task fetches.
+  std::vector<Update> Snapshot() const {
+    return unscored_ ? unscored_->updates : std::vector<Update>();
+  }
   absl::StatusOr<v1::LeaseResponse> Lease(const v1::LeaseRequest& request, absl::Time now);
   // The answer to a stale or repeated result, which it counts. Nothing if the result is wanted.
   std::optional<absl::Status> Screen(const v1::TaskRef& ref, absl::Time now);
@@ -106,6 +112,7 @@ class Job {
   bool Quorate(const v1::Quorum& quorum) const;
   void OpenStage(uint64_t term, absl::Time now);
   void CloseStage(absl::Time now);
+  Commit CommitOfStage(absl::Time now);
   void OnStored(const DiskOp& op, absl::Time now);
 
   void Assign(Member& member, const v1::Task& task, absl::Time now);
@@ -136,6 +143,8 @@ class Job {
   std::optional<v1::DataSummary> data_;
 
   std::unique_ptr<Stage> stage_;
+  // A round that has been trained, while the stage scores it.
+  std::optional<Commit> unscored_;
   absl::Time stage_start_;
   // The stage's deadline runs from here.
   absl::Time patience_from_;

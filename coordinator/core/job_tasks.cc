@@ -7,6 +7,7 @@
 #include "common/base/text.h"
 #include "common/job/traits.h"
 #include "common/tensor/stream.h"
+#include "coordinator/core/clients.h"
 #include "coordinator/core/job.h"
 
 namespace regatta {
@@ -24,7 +25,8 @@ absl::Status Stale(const v1::TaskRef& ref) {
                                                  ref.generation(), " is no longer wanted."));
 }
 
-absl::Status CheckResult(const v1::Task& task, const v1::TaskResult& result, bool has_tensors) {
+absl::Status CheckResult(const v1::JobSpec& spec, const v1::Task& task,
+                         const v1::TaskResult& result, bool has_tensors) {
   if (has_tensors != (task.has_initialize() || (task.has_train() && result.samples() > 0))) {
     return Refusal(Rejection::kInvalid,
                    has_tensors ? "it should not carry tensors." : "it carries no tensors.");
@@ -34,11 +36,12 @@ absl::Status CheckResult(const v1::Task& task, const v1::TaskResult& result, boo
   }
   const v1::DataSummary& data = result.data();
   if (std::max({result.samples(), data.train_samples(), data.test_samples()}) > kMaxSamples ||
-      data.shape_size() > kMaxSampleDimensions || result.correct() > result.samples() ||
+      data.shape_size() > kMaxSampleDimensions ||
+      result.correct() > result.samples() * LabelsPerSample(spec) ||
       !std::isfinite(result.samples_per_second())) {
     return Refusal(Rejection::kInvalid, "its figures are impossible.");
   }
-  return absl::OkStatus();
+  return CheckScores(spec, task, result);
 }
 
 }  // namespace
@@ -115,7 +118,7 @@ absl::Status Job::Accept(const v1::TaskResult& result, Upload upload, absl::Time
   if (std::optional<absl::Status> answer = Screen(result.ref(), now)) return *answer;
   ASSIGN_OR_RETURN(const v1::Task task, FindTask(result.ref()));
   Member& member = *HolderOf(result.ref());
-  absl::Status verdict = CheckResult(task, result, upload != nullptr);
+  absl::Status verdict = CheckResult(spec(), task, result, upload != nullptr);
   if (verdict.ok() && !task.has_describe()) {
     verdict = stage_->Complete(member, {.worker = member.id,
                                         .result = result,
@@ -149,7 +152,7 @@ void Job::AcceptData(Member& member, const v1::DataSummary& data) {
   member.task.reset();
   member.strikes = 0;
   member.data = data;
-  if (IsLocal(spec())) owners_[member.slot] = member.id;
+  if (HasOwners(spec())) owners_[member.slot] = member.id;
 }
 
 absl::Status Job::Reject(const v1::TaskRef& ref, const absl::Status& refusal, absl::Time now) {

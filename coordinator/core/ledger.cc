@@ -9,6 +9,7 @@
 #include "common/base/time.h"
 #include "common/job/evaluation.h"
 #include "common/job/traits.h"
+#include "coordinator/core/clients.h"
 #include "coordinator/core/plan.h"
 
 namespace regatta {
@@ -69,8 +70,9 @@ std::string Advise(const v1::JobSpec& spec, std::vector<double> speeds, double s
                    double idle_share) {
   std::erase(speeds, 0);
   const double ratio = speeds.empty() ? 1 : std::ranges::max(speeds) / std::ranges::min(speeds);
-  if (!spec.data().partition().has_strided() || seconds < kRoundSecondsForAdvice ||
-      idle_share < kIdleShareForAdvice || ratio < kSpeedRatioForAdvice) {
+  if (!spec.data().partition().has_strided() || IsPersonalized(spec) ||
+      seconds < kRoundSecondsForAdvice || idle_share < kIdleShareForAdvice ||
+      ratio < kSpeedRatioForAdvice) {
     return "";
   }
   return absl::StrFormat(
@@ -85,6 +87,7 @@ Commit CommitOfInitialization(const v1::JobSpec& spec, const v1::DataSummary& da
   commit.spec = spec;
   commit.updates = {{.upload = stage.Outcomes()[0].upload}};
   *commit.progress.mutable_data() = data;
+  commit.progress.set_evaluation_due(IsPersonalized(spec) && spec.evaluation().every_rounds() > 0);
   return commit;
 }
 
@@ -99,7 +102,10 @@ Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Sta
   Progress& next = commit.progress;
   std::vector<double> speeds;
   for (const Outcome& outcome : outcomes) {
-    if (outcome.upload) commit.updates.push_back({outcome.upload, outcome.result.samples()});
+    if (outcome.upload) {
+      commit.updates.push_back({outcome.upload, outcome.result.samples(), outcome.shard,
+                                std::max<uint64_t>(outcome.result.shard_samples(), 1)});
+    }
     speeds.push_back(outcome.result.samples_per_second());
     next.set_bytes_sent(next.bytes_sent() + outcome.result.bytes_sent());
   }
@@ -120,21 +126,25 @@ Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Sta
   next.set_advice(Advise(spec, speeds, seconds, CreditWorkers(outcomes, seconds, next)));
 
   const bool last = round == TotalRounds(spec);
-  next.set_evaluation_due(base.data().test_samples() > 0 &&
+  // A client writes its own model out as it evaluates.
+  next.set_evaluation_due((base.data().test_samples() > 0 || IsPersonalized(spec)) &&
                           (last || Passes(spec.evaluation().every_rounds(), base.round(), round)));
   const v1::Checkpoint& checkpoint = spec.checkpoint();
   if (last || Passes(checkpoint.every_rounds(), base.round(), round) ||
       (checkpoint.has_interval() && since_checkpoint >= FromProto(checkpoint.interval()))) {
     next.set_checkpoint_round(round);
   }
+  if (IsPersonalized(spec)) AddClients(outcomes, commit);
   return commit;
 }
 
 Progress WithEvaluation(const v1::JobSpec& spec, Progress progress, const Stage& stage) {
   EvaluationSums sums;
-  for (const Outcome& outcome : stage.Outcomes()) sums.Add(outcome.result);
+  for (const Outcome& outcome : stage.Outcomes())
+    sums.Add(spec, outcome.shard, outcome.worker, outcome.result);
   progress.set_evaluation_due(false);
   if (sums.samples > 0) *progress.mutable_eval() = ResultOf(spec, sums, progress.round());
+  if (sums.samples > 0 && progress.round() == 0) *progress.mutable_initial_eval() = progress.eval();
   return progress;
 }
 
@@ -153,6 +163,8 @@ void DescribeProgress(const v1::JobSpec& spec, const Progress& progress, v1::Job
   status.clear_eval();
   if (progress.round() > 0) *status.mutable_last_commit_time() = progress.commit_time();
   if (progress.has_eval()) *status.mutable_eval() = progress.eval();
+  if (progress.has_initial_eval()) *status.mutable_initial_eval() = progress.initial_eval();
+  *status.mutable_trust() = progress.trust();
 }
 
 std::string DescribeCommit(const Commit& commit) {

@@ -10,6 +10,7 @@
 #include "common/job/deal.h"
 #include "common/job/traits.h"
 #include "coordinator/core/balanced_stage.h"
+#include "coordinator/core/clients.h"
 #include "coordinator/core/fixed_stage.h"
 #include "coordinator/core/mesh_ledger.h"
 #include "coordinator/core/mesh_stage.h"
@@ -20,7 +21,7 @@ namespace {
 using Pieces = std::vector<FixedStage::Piece>;
 
 FixedStage::Rules RulesForShards(const v1::JobSpec& spec, size_t quota) {
-  return {.bound = IsLocal(spec),
+  return {.bound = HasOwners(spec),
           .quota = quota,
           .needed = std::min<size_t>(quota, spec.workers().min()),
           .deadline = FromProto(spec.timeouts().round())};
@@ -125,9 +126,13 @@ std::unique_ptr<Stage> PlanTraining(const v1::JobSpec& spec, const Progress& pro
   }
   Pieces pieces;
   for (const uint32_t shard : shards) {
-    v1::Task::Train& train = *pieces.emplace_back(task, shard).task.mutable_train();
+    v1::Task& own = pieces.emplace_back(task, shard).task;
+    v1::Task::Train& train = *own.mutable_train();
     train.set_shard(shard);
     absl::StrAppend(train.mutable_resume_key(), "/", shard);
+    NamePrivateStates(progress, shard, own);
+    if (!own.private_states().empty())
+      absl::StrAppend(train.mutable_resume_key(), "/", *own.private_states().rbegin());
   }
   // A local shard whose owner is absent gives way to the next one. A pooled shard never does.
   if (!IsLocal(spec)) pieces.resize(quota);
@@ -142,8 +147,10 @@ std::unique_ptr<Stage> PlanEvaluation(const v1::JobSpec& spec, const Progress& p
     v1::Task& task = pieces.emplace_back(v1::Task(), slot).task;
     task.set_model_digest(progress.digest());
     *task.mutable_evaluate()->mutable_range() = MakeRange(begin, end);
+    task.mutable_evaluate()->set_round(progress.round());
+    NamePrivateStates(progress, slot, task);
   };
-  if (IsLocal(spec)) {
+  if (HasOwners(spec)) {
     for (uint32_t slot = 0; slot < spec.workers().count(); ++slot) add(slot, 0, limit);
     return std::make_unique<FixedStage>(std::move(pieces),
                                         RulesForShards(spec, spec.workers().count()));

@@ -2,10 +2,31 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
 #include "common/job/traits.h"
 
 namespace regatta {
 namespace {
+
+void AddClients(const v1::JobStatus& job, Metrics& metrics) {
+  for (const v1::ClientResult& client : job.eval().clients()) {
+    const std::string number = absl::StrCat(client.shard());
+    const Metrics::Labels of_client = {
+        {"job_id", job.id()}, {"client", number}, {"worker", client.worker()}};
+    metrics.Add("regatta_client_eval_loss", "The latest evaluation's loss on a client's own data.",
+                client.loss(), of_client);
+    if (client.has_accuracy())
+      metrics.Add("regatta_client_eval_accuracy_ratio", "The latest evaluation's accuracy there.",
+                  client.accuracy(), of_client);
+  }
+  for (int i = 0; i < job.trust_size(); ++i) {
+    for (int j = 0; j < job.trust(i).values_size(); ++j) {
+      metrics.Add("regatta_trust_ratio", "What a client took from a peer in the last round.",
+                  job.trust(i).values(j).number_value(),
+                  {{"job_id", job.id()}, {"client", absl::StrCat(i)}, {"peer", absl::StrCat(j)}});
+    }
+  }
+}
 
 void AddJob(const v1::JobStatus& job, Metrics& metrics) {
   const Metrics::Labels of_job = {{"job_id", job.id()}};
@@ -29,6 +50,7 @@ void AddJob(const v1::JobStatus& job, Metrics& metrics) {
     metrics.Add("regatta_job_eval_accuracy_ratio", "The latest evaluation's accuracy.",
                 job.eval().accuracy(), of_job);
   }
+  AddClients(job, metrics);
   for (const auto& [reason, count] : job.rejected_updates()) {
     metrics.Add("regatta_rejected_updates_total", "Updates that did not count.", count,
                 {{"job_id", job.id()}, {"reason", reason}});

@@ -2,6 +2,7 @@
 
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
+#include "common/job/adapters.h"
 #include "common/rpc/client.h"
 
 namespace regatta {
@@ -11,6 +12,8 @@ namespace {
 constexpr absl::Duration kPoll = absl::Milliseconds(250);
 // Repeating the assignment keeps a proxy from closing the stream as idle.
 constexpr absl::Duration kRepeatAfter = absl::Seconds(1);
+
+bool Travels(const TensorInfo& tensor) { return !Travelling({tensor}).empty(); }
 
 absl::Status AsLayoutRefusal(const absl::Status& status) {
   return status.ok() ? status : Refusal(Rejection::kLayout, status.message());
@@ -78,6 +81,23 @@ grpc::Status HubService::Lease(grpc::ServerContext* /*context*/, const v1::Lease
   return ToGrpc(lease.status());
 }
 
+absl::StatusOr<Splice> HubService::Source::Open() const {
+  Splice tensors;
+  for (const Update& update : snapshot) {
+    ASSIGN_OR_RETURN(TensorReader file, TensorReader::OpenStored(*update.upload));
+    tensors.Add(std::move(file), [&](TensorInfo& tensor) {
+      AddClientPrefix(update.shard, tensor);
+      return tensor.role != v1::TENSOR_ROLE_PRIVATE;
+    });
+  }
+  if (path.empty()) return tensors;
+  ASSIGN_OR_RETURN(TensorReader file, TensorReader::OpenStored(path, digest));
+  tensors.Add(std::move(file), [&](TensorInfo& tensor) {
+    return (mesh || Travels(tensor)) && (!client || StripClientPrefix(*client, tensor));
+  });
+  return tensors;
+}
+
 absl::StatusOr<HubService::Source> HubService::SourceOf(const v1::TaskRef& ref, bool latest) {
   return WithJob(ref, [&](Job& job, absl::Time) -> absl::StatusOr<Source> {
     ASSIGN_OR_RETURN(const v1::Task task, job.FindTask(ref));
@@ -85,6 +105,8 @@ absl::StatusOr<HubService::Source> HubService::SourceOf(const v1::TaskRef& ref, 
     const std::optional<Progress>& progress = job.progress();
     if (task.has_initialize() && job.spec().model().has_init_from()) {
       source.path = engine_.store().InitPath(job.id());
+    } else if (task.has_score()) {
+      source.snapshot = job.Snapshot();
     } else if (progress && !task.has_describe()) {
       if (!latest && task.model_digest() != progress->digest()) {
         return absl::AbortedError("the mesh has gone on from that checkpoint.");
@@ -92,6 +114,7 @@ absl::StatusOr<HubService::Source> HubService::SourceOf(const v1::TaskRef& ref, 
       source.path = engine_.store().RoundPath(job.id(), progress->round());
       source.digest = progress->digest();
       if (task.has_train()) source.codec = CodecOf(job.spec());
+      if (IsPersonalized(job.spec())) source.client = job.SlotOf(ref);
     }
     return source;
   });
@@ -109,18 +132,17 @@ absl::Status HubService::DiskTrouble(const v1::TaskRef& ref, const absl::Status&
 absl::Status HubService::SendModel(const v1::TaskRef& ref,
                                    grpc::ServerWriter<v1::FetchResponse>& writer) {
   ASSIGN_OR_RETURN(const Source source, SourceOf(ref, /*latest=*/false));
-  if (source.path.empty()) return absl::InvalidArgumentError("this task has no model to fetch.");
-  absl::StatusOr<TensorReader> reader = TensorReader::OpenStored(source.path, source.digest);
-  if (!reader.ok()) return DiskTrouble(ref, reader.status(), 0);
-  const Layout layout = source.Sent(reader->layout());
+  absl::StatusOr<Splice> tensors = source.Open();
+  if (!tensors.ok()) return DiskTrouble(ref, tensors.status(), 0);
+  const Layout& layout = tensors->layout();
+  if (layout.empty()) return absl::InvalidArgumentError("this task has no model to fetch.");
   v1::FetchResponse response;
   *response.mutable_layout() = ToProto(layout);
   writer.Write(response);
-  const absl::Status sent =
-      SendTensors(layout, FileSource(*reader, layout), *response.mutable_chunk(), [&] {
-        bytes_sent_ += response.chunk().data().size();
-        return writer.Write(response);
-      });
+  const absl::Status sent = SendTensors(layout, tensors->Source(), *response.mutable_chunk(), [&] {
+    bytes_sent_ += response.chunk().data().size();
+    return writer.Write(response);
+  });
   return sent.ok() || absl::IsCancelled(sent) ? sent : DiskTrouble(ref, sent, 0);
 }
 
@@ -132,11 +154,14 @@ grpc::Status HubService::Fetch(grpc::ServerContext* /*context*/, const v1::Fetch
 absl::Status HubService::CheckUploadLayout(const v1::TaskRef& ref, const Layout& layout) {
   ASSIGN_OR_RETURN(const Source source, SourceOf(ref, /*latest=*/true));
   // Starting weights set the layout.
-  if (!source.digest) return AsLayoutRefusal(CheckSameLayout(source.Sent(layout), layout));
-  const absl::StatusOr<TensorReader> base = TensorReader::OpenStored(source.path, source.digest);
+  if (!source.digest) {
+    Layout trained = layout;
+    while (trained.size() > 1 && trained.back().role == v1::TENSOR_ROLE_FROZEN) trained.pop_back();
+    return AsLayoutRefusal(CheckSameLayout(source.mesh ? trained : Travelling(trained), trained));
+  }
+  const absl::StatusOr<Splice> base = source.Open();
   if (base.ok()) {
-    return AsLayoutRefusal(
-        CheckSameLayout(UpdateLayout(source.codec, source.Sent(base->layout())), layout));
+    return AsLayoutRefusal(CheckSameLayout(UpdateLayout(source.codec, base->layout()), layout));
   }
   // Another replica's checkpoint may just have replaced it.
   engine_.Flush(ref.job_id());

@@ -5,6 +5,7 @@
 
 #include "common/numeric/codec.h"
 #include "common/rpc/metrics.h"
+#include "common/tensor/splice.h"
 #include "common/tensor/stream.h"
 #include "coordinator/service/engine.h"
 #include "regatta/v1/hub.grpc.pb.h"
@@ -44,8 +45,12 @@ class HubService final : public v1::HubService::Service {
     bool mesh = false;
     Codec codec = Codec::kNone;
 
-    // The part of a round that workers get.
-    Layout Sent(const Layout& layout) const { return mesh ? layout : Travelling(layout); }
+    // Under `personalized`: whose tensors of the round, or for scoring the updates in its place.
+    std::optional<uint32_t> client = {};
+    std::vector<Update> snapshot = {};
+
+    // The tensors that the worker gets.
+    absl::StatusOr<Splice> Open() const;
   };
 
   // Calls `change(job, now)` for the task's job. Aborted if there is none.

@@ -109,6 +109,7 @@ grpc::Status UserService::ListJobs(Context* /*context*/, const v1::ListJobsReque
        })) {
     job.clear_workers();
     job.clear_quorum();
+    job.clear_trust();
     *response->add_jobs() = std::move(job);
   }
   return grpc::Status::OK;
@@ -165,6 +166,8 @@ absl::Status UserService::Send(const v1::DownloadRequest& request,
   *header.mutable_layout() = ToProto(layout);
   *header.mutable_input_shape() = round.progress.data().shape();
   header.set_classes(round.progress.data().classes());
+  if (round.progress.data().has_architecture())
+    *header.mutable_architecture() = round.progress.data().architecture();
   header.mutable_warnings()->Assign(round.warnings.begin(), round.warnings.end());
   writer.Write(response);
 

@@ -177,35 +177,50 @@ DiskResult Store::Do(const std::string& job_id, const Restore& restore) {
   return std::nullopt;
 }
 
-absl::StatusOr<uint32_t> Store::WriteModel(const std::string& job_id, const Commit& commit,
-                                           const Path& out) const {
+absl::StatusOr<Mixed> Store::WriteModel(const std::string& job_id, const Commit& commit,
+                                        const Path& out) const {
   if (!commit.base || IsMesh(commit.spec)) {
     RETURN_IF_ERROR(Rename(*commit.updates[0].upload, out));
     ASSIGN_OR_RETURN(const TensorReader start, TensorReader::OpenStored(out));
-    return start.digest();
+    return Mixed{start.digest(), {}};
   }
   ASSIGN_OR_RETURN(
       TensorReader global,
       TensorReader::OpenStored(RoundPath(job_id, commit.base->round()), commit.base->digest()));
   std::vector<UpdateFile> updates;
+  std::vector<ClientUpdate> clients;
   for (const Update& update : commit.updates) {
     ASSIGN_OR_RETURN(TensorReader reader, TensorReader::OpenStored(*update.upload));
-    updates.push_back({std::move(reader), update.samples});
+    if (IsPersonalized(commit.spec)) {
+      clients.push_back({update.shard, std::move(reader), update.shard_samples});
+    } else {
+      updates.push_back({std::move(reader), update.samples});
+    }
   }
-  return MergeUpdates(commit.spec, commit.progress.outer_steps(), global, updates, out);
+  if (IsPersonalized(commit.spec))
+    return MixClients(commit.spec, commit.progress.round(), global, clients, commit.scores, out);
+  ASSIGN_OR_RETURN(const uint32_t digest,
+                   MergeUpdates(commit.spec, commit.progress.outer_steps(), global, updates, out));
+  return Mixed{digest, {}};
 }
 
 DiskResult Store::Do(const std::string& job_id, const Commit& commit) {
   Progress progress = commit.progress;
   const ScratchPath fresh(NewSpoolPath());
-  ASSIGN_OR_RETURN(const uint32_t digest, WriteModel(job_id, commit, fresh.path()));
+  ASSIGN_OR_RETURN(const Mixed model, WriteModel(job_id, commit, fresh.path()));
   std::error_code ignored;
-  progress.set_digest(digest);
+  progress.set_digest(model.digest);
+  progress.clear_trust();
+  for (const std::vector<double>& weights : model.trust) {
+    google::protobuf::ListValue& row = *progress.add_trust();
+    for (const double weight : weights) row.add_values()->set_number_value(weight);
+  }
   progress.set_file_bytes(std::filesystem::file_size(fresh.path(), ignored));
   const Path path = RoundPath(job_id, progress.round());
   RETURN_IF_ERROR(IsCheckpoint(progress) ? Publish(fresh.path(), path)
                                          : Rename(fresh.path(), path));
   v1::RoundMetrics metrics = commit.metrics;
+  *metrics.mutable_trust() = progress.trust();
   if (!metrics.has_time()) *metrics.mutable_time() = ToProto(absl::Now());
   *progress.mutable_commit_time() = metrics.time();
   RETURN_IF_ERROR(catalog_->AddRound(job_id, progress, metrics, commit.earlier));

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/tensor/tensor_file.h"
+#include "coordinator/aggregation/mix.h"
 #include "coordinator/core/disk_op.h"
 #include "coordinator/storage/catalog.h"
 
@@ -57,8 +58,8 @@ class Store {
   absl::Status RemoveStrays();
   void TakeReserve();
   void Prune(const std::string& job_id, uint32_t keep);
-  absl::StatusOr<uint32_t> WriteModel(const std::string& job_id, const Commit& commit,
-                                      const Path& out) const;
+  absl::StatusOr<Mixed> WriteModel(const std::string& job_id, const Commit& commit,
+                                   const Path& out) const;
 
   DiskResult Do(const std::string& job_id, const SaveJob& save);
   DiskResult Do(const std::string& job_id, const Restore& restore);

@@ -38,6 +38,21 @@ def mesh_job(kind, length=10**8, count=3, minimum=2, **fields):
     return small_job(count=count, minimum=minimum, strategy={kind: settings}, **fields)
 
 
+def personalized_job(model, data, lora, **settings):
+    """Three clients. With this `eps`, Adam does not blow up the rounding of tiny gradients."""
+    adamw = {"lr": 0.01, "betas": [0.9, 0.95], "eps": 1e-3}
+    return {
+        "seed": 2,
+        "model": model | {"lora": {"ranks": [3], "alpha": 4} | lora},
+        "data": data,
+        "optimizer": {"adamw": adamw, "schedule": {"cosine": {}}},
+        "batch_size": 6,
+        "strategy": {"personalized": {"rounds": 3, "local_steps": 3} | settings},
+        "workers": {"count": 3},
+        "checkpoint": {"keep": 9},
+    }
+
+
 def make_images(folder, train, seed=0, test=150, classes=CLASSES, side=SIDE):
     """An IDX folder in which class c has a bright row c."""
     generator = torch.Generator().manual_seed(seed)

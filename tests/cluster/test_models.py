@@ -129,7 +129,9 @@ def test_gpt2_starts_as_transformers_does_and_its_exports_give_the_same_perplexi
     assert score["perplexity"] == pytest.approx(
         loss_on(module, windows(ids)).exp().item(), rel=1e-5
     )
-    assert (score["samples"], score["accuracy"]) == (150, None)
+    right = module(windows(ids)[:, :-1]).logits.argmax(-1) == windows(ids)[:, 1:]
+    assert score["accuracy"] == pytest.approx(right.float().mean().item())
+    assert score["samples"] == 150
 
 
 @pytest.mark.parametrize(

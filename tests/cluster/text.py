@@ -45,5 +45,9 @@ def tensors_of(results):
     return load_file(results.folder / "model.safetensors")
 
 
+def client_tensors(folder):
+    return [load_file(path) for path in sorted(folder.glob("client_*/model.safetensors"))]
+
+
 def assert_same_model(results, other, tolerance=1e-5):
     torch.testing.assert_close(tensors_of(results), tensors_of(other), atol=tolerance, rtol=0)

@@ -103,7 +103,7 @@ TEST(JobFile, AMistakeGivesItsPathAndTheNearestChoice) {
            {{"model.gpt2.n_head=5"}, "n_head: must divide n_embd, which is 768"},
            {{"model.gpt2.n_embd=1048560"}, "over 60 billion parameters"},
            {{"model.gpt2={}", "data.sequence_length=2000"}, "at most the model's n_positions"},
-           {{"model.gpt2={}", "data.builtin=mnist"}, "takes tokens or synthetic data"},
+           {{"model.gpt2={}", "data.builtin=mnist"}, "takes tokens, text or synthetic data"},
            {{"model.gpt2={}", "data.normalize={}"}, "tokens are not normalised"},
            {{"data.tokens.path=a"}, "only a language model, such as gpt2"},
            {{"data.sequence_length=8"}, "only a language model takes sequences"},

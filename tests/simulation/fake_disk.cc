@@ -71,7 +71,7 @@ void CheckShards(const StoredJob& job, const Commit& commit) {
     Require(shards.insert(update.shard()).second, "no shard counts twice");
     for (const FakeDisk::Round& round : job.rounds) {
       for (const v1::UpdateMetrics& earlier : round.metrics.updates()) {
-        Require(!IsLocal(commit.spec) ||
+        Require(!HasOwners(commit.spec) ||
                     (earlier.shard() == update.shard()) == (earlier.worker() == update.worker()),
                 "a local shard never moves");
       }
@@ -79,6 +79,19 @@ void CheckShards(const StoredJob& job, const Commit& commit) {
   }
   Require(shards.size() == workers.count(), "every shard is in the round, or reported as omitted");
   Require(commit.updates.size() >= workers.min(), "a round has at least `min` updates");
+}
+
+// A fake client names its private state after its update, and gives shard j the loss j.
+void CheckClient(const Commit& commit, uint32_t shard, uint32_t update) {
+  Require(*commit.progress.clients(static_cast<int>(shard)).names().rbegin() == update,
+          "a private state commits with its update");
+  if (commit.updates.size() < 2) return;
+  const std::vector<double>& scores = commit.scores.at(shard);
+  const bool scored = std::ranges::all_of(
+      commit.updates, [&](const Update& other) { return -scores[other.shard] == other.shard; });
+  Require(scored || commit.spec.workers().min() < commit.spec.workers().count() ||
+              commit.spec.timeouts().round().seconds() == 0,
+          "unless it may be omitted, every client scores every update");
 }
 
 uint32_t Merge(const StoredJob& job, const Commit& commit) {
@@ -105,6 +118,7 @@ uint32_t Merge(const StoredJob& job, const Commit& commit) {
     const uint32_t expected = Trained(base.digest(), commit.progress.round(), shard);
     Require(*update.upload == absl::StrCat(expected),
             "an update was trained from the current model");
+    if (IsPersonalized(commit.spec)) CheckClient(commit, shard, expected);
     model = Merged(model, expected);
   }
   return model;
@@ -153,7 +167,7 @@ DiskResult FakeDisk::Execute(const DiskOp& op) {
   if (const auto* save = std::get_if<SaveEvaluation>(&op.action)) {
     Progress& latest = job.rounds.back().progress;
     Require(save->progress.digest() == latest.digest(), "an evaluation is of the latest round");
-    Require(IsLocal(job.record.spec()) ||
+    Require(HasOwners(job.record.spec()) ||
                 save->progress.eval().samples() == latest.data().test_samples(),
             "pooled test data is evaluated whole, once");
     latest = save->progress;

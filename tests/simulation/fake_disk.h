@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <set>
 #include "coordinator/core/disk_op.h"
 
 namespace regatta::simulation {
@@ -43,6 +44,8 @@ class FakeDisk {
   DiskResult Execute(const DiskOp& op);
 
   std::map<std::string, StoredJob> jobs;
+  // On the workers' disks, by job and worker id.
+  std::map<std::string, std::set<uint32_t>> private_states;
   bool full = false;
 };
 

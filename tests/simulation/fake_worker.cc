@@ -163,10 +163,21 @@ void FakeWorker::Replicate() {
   replica_->Begin(assignment_);
 }
 
+void FakeWorker::UsePrivateStates(const v1::Task& task) {
+  std::set<uint32_t>& stored = around_.disk.private_states[task.ref().job_id() + id_];
+  const auto& names = task.private_states();
+  Require(names.empty() || stored.contains(*names.rbegin()),
+          "a client has the private state that its task names");
+  if (!task.has_train()) return;
+  std::erase_if(stored, [&](uint32_t name) { return std::ranges::count(names, name) == 0; });
+  stored.insert(Trained(task.model_digest(), task.train().round(), task.train().shard()));
+}
+
 void FakeWorker::Begin(const v1::Task& task) {
   Call(task.ref(), [this, task](Job& job) -> Action {
     if (!job.FindTask(task.ref()).ok()) return nullptr;
     if (!task.has_describe() && !ReadLatest(job)) return nullptr;
+    if (IsPersonalized(job.spec()) && !task.has_describe()) UsePrivateStates(task);
     if (task.has_train() && IsBalanced(job.spec())) return [this, task] { Lease(task, 0, 0); };
     const v1::SampleRange& range = task.evaluate().range();
     uint64_t samples = std::min(range.end(), kTestSamples) - range.begin();
@@ -203,6 +214,9 @@ void FakeWorker::Finish(const v1::Task& task, uint64_t samples) {
   result.set_samples_per_second(24 / absl::ToDoubleSeconds(pace_));
   result.mutable_data()->set_train_samples(kSamples);
   result.mutable_data()->set_test_samples(kTestSamples);
+  result.set_private_state(
+      Trained(task.model_digest(), task.train().round(), task.train().shard()));
+  result.mutable_losses()->Assign(task.score().clients().begin(), task.score().clients().end());
   Upload upload;
   if (task.has_train() || task.has_initialize()) {
     upload = std::make_shared<std::string>(

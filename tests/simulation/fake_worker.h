@@ -51,6 +51,7 @@ class FakeWorker {
   std::optional<uint32_t> ReadLatest(Job& job);
   void Replicate();
   void DropReplica();
+  void UsePrivateStates(const v1::Task& task);
   void Begin(const v1::Task& task);
   void Lease(const v1::Task& task, uint32_t sequence, uint64_t samples);
   void Finish(const v1::Task& task, uint64_t samples);

@@ -81,8 +81,11 @@ class World {
         settings.emplace_back(loop_.Chance(0.5) ? "checkpoint.interval=1s"
                                                 : "checkpoint.every_rounds=3");
       }
-    } else if (settings[0].find("balanced") == std::string::npos && loop_.Chance(0.3)) {
-      settings.emplace_back("timeouts.round=700ms");
+    } else if (settings[0].find("balanced") == std::string::npos) {
+      if (loop_.Chance(0.3)) settings.emplace_back("timeouts.round=700ms");
+      // The fake disk keeps every round.
+      if (loop_.Chance(0.5))
+        settings.insert(settings.end(), {"strategy.personalized.rounds=5", "checkpoint.keep=9"});
     }
     const std::string id = absl::StrCat("job-", disk_.jobs.size());
     JobRecord& record = disk_.jobs[id].record;
@@ -214,6 +217,7 @@ class World {
     for (const auto& [reason, count] : job.record.rejected_updates())
       ++tally_["rejected as " + reason];
     if (last.omitted_shards() > 0) ++tally_["a shard was omitted"];
+    if (last.clients_size() > 1) ++tally_["clients were mixed"];
     if (StepsTogether(spec) && !IsLocal(spec)) {
       Require(last.samples() == 6 * kSamples && last.position().owed().empty(),
               "ddp and fsdp train whole epochs");
@@ -265,8 +269,8 @@ TEST(Simulation, InvariantsHoldThroughSeededFaults) {
   for (const char* outcome :
        {"a job failed", "a shard was omitted", "rejected as stale", "rejected as repeated",
         "rejected as non_finite", "compared with an undisturbed run", "a replica healed",
-        "a mesh rolled back", "shards were dealt anew", "work outlived an aborted attempt",
-        "only one replica was told of a commit"}) {
+        "a mesh rolled back", "shards were dealt anew", "clients were mixed",
+        "work outlived an aborted attempt", "only one replica was told of a commit"}) {
     EXPECT_GT(tally[outcome], 0) << "No seed reached: " << outcome;
   }
 }

@@ -15,6 +15,7 @@
 #include "worker/data/idx.h"
 #include "worker/data/synthetic.h"
 #include "worker/data/tokens.h"
+#include "worker/text/text_data.h"
 
 namespace regatta {
 namespace {
@@ -28,7 +29,8 @@ Loader FindLoader(std::string_view kind) {
   const std::map<std::string_view, Loader> loaders = {{"builtin", LoadBuiltin},
                                                       {"idx", LoadIdx},
                                                       {"synthetic", LoadSynthetic},
-                                                      {"tokens", LoadTokens}};
+                                                      {"tokens", LoadTokens},
+                                                      {"text", LoadText}};
   return loaders.contains(kind) ? loaders.at(kind) : nullptr;
 }
 

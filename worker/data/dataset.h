@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <cstring>
+#include <functional>
 #include <memory>
 #include "absl/status/statusor.h"
 #include "common/base/file.h"
@@ -45,6 +46,8 @@ struct Samples {
 struct Dataset {
   Samples train;
   Samples test;
+  // Empty unless the data has a split for it.
+  Samples validation = {};
   uint32_t classes = 0;
 };
 
@@ -56,6 +59,10 @@ struct DataContext {
   std::string mirror;
   // The worker's slot, which is its shard for local data.
   uint32_t slot = 0;
+  // For a pretrained model: the folder with its tokenizer's files.
+  Path pretrained = {};
+  // Is called often during long work, which would otherwise look like a stall.
+  std::function<void()> tick = [] {};
 
   // `path` from the data folder. Unless any path is allowed, PermissionDenied if that leads outside
   // it, through symbolic links too.

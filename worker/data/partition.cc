@@ -56,6 +56,28 @@ std::vector<uint32_t> ShardIndices(const v1::JobSpec& spec, std::span<const int3
   return indices;
 }
 
+std::vector<uint32_t> FirstIndices(size_t count) {
+  std::vector<uint32_t> indices(count);
+  std::iota(indices.begin(), indices.end(), 0);
+  return indices;
+}
+
+Samples Subset(const Samples& samples, std::span<const uint32_t> indices) {
+  Samples subset{
+      .shape = samples.shape, .pixels = {}, .floats = {}, .text = samples.text, .labels = {}};
+  const size_t size = samples.ValuesPerSample();
+  const auto copy = [size](const auto& from, size_t index, auto& to) {
+    if (!from.empty())
+      to.insert(to.end(), from.begin() + index * size, from.begin() + (index + 1) * size);
+  };
+  for (const uint32_t index : indices) {
+    subset.labels.push_back(samples.labels[index]);
+    copy(samples.pixels, index, subset.pixels);
+    copy(samples.floats, index, subset.floats);
+  }
+  return subset;
+}
+
 std::vector<uint32_t> SampleStream::Slice(uint64_t begin, uint64_t end) {
   std::vector<uint32_t> slice;
   slice.reserve(end - begin);

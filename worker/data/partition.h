@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "regatta/v1/job.pb.h"
+#include "worker/data/dataset.h"
 
 namespace regatta {
 
@@ -15,6 +16,11 @@ namespace regatta {
 // workers share, has all of them.
 std::vector<uint32_t> ShardIndices(const v1::JobSpec& spec, std::span<const int32_t> labels,
                                    uint32_t shard);
+
+// 0, 1, and so on.
+std::vector<uint32_t> FirstIndices(size_t count);
+// A copy of those samples, in that order. Text is not copied.
+Samples Subset(const Samples& samples, std::span<const uint32_t> indices);
 
 // A shard's samples as an endless stream: each epoch is a new shuffle of all of them.
 class SampleStream {

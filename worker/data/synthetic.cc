@@ -17,7 +17,7 @@ constexpr double kCentreLength = 4;
 constexpr double kSurprise = 0.1;
 
 Dataset MakeText(const v1::JobSpec& spec, Random noise) {
-  const uint32_t vocabulary = spec.model().gpt2().vocab_size();
+  const uint32_t vocabulary = VocabularyOf(spec);
   const auto ids = std::make_shared<std::vector<uint32_t>>(
       size_t{spec.data().synthetic().samples()} * spec.data().sequence_length() + 1);
   for (uint32_t last = 0; uint32_t& id : *ids) {

@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/traits.h"
 #include "common/tensor/dtype.h"
 
 namespace regatta {
@@ -44,7 +45,7 @@ absl::Status CheckIds(const v1::JobSpec& spec, const File& file, Text& text) {
   const auto largest_of = text.width == 1   ? Largest<uint8_t>
                           : text.width == 2 ? Largest<uint16_t>
                                             : Largest<uint32_t>;
-  const uint32_t vocabulary = spec.model().gpt2().vocab_size();
+  const uint32_t vocabulary = VocabularyOf(spec);
   std::string piece;
   for (size_t offset = 0; offset < text.tokens * text.width; offset += piece.size()) {
     piece.resize(std::min(kReadBytes, text.tokens * text.width - offset));
@@ -83,8 +84,8 @@ absl::Status CheckSize(const v1::JobSpec& spec, const File& file, uint64_t bytes
 }
 
 absl::StatusOr<Text> MapText(const v1::JobSpec& spec, const DataContext& context,
-                             const std::string& name) {
-  ASSIGN_OR_RETURN(const Path path, context.ResolveForShard(name));
+                             const Path& name) {
+  ASSIGN_OR_RETURN(const Path path, context.Resolve(name));
   // Opening a pipe would wait for ever.
   if (std::error_code missing; Exists(path) && !std::filesystem::is_regular_file(path, missing)) {
     return absl::InvalidArgumentError(path.string() + " is not a file of tokens.");
@@ -103,6 +104,48 @@ absl::StatusOr<Text> MapText(const v1::JobSpec& spec, const DataContext& context
   return text;
 }
 
+// The names of a shard's files. All but the first may be empty.
+struct TokenFiles {
+  Path train;
+  Path test = {};
+  Path validation = {};
+};
+
+absl::StatusOr<TokenFiles> FilesInFolder(const v1::JobSpec& spec, Path folder, uint32_t shard) {
+  const uint32_t clients = IsLocal(spec) ? spec.workers().count() : 1;
+  const auto file = [&](std::string_view split, uint32_t number) {
+    return folder / absl::StrCat(split, "_", number, ".bin");
+  };
+  if (!Exists(file("train", shard)) && Exists(folder / absl::StrCat(clients)))
+    folder /= absl::StrCat(clients);
+  if (!IsLocal(spec) && Exists(file("train", 1))) {
+    return absl::InvalidArgumentError(
+        folder.string() +
+        R"( has the files of several clients. Set "partition": {"local": {}} in "data", or name one file.)");
+  }
+  TokenFiles files{file("train", shard)};
+  if (Exists(file("test", shard))) files.test = file("test", shard);
+  for (const char* split : {"val", "valid"}) {
+    if (Exists(file(split, shard))) files.validation = file(split, shard);
+  }
+  return files;
+}
+
+absl::StatusOr<TokenFiles> FindFiles(const v1::JobSpec& spec, const DataContext& context) {
+  const v1::Data::Tokens& settings = spec.data().tokens();
+  ASSIGN_OR_RETURN(const Path path, context.ResolveForShard(settings.path()));
+  TokenFiles files{path};
+  if (std::error_code missing; std::filesystem::is_directory(path, missing)) {
+    ASSIGN_OR_RETURN(files, FilesInFolder(spec, path, context.slot));
+  }
+  if (settings.has_test_path()) {
+    ASSIGN_OR_RETURN(files.test, context.ResolveForShard(settings.test_path()));
+  }
+  return files;
+}
+
+}  // namespace
+
 Samples AllSequences(const v1::JobSpec& spec, const Text& text) {
   Samples samples;
   samples.shape.push_back(spec.data().sequence_length());
@@ -112,25 +155,29 @@ Samples AllSequences(const v1::JobSpec& spec, const Text& text) {
   return samples;
 }
 
-}  // namespace
-
 Dataset SplitText(const v1::JobSpec& spec, const Text& text) {
   const Samples all = AllSequences(spec, text);
   const std::vector<bool> held = ChooseHoldout(spec, all.size());
-  Dataset data{.train = all, .test = all, .classes = spec.model().gpt2().vocab_size()};
+  Dataset data{.train = all, .test = all, .classes = VocabularyOf(spec)};
   std::erase_if(data.train.labels, [&](int32_t place) { return held[place]; });
   std::erase_if(data.test.labels, [&](int32_t place) { return !held[place]; });
   return data;
 }
 
 absl::StatusOr<Dataset> LoadTokens(const v1::JobSpec& spec, const DataContext& context) {
-  const v1::Data::Tokens& settings = spec.data().tokens();
-  ASSIGN_OR_RETURN(const Text train, MapText(spec, context, settings.path()));
-  if (!settings.has_test_path()) return SplitText(spec, train);
-  ASSIGN_OR_RETURN(const Text test, MapText(spec, context, settings.test_path()));
-  return Dataset{.train = AllSequences(spec, train),
-                 .test = AllSequences(spec, test),
-                 .classes = spec.model().gpt2().vocab_size()};
+  ASSIGN_OR_RETURN(const TokenFiles files, FindFiles(spec, context));
+  ASSIGN_OR_RETURN(const Text train, MapText(spec, context, files.train));
+  Dataset data = SplitText(spec, train);
+  if (!files.test.empty()) {
+    ASSIGN_OR_RETURN(const Text test, MapText(spec, context, files.test));
+    data.train = AllSequences(spec, train);
+    data.test = AllSequences(spec, test);
+  }
+  if (!files.validation.empty() && Validates(spec)) {
+    ASSIGN_OR_RETURN(const Text validation, MapText(spec, context, files.validation));
+    data.validation = AllSequences(spec, validation);
+  }
+  return data;
 }
 
 }  // namespace regatta

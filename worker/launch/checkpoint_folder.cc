@@ -11,6 +11,7 @@
 #include "common/base/text.h"
 #include "common/json/print_message.h"
 #include "common/results/results.h"
+#include "common/tensor/splice.h"
 #include "google/protobuf/util/message_differencer.h"
 
 namespace regatta {
@@ -21,7 +22,6 @@ using Record = internal::LaunchRecord;
 constexpr uint32_t kFormat = 1;
 constexpr size_t kMaxRecordBytes = 64 << 20;
 constexpr size_t kCrcDigits = 8;
-constexpr size_t kCopyBytes = 1 << 20;
 
 uint64_t RoundOf(const Record& record) { return record.course().progress().round(); }
 
@@ -60,14 +60,7 @@ std::string Difference(const Record& stored, const Record& own) {
 absl::Status CopyModel(TensorReader& from, const Path& path) {
   const Layout model = Exported(from.layout());
   ASSIGN_OR_RETURN(TensorWriter writer, TensorWriter::Create(path, model));
-  std::string piece;
-  for (size_t i = 0; i < model.size(); ++i) {
-    for (uint64_t left = model[i].Bytes(); left > 0; left -= piece.size()) {
-      piece.resize(std::min(left, kCopyBytes));
-      ASSIGN_OR_RETURN(const uint32_t crc, from.Read(i, piece));
-      RETURN_IF_ERROR(writer.Append(i, piece, crc));
-    }
-  }
+  for (size_t i = 0; i < model.size(); ++i) RETURN_IF_ERROR(CopyTensor(from, i, writer, i));
   return writer.Finish().status();
 }
 

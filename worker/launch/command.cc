@@ -105,14 +105,9 @@ absl::StatusOr<Order> MakeOrder(const Flags& flags) {
   order.set_profile(flags.profile);
   if (flags.max_time != absl::InfiniteDuration())
     *order.mutable_max_time() = ToProto(flags.max_time);
-  RETURN_IF_ERROR(CheckResultsFolder(order.out(), order.job()));
-  if (!order.job().model().has_init_from()) return order;
-  order.set_init_from(beside / order.job().model().init_from());
-  if (std::error_code absent;
-      std::filesystem::equivalent(order.init_from(), Path(order.out()) / kModelFile, absent)) {
-    return absl::InvalidArgumentError(
-        "--out: the results would replace model.init_from. Choose another folder.");
-  }
+  if (order.job().model().has_init_from())
+    order.set_init_from(beside / order.job().model().init_from());
+  RETURN_IF_ERROR(CheckResultsFolder(order.out(), order.job(), order.init_from()));
   return order;
 }
 

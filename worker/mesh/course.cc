@@ -248,8 +248,9 @@ void Course::CommitReview(const v1::Attempt& attempt, const v1::Verdict& verdict
   EvaluationSums sums;
   for (int rank = 0; rank < attempt.participants_size(); ++rank) {
     const v1::Contribution& part = verdict.contributions(rank);
-    (*line.mutable_digests())[attempt.participants(rank).replica().worker()] = part.digest();
-    sums.Add(part);
+    const v1::Replica& replica = attempt.participants(rank).replica();
+    (*line.mutable_digests())[replica.worker()] = part.digest();
+    sums.Add(spec_, replica.slot(), replica.worker(), part);
   }
   state_.set_evaluation_due(false);
   if (sums.samples == 0) return;

@@ -1,36 +1,36 @@
-#include <ATen/ops/addmm.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/layer_norm.h>
-#include <ATen/ops/linear.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
 #include "worker/models/dropout.h"
-#include "worker/models/model.h"
-#include "worker/models/token_head.h"
+#include "worker/models/language_model.h"
 
 namespace regatta {
 namespace {
 
+at::Tensor Gelu(const std::vector<at::Tensor>& inner) { return at::gelu(inner[0], "tanh"); }
+
 // transformers' GPT2LMHeadModel.
-class Gpt2 final : public Model {
+class Gpt2 final : public LanguageModel {
  public:
   explicit Gpt2(const ModelContext& context)
-      : Model(context), config_(context.spec.model().gpt2()), width_(config_.n_embd()) {
+      : LanguageModel(context), config_(context.spec.model().gpt2()), width_(config_.n_embd()) {
     const Distribution normal{Distribution::kNormal, config_.initializer_range()};
-    tokens_ = AddParameter("transformer.wte.weight", {config_.vocab_size(), width_}, normal,
-                           {"lm_head.weight"});
+    const at::Tensor tokens = AddParameter("transformer.wte.weight", {config_.vocab_size(), width_},
+                                           normal, {"lm_head.weight"});
     const size_t table = EndBlock();
+    SetHead(tokens);
     const at::Tensor positions =
         AddParameter("transformer.wpe.weight", {config_.n_positions(), width_}, normal);
     AddStage({.blocks = {table, EndBlock()},
               .run =
-                  [this, positions](const at::Tensor& ids, Mode mode) {
+                  [this, tokens, positions](const at::Tensor& ids, Mode mode) {
                     const at::Tensor x =
-                        at::embedding(tokens_, ids).add_(positions.narrow(0, 0, ids.size(1)));
+                        at::embedding(tokens, ids).add_(positions.narrow(0, 0, ids.size(1)));
                     return Dropout(x, config_.embd_pdrop(), mode != Mode::kEvaluate);
                   },
               .backward_reads_weights = false});
@@ -42,22 +42,14 @@ class Gpt2 final : public Model {
         {{EndBlock(), table}, [this, last](const at::Tensor& x, Mode) { return Norm(x, last); }});
   }
 
-  at::Tensor Logits(const at::Tensor& output) const override { return at::linear(output, tokens_); }
-
-  Objective Score(const at::Tensor& output, const at::Tensor& labels, std::optional<double> weight,
-                  at::ScalarType compute_type) const override {
-    return ScoreTokens(output, tokens_, labels, weight, compute_type);
-  }
-
  private:
-  // GPT-2 stores a linear layer's weight as [in, out].
-  Layer AddProjection(const std::string& name, int64_t in, int64_t out, double deviation) {
-    return {AddParameter(name + ".weight", {in, out}, {Distribution::kNormal, deviation}),
-            AddParameter(name + ".bias", {out}, {})};
-  }
-
-  static at::Tensor Project(const at::Tensor& x, const Layer& layer) {
-    return at::addmm(layer.bias, x.flatten(0, 1), layer.weight).view({x.size(0), x.size(1), -1});
+  Linear AddLinear(const std::string& scope, const std::string& name, int64_t in, int64_t out,
+                   double deviation) {
+    const std::string whole = absl::StrCat(scope, ".", name);
+    return {name,
+            {AddParameter(whole + ".weight", {in, out}, {Distribution::kNormal, deviation}),
+             AddParameter(whole + ".bias", {out}, {})},
+            /*transposed=*/true};
   }
 
   at::Tensor Norm(const at::Tensor& x, const Layer& layer) const {
@@ -65,14 +57,14 @@ class Gpt2 final : public Model {
   }
 
   // `packed` has each token's query, key and value.
-  at::Tensor Attend(const at::Tensor& packed, bool training) const {
+  at::Tensor Attend(const at::Tensor& packed, int64_t tokens, bool training) const {
     const std::vector<at::Tensor> parts =
-        packed.view({packed.size(0), packed.size(1), 3, config_.n_head(), -1}).unbind(2);
+        packed.view({packed.size(0) / tokens, tokens, 3, config_.n_head(), -1}).unbind(2);
     return at::scaled_dot_product_attention(parts[0].transpose(1, 2), parts[1].transpose(1, 2),
                                             parts[2].transpose(1, 2), {},
                                             training ? config_.attn_pdrop() : 0, /*is_causal=*/true)
         .transpose(1, 2)
-        .flatten(2);
+        .reshape({-1, width_});
   }
 
   void AddTransformerBlock(const std::string& name) {
@@ -80,25 +72,30 @@ class Gpt2 final : public Model {
     // Every block adds to the residual stream twice.
     const double residual = usual / std::sqrt(2.0 * config_.n_layer());
     const Layer first_norm = AddNorm(name + "ln_1", width_);
-    const Layer into_heads = AddProjection(name + "attn.c_attn", width_, 3 * width_, usual);
-    const Layer from_heads = AddProjection(name + "attn.c_proj", width_, width_, residual);
+    const std::string attention = name + "attn";
+    const Function into_heads =
+        AddAttentionAdapter(attention, AddLinear(attention, "c_attn", width_, 3 * width_, usual));
+    const Function from_heads =
+        AddAttentionAdapter(attention, AddLinear(attention, "c_proj", width_, width_, residual));
     const Layer second_norm = AddNorm(name + "ln_2", width_);
-    const Layer widen = AddProjection(name + "mlp.c_fc", width_, config_.n_inner(), usual);
-    const Layer narrow = AddProjection(name + "mlp.c_proj", config_.n_inner(), width_, residual);
+    const std::string mlp = name + "mlp";
+    const Function feed_forward =
+        AddExperts(mlp, {{AddLinear(mlp, "c_fc", width_, config_.n_inner(), usual)},
+                         Gelu,
+                         AddLinear(mlp, "c_proj", config_.n_inner(), width_, residual)});
     AddStage({{EndBlock()}, [=, this](const at::Tensor& input, Mode mode) {
                 const bool training = mode != Mode::kEvaluate;
+                at::Tensor x = input.flatten(0, 1);
                 const at::Tensor heads =
-                    Attend(Project(Norm(input, first_norm), into_heads), training);
-                const at::Tensor x =
-                    input.add(Dropout(Project(heads, from_heads), config_.resid_pdrop(), training));
-                const at::Tensor inner = at::gelu(Project(Norm(x, second_norm), widen), "tanh");
-                return x.add(Dropout(Project(inner, narrow), config_.resid_pdrop(), training));
+                    Attend(into_heads(Norm(x, first_norm), mode), input.size(1), training);
+                x = x.add(Dropout(from_heads(heads, mode), config_.resid_pdrop(), training));
+                const at::Tensor fed = feed_forward(Norm(x, second_norm), mode);
+                return x.add(Dropout(fed, config_.resid_pdrop(), training)).view(input.sizes());
               }});
   }
 
   v1::Model::Gpt2 config_;
   int64_t width_;
-  at::Tensor tokens_;
 };
 
 }  // namespace

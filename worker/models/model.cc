@@ -9,8 +9,15 @@
 #include <map>
 
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
 #include "common/job/traits.h"
 #include "worker/models/storage.h"
+#include "worker/pretrained/weights.h"
 
 namespace regatta {
 
@@ -28,7 +35,9 @@ at::Tensor Allocate(at::IntArrayRef shape, at::Device device, bool outputs_last)
 }  // namespace
 
 Model::Model(const ModelContext& context)
-    : device_(context.device),
+    : pretrained_(context.pretrained),
+      frozen_(context.spec.model().has_lora()),
+      device_(context.device),
       hollow_(IsSharded(context.spec)),
       seed_(context.spec.seed()),
       generator_(at::detail::createCPUGenerator(seed_)) {}
@@ -48,20 +57,51 @@ at::Tensor Model::Initial(size_t parameter) {
   }
   at::Tensor value;
   for (; next_ <= parameter; ++next_) {
-    const auto [kind, scale, outputs_last] = starts_[next_];
+    const auto& [kind, scale, outputs_last, given] = starts_[next_];
     value = at::empty(parameters_[next_].sizes());
     if (kind == Distribution::kConstant) value.fill_(scale);
     if (kind == Distribution::kUniform) value.uniform_(-scale, scale, generator_);
     if (kind == Distribution::kNormal) value.normal_(0, scale, generator_);
+    if (kind == Distribution::kGiven && next_ == parameter) value.copy_(given);
   }
   return value;
 }
 
+at::Tensor Model::FindPretrained(const std::string& name, at::IntArrayRef shape,
+                                 const std::vector<std::string>& aliases) {
+  const PretrainedWeights::Tensor* found = pretrained_->Find(name);
+  if (found == nullptr && !aliases.empty()) found = pretrained_->Find(aliases[0]);
+  if (found != nullptr && std::ranges::equal(found->shape, shape)) {
+    return at::from_blob(
+        const_cast<float*>(found->values.get()), shape, [mapping = found->values](void*) {},
+        at::kFloat);
+  }
+  misfit_.Update(absl::FailedPreconditionError(absl::StrCat(
+      "model.pretrained: its config.json calls for a tensor ", Quoted(name), " of the shape [",
+      absl::StrJoin(shape, ", "), "], but its weights have ",
+      found == nullptr ? "none" : "one of [" + absl::StrJoin(found->shape, ", ") + "]", ".")));
+  return at::zeros({}).expand(shape);
+}
+
 at::Tensor Model::AddParameter(std::string name, at::IntArrayRef shape, Distribution start,
                                std::vector<std::string> aliases) {
+  if (pretrained_ != nullptr) {
+    start = {.kind = Distribution::kGiven, .given = FindPretrained(name, shape, aliases)};
+    if (frozen_ || !misfit_.ok()) return start.given.to(device_);
+  }
+  return Register(std::move(name), shape, std::move(start), std::move(aliases));
+}
+
+at::Tensor Model::AddTrained(std::string name, const at::Tensor& start) {
+  return Register(std::move(name), start.sizes(), {.kind = Distribution::kGiven, .given = start},
+                  {});
+}
+
+at::Tensor Model::Register(std::string name, at::IntArrayRef shape, Distribution start,
+                           std::vector<std::string> aliases) {
   at::Tensor value = Allocate(shape, device_, start.outputs_last);
   parameters_.push_back(value);
-  starts_.push_back(start);
+  starts_.push_back(std::move(start));
   if (hollow_) {
     FreeStorage(value);
   } else {
@@ -88,9 +128,13 @@ Model::Layer Model::AddNorm(const std::string& name, int64_t width) {
           AddParameter(name + ".bias", {width}, {})};
 }
 
-at::Tensor Model::AddBuffer(std::string name, const at::Tensor& start) {
-  state_.push_back({std::move(name), start.to(device_), v1::TENSOR_ROLE_BUFFER});
+at::Tensor Model::AddBuffer(std::string name, const at::Tensor& start, v1::TensorRole role) {
+  state_.push_back({std::move(name), start.to(device_), role});
   return state_.back().value;
+}
+
+void Model::AddPenalty(const at::Tensor& penalty) const {
+  if (penalty.requires_grad()) penalty_ = penalty_.defined() ? penalty_.add(penalty) : penalty;
 }
 
 size_t Model::EndBlock() {
@@ -108,12 +152,17 @@ void Model::AddStage(Stage stage) {
 }
 
 absl::StatusOr<std::unique_ptr<Model>> MakeModel(const ModelContext& context) {
-  const std::map<std::string_view, decltype(&MakeModel)> makers = {
-      {"cnn", MakeCnn}, {"mlp", MakeMlp}, {"resnet50", MakeResNet50}, {"gpt2", MakeGpt2}};
+  const std::map<std::string_view, decltype(&MakeModel)> makers = {{"cnn", MakeCnn},
+                                                                   {"mlp", MakeMlp},
+                                                                   {"resnet50", MakeResNet50},
+                                                                   {"gpt2", MakeGpt2},
+                                                                   {"llama", MakeLlama}};
   const auto maker = makers.find(KindOf(context.spec.model()));
   if (maker == makers.end())
     return absl::UnimplementedError("this worker does not know the model.");
-  return maker->second(context);
+  ASSIGN_OR_RETURN(std::unique_ptr<Model> model, maker->second(context));
+  RETURN_IF_ERROR(model->misfit_);
+  return model;
 }
 
 }  // namespace regatta

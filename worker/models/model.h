@@ -9,10 +9,13 @@
 #include <string>
 #include <vector>
 
+#include <utility>
 #include "absl/status/statusor.h"
 #include "regatta/v1/hub.pb.h"
 
 namespace regatta {
+
+class PretrainedWeights;
 
 struct NamedTensor {
   std::string name;
@@ -29,6 +32,10 @@ struct ModelContext {
   const v1::JobSpec& spec;
   const v1::DataSummary& data;
   at::Device device;
+  // Null unless the job has `pretrained`. The model keeps what it needs of it.
+  const PretrainedWeights* pretrained = nullptr;
+  // Whose rank and experts it gets.
+  uint32_t client = 0;
 };
 
 // kRepeat computes what kTrain does, and changes no buffer.
@@ -38,7 +45,7 @@ enum class Mode { kTrain, kRepeat, kEvaluate };
 struct Objective {
   // Over the samples. A sequence's loss is the mean over its tokens.
   at::Tensor loss_sum;
-  // For a classifier that is being evaluated.
+  // In an evaluation: the labels that were predicted rightly.
   at::Tensor correct = {};
   at::Tensor root = {};
   at::Tensor root_gradient = {};
@@ -83,6 +90,10 @@ class Model {
   virtual Objective Score(const at::Tensor& output, const at::Tensor& labels,
                           std::optional<double> weight, at::ScalarType compute_type) const;
 
+  // What the stages since the last call add to the mean loss that is stepped on, and not to the one
+  // that is reported. Undefined if nothing.
+  at::Tensor TakePenalty() const { return std::exchange(penalty_, {}); }
+
   // A parameter's starting value, on the host. It is quickest to ask for them in order.
   at::Tensor Initial(size_t parameter);
 
@@ -93,15 +104,19 @@ class Model {
     at::Tensor bias;
   };
   struct Distribution {
-    enum { kConstant, kUniform, kNormal } kind = kConstant;
+    enum { kConstant, kUniform, kNormal, kGiven } kind = kConstant;
     // The value, the bound or the standard deviation.
     double scale = 0;
     // How a matrix lies in memory, which changes none of its values.
     bool outputs_last = false;
+    at::Tensor given = {};
   };
 
   explicit Model(const ModelContext& context);
 
+  // Of a pretrained model, the checkpoint gives the starting value. With adapters it is then
+  // frozen,
+  // and no part of the state.
   at::Tensor AddParameter(std::string name, at::IntArrayRef shape, Distribution start,
                           std::vector<std::string> aliases = {});
   // Adds NAME.weight and NAME.bias of a linear or convolution layer. Added in the module's order,
@@ -110,12 +125,28 @@ class Model {
                  bool outputs_last = false);
   // The same of a normalisation layer.
   Layer AddNorm(const std::string& name, int64_t width);
-  at::Tensor AddBuffer(std::string name, const at::Tensor& start);
+  // A parameter that no checkpoint has.
+  at::Tensor AddTrained(std::string name, const at::Tensor& start);
+  at::Tensor AddBuffer(std::string name, const at::Tensor& start,
+                       v1::TensorRole role = v1::TENSOR_ROLE_BUFFER);
+  void AddPenalty(const at::Tensor& penalty) const;
   // Makes a block of the parameters since the last one, and gives its number.
   size_t EndBlock();
   void AddStage(Stage stage);
 
  private:
+  friend absl::StatusOr<std::unique_ptr<Model>> MakeModel(const ModelContext& context);
+
+  at::Tensor FindPretrained(const std::string& name, at::IntArrayRef shape,
+                            const std::vector<std::string>& aliases);
+  at::Tensor Register(std::string name, at::IntArrayRef shape, Distribution start,
+                      std::vector<std::string> aliases);
+
+  // These three serve only while the model is being built.
+  const PretrainedWeights* pretrained_;
+  bool frozen_;
+  absl::Status misfit_;
+  mutable at::Tensor penalty_;
   at::Device device_;
   bool hollow_;
   uint64_t seed_;
@@ -137,5 +168,6 @@ absl::StatusOr<std::unique_ptr<Model>> MakeCnn(const ModelContext& context);
 absl::StatusOr<std::unique_ptr<Model>> MakeMlp(const ModelContext& context);
 absl::StatusOr<std::unique_ptr<Model>> MakeResNet50(const ModelContext& context);
 absl::StatusOr<std::unique_ptr<Model>> MakeGpt2(const ModelContext& context);
+absl::StatusOr<std::unique_ptr<Model>> MakeLlama(const ModelContext& context);
 
 }  // namespace regatta

@@ -19,10 +19,12 @@ constexpr uint64_t kLogitsOnCpu = 1 << 24;
 constexpr uint64_t kLogitsOnGpu = 1 << 26;
 
 // Gives the rows' summed loss. With a weight, it leaves the gradient of weight * loss in `logits`.
+// Without one, it adds to `correct`.
 at::Tensor CrossEntropyInPlace(const at::Tensor& logits, const at::Tensor& labels,
-                               std::optional<double> weight) {
+                               std::optional<double> weight, const at::Tensor& correct) {
   logits.sub_(logits.amax(1, /*keepdim=*/true));
   const at::Tensor picked = logits.gather(1, labels);
+  if (!weight) correct.add_(picked.eq(0).sum());
   const at::Tensor sums = logits.exp_().sum(1, /*keepdim=*/true);
   if (weight) {
     logits.mul_(sums.reciprocal().mul_(*weight));
@@ -50,7 +52,9 @@ Objective ScoreTokens(const at::Tensor& hidden, const at::Tensor& table, const a
 
   const at::Tensor loss = at::zeros({}, inputs.options().dtype(at::kDouble));
   const at::Tensor gradient = weight ? at::empty_like(inputs) : at::Tensor();
-  if (weight && !table.grad().defined()) table.mutable_grad() = at::zeros_like(table);
+  const at::Tensor correct = at::zeros({}, targets.options());
+  if (weight && table.requires_grad() && !table.grad().defined())
+    table.mutable_grad() = at::zeros_like(table);
   for (int64_t begin = 0; begin < rows; begin += chunk) {
     const int64_t count = std::min(chunk, rows - begin);
     const at::Tensor x = inputs.narrow(0, begin, count);
@@ -58,17 +62,18 @@ Objective ScoreTokens(const at::Tensor& hidden, const at::Tensor& table, const a
     at::mm_out(logits, x, weights.t());
     const at::Tensor wide =
         compute_type == at::kFloat ? logits : wide_room.narrow(0, 0, count).copy_(logits);
-    loss.add_(CrossEntropyInPlace(wide, targets.narrow(0, begin, count), per_token));
+    loss.add_(CrossEntropyInPlace(wide, targets.narrow(0, begin, count), per_token, correct));
     if (!weight) continue;
-    if (compute_type == at::kFloat) {
+    if (compute_type != at::kFloat) logits.copy_(wide);
+    if (table.requires_grad() && compute_type == at::kFloat) {
       table.grad().addmm_(logits.t(), x);
-    } else {
-      table.grad().add_(at::mm(logits.copy_(wide).t(), x));
+    } else if (table.requires_grad()) {
+      table.grad().add_(at::mm(logits.t(), x));
     }
     at::Tensor x_gradient = gradient.narrow(0, begin, count);
     at::mm_out(x_gradient, logits, weights);
   }
-  if (!weight) return {.loss_sum = loss.div(length)};
+  if (!weight) return {.loss_sum = loss.div(length), .correct = correct};
   return {.loss_sum = loss.div(length),
           .root = hidden,
           .root_gradient = gradient.view(hidden.sizes()).to(hidden.scalar_type())};

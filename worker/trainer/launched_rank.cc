@@ -76,7 +76,8 @@ absl::Status LaunchedRank::Run() {
   RETURN_IF_ERROR(AsFailure(LoadData()));
   spec_ = AsMeshJob(spec_, record_.data().train_samples());
   profile_.idle_bytes = PeakMemory(order_.config().device());
-  ASSIGN_OR_RETURN(learner_, Learner::Create(spec_, record_.data(), order_.config().device()));
+  ASSIGN_OR_RETURN(learner_, Learner::Create(spec_, record_.data(), order_.config().device(),
+                                             workload_.pretrained));
   state_ = std::make_unique<ReplicaState>(spec_, record_.data(), *learner_);
   RETURN_IF_ERROR(LoadState());
   training_ = true;
@@ -120,14 +121,12 @@ absl::Status LaunchedRank::Connect() {
 }
 
 absl::Status LaunchedRank::LoadData() {
-  const internal::TrainerConfig& config = order_.config();
-  ASSIGN_OR_RETURN(data_, LoadDataset(spec_, {.data_dir = config.data_dir(),
-                                              .allow_any_path = true,
-                                              .cache_dir = config.cache_dir(),
-                                              .mirror = config.data_mirror(),
-                                              .slot = IsLocal(spec_) ? order_.place().rank() : 0}));
-  v1::DataSummary own = Summarize(data_);
-  if (IsLocal(spec_)) own.clear_digest();
+  internal::TrainerConfig config = order_.config();
+  config.set_allow_any_path(true);
+  ASSIGN_OR_RETURN(workload_, LoadWorkload(spec_, config, order_.place().rank(), [] {}));
+  spec_ = workload_.spec;
+  v1::DataSummary own = workload_.PublicSummary();
+  own.clear_architecture();
   ASSIGN_OR_RETURN(const std::vector<std::string> all,
                    FromAllRanks(own.SerializeAsString(), *group_));
   std::vector<std::pair<std::string, v1::DataSummary>> ranks(all.size());
@@ -184,7 +183,7 @@ absl::Status LaunchedRank::LoadState() {
 }
 
 absl::Status LaunchedRank::Train() {
-  FixedMesh mesh(spec_, data_, *state_, *group_, order_.config().duty_cycle());
+  FixedMesh mesh(spec_, workload_.data, *state_, *group_, order_.config().duty_cycle());
   const uint64_t first_round = course().progress().round();
   // However short its --max-time, a launch trains a round. It would otherwise be requeued for ever.
   const auto advanced = [&] { return course().progress().round() > first_round; };
@@ -248,12 +247,13 @@ absl::Status LaunchedRank::Conclude(bool done) {
   *header.mutable_job() = order_.job();
   *header.mutable_input_shape() = record_.data().shape();
   header.set_classes(record_.data().classes());
+  if (workload_.pretrained) *header.mutable_architecture() = spec_.model();
   const ScratchPath staging(Path(order_.out()) / ".results");
   Discard(staging.path());
   RETURN_IF_ERROR(MakeFolders(staging.path()));
   RETURN_IF_ERROR(folder_->Export(staging.path()));
   RETURN_IF_ERROR(PublishResults(header, staging.path(), order_.out()));
-  last_words_ = DescribeResults(status, order_.out());
+  last_words_ = DescribeResults(order_.job(), status, order_.out());
   return absl::OkStatus();
 }
 

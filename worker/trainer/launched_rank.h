@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "worker/data/workload.h"
 #include "worker/launch/checkpoint_folder.h"
 #include "worker/strategies/replica_state.h"
 #include "worker/trainer/launch_report.h"
@@ -47,7 +48,7 @@ class LaunchedRank {
   std::unique_ptr<CheckpointFolder> folder_;
   std::unique_ptr<Group> group_;
   std::vector<std::string> devices_;
-  Dataset data_;
+  Workload workload_;
   std::unique_ptr<Learner> learner_;
   std::unique_ptr<ReplicaState> state_;
   // Of the latest checkpoint.

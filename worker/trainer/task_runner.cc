@@ -30,17 +30,17 @@ absl::Status TaskRunner::Run(const DaemonLink::Work& work) {
   RETURN_IF_ERROR(LoadData(assignment));
   if (task.has_describe()) {
     v1::TaskResult result;
-    *result.mutable_data() = summary_;
-    if (IsLocal(assignment.job())) result.mutable_data()->clear_digest();
+    *result.mutable_data() = workload_.PublicSummary();
     return hub.Submit(result, {});
   }
   // A restarted trainer may have found other files than the ones that it described.
-  RETURN_IF_ERROR(CheckAgreement(assignment.job(), assignment.data(), summary_));
+  RETURN_IF_ERROR(CheckAgreement(assignment.job(), assignment.data(), workload_.summary));
   if (task.has_initialize()) return Initialize(assignment, hub);
   if (learner_ == nullptr || learner_data_ != assignment.data().SerializeAsString()) {
     RETURN_IF_ERROR(BuildLearner(assignment));
   }
   if (task.has_replicate()) return Replicate(work, hub);
+  if (task.has_score()) return ScoreClients(work, hub);
   RETURN_IF_ERROR(LoadModel(assignment, hub));
   if (task.has_train()) return TrainShard(work, hub);
   if (task.has_evaluate()) return EvaluateRange(work, hub);
@@ -48,31 +48,37 @@ absl::Status TaskRunner::Run(const DaemonLink::Work& work) {
 }
 
 absl::Status TaskRunner::LoadData(const v1::Assignment& assignment) {
-  const uint32_t slot = IsLocal(assignment.job()) ? assignment.slot() : 0;
+  const uint32_t slot = HasOwners(assignment.job()) ? assignment.slot() : 0;
   if (data_slot_ == slot) return absl::OkStatus();
-  const internal::TrainerConfig& config = daemon_.config();
-  absl::StatusOr<Dataset> data =
-      LoadDataset(assignment.job(), {.data_dir = config.data_dir(),
-                                     .allow_any_path = config.allow_any_path(),
-                                     .cache_dir = config.cache_dir(),
-                                     .mirror = config.data_mirror(),
-                                     .slot = slot});
-  if (absl::IsUnavailable(data.status())) return data.status();
-  if (!data.ok()) return absl::FailedPreconditionError(data.status().message());
-  data_ = *std::move(data);
-  summary_ = Summarize(data_);
+  absl::StatusOr<Workload> loaded =
+      LoadWorkload(assignment.job(), daemon_.config(), slot, [this] { daemon_.Tick(phase_); });
+  if (absl::IsUnavailable(loaded.status())) return loaded.status();
+  if (!loaded.ok()) return absl::FailedPreconditionError(loaded.status().message());
+  workload_ = *std::move(loaded);
   data_slot_ = slot;
+  // Both may have been another client's.
+  learner_data_.clear();
+  global_digest_.reset();
   return absl::OkStatus();
 }
 
 absl::Status TaskRunner::BuildLearner(const v1::Assignment& assignment) {
   rounds_.reset();
   replica_.reset();
+  client_.reset();
   learner_.reset();
-  ASSIGN_OR_RETURN(learner_,
-                   Learner::Create(assignment.job(), assignment.data(), daemon_.config().device()));
+  const v1::JobSpec& spec = workload_.spec;
+  const internal::TrainerConfig& config = daemon_.config();
+  ASSIGN_OR_RETURN(learner_, Learner::Create(spec, assignment.data(), config.device(),
+                                             workload_.pretrained, assignment.slot()));
   learner_data_ = assignment.data().SerializeAsString();
-  if (!IsMesh(assignment.job())) rounds_ = std::make_unique<HubRounds>(assignment.job(), *learner_);
+  if (IsPersonalized(spec)) {
+    RETURN_IF_ERROR(CheckId(assignment.job_id()));
+    client_ = std::make_unique<Client>(workload_, *learner_, assignment.slot(),
+                                       Path(config.private_dir()) / assignment.job_id());
+  } else if (!IsMesh(spec)) {
+    rounds_ = std::make_unique<HubRounds>(spec, *learner_);
+  }
   return absl::OkStatus();
 }
 
@@ -84,6 +90,7 @@ absl::Status TaskRunner::LoadModel(const v1::Assignment& assignment, HubClient& 
     ASSIGN_OR_RETURN(global_, hub.Fetch());
     global_digest_ = assignment.task().model_digest();
   }
+  if (client_ != nullptr) return client_->Load(assignment.task(), global_);
   if (assignment.task().has_train()) rounds_->Begin(assignment.task().train().committed_samples());
   return Prefixed("the job's model does not fit this worker's",
                   LoadState(BundleOf(global_), rounds_->Travelling()));
@@ -100,9 +107,11 @@ absl::Status TaskRunner::Initialize(const v1::Assignment& assignment, HubClient&
     ASSIGN_OR_RETURN(given, hub.Fetch(spool));
   }
   Enter("sending");
-  if (rounds_ != nullptr) {
+  if (!IsMesh(spec)) {
     if (given) RETURN_IF_ERROR(Prefixed(source, LoadState(*given, learner_->model_state())));
-    return hub.Submit({}, BundleOf(rounds_->Travelling()));
+    ASSIGN_OR_RETURN(State start, client_ == nullptr ? rounds_->Travelling()
+                                                     : client_->StartOfAll(assignment.data()));
+    return hub.Submit({}, BundleOf(std::move(start)));
   }
   ReplicaState replica(spec, assignment.data(), *learner_);
   const absl::StatusOr<Bundle> beginning = replica.Beginning(given);
@@ -134,7 +143,7 @@ LoopControl TaskRunner::ControlFor(std::string_view phase, const Canceller& canc
 absl::Status TaskRunner::TrainShard(const DaemonLink::Work& work, HubClient& hub) {
   const v1::JobSpec& spec = work.assignment.job();
   const v1::Task::Train& task = work.assignment.task().train();
-  SampleSource source(spec, data_.train, SharesOneStream(spec) ? 0 : task.shard());
+  SampleSource source(spec, workload_.data.train, SharesOneStream(spec) ? 0 : task.shard());
   BatchPlan plan = FixedPlan(spec, task.from_round(), task.round(), source.stream.epoch_size());
   if (IsBalanced(spec)) {
     plan = LeasedPlan(spec.batch_size(), [&](uint32_t sequence) { return hub.Lease(sequence); });
@@ -143,27 +152,47 @@ absl::Status TaskRunner::TrainShard(const DaemonLink::Work& work, HubClient& hub
   }
   const Path snapshot = daemon_.config().snapshot_path();
   ASSIGN_OR_RETURN(
-      const v1::TaskResult result,
+      v1::TaskResult result,
       Train(*learner_,
             {.source = source,
              .plan = std::move(plan),
              .steps = StepsOf(spec, {work.assignment.data().train_samples(), task.from_round()},
                               task.round(), source.stream.epoch_size()),
              .snapshot_path = snapshot,
-             .snapshot_key = absl::StrCat(work.assignment.job_id(), "/", summary_.digest(), "/",
-                                          task.resume_key())},
+             .snapshot_key = absl::StrCat(work.assignment.job_id(), "/", workload_.summary.digest(),
+                                          "/", task.resume_key()),
+             .step = client_ == nullptr ? nullptr : client_->BeginRound()},
             ControlFor("training", *work.canceller)));
+  State update;
+  if (result.samples() > 0) {
+    ASSIGN_OR_RETURN(
+        update,
+        client_ == nullptr
+            ? rounds_->Finish(global_)
+            : client_->FinishRound(task.round(), ControlFor("scoring", *work.canceller), result));
+  }
   Enter("sending");
-  absl::Status sent =
-      hub.Submit(result, BundleOf(result.samples() > 0 ? rounds_->Finish(global_) : State()));
+  absl::Status sent = hub.Submit(result, BundleOf(std::move(update)));
   // After a rejection, the next try must not start from what was rejected.
   if (absl::IsInvalidArgument(sent)) Discard(snapshot);
   return sent;
 }
 
+absl::Status TaskRunner::ScoreClients(const DaemonLink::Work& work, HubClient& hub) {
+  Enter("fetching");
+  ASSIGN_OR_RETURN(const Path spool, client_->Spool());
+  ASSIGN_OR_RETURN(const Bundle snapshot, hub.Fetch(spool));
+  ASSIGN_OR_RETURN(
+      const v1::TaskResult result,
+      client_->Score(work.assignment.task(), snapshot, ControlFor("scoring", *work.canceller)));
+  return hub.Submit(result, {});
+}
+
 absl::Status TaskRunner::EvaluateRange(const DaemonLink::Work& work, HubClient& hub) {
+  const v1::Task::Evaluate& task = work.assignment.task().evaluate();
+  if (client_ != nullptr && task.round() > 0) RETURN_IF_ERROR(client_->WriteOwnModel());
   ASSIGN_OR_RETURN(const v1::TaskResult result,
-                   Evaluate(*learner_, {data_.test, work.assignment.task().evaluate().range()},
+                   Evaluate(*learner_, {workload_.data.test, task.range()},
                             ControlFor("evaluating", *work.canceller)));
   return hub.Submit(result, {});
 }
@@ -186,7 +215,7 @@ absl::Status TaskRunner::Replicate(const DaemonLink::Work& work, HubClient& hub)
                                          .beacon = beacon_->address(),
                                          .gpu = config.device().uuid(),
                                          .spool = spool,
-                                         .data = data_,
+                                         .data = workload_.data,
                                          .archive = recorder,
                                          .control = ControlFor("joining", *work.canceller),
                                          .enter = [this](std::string_view phase) { Enter(phase); },

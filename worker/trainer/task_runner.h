@@ -5,7 +5,9 @@
 
 #include "regatta/v1/hub.grpc.pb.h"
 #include "worker/data/dataset.h"
+#include "worker/data/workload.h"
 #include "worker/mesh/beacon.h"
+#include "worker/personalized/client.h"
 #include "worker/strategies/hub_rounds.h"
 #include "worker/strategies/replica_state.h"
 #include "worker/trainer/daemon_link.h"
@@ -35,6 +37,7 @@ class TaskRunner {
 
   absl::Status Initialize(const v1::Assignment& assignment, HubClient& hub);
   absl::Status TrainShard(const DaemonLink::Work& work, HubClient& hub);
+  absl::Status ScoreClients(const DaemonLink::Work& work, HubClient& hub);
   absl::Status EvaluateRange(const DaemonLink::Work& work, HubClient& hub);
   absl::Status Replicate(const DaemonLink::Work& work, HubClient& hub);
 
@@ -42,16 +45,16 @@ class TaskRunner {
   std::unique_ptr<v1::HubService::Stub> stub_;
   std::string_view phase_;
   double progress_ = 0;
-  Dataset data_;
-  v1::DataSummary summary_;
+  Workload workload_;
   // The slot that the data was loaded for.
   std::optional<uint32_t> data_slot_;
   std::unique_ptr<Learner> learner_;
   // The job's DataSummary that it was built for.
   std::string learner_data_;
-  // One of the two goes with the learner.
+  // One of the three goes with the learner.
   std::unique_ptr<HubRounds> rounds_;
   std::unique_ptr<ReplicaState> replica_;
+  std::unique_ptr<Client> client_;
   std::unique_ptr<Beacon> beacon_;
   State global_;
   std::optional<uint32_t> global_digest_;

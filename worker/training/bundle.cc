@@ -73,6 +73,15 @@ absl::StatusOr<Bundle> TakeSpooled(const Path& path) {
   return BundleOf(std::move(reader));
 }
 
+absl::StatusOr<uint32_t> WriteState(const State& state, const Path& path) {
+  ASSIGN_OR_RETURN(TensorWriter writer, TensorWriter::Create(path, LayoutOf(state)));
+  for (size_t i = 0; i < state.size(); ++i) {
+    const State host = OnHost({state[i]});
+    RETURN_IF_ERROR(writer.Append(i, {BytesOf(host[0]).data(), BytesOf(host[0]).size()}));
+  }
+  return writer.Finish();
+}
+
 ChunkSource SourceOf(const Bundle& bundle) {
   return
       [&bundle, current = NamedTensor()](size_t tensor, uint64_t offset,

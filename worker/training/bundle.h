@@ -22,6 +22,9 @@ Bundle BundleOf(TensorReader reader);
 // Of a file of our own, which it removes: its space is free again once the bundle is gone.
 absl::StatusOr<Bundle> TakeSpooled(const Path& path);
 
+// Gives the digest of the file, which is not synced.
+absl::StatusOr<uint32_t> WriteState(const State& state, const Path& path);
+
 // `bundle` must outlive it.
 ChunkSource SourceOf(const Bundle& bundle);
 

@@ -9,7 +9,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include <ATen/ops/cat.h>
 #include "common/base/status_macros.h"
+#include "common/job/adapters.h"
 #include "worker/training/precision.h"
 #include "worker/training/state.h"
 
@@ -20,6 +22,16 @@ void SeedDropout(at::Device device, uint64_t seed) {
   at::Generator generator = at::globalContext().defaultGenerator(device);
   const std::scoped_lock lock(generator.mutex());
   generator.set_current_seed(seed);
+}
+
+// The tensors that the main optimiser steps, or the routers' own.
+State SteppedBy(bool router_optimizer, const v1::JobSpec& spec, State state) {
+  if (IsSharded(spec)) return {};
+  const bool alternating = spec.model().lora().router().has_alternating();
+  std::erase_if(state, [&](const NamedTensor& tensor) {
+    return (alternating && IsRouter(tensor.name)) != router_optimizer;
+  });
+  return state;
 }
 
 // Hands each gradient to a sink as soon as it is complete.
@@ -51,14 +63,15 @@ class Drain final : public StageHooks {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Learner>> Learner::Create(const v1::JobSpec& spec,
-                                                         const v1::DataSummary& data,
-                                                         const v1::Device& device) {
+absl::StatusOr<std::unique_ptr<Learner>> Learner::Create(
+    const v1::JobSpec& spec, const v1::DataSummary& data, const v1::Device& device,
+    const std::optional<PretrainedWeights>& pretrained, uint32_t client) {
   ASSIGN_OR_RETURN(std::string precision, ChoosePrecision(spec.precision(), device));
   const at::Device place = device.kind() == "cuda"
                                ? at::Device(at::kCUDA, static_cast<at::DeviceIndex>(device.index()))
                                : at::Device(at::kCPU);
-  ASSIGN_OR_RETURN(std::unique_ptr<Model> model, MakeModel({spec, data, place}));
+  ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
+                   MakeModel({spec, data, place, pretrained ? &*pretrained : nullptr, client}));
   return std::make_unique<Learner>(spec, place, std::move(precision), std::move(model));
 }
 
@@ -68,17 +81,25 @@ Learner::Learner(v1::JobSpec spec, at::Device device, std::string precision,
       device_(device),
       precision_(std::move(precision)),
       model_(std::move(model)),
-      optimizer_(spec_.optimizer(), IsSharded(spec_) ? State() : model_->state()),
+      optimizer_(spec_.optimizer(), SteppedBy(/*router_optimizer=*/false, spec_, model_->state())),
       loss_scale_(precision_ == "fp16"),
       rate_(PeakRate(spec_.optimizer())) {
   if (precision_ == "bf16") compute_type_ = at::kBFloat16;
   if (precision_ == "fp16") compute_type_ = at::kHalf;
+  if (const State routers = SteppedBy(/*router_optimizer=*/true, spec_, model_->state());
+      !routers.empty()) {
+    router_optimizer_.emplace(spec_.optimizer(), routers, "inner/router_steps");
+  }
 }
 
-State Learner::InnerState() const { return Joined(optimizer_.state(), loss_scale_.state()); }
+State Learner::InnerState() const {
+  const State state = Joined(optimizer_.state(), loss_scale_.state());
+  return Joined(state, router_optimizer_ ? router_optimizer_->state() : State());
+}
 
 void Learner::ResetInnerState() {
   optimizer_.Reset();
+  if (router_optimizer_) router_optimizer_->Reset();
   loss_scale_.Reset();
 }
 
@@ -134,6 +155,11 @@ absl::StatusOr<at::Tensor> Learner::Accumulate(const Selection& batch, int64_t p
 }
 
 at::Tensor Learner::ComputeGradients(const Selection& batch, const GradientSink& sink) {
+  return GradientsFor(optimizer_, batch, sink);
+}
+
+at::Tensor Learner::GradientsFor(const Optimizer& optimizer, const Selection& batch,
+                                 const GradientSink& sink) {
   Drain drain(*model_, sink);
   const auto compute = [&](Mode mode, StageHooks* hooks) {
     for (const at::Tensor& parameter : parameters()) parameter.mutable_grad().reset();
@@ -143,10 +169,10 @@ at::Tensor Learner::ComputeGradients(const Selection& batch, const GradientSink&
   if (!loss_scale_.used()) return compute(Mode::kTrain, sink ? &drain : nullptr);
   loss_scale_.BeginStep();
   at::Tensor loss = compute(Mode::kTrain, nullptr);
-  while (!std::isfinite(optimizer_.GradientNorm().item<double>()) && loss_scale_.Shrink()) {
+  while (!std::isfinite(optimizer.GradientNorm().item<double>()) && loss_scale_.Shrink()) {
     loss = compute(Mode::kRepeat, nullptr);
   }
-  optimizer_.ScaleGradients(at::scalar_tensor(1 / loss_scale_.value()));
+  optimizer.ScaleGradients(at::scalar_tensor(1 / loss_scale_.value()));
   if (sink) drain.HandOver(0, parameters().size());
   return loss;
 }
@@ -157,6 +183,14 @@ at::Tensor Learner::Step(const Selection& batch) {
   return loss;
 }
 
+void Learner::StepRouters(const Selection& batch) {
+  if (!router_optimizer_) return;
+  GradientsFor(*router_optimizer_, batch, nullptr);
+  router_optimizer_->ClipGradients();
+  router_optimizer_->Step(PeakRate(spec_.optimizer()) *
+                          spec_.model().lora().router().alternating().lr_scale());
+}
+
 void Learner::ApplyGradients(const at::Tensor& norm) {
   const c10::NoGradGuard no_grad;
   for (size_t i = 0; i < anchors_.size(); ++i) {
@@ -165,6 +199,17 @@ void Learner::ApplyGradients(const at::Tensor& norm) {
   }
   optimizer_.ClipGradients(norm);
   optimizer_.Step(rate_);
+}
+
+at::Tensor Learner::Predict(const Selection& batch) const {
+  const c10::NoGradGuard no_grad;
+  std::vector<at::Tensor> parts;
+  for (int64_t pass = 0; pass < PassesFor(batch); ++pass) {
+    at::Tensor x = MicroBatch(batch, pass).inputs;
+    for (const Model::Stage& stage : model_->stages()) x = stage.run(x, Mode::kEvaluate);
+    parts.push_back(model_->Logits(IsLanguageModel(spec_) ? x.select(1, -1) : x).softmax(1));
+  }
+  return at::cat(parts).cpu();
 }
 
 absl::StatusOr<Learner::Score> Learner::Evaluate(const Selection& batch, int64_t passes,

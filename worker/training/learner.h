@@ -5,9 +5,11 @@
 #include <span>
 #include <string>
 
+#include <optional>
 #include "absl/status/statusor.h"
 #include "common/job/schedule.h"
 #include "worker/data/dataset.h"
+#include "worker/pretrained/weights.h"
 #include "worker/training/loss_scale.h"
 #include "worker/training/optimizer.h"
 #include "worker/training/pass.h"
@@ -34,9 +36,9 @@ class Learner {
   using GradientSink = std::function<void(size_t parameter, const at::Tensor& gradient)>;
 
   // FailedPrecondition if the job cannot run on this data or device.
-  static absl::StatusOr<std::unique_ptr<Learner>> Create(const v1::JobSpec& spec,
-                                                         const v1::DataSummary& data,
-                                                         const v1::Device& device);
+  static absl::StatusOr<std::unique_ptr<Learner>> Create(
+      const v1::JobSpec& spec, const v1::DataSummary& data, const v1::Device& device,
+      const std::optional<PretrainedWeights>& pretrained = {}, uint32_t client = 0);
 
   Learner(v1::JobSpec spec, at::Device device, std::string precision, std::unique_ptr<Model> model);
 
@@ -47,7 +49,7 @@ class Learner {
   Optimizer& optimizer() { return optimizer_; }
   // It changes in ComputeGradients.
   LossScale& loss_scale() { return loss_scale_; }
-  // Of those two.
+  // Of those two, and of the routers' optimiser.
   State InnerState() const;
   void ResetInnerState();
   // From now on, steps are pulled towards the current weights by the job's `proximal_mu`.
@@ -58,6 +60,8 @@ class Learner {
   // One optimiser step on the mean loss of the samples, in micro-batches. Gives the summed loss as
   // a double on the device. Except under fp16, it does not wait for the device.
   at::Tensor Step(const Selection& batch);
+  // Where routers alternate with the adapters, Step leaves them alone, and this steps only them.
+  void StepRouters(const Selection& batch);
   // The two halves of Step. `sink` gets each gradient as early as it can, which except under fp16
   // is during the backward pass. `norm` is as for Optimizer::ClipGradients.
   at::Tensor ComputeGradients(const Selection& batch, const GradientSink& sink = nullptr);
@@ -72,11 +76,17 @@ class Learner {
   // In float32, whatever the training precision.
   absl::StatusOr<Score> Evaluate(const Selection& batch, int64_t passes, StageHooks* hooks);
 
+  // On the host, [samples, classes]: probabilities, or for text those of the token after the last.
+  at::Tensor Predict(const Selection& batch) const;
+
   at::Device device() const { return device_; }
   const std::string& precision() const { return precision_; }
 
  private:
   Batch MicroBatch(const Selection& batch, int64_t pass) const;
+  // Of all the parameters, but unscaled only for those of `optimizer`.
+  at::Tensor GradientsFor(const Optimizer& optimizer, const Selection& batch,
+                          const GradientSink& sink);
 
   v1::JobSpec spec_;
   at::Device device_;
@@ -85,6 +95,7 @@ class Learner {
   std::unique_ptr<Model> model_;
   std::vector<at::Tensor> anchors_;
   Optimizer optimizer_;
+  std::optional<Optimizer> router_optimizer_;
   LossScale loss_scale_;
   double rate_;
 };

@@ -52,7 +52,9 @@ class Pacer {
 
 SampleSource::SampleSource(const v1::JobSpec& spec, const Samples& all, uint32_t shard)
     : samples(all),
-      stream(ShardIndices(spec, all.labels, shard), spec.seed(), shard),
+      stream(
+          IsPersonalized(spec) ? FirstIndices(all.size()) : ShardIndices(spec, all.labels, shard),
+          spec.seed(), shard),
       seed(Random(spec.seed(), Stream::kDropout, {shard}).Next()) {}
 
 absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,

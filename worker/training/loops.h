@@ -18,7 +18,7 @@ struct LoopControl {
   std::function<absl::Status(double progress, absl::Duration rest)> on_batch;
 };
 
-// One shard's samples, in the order that the job gives them.
+// One shard's samples, in the order that the job gives them. A client's Workload has no others.
 struct SampleSource {
   SampleSource(const v1::JobSpec& spec, const Samples& all, uint32_t shard);
 

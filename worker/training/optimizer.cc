@@ -34,13 +34,13 @@ const v1::Adam& AdamOf(const v1::Optimizer& settings) {
 
 }  // namespace
 
-Optimizer::Optimizer(const v1::Optimizer& settings, const State& model)
+Optimizer::Optimizer(const v1::Optimizer& settings, const State& model, std::string counter)
     : settings_(settings), steps_(at::zeros({}, at::kLong)) {
   for (const NamedTensor& tensor : model) {
     if (tensor.role == v1::TENSOR_ROLE_PARAMETER) parameters_.push_back(tensor.value);
   }
   if (!parameters_.empty()) device_steps_ = at::zeros({}, parameters_[0].device());
-  state_.push_back({"inner/steps", steps_, v1::TENSOR_ROLE_INNER_STATE});
+  state_.push_back({std::move(counter), steps_, v1::TENSOR_ROLE_INNER_STATE});
   const std::array memories = {&first_, &second_, &largest_};
   for (size_t i = 0; const std::string& name : MemoryNames(settings)) {
     *memories[i++] = AsTheyLie(AddState(name, model));

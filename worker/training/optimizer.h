@@ -10,8 +10,8 @@ namespace regatta {
 // torch.optim's SGD, Adam and AdamW, on ATen's fused kernels.
 class Optimizer {
  public:
-  // It steps the parameters among `model`.
-  Optimizer(const v1::Optimizer& settings, const State& model);
+  // It steps the parameters among `model`. `counter` names its count of steps in the state.
+  Optimizer(const v1::Optimizer& settings, const State& model, std::string counter = "inner/steps");
 
   // What it keeps for each parameter, such as "exp_avg". Its state is the count of steps, and then
   // each of these for every parameter in turn.
@@ -19,6 +19,7 @@ class Optimizer {
   static std::string StateName(const std::string& memory, const std::string& parameter);
 
   const std::vector<at::Tensor>& parameters() const { return parameters_; }
+  int64_t steps() const { return *steps_.data_ptr<int64_t>(); }
   // Of the parameters' gradients together. It stays on the device.
   at::Tensor GradientNorm() const;
   void ScaleGradients(const at::Tensor& factor) const;

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <c10/core/GradMode.h>
 
+#include <torch/csrc/autograd/autograd.h>
 #include "common/base/status_macros.h"
 #include "worker/training/autocast.h"
 
@@ -24,6 +25,17 @@ at::Tensor SwapRandomState(at::Device device, const at::Tensor& next = {}) {
   return state;
 }
 
+// `penalty` may be undefined. It counts as if it were part of each sample's loss.
+void Propagate(const at::Tensor& root, const at::Tensor& gradient, const at::Tensor& penalty,
+               double penalty_weight) {
+  if (!penalty.defined()) return root.backward(gradient);
+  torch::autograd::backward({root, penalty}, {gradient, penalty.new_full({}, penalty_weight)});
+}
+
+double BatchWeight(const Batch& batch, const PassOptions& options) {
+  return options.weight * static_cast<double>(batch.inputs.size(0));
+}
+
 // With nothing to do between the stages, one graph spares the cost of starting each one's.
 at::Tensor WholePass(const Model& model, const Batch& batch, const PassOptions& options) {
   at::Tensor x = batch.inputs;
@@ -32,7 +44,8 @@ at::Tensor WholePass(const Model& model, const Batch& batch, const PassOptions& 
     for (const Model::Stage& stage : model.stages()) x = stage.run(x, options.mode);
   }
   const Objective objective = model.Score(x, batch.labels, options.weight, options.compute_type);
-  objective.root.backward(objective.root_gradient);
+  Propagate(objective.root, objective.root_gradient, model.TakePenalty(),
+            BatchWeight(batch, options));
   return objective.loss_sum;
 }
 
@@ -65,6 +78,7 @@ class StagedPass {
     // One of these two: the graph, or what it takes to make the same one again.
     at::Tensor output = {};
     at::Tensor random_state = {};
+    at::Tensor penalty = {};
   };
 
   void Forward(size_t index) {
@@ -76,6 +90,7 @@ class StagedPass {
     const Autocast autocast(flow_.device().type(), options_.compute_type);
     flow_ = stage.run(trace.input, options_.mode);
     if (!dropped) trace.output = flow_;
+    trace.penalty = model_.TakePenalty();
     if (index < last_) hooks_.AfterForward(index, !dropped && stage.backward_reads_weights);
   }
 
@@ -94,8 +109,11 @@ class StagedPass {
       const Autocast autocast(device.type(), options_.compute_type);
       trace.output = model_.stages()[index].run(trace.input, Mode::kRepeat);
       SwapRandomState(device, later);
+      trace.penalty = model_.TakePenalty();
     }
-    trace.output.backward(flow_);
+    // A frozen embedding has no graph.
+    if (trace.output.requires_grad())
+      Propagate(trace.output, flow_, trace.penalty, BatchWeight(batch_, options_));
     flow_ = trace.input.grad();
   }
 

@@ -48,13 +48,7 @@ void Snapshot::Restore() {
 absl::Status Snapshot::Save() const {
   RETURN_IF_ERROR(MakeFolders(path_.parent_path()));
   const ScratchPath fresh(path_.string() + ".new");
-  ASSIGN_OR_RETURN(TensorWriter writer, TensorWriter::Create(fresh.path(), LayoutOf(live_)));
-  for (size_t i = 0; i < live_.size(); ++i) {
-    const State host = OnHost({live_[i]});
-    const std::span<char> bytes = BytesOf(host[0]);
-    RETURN_IF_ERROR(writer.Append(i, {bytes.data(), bytes.size()}));
-  }
-  RETURN_IF_ERROR(writer.Finish().status());
+  RETURN_IF_ERROR(WriteState(live_, fresh.path()).status());
   // Renaming over a file makes ext4 write it out. This way, most snapshots never leave memory.
   Discard(path_);
   return Rename(fresh.path(), path_);

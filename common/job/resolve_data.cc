@@ -1,41 +1,16 @@
-#include "common/job/resolve_workload.h"
-
 #include <algorithm>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
+#include "common/job/resolve_parts.h"
 #include "common/job/traits.h"
 
 namespace regatta {
 namespace {
 
-constexpr size_t kMaxPathBytes = 4096;
-constexpr int kMaxLayers = 256;
-// With three tensors of optimiser state for each, a checkpoint stays within 1 TiB.
-constexpr double kMaxParameters = 6e10;
+constexpr double kPretrainedSequence = 128;
 constexpr double kMaxSyntheticValues = 1 << 30;
-
-void ResolveGpt2(const Section& gpt2, const v1::Model::Gpt2& config) {
-  const double vocabulary = gpt2.Number("vocab_size", 50257, {.low = 2, .high = 1 << 24});
-  const double positions = gpt2.Number("n_positions", 1024, kSize);
-  const double width = gpt2.Number("n_embd", 768, kSize);
-  const double layers = gpt2.Number("n_layer", 12, {.low = 1, .high = kMaxLayers});
-  gpt2.Number("n_head", 12, kSize);
-  gpt2.Require(config.n_head() == 0 || config.n_embd() % config.n_head() == 0, "n_head",
-               absl::StrCat("must divide n_embd, which is ", config.n_embd(), ", but is ",
-                            config.n_head(), "."));
-  const double inner =
-      gpt2.Number("n_inner", 4 * std::min(width, kSize.high), {.low = 1, .high = 4 * kSize.high});
-  for (const char* name : {"resid_pdrop", "embd_pdrop", "attn_pdrop"}) {
-    gpt2.Number(name, 0.1, kBelowOne);
-  }
-  gpt2.Number("layer_norm_epsilon", 1e-5, kPositive);
-  gpt2.Number("initializer_range", 0.02, kNotNegative);
-  gpt2.Require(
-      width * (vocabulary + positions + layers * (4 * width + 2 * inner)) <= kMaxParameters, "",
-      "would have over 60 billion parameters. Make it narrower or shallower.");
-}
 
 void ResolveSynthetic(const Section& synthetic, const v1::JobSpec& job) {
   double values = synthetic.Number("samples", 1000, {.low = 2, .high = kCount.high});
@@ -89,15 +64,44 @@ void ResolveTokens(const Section& tokens, const v1::JobSpec& job) {
   tokens.Require(IsLanguageModel(job), "", "only a language model, such as gpt2, takes tokens.");
   CheckDataPath(tokens, "path", settings.path(), job);
   if (settings.has_test_path()) CheckDataPath(tokens, "test_path", settings.test_path(), job);
+  // Narrow ids read as wide ones are refused, but wide ones would pass for narrow ones.
+  const bool wide = job.model().has_llama() || VocabularyOf(job) > 1 << 16;
+  tokens.Default("dtype", wide ? "uint32" : "uint16");
   tokens.Word("dtype", {"uint16", "uint32", "uint8"});
 }
 
+void ResolveText(const Section& text, const v1::JobSpec& job) {
+  const v1::Data::Text& settings = job.data().text();
+  text.Require(job.model().has_pretrained(), "",
+               "it takes the tokenizer of model.pretrained. Without one, read the file as tokens "
+               "of dtype uint8.");
+  CheckDataPath(text, "path", settings.path(), job);
+  if (settings.has_test_path()) CheckDataPath(text, "test_path", settings.test_path(), job);
+  text.Word("format", {"auto", "text", "jsonl", "csv"});
+  for (const std::string& column : settings.columns()) text.Text("columns", column, kMaxPathBytes);
+  text.Flag("header", true);
+}
+
+void ResolveExternalData(const Section& data, const v1::JobSpec& job) {
+  for (const std::string& name : data.Given()) {
+    data.Require(name == "partition" || name == "limit", name,
+                 "the workers of an external model bring their own data. Remove it.");
+  }
+  data.Require(!job.data().partition().has_dirichlet(), "partition",
+               "an external model's classes are not known, so it has no dirichlet shards.");
+}
+
 void ResolveSequences(const Section& data, const v1::JobSpec& job) {
-  data.Require(job.data().has_tokens() || job.data().has_synthetic(), "",
-               "a language model takes tokens or synthetic data.");
-  const uint32_t positions = job.model().gpt2().n_positions();
-  data.Require(data.Number("sequence_length", positions, kSize) <= positions, "sequence_length",
-               absl::StrCat("must be at most the model's n_positions, which is ", positions, "."));
+  data.Require(job.data().has_tokens() || job.data().has_text() || job.data().has_synthetic(), "",
+               "a language model takes tokens, text or synthetic data.");
+  if (const uint32_t positions = PositionsOf(job); positions == 0) {
+    data.Number("sequence_length", kPretrainedSequence, kSize);
+  } else {
+    data.Require(data.Number("sequence_length", positions, kSize) <= positions, "sequence_length",
+                 absl::StrCat("must be at most the model's ",
+                              job.model().has_gpt2() ? "n_positions" : "max_position_embeddings",
+                              ", which is ", positions, "."));
+  }
   data.Require(!data.Has("normalize"), "normalize", "tokens are not normalised. Remove it.");
   data.Require(!job.data().partition().has_dirichlet(), "partition",
                "text has no classes for dirichlet to split. Use local files.");
@@ -105,25 +109,9 @@ void ResolveSequences(const Section& data, const v1::JobSpec& job) {
 
 }  // namespace
 
-void ResolveModel(const Section& model, const v1::JobSpec& job) {
-  const std::string kind = model.Choose();
-  if (kind == "gpt2") {
-    const Section gpt2 = model.Enter(kind);
-    ResolveGpt2(gpt2, job.model().gpt2());
-  }
-  if (kind == "mlp") {
-    const Section mlp = model.Enter(kind);
-    mlp.Numbers("hidden", {128, 128}, kSize);
-    mlp.Require(job.model().mlp().hidden_size() <= kMaxLayers, "hidden",
-                absl::StrCat("may have at most ", kMaxLayers, " layers."));
-    mlp.Number("dropout", 0.2, kBelowOne);
-  }
-  if (model.Has("init_from")) model.Text("init_from", job.model().init_from(), kMaxPathBytes);
-  model.Flag("activation_checkpointing", false);
-}
-
 void ResolveData(const Section& data, const v1::JobSpec& job) {
-  const std::string kind = data.Choose();
+  if (job.model().has_external()) ResolveExternalData(data, job);
+  const std::string kind = job.model().has_external() ? "" : data.Choose();
   const Section partition = data.Enter("partition");
   if (partition.Choose("strided") == "dirichlet") {
     partition.Enter("dirichlet").Number("alpha", 0.5, {.low = 1e-6, .high = 1e9});
@@ -133,6 +121,7 @@ void ResolveData(const Section& data, const v1::JobSpec& job) {
   if (kind == "synthetic") ResolveSynthetic(data.Enter(kind), job);
   if (kind == "idx") CheckDataPath(data.Enter(kind), "path", job.data().idx().path(), job);
   if (kind == "tokens") ResolveTokens(data.Enter(kind), job);
+  if (kind == "text") ResolveText(data.Enter(kind), job);
   data.Require(IsLanguageModel(job) || !data.Has("sequence_length"), "sequence_length",
                "only a language model takes sequences. Remove it.");
   if (data.Has("normalize")) ResolveNormalize(data.Enter("normalize"), job.data());

@@ -1,0 +1,20 @@
+// The parts of ResolveJob that have files of their own. Each section is a part of `job`.
+#pragma once
+
+#include "common/job/section.h"
+#include "regatta/v1/job.pb.h"
+
+namespace regatta {
+
+void ResolveModel(const Section& model, const v1::JobSpec& job);
+// After the model.
+void ResolveData(const Section& data, const v1::JobSpec& job);
+// After the strategy and the workers. `root` is the whole job.
+void ResolveAdapters(const Section& root, const v1::JobSpec& job);
+// After the adapters.
+void ResolvePersonalized(const Section& root, const v1::JobSpec& job);
+
+// Of a language model's fields, these alone may differ from its pretrained checkpoint's.
+bool IsDropoutField(std::string_view name);
+
+}  // namespace regatta

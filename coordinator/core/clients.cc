@@ -1,0 +1,96 @@
+#include "coordinator/core/clients.h"
+
+#include <algorithm>
+
+#include "common/base/time.h"
+#include "common/job/adapters.h"
+#include "common/tensor/stream.h"
+#include "coordinator/aggregation/trust.h"
+#include "coordinator/core/fixed_stage.h"
+
+namespace regatta {
+namespace {
+
+const v1::Trust& RuleOf(const v1::JobSpec& spec) { return spec.strategy().personalized().trust(); }
+
+bool IsPlausible(const v1::Prediction& prediction) {
+  return prediction.labels_size() <= kPredictedLabels &&
+         prediction.labels_size() == prediction.probabilities_size() &&
+         std::ranges::is_sorted(prediction.labels()) &&
+         std::ranges::all_of(prediction.probabilities(), [](float p) { return p >= 0 && p <= 1; });
+}
+
+// Each kept checkpoint needs one state, and the latest round another.
+void AddState(uint32_t name, uint32_t kept_checkpoints, internal::ClientStates& states) {
+  auto& names = *states.mutable_names();
+  if (!names.empty() && !states.checkpointed()) names.RemoveLast();
+  if (std::cmp_greater(names.size(), kept_checkpoints)) names.erase(names.begin());
+  names.Add(name);
+  states.set_checkpointed(false);
+}
+
+}  // namespace
+
+void NamePrivateStates(const Progress& progress, uint32_t client, v1::Task& task) {
+  if (std::cmp_less(client, progress.clients_size()))
+    *task.mutable_private_states() = progress.clients(static_cast<int>(client)).names();
+}
+
+absl::Status CheckScores(const v1::JobSpec& spec, const v1::Task& task,
+                         const v1::TaskResult& result) {
+  const bool losses_fit =
+      result.losses().empty() || result.losses_size() == task.score().clients_size();
+  const uint64_t most = uint64_t{RuleOf(spec).predictions().batches()} * spec.batch_size();
+  if (losses_fit && std::cmp_less_equal(result.predictions_size(), most) &&
+      std::ranges::all_of(result.predictions(), IsPlausible))
+    return absl::OkStatus();
+  return Refusal(Rejection::kInvalid, "its scores or predictions are impossible.");
+}
+
+void AddClients(const std::vector<Outcome>& trained, Commit& commit) {
+  const uint32_t count = commit.spec.workers().count();
+  auto& clients = *commit.progress.mutable_clients();
+  while (std::cmp_less(clients.size(), count)) clients.Add();
+  std::vector<const Predictions*> predictions(count);
+  for (const Outcome& outcome : trained) {
+    if (!outcome.upload) continue;
+    AddState(outcome.result.private_state(), commit.spec.checkpoint().keep(),
+             clients[static_cast<int>(outcome.shard)]);
+    predictions[outcome.shard] = &outcome.result.predictions();
+  }
+  for (internal::ClientStates& states : clients)
+    states.set_checkpointed(states.checkpointed() || IsCheckpoint(commit.progress));
+  if (RuleOf(commit.spec).has_predictions()) commit.scores = PredictionScores(predictions);
+}
+
+bool NeedsScoring(const Commit& commit) {
+  const v1::Trust& rule = RuleOf(commit.spec);
+  return rule.has_validation() && commit.progress.round() >= rule.first_round() &&
+         commit.updates.size() > 1;
+}
+
+std::unique_ptr<Stage> PlanScoring(const Commit& commit) {
+  v1::Task task;
+  task.mutable_score()->set_round(commit.progress.round());
+  for (const Update& update : commit.updates) task.mutable_score()->add_clients(update.shard);
+  std::vector<FixedStage::Piece> pieces;
+  for (const Update& update : commit.updates)
+    NamePrivateStates(commit.progress, update.shard, pieces.emplace_back(task, update.shard).task);
+  const FixedStage::Rules rules{.bound = true,
+                                .quota = pieces.size(),
+                                .needed = 0,
+                                .deadline = FromProto(commit.spec.timeouts().round())};
+  return std::make_unique<FixedStage>(std::move(pieces), rules);
+}
+
+void AddScores(const std::vector<Outcome>& scored, Commit& commit) {
+  commit.scores = NoScores(commit.spec.workers().count());
+  for (const Outcome& outcome : scored) {
+    for (size_t j = 0; const double loss : outcome.result.losses()) {
+      commit.scores[outcome.shard][commit.updates[j++].shard] =
+          ScoreOfLoss(RuleOf(commit.spec).validation(), loss);
+    }
+  }
+}
+
+}  // namespace regatta

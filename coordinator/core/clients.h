@@ -1,0 +1,27 @@
+// What a `personalized` round has beyond any other hub round: private states and scores.
+#pragma once
+
+#include <memory>
+
+#include "coordinator/core/disk_op.h"
+#include "coordinator/core/stage.h"
+
+namespace regatta {
+
+// Tells a client's task which private states it has as of `progress`.
+void NamePrivateStates(const Progress& progress, uint32_t client, v1::Task& task);
+
+// A Refusal unless the scores and predictions in the result could be of this task.
+absl::Status CheckScores(const v1::JobSpec& spec, const v1::Task& task,
+                         const v1::TaskResult& result);
+
+// Adds what the clients reported with their updates to the round's commit.
+void AddClients(const std::vector<Outcome>& trained, Commit& commit);
+
+// Whether the clients have to validate the updates before those are mixed.
+bool NeedsScoring(const Commit& commit);
+// A client that has gone by then takes nothing from the others.
+std::unique_ptr<Stage> PlanScoring(const Commit& commit);
+void AddScores(const std::vector<Outcome>& scored, Commit& commit);
+
+}  // namespace regatta

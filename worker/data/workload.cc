@@ -1,0 +1,125 @@
+#include "worker/data/workload.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/random.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/job/traits.h"
+#include "worker/data/partition.h"
+#include "worker/pretrained/config.h"
+
+namespace regatta {
+namespace {
+
+absl::Status LoadPretrained(Workload& workload, DataContext& context) {
+  v1::JobSpec& spec = workload.spec;
+  ASSIGN_OR_RETURN(context.pretrained, LocatePretrained(spec.model().pretrained(), context));
+  ASSIGN_OR_RETURN(*spec.mutable_model(), ReadArchitecture(spec, context.pretrained));
+  if (spec.data().sequence_length() > PositionsOf(spec)) {
+    return absl::InvalidArgumentError(absl::StrCat("it takes at most ", PositionsOf(spec),
+                                                   " tokens. Lower data.sequence_length, which is ",
+                                                   spec.data().sequence_length(), "."));
+  }
+  ASSIGN_OR_RETURN(workload.pretrained, PretrainedWeights::Map(context.pretrained, context));
+  return absl::OkStatus();
+}
+
+// The job's data as it would be if it were the reference samples, with none held out.
+absl::StatusOr<v1::JobSpec> ReferenceJob(v1::JobSpec spec, const DataContext& context) {
+  std::string path = spec.strategy().personalized().trust().predictions().path();
+  v1::Data& data = *spec.mutable_data();
+  if (path.empty() && data.has_tokens()) {
+    ASSIGN_OR_RETURN(const Path folder, context.ResolveForShard(data.tokens().path()));
+    const Path inner = folder / absl::StrCat(spec.workers().count()) / "ref.bin";
+    path = Exists(inner) ? inner : folder / "ref.bin";
+  }
+  if (data.has_idx()) data.mutable_idx()->set_path(path);
+  if (data.has_tokens()) {
+    data.mutable_tokens()->set_path(path);
+    data.mutable_tokens()->clear_test_path();
+  }
+  if (data.has_text()) {
+    data.mutable_text()->set_path(path);
+    data.mutable_text()->clear_test_path();
+  }
+  data.clear_limit();
+  spec.mutable_evaluation()->set_holdout(0);
+  return spec;
+}
+
+absl::StatusOr<Samples> LoadReference(const Workload& workload, DataContext context) {
+  const v1::JobSpec& spec = workload.spec;
+  const v1::Trust::Predictions& settings = spec.strategy().personalized().trust().predictions();
+  const auto first = [&](const Samples& samples) {
+    return Subset(samples, FirstIndices(std::min<size_t>(samples.size(),
+                                                         settings.batches() * spec.batch_size())));
+  };
+  if (!IsLocal(spec) && !settings.has_path()) return first(workload.data.train);
+  ASSIGN_OR_RETURN(const v1::JobSpec job, ReferenceJob(spec, context));
+  // Synthetic samples that are no client's.
+  context.slot = spec.workers().count();
+  ASSIGN_OR_RETURN(const Dataset data, LoadDataset(job, context));
+  if (data.train.shape != workload.data.train.shape) {
+    return absl::InvalidArgumentError("its samples have another shape than the job's.");
+  }
+  return first(data.train);
+}
+
+// Pooled test samples are split as the training samples are, so a client is tested on its own kind.
+void KeepOwnSamples(const v1::JobSpec& spec, uint32_t client, Dataset& data) {
+  if (!IsLocal(spec)) {
+    for (Samples* part : {&data.train, &data.test})
+      *part = Subset(*part, ShardIndices(spec, part->labels, client));
+  }
+  if (!Validates(spec) || data.validation.size() > 0 || data.train.size() < 2) return;
+  std::vector<uint32_t> order = FirstIndices(data.train.size());
+  Random(spec.seed(), Stream::kValidation, {client}).Shuffle(order);
+  const double share =
+      spec.strategy().personalized().validation_holdout() * static_cast<double>(order.size());
+  const size_t held = std::clamp<size_t>(std::llround(share), 1, order.size() - 1);
+  std::ranges::sort(std::span(order).subspan(held));
+  data.validation = Subset(data.train, std::span(order).first(held));
+  data.train = Subset(data.train, std::span(order).subspan(held));
+}
+
+}  // namespace
+
+v1::DataSummary Workload::PublicSummary() const {
+  v1::DataSummary shown = summary;
+  if (IsLocal(spec)) shown.clear_digest();
+  return shown;
+}
+
+absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
+                                      const internal::TrainerConfig& config, uint32_t slot,
+                                      const std::function<void()>& tick) {
+  DataContext context{.data_dir = config.data_dir(),
+                      .allow_any_path = config.allow_any_path(),
+                      .cache_dir = config.cache_dir(),
+                      .mirror = config.data_mirror(),
+                      .slot = IsLocal(spec) ? slot : 0,
+                      .tick = tick};
+  Workload workload;
+  workload.spec = spec;
+  if (spec.model().has_pretrained())
+    RETURN_IF_ERROR(Prefixed("model.pretrained", LoadPretrained(workload, context)));
+  ASSIGN_OR_RETURN(workload.data, LoadDataset(workload.spec, context));
+  workload.summary = Summarize(workload.data);
+  if (workload.pretrained) {
+    workload.summary.set_weights_digest(workload.pretrained->digest());
+    *workload.summary.mutable_architecture() = workload.spec.model();
+  }
+  if (spec.strategy().personalized().trust().has_predictions()) {
+    absl::StatusOr<Samples> reference = LoadReference(workload, context);
+    RETURN_IF_ERROR(Prefixed("trust.predictions.path", reference.status()));
+    workload.reference = *std::move(reference);
+    workload.summary.set_reference_digest(Summarize({workload.reference, {}}).digest());
+  }
+  if (IsPersonalized(spec)) KeepOwnSamples(spec, slot, workload.data);
+  return workload;
+}
+
+}  // namespace regatta

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+
+#include "regatta/internal/trainer.pb.h"
+#include "worker/data/dataset.h"
+#include "worker/pretrained/weights.h"
+
+namespace regatta {
+
+// All that a job needs from this worker's disk.
+struct Workload {
+  // With the model's fields that a pretrained checkpoint gives.
+  v1::JobSpec spec;
+  std::optional<PretrainedWeights> pretrained;
+  // Under `personalized`, only the client's own samples.
+  Dataset data;
+  // For trust by predictions.
+  Samples reference;
+  // The digest of local data is in it, and must not leave the worker.
+  v1::DataSummary summary;
+
+  // What others may see.
+  v1::DataSummary PublicSummary() const;
+};
+
+// `slot` matters only if the job HasOwners. Errors are as for LoadDataset.
+absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
+                                      const internal::TrainerConfig& config, uint32_t slot,
+                                      const std::function<void()>& tick);
+
+}  // namespace regatta

@@ -1,0 +1,81 @@
+#include "worker/personalized/private_folder.h"
+
+#include <algorithm>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+#include "common/base/random.h"
+#include "common/base/status_macros.h"
+#include "worker/training/bundle.h"
+
+namespace regatta {
+
+namespace {
+
+bool IsNamed(const Path& file, uint32_t name) {
+  return file.stem() == absl::StrFormat("state-%08x", name);
+}
+
+// Zero for what a crash has left half written.
+uint64_t RoundOf(const Path& file) {
+  uint64_t round = 0;
+  return absl::SimpleAtoi(absl::StripPrefix(file.extension().string(), ".round-"), &round) ? round
+                                                                                           : 0;
+}
+
+std::vector<Path> StatesIn(const Path& folder) {
+  std::vector<Path> files;
+  std::error_code missing;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, missing)) {
+    if (entry.path().filename().string().starts_with("state-")) files.push_back(entry.path());
+  }
+  return files;
+}
+
+}  // namespace
+
+absl::Status PrivateFolder::Prepare() const {
+  if (Exists(folder_)) return absl::OkStatus();
+  const Path parent = std::filesystem::absolute(folder_).parent_path();
+  RETURN_IF_ERROR(MakeFolders(parent));
+  // Not every file system has permissions.
+  std::error_code ignored;
+  std::filesystem::permissions(parent, std::filesystem::perms::owner_all, ignored);
+  RETURN_IF_ERROR(MakeFolders(folder_));
+  RETURN_IF_ERROR(Sync(parent));
+  return Sync(parent.parent_path());
+}
+
+absl::StatusOr<Path> PrivateFolder::NewScratch() const {
+  RETURN_IF_ERROR(Prepare());
+  return folder_ / absl::StrFormat("state-new-%x", UniqueNumber());
+}
+
+absl::StatusOr<uint32_t> PrivateFolder::Save(const State& state, uint64_t round) const {
+  ASSIGN_OR_RETURN(Path path, NewScratch());
+  const ScratchPath fresh(std::move(path));
+  ASSIGN_OR_RETURN(const uint32_t name, WriteState(state, fresh.path()));
+  RETURN_IF_ERROR(
+      Publish(fresh.path(), folder_ / absl::StrFormat("state-%08x.round-%d", name, round)));
+  return name;
+}
+
+absl::Status PrivateFolder::Load(uint32_t name, const State& into) const {
+  for (const Path& path : StatesIn(folder_)) {
+    if (!IsNamed(path, name)) continue;
+    ASSIGN_OR_RETURN(TensorReader file, TensorReader::OpenStored(path, name));
+    return LoadState(BundleOf(std::move(file)), into);
+  }
+  return absl::DataLossError(absl::StrFormat("%s has no state-%08x", folder_.string(), name));
+}
+
+void PrivateFolder::KeepOnly(std::span<const uint32_t> names, uint64_t up_to_round) const {
+  for (const Path& path : StatesIn(folder_)) {
+    const bool wanted =
+        std::ranges::any_of(names, [&](uint32_t name) { return IsNamed(path, name); });
+    if (!wanted && RoundOf(path) <= up_to_round) Discard(path);
+  }
+}
+
+}  // namespace regatta
