@@ -1,11 +1,10 @@
 import importlib
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from clients.python.generate_stubs import generate
 from tools.cluster import Cluster
 from tools.network import Network, why_unavailable
 from tools.processes import ROOT
@@ -39,15 +38,9 @@ def shared(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def api(tmp_path_factory):
-    """The public protos' messages and stubs, generated as any Python client would."""
-    out = tmp_path_factory.mktemp("protos")
-    plugin = f"--plugin=protoc-gen-grpc={ROOT}/.env/bin/grpc_python_plugin"
-    protos = sorted((ROOT / "protos/regatta/v1").glob("*.proto"))
-    command = ["protoc", f"-I{ROOT}/protos", f"--python_out={out}", f"--grpc_out={out}", plugin]
-    subprocess.run([*command, *protos], check=True, timeout=60)
-    sys.path.insert(0, str(out))
+def api():
+    """The public protos' messages and stubs, as the Python package has them."""
     names = {}
-    for path in (out / "regatta/v1").glob("*.py"):
+    for path in generate(ROOT / "clients/python/src").glob("*_pb2*.py"):
         names |= vars(importlib.import_module(f"regatta.v1.{path.stem}"))
     return SimpleNamespace(**names)

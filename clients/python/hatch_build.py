@@ -1,0 +1,22 @@
+"""Adds the generated stubs to a wheel."""
+
+import runpy
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+class StubsHook(BuildHookInterface[Any]):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        generate = runpy.run_path(f"{self.root}/generate_stubs.py")["generate"]
+        if version == "editable":
+            generate(Path(self.root, "src"))
+            return
+        self.scratch = tempfile.TemporaryDirectory()
+        build_data["force_include"][str(generate(Path(self.scratch.name)))] = "regatta/v1"
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        if version != "editable":
+            self.scratch.cleanup()

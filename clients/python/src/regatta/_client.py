@@ -1,0 +1,200 @@
+"""The user's side of the coordinator."""
+
+import logging
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from regatta._chunks import DamagedStream, chunks_of
+from regatta._errors import CallFailed, InvalidJob, JobFailed, Unreachable
+from regatta._job_file import Job, load_job
+from regatta._results import write_results
+from regatta._rpc import (
+    CALL_ERRORS,
+    CALL_TIMEOUT,
+    RETRY_PAUSE,
+    TRANSFER_TIMEOUT,
+    Canceller,
+    coordinator_address,
+    dial,
+    is_connection_error,
+    outcome,
+)
+from regatta.v1 import coordinator_pb2 as pb
+from regatta.v1.coordinator_pb2_grpc import CoordinatorServiceStub
+from regatta.v1.status_pb2 import (
+    JOB_STATE_CANCELLED,
+    JOB_STATE_FAILED,
+    JOB_STATE_SUCCEEDED,
+    JobStatus,
+    LogEntry,
+)
+
+_T = TypeVar("_T")
+_ENDED = (JOB_STATE_SUCCEEDED, JOB_STATE_FAILED, JOB_STATE_CANCELLED)
+_WATCH_PATIENCE = 600.0
+_log = logging.getLogger("regatta")
+
+
+class Client:
+    """Talks to the coordinator at HOST:PORT, by default REGATTA_COORDINATOR or localhost:29520.
+
+    A call tries for `patience` seconds before it raises Unreachable. One that the coordinator
+    refuses raises CallFailed. Threads may share a client.
+    """
+
+    def __init__(self, coordinator: str | None = None, *, patience: float = 3) -> None:
+        self.coordinator = coordinator_address(coordinator)
+        self._patience = patience
+        self._channel = dial(self.coordinator)
+        self._stub: Any = CoordinatorServiceStub(self._channel)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def submit(self, job: Job, *, request_id: str | None = None) -> str:
+        """Gives the id of the job, which is on the coordinator's disk by then.
+
+        `job` is a dict, a JobSpec or the path of a job file. Repeating a `request_id` gives the job
+        that it first created. Raises InvalidJob.
+        """
+        spec, init = load_job(job)
+        first = pb.SubmitJobRequest(job=spec, request_id=request_id or uuid.uuid4().hex)
+        if init:
+            first.init_layout.SetInParent()
+            first.init_layout.tensors.extend(init.layout)
+
+        def requests() -> Iterator[pb.SubmitJobRequest]:
+            yield first
+            if init:
+                for chunk in chunks_of(init.layout, init.read):
+                    yield pb.SubmitJobRequest(chunk=chunk)
+
+        timeout = TRANSFER_TIMEOUT if init else CALL_TIMEOUT
+        try:
+            return str(self._retry(lambda: self._stub.SubmitJob(requests(), timeout)).job_id)
+        except CallFailed as error:
+            if error.code == "INVALID_ARGUMENT":
+                raise InvalidJob(str(error)) from None
+            raise
+
+    def status(self, job_id: str) -> JobStatus:
+        response: pb.GetJobResponse = self._call(self._stub.GetJob, pb.GetJobRequest(job_id=job_id))
+        return response.status
+
+    def watch(self, job_id: str, *, timeout: float | None = None) -> Iterator[JobStatus]:
+        """The status now, after changes and at least once a second, until the job has ended.
+
+        It waits ten minutes for a coordinator that goes away. After `timeout` seconds in all it
+        raises TimeoutError, and the job goes on.
+        """
+        deadline = None if timeout is None else time.monotonic() + timeout
+        status = self.status(job_id)
+        heard, problem = time.monotonic(), "it closed the stream"
+        request = pb.WatchJobRequest(job_id=job_id)
+        while time.monotonic() < heard + max(_WATCH_PATIENCE, self._patience):
+            # However little time is left, one more status may tell that the job has ended.
+            left = None if deadline is None else max(deadline - time.monotonic(), RETRY_PAUSE)
+            try:
+                with Canceller().guard(self._stub.WatchJob(request, left)) as responses:
+                    for response in responses:
+                        status = response.status
+                        yield status
+                        if status.state in _ENDED:
+                            return
+                        heard = time.monotonic()
+            except CALL_ERRORS as error:
+                code, problem = outcome(error)
+                if not is_connection_error(code):
+                    raise CallFailed(code, problem) from None
+            if deadline is not None and time.monotonic() >= deadline:
+                waiting = status.waiting_for and f" It is waiting for {status.waiting_for}"
+                raise TimeoutError(
+                    f"job {job_id} is at round {status.round} after {timeout:g} s.{waiting}"
+                )
+            time.sleep(RETRY_PAUSE)
+        raise Unreachable(f"gave up on the coordinator at {self.coordinator}: {problem}")
+
+    def wait(self, job_id: str, *, timeout: float | None = None) -> JobStatus:
+        """The last status of `watch`. Raises JobFailed unless the job succeeded."""
+        last = JobStatus()
+        for status in self.watch(job_id, timeout=timeout):
+            last = status
+        if last.state != JOB_STATE_SUCCEEDED:
+            raise JobFailed(last)
+        return last
+
+    def cancel(self, job_id: str) -> None:
+        self._call(self._stub.CancelJob, pb.CancelJobRequest(job_id=job_id))
+
+    def pause(self, job_id: str) -> None:
+        self._call(self._stub.PauseJob, pb.PauseJobRequest(job_id=job_id))
+
+    def resume(self, job_id: str) -> None:
+        """Queues a paused, failed or cancelled job again, to go on from its last round."""
+        self._call(self._stub.ResumeJob, pb.ResumeJobRequest(job_id=job_id))
+
+    def log(self, job_id: str) -> Iterator[LogEntry]:
+        """The job's events and its workers' output so far, oldest first."""
+        request = pb.ReadLogRequest(job_id=job_id)
+        while entries := self._call(self._stub.ReadLog, request).entries:
+            yield from entries
+            request.after_sequence = entries[-1].sequence
+
+    def download(
+        self,
+        job_id: str,
+        out: str | os.PathLike[str],
+        *,
+        round: int | None = None,
+        best: bool = False,
+    ) -> JobStatus:
+        """Writes the results into the folder `out`, and gives the status as of their round.
+
+        That is the latest intact one, `round`, or the `best` by evaluation loss. Earlier results
+        are replaced. FileExistsError: something else would be.
+        """
+        if best and round is not None:
+            raise ValueError("round and best exclude each other. Keep one of them.")
+        request = pb.DownloadRequest(job_id=job_id, round=round, best=best or None)
+
+        def receive() -> pb.DownloadHeader:
+            with Canceller().guard(self._stub.Download(request, TRANSFER_TIMEOUT)) as responses:
+                return write_results(responses, Path(out))
+
+        try:
+            header = self._retry(receive)
+        except DamagedStream as error:
+            raise CallFailed("DATA_LOSS", f"{error} Download it again.") from None
+        for warning in header.warnings:
+            _log.warning("%s. This is round %d.", warning, header.status.round)
+        return header.status
+
+    def _call(self, method: Any, request: object) -> Any:
+        return self._retry(lambda: method(request, CALL_TIMEOUT))
+
+    def _retry(self, attempt: Callable[[], _T]) -> _T:
+        give_up = None
+        while True:
+            try:
+                return attempt()
+            except CALL_ERRORS as error:
+                code, message = outcome(error)
+            if not is_connection_error(code):
+                raise CallFailed(code, message)
+            give_up = give_up or time.monotonic() + self._patience
+            if time.monotonic() >= give_up:
+                raise Unreachable(
+                    f"no coordinator answers at {self.coordinator}. Start one with `coordinator "
+                    f"serve`, or name it with Client(address) or REGATTA_COORDINATOR. ({message})"
+                )
+            time.sleep(RETRY_PAUSE)

@@ -1,0 +1,42 @@
+"""What the package raises."""
+
+from regatta._report import as_dict
+from regatta.v1.status_pb2 import JobStatus
+
+
+class RegattaError(Exception):
+    """The base of the others."""
+
+
+class InvalidJob(RegattaError):
+    """The job or its `init_from` was refused. The message names the field."""
+
+
+class Unreachable(RegattaError):
+    """No coordinator answered in time."""
+
+
+class CallFailed(RegattaError):
+    """The coordinator refused a call. `code` is gRPC's name for why, such as "NOT_FOUND"."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+class JobFailed(RegattaError):
+    """The job failed or was cancelled. `status` is its last one."""
+
+    def __init__(self, status: JobStatus) -> None:
+        super().__init__(status)
+        self.status = status
+
+    def __str__(self) -> str:
+        return f"job {self.status.id} {as_dict(self.status)['state']}: {self.status.reason}"
+
+
+class WorkerFailed(RegattaError):
+    """The worker cannot go on in this process."""

@@ -1,0 +1,108 @@
+"""Reads jobs as the command line does. The coordinator checks their values."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format
+
+from regatta._errors import InvalidJob
+from regatta._safetensors import TensorFile, open_file
+from regatta.v1.job_pb2 import JobSpec
+
+Job = Mapping[str, Any] | JobSpec | str | os.PathLike[str]
+
+_MAX_FILE_BYTES = 1 << 20
+_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_UNITS = {"ns": "1e-9", "us": "1e-6", "ms": "1e-3", "s": "1", "m": "60", "h": "3600"}
+_AMOUNT = rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_UNITS)})"
+
+
+def load_job(job: Job) -> tuple[JobSpec, TensorFile | None]:
+    """The job and its `init_from`, which lies beside a file, or else in the current folder."""
+    folder = Path()
+    if isinstance(job, JobSpec):
+        spec = job
+    elif isinstance(job, Mapping):
+        spec = _parse(job)
+    else:
+        folder = Path(job).parent
+        try:
+            spec = _parse(_read(Path(job)))
+        except (OSError, ValueError, RecursionError, InvalidJob) as error:
+            raise InvalidJob(f"{job}: {error}") from None
+    if not spec.model.HasField("init_from"):
+        return spec, None
+    path = folder / spec.model.init_from
+    try:
+        return spec, open_file(path)
+    except OSError as error:
+        raise InvalidJob(f"model.init_from: {error}") from None
+    except ValueError as error:
+        raise InvalidJob(
+            f"model.init_from: {path} is not a valid safetensors file: {error}"
+        ) from None
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    with path.open("rb") as file:
+        data = file.read(_MAX_FILE_BYTES + 1)
+    if len(data) > _MAX_FILE_BYTES:
+        raise ValueError("it is longer than 1 MiB, so it is no job file.")
+    text = data.decode(json.detect_encoding(data))
+    # Comments become spaces, so that an error still gives the right line and column.
+    text = _STRING_OR_COMMENT.sub(lambda found: found[1] or re.sub(r".", " ", found[0]), text)
+    document = json.loads(text, object_pairs_hook=_without_repeats)
+    if not isinstance(document, dict):
+        raise ValueError("it must hold a JSON object.")
+    return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"the key {key!r} appears twice. Keep one of them.")
+        result[key] = value
+    return result
+
+
+def _parse(job: Mapping[str, Any]) -> JobSpec:
+    try:
+        return json_format.ParseDict(_as_proto_json(job, JobSpec.DESCRIPTOR, ""), JobSpec())
+    except json_format.ParseError as error:
+        raise InvalidJob(str(error)) from None
+
+
+def _as_proto_json(value: Any, message: Any, path: str) -> Any:
+    """`message` describes the value, unless that is a scalar."""
+    if value is not None and message and message.full_name == "google.protobuf.Duration":
+        return _as_seconds(value, path)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple):
+        return [_as_proto_json(item, message, path) for item in value]
+    if not isinstance(value, Mapping) or not message or message.GetOptions().map_entry:
+        return value
+    result = {}
+    for key, item in value.items():
+        place = f"{path}.{key}".lstrip(".")
+        field = next((f for f in message.fields if key in (f.name, f.json_name)), None)
+        if field is None:
+            known = ", ".join(f.name for f in message.fields) or "none"
+            raise InvalidJob(f"{place}: there is no such field. The fields here are: {known}.")
+        if field.name in result:
+            raise InvalidJob(f"{place}: this key appears twice, in two spellings. Keep one.")
+        result[field.name] = _as_proto_json(item, field.message_type, place)
+    return result
+
+
+def _as_seconds(value: Any, path: str) -> str:
+    if not isinstance(value, str) or not re.fullmatch(f"0|(?:{_AMOUNT})+", value):
+        raise InvalidJob(f'{path}: {value!r} is not a duration, such as "30s" or "10m".')
+    parts = re.findall(_AMOUNT, value)
+    return f"{sum(Decimal(amount) * Decimal(_UNITS[unit]) for amount, unit in parts):.9f}s"

@@ -1,0 +1,95 @@
+"""One model's files, in the forms that PyTorch, transformers and PEFT open."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from regatta._report import as_settings
+from regatta._safetensors import TensorFile, write_selection
+from regatta._torch_archive import write_archive
+from regatta._version import __version__
+from regatta.v1.coordinator_pb2 import DownloadHeader
+from regatta.v1.job_pb2 import JobSpec
+from regatta.v1.model_pb2 import Model
+
+MODEL = "model.safetensors"
+_ADAPTER = "adapter_model.safetensors"
+_ADAPTER_CONFIG = "adapter_config.json"
+# The model comes last, as it marks a folder as complete.
+MODEL_FILES = ("model.pt", _ADAPTER, _ADAPTER_CONFIG, MODEL)
+# Users have files of this name too, so ours carry a mark.
+CONFIG = "config.json"
+_CONFIG_MARK = "regatta_version"
+
+
+def needs_config(job: JobSpec) -> bool:
+    return job.model.WhichOneof("kind") in ("gpt2", "llama") and not job.model.HasField("lora")
+
+
+def has_our_config(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and _CONFIG_MARK.encode() in (folder / CONFIG).read_bytes()
+
+
+def write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def add_forms(model: TensorFile, header: DownloadHeader, client: int = 0) -> None:
+    """Writes model.pt beside the model, and the files for transformers or PEFT."""
+    folder, job = model.path.parent, header.job
+    write_archive(model, folder / "model.pt")
+    if needs_config(job):
+        architecture = header.architecture if header.HasField("architecture") else job.model
+        write_json(folder / CONFIG, _transformers_config(architecture))
+    elif job.model.HasField("lora") and _suits_peft(job, client):
+        write_selection(folder / _ADAPTER, model, _peft_name)
+        write_json(folder / _ADAPTER_CONFIG, _peft_config(job.model, client))
+
+
+def _transformers_config(model: Model) -> dict[str, Any]:
+    gpt2 = model.HasField("gpt2")
+    config = as_settings(model.gpt2 if gpt2 else model.llama)
+    config["model_type"] = model.WhichOneof("kind")
+    config["architectures"] = ["GPT2LMHeadModel" if gpt2 else "LlamaForCausalLM"]
+    if model.gpt2.vocab_size < 50257:
+        # Its defaults for these are tokens of one particular vocabulary.
+        config["bos_token_id"] = config["eos_token_id"] = None
+    if model.llama.HasField("rope_scaling"):
+        config["rope_scaling"]["rope_type"] = "llama3"
+    return config | {_CONFIG_MARK: __version__}
+
+
+def _of_client(values: Sequence[int], client: int) -> int:
+    return values[client if len(values) > 1 else 0]
+
+
+def _suits_peft(job: JobSpec, client: int) -> bool:
+    """That takes one expert, none of which has stayed on its worker."""
+    strategy = job.strategy.personalized
+    whole = strategy.share != "fedsalora" or strategy.export_private
+    return whole and _of_client(job.model.lora.experts, client) == 1
+
+
+def _peft_name(name: str) -> str | None:
+    if name.endswith(".active_rank"):
+        return None
+    return "base_model.model." + name.replace(".experts.0.", ".")
+
+
+def _peft_config(model: Model, client: int) -> dict[str, Any]:
+    gpt2, base, lora = model.HasField("gpt2"), model.pretrained, model.lora
+    llama_layers = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base.hub or base.path,
+        "revision": base.revision if base.hub else None,
+        "r": _of_client(lora.ranks, client),
+        "lora_alpha": lora.alpha,
+        "use_rslora": lora.scaling == "sqrt_rank",
+        "lora_dropout": lora.dropout,
+        "target_modules": ["c_attn", "c_proj", "c_fc"] if gpt2 else llama_layers,
+        "fan_in_fan_out": gpt2,
+        "bias": "none",
+    }

@@ -1,0 +1,99 @@
+"""What every gRPC call here needs."""
+
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+
+# In seconds. For a call that carries no tensors.
+CALL_TIMEOUT = 30.0
+# For one that does. A dead or silent peer ends it much sooner, through keepalive.
+TRANSFER_TIMEOUT = 12 * 3600.0
+RETRY_PAUSE = 0.1
+
+_OPTIONS = {
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.enable_http_proxy": 0,
+    # gRPC would otherwise keep a copy of what it sends, to retry with. We retry ourselves.
+    "grpc.enable_retries": 0,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    # Despite its name, this one limits how long a connection attempt may take.
+    "grpc.min_reconnect_backoff_ms": 5000,
+    "grpc.dns_min_time_between_resolutions_ms": 1000,
+    "grpc.keepalive_time_ms": 5000,
+    "grpc.keepalive_timeout_ms": 10000,
+    "grpc.http2.ping_timeout_ms": 10000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.max_receive_message_length": 40 << 20,
+}
+
+
+def coordinator_address(given: str | None) -> str:
+    address = given or os.environ.get("REGATTA_COORDINATOR") or "localhost:29520"
+    match = re.fullmatch(r"(?:[\w.-]+|\[[\w.:%]+\]):(\d{1,5})", address, re.ASCII)
+    if not match or int(match[1]) > 65535:
+        raise ValueError(
+            f"coordinator: {address!r} is not HOST:PORT, such as localhost:29520 or [::1]:29520."
+        )
+    return address
+
+
+def dial(address: str) -> Any:
+    """A connection of its own, so that heartbeats never queue behind tensors. It notices a silent
+    peer within 15 s, and tries to reconnect at least once a second."""
+    return grpc.insecure_channel(f"dns:///{address}", list(_OPTIONS.items()))
+
+
+def is_connection_error(code: str) -> bool:
+    """Whether the call may never have reached its server, or its answer us."""
+    return code in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED")
+
+
+def outcome(error: Any) -> tuple[str, str]:
+    """The status code's name and the message of one of CALL_ERRORS."""
+    if isinstance(error, grpc.FutureCancelledError):
+        return "CANCELLED", "the call was cancelled"
+    return error.code().name, error.details() or ""
+
+
+CALL_ERRORS: tuple[type[Exception], ...] = (grpc.RpcError, grpc.FutureCancelledError)
+
+
+class Canceller:
+    """Lets one thread end the calls that another makes, one after the other."""
+
+    def __init__(self) -> None:
+        self._cancelled = threading.Event()
+        self._call: Any = None
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled.is_set()
+
+    def cancel(self) -> None:
+        """Ends the current call and every later one."""
+        self._cancelled.set()
+        if (call := self._call) is not None:
+            call.cancel()
+
+    def pause(self, seconds: float = RETRY_PAUSE) -> bool:
+        """Sleeps. False, at once, if cancelled."""
+        return not self._cancelled.wait(seconds)
+
+    @contextmanager
+    def guard(self, call: Any) -> Iterator[Any]:
+        """Takes a stream or a future, which ends with the block at the latest."""
+        # Each side writes before it reads, so one of them sees the other without a lock.
+        self._call = call
+        try:
+            if self.cancelled:
+                call.cancel()
+            yield call
+        finally:
+            self._call = None
+            call.cancel()

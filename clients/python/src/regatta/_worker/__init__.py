@@ -1,0 +1,1 @@
+"""A worker for external models: `api` is its face, `supervisor` and `trainer` its halves."""

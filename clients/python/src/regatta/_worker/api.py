@@ -1,0 +1,168 @@
+"""The class that users see."""
+
+import logging
+import math
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import default_collate
+
+from regatta._rpc import coordinator_address, dial
+from regatta._worker import identity
+from regatta._worker.coordinator_link import CoordinatorLink
+from regatta._worker.data import length_of
+from regatta._worker.device import choose_device
+from regatta._worker.objective import EvalStep, LossFn, Objective, TrainStep
+from regatta._worker.supervisor import Settings, Supervisor
+from regatta._worker.trainer import INTERRUPT, Trainer
+from regatta._worker.workload import Samples, Workload, model_source
+from regatta.v1.hub_pb2_grpc import HubServiceStub
+
+_log = logging.getLogger("regatta")
+
+
+class Worker:
+    """Trains `model` on `dataset`, for jobs whose model is `{"external": {"name": name}}`.
+
+    Args:
+        model: A module, whose present weights are where each job starts. Or a function that makes
+            one, which is called for each job after seeding PyTorch with the job's seed.
+        dataset: Anything with `__len__` and `__getitem__`.
+        name: What jobs call this model.
+        loss_fn: `loss_fn(model(inputs), targets)` gives a batch's mean loss.
+        train_step: Instead of `loss_fn`: `train_step(model, batch)` gives it.
+        eval_step: `eval_step(model, batch)` gives the mean loss to evaluate by, or that and the
+            number of samples that were predicted rightly.
+        test_dataset: Without it, the job's `evaluation.holdout` of `dataset` is evaluated on.
+        collate_fn: Makes a batch of a list of samples, as for a DataLoader.
+        data_version: Workers compare this, and do not read all their data to compare it.
+        coordinator: HOST:PORT. By default REGATTA_COORDINATOR, or localhost:29520.
+        id: A name that stays across restarts. By default REGATTA_ID, or HOST-NAME-N.
+        device: "auto", "cpu", "cuda" or "cuda:N". By default REGATTA_DEVICE, or "auto".
+        labels: For a job's `workers.labels`.
+        state_dir: The folder for the snapshot of a task. By default REGATTA_STATE_DIR, or
+            ~/.local/state/regatta/worker.
+        grace: The seconds that a task may go on for after SIGTERM, Ctrl-C or `stop`.
+        exit_when_idle: Return after this many seconds without a job or a coordinator.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Callable[[], nn.Module],
+        dataset: Samples,
+        *,
+        name: str,
+        loss_fn: LossFn | None = None,
+        train_step: TrainStep | None = None,
+        eval_step: EvalStep | None = None,
+        test_dataset: Samples | None = None,
+        collate_fn: Callable[[list[Any]], Any] = default_collate,
+        data_version: str | None = None,
+        coordinator: str | None = None,
+        id: str | None = None,
+        device: str | torch.device | None = None,
+        labels: Mapping[str, str] | None = None,
+        state_dir: str | os.PathLike[str] | None = None,
+        grace: float = 25,
+        exit_when_idle: float = math.inf,
+    ) -> None:
+        if not (grace >= 0 and exit_when_idle > 0):
+            raise ValueError("grace must be 0 seconds or more, and exit_when_idle more than 0.")
+        for samples in (dataset, test_dataset):
+            if samples is not None:
+                length_of(samples)
+        self._name = identity.check_id("name", name)
+        given_id = id or os.environ.get("REGATTA_ID")
+        self._id = given_id and identity.check_id("id", given_id)
+        self._labels = identity.check_labels(labels or {})
+        self._coordinator = coordinator_address(coordinator)
+        self._state_dir = Path(
+            state_dir or os.environ.get("REGATTA_STATE_DIR") or identity.default_state_dir()
+        )
+        self._grace = grace
+        self._exit_when_idle = exit_when_idle
+        self._stop_requests = 0
+        place = choose_device(device or os.environ.get("REGATTA_DEVICE") or "auto")
+        if isinstance(loss_fn, nn.Module):
+            loss_fn.to(place)
+        self._workload = Workload(
+            objective=Objective(loss_fn, train_step, eval_step),
+            fresh_model=model_source(model, place),
+            dataset=dataset,
+            test_dataset=test_dataset,
+            collate=collate_fn,
+            data_version=data_version,
+            device=place,
+        )
+
+    def run(self) -> None:
+        """Serves one job after another, on this thread, until it is drained or idle for too long.
+
+        It waits for a coordinator that is not there. On the main thread it takes SIGTERM and Ctrl-C
+        as `stop`. It seeds the global random generators, so run one worker in a process.
+
+        Raises WorkerFailed if another worker has its id, or if it needs a new process.
+        """
+        with ExitStack() as stack:
+            stack.enter_context(_visible_log())
+            stack.callback(setattr, self, "_stop_requests", 0)
+            worker_id = self._id or stack.enter_context(
+                identity.claim_default_id(self._name, self._state_dir)
+            )
+            device = self._workload.device
+            if device.type == "cuda":
+                stack.enter_context(torch.cuda.device(device))
+            info = identity.describe_worker(worker_id, self._name, device, self._labels)
+            _log.info("worker %s for %r on %s", worker_id, self._name, info.device.name)
+            stub = HubServiceStub(stack.enter_context(dial(self._coordinator)))
+            link = CoordinatorLink(self._coordinator, info)
+            snapshot = self._state_dir / f"{worker_id}.snapshot.pt"
+            trainer = Trainer(self._workload, snapshot, stub, link)
+            if trainer.on_main_thread:
+                stack.enter_context(_handling(signal.SIGTERM, lambda *_: self.stop()))
+                stack.enter_context(_handling(signal.SIGINT, lambda *_: self.stop()))
+                stack.enter_context(_handling(INTERRUPT, trainer.on_interrupt))
+            settings = Settings(self._coordinator, info, self._grace, self._exit_when_idle)
+            supervisor = Supervisor(settings, link, trainer, lambda: self._stop_requests)
+            thread = threading.Thread(target=supervisor.run, name="regatta-supervisor", daemon=True)
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(supervisor.dismiss)
+            trainer.serve()
+        if supervisor.error:
+            raise supervisor.error
+
+    def stop(self) -> None:
+        """Has `run` finish its task and return. A second call abandons the task. Any thread or
+        signal handler may call it."""
+        self._stop_requests += 1
+
+
+@contextmanager
+def _handling(number: signal.Signals, handler: Callable[..., None]) -> Iterator[None]:
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, signal.SIG_DFL if before is None else before)
+
+
+@contextmanager
+def _visible_log() -> Iterator[None]:
+    """Logs to stderr, unless the program has set up logging. A silent worker looks hung."""
+    with ExitStack() as stack:
+        if not _log.hasHandlers():
+            handler = logging.StreamHandler()
+            handler.setFormatter(logging.Formatter("%(asctime)s %(levelname).1s %(message)s"))
+            _log.addHandler(handler)
+            stack.callback(_log.removeHandler, handler)
+            stack.callback(_log.setLevel, _log.level)
+            _log.setLevel(_log.level or logging.INFO)
+        yield

@@ -1,0 +1,71 @@
+"""Tells a lighthouse that the worker is alive."""
+
+import logging
+import queue
+import threading
+from typing import Any
+
+from regatta._rpc import CALL_ERRORS, Canceller, dial, outcome
+from regatta.v1.lighthouse_pb2 import HeartbeatRequest, Member
+from regatta.v1.lighthouse_pb2_grpc import LighthouseServiceStub
+
+_BEATS_PER_TIMEOUT = 5
+_LONGEST_PERIOD = 1.0
+_log = logging.getLogger("regatta")
+
+
+class Heartbeat:
+    """Beats from a thread and a connection of its own until closed, and reconnects by itself."""
+
+    def __init__(self, address: str, member: Member) -> None:
+        self.address = address
+        # The status of the beats: OK while they are accepted, and ALREADY_EXISTS while another
+        # worker has our id.
+        self.standing = ("UNKNOWN", "not yet known to the lighthouse")
+        self._member = member
+        self._hurry = threading.Event()
+        self._canceller = Canceller()
+        self._thread = threading.Thread(target=self._run, name="regatta-heartbeat", daemon=True)
+        self._thread.start()
+
+    def update(self, member: Member) -> None:
+        """A new claim goes out at once; anything else with the next beat."""
+        before, self._member = self._member, member
+        if member.claim != before.claim:
+            self._hurry.set()
+
+    def close(self) -> None:
+        self._canceller.cancel()
+        self._hurry.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        with dial(self.address) as channel:
+            while True:
+                try:
+                    self._beat(LighthouseServiceStub(channel))
+                    self._stand("UNAVAILABLE", "it closed the stream")
+                except CALL_ERRORS as error:
+                    self._stand(*outcome(error))
+                if not self._canceller.pause():
+                    return
+
+    def _beat(self, stub: Any) -> None:
+        requests: queue.SimpleQueue[HeartbeatRequest | None] = queue.SimpleQueue()
+        requests.put(HeartbeatRequest(member=self._member))
+        try:
+            with self._canceller.guard(stub.Heartbeat(iter(requests.get, None))) as responses:
+                for response in responses:
+                    self._stand("OK", "alive")
+                    timeout = response.heartbeat_timeout.ToTimedelta().total_seconds()
+                    self._hurry.wait(min(_LONGEST_PERIOD, timeout / _BEATS_PER_TIMEOUT))
+                    self._hurry.clear()
+                    requests.put(HeartbeatRequest(member=self._member))
+        finally:
+            requests.put(None)  # Ends the thread that gRPC reads the queue with.
+
+    def _stand(self, code: str, message: str) -> None:
+        if code != self.standing[0] and not self._canceller.cancelled:
+            level = logging.INFO if code == "OK" else logging.WARNING
+            _log.log(level, "lighthouse %s: %s", self.address, message)
+        self.standing = code, message

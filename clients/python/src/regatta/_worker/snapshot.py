@@ -1,0 +1,80 @@
+"""The task in flight, on disk, so that a restart does not repeat all of it."""
+
+import time
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from regatta._worker.learner import Learner
+
+_VERSION = 1
+_SHORTEST_PERIOD = 0.25
+_PERIOD_OVER_COST = 50
+# For the cost of the first snapshot, before any has been timed.
+_ASSUMED_BYTES_PER_SECOND = 3e8
+
+
+def discard(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
+
+
+class Snapshot:
+    """It only saves time: one that is missing, damaged or of another `key` is passed over."""
+
+    def __init__(self, path: Path, key: str, learner: Learner, note: Callable[[str], None]) -> None:
+        self._path = path
+        self._key = f"{_VERSION}/{key}"
+        self._learner = learner
+        self._note = note
+        size = sum(parameter.nbytes for parameter in learner.model.parameters)
+        self._due = _next_due(size / _ASSUMED_BYTES_PER_SECOND)
+
+    def restore(self) -> tuple[int, float]:
+        """Gives the steps that it holds, and their summed loss."""
+        try:
+            stored = torch.load(self._path, map_location="cpu", weights_only=True, mmap=True)
+            if stored["key"] != self._key:
+                return 0, 0
+            # torch.load does not look at the checksums that torch.save wrote.
+            with zipfile.ZipFile(self._path) as archive:
+                if archive.testzip() is not None:
+                    return 0, 0
+        except Exception:  # Damage can show as nearly any kind.
+            return 0, 0
+        self._learner.model.load(stored["model"])
+        self._learner.load_inner_state(stored["inner"])
+        self._note(f"going on from this worker's snapshot of the task, at step {stored['steps']}")
+        return stored["steps"], stored["loss_sum"]
+
+    def save_if_due(self, steps: int, loss_sum: torch.Tensor) -> None:
+        start = time.monotonic()
+        if start < self._due:
+            return
+        stored = {
+            "key": self._key,
+            "steps": steps,
+            "loss_sum": loss_sum.item(),
+            "model": self._learner.model.travelling().values,
+            "inner": self._learner.inner_state(),
+        }
+        fresh = self._path.with_name(f"{self._path.name}.new")
+        try:
+            fresh.parent.mkdir(parents=True, exist_ok=True)
+            torch.save(stored, fresh)
+            # Renaming over a file makes ext4 write it out. This way, most never leave memory.
+            discard(self._path)
+            fresh.rename(self._path)
+        except (OSError, RuntimeError) as error:
+            discard(fresh)
+            self._due = float("inf")
+            self._note(f"no snapshot, so a restart would repeat this task: {error}")
+        else:
+            self._due = _next_due(time.monotonic() - start)
+
+
+def _next_due(cost: float) -> float:
+    return time.monotonic() + max(_SHORTEST_PERIOD, _PERIOD_OVER_COST * cost)
