@@ -11,6 +11,8 @@ dependencies:
   - grpcio=1.80
   - protobuf
   - grpcurl
+  - jq
+  - go-nocgo=1.26
   - pytest
   - pytest-xdist
   - pip
@@ -20,4 +22,7 @@ dependencies:
   - clang-22  # For the built-in headers that clang-tidy needs.
   - ruff
   - mypy
+  - types-protobuf
+  - hatchling  # For the types in the Python package's build hook.
+  - buf
   - shellcheck

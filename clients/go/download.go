@@ -1,0 +1,104 @@
+package main
+
+import (
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"os"
+	"path/filepath"
+)
+
+var elementBytes = map[string]uint64{
+	"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "I64": 8, "I32": 4, "I16": 2, "I8": 1, "U8": 1, "BOOL": 1,
+}
+
+var errDamaged = errors.New("the model was damaged on its way. Download it again")
+
+// A modelWriter writes a stream of tensors as a safetensors file, in the order that they come.
+type modelWriter struct {
+	file *os.File
+	// Where each tensor starts in the data, and where the last one ends.
+	starts  []uint64
+	written uint64
+}
+
+// begin takes a TensorLayout.
+func (w *modelWriter) begin(layout message) error {
+	header := map[string]any{"__metadata__": map[string]string{"format": "pt"}}
+	w.starts = []uint64{0}
+	for i, info := range layout.children(1) {
+		name, dtype, shape := info.text(1), info.text(2), info.packed(3)
+		size := elementBytes[dtype]
+		for _, length := range shape {
+			size *= length
+		}
+		w.starts = append(w.starts, w.starts[i]+size)
+		header[name] = map[string]any{"dtype": dtype, "shape": shape, "data_offsets": w.starts[i : i+2]}
+	}
+	text, err := json.Marshal(header)
+	if err != nil {
+		return err
+	}
+	for len(text)%8 != 0 {
+		text = append(text, ' ')
+	}
+	_, err = w.file.Write(append(binary.LittleEndian.AppendUint64(nil, uint64(len(text))), text...))
+	return err
+}
+
+// add takes a TensorChunk.
+func (w *modelWriter) add(chunk message) error {
+	tensor, offset, data, checksum := chunk.number(1), chunk.number(2), chunk.last(3).bytes, chunk.number(4)
+	if tensor >= uint64(len(w.starts)) || w.starts[tensor]+offset != w.written ||
+		uint64(crc32.ChecksumIEEE(data)) != checksum {
+		return errDamaged
+	}
+	w.written += uint64(len(data))
+	_, err := w.file.Write(data)
+	return err
+}
+
+func (w *modelWriter) finish() error {
+	if len(w.starts) == 0 || w.written != w.starts[len(w.starts)-1] {
+		return errDamaged
+	}
+	return errors.Join(w.file.Chmod(0o644), w.file.Sync())
+}
+
+// download writes the job's latest model. The file appears whole or not at all.
+func download(c *connection, jobID, path string) error {
+	if _, err := os.Lstat(path); err == nil {
+		return fmt.Errorf("%s exists. Remove it, or name another file", path)
+	}
+	file, err := os.CreateTemp(filepath.Dir(path), ".download-")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(file.Name())
+	defer file.Close()
+	writer := modelWriter{file: file}
+	err = c.stream(context.Background(), coordinatorService+"Download", appendBytes(nil, 1, jobID), func(part message) error {
+		const header, chunk = 1, 3 // Of DownloadResponse.
+		const layout, warnings = 3, 6
+		switch {
+		case part.has(header):
+			for _, warning := range part.child(header)[warnings] {
+				fmt.Fprintf(os.Stderr, "warning: %s\n", warning.bytes)
+			}
+			return writer.begin(part.child(header).child(layout))
+		case part.has(chunk):
+			return writer.add(part.child(chunk))
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	if err := writer.finish(); err != nil {
+		return err
+	}
+	return os.Rename(file.Name(), path)
+}

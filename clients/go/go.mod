@@ -1,0 +1,3 @@
+module regatta-go
+
+go 1.24

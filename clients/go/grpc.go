@@ -1,0 +1,105 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"time"
+)
+
+const (
+	coordinatorService = "regatta.v1.CoordinatorService/"
+	callTimeout        = 30 * time.Second
+	maxMessageBytes    = 40 << 20
+	codeUnavailable    = "14"
+)
+
+// errUnreachable marks a call that is worth repeating.
+var errUnreachable = errors.New("no coordinator answers")
+
+// A connection makes gRPC calls, which are HTTP/2 requests with length-prefixed messages.
+type connection struct {
+	address string
+	client  http.Client
+}
+
+func dial(address string) *connection {
+	transport := &http.Transport{
+		Protocols:   new(http.Protocols),
+		DialContext: (&net.Dialer{Timeout: 5 * time.Second}).DialContext,
+		HTTP2:       &http.HTTP2Config{SendPingTimeout: 5 * time.Second, PingTimeout: 10 * time.Second},
+	}
+	transport.Protocols.SetUnencryptedHTTP2(true)
+	return &connection{address, http.Client{Transport: transport}}
+}
+
+// stream sends one request, and hands each response to receive.
+func (c *connection) stream(ctx context.Context, method string, request []byte, receive func(message) error) error {
+	body := append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(request))), request...)
+	post, err := http.NewRequestWithContext(ctx, "POST", "http://"+c.address+"/"+method, bytes.NewReader(body))
+	if err != nil {
+		return fmt.Errorf("%q is not HOST:PORT: %w", c.address, err)
+	}
+	post.Header.Set("Content-Type", "application/grpc")
+	post.Header.Set("Te", "trailers")
+	response, err := c.client.Do(post)
+	if err != nil {
+		return c.unreachable(err)
+	}
+	defer response.Body.Close()
+	for {
+		var prefix [5]byte
+		if _, err := io.ReadFull(response.Body, prefix[:]); err == io.EOF {
+			return c.outcome(response)
+		} else if err != nil {
+			return c.unreachable(err)
+		}
+		size := binary.BigEndian.Uint32(prefix[1:])
+		if prefix[0] != 0 || size > maxMessageBytes {
+			return errMalformed
+		}
+		data := make([]byte, size)
+		if _, err := io.ReadFull(response.Body, data); err != nil {
+			return c.unreachable(err)
+		}
+		if err := receive(parse(data)); err != nil {
+			return err
+		}
+	}
+}
+
+// call is for a method with one response.
+func (c *connection) call(method string, request []byte) (response message, err error) {
+	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
+	defer cancel()
+	err = c.stream(ctx, method, request, func(m message) error {
+		response = m
+		return nil
+	})
+	return response, err
+}
+
+func (c *connection) outcome(response *http.Response) error {
+	fields := response.Trailer
+	if fields.Get("Grpc-Status") == "" {
+		fields = response.Header // A call that fails at once has no trailer.
+	}
+	text, _ := url.PathUnescape(fields.Get("Grpc-Message"))
+	switch fields.Get("Grpc-Status") {
+	case "0":
+		return nil
+	case "", codeUnavailable:
+		return c.unreachable(errors.New("the call was cut off. " + text))
+	}
+	return errors.New(text)
+}
+
+func (c *connection) unreachable(cause error) error {
+	return fmt.Errorf("%w at %s. Start one, or name it with -coordinator. (%w)", errUnreachable, c.address, cause)
+}
