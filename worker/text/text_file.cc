@@ -91,8 +91,9 @@ absl::Status TextFile::ReadMore() {
   text_.erase(0, std::exchange(position_, 0));
   for (const char c : decoder_->Decode(bytes, ended_)) {
     if (c == '\0') {
-      return LineError(line_ + std::ranges::count(text_, '\n'),
-                       "this is neither UTF-8 nor UTF-16. Save the file as UTF-8, uncompressed.");
+      return LineError(
+          line_ + std::ranges::count(text_, '\n'),
+          "this is neither UTF-8 nor UTF-16, or has a NUL. Save the file as UTF-8 text.");
     }
     if (c != '\n' || !after_return_) text_ += c == '\r' ? '\n' : c;
     after_return_ = c == '\r';

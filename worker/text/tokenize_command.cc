@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "common/base/command_line.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
@@ -76,6 +77,17 @@ absl::StatusOr<std::string> ChooseDtype(const Flags& flags, const Tokenizer& tok
                                                  " ids do not fit in uint16. Use uint32."));
 }
 
+// They may be meant to differ, so each stays a client.
+void WarnOfLookalikes(const DocumentsByLabel& documents) {
+  std::map<std::string, std::string_view> seen;
+  for (const auto& [label, spans] : documents) {
+    const auto [first, fresh] = seen.emplace(Folded(absl::StripSuffix(label, ".")), label);
+    if (fresh) continue;
+    std::cerr << "warning: the values " << Quoted(first->second) << " and " << Quoted(label)
+              << " look alike, but make two clients. If they are one, spell them the same.\n";
+  }
+}
+
 absl::StatusOr<std::vector<ClientShare>> EncodeAndDeal(const Flags& flags,
                                                        const DocumentOptions& options,
                                                        Tokenizer& tokenizer, TokenFolder& folder) {
@@ -93,6 +105,7 @@ absl::StatusOr<std::vector<ClientShare>> EncodeAndDeal(const Flags& flags,
                                                    " different values. Choose another column."));
   }));
   if (folder.tokens() == 0) return absl::InvalidArgumentError(flags.file + " has no text.");
+  WarnOfLookalikes(documents);
   const DealOptions deal{flags.by.empty() ? flags.clients.value_or(1) : 0, flags.valid, flags.test,
                          flags.seed.value_or(0)};
   return options.format == TextFormat::kText ? DealRuns(folder.tokens(), deal)

@@ -13,7 +13,7 @@ const nlohmann::json& FieldOf(const nlohmann::json& object, const char* key);
 
 // For a field that may be missing or null.
 template <typename T>
-T FieldOr(const nlohmann::json& object, const char* key, T fallback) {
+T FieldOr(const nlohmann::json& object, const char* key, const T& fallback) {
   const nlohmann::json& field = FieldOf(object, key);
   return field.is_null() ? fallback : field.get<T>();
 }

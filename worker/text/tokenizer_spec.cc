@@ -98,10 +98,12 @@ AddedToken ReadToken(const json& token, bool special) {
           .rstrip = FieldOr(token, "rstrip", false)};
 }
 
-// By role, such as "eos_token". A role may hold several.
-std::multimap<std::string, AddedToken> NamedTokens(Family family, const Files& files) {
+// Each with its role, such as "eos_token", in the order in which transformers adds them.
+std::vector<std::pair<std::string, AddedToken>> NamedTokens(Family family, const Files& files) {
   std::map<std::string, json> roles;
-  if (family == Family::kGpt2) roles = {{"eos_token", "<|endoftext|>"}};
+  if (family == Family::kGpt2) {
+    for (const char* role : {"bos_token", "eos_token", "unk_token"}) roles[role] = "<|endoftext|>";
+  }
   if (family == Family::kLlama) {
     roles = {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
   }
@@ -112,12 +114,15 @@ std::multimap<std::string, AddedToken> NamedTokens(Family family, const Files& f
       if (is_role && !value.is_boolean()) roles[key] = value;
     }
   }
-  std::multimap<std::string, AddedToken> tokens;
+  std::vector<std::pair<std::string, AddedToken>> tokens;
   for (const auto& [role, value] : roles) {
     for (const json& token : role.ends_with("_token") ? json::array({value}) : value) {
-      if (!token.is_null()) tokens.emplace(role, ReadToken(token, /*special=*/true));
+      if (!token.is_null()) tokens.emplace_back(role, ReadToken(token, /*special=*/true));
     }
   }
+  constexpr std::string_view kOrder =
+      "bos_token eos_token unk_token sep_token pad_token cls_token mask_token";
+  std::ranges::stable_sort(tokens, {}, [&](const auto& named) { return kOrder.find(named.first); });
   return tokens;
 }
 

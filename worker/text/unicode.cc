@@ -3,6 +3,7 @@
 #include <unicode/bytestream.h>
 #include <unicode/normalizer2.h>
 #include <unicode/regex.h>
+#include <unicode/uniset.h>
 #include <unicode/utf8.h>
 
 #include <new>
@@ -17,6 +18,15 @@ namespace {
 // Given valid text, ICU can only run out of memory.
 void ExpectSuccess(UErrorCode error) {
   if (U_FAILURE(error)) throw std::bad_alloc();
+}
+
+std::string Normalize(const icu::Normalizer2& normalizer, std::string_view text) {
+  UErrorCode error = U_ZERO_ERROR;
+  std::string normal;
+  icu::StringByteSink<std::string> sink(&normal);
+  normalizer.normalizeUTF8(0, text, sink, nullptr, error);
+  ExpectSuccess(error);
+  return normal;
 }
 
 }  // namespace
@@ -71,11 +81,17 @@ std::string InNormalForm(std::string_view form, std::string_view text) {
       icu::Normalizer2::getInstance(nullptr, absl::StrContains(form, 'K') ? "nfkc" : "nfc",
                                     form.ends_with('C') ? UNORM2_COMPOSE : UNORM2_DECOMPOSE, error);
   ExpectSuccess(error);
-  std::string normal;
-  icu::StringByteSink<std::string> sink(&normal);
-  normalizer->normalizeUTF8(0, text, sink, nullptr, error);
+  static const icu::UnicodeSet* const kKnown =
+      (new icu::UnicodeSet(u"[:age=9.0:]", error))->freeze();
   ExpectSuccess(error);
-  return normal;
+  return Normalize(icu::FilteredNormalizer2(*normalizer, *kKnown), text);
+}
+
+std::string Folded(std::string_view text) {
+  UErrorCode error = U_ZERO_ERROR;
+  const icu::Normalizer2* normalizer = icu::Normalizer2::getNFKCCasefoldInstance(error);
+  ExpectSuccess(error);
+  return Normalize(*normalizer, text);
 }
 
 }  // namespace regatta

@@ -24,7 +24,11 @@ class Pattern {
   std::shared_ptr<State> state_;
 };
 
-// `form` is "NFC", "NFD", "NFKC" or "NFKD".
+// `form` is "NFC", "NFD", "NFKC" or "NFKD". As in the tokenizers library, whose tables are those of
+// Unicode 9, later characters stay as they are.
 std::string InNormalForm(std::string_view form, std::string_view text);
+
+// Is the same for texts that differ only in letter case or in how a character is encoded.
+std::string Folded(std::string_view text);
 
 }  // namespace regatta
