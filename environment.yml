@@ -18,6 +18,9 @@ dependencies:
   - libzip=1
   - eigen=5
   - icu=78
+  - hdf5=2
+  - libjpeg-turbo=3
+  - libpng=1.6
   - gtest=1.18
   - gxx=14
   - cmake=4

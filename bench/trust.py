@@ -21,8 +21,8 @@ ARTICLES = 300
 RULES: dict[str, Json] = {
     "local": {"local": {}},
     "uniform": {"uniform": {}},
+    "trust at 1": {"validation": {"batches": 2}, "temperature": 1},
     "trust": {"validation": {"batches": 2}},
-    "trust at 0.1": {"validation": {"batches": 2}, "temperature": 0.1},
 }
 
 

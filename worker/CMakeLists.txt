@@ -3,8 +3,11 @@ file(GLOB sources CONFIGURE_DEPENDS
      daemon/*.cc data/*.cc huggingface/*.cc launch/*.cc mesh/*.cc pretrained/*.cc text/*.cc)
 add_library(regatta_worker STATIC ${sources})
 target_link_libraries(regatta_worker
-  PUBLIC regatta_common PRIVATE CURL::libcurl ICU::i18n ICU::uc OpenSSL::Crypto ${CMAKE_DL_LIBS})
-set_source_files_properties(data/dataset.cc data/tokens.cc PROPERTIES COMPILE_OPTIONS -O3)
+  PUBLIC regatta_common
+  PRIVATE absl::flat_hash_map CURL::libcurl ICU::i18n ICU::uc OpenSSL::Crypto ${CMAKE_DL_LIBS} ${HDF5_LIBRARY}
+          ${JPEG_LIBRARY} ${PNG_LIBRARY})
+set_source_files_properties(data/dataset.cc data/images.cc data/tokens.cc
+                            PROPERTIES COMPILE_OPTIONS -O3)
 set_source_files_properties(data/idx.cc PROPERTIES COMPILE_DEFINITIONS WITH_GZFILEOP)
 
 # With these checks of UBSan's, GCC cannot compile the header of Protobuf's MessageDifferencer.

@@ -1,3 +1,4 @@
+#include <map>
 #include "absl/strings/str_split.h"
 #include "common/base/command_line.h"
 #include "common/base/log.h"
@@ -8,6 +9,7 @@
 #include "common/rpc/listeners.h"
 #include "worker/daemon/daemon.h"
 #include "worker/daemon/default_id.h"
+#include "worker/daemon/predict_command.h"
 #include "worker/daemon/training_flags.h"
 #include "worker/launch/command.h"
 #include "worker/mesh/beacon.h"
@@ -26,6 +28,7 @@ struct Flags {
   std::optional<uint32_t> local_rank;
   std::string data_dir = ".";
   bool allow_any_path = false;
+  bool allow_torchscript = false;
   std::string state_dir = UserFolder("XDG_STATE_HOME", ".local/state") / "worker";
   std::vector<std::string> labels;
   std::string advertise;
@@ -42,7 +45,10 @@ absl::StatusOr<v1::WorkerInfo> DescribeSelf(const Flags& flags) {
   self.set_id(flags.id);
   self.set_incarnation(UniqueNumber());
   self.set_version(REGATTA_VERSION);
-  for (const std::string& capability : KnownCapabilities()) self.add_capabilities(capability);
+  for (const std::string& capability : KnownCapabilities()) {
+    if (flags.allow_torchscript || capability != "model:torchscript")
+      self.add_capabilities(capability);
+  }
   for (const std::string& label : flags.labels) {
     const std::pair<std::string, std::string> parts =
         absl::StrSplit(label, absl::MaxSplits('=', 1));
@@ -87,6 +93,7 @@ absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
   trainer.set_incarnation(config.self.incarnation());
   ASSIGN_OR_RETURN(*trainer.mutable_advertise(), HostForPeers(flags));
   trainer.set_allow_any_path(flags.allow_any_path);
+  trainer.set_allow_torchscript(flags.allow_torchscript);
   trainer.set_snapshot_path(Path(flags.state_dir) / (flags.id + ".snapshot"));
   trainer.set_private_dir(Path(flags.state_dir) / (flags.id + ".private"));
   return config;
@@ -109,15 +116,16 @@ absl::Status Serve(Flags flags) {
 }
 
 int Main(int argc, char** argv) {
-  if (argc > 1 && std::string_view(argv[1]) == "launch") return Launch(argc - 1, argv + 1);
-  if (argc > 1 && std::string_view(argv[1]) == "merge") return Merge(argc - 1, argv + 1);
-  if (argc > 1 && std::string_view(argv[1]) == "tokenize") return Tokenize(argc - 1, argv + 1);
+  const std::map<std::string_view, int (*)(int, char**)> subcommands = {
+      {"launch", Launch}, {"merge", Merge}, {"predict", Predict}, {"tokenize", Tokenize}};
+  if (argc > 1 && subcommands.contains(argv[1])) return subcommands.at(argv[1])(argc - 1, argv + 1);
   Flags flags;
   Command command(
       "worker", "Trains a coordinator's jobs on one device, one after the other.",
       "  worker --data-dir /srv/data\n"
       "  worker --coordinator hub.example.org:29520 --id clinic-a --label site=a\n"
       "  worker launch job.json    (one rank under srun, mpirun or torchrun; see its --help)\n"
+      "  worker predict RESULTS    (a trained model on new data)\n"
       "  worker tokenize FILE      (text to token files)\n"
       "  worker merge RESULTS      (an adapter into its pretrained model)");
   command.AddSetting("--coordinator", &flags.coordinator, "The coordinator's HOST:PORT")
@@ -125,6 +133,8 @@ int Main(int argc, char** argv) {
       .AddSetting("--local-rank", &flags.local_rank, "Which GPU auto takes, modulo their number")
       .AddSetting("--data-dir", &flags.data_dir, "Where jobs' data paths start")
       .AddSetting("--allow-any-path", &flags.allow_any_path, "Let data paths leave --data-dir")
+      .AddSetting("--allow-torchscript", &flags.allow_torchscript,
+                  "Run the code of jobs' TorchScript modules")
       .AddSetting("--state-dir", &flags.state_dir,
                   "The folder for private tensors, and the snapshot of a task")
       .AddSetting("--label", &flags.labels, "KEY=VALUE, for workers.labels; may be repeated")

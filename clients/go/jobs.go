@@ -45,9 +45,9 @@ func submit(c *connection, path string) error {
 	if err != nil {
 		return err
 	}
-	const model, initFrom = 4, 20
-	if parse(spec).child(model).has(initFrom) {
-		return errors.New("job.model.init_from: this client uploads no files. Use `coordinator submit`")
+	const model, torchScript, initFrom = 4, 7, 20
+	if given := parse(spec).child(model); given.has(initFrom) || given.has(torchScript) {
+		return errors.New("job.model: this client uploads no files. Use `coordinator submit`")
 	}
 	response, err := c.call(coordinatorService+"SubmitJob", appendBytes(nil, 1, spec))
 	if err == nil {

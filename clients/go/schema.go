@@ -65,7 +65,11 @@ func (s schema) encode(name string, given any, path string) (out []byte, err err
 	case ".google.protobuf.ListValue":
 		given = map[string]any{"values": given}
 	case ".google.protobuf.Value":
-		given = map[string]any{"number_value": given}
+		if _, isText := given.(string); isText {
+			given = map[string]any{"string_value": given}
+		} else {
+			given = map[string]any{"number_value": given}
+		}
 	}
 	object, ok := given.(map[string]any)
 	if !ok {

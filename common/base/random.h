@@ -19,6 +19,7 @@ enum class Stream : uint64_t {
   kSyntheticText = 8,
   kAdapters = 9,
   kValidation = 10,
+  kAugmentation = 11,
 };
 
 // SplitMix64 with our own distributions, since the standard library's differ between versions and

@@ -137,6 +137,9 @@ void ResolveStrategy(const Section& strategy, const v1::JobSpec& job) {
                    "Use fedavg with local_steps.");
   if (kind == "fedavg") ResolveFedAvg(strategy.Enter(kind), job);
   strategy.Require(
+      !job.model().has_torchscript() || job.strategy().fsdp().shard() != "full", "fsdp.shard",
+      R"("full" gathers a model block by block, and a TorchScript module runs as one. Use "gradients" or "optimizer".)");
+  strategy.Require(
       !job.model().has_external() || kind == "fedavg" || (SyncEvery(job) > 0 && !IsMesh(job)), kind,
       "an external model trains under fedavg, or under local_sgd or diloco on the hub.");
   if (kind == "single") {
@@ -211,9 +214,11 @@ void ResolveEvaluation(const Section& evaluation, const v1::JobSpec& job) {
   evaluation.Number("every_rounds", 1, {.high = kCount.high});
   evaluation.Check("max_batches", kCount);
   const v1::Data& data = job.data();
-  if (data.has_synthetic() || job.model().has_external() ||
-      (data.has_tokens() && !data.tokens().has_test_path()) ||
-      (data.has_text() && !data.text().has_test_path())) {
+  const bool own_split = data.has_builtin() || data.has_idx() || data.tokens().has_test_path() ||
+                         data.text().has_test_path() || data.csv().has_test_path() ||
+                         data.hdf5().has_test_path() || data.image_folder().has_test_path() ||
+                         data.sample_folder().has_test_path();
+  if (!own_split) {
     evaluation.Number("holdout", 0.2, kBelowOne);
   } else {
     evaluation.Require(!evaluation.Has("holdout"), "holdout",
@@ -232,12 +237,17 @@ absl::Status ResolveJob(v1::JobSpec& job) {
   job.set_seed(job.seed());
   job.set_priority(job.priority());
   ResolveModel(root.Enter("model"), job);
-  ResolveData(root.Enter("data"), job);
+
   if (job.model().has_external()) {
     root.Forbid({"loss"}, "the workers of an external model bring their own. Remove it.");
   } else {
-    root.Word("loss", {"cross_entropy"});
+    root.Word("loss", {"cross_entropy", "mse", "bce", "model"});
+    root.Require(job.loss() != "model" || job.model().has_torchscript(), "loss",
+                 "only a torchscript module can give its own.");
+    root.Require(job.loss() == "cross_entropy" || !IsLanguageModel(job), "loss",
+                 R"(a language model's is "cross_entropy".)");
   }
+  ResolveData(root.Enter("data"), job);
   ResolveInnerOptimizer(root.Enter("optimizer"), job);
   const double batch = root.Number("batch_size", 128, kSize);
   root.Number("micro_batch_size", batch, {.low = 1, .high = batch});

@@ -9,6 +9,8 @@
 namespace regatta {
 namespace {
 
+constexpr double kMaxImageSide = 8192;
+constexpr double kMaxLoaderThreads = 256;
 constexpr double kPretrainedSequence = 128;
 constexpr double kMaxSyntheticValues = 1 << 30;
 
@@ -41,6 +43,8 @@ void ResolveSynthetic(const Section& synthetic, const v1::JobSpec& job) {
 void ResolveNormalize(const Section& normalize, const v1::Data& data) {
   normalize.Numbers("mean", {0}, kFinite);
   normalize.Numbers("std", {1}, kPositive);
+  // Only a worker knows the channels of these.
+  if (data.has_hdf5() || data.has_image_folder() || data.has_sample_folder()) return;
   const auto& shape = data.synthetic().shape();
   const int channels = shape.empty() ? 1 : static_cast<int>(shape[0]);
   const auto check = [&](std::string_view name, int size) {
@@ -59,11 +63,15 @@ void CheckDataPath(const Section& source, std::string_view name, const std::stri
                  R"({shard} needs "partition": {"local": {}}.)");
 }
 
+template <typename Settings>
+void CheckPaths(const Section& source, const Settings& settings, const v1::JobSpec& job) {
+  CheckDataPath(source, "path", settings.path(), job);
+  if (settings.has_test_path()) CheckDataPath(source, "test_path", settings.test_path(), job);
+}
+
 void ResolveTokens(const Section& tokens, const v1::JobSpec& job) {
-  const v1::Data::Tokens& settings = job.data().tokens();
   tokens.Require(IsLanguageModel(job), "", "only a language model, such as gpt2, takes tokens.");
-  CheckDataPath(tokens, "path", settings.path(), job);
-  if (settings.has_test_path()) CheckDataPath(tokens, "test_path", settings.test_path(), job);
+  CheckPaths(tokens, job.data().tokens(), job);
   // Narrow ids read as wide ones are refused, but wide ones would pass for narrow ones.
   const bool wide = job.model().has_llama() || VocabularyOf(job) > 1 << 16;
   tokens.Default("dtype", wide ? "uint32" : "uint16");
@@ -75,11 +83,66 @@ void ResolveText(const Section& text, const v1::JobSpec& job) {
   text.Require(job.model().has_pretrained(), "",
                "it takes the tokenizer of model.pretrained. Without one, read the file as tokens "
                "of dtype uint8.");
-  CheckDataPath(text, "path", settings.path(), job);
-  if (settings.has_test_path()) CheckDataPath(text, "test_path", settings.test_path(), job);
+  CheckPaths(text, settings, job);
   text.Word("format", {"auto", "text", "jsonl", "csv"});
   for (const std::string& column : settings.columns()) text.Text("columns", column, kMaxPathBytes);
   text.Flag("header", true);
+}
+
+void ResolveCsv(const Section& csv, const v1::JobSpec& job) {
+  const v1::Data::Csv& settings = job.data().csv();
+  CheckPaths(csv, settings, job);
+  csv.Require(!job.model().has_cnn() && !job.model().has_resnet50(), "",
+              "this model takes images. Use mlp or torchscript.");
+  csv.Require(csv.Has("label"), "label", "is needed: the column to predict.");
+  csv.Text("label", settings.label(), kMaxPathBytes);
+  csv.Default("label_kind", job.loss() == "mse" ? "number" : "class");
+  csv.Word("label_kind", {"class", "number"});
+  const bool number = settings.label_kind() == "number";
+  csv.Require(!number || job.loss() == "mse" || job.loss() == "model", "label_kind",
+              R"(a number needs "loss": "mse".)");
+  csv.Require(!number || !csv.Has("classes"), "classes", "the label is a number. Remove it.");
+  csv.Require(settings.classes_size() != 1, "classes", "needs at least two.");
+  csv.Require(!csv.Has("features") || !csv.Has("ignore"), "ignore",
+              "features says all that is used. Keep one of the two.");
+  for (const auto& [column, list] : settings.categories()) {
+    for (const google::protobuf::Value& category : list.values()) {
+      csv.Require(category.has_string_value() || category.has_number_value(), "categories",
+                  "each must be text or a number.");
+    }
+  }
+  csv.Word("decimal", {"auto", "point", "comma"});
+}
+
+void ResolveImageFolder(const Section& folder, const v1::JobSpec& job) {
+  const v1::Data::ImageFolder& settings = job.data().image_folder();
+  CheckPaths(folder, settings, job);
+  for (const char* name : {"resize", "crop"}) folder.Check(name, {.low = 1, .high = kMaxImageSide});
+  if (settings.has_resize())
+    folder.Number("crop", settings.resize(),
+                  {.low = 1, .high = static_cast<double>(settings.resize())});
+  folder.Flag("flip", false);
+  folder.Flag("grayscale", false);
+}
+
+void ResolveStreamed(const Section& data, const std::string& kind, const v1::JobSpec& job) {
+  const Section source = data.Enter(kind);
+  if (kind == "csv") {
+    ResolveCsv(source, job);
+    data.Forbid({"normalize"}, "a table's numbers are standardised already. Remove it.");
+  }
+  if (kind == "image_folder") ResolveImageFolder(source, job);
+  if (kind == "sample_folder") CheckPaths(source, job.data().sample_folder(), job);
+  if (kind == "hdf5") {
+    CheckPaths(source, job.data().hdf5(), job);
+    source.Default("inputs", "x");
+    source.Default("labels", "y");
+    source.Text("inputs", job.data().hdf5().inputs(), kMaxPathBytes);
+    source.Text("labels", job.data().hdf5().labels(), kMaxPathBytes);
+    source.Flag("channels_last", false);
+  }
+  // A row of a table takes less time to read than a thread to start.
+  data.Number("loader_threads", kind == "csv" ? 0 : 2, {.high = kMaxLoaderThreads});
 }
 
 void ResolveExternalData(const Section& data, const v1::JobSpec& job) {
@@ -122,6 +185,9 @@ void ResolveData(const Section& data, const v1::JobSpec& job) {
   if (kind == "idx") CheckDataPath(data.Enter(kind), "path", job.data().idx().path(), job);
   if (kind == "tokens") ResolveTokens(data.Enter(kind), job);
   if (kind == "text") ResolveText(data.Enter(kind), job);
+  if (IsStreamed(job)) ResolveStreamed(data, kind, job);
+  data.Require(IsStreamed(job) || !data.Has("loader_threads"), "loader_threads",
+               "this data is in memory, or mapped into it. Remove it.");
   data.Require(IsLanguageModel(job) || !data.Has("sequence_length"), "sequence_length",
                "only a language model takes sequences. Remove it.");
   if (data.Has("normalize")) ResolveNormalize(data.Enter("normalize"), job.data());

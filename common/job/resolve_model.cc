@@ -119,6 +119,17 @@ void ResolveExternal(const Section& model, const v1::JobSpec& job) {
                 "an external model does that itself. Remove it.");
 }
 
+void ResolveTorchScript(const Section& model, const v1::JobSpec& job) {
+  const Section script = model.Enter("torchscript");
+  script.Text("path", job.model().torchscript().path(), kMaxPathBytes);
+  script.Check("input_shape", kSize);
+  script.Require(job.model().torchscript().input_shape_size() <= 8, "input_shape",
+                 "may have at most 8 dimensions.");
+  model.Forbid({"init_from"}, "the module's file has its starting weights. Remove it.");
+  model.Require(!job.model().activation_checkpointing(), "activation_checkpointing",
+                "a module is one block, so it would save nothing. Remove it.");
+}
+
 }  // namespace
 
 bool IsDropoutField(std::string_view name) {
@@ -135,6 +146,7 @@ void ResolveModel(const Section& model, const v1::JobSpec& job) {
     if (kind == "llama") ResolveLlama(config, job.model().llama());
   }
   if (kind == "external") ResolveExternal(model, job);
+  if (kind == "torchscript") ResolveTorchScript(model, job);
   if (kind == "mlp") {
     const Section mlp = model.Enter(kind);
     mlp.Numbers("hidden", {128, 128}, kSize);

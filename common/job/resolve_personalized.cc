@@ -40,6 +40,8 @@ void ResolvePredictions(const Section& predictions, const v1::JobSpec& job) {
   predictions.Require(
       predictions.Number("batches", 4, kCount) * job.batch_size() <= kMaxReferenceSamples,
       "batches", absl::StrCat("times batch_size may be at most ", kMaxReferenceSamples, "."));
+  predictions.Require(job.loss() == "cross_entropy", "",
+                      "it compares probabilities, so the loss must be cross_entropy.");
   if (!settings.has_path()) {
     predictions.Require(
         !IsLocal(job) || data.has_tokens() || data.has_synthetic() || data.has_builtin(), "path",
@@ -61,7 +63,9 @@ void ResolveTrust(const Section& trust, const v1::JobSpec& job) {
     trust.Forbid({"temperature", "top_k", "threshold"}, "this rule has no scores. Remove it.");
     return;
   }
-  trust.Number("temperature", 1, {.low = 1e-9});
+  // Mixing makes the clients alike, so a soft rule gets softer each round and ends as an average.
+const bool by_loss = kind == "validation" && job.strategy().personalized().trust().validation().score() != "perplexity";
+trust.Number("temperature", by_loss ? 0.1 : 1, {.low = 1e-9});
   trust.Check("top_k", kCount);
   trust.Check("threshold", kFinite);
   if (kind == "predictions") ResolvePredictions(trust.Enter(kind), job);

@@ -10,6 +10,7 @@
 #include "absl/strings/strip.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/encoding.h"
 #include "common/numeric/codec.h"
 #include "google/protobuf/descriptor.h"
 
@@ -121,7 +122,16 @@ std::vector<std::string> KnownCapabilities() {
 
 absl::Status CheckAgreement(const v1::JobSpec& job, const v1::DataSummary& agreed,
                             const v1::DataSummary& own) {
-  if (!std::ranges::equal(own.shape(), agreed.shape())) {
+  RETURN_IF_ERROR(CheckEncoding(agreed, own));
+  if (own.targets() != agreed.targets()) {
+    const auto kind = [](uint32_t targets) {
+      return targets == 0 ? "a class" : Counted(targets, "number");
+    };
+    return absl::FailedPreconditionError(absl::StrCat("each of its labels is ", kind(own.targets()),
+                                                      ", but the job's are ",
+                                                      kind(agreed.targets()), "."));
+  }
+  if (!own.has_table() && !std::ranges::equal(own.shape(), agreed.shape())) {
     return absl::FailedPreconditionError(
         absl::StrFormat("its samples have shape [%s], but the job's have [%s].",
                         absl::StrJoin(own.shape(), ", "), absl::StrJoin(agreed.shape(), ", ")));
@@ -163,6 +173,8 @@ absl::StatusOr<v1::DataSummary> CombineData(
     agreed.set_train_samples(agreed.train_samples() + own.train_samples());
     agreed.set_test_samples(agreed.test_samples() + own.test_samples());
   }
+  RETURN_IF_ERROR(CombineEncodings(
+      job, {workers.begin(), IsLocal(job) ? workers.end() : workers.begin() + 1}, agreed));
   for (const auto& [name, own] : workers) {
     RETURN_IF_ERROR(Prefixed(absl::StrCat("worker ", name, " disagrees with ", workers[0].first),
                              CheckAgreement(job, agreed, own)));

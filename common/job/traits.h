@@ -17,6 +17,9 @@ namespace regatta {
 // In a data path, stands for the number of a local shard.
 inline constexpr std::string_view kShardPlaceholder = "{shard}";
 
+// A TorchScript file, as it travels among tensors.
+inline constexpr std::string_view kModuleTensor = "torchscript/module";
+
 // Test samples are evaluated this many at a time, however they are split between workers, so the
 // result does not depend on the split.
 inline constexpr uint64_t kEvaluationBatch = 128;
@@ -58,6 +61,15 @@ inline uint32_t LabelsPerSample(const v1::JobSpec& job) {
 inline bool IsPersonalized(const v1::JobSpec& job) { return job.strategy().has_personalized(); }
 // Whether a shard's work can be done only by the worker that first took its slot.
 inline bool HasOwners(const v1::JobSpec& job) { return IsLocal(job) || IsPersonalized(job); }
+// The file that is found beside the job file, and uploaded with the job. Empty if none.
+inline const std::string& UploadOf(const v1::JobSpec& job) {
+  return job.model().has_torchscript() ? job.model().torchscript().path() : job.model().init_from();
+}
+// Whether samples are read from the disk as they are needed.
+inline bool IsStreamed(const v1::JobSpec& job) {
+  const v1::Data& data = job.data();
+  return data.has_csv() || data.has_hdf5() || data.has_image_folder() || data.has_sample_folder();
+}
 // Whether clients need validation samples.
 bool Validates(const v1::JobSpec& job);
 // Whether each worker holds only a share of the state.

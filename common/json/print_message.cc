@@ -77,10 +77,12 @@ Json ObjectOf(const Message& message, JsonStyle style) {
     return TimeUtil::ToString(*time);
   }
   if (const auto* row = DynamicCastMessage<google::protobuf::ListValue>(&message)) {
-    Json numbers = Json::array();
-    for (const google::protobuf::Value& value : row->values())
-      numbers.push_back(value.number_value());
-    return numbers;
+    Json list = Json::array();
+    for (const google::protobuf::Value& value : row->values()) {
+      list.push_back(value.has_string_value() ? Json(value.string_value())
+                                              : Json(value.number_value()));
+    }
+    return list;
   }
   const Reflection& access = *message.GetReflection();
   const google::protobuf::Descriptor& type = *message.GetDescriptor();

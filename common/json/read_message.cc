@@ -92,8 +92,12 @@ absl::Status ReadDuration(const Json& json, std::string_view path, Message& mess
 }
 
 absl::Status ReadRow(const Json& json, std::string_view path, google::protobuf::ListValue& row) {
-  if (!json.is_array()) return Expected(path, "a list of numbers", json);
+  if (!json.is_array()) return Expected(path, "a list in square brackets", json);
   for (const Json& element : json) {
+    if (element.is_string()) {
+      row.add_values()->set_string_value(element.get<std::string>());
+      continue;
+    }
     ASSIGN_OR_RETURN(const double value, ReadReal(element, path));
     row.add_values()->set_number_value(value);
   }

@@ -12,14 +12,14 @@
 #include "common/job/traits.h"
 #include "common/json/document.h"
 #include "common/json/print_message.h"
+#include "common/results/module_file.h"
 #include "common/tensor/splice.h"
 
 namespace regatta {
 namespace {
 
-constexpr const char* kPreprocessFile = "preprocess.json";
 // The summary comes first, as it marks a folder as ours.
-constexpr std::array kDescriptionFiles = {kSummaryFile, kMetricsFile, "job.json", kPreprocessFile};
+constexpr std::array kDescriptionFiles = {kSummaryFile, kMetricsFile, kJobFile, kPreprocessFile};
 
 absl::Status WouldReplace(const Path& path) {
   return absl::InvalidArgumentError(
@@ -33,17 +33,23 @@ std::string Preprocessing(const v1::DownloadHeader& header) {
     return values.empty() ? Json::array({fallback})
                           : Json(std::vector(values.begin(), values.end()));
   };
-  const Json json = {{"input_shape", list(header.input_shape(), 1)},
-                     {"classes", header.classes()},
-                     {"divide_by", data.has_synthetic() ? 1 : 255},
-                     {"mean", list(data.normalize().mean(), 0)},
-                     {"std", list(data.normalize().std(), 1)}};
+  const v1::DataSummary& agreed = header.data();
+  Json json = {{"input_shape", list(header.input_shape(), 1)},
+               {"classes", header.classes()},
+               {"divide_by", agreed.pixels() || data.has_idx() || data.has_builtin() ? 255 : 1},
+               {"mean", list(data.normalize().mean(), 0)},
+               {"std", list(data.normalize().std(), 1)}};
+  if (agreed.targets() > 0) json["targets"] = agreed.targets();
+  for (const v1::ClassName& name : agreed.class_names())
+    json["class_names"].push_back(name.spelling());
+  if (agreed.has_table())
+    json["table"] = Json::parse(PrintMessage(agreed.table(), JsonStyle::kSettings));
   return json.dump(2) + "\n";
 }
 
 absl::Status WriteDescriptions(const v1::DownloadHeader& header, const Path& folder) {
   const v1::JobSpec& job = header.job();
-  RETURN_IF_ERROR(WriteWholeFile(folder / "job.json", PrintMessage(job, JsonStyle::kSettings)));
+  RETURN_IF_ERROR(WriteWholeFile(folder / kJobFile, PrintMessage(job, JsonStyle::kSettings)));
   if (!IsLanguageModel(job) && !job.model().has_external() &&
       (!job.data().has_synthetic() || job.data().has_normalize())) {
     RETURN_IF_ERROR(WriteWholeFile(folder / kPreprocessFile, Preprocessing(header)));
@@ -106,13 +112,16 @@ absl::Status CheckResultsFolder(const Path& folder, const v1::JobSpec& job, cons
        ++i)
     places.push_back(folder / ClientName(i));
   const bool ours = Exists(folder / kSummaryFile);
+  if (job.model().has_torchscript() && !ours && Exists(folder / kModuleFile))
+    return WouldReplace(folder / kModuleFile);
   for (const Path& place : places) {
     if (NeedsConfig(job) && Exists(place / kConfigFile) && !HasOurConfig(place))
       return WouldReplace(place / kConfigFile);
     for (const char* name : kModelFiles) {
       if (!ours && Exists(place / name)) return WouldReplace(place / name);
       if (std::error_code absent; std::filesystem::equivalent(init_from, place / name, absent))
-        return WouldReplace("model.init_from");
+        return WouldReplace(job.model().has_torchscript() ? "model.torchscript"
+                                                          : "model.init_from");
     }
   }
   for (const char* name : kDescriptionFiles) {
@@ -129,11 +138,14 @@ absl::Status PublishResults(const v1::DownloadHeader& header, const Path& stagin
                             const Path& folder) {
   const v1::JobSpec& job = header.job();
   RETURN_IF_ERROR(CheckResultsFolder(folder, job));
-  const v1::Model& architecture = header.has_architecture() ? header.architecture() : job.model();
+  const v1::Model& architecture =
+      header.data().has_architecture() ? header.data().architecture() : job.model();
+  if (job.model().has_torchscript()) RETURN_IF_ERROR(TakeModuleOut(staging));
   RETURN_IF_ERROR(IsPersonalized(job) ? SplitClients(job, architecture, staging)
                                       : AddModelForms({job, architecture}, staging));
   RETURN_IF_ERROR(WriteDescriptions(header, staging));
   for (const char* name : kDescriptionFiles) RETURN_IF_ERROR(ReplaceFile(staging, folder, name));
+  if (job.model().has_torchscript()) RETURN_IF_ERROR(ReplaceFile(staging, folder, kModuleFile));
   RETURN_IF_ERROR(MoveClients(staging, folder));
   return MoveModelFiles(staging, folder);
 }

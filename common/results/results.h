@@ -12,6 +12,8 @@ namespace regatta {
 
 inline constexpr const char* kMetricsFile = "metrics.jsonl";
 inline constexpr const char* kSummaryFile = "summary.json";
+inline constexpr const char* kJobFile = "job.json";
+inline constexpr const char* kPreprocessFile = "preprocess.json";
 
 // InvalidArgument if writing results into `folder` would replace a file that is not an earlier
 // result, such as the user's own job.json, or the job's `init_from`. Without the job, it checks the

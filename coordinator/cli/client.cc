@@ -8,6 +8,7 @@
 #include "common/base/time.h"
 #include "common/job/job_file.h"
 #include "common/job/traits.h"
+#include "common/results/module_file.h"
 #include "common/tensor/stream.h"
 
 namespace regatta {
@@ -36,6 +37,10 @@ absl::StatusOr<Submission> LoadSubmission(const Path& job_file,
                                           const std::vector<std::string>& overrides) {
   Submission submission;
   ASSIGN_OR_RETURN(submission.spec, LoadJobFile(job_file, overrides));
+  if (submission.spec.model().has_torchscript()) {
+    ASSIGN_OR_RETURN(submission.module,
+                     ReadModule(job_file.parent_path() / UploadOf(submission.spec)));
+  }
   if (!submission.spec.model().has_init_from()) return submission;
   absl::StatusOr<TensorReader> reader =
       TensorReader::OpenGiven(job_file.parent_path() / submission.spec.model().init_from());
@@ -63,20 +68,24 @@ absl::Status Client::Retry(const std::function<absl::Status()>& attempt) const {
 
 absl::StatusOr<std::string> Client::Submit(Submission& submission,
                                            const std::string& request_id) const {
+  const Layout layout =
+      submission.init ? submission.init->layout() : ModuleLayout(submission.module.size());
+  const ChunkSource source =
+      submission.init ? FileSource(*submission.init, layout) : ModuleSource(submission.module);
+  const bool uploads = !UploadOf(submission.spec).empty();
   v1::SubmitJobResponse response;
   RETURN_IF_ERROR(Retry([&] {
     grpc::ClientContext context;
-    SetTimeout(context, submission.init ? kTransferTimeout : kCallTimeout);
+    SetTimeout(context, uploads ? kTransferTimeout : kCallTimeout);
     const auto writer = stub_->SubmitJob(&context, &response);
     v1::SubmitJobRequest request;
     *request.mutable_job() = submission.spec;
     request.set_request_id(request_id);
-    if (submission.init) *request.mutable_init_layout() = ToProto(submission.init->layout());
-    if (writer->Write(request) && submission.init) {
+    if (uploads) *request.mutable_init_layout() = ToProto(layout);
+    if (writer->Write(request) && uploads) {
       request.Clear();
-      const Layout& layout = submission.init->layout();
       // If this stops early, the coordinator's answer says why, or that the upload is truncated.
-      SendTensors(layout, FileSource(*submission.init, layout), *request.mutable_chunk(), [&] {
+      SendTensors(layout, source, *request.mutable_chunk(), [&] {
         return writer->Write(request);
       }).IgnoreError();
     }

@@ -18,9 +18,11 @@ namespace regatta {
 struct Submission {
   v1::JobSpec spec;
   std::optional<TensorReader> init;
+  // The bytes of its TorchScript file.
+  std::string module;
 };
 
-// Every failure is InvalidArgument. `init_from` is looked for beside the job file.
+// Every failure is InvalidArgument. `init_from` or a module is looked for beside the job file.
 absl::StatusOr<Submission> LoadSubmission(const Path& job_file,
                                           const std::vector<std::string>& overrides);
 

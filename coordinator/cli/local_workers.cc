@@ -39,6 +39,7 @@ LocalWorkers::LocalWorkers(const v1::JobSpec& spec, const Options& options) {
                             "--advertise=127.0.0.1",
                             "--grace=0s",
                             "--allow-any-path",
+                            "--allow-torchscript",
                             "--quiet"};
     for (const auto& [key, value] : wanted.labels()) {
       slot.options.command.push_back(absl::StrCat("--label=", key, "=", value));

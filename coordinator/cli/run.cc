@@ -39,6 +39,7 @@ Path DefaultOut(const v1::JobSpec& spec) {
 // The same for two runs exactly when the second may go on from the first.
 absl::StatusOr<std::string> Fingerprint(Submission& submission, const Path& data_dir) {
   uint32_t crc = Crc32(PrintMessage(submission.spec, JsonStyle::kSettings) + data_dir.string());
+  if (!submission.module.empty()) crc = Crc32(submission.module, crc);
   if (submission.init) {
     ASSIGN_OR_RETURN(const uint32_t weights, submission.init->Verify());
     crc = JoinCrc32(crc, weights, 1);
@@ -184,8 +185,8 @@ absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
   if (std::error_code missing; !std::filesystem::is_directory(data_dir, missing)) {
     return absl::InvalidArgumentError("--data-dir: there is no folder " + data_dir.string() + ".");
   }
-  RETURN_IF_ERROR(
-      CheckResultsFolder(out, submission.spec, submission.init ? submission.init->path() : Path()));
+  RETURN_IF_ERROR(CheckResultsFolder(
+      out, submission.spec, Path(options.job_file).parent_path() / UploadOf(submission.spec)));
   ASSIGN_OR_RETURN(const std::string fingerprint, Fingerprint(submission, data_dir));
   const Path state = std::filesystem::absolute(out / (".state-" + fingerprint));
   MentionOtherStates(state);

@@ -19,6 +19,7 @@ constexpr absl::Duration kFirstBar = absl::Seconds(30);
 // Far above any real data set, and low enough that sums and products of them cannot overflow.
 constexpr uint64_t kMaxSamples = uint64_t{1} << 40;
 constexpr int kMaxSampleDimensions = 16;
+constexpr size_t kMaxSummaryBytes = 8 << 20;
 
 absl::Status Stale(const v1::TaskRef& ref) {
   return Refusal(Rejection::kStale, absl::StrCat("task ", ref.number(), " of generation ",
@@ -36,7 +37,7 @@ absl::Status CheckResult(const v1::JobSpec& spec, const v1::Task& task,
   }
   const v1::DataSummary& data = result.data();
   if (std::max({result.samples(), data.train_samples(), data.test_samples()}) > kMaxSamples ||
-      data.shape_size() > kMaxSampleDimensions ||
+      data.shape_size() > kMaxSampleDimensions || data.ByteSizeLong() > kMaxSummaryBytes ||
       result.correct() > result.samples() * LabelsPerSample(spec) ||
       !std::isfinite(result.samples_per_second())) {
     return Refusal(Rejection::kInvalid, "its figures are impossible.");

@@ -46,7 +46,8 @@ std::string JobLack(const Demand& demand, const std::vector<std::string>& capabi
   }
   for (const std::string& capability : capabilities) {
     if (std::ranges::count(worker.capabilities(), capability) == 0) {
-      return "does not support " + capability;
+      return capability == "model:torchscript" ? "was not started with --allow-torchscript"
+                                               : "does not support " + capability;
     }
   }
   for (const auto& [key, value] : demand.spec.workers().labels()) {

@@ -129,9 +129,17 @@ absl::Status HubService::DiskTrouble(const v1::TaskRef& ref, const absl::Status&
   });
 }
 
-absl::Status HubService::SendModel(const v1::TaskRef& ref,
+absl::Status HubService::SendModel(const v1::FetchRequest& request,
                                    grpc::ServerWriter<v1::FetchResponse>& writer) {
-  ASSIGN_OR_RETURN(const Source source, SourceOf(ref, /*latest=*/false));
+  const v1::TaskRef& ref = request.ref();
+  const auto module_of = [&](Job& job, absl::Time) -> absl::StatusOr<Source> {
+    RETURN_IF_ERROR(job.FindTask(ref).status());
+    return Source{
+        .path = job.spec().model().has_torchscript() ? engine_.store().InitPath(job.id()) : Path(),
+        .digest = {}};
+  };
+  ASSIGN_OR_RETURN(const Source source,
+                   request.module() ? WithJob(ref, module_of) : SourceOf(ref, /*latest=*/false));
   absl::StatusOr<Splice> tensors = source.Open();
   if (!tensors.ok()) return DiskTrouble(ref, tensors.status(), 0);
   const Layout& layout = tensors->layout();
@@ -148,7 +156,7 @@ absl::Status HubService::SendModel(const v1::TaskRef& ref,
 
 grpc::Status HubService::Fetch(grpc::ServerContext* /*context*/, const v1::FetchRequest* request,
                                grpc::ServerWriter<v1::FetchResponse>* writer) {
-  return ToGrpc(SendModel(request->ref(), *writer));
+  return ToGrpc(SendModel(*request, *writer));
 }
 
 absl::Status HubService::CheckUploadLayout(const v1::TaskRef& ref, const Layout& layout) {

@@ -58,7 +58,8 @@ class HubService final : public v1::HubService::Service {
   auto WithJob(const v1::TaskRef& ref, Change change);
   // With `latest`, a replica gets the latest checkpoint even if that is no longer its task's.
   absl::StatusOr<Source> SourceOf(const v1::TaskRef& ref, bool latest);
-  absl::Status SendModel(const v1::TaskRef& ref, grpc::ServerWriter<v1::FetchResponse>& writer);
+  absl::Status SendModel(const v1::FetchRequest& request,
+                         grpc::ServerWriter<v1::FetchResponse>& writer);
   absl::Status CheckUploadLayout(const v1::TaskRef& ref, const Layout& layout);
   // Spools the tensors that follow `first`, if it has a layout, and calls
   // `accept(job, upload, bytes, now)` if they are sound.

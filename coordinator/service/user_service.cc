@@ -7,7 +7,9 @@
 #include "common/base/text.h"
 #include "common/job/resolve.h"
 #include "common/job/traits.h"
+#include "common/results/module_file.h"
 #include "common/rpc/client.h"
+#include "common/tensor/splice.h"
 #include "common/tensor/stream.h"
 #include "coordinator/core/ledger.h"
 
@@ -37,8 +39,9 @@ absl::StatusOr<std::string> UserService::Create(grpc::ServerReader<v1::SubmitJob
   if (request.request_id().size() > kMaxRequestIdBytes) {
     return absl::InvalidArgumentError("request_id is longer than 128 bytes.");
   }
-  if (request.has_init_layout() != record.spec().model().has_init_from()) {
-    return absl::InvalidArgumentError("model.init_from and init_layout must come together.");
+  if (request.has_init_layout() == UploadOf(record.spec()).empty()) {
+    return absl::InvalidArgumentError(
+        "init_layout must come together with model.init_from or model.torchscript.");
   }
   if (engine_.Read([](const Cluster& cluster, absl::Time) { return cluster.active_jobs(); }) >=
       kMaxActiveJobs) {
@@ -54,6 +57,7 @@ absl::StatusOr<std::string> UserService::Create(grpc::ServerReader<v1::SubmitJob
   std::optional<Path> init;
   if (request.has_init_layout()) {
     ASSIGN_OR_RETURN(const Layout layout, FromProto(request.init_layout()));
+    if (record.spec().model().has_torchscript()) RETURN_IF_ERROR(CheckModuleLayout(layout));
     const auto next = [&] { return reader.Read(&request) ? &request.chunk() : nullptr; };
     RETURN_IF_ERROR(
         Prefixed("model.init_from", ReceiveFile(layout, next, spooled.path()).status()));
@@ -155,7 +159,15 @@ absl::Status UserService::Send(const v1::DownloadRequest& request,
                                grpc::ServerWriter<v1::DownloadResponse>& writer) {
   ASSIGN_OR_RETURN(const v1::GetJobResponse job, Describe(request.job_id()));
   ASSIGN_OR_RETURN(Store::OpenRound round, engine_.store().OpenForDownload(request));
-  const Layout layout = Exported(round.reader.layout());
+  Splice tensors;
+  tensors.Add(std::move(round.reader),
+              [](const TensorInfo& tensor) { return !Exported({tensor}).empty(); });
+  if (job.job().model().has_torchscript()) {
+    ASSIGN_OR_RETURN(TensorReader module,
+                     TensorReader::OpenStored(engine_.store().InitPath(request.job_id())));
+    tensors.Add(std::move(module), [](const TensorInfo&) { return true; });
+  }
+  const Layout& layout = tensors.layout();
   v1::DownloadResponse response;
   v1::DownloadHeader& header = *response.mutable_header();
   *header.mutable_status() = job.status();
@@ -166,8 +178,7 @@ absl::Status UserService::Send(const v1::DownloadRequest& request,
   *header.mutable_layout() = ToProto(layout);
   *header.mutable_input_shape() = round.progress.data().shape();
   header.set_classes(round.progress.data().classes());
-  if (round.progress.data().has_architecture())
-    *header.mutable_architecture() = round.progress.data().architecture();
+  *header.mutable_data() = round.progress.data();
   header.mutable_warnings()->Assign(round.warnings.begin(), round.warnings.end());
   writer.Write(response);
 
@@ -183,7 +194,7 @@ absl::Status UserService::Send(const v1::DownloadRequest& request,
     }
     after = page.back().round();
   }
-  return SendTensors(layout, FileSource(round.reader, layout), *response.mutable_chunk(),
+  return SendTensors(layout, tensors.Source(), *response.mutable_chunk(),
                      [&] { return writer.Write(response); });
 }
 

@@ -38,7 +38,7 @@ def served(tmp_path_factory):
     """With two C++ workers, and a Python one."""
     with Site(tmp_path_factory.mktemp("served")) as site:
         site.start_coordinator()
-        site.start_workers(2)
+        site.start_workers(2, "--allow-torchscript")
         site.start_thread()
         yield site
 
@@ -47,10 +47,10 @@ def contents(folder):
     """Of every file, but for a zip file's own bytes and the way that JSON is spelt."""
 
     def read(path):
-        if path.suffix == ".pt":
+        if path.name == "model.pt":
             state = torch.load(path, weights_only=True)
             return [(name, tensor.dtype, tensor.tolist()) for name, tensor in state.items()]
-        if path.suffix == ".safetensors":
+        if path.suffix in (".safetensors", ".pt"):
             return path.read_bytes()
         texts = path.read_text().splitlines() if path.suffix == ".jsonl" else [path.read_text()]
         return [json.loads(text) for text in texts]
@@ -83,6 +83,18 @@ def test_downloads_equal_the_command_lines(served):
     job = small_job(model=tuned, data=TEXT, strategy=personalized)
     check(job, "client_1/adapter_model.safetensors")
     check(small_job(1, model=tuned, data=TEXT), "adapter_config.json")
+
+    rows = [f"{i % 7},{'ab'[i % 2]},{i % 3},{('No', 'Yes')[i % 2]}" for i in range(40)]
+    (served.folder / "table.csv").write_text("\n".join(["size,kind,grade,answer", *rows]))
+    categories = {"kind": ["a", "b"], "grade": [0, 1, 2]}
+    table = {"csv": {"path": "table.csv", "label": "answer", "categories": categories}}
+    check(small_job(1, data=table), "preprocess.json")
+    module = served.folder / "linear.pt"
+    torch.jit.script(torch.nn.Linear(24, 10)).save(module)
+    check(small_job(1, model={"torchscript": {"path": module}}), "module.pt")
+    assert (ours / "module.pt").read_bytes() == module.read_bytes()
+    with pytest.raises(regatta.InvalidJob, match=r"is not TorchScript: write it with"):
+        served.client.submit(small_job(model={"torchscript": {"path": ours / "model.pt"}}))
 
 
 def test_a_download_takes_a_round_and_replaces_only_results(served, tmp_path):

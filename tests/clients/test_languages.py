@@ -6,10 +6,13 @@ import re
 import shutil
 import subprocess
 
+import grpc
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from regatta.v1.coordinator_pb2 import GetJobRequest
+from regatta.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 from tests.clients.workload import job_for
 from tests.cluster.jobs import small_job
 from tools.processes import ROOT, free_port
@@ -86,7 +89,12 @@ def test_go_submits_watches_and_downloads(hub):
         f"-coordinator=127.0.0.1:{free_port()}", "watch", "a"
     )
 
-    job_id = hub.submit(small_job())
+    table = {"path": "a.csv", "label": "y", "categories": {"x": ["one", 2]}}
+    path = hub.write(small_job(data={"csv": table}))
+    job_id = run(hub.folder / "regatta-go", "submit", path, env=hub.env).stdout.strip()
+    with grpc.insecure_channel(hub.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        stored = CoordinatorServiceStub(channel).GetJob(GetJobRequest(job_id=job_id), timeout=30)
+    assert list(stored.job.data.csv.categories["x"]) == ["one", 2]
     watcher = hub.start("watcher", hub.folder / "regatta-go", "watch", job_id)
     watcher.expect("queued")
     hub.processes["coordinator"].restart()

@@ -46,7 +46,7 @@ TEST(FinetuningJob, WhatWouldFailLaterOrDoNothingIsRefusedAtOnce) {
            {{own + "trust.uniform={}", own + "trust.temperature=2"}, "no scores"},
            {{own + "trust.temperature=0"}, "trust.temperature"},
            {{own + "trust.oracle.topics=[[1], [0]]"}, "not all zero"},
-           {{own + "trust.oracle.topics=[[1], 2]"}, "topics[1]: expected a list of numbers"},
+           {{own + "trust.oracle.topics=[[1], 2]"}, "topics[1]: expected a list"},
            {{own + "trust.local={}", own + "validation_holdout=0.2"},
             "nothing in this job validates"},
            {{own + "trust.predictions={}", "data.text.path=a", "data.partition.local={}"},

@@ -14,7 +14,7 @@ using testing::ElementsAre;
 using testing::Pointwise;
 
 v1::JobSpec ClientsWith(const std::string& trust) {
-  return JobWith({"workers.count=4", "strategy.personalized.trust=" + trust});
+  return JobWith({"workers.count=4", "strategy.personalized.trust=" + trust, "strategy.personalized.trust." + std::string(absl::StrContains(trust, "uniform") ? "first_round=1" : "temperature=1")});
 }
 
 std::vector<double> FirstRow(const std::string& trust, const std::vector<double>& scores,
@@ -28,7 +28,7 @@ auto Near(const std::vector<double>& values, double tolerance = 1e-9) {
   return Pointwise(DoubleNear(tolerance), values);
 }
 
-TEST(Trust, ByDefaultWeightsAreInverseToPerplexityAndThePublishedRuleSaturates) {
+TEST(Trust, AtTemperatureOneWeightsAreInverseToPerplexityAndThePublishedRuleSaturates) {
   v1::Trust::Validation settings;
   const auto scores = [&] {
     std::vector<double> row = {30, 35, 40, 45};

@@ -7,6 +7,7 @@
 #include "worker/data/builtin.h"
 #include "worker/data/idx.h"
 #include "worker/data/partition.h"
+#include "worker/data/sources.h"
 
 namespace regatta {
 namespace {

@@ -4,15 +4,9 @@
 #include <ATen/ops/zeros.h>
 
 #include "common/base/status_macros.h"
+#include <cstring>
 
 namespace regatta {
-namespace {
-
-// A byte for the length, and the message.
-constexpr int64_t kSlotBytes = 256;
-
-}  // namespace
-
 absl::StatusOr<int64_t> Largest(int64_t own, Group& group) {
   const at::Tensor value = at::empty({1}, at::kLong).fill_(own);
   group.AllReduce(value, Reduction::kMax);
@@ -38,18 +32,22 @@ absl::StatusOr<std::string> FromFirstRank(const absl::StatusOr<std::string>& ans
   return absl::Status(static_cast<absl::StatusCode>(fields[0]), received);
 }
 
-absl::StatusOr<std::vector<std::string>> FromAllRanks(const std::string& own, Group& group) {
-  TORCH_CHECK(own.size() < kSlotBytes, "a message to all ranks is too long");
-  const at::Tensor table = at::zeros({group.size() * kSlotBytes}, at::kByte);
-  const auto slot = [&](int rank) { return table.data_ptr<uint8_t>() + rank * kSlotBytes; };
-  *slot(group.rank()) = own.size();
-  std::ranges::copy(own, slot(group.rank()) + 1);
-  group.AllGather(table);
+absl::StatusOr<std::vector<std::string>> FromAllRanks(const std::string& own, Group& group, size_t longest) {
+TORCH_CHECK(own.size() <= longest, "a message to all ranks is too long");
+uint64_t size = own.size();
+const auto slot_bytes = static_cast<int64_t>(sizeof(size) + longest);
+const at::Tensor table = at::zeros({group.size() * slot_bytes}, at::kByte);
+const auto slot = [&](int rank) { return table.data_ptr<uint8_t>() + rank * slot_bytes; };
+std::memcpy(slot(group.rank()), &size, sizeof(size));
+std::ranges::copy(own, slot(group.rank()) + sizeof(size));
+group.AllGather(table);
   RETURN_IF_ERROR(group.Await());
   std::vector<std::string> all;
   all.reserve(group.size());
   for (int rank = 0; rank < group.size(); ++rank) {
-    all.emplace_back(slot(rank) + 1, slot(rank) + 1 + *slot(rank));
+    std::memcpy(&size, slot(rank), sizeof(size));
+const uint8_t* first = slot(rank) + sizeof(size);
+all.emplace_back(first, first + std::min(size, longest));
   }
   return all;
 }

@@ -8,6 +8,8 @@
 #include <array>
 #include <csignal>
 
+#include <sys/mman.h>
+#include "absl/strings/str_split.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 
@@ -30,6 +32,20 @@ std::vector<std::string> TrainerEnvironment(const internal::TrainerConfig& confi
           "TORCH_NCCL_PROPAGATE_ERROR=0",
           // In seconds, for the ranks to join a communicator.
           "TORCH_NCCL_NONBLOCKING_TIMEOUT=300"};
+}
+
+absl::Status BecomeTrainer(const char* role, const internal::TrainerConfig& config,
+                           const google::protobuf::Message& order) {
+  for (const std::string& entry : TrainerEnvironment(config)) {
+    const std::pair<std::string, std::string> parts = absl::StrSplit(entry, '=');
+    setenv(parts.first.c_str(), parts.second.c_str(), /*replace=*/1);
+  }
+  const Path program = TrainerProgram();
+  const Descriptor file(memfd_create("order", 0));
+  if (order.SerializeToFileDescriptor(file.get()) && lseek(file.get(), 0, SEEK_SET) == 0) {
+    execl(program.c_str(), program.c_str(), role, absl::StrCat(file.get()).c_str(), nullptr);
+  }
+  return FileError(errno, "start", program);
 }
 
 TrainerProcess::TrainerProcess(std::unique_ptr<Child> child, Descriptor socket, Descriptor output,

@@ -16,6 +16,10 @@ namespace regatta {
 Path TrainerProgram();
 // NAME=VALUE entries for it.
 std::vector<std::string> TrainerEnvironment(const internal::TrainerConfig& config);
+// Replaces this process by a trainer, whose arguments are `role` and the number of an open file
+// that holds `order`. It returns only if that fails.
+absl::Status BecomeTrainer(const char* role, const internal::TrainerConfig& config,
+                           const google::protobuf::Message& order);
 
 // The daemon's hold on one trainer. Destroying it kills the process.
 class TrainerProcess {

@@ -1,7 +1,6 @@
 #include "worker/data/dataset.h"
 
 #include <algorithm>
-#include <map>
 
 #include <cmath>
 #include <numeric>
@@ -11,11 +10,6 @@
 #include "common/base/status_macros.h"
 #include "common/job/traits.h"
 #include "common/tensor/dtype.h"
-#include "worker/data/builtin.h"
-#include "worker/data/idx.h"
-#include "worker/data/synthetic.h"
-#include "worker/data/tokens.h"
-#include "worker/text/text_data.h"
 
 namespace regatta {
 namespace {
@@ -23,29 +17,10 @@ namespace {
 constexpr size_t kCacheLine = 64;
 constexpr size_t kPrefetchedBytes = 1024;
 
-using Loader = absl::StatusOr<Dataset> (*)(const v1::JobSpec&, const DataContext&);
-
-Loader FindLoader(std::string_view kind) {
-  const std::map<std::string_view, Loader> loaders = {{"builtin", LoadBuiltin},
-                                                      {"idx", LoadIdx},
-                                                      {"synthetic", LoadSynthetic},
-                                                      {"tokens", LoadTokens},
-                                                      {"text", LoadText}};
-  return loaders.contains(kind) ? loaders.at(kind) : nullptr;
-}
-
 template <typename T>
 uint32_t Digest(const std::vector<T>& values, uint32_t so_far) {
+  
   return Crc32({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)}, so_far);
-}
-
-void KeepFirst(size_t count, Samples& samples) {
-  const size_t values = count * samples.ValuesPerSample();
-  samples.labels.resize(std::min(count, samples.size()));
-  samples.pixels.resize(std::min(values, samples.pixels.size()));
-  samples.floats.resize(std::min(values, samples.floats.size()));
-  samples.pixels.shrink_to_fit();
-  samples.floats.shrink_to_fit();
 }
 
 // The operations of torchvision's ToTensor and Normalize, so the values are the same.
@@ -91,6 +66,12 @@ absl::StatusOr<Path> DataContext::ResolveForShard(const std::string& path) const
   return Resolve(absl::StrReplaceAll(path, {{kShardPlaceholder, absl::StrCat(slot)}}));
 }
 
+absl::StatusOr<Path> DataContext::ResolveFile(const std::string& path) const {
+  ASSIGN_OR_RETURN(Path found, ResolveForShard(path));
+  if (std::error_code missing; !Exists(found) || std::filesystem::is_regular_file(found, missing)) return found;
+  return absl::InvalidArgumentError(found.string() + " is not a file.");
+}
+
 std::vector<bool> ChooseHoldout(const v1::JobSpec& spec, size_t count) {
   std::vector<uint32_t> order(count);
   std::iota(order.begin(), order.end(), 0);
@@ -102,24 +83,23 @@ std::vector<bool> ChooseHoldout(const v1::JobSpec& spec, size_t count) {
   return held;
 }
 
-absl::StatusOr<Dataset> LoadDataset(const v1::JobSpec& spec, const DataContext& context) {
-  const Loader load = FindLoader(KindOf(spec.data()));
-  if (load == nullptr) return absl::UnimplementedError("this worker does not know the job's data.");
-  ASSIGN_OR_RETURN(Dataset data, load(spec, context));
-  if (spec.data().has_limit()) KeepFirst(spec.data().limit(), data.train);
-  return data;
-}
-
 v1::DataSummary Summarize(const Dataset& data) {
   v1::DataSummary summary;
   summary.mutable_shape()->Assign(data.train.shape.begin(), data.train.shape.end());
   summary.set_classes(data.classes);
   summary.set_train_samples(data.train.size());
   summary.set_test_samples(data.test.size());
+  summary.set_targets(data.targets);
+  summary.set_pixels(data.pixels);
+  summary.mutable_class_names()->Assign(data.class_names.begin(), data.class_names.end());
+  if (data.table) *summary.mutable_table() = *data.table;
+  summary.set_digest(data.crc);
   for (const Samples* part : {&data.train, &data.test}) {
     const uint32_t with_text =
         JoinCrc32(summary.digest(), part->text.crc, part->text.tokens * part->text.width);
-    summary.set_digest(Digest(part->labels, Digest(part->floats, Digest(part->pixels, with_text))));
+    summary.set_digest(
+        Digest(part->targets,
+               Digest(part->labels, Digest(part->floats, Digest(part->pixels, with_text)))));
   }
   return summary;
 }

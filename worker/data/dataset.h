@@ -8,8 +8,10 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <optional>
 #include "absl/status/statusor.h"
 #include "common/base/file.h"
+#include "regatta/v1/encoding.pb.h"
 #include "regatta/v1/hub.pb.h"
 
 namespace regatta {
@@ -28,16 +30,34 @@ struct Text {
   }
 };
 
-// Labelled samples: one of `pixels`, `floats` and `text` holds them.
+// Samples that stay on the disk until they are needed. Thread-safe.
+class SampleReader {
+ public:
+  virtual ~SampleReader() = default;
+  // With a `seed` the sample is for training, and may be varied. An error names the file.
+  virtual absl::Status Read(uint32_t row, std::optional<uint64_t> seed,
+                            std::span<float> out) const = 0;
+  // A table must be given its encoding before it is read.
+  virtual std::shared_ptr<const SampleReader> Encoded(const v1::Table& /*table*/) const {
+    return nullptr;
+  }
+};
+
+// Labelled samples: one of `pixels`, `floats`, `text` and `reader` holds them.
 struct Samples {
   // Of one sample; the first dimension is its channels, or for text its tokens.
   std::vector<uint32_t> shape;
-  std::vector<uint8_t> pixels;
-  std::vector<float> floats;
+  std::vector<uint8_t> pixels = {};
+  std::vector<float> floats = {};
   Text text = {};
   // Each sample's class. For text it is the sample's place instead: with L tokens in a sample,
   // place p is the tokens from p * L on, and each token's label is the one after it.
-  std::vector<int32_t> labels;
+  std::vector<int32_t> labels = {};
+  // Where labels are real numbers, each sample's in turn. Its class is then 0.
+  std::vector<double> targets = {};
+  std::shared_ptr<const SampleReader> reader = {};
+  // Each sample's number in `reader`.
+  std::vector<uint32_t> rows = {};
 
   size_t size() const { return labels.size(); }
   size_t ValuesPerSample() const;
@@ -49,6 +69,23 @@ struct Dataset {
   // Empty unless the data has a split for it.
   Samples validation = {};
   uint32_t classes = 0;
+  // These are as in DataSummary. A class's number is its place in `class_names`.
+  uint32_t targets = 0;
+  std::vector<v1::ClassName> class_names = {};
+  std::optional<v1::Table> table = {};
+  bool pixels = false;
+  // Stands in for the values behind a `reader`.
+  uint32_t crc = 0;
+};
+
+// What a file of torch.save holds.
+struct SavedSample {
+  std::vector<uint32_t> shape;
+  std::vector<float> values;
+  bool pixels = false;
+  // Empty if it has no label.
+  std::vector<double> label;
+  bool whole_label = false;
 };
 
 // What a worker allows and offers a job's data source.
@@ -63,25 +100,26 @@ struct DataContext {
   Path pretrained = {};
   // Is called often during long work, which would otherwise look like a stall.
   std::function<void()> tick = [] {};
+  // It takes LibTorch, so only a trainer has one.
+  absl::StatusOr<SavedSample> (*decode_sample)(std::string_view bytes) = nullptr;
 
   // `path` from the data folder. Unless any path is allowed, PermissionDenied if that leads outside
   // it, through symbolic links too.
   absl::StatusOr<Path> Resolve(const Path& path) const;
   // The same for a job's data path, in which "{shard}" stands for the slot.
   absl::StatusOr<Path> ResolveForShard(const std::string& path) const;
+// The same for one that must be a file: opening a pipe would wait for ever.
+absl::StatusOr<Path> ResolveFile(const std::string& path) const;
 };
 
 // Whether each of `count` samples is held out, by the job's seed. At least one is not.
 std::vector<bool> ChooseHoldout(const v1::JobSpec& spec, size_t count);
 
-// The job's data on this worker, after `limit`. An error names the file; only Unavailable may pass
-// by itself.
-absl::StatusOr<Dataset> LoadDataset(const v1::JobSpec& spec, const DataContext& context);
-
 // With its digest, which for local data must not leave the worker.
 v1::DataSummary Summarize(const Dataset& data);
 
-// Writes the chosen samples as a model's input, scaled and normalised, and their labels.
+// Writes the chosen samples as a model's input, scaled and normalised, and their classes. They
+// must be in memory.
 void Gather(const Samples& samples, std::span<const uint32_t> indices,
             const v1::Data::Normalize& normalize, float* inputs, int64_t* labels);
 // The same for text, with a label for each token.

@@ -5,6 +5,7 @@
 #include <map>
 #include <numeric>
 
+#include <array>
 #include "common/base/random.h"
 #include "common/job/traits.h"
 
@@ -63,19 +64,28 @@ std::vector<uint32_t> FirstIndices(size_t count) {
 }
 
 Samples Subset(const Samples& samples, std::span<const uint32_t> indices) {
-  Samples subset{
-      .shape = samples.shape, .pixels = {}, .floats = {}, .text = samples.text, .labels = {}};
-  const size_t size = samples.ValuesPerSample();
-  const auto copy = [size](const auto& from, size_t index, auto& to) {
-    if (!from.empty())
+  Samples subset{.shape = samples.shape, .text = samples.text, .reader = samples.reader};
+  const auto copy = [&](const auto& from, auto& to) {
+    if (from.empty()) return;
+    const size_t size = from.size() / samples.size();
+    to.reserve(indices.size() * size);
+    for (const size_t index : indices)
       to.insert(to.end(), from.begin() + index * size, from.begin() + (index + 1) * size);
   };
-  for (const uint32_t index : indices) {
-    subset.labels.push_back(samples.labels[index]);
-    copy(samples.pixels, index, subset.pixels);
-    copy(samples.floats, index, subset.floats);
-  }
+  copy(samples.labels, subset.labels);
+  copy(samples.pixels, subset.pixels);
+  copy(samples.floats, subset.floats);
+  copy(samples.targets, subset.targets);
+  copy(samples.rows, subset.rows);
   return subset;
+}
+
+void HoldOut(const v1::JobSpec& spec, Dataset& data) {
+  std::array<std::vector<uint32_t>, 2> parts;
+  for (uint32_t index = 0; const bool held : ChooseHoldout(spec, data.train.size()))
+    parts[held ? 1 : 0].push_back(index++);
+  data.test = Subset(data.train, parts[1]);
+  data.train = Subset(data.train, parts[0]);
 }
 
 std::vector<uint32_t> SampleStream::Slice(uint64_t begin, uint64_t end) {

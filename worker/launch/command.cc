@@ -1,6 +1,5 @@
 #include "worker/launch/command.h"
 
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -105,27 +104,17 @@ absl::StatusOr<Order> MakeOrder(const Flags& flags) {
   order.set_profile(flags.profile);
   if (flags.max_time != absl::InfiniteDuration())
     *order.mutable_max_time() = ToProto(flags.max_time);
-  if (order.job().model().has_init_from())
-    order.set_init_from(beside / order.job().model().init_from());
+  if (!UploadOf(order.job()).empty()) order.set_init_from(beside / UploadOf(order.job()));
   RETURN_IF_ERROR(CheckResultsFolder(order.out(), order.job(), order.init_from()));
   return order;
 }
 
 // The launcher watches and signals this very process, so the trainer takes its place.
-absl::Status BecomeTrainer(const Flags& flags) {
+absl::Status Start(const Flags& flags) {
   const sigset_t signals = LaunchSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   ASSIGN_OR_RETURN(const Order order, MakeOrder(flags));
-  for (const std::string& entry : TrainerEnvironment(order.config())) {
-    const std::pair<std::string, std::string> parts = absl::StrSplit(entry, '=');
-    setenv(parts.first.c_str(), parts.second.c_str(), /*replace=*/1);
-  }
-  const Path program = TrainerProgram();
-  const Descriptor file(memfd_create("order", 0));
-  if (order.SerializeToFileDescriptor(file.get()) && lseek(file.get(), 0, SEEK_SET) == 0) {
-    execl(program.c_str(), program.c_str(), "launch", absl::StrCat(file.get()).c_str(), nullptr);
-  }
-  return FileError(errno, "start", program);
+  return BecomeTrainer("launch", order.config(), order);
 }
 
 }  // namespace
@@ -164,7 +153,7 @@ int Launch(int argc, char** argv) {
       .AddSetting("--profile", &flags.profile,
                   "A folder for each rank's step times and peak memory");
   flags.training.AddTo(command);
-  return command.Run(argc, argv, [&] { return ExitCode(BecomeTrainer(flags)); });
+  return command.Run(argc, argv, [&] { return ExitCode(Start(flags)); });
 }
 
 }  // namespace regatta

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/job/encoding.h"
 #include "worker/models/conv_block.h"
 #include "worker/models/model.h"
 
@@ -20,7 +21,7 @@ class Cnn final : public Model {
                 return ConvBlock(x, second.weight, second.bias).flatten(1);
               }});
     const Layer hidden = AddLayer("net.7", {128, int64_t{64} * (shape[1] / 4) * (shape[2] / 4)});
-    const Layer output = AddLayer("net.9", {context.data.classes(), 128});
+    const Layer output = AddLayer("net.9", {OutputsOf(context.spec, context.data), 128});
     AddStage({{EndBlock()}, [=](const at::Tensor& features, Mode) {
                 const at::Tensor x = at::linear(features, hidden.weight, hidden.bias).relu_();
                 return at::linear(x, output.weight, output.bias);

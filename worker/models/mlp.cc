@@ -1,5 +1,6 @@
 #include <ATen/ops/linear.h>
 
+#include "common/job/encoding.h"
 #include "worker/models/dense_block.h"
 #include "worker/models/model.h"
 
@@ -15,7 +16,7 @@ class Mlp final : public Model {
     int position = 0;
     for (const int64_t next : context.spec.model().mlp().hidden()) {
       const Layer layer = AddLayer(std::to_string(position), {next, width}, /*with_bias=*/true,
-                                   /*outputs_last=*/true);
+                                   Order::kOutputsLast);
       const double dropout = position == 0 ? context.spec.model().mlp().dropout() : 0;
       AddStage({{EndBlock()}, [=](const at::Tensor& input, Mode mode) {
                   return DenseBlock(input.flatten(1), layer.weight, layer.bias,
@@ -25,7 +26,8 @@ class Mlp final : public Model {
       width = next;
     }
     const Layer output =
-        AddLayer(std::to_string(position), {context.data.classes(), width}, /*with_bias=*/false);
+        AddLayer(std::to_string(position), {OutputsOf(context.spec, context.data), width},
+                 /*with_bias=*/false);
     AddStage(
         {{EndBlock()}, [=](const at::Tensor& x, Mode) { return at::linear(x, output.weight); }});
   }

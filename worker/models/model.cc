@@ -1,7 +1,6 @@
 #include "worker/models/model.h"
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/empty.h>
 
 #include <cmath>
@@ -16,27 +15,16 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/traits.h"
+#include "worker/models/loss.h"
 #include "worker/models/storage.h"
 #include "worker/pretrained/weights.h"
 
 namespace regatta {
 
-namespace {
-
-// Convolutions are fastest with channels last, on CPUs and on tensor cores, and DenseBlock with its
-// outputs last.
-at::Tensor Allocate(at::IntArrayRef shape, at::Device device, bool outputs_last) {
-  if (shape.size() == 2 && outputs_last) return at::empty_strided(shape, {1, shape[0]}, device);
-  return at::empty(
-      shape, device,
-      shape.size() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous);
-}
-
-}  // namespace
-
 Model::Model(const ModelContext& context)
-    : pretrained_(context.pretrained),
+    : pretrained_(context.files.pretrained),
       frozen_(context.spec.model().has_lora()),
+      loss_(context.spec.loss()),
       device_(context.device),
       hollow_(IsSharded(context.spec)),
       seed_(context.spec.seed()),
@@ -44,9 +32,8 @@ Model::Model(const ModelContext& context)
 
 Objective Model::Score(const at::Tensor& output, const at::Tensor& labels,
                        std::optional<double> weight, at::ScalarType /*compute_type*/) const {
-  const at::Tensor loss =
-      at::cross_entropy_loss(output.to(at::kFloat), labels, {}, at::Reduction::Sum);
-  if (!weight) return {.loss_sum = loss, .correct = output.argmax(1).eq(labels).sum()};
+  const at::Tensor loss = SummedLoss(loss_, output, labels);
+  if (!weight) return {.loss_sum = loss, .correct = CountCorrect(output, labels)};
   return {.loss_sum = loss.detach(), .root = loss, .root_gradient = loss.new_full({}, *weight)};
 }
 
@@ -57,7 +44,7 @@ at::Tensor Model::Initial(size_t parameter) {
   }
   at::Tensor value;
   for (; next_ <= parameter; ++next_) {
-    const auto& [kind, scale, outputs_last, given] = starts_[next_];
+    const auto& [kind, scale, order, given] = starts_[next_];
     value = at::empty(parameters_[next_].sizes());
     if (kind == Distribution::kConstant) value.fill_(scale);
     if (kind == Distribution::kUniform) value.uniform_(-scale, scale, generator_);
@@ -92,14 +79,25 @@ at::Tensor Model::AddParameter(std::string name, at::IntArrayRef shape, Distribu
   return Register(std::move(name), shape, std::move(start), std::move(aliases));
 }
 
-at::Tensor Model::AddTrained(std::string name, const at::Tensor& start) {
-  return Register(std::move(name), start.sizes(), {.kind = Distribution::kGiven, .given = start},
-                  {});
+at::Tensor Model::AddTrained(std::string name, const at::Tensor& start,
+                             std::vector<std::string> aliases) {
+  return Register(std::move(name), start.sizes(),
+                  {.kind = Distribution::kGiven, .order = Order::kContiguous, .given = start},
+                  std::move(aliases));
+}
+
+// Convolutions are fastest with channels last, on CPUs and on tensor cores.
+at::Tensor Model::Allocate(at::IntArrayRef shape, Order order) const {
+  if (shape.size() == 2 && order == Order::kOutputsLast)
+    return at::empty_strided(shape, {1, shape[0]}, device_);
+  const bool channels_last = shape.size() == 4 && order == Order::kFastest;
+  return at::empty(shape, device_,
+                   channels_last ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous);
 }
 
 at::Tensor Model::Register(std::string name, at::IntArrayRef shape, Distribution start,
                            std::vector<std::string> aliases) {
-  at::Tensor value = Allocate(shape, device_, start.outputs_last);
+  at::Tensor value = Allocate(shape, start.order);
   parameters_.push_back(value);
   starts_.push_back(std::move(start));
   if (hollow_) {
@@ -113,10 +111,9 @@ at::Tensor Model::Register(std::string name, at::IntArrayRef shape, Distribution
 }
 
 Model::Layer Model::AddLayer(const std::string& name, at::IntArrayRef weight_shape, bool with_bias,
-                             bool outputs_last) {
+                             Order order) {
   const Distribution start{Distribution::kUniform,
-                           1 / std::sqrt(c10::multiply_integers(weight_shape.slice(1))),
-                           outputs_last};
+                           1 / std::sqrt(c10::multiply_integers(weight_shape.slice(1))), order};
   Layer layer;
   layer.weight = AddParameter(name + ".weight", weight_shape, start);
   if (with_bias) layer.bias = AddParameter(name + ".bias", {weight_shape[0]}, start);
@@ -128,8 +125,9 @@ Model::Layer Model::AddNorm(const std::string& name, int64_t width) {
           AddParameter(name + ".bias", {width}, {})};
 }
 
-at::Tensor Model::AddBuffer(std::string name, const at::Tensor& start, v1::TensorRole role) {
-  state_.push_back({std::move(name), start.to(device_), role});
+at::Tensor Model::AddBuffer(std::string name, const at::Tensor& start, v1::TensorRole role,
+                            std::vector<std::string> aliases) {
+  state_.push_back({std::move(name), start.to(device_), role, std::move(aliases)});
   return state_.back().value;
 }
 
@@ -152,11 +150,9 @@ void Model::AddStage(Stage stage) {
 }
 
 absl::StatusOr<std::unique_ptr<Model>> MakeModel(const ModelContext& context) {
-  const std::map<std::string_view, decltype(&MakeModel)> makers = {{"cnn", MakeCnn},
-                                                                   {"mlp", MakeMlp},
-                                                                   {"resnet50", MakeResNet50},
-                                                                   {"gpt2", MakeGpt2},
-                                                                   {"llama", MakeLlama}};
+  const std::map<std::string_view, decltype(&MakeModel)> makers = {
+      {"cnn", MakeCnn},   {"mlp", MakeMlp},     {"resnet50", MakeResNet50},
+      {"gpt2", MakeGpt2}, {"llama", MakeLlama}, {"torchscript", MakeTorchScript}};
   const auto maker = makers.find(KindOf(context.spec.model()));
   if (maker == makers.end())
     return absl::UnimplementedError("this worker does not know the model.");

@@ -28,12 +28,17 @@ struct NamedTensor {
 // A state dict, in order.
 using State = std::vector<NamedTensor>;
 
+// What a model is loaded from, if the job has such. It keeps what it needs of them.
+struct ModelFiles {
+  const PretrainedWeights* pretrained = nullptr;
+  std::string_view module = {};
+};
+
 struct ModelContext {
   const v1::JobSpec& spec;
   const v1::DataSummary& data;
   at::Device device;
-  // Null unless the job has `pretrained`. The model keeps what it needs of it.
-  const PretrainedWeights* pretrained = nullptr;
+  ModelFiles files = {};
   // Whose rank and experts it gets.
   uint32_t client = 0;
 };
@@ -45,7 +50,7 @@ enum class Mode { kTrain, kRepeat, kEvaluate };
 struct Objective {
   // Over the samples. A sequence's loss is the mean over its tokens.
   at::Tensor loss_sum;
-  // In an evaluation: the labels that were predicted rightly.
+  // In an evaluation: the labels that were predicted rightly, if they are classes.
   at::Tensor correct = {};
   at::Tensor root = {};
   at::Tensor root_gradient = {};
@@ -103,12 +108,13 @@ class Model {
     // May be undefined.
     at::Tensor bias;
   };
+  // How a tensor lies in memory, which changes none of its values.
+  enum class Order { kFastest, kOutputsLast, kContiguous };
   struct Distribution {
     enum { kConstant, kUniform, kNormal, kGiven } kind = kConstant;
     // The value, the bound or the standard deviation.
     double scale = 0;
-    // How a matrix lies in memory, which changes none of its values.
-    bool outputs_last = false;
+    Order order = Order::kFastest;
     at::Tensor given = {};
   };
 
@@ -122,13 +128,15 @@ class Model {
   // Adds NAME.weight and NAME.bias of a linear or convolution layer. Added in the module's order,
   // they start as they would in PyTorch after torch.manual_seed(seed), on any device.
   Layer AddLayer(const std::string& name, at::IntArrayRef weight_shape, bool with_bias = true,
-                 bool outputs_last = false);
+                 Order order = Order::kFastest);
   // The same of a normalisation layer.
   Layer AddNorm(const std::string& name, int64_t width);
-  // A parameter that no checkpoint has.
-  at::Tensor AddTrained(std::string name, const at::Tensor& start);
+  // A parameter that no checkpoint has. It is contiguous, whatever its shape.
+  at::Tensor AddTrained(std::string name, const at::Tensor& start,
+                        std::vector<std::string> aliases = {});
   at::Tensor AddBuffer(std::string name, const at::Tensor& start,
-                       v1::TensorRole role = v1::TENSOR_ROLE_BUFFER);
+                       v1::TensorRole role = v1::TENSOR_ROLE_BUFFER,
+                       std::vector<std::string> aliases = {});
   void AddPenalty(const at::Tensor& penalty) const;
   // Makes a block of the parameters since the last one, and gives its number.
   size_t EndBlock();
@@ -141,12 +149,14 @@ class Model {
                             const std::vector<std::string>& aliases);
   at::Tensor Register(std::string name, at::IntArrayRef shape, Distribution start,
                       std::vector<std::string> aliases);
+  at::Tensor Allocate(at::IntArrayRef shape, Order order) const;
 
   // These three serve only while the model is being built.
   const PretrainedWeights* pretrained_;
   bool frozen_;
   absl::Status misfit_;
   mutable at::Tensor penalty_;
+  std::string loss_;
   at::Device device_;
   bool hollow_;
   uint64_t seed_;
@@ -169,5 +179,6 @@ absl::StatusOr<std::unique_ptr<Model>> MakeMlp(const ModelContext& context);
 absl::StatusOr<std::unique_ptr<Model>> MakeResNet50(const ModelContext& context);
 absl::StatusOr<std::unique_ptr<Model>> MakeGpt2(const ModelContext& context);
 absl::StatusOr<std::unique_ptr<Model>> MakeLlama(const ModelContext& context);
+absl::StatusOr<std::unique_ptr<Model>> MakeTorchScript(const ModelContext& context);
 
 }  // namespace regatta

@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/job/encoding.h"
 #include "worker/models/model.h"
 
 namespace regatta {
@@ -60,7 +61,7 @@ class ResNet50 final : public Model {
         channels = kExpansion * width;
       }
     }
-    const Layer head = AddLayer("fc", {context.data.classes(), channels});
+    const Layer head = AddLayer("fc", {OutputsOf(context.spec, context.data), channels});
     AddStage({{EndBlock()}, [=](const at::Tensor& x, Mode) {
                 return at::linear(x.mean({2, 3}), head.weight, head.bias);
               }});

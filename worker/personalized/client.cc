@@ -20,8 +20,10 @@ namespace regatta {
 namespace {
 
 State Select(const v1::JobSpec& spec, State state, Sharing sharing) {
-  std::erase_if(state,
-                [&](const NamedTensor& tensor) { return SharingOf(spec, tensor.name) != sharing; });
+  std::erase_if(state, [&](const NamedTensor& tensor) {
+    return (tensor.role == v1::TENSOR_ROLE_FROZEN ? Sharing::kFrozen
+                                                  : SharingOf(spec, tensor.name)) != sharing;
+  });
   return state;
 }
 
@@ -96,10 +98,10 @@ absl::StatusOr<State> Client::StartOfAll(const v1::DataSummary& data) const {
   State frozen;
   for (uint32_t client = 0; client < spec_.workers().count(); ++client) {
     State model = learner_.model_state();
-    if (workload_.pretrained && (RankOf(lora, client) != RankOf(lora, index_) ||
-                                 ExpertsOf(lora, client) != ExpertsOf(lora, index_))) {
+    if (RankOf(lora, client) != RankOf(lora, index_) ||
+        ExpertsOf(lora, client) != ExpertsOf(lora, index_)) {
       ASSIGN_OR_RETURN(const auto other,
-                       MakeModel({spec_, data, at::kCPU, &*workload_.pretrained, client}));
+                       MakeModel({spec_, data, at::kCPU, workload_.files(), client}));
       model = other->state();
     }
     all = Joined(std::move(all), OfClient(client, Travelling(spec_, model)));
@@ -174,7 +176,7 @@ decltype(TrainingWork::step) Client::BeginRound() {
 absl::Status Client::AddPredictions(const LoopControl& control, v1::TaskResult& result) const {
   const Samples& reference = workload_.reference;
   const auto predict = [&](const Selection& batch) {
-    const at::Tensor all = learner_.Predict(batch);
+    const at::Tensor all = learner_.Predict(batch).softmax(1);
     const at::Tensor labels =
         std::get<0>(std::get<1>(all.topk(std::min<int64_t>(kPredictedLabels, all.size(1)))).sort());
     const at::Tensor kept = all.gather(1, labels);

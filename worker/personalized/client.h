@@ -2,11 +2,11 @@
 
 #include <optional>
 
-#include "worker/data/workload.h"
 #include "worker/models/lora.h"
 #include "worker/personalized/private_folder.h"
 #include "worker/training/bundle.h"
 #include "worker/training/loops.h"
+#include "worker/training/workload.h"
 
 namespace regatta {
 

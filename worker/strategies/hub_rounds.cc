@@ -9,6 +9,12 @@
 
 namespace regatta {
 
+namespace {
+
+bool IsFrozen(const NamedTensor& tensor) { return tensor.role == v1::TENSOR_ROLE_FROZEN; }
+
+}  // namespace
+
 HubRounds::HubRounds(const v1::JobSpec& spec, Learner& learner)
     : learner_(learner),
       codec_(CodecOf(spec)),
@@ -23,7 +29,15 @@ HubRounds::HubRounds(const v1::JobSpec& spec, Learner& learner)
 
 State HubRounds::Travelling() const {
   // Under `single` the optimiser lives as long as the job, so it is checkpointed with the model.
-  return Joined(learner_.model_state(), single_ ? learner_.InnerState() : State());
+  State state = Joined(learner_.model_state(), single_ ? learner_.InnerState() : State());
+  std::erase_if(state, IsFrozen);
+  return state;
+}
+
+State HubRounds::Start() const {
+  State state = Travelling();
+  std::ranges::copy_if(learner_.model_state(), std::back_inserter(state), IsFrozen);
+  return state;
 }
 
 void HubRounds::Begin(uint64_t committed_samples) {

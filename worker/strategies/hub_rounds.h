@@ -17,6 +17,8 @@ class HubRounds {
 
   // The tensors that pass to and from the coordinator.
   State Travelling() const;
+  // Those and the frozen ones, for round 0.
+  State Start() const;
   // Sets the learner's inner state for a Train task, before its model is loaded.
   void Begin(uint64_t committed_samples);
   // What to submit, after training from `global`.

@@ -145,7 +145,7 @@ absl::StatusOr<v1::Contribution> ReplicaState::Review(const v1::Attempt& attempt
   v1::Contribution part;
   part.set_samples(score.samples());
   part.set_loss_sum(score.loss_sum());
-  part.set_correct(score.correct());
+  if (score.has_correct()) part.set_correct(score.correct());
   part.set_digest(Digest());
   return part;
 }

@@ -30,8 +30,9 @@ absl::Status HubClient::Retry(absl::Duration timeout,
 }
 
 absl::Status HubClient::Receive(
-    const std::function<absl::Status(const Layout&, const NextChunk&)>& take) {
+    const std::function<absl::Status(const Layout&, const NextChunk&)>& take, bool module) {
   v1::FetchRequest request;
+  request.set_module(module);
   *request.mutable_ref() = task_;
   return Retry(kTransferTimeout, [&](grpc::ClientContext& context) {
     const auto reader = stub_.Fetch(&context, request);
@@ -68,6 +69,19 @@ absl::StatusOr<Bundle> HubClient::Fetch(const Path& spool) {
     return ReceiveFile(layout, next, spool).status();
   }));
   return TakeSpooled(spool);
+}
+
+absl::StatusOr<std::string> HubClient::FetchModule() {
+  std::string bytes;
+  const auto take = [&](const Layout& layout, const NextChunk& next) {
+    bytes.clear();
+    return ReceiveTensors(layout, next, [&](const v1::TensorChunk& chunk) {
+      bytes += chunk.data();
+      return absl::OkStatus();
+    });
+  };
+  RETURN_IF_ERROR(Receive(take, /*module=*/true));
+  return bytes;
 }
 
 absl::StatusOr<v1::LeaseResponse> HubClient::Lease(uint32_t sequence) {

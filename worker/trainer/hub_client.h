@@ -26,12 +26,15 @@ class HubClient {
   absl::StatusOr<State> Fetch();
   // The same, through the file `spool` if that is not empty.
   absl::StatusOr<Bundle> Fetch(const Path& spool);
+  // The bytes of its TorchScript file.
+  absl::StatusOr<std::string> FetchModule();
   absl::StatusOr<v1::LeaseResponse> Lease(uint32_t sequence);
   // `tensors` may be empty.
   absl::Status Submit(v1::TaskResult result, const Bundle& tensors);
 
  private:
-  absl::Status Receive(const std::function<absl::Status(const Layout&, const NextChunk&)>& take);
+  absl::Status Receive(const std::function<absl::Status(const Layout&, const NextChunk&)>& take,
+                       bool module = false);
   absl::Status Retry(absl::Duration timeout,
                      const std::function<absl::Status(grpc::ClientContext&)>& attempt);
 

@@ -8,6 +8,8 @@
 #include "common/base/text.h"
 #include "common/base/time.h"
 #include "common/job/evaluation.h"
+#include "common/json/print_message.h"
+#include "common/results/module_file.h"
 #include "common/results/results.h"
 #include "worker/collectives/messages.h"
 #include "worker/collectives/tcp_rendezvous.h"
@@ -77,7 +79,7 @@ absl::Status LaunchedRank::Run() {
   spec_ = AsMeshJob(spec_, record_.data().train_samples());
   profile_.idle_bytes = PeakMemory(order_.config().device());
   ASSIGN_OR_RETURN(learner_, Learner::Create(spec_, record_.data(), order_.config().device(),
-                                             workload_.pretrained));
+                                             workload_.files()));
   state_ = std::make_unique<ReplicaState>(spec_, record_.data(), *learner_);
   RETURN_IF_ERROR(LoadState());
   training_ = true;
@@ -125,10 +127,13 @@ absl::Status LaunchedRank::LoadData() {
   config.set_allow_any_path(true);
   ASSIGN_OR_RETURN(workload_, LoadWorkload(spec_, config, order_.place().rank(), [] {}));
   spec_ = workload_.spec;
-  v1::DataSummary own = workload_.PublicSummary();
-  own.clear_architecture();
-  ASSIGN_OR_RETURN(const std::vector<std::string> all,
-                   FromAllRanks(own.SerializeAsString(), *group_));
+  if (spec_.model().has_torchscript()) {
+    ASSIGN_OR_RETURN(workload_.module, ReadModule(order_.init_from()));
+    workload_.summary.set_weights_digest(Crc32(workload_.module));
+  }
+  const std::string own = workload_.PublicSummary().SerializeAsString();
+  ASSIGN_OR_RETURN(const int64_t longest, Largest(std::ssize(own), *group_));
+  ASSIGN_OR_RETURN(const std::vector<std::string> all, FromAllRanks(own, *group_, longest));
   std::vector<std::pair<std::string, v1::DataSummary>> ranks(all.size());
   for (size_t rank = 0; rank < all.size(); ++rank) {
     ranks[rank].first = absl::StrCat("rank-", rank);
@@ -137,13 +142,14 @@ absl::Status LaunchedRank::LoadData() {
   }
   *record_.mutable_job() = order_.job();
   ASSIGN_OR_RETURN(*record_.mutable_data(), CombineData(spec_, ranks));
+  workload_.Adopt(record_.data());
   return absl::OkStatus();
 }
 
 absl::StatusOr<Bundle> LaunchedRank::FindStart() {
   const std::string source = "model.init_from " + Quoted(spec_.model().init_from());
   std::optional<Bundle> given;
-  if (!order_.init_from().empty()) {
+  if (spec_.model().has_init_from()) {
     absl::StatusOr<TensorReader> reader = TensorReader::OpenGiven(order_.init_from());
     RETURN_IF_ERROR(Prefixed(source, reader.status()));
     ASSIGN_OR_RETURN(const uint32_t crc, reader->Verify());
@@ -170,8 +176,8 @@ absl::Status LaunchedRank::LoadState() {
           *group_));
   internal::LaunchRecord theirs;
   const Layout layout = state_->strategy().CheckpointLayout();
-  if (!theirs.ParseFromString(bytes) ||
-      theirs.job().SerializeAsString() != order_.job().SerializeAsString()) {
+  if (!theirs.ParseFromString(bytes) || PrintMessage(theirs.job(), JsonStyle::kSettings) !=
+                                            PrintMessage(order_.job(), JsonStyle::kSettings)) {
     return absl::InvalidArgumentError(
         "its job differs from rank 0's. Give every rank the same file and --set.");
   }
@@ -247,11 +253,13 @@ absl::Status LaunchedRank::Conclude(bool done) {
   *header.mutable_job() = order_.job();
   *header.mutable_input_shape() = record_.data().shape();
   header.set_classes(record_.data().classes());
-  if (workload_.pretrained) *header.mutable_architecture() = spec_.model();
+  *header.mutable_data() = record_.data();
   const ScratchPath staging(Path(order_.out()) / ".results");
   Discard(staging.path());
   RETURN_IF_ERROR(MakeFolders(staging.path()));
   RETURN_IF_ERROR(folder_->Export(staging.path()));
+  if (!workload_.module.empty())
+    RETURN_IF_ERROR(WriteWholeFile(staging.path() / kModuleFile, workload_.module));
   RETURN_IF_ERROR(PublishResults(header, staging.path(), order_.out()));
   last_words_ = DescribeResults(order_.job(), status, order_.out());
   return absl::OkStatus();

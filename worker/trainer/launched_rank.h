@@ -4,10 +4,10 @@
 #include <memory>
 #include <string>
 
-#include "worker/data/workload.h"
 #include "worker/launch/checkpoint_folder.h"
 #include "worker/strategies/replica_state.h"
 #include "worker/trainer/launch_report.h"
+#include "worker/training/workload.h"
 
 namespace regatta {
 

@@ -1,5 +1,5 @@
 // The trainer: the only program that loads LibTorch. A worker starts one for each job, and
-// `worker launch` becomes one.
+// `worker launch` and `worker predict` become one.
 #include <sys/stat.h>
 
 #include <csignal>
@@ -8,6 +8,7 @@
 #include "common/base/command_line.h"
 #include "common/base/text.h"
 #include "worker/trainer/launch.h"
+#include "worker/trainer/predict.h"
 #include "worker/trainer/task_runner.h"
 #include "worker/training/runtime.h"
 
@@ -45,5 +46,6 @@ int Main() {
 
 int main(int argc, char** argv) {
   if (argc == 3 && std::string_view(argv[1]) == "launch") regatta::RunLaunchedRank(argv[2]);
+  if (argc == 3 && std::string_view(argv[1]) == "predict") return regatta::RunPrediction(argv[2]);
   return regatta::Main();
 }

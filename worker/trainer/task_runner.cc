@@ -27,7 +27,7 @@ absl::Status TaskRunner::Run(const DaemonLink::Work& work) {
   HubClient hub(*stub_, task.ref(), *work.canceller, FromProto(assignment.job().timeouts().stall()),
                 [this] { daemon_.Tick(phase_, progress_); });
   Enter("loading");
-  RETURN_IF_ERROR(LoadData(assignment));
+  RETURN_IF_ERROR(LoadData(assignment, hub));
   if (task.has_describe()) {
     v1::TaskResult result;
     *result.mutable_data() = workload_.PublicSummary();
@@ -47,13 +47,18 @@ absl::Status TaskRunner::Run(const DaemonLink::Work& work) {
   return absl::FailedPreconditionError("this worker does not know the task. Upgrade it.");
 }
 
-absl::Status TaskRunner::LoadData(const v1::Assignment& assignment) {
+absl::Status TaskRunner::LoadData(const v1::Assignment& assignment, HubClient& hub) {
   const uint32_t slot = HasOwners(assignment.job()) ? assignment.slot() : 0;
   if (data_slot_ == slot) return absl::OkStatus();
   absl::StatusOr<Workload> loaded =
       LoadWorkload(assignment.job(), daemon_.config(), slot, [this] { daemon_.Tick(phase_); });
   if (absl::IsUnavailable(loaded.status())) return loaded.status();
   if (!loaded.ok()) return absl::FailedPreconditionError(loaded.status().message());
+  if (assignment.job().model().has_torchscript()) {
+    if (!daemon_.config().allow_torchscript())
+      return absl::FailedPreconditionError("it runs TorchScript only with --allow-torchscript.");
+    ASSIGN_OR_RETURN(loaded->module, hub.FetchModule());
+  }
   workload_ = *std::move(loaded);
   data_slot_ = slot;
   // Both may have been another client's.
@@ -67,10 +72,11 @@ absl::Status TaskRunner::BuildLearner(const v1::Assignment& assignment) {
   replica_.reset();
   client_.reset();
   learner_.reset();
+  workload_.Adopt(assignment.data());
   const v1::JobSpec& spec = workload_.spec;
   const internal::TrainerConfig& config = daemon_.config();
   ASSIGN_OR_RETURN(learner_, Learner::Create(spec, assignment.data(), config.device(),
-                                             workload_.pretrained, assignment.slot()));
+                                             workload_.files(), assignment.slot()));
   learner_data_ = assignment.data().SerializeAsString();
   if (IsPersonalized(spec)) {
     RETURN_IF_ERROR(CheckId(assignment.job_id()));
@@ -109,7 +115,7 @@ absl::Status TaskRunner::Initialize(const v1::Assignment& assignment, HubClient&
   Enter("sending");
   if (!IsMesh(spec)) {
     if (given) RETURN_IF_ERROR(Prefixed(source, LoadState(*given, learner_->model_state())));
-    ASSIGN_OR_RETURN(State start, client_ == nullptr ? rounds_->Travelling()
+    ASSIGN_OR_RETURN(State start, client_ == nullptr ? rounds_->Start()
                                                      : client_->StartOfAll(assignment.data()));
     return hub.Submit({}, BundleOf(std::move(start)));
   }

@@ -5,7 +5,6 @@
 
 #include "regatta/v1/hub.grpc.pb.h"
 #include "worker/data/dataset.h"
-#include "worker/data/workload.h"
 #include "worker/mesh/beacon.h"
 #include "worker/personalized/client.h"
 #include "worker/strategies/hub_rounds.h"
@@ -13,6 +12,7 @@
 #include "worker/trainer/daemon_link.h"
 #include "worker/trainer/hub_client.h"
 #include "worker/training/loops.h"
+#include "worker/training/workload.h"
 
 namespace regatta {
 
@@ -26,7 +26,7 @@ class TaskRunner {
   absl::Status Run(const DaemonLink::Work& work);
 
  private:
-  absl::Status LoadData(const v1::Assignment& assignment);
+  absl::Status LoadData(const v1::Assignment& assignment, HubClient& hub);
   absl::Status BuildLearner(const v1::Assignment& assignment);
   // The file that checkpoints pass through. Empty if the job can hold one in memory.
   absl::StatusOr<Path> SpoolFor(const v1::JobSpec& spec) const;

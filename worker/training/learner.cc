@@ -12,6 +12,8 @@
 #include <ATen/ops/cat.h>
 #include "common/base/status_macros.h"
 #include "common/job/adapters.h"
+#include "common/job/encoding.h"
+#include "worker/data/partition.h"
 #include "worker/training/precision.h"
 #include "worker/training/state.h"
 
@@ -22,6 +24,10 @@ void SeedDropout(at::Device device, uint64_t seed) {
   at::Generator generator = at::globalContext().defaultGenerator(device);
   const std::scoped_lock lock(generator.mutex());
   generator.set_current_seed(seed);
+}
+
+std::optional<uint64_t> SeedIf(bool training, const Selection& batch) {
+  return training ? std::optional(batch.seed) : std::nullopt;
 }
 
 // The tensors that the main optimiser steps, or the routers' own.
@@ -63,21 +69,24 @@ class Drain final : public StageHooks {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Learner>> Learner::Create(
-    const v1::JobSpec& spec, const v1::DataSummary& data, const v1::Device& device,
-    const std::optional<PretrainedWeights>& pretrained, uint32_t client) {
+absl::StatusOr<std::unique_ptr<Learner>> Learner::Create(const v1::JobSpec& spec,
+                                                         const v1::DataSummary& data,
+                                                         const v1::Device& device,
+                                                         const ModelFiles& files, uint32_t client) {
   ASSIGN_OR_RETURN(std::string precision, ChoosePrecision(spec.precision(), device));
   const at::Device place = device.kind() == "cuda"
                                ? at::Device(at::kCUDA, static_cast<at::DeviceIndex>(device.index()))
                                : at::Device(at::kCPU);
-  ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
-                   MakeModel({spec, data, place, pretrained ? &*pretrained : nullptr, client}));
-  return std::make_unique<Learner>(spec, place, std::move(precision), std::move(model));
+  ASSIGN_OR_RETURN(std::unique_ptr<Model> model, MakeModel({spec, data, place, files, client}));
+  return std::make_unique<Learner>(spec, data.table().target(), place, std::move(precision),
+                                   std::move(model));
 }
 
-Learner::Learner(v1::JobSpec spec, at::Device device, std::string precision,
+Learner::Learner(v1::JobSpec spec, v1::Column target, at::Device device, std::string precision,
                  std::unique_ptr<Model> model)
     : spec_(std::move(spec)),
+      target_(std::move(target)),
+      loader_(spec_.data().loader_threads()),
       device_(device),
       precision_(std::move(precision)),
       model_(std::move(model)),
@@ -117,8 +126,31 @@ int64_t Learner::PassesFor(const Selection& batch) const {
   return static_cast<int64_t>(DivideRoundingUp(batch.indices.size(), spec_.micro_batch_size()));
 }
 
-Batch Learner::MicroBatch(const Selection& batch, int64_t pass) const {
+void Learner::Prefetch(const Selection& batch, bool training) {
+  if (batch.samples.reader != nullptr)
+    loader_.Prefetch(batch.samples, batch.indices, SeedIf(training, batch));
+}
+
+at::Tensor Learner::TargetsOf(const Samples& samples, std::span<const uint32_t> indices) const {
+  const size_t count = samples.targets.size() / samples.size();
+  at::Tensor targets = at::empty({std::ssize(indices), static_cast<int64_t>(count)},
+                                 at::TensorOptions().pinned_memory(device_.is_cuda()));
+  auto* next = targets.data_ptr<float>();
+  for (const size_t index : indices) {
+    for (const double value : std::span(samples.targets).subspan(index * count, count))
+      *next++ = static_cast<float>((value - target_.mean()) / SpreadOf(target_));
+  }
+  return targets;
+}
+
+Batch Learner::MicroBatch(const Selection& batch, int64_t pass, bool training) {
   if (pass >= PassesFor(batch)) return {};
+  if (batch.samples.reader != nullptr) {
+    const absl::StatusOr<Samples>& loaded =
+        loader_.Load(batch.samples, batch.indices, SeedIf(training, batch));
+    TORCH_CHECK(loaded.ok(), loaded.status().message());
+    return MicroBatch({*loaded, FirstIndices(loaded->size())}, pass, training);
+  }
   const auto rest = batch.indices.subspan(pass * spec_.micro_batch_size());
   const auto part = rest.first(std::min<size_t>(rest.size(), spec_.micro_batch_size()));
   // From pinned memory, the copy to a GPU overlaps with its work.
@@ -134,9 +166,10 @@ Batch Learner::MicroBatch(const Selection& batch, int64_t pass) const {
     made = {at::empty(shape, host), at::empty({shape[0]}, host.dtype(at::kLong))};
     Gather(batch.samples, part, spec_.data().normalize(), made.inputs.data_ptr<float>(),
            made.labels.data_ptr<int64_t>());
+    if (!batch.samples.targets.empty()) made.labels = TargetsOf(batch.samples, part);
   }
   return {made.inputs.to(device_, made.inputs.scalar_type(), /*non_blocking=*/true),
-          made.labels.to(device_, at::kLong, /*non_blocking=*/true)};
+          made.labels.to(device_, made.labels.scalar_type(), /*non_blocking=*/true)};
 }
 
 absl::StatusOr<at::Tensor> Learner::Accumulate(const Selection& batch, int64_t passes, Mode mode,
@@ -148,7 +181,7 @@ absl::StatusOr<at::Tensor> Learner::Accumulate(const Selection& batch, int64_t p
   for (int64_t pass = 0; pass < passes; ++pass) {
     if (hooks != nullptr) hooks->BeginTraining(pass + 1 == passes);
     ASSIGN_OR_RETURN(const at::Tensor loss,
-                     TrainingPass(*model_, MicroBatch(batch, pass), options));
+                     TrainingPass(*model_, MicroBatch(batch, pass, /*training=*/true), options));
     if (loss.defined()) total.add_(loss);
   }
   return total;
@@ -201,13 +234,14 @@ void Learner::ApplyGradients(const at::Tensor& norm) {
   optimizer_.Step(rate_);
 }
 
-at::Tensor Learner::Predict(const Selection& batch) const {
+at::Tensor Learner::Predict(const Selection& batch) {
   const c10::NoGradGuard no_grad;
   std::vector<at::Tensor> parts;
   for (int64_t pass = 0; pass < PassesFor(batch); ++pass) {
-    at::Tensor x = MicroBatch(batch, pass).inputs;
+    at::Tensor x = MicroBatch(batch, pass, /*training=*/false).inputs;
     for (const Model::Stage& stage : model_->stages()) x = stage.run(x, Mode::kEvaluate);
-    parts.push_back(model_->Logits(IsLanguageModel(spec_) ? x.select(1, -1) : x).softmax(1));
+    parts.push_back(model_->Logits(IsLanguageModel(spec_) ? x.select(1, -1) : x));
+TORCH_CHECK(parts.back().defined(), "the module gives only its loss. To predict, it must give (loss, outputs).");
   }
   return at::cat(parts).cpu();
 }
@@ -216,9 +250,11 @@ absl::StatusOr<Learner::Score> Learner::Evaluate(const Selection& batch, int64_t
                                                  StageHooks* hooks) {
   Score score;
   for (int64_t pass = 0; pass < passes; ++pass) {
-    ASSIGN_OR_RETURN(const Objective part, EvaluationPass(*model_, MicroBatch(batch, pass), hooks));
+    ASSIGN_OR_RETURN(const Objective part,
+                     EvaluationPass(*model_, MicroBatch(batch, pass, /*training=*/false), hooks));
     if (part.loss_sum.defined()) score.loss_sum += part.loss_sum.item<double>();
-    if (part.correct.defined()) score.correct += part.correct.item<int64_t>();
+    if (part.correct.defined())
+      score.correct = score.correct.value_or(0) + part.correct.item<int64_t>();
   }
   return score;
 }

@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "common/job/schedule.h"
 #include "worker/data/dataset.h"
-#include "worker/pretrained/weights.h"
+#include "worker/data/loader.h"
 #include "worker/training/loss_scale.h"
 #include "worker/training/optimizer.h"
 #include "worker/training/pass.h"
@@ -29,18 +29,21 @@ class Learner {
  public:
   struct Score {
     double loss_sum = 0;
-    uint64_t correct = 0;
+    std::optional<uint64_t> correct = {};
   };
 
   // Is given a parameter's index and its whole gradient, which is then dropped.
   using GradientSink = std::function<void(size_t parameter, const at::Tensor& gradient)>;
 
   // FailedPrecondition if the job cannot run on this data or device.
-  static absl::StatusOr<std::unique_ptr<Learner>> Create(
-      const v1::JobSpec& spec, const v1::DataSummary& data, const v1::Device& device,
-      const std::optional<PretrainedWeights>& pretrained = {}, uint32_t client = 0);
+  static absl::StatusOr<std::unique_ptr<Learner>> Create(const v1::JobSpec& spec,
+                                                         const v1::DataSummary& data,
+                                                         const v1::Device& device,
+                                                         const ModelFiles& files = {},
+                                                         uint32_t client = 0);
 
-  Learner(v1::JobSpec spec, at::Device device, std::string precision, std::unique_ptr<Model> model);
+  Learner(v1::JobSpec spec, v1::Column target, at::Device device, std::string precision,
+          std::unique_ptr<Model> model);
 
   Model& model() { return *model_; }
   const State& model_state() const { return model_->state(); }
@@ -76,19 +79,25 @@ class Learner {
   // In float32, whatever the training precision.
   absl::StatusOr<Score> Evaluate(const Selection& batch, int64_t passes, StageHooks* hooks);
 
-  // On the host, [samples, classes]: probabilities, or for text those of the token after the last.
-  at::Tensor Predict(const Selection& batch) const;
+  // On the host: the model's outputs, or for text its logits after the last token.
+  at::Tensor Predict(const Selection& batch);
+  // Begins to read a batch that is likely to be asked for soon, if its samples are on the disk.
+  void Prefetch(const Selection& batch, bool training);
 
   at::Device device() const { return device_; }
   const std::string& precision() const { return precision_; }
 
  private:
-  Batch MicroBatch(const Selection& batch, int64_t pass) const;
+  Batch MicroBatch(const Selection& batch, int64_t pass, bool training);
+  at::Tensor TargetsOf(const Samples& samples, std::span<const uint32_t> indices) const;
   // Of all the parameters, but unscaled only for those of `optimizer`.
   at::Tensor GradientsFor(const Optimizer& optimizer, const Selection& batch,
                           const GradientSink& sink);
 
   v1::JobSpec spec_;
+  // What real labels are standardised by.
+  v1::Column target_;
+  Loader loader_;
   at::Device device_;
   std::string precision_;
   at::ScalarType compute_type_ = at::kFloat;

@@ -48,6 +48,29 @@ class Pacer {
   absl::Duration mark_;
 };
 
+uint64_t SeedAt(const SampleSource& source, uint64_t position) {
+  return Random(source.seed, Stream::kDropout, {position}).Next();
+}
+
+// Asking the plan could lease samples. Batches are evenly spaced, so a guess is nearly always
+// right.
+void PrefetchAfter(const PlannedBatch& batch, SampleSource& source, Learner& learner) {
+  const uint64_t last = std::exchange(source.last_begin, batch.begin).value_or(batch.begin);
+  const uint64_t begin = last < batch.begin ? 2 * batch.begin - last : batch.end;
+  const uint64_t epoch_end =
+      (batch.begin / source.stream.epoch_size() + 1) * source.stream.epoch_size();
+  if (source.samples.reader == nullptr || begin >= epoch_end) return;
+  const std::vector<uint32_t> indices =
+      source.stream.Slice(begin, std::min(epoch_end, begin + batch.end - batch.begin));
+  learner.Prefetch({source.samples, indices, SeedAt(source, begin)}, /*training=*/true);
+}
+
+std::vector<uint32_t> EvaluationBatch(uint64_t begin, uint64_t end) {
+  std::vector<uint32_t> indices(std::min(kEvaluationBatch, end - std::min(begin, end)));
+  std::iota(indices.begin(), indices.end(), begin);
+  return indices;
+}
+
 }  // namespace
 
 SampleSource::SampleSource(const v1::JobSpec& spec, const Samples& all, uint32_t shard)
@@ -81,9 +104,10 @@ absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
     samples += batch->end - batch->begin;
     if (step < *steps_taken.data_ptr<int64_t>()) continue;  // The snapshot holds this step.
     samples_now += batch->end - batch->begin;
-    const uint64_t seed = Random(work.source.seed, Stream::kDropout, {batch->begin}).Next();
+
     const std::vector<uint32_t> indices = work.source.stream.Slice(batch->begin, batch->end);
-    const Selection selection{work.source.samples, indices, seed};
+    const Selection selection{work.source.samples, indices, SeedAt(work.source, batch->begin)};
+    PrefetchAfter(*batch, work.source, learner);
     learner.FollowSchedule(work.steps, batch->progress);
     ASSIGN_OR_RETURN(const at::Tensor loss,
                      work.step ? work.step(selection) : learner.Step(selection));
@@ -110,15 +134,16 @@ absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const EvaluationWork& 
   Pacer pacer(control, learner.device());
   v1::TaskResult result;
   for (uint64_t begin = range.begin(); begin < end; begin += kEvaluationBatch) {
-    std::vector<uint32_t> indices(std::min(kEvaluationBatch, end - begin));
-    std::iota(indices.begin(), indices.end(), begin);
+    const std::vector<uint32_t> indices = EvaluationBatch(begin, end);
+    learner.Prefetch({work.samples, EvaluationBatch(begin + kEvaluationBatch, end)},
+                     /*training=*/false);
     const Selection batch{work.samples, indices};
     ASSIGN_OR_RETURN(const Learner::Score score,
                      work.score ? work.score(batch)
                                 : learner.Evaluate(batch, learner.PassesFor(batch), nullptr));
     result.set_samples(result.samples() + indices.size());
     result.set_loss_sum(result.loss_sum() + score.loss_sum);
-    result.set_correct(result.correct() + score.correct);
+    if (score.correct) result.set_correct(result.correct() + *score.correct);
     RETURN_IF_ERROR(pacer.AfterBatch(static_cast<double>(result.samples()) /
                                      static_cast<double>(end - range.begin())));
   }

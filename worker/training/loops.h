@@ -26,6 +26,8 @@ struct SampleSource {
   SampleStream stream;
   // With a batch's position, it decides the dropout.
   uint64_t seed;
+  // Of the last batch.
+  std::optional<uint64_t> last_begin;
 };
 
 struct TrainingWork {

@@ -7,11 +7,11 @@
 #include "common/base/status_macros.h"
 #include "common/job/job_file.h"
 #include "worker/daemon/device.h"
-#include "worker/data/workload.h"
 #include "worker/training/bundle.h"
 #include "worker/training/learner.h"
 #include "worker/training/runtime.h"
 #include "worker/training/state.h"
+#include "worker/training/workload.h"
 
 namespace regatta {
 namespace {
@@ -26,7 +26,7 @@ absl::Status Probe(std::span<char*> paths) {
   ASSIGN_OR_RETURN(const v1::Device device,
                    ChooseDevice("auto", {ProbeCpu(), ProbeGpus(), REGATTA_CUDA != 0}, 0));
   ASSIGN_OR_RETURN(const auto learner,
-                   Learner::Create(workload.spec, workload.summary, device, workload.pretrained));
+                   Learner::Create(workload.spec, workload.summary, device, workload.files()));
   if (std::string_view(paths[1]) != "-") {
     ASSIGN_OR_RETURN(TensorReader weights, TensorReader::OpenGiven(paths[1]));
     RETURN_IF_ERROR(LoadState(BundleOf(std::move(weights)), learner->model_state()));

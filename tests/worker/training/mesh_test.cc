@@ -12,6 +12,7 @@
 #include "lighthouse/service.h"
 #include "tests/support.h"
 #include "worker/daemon/heartbeat.h"
+#include "worker/data/sources.h"
 #include "worker/mesh/beacon.h"
 #include "worker/mesh/lighthouse_link.h"
 #include "worker/strategies/replica_manager.h"

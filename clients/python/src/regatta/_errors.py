@@ -9,7 +9,7 @@ class RegattaError(Exception):
 
 
 class InvalidJob(RegattaError):
-    """The job or its `init_from` was refused. The message names the field."""
+    """The job or a file that it names was refused. The message names the field."""
 
 
 class Unreachable(RegattaError):

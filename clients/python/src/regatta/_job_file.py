@@ -11,6 +11,7 @@ from typing import Any
 from google.protobuf import json_format
 
 from regatta._errors import InvalidJob
+from regatta._module_file import open_module
 from regatta._safetensors import TensorFile, open_file
 from regatta.v1.job_pb2 import JobSpec
 
@@ -23,7 +24,7 @@ _AMOUNT = rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_UNITS)})"
 
 
 def load_job(job: Job) -> tuple[JobSpec, TensorFile | None]:
-    """The job and its `init_from`, which lies beside a file, or else in the current folder."""
+    """The job and what it uploads, which lies beside a job file, or else in the current folder."""
     folder = Path()
     if isinstance(job, JobSpec):
         spec = job
@@ -35,17 +36,20 @@ def load_job(job: Job) -> tuple[JobSpec, TensorFile | None]:
             spec = _parse(_read(Path(job)))
         except (OSError, ValueError, RecursionError, InvalidJob) as error:
             raise InvalidJob(f"{job}: {error}") from None
-    if not spec.model.HasField("init_from"):
+    if spec.model.torchscript.path:
+        field, kind, read = "torchscript.path", "TorchScript", open_module
+        path = folder / spec.model.torchscript.path
+    elif spec.model.init_from:
+        field, kind, read = "init_from", "a valid safetensors file", open_file
+        path = folder / spec.model.init_from
+    else:
         return spec, None
-    path = folder / spec.model.init_from
     try:
-        return spec, open_file(path)
+        return spec, read(path)
     except OSError as error:
-        raise InvalidJob(f"model.init_from: {error}") from None
+        raise InvalidJob(f"model.{field}: {error}") from None
     except ValueError as error:
-        raise InvalidJob(
-            f"model.init_from: {path} is not a valid safetensors file: {error}"
-        ) from None
+        raise InvalidJob(f"model.{field}: {path} is not {kind}: {error}") from None
 
 
 def _read(path: Path) -> Mapping[str, Any]:

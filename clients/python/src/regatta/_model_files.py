@@ -40,7 +40,9 @@ def add_forms(model: TensorFile, header: DownloadHeader, client: int = 0) -> Non
     folder, job = model.path.parent, header.job
     write_archive(model, folder / "model.pt")
     if needs_config(job):
-        architecture = header.architecture if header.HasField("architecture") else job.model
+        architecture = (
+            header.data.architecture if header.data.HasField("architecture") else job.model
+        )
         write_json(folder / CONFIG, _transformers_config(architecture))
     elif job.model.HasField("lora") and _suits_peft(job, client):
         write_selection(folder / _ADAPTER, model, _peft_name)

@@ -45,7 +45,7 @@ def _value(field: Any, value: Any, everything: bool) -> Any:
     if isinstance(value, Duration | Timestamp):
         return value.ToJsonString()
     if isinstance(value, ListValue):
-        return [_value(field, item.number_value, everything) for item in value.values]
+        return [_value(field, item, everything) for item in value.items()]
     if isinstance(value, Message):
         return _object(value, everything)
     if isinstance(value, float):

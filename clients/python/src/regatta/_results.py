@@ -19,6 +19,7 @@ from regatta._model_files import (
     needs_config,
     write_json,
 )
+from regatta._module_file import MODULE, take_module_out
 from regatta._report import as_dict, as_settings
 from regatta._safetensors import TensorFile, write_file, write_selection
 from regatta.v1.coordinator_pb2 import DownloadHeader, DownloadResponse
@@ -41,6 +42,8 @@ def write_results(responses: Iterator[DownloadResponse], folder: Path) -> Downlo
     with tempfile.TemporaryDirectory(prefix=".download-", dir=folder) as scratch:
         staging = Path(scratch)
         model = _receive_body(header, responses, staging)
+        if job.model.HasField("torchscript"):
+            model = take_module_out(model)
         for client in range(_clients(job)):
             add_forms(_split_off(model, f"client_{client}"), header, client)
         if _clients(job):
@@ -49,11 +52,16 @@ def write_results(responses: Iterator[DownloadResponse], folder: Path) -> Downlo
             add_forms(model, header)
         for name, content in _describe(header).items():
             write_json(staging / name, content)
-        for name in _DESCRIPTIONS:
+        for name in _companions(job):
             _replace(staging / name, folder / name)
         for place in places:
             _move_model(staging / place, folder / place)
     return header
+
+
+def _companions(job: JobSpec) -> tuple[str, ...]:
+    """The files that go with all the job's models."""
+    return (*_DESCRIPTIONS, MODULE) if job.model.HasField("torchscript") else _DESCRIPTIONS
 
 
 def _clients(job: JobSpec) -> int:
@@ -75,7 +83,7 @@ def _check_folder(folder: Path, places: list[str], job: JobSpec) -> None:
         raise NotADirectoryError(f"{folder} is not a folder.")
     foreign = []
     if not (folder / _SUMMARY).exists():
-        foreign += [folder / name for name in _DESCRIPTIONS]
+        foreign += [folder / name for name in _companions(job)]
         foreign += [folder / place / name for place in places for name in MODEL_FILES]
     if needs_config(job):
         foreign += [folder / p / CONFIG for p in places if not has_our_config(folder / p)]
@@ -107,17 +115,31 @@ def _split_off(everyone: TensorFile, client: str) -> TensorFile:
 
 def _describe(header: DownloadHeader) -> dict[str, Any]:
     """The JSON files, by name."""
-    data = header.job.data
-    files = {_SUMMARY: as_dict(header.status), "job.json": as_settings(header.job)}
-    if data.WhichOneof("kind") in ("builtin", "idx") or data.HasField("normalize"):
-        files["preprocess.json"] = {
-            "input_shape": list(header.input_shape) or [1],
-            "classes": header.classes,
-            "divide_by": 1 if data.HasField("synthetic") else 255,
-            "mean": list(data.normalize.mean) or [0.0],
-            "std": list(data.normalize.std) or [1.0],
-        }
+    job = header.job
+    files = {_SUMMARY: as_dict(header.status), "job.json": as_settings(job)}
+    raw = job.data.HasField("synthetic") and not job.data.HasField("normalize")
+    if not raw and job.model.WhichOneof("kind") not in ("gpt2", "llama", "external"):
+        files["preprocess.json"] = _preprocessing(header)
     return files
+
+
+def _preprocessing(header: DownloadHeader) -> dict[str, Any]:
+    """How a raw sample becomes the model's input."""
+    data, agreed = header.job.data, header.data
+    steps: dict[str, Any] = {
+        "input_shape": list(header.input_shape) or [1],
+        "classes": header.classes,
+        "divide_by": 255 if agreed.pixels or data.WhichOneof("kind") in ("builtin", "idx") else 1,
+        "mean": list(data.normalize.mean) or [0.0],
+        "std": list(data.normalize.std) or [1.0],
+    }
+    if agreed.targets:
+        steps["targets"] = agreed.targets
+    if agreed.class_names:
+        steps["class_names"] = [name.spelling for name in agreed.class_names]
+    if agreed.HasField("table"):
+        steps["table"] = as_settings(agreed.table)
+    return steps
 
 
 def _move_model(staging: Path, folder: Path) -> None:

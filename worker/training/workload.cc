@@ -1,4 +1,4 @@
-#include "worker/data/workload.h"
+#include "worker/training/workload.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,7 +9,9 @@
 #include "common/base/text.h"
 #include "common/job/traits.h"
 #include "worker/data/partition.h"
+#include "worker/data/sources.h"
 #include "worker/pretrained/config.h"
+#include "worker/training/saved_sample.h"
 
 namespace regatta {
 namespace {
@@ -36,14 +38,12 @@ absl::StatusOr<v1::JobSpec> ReferenceJob(v1::JobSpec spec, const DataContext& co
     const Path inner = folder / absl::StrCat(spec.workers().count()) / "ref.bin";
     path = Exists(inner) ? inner : folder / "ref.bin";
   }
-  if (data.has_idx()) data.mutable_idx()->set_path(path);
-  if (data.has_tokens()) {
-    data.mutable_tokens()->set_path(path);
-    data.mutable_tokens()->clear_test_path();
-  }
-  if (data.has_text()) {
-    data.mutable_text()->set_path(path);
-    data.mutable_text()->clear_test_path();
+  if (!path.empty()) {
+    const auto* kind = v1::Data::descriptor()->FindFieldByName(KindOf(data));
+    google::protobuf::Message& source = *v1::Data::GetReflection()->MutableMessage(&data, kind);
+    source.GetReflection()->SetString(&source, kind->message_type()->FindFieldByName("path"), path);
+    if (const auto* test = kind->message_type()->FindFieldByName("test_path"))
+      source.GetReflection()->ClearField(&source, test);
   }
   data.clear_limit();
   spec.mutable_evaluation()->set_holdout(0);
@@ -93,6 +93,11 @@ v1::DataSummary Workload::PublicSummary() const {
   return shown;
 }
 
+void Workload::Adopt(const v1::DataSummary& agreed) {
+  Encode(agreed, data);
+  EncodeInputs(agreed, reference);
+}
+
 absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
                                       const internal::TrainerConfig& config, uint32_t slot,
                                       const std::function<void()>& tick) {
@@ -101,7 +106,8 @@ absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
                       .cache_dir = config.cache_dir(),
                       .mirror = config.data_mirror(),
                       .slot = IsLocal(spec) ? slot : 0,
-                      .tick = tick};
+                      .tick = tick,
+                      .decode_sample = DecodeSample};
   Workload workload;
   workload.spec = spec;
   if (spec.model().has_pretrained())

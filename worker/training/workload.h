@@ -4,6 +4,7 @@
 
 #include "regatta/internal/trainer.pb.h"
 #include "worker/data/dataset.h"
+#include "worker/models/model.h"
 #include "worker/pretrained/weights.h"
 
 namespace regatta {
@@ -13,6 +14,8 @@ struct Workload {
   // With the model's fields that a pretrained checkpoint gives.
   v1::JobSpec spec;
   std::optional<PretrainedWeights> pretrained;
+  // The bytes of a TorchScript file, which the caller fills in.
+  std::string module;
   // Under `personalized`, only the client's own samples.
   Dataset data;
   // For trust by predictions.
@@ -22,6 +25,9 @@ struct Workload {
 
   // What others may see.
   v1::DataSummary PublicSummary() const;
+  // Gives the samples the job's encoding. The summary must have passed CheckAgreement.
+  void Adopt(const v1::DataSummary& agreed);
+  ModelFiles files() const { return {pretrained ? &*pretrained : nullptr, module}; }
 };
 
 // `slot` matters only if the job HasOwners. Errors are as for LoadDataset.

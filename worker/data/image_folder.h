@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "worker/data/dataset.h"
+
+namespace regatta {
+
+inline const std::vector<std::string> kImageExtensions = {".jpg", ".jpeg", ".png"};
+
+// As torchvision's ImageFolder: each folder is a class. Images are decoded as they are needed.
+absl::StatusOr<Dataset> LoadImageFolder(const v1::JobSpec& spec, const DataContext& context);
+
+// Unlabelled. The first of `files`, which are not none, decides the shape.
+absl::StatusOr<Samples> OpenImages(const std::vector<Path>& files, const v1::Data::ImageFolder& settings);
+
+}  // namespace regatta

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace regatta {
+
+// [height][width][channels].
+struct Image {
+  size_t height = 0;
+  size_t width = 0;
+  size_t channels = 0;
+  std::vector<uint8_t> pixels = {};
+};
+
+// JPEG or PNG, whatever the file is called, as RGB or as grey. Transparency is dropped.
+// InvalidArgument if it is damaged, or has over 100 million pixels.
+absl::StatusOr<Image> DecodeImage(std::string_view bytes, bool grayscale);
+
+// Bilinear, and averaging when it shrinks, as Pillow's is.
+Image Resized(const Image& image, size_t height, size_t width);
+
+}  // namespace regatta

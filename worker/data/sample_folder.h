@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "worker/data/dataset.h"
+
+namespace regatta {
+
+inline const std::vector<std::string> kSampleExtensions = {".pt", ".pth"};
+
+// Reads every file once for its label, and then again whenever its input is needed.
+absl::StatusOr<Dataset> LoadSampleFolder(const v1::JobSpec& spec, const DataContext& context);
+
+// Unlabelled. The first of `files`, which are not none, decides the shape.
+absl::StatusOr<Samples> OpenSampleFiles(const std::vector<Path>& files, const DataContext& context);
+
+}  // namespace regatta

@@ -1,0 +1,88 @@
+#include "worker/data/sources.h"
+
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/job/traits.h"
+#include "worker/data/builtin.h"
+#include "worker/data/csv_source.h"
+#include "worker/data/hdf5_source.h"
+#include "worker/data/idx.h"
+#include "worker/data/image_folder.h"
+#include "worker/data/partition.h"
+#include "worker/data/sample_folder.h"
+#include "worker/data/synthetic.h"
+#include "worker/data/tokens.h"
+#include "worker/text/text_data.h"
+#include "worker/data/labels.h"
+
+namespace regatta {
+namespace {
+
+using Source = absl::StatusOr<Dataset> (*)(const v1::JobSpec&, const DataContext&);
+
+Source FindSource(std::string_view kind) {
+  const std::map<std::string_view, Source> sources = {{"builtin", LoadBuiltin},
+                                                      {"csv", LoadCsv},
+                                                      {"hdf5", LoadHdf5},
+                                                      {"idx", LoadIdx},
+                                                      {"image_folder", LoadImageFolder},
+                                                      {"sample_folder", LoadSampleFolder},
+                                                      {"synthetic", LoadSynthetic},
+                                                      {"text", LoadText},
+                                                      {"tokens", LoadTokens}};
+  return sources.contains(kind) ? sources.at(kind) : nullptr;
+}
+
+// What only the files can tell.
+absl::Status CheckFit(const v1::JobSpec& spec, const Dataset& data) {
+  if (data.test.size() > 0 && data.test.shape != data.train.shape) {
+  return absl::InvalidArgumentError(absl::StrCat("its test samples have the shape ", DescribeShape(data.test.shape), ", but its training samples ", DescribeShape(data.train.shape), "."));
+}
+if (data.targets > 0 && spec.loss() == "cross_entropy") {
+    return absl::InvalidArgumentError(
+        R"(its labels are real numbers or lists, and cross_entropy takes one whole number. Set "loss" to "mse" or "bce".)");
+  }
+  const v1::Data::Normalize& normalize = spec.data().normalize();
+  for (const int size : {normalize.mean_size(), normalize.std_size()}) {
+    if (size <= 1 || std::cmp_equal(size, data.train.shape[0])) continue;
+    return absl::InvalidArgumentError(absl::StrCat("data.normalize has ", size,
+                                                   " values, but the data has ",
+                                                   Counted(data.train.shape[0], "channel"), "."));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Dataset> LoadDataset(const v1::JobSpec& spec, const DataContext& context) {
+  const Source load = FindSource(KindOf(spec.data()));
+  if (load == nullptr) return absl::UnimplementedError("this worker does not know the job's data.");
+  ASSIGN_OR_RETURN(Dataset data, load(spec, context));
+  RETURN_IF_ERROR(CheckFit(spec, data));
+  if (spec.data().has_limit() && spec.data().limit() < data.train.size())
+    data.train = Subset(data.train, FirstIndices(spec.data().limit()));
+  return data;
+}
+
+void EncodeInputs(const v1::DataSummary& agreed, Samples& samples) {
+  if (!agreed.has_table() || samples.reader == nullptr) return;
+  samples.shape.assign(agreed.shape().begin(), agreed.shape().end());
+  samples.reader = samples.reader->Encoded(agreed.table());
+}
+
+void Encode(const v1::DataSummary& agreed, Dataset& data) {
+  std::map<std::string_view, int32_t> numbers;
+  for (const v1::ClassName& name : agreed.class_names())
+    numbers.emplace(name.key(), numbers.size());
+  for (Samples* part : {&data.train, &data.test, &data.validation}) {
+    EncodeInputs(agreed, *part);
+    if (numbers.empty()) continue;
+    for (int32_t& label : part->labels) label = numbers.at(data.class_names[label].key());
+  }
+  data.class_names.assign(agreed.class_names().begin(), agreed.class_names().end());
+}
+
+}  // namespace regatta
