@@ -35,6 +35,10 @@ if(REGATTA_SANITIZE)
   add_compile_options(-fsanitize=${REGATTA_SANITIZE} -fno-sanitize-recover=all -O0 -g1
                       -include ${PROJECT_SOURCE_DIR}/tests/sanitizers/hide.h)
   add_link_options(-fsanitize=${REGATTA_SANITIZE})
+  if(REGATTA_SANITIZE MATCHES fuzzer)
+    # Later versions of Clang name Abseil's templates otherwise than the GCC that built it.
+    add_compile_options(-O1 -fclang-abi-compat=17)
+  endif()
   if(REGATTA_SANITIZE STREQUAL thread)
     add_link_options(LINKER:--version-script=${PROJECT_SOURCE_DIR}/tests/sanitizers/private.map)
   endif()

@@ -4,11 +4,20 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_library(fake_cuda_driver MODULE worker/fakes/cuda_driver.cc)
 
 file(GLOB sources CONFIGURE_DEPENDS
-     common/*.cc coordinator/*.cc lighthouse/*.cc simulation/*.cc worker/*.cc)
+     common/*.cc coordinator/*.cc fuzz/*.cc lighthouse/*.cc simulation/*.cc worker/*.cc)
 add_executable(unit_tests ${sources})
 target_link_libraries(unit_tests PRIVATE regatta_coordinator regatta_worker GTest::gmock_main)
 target_compile_definitions(unit_tests PRIVATE FAKE_CUDA_DRIVER="$<TARGET_FILE:fake_cuda_driver>")
 add_dependencies(unit_tests fake_cuda_driver)
+
+# Every build compiles and lints it, but only Clang can link it.
+add_library(fuzz_entry OBJECT fuzz/program/main.cc)
+target_link_libraries(fuzz_entry PUBLIC regatta_worker)
+if(REGATTA_SANITIZE MATCHES fuzzer)
+  add_executable(fuzz fuzz/targets.cc)
+  target_link_libraries(fuzz PRIVATE fuzz_entry)
+  target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
+endif()
 
 if(REGATTA_TRAINER)
   file(GLOB sources CONFIGURE_DEPENDS worker/training/*.cc)

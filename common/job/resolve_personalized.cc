@@ -64,8 +64,9 @@ void ResolveTrust(const Section& trust, const v1::JobSpec& job) {
     return;
   }
   // Mixing makes the clients alike, so a soft rule gets softer each round and ends as an average.
-const bool by_loss = kind == "validation" && job.strategy().personalized().trust().validation().score() != "perplexity";
-trust.Number("temperature", by_loss ? 0.1 : 1, {.low = 1e-9});
+  const bool by_loss = kind == "validation" &&
+                       job.strategy().personalized().trust().validation().score() != "perplexity";
+  trust.Number("temperature", by_loss ? 0.1 : 1, {.low = 1e-9});
   trust.Check("top_k", kCount);
   trust.Check("threshold", kFinite);
   if (kind == "predictions") ResolvePredictions(trust.Enter(kind), job);

@@ -39,7 +39,6 @@ LLAMA3 = {
 }
 
 
-
 def lora_job(model, data, strategy=None, **lora):
     return {
         "model": model | {"lora": {"ranks": [3]} | lora},

@@ -109,15 +109,25 @@ def test_training_crops_and_flips_at_random_whatever_the_threads(shared):
     crops = [whole[:, y : y + 4, x : x + 4] for y in range(2) for x in range(3)]
     crops = torch.stack(crops + [crop.flip(2) for crop in crops])
     data = {"image_folder": {"path": folder.name, "crop": 4, "flip": True}}
-    results = shared.train(job_on(data, steps=100, lr=0) | {"model": {"mlp": {"hidden": [64], "dropout": 0}}})
+    results = shared.train(
+        job_on(data, steps=100, lr=0) | {"model": {"mlp": {"hidden": [64], "dropout": 0}}}
+    )
     logits = forward(weights_of(results), crops)
     losses = functional.cross_entropy(logits, torch.zeros(12, dtype=torch.long), reduction="none")
     gaps = (torch.tensor([line["train_loss"] for line in results.rounds])[:, None] - losses).abs()
     assert gaps.min(1).values.max() < 1e-6
     assert len(set(gaps.argmin(1).tolist())) == 12
 
-    many = {"path": make_pictures(shared.fresh_path("pictures")).name, "resize": 9, "crop": 6, "flip": True}
-    jobs = [job_on({"image_folder": many, "loader_threads": n}, 12, micro_batch_size=2, batch_size=5) for n in (0, 3)]
+    many = {
+        "path": make_pictures(shared.fresh_path("pictures")).name,
+        "resize": 9,
+        "crop": 6,
+        "flip": True,
+    }
+    jobs = [
+        job_on({"image_folder": many, "loader_threads": n}, 12, micro_batch_size=2, batch_size=5)
+        for n in (0, 3)
+    ]
     assert len({shared.train(job).model_bytes() for job in jobs}) == 1
 
 
@@ -133,7 +143,9 @@ def test_sites_number_their_class_folders_alike(shared):
     rows = predict(shared, results.folder, shared.folder / f"{stem}0/val")
     own = [float(row["probability_" + row["file"].split("/")[0]]) for row in rows]
     assert list(rows[0])[2:] == ["probability_mast", "probability_oar", "probability_sail"]
-    assert results.summary["eval"]["clients"][0]["loss"] == pytest.approx(-np.log(own).mean(), abs=1e-5)
+    assert results.summary["eval"]["clients"][0]["loss"] == pytest.approx(
+        -np.log(own).mean(), abs=1e-5
+    )
 
 
 def test_a_bad_image_is_named(shared):
@@ -173,9 +185,21 @@ LOSSES = {
     "classes": ("cross_entropy", CLASSES, lambda out: functional.cross_entropy(out, CLASSES)),
     "numbers": ("mse", REALS, lambda out: functional.mse_loss(out, REALS)),
     "counts": ("mse", CLASSES, lambda out: functional.mse_loss(out[:, 0], CLASSES.float())),
-    "tags": ("bce", REALS > 0.5, lambda out: functional.binary_cross_entropy_with_logits(out, REALS.round())),
-    "binary": ("bce", CLASSES % 2, lambda out: functional.binary_cross_entropy_with_logits(out[:, 0], CLASSES % 2.0)),
-    "one_hot": ("bce", CLASSES, lambda out: functional.binary_cross_entropy_with_logits(out, torch.eye(3)[CLASSES])),
+    "tags": (
+        "bce",
+        REALS > 0.5,
+        lambda out: functional.binary_cross_entropy_with_logits(out, REALS.round()),
+    ),
+    "binary": (
+        "bce",
+        CLASSES % 2,
+        lambda out: functional.binary_cross_entropy_with_logits(out[:, 0], CLASSES % 2.0),
+    ),
+    "one_hot": (
+        "bce",
+        CLASSES,
+        lambda out: functional.binary_cross_entropy_with_logits(out, torch.eye(3)[CLASSES]),
+    ),
 }
 
 

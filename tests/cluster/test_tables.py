@@ -97,7 +97,9 @@ def clean(shared):
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_table_gives_the_same_model_however_it_was_saved(shared, clean, form):
-    assert shared.train(table_job(save(shared, SAVED[form]).name)).model_bytes() == clean.model_bytes()
+    assert (
+        shared.train(table_job(save(shared, SAVED[form]).name)).model_bytes() == clean.model_bytes()
+    )
 
 
 def with_cell(column, text):
@@ -135,7 +137,10 @@ def test_declared_classes_and_categories_keep_their_order(shared):
     job = table_job(save(shared, as_csv(rows)).name, features=["weight", "NAME"], **declared)
     saved = preprocessing(shared.train(job))
     assert saved["class_names"] == classes
-    assert saved["table"]["columns"][1] == {"name": "weight", "categories": ["2009", "2008", "2007"]}
+    assert saved["table"]["columns"][1] == {
+        "name": "weight",
+        "categories": ["2009", "2008", "2007"],
+    }
     assert saved["input_shape"] == [93]
 
 
@@ -170,7 +175,11 @@ def sites_job(cluster, tables, **arguments):
 
 def test_sites_agree_on_one_encoding_and_are_reported_apart(shared):
     sites = [boats(30, 1, ["Sloop", "Schöner"]), boats(50, 2), boats(20, 3, ["Dinghy"])]
-    tables = [as_csv(sites[0]), as_csv([r[:0:-1] for r in sites[1]], HEADER[:0:-1]), as_csv(sites[2])]
+    tables = [
+        as_csv(sites[0]),
+        as_csv([r[:0:-1] for r in sites[1]], HEADER[:0:-1]),
+        as_csv(sites[2]),
+    ]
     test = boats(12, seed=4)
     job = sites_job(shared, tables, rounds=20, test_path=save(shared, as_csv(test)).name)
     results = shared.train(job)
@@ -179,14 +188,22 @@ def test_sites_agree_on_one_encoding_and_are_reported_apart(shared):
     loss = pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), abs=1e-5)
     reported = [(site["shard"], site["loss"]) for site in results.summary["eval"]["clients"]]
     assert reported == [(0, loss), (1, loss), (2, loss)]
-    assert b"Boat 1-" not in b"".join(path.read_bytes() for path in shared.state.glob("regatta.db*"))
+    assert b"Boat 1-" not in b"".join(
+        path.read_bytes() for path in shared.state.glob("regatta.db*")
+    )
 
 
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        (as_csv([[r[0], r[1], r[3], r[4]] for r in ROWS], ["name", "length", "hull", "kind"]), 'no column "weight"'),
-        (as_csv([[*r[:2], "heavy", *r[3:]] for r in ROWS]), '"weight" has text, but the job\'s has numbers'),
+        (
+            as_csv([[r[0], r[1], r[3], r[4]] for r in ROWS], ["name", "length", "hull", "kind"]),
+            'no column "weight"',
+        ),
+        (
+            as_csv([[*r[:2], "heavy", *r[3:]] for r in ROWS]),
+            '"weight" has text, but the job\'s has numbers',
+        ),
     ],
     ids=["lacking", "text"],
 )

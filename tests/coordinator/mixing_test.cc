@@ -14,7 +14,10 @@ using testing::ElementsAre;
 using testing::Pointwise;
 
 v1::JobSpec ClientsWith(const std::string& trust) {
-  return JobWith({"workers.count=4", "strategy.personalized.trust=" + trust, "strategy.personalized.trust." + std::string(absl::StrContains(trust, "uniform") ? "first_round=1" : "temperature=1")});
+  return JobWith(
+      {"workers.count=4", "strategy.personalized.trust=" + trust,
+       "strategy.personalized.trust." +
+           std::string(absl::StrContains(trust, "uniform") ? "first_round=1" : "temperature=1")});
 }
 
 std::vector<double> FirstRow(const std::string& trust, const std::vector<double>& scores,

@@ -3,8 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
-#include "common/base/status_macros.h"
 #include <cstring>
+#include "common/base/status_macros.h"
 
 namespace regatta {
 absl::StatusOr<int64_t> Largest(int64_t own, Group& group) {
@@ -32,22 +32,23 @@ absl::StatusOr<std::string> FromFirstRank(const absl::StatusOr<std::string>& ans
   return absl::Status(static_cast<absl::StatusCode>(fields[0]), received);
 }
 
-absl::StatusOr<std::vector<std::string>> FromAllRanks(const std::string& own, Group& group, size_t longest) {
-TORCH_CHECK(own.size() <= longest, "a message to all ranks is too long");
-uint64_t size = own.size();
-const auto slot_bytes = static_cast<int64_t>(sizeof(size) + longest);
-const at::Tensor table = at::zeros({group.size() * slot_bytes}, at::kByte);
-const auto slot = [&](int rank) { return table.data_ptr<uint8_t>() + rank * slot_bytes; };
-std::memcpy(slot(group.rank()), &size, sizeof(size));
-std::ranges::copy(own, slot(group.rank()) + sizeof(size));
-group.AllGather(table);
+absl::StatusOr<std::vector<std::string>> FromAllRanks(const std::string& own, Group& group,
+                                                      size_t longest) {
+  TORCH_CHECK(own.size() <= longest, "a message to all ranks is too long");
+  uint64_t size = own.size();
+  const auto slot_bytes = static_cast<int64_t>(sizeof(size) + longest);
+  const at::Tensor table = at::zeros({group.size() * slot_bytes}, at::kByte);
+  const auto slot = [&](int rank) { return table.data_ptr<uint8_t>() + rank * slot_bytes; };
+  std::memcpy(slot(group.rank()), &size, sizeof(size));
+  std::ranges::copy(own, slot(group.rank()) + sizeof(size));
+  group.AllGather(table);
   RETURN_IF_ERROR(group.Await());
   std::vector<std::string> all;
   all.reserve(group.size());
   for (int rank = 0; rank < group.size(); ++rank) {
     std::memcpy(&size, slot(rank), sizeof(size));
-const uint8_t* first = slot(rank) + sizeof(size);
-all.emplace_back(first, first + std::min(size, longest));
+    const uint8_t* first = slot(rank) + sizeof(size);
+    all.emplace_back(first, first + std::min(size, longest));
   }
   return all;
 }

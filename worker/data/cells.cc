@@ -17,11 +17,14 @@ namespace regatta {
 namespace {
 
 constexpr std::array<std::string_view, 5> kSpaces = {" ", "\t", "\u00A0", "\u202F", "\u200B"};
-constexpr std::array<std::string_view, 10> kMissing = {"", "na", "n/a", "#n/a", "nan", "null", "?", "-", "<na>", "."};
+constexpr std::array<std::string_view, 10> kMissing = {"",     "na", "n/a", "#n/a", "nan",
+                                                       "null", "?",  "-",   "<na>", "."};
 constexpr size_t kMaxNumberBytes = 400;
 
 bool TakeSeparator(std::string_view& text, char mark) {
-  const auto take = [&](std::string_view separator) { return absl::ConsumePrefix(&text, separator); };
+  const auto take = [&](std::string_view separator) {
+    return absl::ConsumePrefix(&text, separator);
+  };
   return take(mark == '.' ? "," : ".") || take("'") || std::ranges::any_of(kSpaces, take);
 }
 
@@ -35,7 +38,9 @@ size_t TakeDigits(std::string_view& text, std::string& into) {
 }  // namespace
 
 std::string_view Trimmed(std::string_view text) {
-  const auto take = [&](std::string_view space) { return absl::ConsumePrefix(&text, space) || absl::ConsumeSuffix(&text, space); };
+  const auto take = [&](std::string_view space) {
+    return absl::ConsumePrefix(&text, space) || absl::ConsumeSuffix(&text, space);
+  };
   const auto plain = [](char c) { return absl::ascii_isgraph(c); };
   while (!text.empty() && !(plain(text.front()) && plain(text.back()))) {
     if (!take("\n") && !std::ranges::any_of(kSpaces, take)) break;
@@ -62,7 +67,8 @@ std::string CategoryKey(std::string_view text) {
 
 bool IsMissing(std::string_view text) {
   text = Trimmed(text);
-  return std::ranges::any_of(kMissing, [&](std::string_view word) { return absl::EqualsIgnoreCase(text, word); });
+  return std::ranges::any_of(
+      kMissing, [&](std::string_view word) { return absl::EqualsIgnoreCase(text, word); });
 }
 
 std::optional<double> ParseNumber(std::string_view text, char mark) {
@@ -72,7 +78,8 @@ std::optional<double> ParseNumber(std::string_view text, char mark) {
   if (!negative) absl::ConsumePrefix(&text, "+");
   std::string plain;
   const size_t first = TakeDigits(text, plain);
-  while (first > 0 && first <= 3 && plain[0] != '0' && !text.empty() && text[0] != mark && TakeSeparator(text, mark)) {
+  while (first > 0 && first <= 3 && plain[0] != '0' && !text.empty() && text[0] != mark &&
+         TakeSeparator(text, mark)) {
     if (TakeDigits(text, plain) != 3) return std::nullopt;
   }
   if (absl::ConsumePrefix(&text, {&mark, 1})) {

@@ -32,7 +32,9 @@ struct Cells {
   std::vector<TableColumn> columns;
   std::shared_ptr<const double> values;
 
-  std::span<const double> Row(size_t row) const { return {values.get() + row * columns.size(), columns.size()}; }
+  std::span<const double> Row(size_t row) const {
+    return {values.get() + row * columns.size(), columns.size()};
+  }
 };
 
 class TableReader final : public SampleReader {
@@ -42,16 +44,23 @@ class TableReader final : public SampleReader {
   std::shared_ptr<const SampleReader> Encoded(const v1::Table& table) const override {
     auto encoded = std::make_shared<TableReader>(cells_);
     for (size_t offset = 0; const v1::Column& column : table.columns()) {
-      const auto own = std::ranges::lower_bound(cells_->columns, column.name(), {}, &TableColumn::name);
-      Input input{static_cast<size_t>(own - cells_->columns.begin()), offset, column.mean(), SpreadOf(column), {}};
-      if (own != cells_->columns.end() && !column.categories().empty()) input.places = PlacesIn(column, own->vocabulary);
+      const auto own =
+          std::ranges::lower_bound(cells_->columns, column.name(), {}, &TableColumn::name);
+      Input input{static_cast<size_t>(own - cells_->columns.begin()),
+                  offset,
+                  column.mean(),
+                  SpreadOf(column),
+                  {}};
+      if (own != cells_->columns.end() && !column.categories().empty())
+        input.places = PlacesIn(column, own->vocabulary);
       if (own != cells_->columns.end()) encoded->inputs_.push_back(std::move(input));
       offset += std::max(1, column.categories_size());
     }
     return encoded;
   }
 
-  absl::Status Read(uint32_t row, std::optional<uint64_t> /*seed*/, std::span<float> out) const override {
+  absl::Status Read(uint32_t row, std::optional<uint64_t> /*seed*/,
+                    std::span<float> out) const override {
     std::ranges::fill(out, 0);
     const std::span<const double> cells = cells_->Row(row);
     for (const Input& input : inputs_) {
@@ -79,7 +88,8 @@ class TableReader final : public SampleReader {
   static std::vector<int32_t> PlacesIn(const v1::Column& agreed, const Vocabulary& own) {
     std::vector<int32_t> places(own.words.size(), -1);
     for (int32_t place = 0; const std::string& category : agreed.categories()) {
-      if (const auto found = own.numbers.find(category); found != own.numbers.end()) places[found->second] = place;
+      if (const auto found = own.numbers.find(category); found != own.numbers.end())
+        places[found->second] = place;
       ++place;
     }
     return places;
@@ -90,23 +100,41 @@ class TableReader final : public SampleReader {
 };
 
 absl::Status CellError(const TableColumn& column, std::string_view cell, std::string_view problem) {
-  return absl::InvalidArgumentError(absl::StrCat(Quoted(Trimmed(cell)), " in column ", Quoted(column.name), " ", problem));
+  return absl::InvalidArgumentError(
+      absl::StrCat(Quoted(Trimmed(cell)), " in column ", Quoted(column.name), " ", problem));
 }
 
-absl::StatusOr<double> ValueOf(std::string_view cell, char mark, bool is_label, TableColumn& column) {
+absl::StatusOr<double> ValueOf(std::string_view cell, char mark, bool is_label,
+                               TableColumn& column) {
   if (column.kind == Kind::kNumbers && !IsMissing(cell)) {
-    if (const std::optional<double> number = ParseNumber(cell, mark); number && std::abs(*number) <= kLargestNumber) return *number;
-    return CellError(column, cell, absl::StrCat("is not a number with a decimal ", mark == ',' ? "comma" : "point", ". Correct it",
-                                                is_label ? "." : ", or list the column in data.csv.categories or data.csv.ignore."));
+    if (const std::optional<double> number = ParseNumber(cell, mark);
+        number && std::abs(*number) <= kLargestNumber)
+      return *number;
+    return CellError(
+        column, cell,
+        absl::StrCat(
+            "is not a number with a decimal ", mark == ',' ? "comma" : "point", ". Correct it",
+            is_label ? "." : ", or list the column in data.csv.categories or data.csv.ignore."));
   }
   Vocabulary& vocabulary = column.vocabulary;
   // What was declared is a category, even if it is spelt "NA".
-  if (column.kind != Kind::kCategories || (IsMissing(cell) && !vocabulary.numbers.contains(Folded(cell)))) return NAN;
+  if (column.kind != Kind::kCategories ||
+      (IsMissing(cell) && !vocabulary.numbers.contains(Folded(cell))))
+    return NAN;
   const std::optional<int32_t> number = vocabulary.NumberOf(cell);
-  if (!number) return CellError(column, cell, is_label ? "is not in data.csv.classes. Correct it, or add it there." : "is not in its data.csv.categories. Correct it, or add it there.");
-  if (vocabulary.words.size() > kMaxClasses) return CellError(column, cell, "is one too many different values. Check the column.");
-  const std::optional<double> real = is_label && !vocabulary.closed ? ParseNumber(vocabulary.words[*number].key(), '.') : std::nullopt;
-  if (real && *real != std::floor(*real)) return CellError(column, cell, R"(is no class. To predict a number set "loss" to "mse", or else declare data.csv.classes.)");
+  if (!number)
+    return CellError(column, cell,
+                     is_label ? "is not in data.csv.classes. Correct it, or add it there."
+                              : "is not in its data.csv.categories. Correct it, or add it there.");
+  if (vocabulary.words.size() > kMaxClasses)
+    return CellError(column, cell, "is one too many different values. Check the column.");
+  const std::optional<double> real = is_label && !vocabulary.closed
+                                         ? ParseNumber(vocabulary.words[*number].key(), '.')
+                                         : std::nullopt;
+  if (real && *real != std::floor(*real))
+    return CellError(
+        column, cell,
+        R"(is no class. To predict a number set "loss" to "mse", or else declare data.csv.classes.)");
   return *number;
 }
 
@@ -118,9 +146,12 @@ absl::StatusOr<File> CreateSpool(const Path& folder) {
 }
 
 absl::StatusOr<std::shared_ptr<const double>> Map(const File& file, size_t bytes) {
-  void* start = mmap(nullptr, std::max<size_t>(bytes, 1), PROT_READ, MAP_SHARED, file.descriptor(), 0);
+  void* start =
+      mmap(nullptr, std::max<size_t>(bytes, 1), PROT_READ, MAP_SHARED, file.descriptor(), 0);
   if (start == MAP_FAILED) return FileError(errno, "map", file.path());
-  return std::shared_ptr<const double>(static_cast<double*>(start), [bytes](double* values) { munmap(values, std::max<size_t>(bytes, 1)); });
+  return std::shared_ptr<const double>(static_cast<double*>(start), [bytes](double* values) {
+    munmap(values, std::max<size_t>(bytes, 1));
+  });
 }
 
 struct Stored {
@@ -130,15 +161,19 @@ struct Stored {
 };
 
 // Adds a row's cells and label. One that lacks its label is passed over.
-absl::Status AddRow(const std::vector<std::string>& row, TablePlan& plan, std::vector<double>& cells, Samples& samples) {
+absl::Status AddRow(const std::vector<std::string>& row, TablePlan& plan,
+                    std::vector<double>& cells, Samples& samples) {
   double label = 0;
   if (plan.label) {
-    ASSIGN_OR_RETURN(label, ValueOf(row[plan.label->index], plan.decimal_mark, /*is_label=*/true, *plan.label));
+    ASSIGN_OR_RETURN(
+        label, ValueOf(row[plan.label->index], plan.decimal_mark, /*is_label=*/true, *plan.label));
     if (std::isnan(label)) return absl::OkStatus();
   }
-  if (samples.size() == kMaxRows) return absl::InvalidArgumentError("there are too many rows. Split the table among sites.");
+  if (samples.size() == kMaxRows)
+    return absl::InvalidArgumentError("there are too many rows. Split the table among sites.");
   for (TableColumn& column : plan.features) {
-    ASSIGN_OR_RETURN(cells.emplace_back(), ValueOf(row[column.index], plan.decimal_mark, /*is_label=*/false, column));
+    ASSIGN_OR_RETURN(cells.emplace_back(),
+                     ValueOf(row[column.index], plan.decimal_mark, /*is_label=*/false, column));
   }
   const bool real = plan.label && plan.label->kind == Kind::kNumbers;
   samples.labels.push_back(real ? 0 : static_cast<int32_t>(label));
@@ -159,17 +194,23 @@ absl::StatusOr<Stored> Store(const Path& path, const DataContext& context, Table
     if (more) {
       // The file may have been replaced since it was surveyed.
       row.resize(std::max(row.size(), plan.width));
-      if (absl::Status added = AddRow(row, plan, buffer, stored.samples); !added.ok()) return LineError(table.line(), added.message());
+      if (absl::Status added = AddRow(row, plan, buffer, stored.samples); !added.ok())
+        return LineError(table.line(), added.message());
       ++rows;
     }
     if (buffer.empty() || (more && buffer.size() < kBufferedCells)) continue;
-    const std::string_view piece(reinterpret_cast<const char*>(buffer.data()), buffer.size() * sizeof(double));
+    const std::string_view piece(reinterpret_cast<const char*>(buffer.data()),
+                                 buffer.size() * sizeof(double));
     RETURN_IF_ERROR(spool.WriteAt(std::exchange(bytes, bytes + piece.size()), piece));
     stored.crc = Crc32(piece, stored.crc);
     buffer.clear();
   }
-  if (stored.samples.size() == 0) return absl::InvalidArgumentError(plan.label ? "it has no row with a label." : "it has no rows below its header.");
-  if (rows > stored.samples.size()) std::cerr << path.filename().string() << ": leaving out " << Counted(rows - stored.samples.size(), "row") << " without a label\n";
+  if (stored.samples.size() == 0)
+    return absl::InvalidArgumentError(plan.label ? "it has no row with a label."
+                                                 : "it has no rows below its header.");
+  if (rows > stored.samples.size())
+    std::cerr << path.filename().string() << ": leaving out "
+              << Counted(rows - stored.samples.size(), "row") << " without a label\n";
   ASSIGN_OR_RETURN(auto values, Map(spool, bytes));
   stored.cells = std::make_shared<Cells>(plan.features, std::move(values));
   stored.samples.reader = std::make_shared<TableReader>(stored.cells);
@@ -177,7 +218,8 @@ absl::StatusOr<Stored> Store(const Path& path, const DataContext& context, Table
   return stored;
 }
 
-absl::StatusOr<Stored> ReadTable(const Path& path, const v1::Data::Csv& settings, bool decide, const DataContext& context, TablePlan& plan) {
+absl::StatusOr<Stored> ReadTable(const Path& path, const v1::Data::Csv& settings, bool decide,
+                                 const DataContext& context, TablePlan& plan) {
   const absl::Status surveyed = SurveyTable(path, settings, decide, context, plan);
   absl::StatusOr<Stored> stored = surveyed.ok() ? Store(path, context, plan) : surveyed;
   if (!stored.ok()) return Prefixed(path.string(), stored.status());
@@ -191,7 +233,8 @@ void AddNumber(double value, v1::Column& column) {
   const auto count = static_cast<double>(column.count());
   const double gap = value - column.mean();
   column.set_mean(column.mean() + gap / count);
-  column.set_variance(column.variance() + (gap * (value - column.mean()) - column.variance()) / count);
+  column.set_variance(column.variance() +
+                      (gap * (value - column.mean()) - column.variance()) / count);
 }
 
 v1::Table Describe(const Cells& cells, const Samples& train, const TableColumn& label) {
@@ -203,7 +246,9 @@ v1::Table Describe(const Cells& cells, const Samples& train, const TableColumn& 
     for (const v1::ClassName& word : own.vocabulary.words) column.add_categories(word.key());
     if (!own.vocabulary.closed) std::ranges::sort(*column.mutable_categories());
     if (column.identifier()) {
-      std::cerr << "leaving out the column " << Quoted(own.name) << ", whose text mostly differs from row to row. To use it, list it in data.csv.categories\n";
+      std::cerr << "leaving out the column " << Quoted(own.name)
+                << ", whose text mostly differs from row to row. To use it, list it in "
+                   "data.csv.categories\n";
     }
   }
   for (const uint32_t row : train.rows) {
@@ -241,24 +286,31 @@ absl::StatusOr<Dataset> LoadCsv(const v1::JobSpec& spec, const DataContext& cont
   data.classes = data.class_names.size();
   // The cells hold only the numbers of categories and classes.
   for (const TableColumn& column : plan->features) {
-    for (const v1::ClassName& word : column.vocabulary.words) data.crc = Crc32(word.key() + "\n", data.crc);
+    for (const v1::ClassName& word : column.vocabulary.words)
+      data.crc = Crc32(word.key() + "\n", data.crc);
   }
   for (const v1::ClassName& name : data.class_names) data.crc = Crc32(name.key() + "\n", data.crc);
   return data;
 }
 
-absl::StatusOr<Samples> OpenTableInputs(const Path& path, const v1::Data::Csv& settings, const v1::Table& encoding, const DataContext& context) {
+absl::StatusOr<Samples> OpenTableInputs(const Path& path, const v1::Data::Csv& settings,
+                                        const v1::Table& encoding, const DataContext& context) {
   TablePlan plan;
-  for (const v1::Column& column : encoding.columns()) plan.features.push_back({column.name(), column.categories().empty() ? Kind::kNumbers : Kind::kCategories});
+  for (const v1::Column& column : encoding.columns())
+    plan.features.push_back(
+        {column.name(), column.categories().empty() ? Kind::kNumbers : Kind::kCategories});
   std::ranges::sort(plan.features, {}, &TableColumn::name);
-  if (plan.features.empty()) return absl::InvalidArgumentError("the model's encoding has no columns.");
+  if (plan.features.empty())
+    return absl::InvalidArgumentError("the model's encoding has no columns.");
   ASSIGN_OR_RETURN(Stored stored, ReadTable(path, settings, /*decide=*/false, context, plan));
   size_t width = 0;
   for (const v1::Column& column : encoding.columns()) {
     width += std::max(1, column.categories_size());
-    for (const v1::ClassName& word : std::ranges::find(plan.features, column.name(), &TableColumn::name)->vocabulary.words) {
+    for (const v1::ClassName& word :
+         std::ranges::find(plan.features, column.name(), &TableColumn::name)->vocabulary.words) {
       if (std::ranges::count(column.categories(), word.key()) > 0) continue;
-      std::cerr << "warning: the model has not seen " << Quoted(word.spelling()) << " in column " << Quoted(column.name()) << ". It and any others count as missing.\n";
+      std::cerr << "warning: the model has not seen " << Quoted(word.spelling()) << " in column "
+                << Quoted(column.name()) << ". It and any others count as missing.\n";
       break;
     }
   }

@@ -19,7 +19,6 @@ constexpr size_t kPrefetchedBytes = 1024;
 
 template <typename T>
 uint32_t Digest(const std::vector<T>& values, uint32_t so_far) {
-  
   return Crc32({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)}, so_far);
 }
 
@@ -68,7 +67,8 @@ absl::StatusOr<Path> DataContext::ResolveForShard(const std::string& path) const
 
 absl::StatusOr<Path> DataContext::ResolveFile(const std::string& path) const {
   ASSIGN_OR_RETURN(Path found, ResolveForShard(path));
-  if (std::error_code missing; !Exists(found) || std::filesystem::is_regular_file(found, missing)) return found;
+  if (std::error_code missing; !Exists(found) || std::filesystem::is_regular_file(found, missing))
+    return found;
   return absl::InvalidArgumentError(found.string() + " is not a file.");
 }
 

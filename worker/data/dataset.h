@@ -108,8 +108,8 @@ struct DataContext {
   absl::StatusOr<Path> Resolve(const Path& path) const;
   // The same for a job's data path, in which "{shard}" stands for the slot.
   absl::StatusOr<Path> ResolveForShard(const std::string& path) const;
-// The same for one that must be a file: opening a pipe would wait for ever.
-absl::StatusOr<Path> ResolveFile(const std::string& path) const;
+  // The same for one that must be a file: opening a pipe would wait for ever.
+  absl::StatusOr<Path> ResolveFile(const std::string& path) const;
 };
 
 // Whether each of `count` samples is held out, by the job's seed. At least one is not.

@@ -12,10 +12,13 @@ constexpr int kMaxDepth = 16;
 
 }  // namespace
 
-absl::StatusOr<std::vector<Path>> ListFiles(const Path& folder, const std::vector<std::string>& extensions, const DataContext& context) {
+absl::StatusOr<std::vector<Path>> ListFiles(const Path& folder,
+                                            const std::vector<std::string>& extensions,
+                                            const DataContext& context) {
   std::vector<Path> files;
   std::error_code error;
-  std::filesystem::recursive_directory_iterator next(folder, std::filesystem::directory_options::follow_directory_symlink, error);
+  std::filesystem::recursive_directory_iterator next(
+      folder, std::filesystem::directory_options::follow_directory_symlink, error);
   for (; !error && next != std::default_sentinel; next.increment(error)) {
     const Path& path = next->path();
     const std::string name = path.filename();
@@ -23,10 +26,14 @@ absl::StatusOr<std::vector<Path>> ListFiles(const Path& folder, const std::vecto
       next.disable_recursion_pending();
       continue;
     }
-    if (next.depth() > kMaxDepth) return absl::InvalidArgumentError(path.string() + " lies too deep. Does a symbolic link lead in a circle?");
+    if (next.depth() > kMaxDepth)
+      return absl::InvalidArgumentError(path.string() +
+                                        " lies too deep. Does a symbolic link lead in a circle?");
     std::error_code broken;
     if (next->is_symlink(broken)) RETURN_IF_ERROR(context.Resolve(path).status());
-    if (std::ranges::count(extensions, absl::AsciiStrToLower(path.extension().string())) > 0 && next->is_regular_file(broken)) files.push_back(path);
+    if (std::ranges::count(extensions, absl::AsciiStrToLower(path.extension().string())) > 0 &&
+        next->is_regular_file(broken))
+      files.push_back(path);
     context.tick();
   }
   if (error) return FileError(error.value(), "read the folder", folder);
@@ -34,7 +41,8 @@ absl::StatusOr<std::vector<Path>> ListFiles(const Path& folder, const std::vecto
   return files;
 }
 
-absl::StatusOr<SplitFolders> FindSplits(const std::string& path, const std::string& test_path, const DataContext& context) {
+absl::StatusOr<SplitFolders> FindSplits(const std::string& path, const std::string& test_path,
+                                        const DataContext& context) {
   ASSIGN_OR_RETURN(const Path root, context.ResolveForShard(path));
   SplitFolders splits{root, {}};
   // "train" may be a class, among buses and boats.

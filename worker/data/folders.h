@@ -10,7 +10,9 @@ namespace regatta {
 
 // The files with those extensions, in any case, in `folder` and below, sorted. Hidden ones are left
 // out. A symbolic link must lead where `context` allows.
-absl::StatusOr<std::vector<Path>> ListFiles(const Path& folder, const std::vector<std::string>& extensions, const DataContext& context);
+absl::StatusOr<std::vector<Path>> ListFiles(const Path& folder,
+                                            const std::vector<std::string>& extensions,
+                                            const DataContext& context);
 
 struct SplitFolders {
   Path train;
@@ -19,6 +21,7 @@ struct SplitFolders {
 };
 
 // A folder with `train` and `test` or `val` in it stands for those two.
-absl::StatusOr<SplitFolders> FindSplits(const std::string& path, const std::string& test_path, const DataContext& context);
+absl::StatusOr<SplitFolders> FindSplits(const std::string& path, const std::string& test_path,
+                                        const DataContext& context);
 
 }  // namespace regatta

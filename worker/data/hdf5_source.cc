@@ -59,7 +59,8 @@ std::string ListArrays(hid_t file) {
 // Numbers with one entry for each sample.
 class Array {
  public:
-  static absl::StatusOr<std::shared_ptr<Array>> Open(const Path& path, const std::string& name, std::string_view field) {
+  static absl::StatusOr<std::shared_ptr<Array>> Open(const Path& path, const std::string& name,
+                                                     std::string_view field) {
     RETURN_IF_ERROR(File::OpenToRead(path).status());
     const Lock lock(LibraryMutex());
     H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
@@ -68,10 +69,14 @@ class Array {
     // Otherwise a network file system without locks refuses it.
     H5Pset_file_locking(*access, /*use_file_locking=*/false, /*ignore_when_disabled=*/true);
     const Handle file(H5Fopen(path.c_str(), H5F_ACC_RDONLY, *access));
-    if (*file < 0) return absl::InvalidArgumentError(path.string() + " is not an HDF5 file, or is truncated.");
-    auto array = std::make_shared<Array>(H5Dopen2(*file, name.c_str(), H5P_DEFAULT), absl::StrCat(path.string(), ": ", Quoted(name)));
+    if (*file < 0)
+      return absl::InvalidArgumentError(path.string() + " is not an HDF5 file, or is truncated.");
+    auto array = std::make_shared<Array>(H5Dopen2(*file, name.c_str(), H5P_DEFAULT),
+                                         absl::StrCat(path.string(), ": ", Quoted(name)));
     if (*array->data_ < 0) {
-      return absl::InvalidArgumentError(absl::StrCat(path.string(), " has no array ", Quoted(name), ". Set data.hdf5.", field, " to one of ", ListArrays(*file), "."));
+      return absl::InvalidArgumentError(absl::StrCat(path.string(), " has no array ", Quoted(name),
+                                                     ". Set data.hdf5.", field, " to one of ",
+                                                     ListArrays(*file), "."));
     }
     RETURN_IF_ERROR(Prefixed(array->name_, array->Inspect()));
     return array;
@@ -98,8 +103,12 @@ class Array {
     const Handle from(H5Dget_space(*data_));
     const Handle to(H5Screate_simple(static_cast<int>(counts.size()), counts.data(), nullptr));
     H5Sselect_hyperslab(*from, H5S_SELECT_SET, start.data(), nullptr, counts.data(), nullptr);
-    if (H5Dread(*data_, std::is_same_v<T, float> ? H5T_NATIVE_FLOAT : H5T_NATIVE_DOUBLE, *to, *from, H5P_DEFAULT, out.data()) >= 0) return absl::OkStatus();
-    return absl::DataLossError(absl::StrCat(name_, " cannot be read at sample ", first, ". It is damaged, or has a compression other than gzip or szip."));
+    if (H5Dread(*data_, std::is_same_v<T, float> ? H5T_NATIVE_FLOAT : H5T_NATIVE_DOUBLE, *to, *from,
+                H5P_DEFAULT, out.data()) >= 0)
+      return absl::OkStatus();
+    return absl::DataLossError(
+        absl::StrCat(name_, " cannot be read at sample ", first,
+                     ". It is damaged, or has a compression other than gzip or szip."));
   }
 
  private:
@@ -108,15 +117,20 @@ class Array {
     const Handle space(H5Dget_space(*data_));
     const H5T_class_t kind = H5Tget_class(*type);
     // h5py stores booleans as an enumeration.
-    if (kind != H5T_INTEGER && kind != H5T_FLOAT && kind != H5T_ENUM) return absl::InvalidArgumentError("it does not hold numbers.");
+    if (kind != H5T_INTEGER && kind != H5T_FLOAT && kind != H5T_ENUM)
+      return absl::InvalidArgumentError("it does not hold numbers.");
     whole_ = kind != H5T_FLOAT;
     bytes_ = kind == H5T_INTEGER && H5Tget_size(*type) == 1 && H5Tget_sign(*type) == H5T_SGN_NONE;
     extents_.resize(std::max(0, H5Sget_simple_extent_ndims(*space)));
     H5Sget_simple_extent_dims(*space, extents_.data(), nullptr);
     double values = 1;
     for (size_t i = 1; i < extents_.size(); ++i) values *= static_cast<double>(extents_[i]);
-    if (extents_.empty() || extents_.size() > kMaxDimensions || extents_[0] == 0 || extents_[0] > std::numeric_limits<int32_t>::max() || values == 0 || values > kMaxSampleValues) {
-      return absl::InvalidArgumentError(absl::StrCat("its shape [", absl::StrJoin(extents_, ", "), "] is not 1 to 2^31 samples of 1 to 2^28 values."));
+    if (extents_.empty() || extents_.size() > kMaxDimensions || extents_[0] == 0 ||
+        extents_[0] > std::numeric_limits<int32_t>::max() || values == 0 ||
+        values > kMaxSampleValues) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("its shape [", absl::StrJoin(extents_, ", "),
+                       "] is not 1 to 2^31 samples of 1 to 2^28 values."));
     }
     values_ = static_cast<size_t>(values);
     return absl::OkStatus();
@@ -135,18 +149,23 @@ bool HoldsPixels(const Array& inputs) { return inputs.bytes() && inputs.shape().
 class ArrayReader final : public SampleReader {
  public:
   // `channels` is 1 unless they are stored last.
-  ArrayReader(std::shared_ptr<Array> inputs, size_t channels) : inputs_(std::move(inputs)), channels_(channels) {}
+  ArrayReader(std::shared_ptr<Array> inputs, size_t channels)
+      : inputs_(std::move(inputs)), channels_(channels) {}
 
-  absl::Status Read(uint32_t row, std::optional<uint64_t> /*seed*/, std::span<float> out) const override {
+  absl::Status Read(uint32_t row, std::optional<uint64_t> /*seed*/,
+                    std::span<float> out) const override {
     std::vector<float> stored(out.size());
     RETURN_IF_ERROR(inputs_->Read(row, std::span(stored)));
-    if (!AllFinite(DType::kF32, {reinterpret_cast<const char*>(stored.data()), stored.size() * sizeof(float)})) {
-      return absl::InvalidArgumentError(absl::StrCat(inputs_->name(), " holds NaN or infinity in sample ", row, "."));
+    if (!AllFinite(DType::kF32,
+                   {reinterpret_cast<const char*>(stored.data()), stored.size() * sizeof(float)})) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(inputs_->name(), " holds NaN or infinity in sample ", row, "."));
     }
     const float divisor = HoldsPixels(*inputs_) ? 255 : 1;
     const size_t plane = out.size() / channels_;
     for (size_t channel = 0; channel < channels_; ++channel) {
-      for (size_t i = 0; i < plane; ++i) out[channel * plane + i] = stored[i * channels_ + channel] / divisor;
+      for (size_t i = 0; i < plane; ++i)
+        out[channel * plane + i] = stored[i * channels_ + channel] / divisor;
     }
     return absl::OkStatus();
   }
@@ -156,11 +175,15 @@ class ArrayReader final : public SampleReader {
   size_t channels_;
 };
 
-absl::StatusOr<Samples> SamplesOf(const std::shared_ptr<Array>& inputs, const v1::Data::Hdf5& settings) {
+absl::StatusOr<Samples> SamplesOf(const std::shared_ptr<Array>& inputs,
+                                  const v1::Data::Hdf5& settings) {
   Samples samples{.shape = inputs->shape()};
   std::vector<uint32_t>& shape = samples.shape;
   if (settings.channels_last()) {
-    if (shape.size() != 3) return absl::InvalidArgumentError(absl::StrCat(inputs->name(), " has samples of ", DescribeShape(shape), ", and channels_last needs three dimensions."));
+    if (shape.size() != 3)
+      return absl::InvalidArgumentError(
+          absl::StrCat(inputs->name(), " has samples of ", DescribeShape(shape),
+                       ", and channels_last needs three dimensions."));
     std::ranges::rotate(shape, shape.end() - 1);
   }
   samples.reader = std::make_shared<ArrayReader>(inputs, settings.channels_last() ? shape[0] : 1);
@@ -169,29 +192,37 @@ absl::StatusOr<Samples> SamplesOf(const std::shared_ptr<Array>& inputs, const v1
   return samples;
 }
 
-absl::Status ReadPart(const v1::JobSpec& spec, const std::string& name, const DataContext& context, Dataset& data, Samples& part) {
+absl::Status ReadPart(const v1::JobSpec& spec, const std::string& name, const DataContext& context,
+                      Dataset& data, Samples& part) {
   const v1::Data::Hdf5& settings = spec.data().hdf5();
   ASSIGN_OR_RETURN(const Path path, context.ResolveFile(name));
   ASSIGN_OR_RETURN(const auto inputs, Array::Open(path, settings.inputs(), "inputs"));
   ASSIGN_OR_RETURN(const auto labels, Array::Open(path, settings.labels(), "labels"));
   if (labels->size() != inputs->size()) {
-    return absl::InvalidArgumentError(absl::StrCat(labels->name(), " has ", Counted(labels->size(), "label"), ", but there are ", Counted(inputs->size(), "sample"), "."));
+    return absl::InvalidArgumentError(
+        absl::StrCat(labels->name(), " has ", Counted(labels->size(), "label"), ", but there are ",
+                     Counted(inputs->size(), "sample"), "."));
   }
   ASSIGN_OR_RETURN(part, SamplesOf(inputs, settings));
   data.pixels = HoldsPixels(*inputs);
   const size_t width = labels->values();
   for (std::vector<double> block; part.size() < labels->size(); context.tick()) {
-    block.resize(std::min(std::max<size_t>(kLabelValuesAtOnce / width, 1), labels->size() - part.size()) * width);
+    block.resize(
+        std::min(std::max<size_t>(kLabelValuesAtOnce / width, 1), labels->size() - part.size()) *
+        width);
     RETURN_IF_ERROR(labels->Read(part.size(), std::span(block)));
     for (size_t at = 0; at < block.size(); at += width) {
-      const absl::Status added = AddLabel(spec, std::span(block).subspan(at, width), labels->whole(), data, part);
-      if (!added.ok()) return Prefixed(absl::StrCat(labels->name(), ", sample ", part.size()), added);
+      const absl::Status added =
+          AddLabel(spec, std::span(block).subspan(at, width), labels->whole(), data, part);
+      if (!added.ok())
+        return Prefixed(absl::StrCat(labels->name(), ", sample ", part.size()), added);
     }
   }
   std::vector<float> values(inputs->values());
   for (size_t row = 0; row < part.size(); row += part.size() / kDigestedSamples + 1) {
     RETURN_IF_ERROR(part.reader->Read(row, std::nullopt, values));
-    data.crc = Crc32({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)}, data.crc);
+    data.crc = Crc32({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)},
+                     data.crc);
   }
   return absl::OkStatus();
 }

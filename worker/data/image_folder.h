@@ -12,6 +12,7 @@ inline const std::vector<std::string> kImageExtensions = {".jpg", ".jpeg", ".png
 absl::StatusOr<Dataset> LoadImageFolder(const v1::JobSpec& spec, const DataContext& context);
 
 // Unlabelled. The first of `files`, which are not none, decides the shape.
-absl::StatusOr<Samples> OpenImages(const std::vector<Path>& files, const v1::Data::ImageFolder& settings);
+absl::StatusOr<Samples> OpenImages(const std::vector<Path>& files,
+                                   const v1::Data::ImageFolder& settings);
 
 }  // namespace regatta

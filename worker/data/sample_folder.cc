@@ -17,7 +17,8 @@ constexpr size_t kMaxFileBytes = 1 << 30;
 
 class FileReader final : public SampleReader {
  public:
-  FileReader(const std::vector<Path>& files, const DataContext& context) : files_(files.begin(), files.end()), decode_(context.decode_sample) {}
+  FileReader(const std::vector<Path>& files, const DataContext& context)
+      : files_(files.begin(), files.end()), decode_(context.decode_sample) {}
 
   // The first file sets the shape of the others.
   absl::StatusOr<std::vector<uint32_t>> FindShape() {
@@ -30,10 +31,13 @@ class FileReader final : public SampleReader {
     absl::StatusOr<SavedSample> sample = decode_(bytes);
     RETURN_IF_ERROR(Prefixed(files_[row], sample.status()));
     if (shape_.empty() || sample->shape == shape_) return sample;
-    return absl::InvalidArgumentError(absl::StrCat(files_[row], " has an input of ", DescribeShape(sample->shape), ", but ", files_[0], " has ", DescribeShape(shape_), "."));
+    return absl::InvalidArgumentError(absl::StrCat(files_[row], " has an input of ",
+                                                   DescribeShape(sample->shape), ", but ",
+                                                   files_[0], " has ", DescribeShape(shape_), "."));
   }
 
-  absl::Status Read(uint32_t row, std::optional<uint64_t> /*seed*/, std::span<float> out) const override {
+  absl::Status Read(uint32_t row, std::optional<uint64_t> /*seed*/,
+                    std::span<float> out) const override {
     ASSIGN_OR_RETURN(const SavedSample sample, Decode(row));
     std::ranges::copy(sample.values, out.begin());
     return absl::OkStatus();
@@ -45,7 +49,8 @@ class FileReader final : public SampleReader {
   std::vector<uint32_t> shape_;
 };
 
-absl::StatusOr<std::shared_ptr<FileReader>> Open(const std::vector<Path>& files, const DataContext& context, Samples& samples) {
+absl::StatusOr<std::shared_ptr<FileReader>> Open(const std::vector<Path>& files,
+                                                 const DataContext& context, Samples& samples) {
   auto reader = std::make_shared<FileReader>(files, context);
   ASSIGN_OR_RETURN(samples.shape, reader->FindShape());
   samples.rows = FirstIndices(files.size());
@@ -53,16 +58,22 @@ absl::StatusOr<std::shared_ptr<FileReader>> Open(const std::vector<Path>& files,
   return reader;
 }
 
-absl::Status ReadPart(const v1::JobSpec& spec, const Path& folder, const DataContext& context, Dataset& data, Samples& part) {
+absl::Status ReadPart(const v1::JobSpec& spec, const Path& folder, const DataContext& context,
+                      Dataset& data, Samples& part) {
   ASSIGN_OR_RETURN(const std::vector<Path> files, ListFiles(folder, kSampleExtensions, context));
   if (files.empty()) return absl::InvalidArgumentError(folder.string() + " has no .pt files.");
   ASSIGN_OR_RETURN(const auto reader, Open(files, context, part));
   for (const uint32_t row : part.rows) {
     ASSIGN_OR_RETURN(const SavedSample sample, reader->Decode(row));
-    if (sample.label.empty()) return absl::InvalidArgumentError(files[row].string() + " has no label. Save (input, label).");
-    RETURN_IF_ERROR(Prefixed(files[row].string(), AddLabel(spec, sample.label, sample.whole_label, data, part)));
+    if (sample.label.empty())
+      return absl::InvalidArgumentError(files[row].string() +
+                                        " has no label. Save (input, label).");
+    RETURN_IF_ERROR(Prefixed(files[row].string(),
+                             AddLabel(spec, sample.label, sample.whole_label, data, part)));
     data.pixels = sample.pixels;
-    data.crc = Crc32({reinterpret_cast<const char*>(sample.values.data()), sample.values.size() * sizeof(float)}, data.crc);
+    data.crc = Crc32(
+        {reinterpret_cast<const char*>(sample.values.data()), sample.values.size() * sizeof(float)},
+        data.crc);
     context.tick();
   }
   return absl::OkStatus();
@@ -70,7 +81,8 @@ absl::Status ReadPart(const v1::JobSpec& spec, const Path& folder, const DataCon
 
 }  // namespace
 
-absl::StatusOr<Samples> OpenSampleFiles(const std::vector<Path>& files, const DataContext& context) {
+absl::StatusOr<Samples> OpenSampleFiles(const std::vector<Path>& files,
+                                        const DataContext& context) {
   Samples samples;
   RETURN_IF_ERROR(Open(files, context, samples).status());
   samples.labels.resize(files.size());
@@ -79,7 +91,8 @@ absl::StatusOr<Samples> OpenSampleFiles(const std::vector<Path>& files, const Da
 
 absl::StatusOr<Dataset> LoadSampleFolder(const v1::JobSpec& spec, const DataContext& context) {
   const v1::Data::SampleFolder& settings = spec.data().sample_folder();
-  ASSIGN_OR_RETURN(const SplitFolders splits, FindSplits(settings.path(), settings.test_path(), context));
+  ASSIGN_OR_RETURN(const SplitFolders splits,
+                   FindSplits(settings.path(), settings.test_path(), context));
   Dataset data;
   RETURN_IF_ERROR(ReadPart(spec, splits.train, context, data, data.train));
   if (splits.test.empty()) {

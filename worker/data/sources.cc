@@ -11,12 +11,12 @@
 #include "worker/data/hdf5_source.h"
 #include "worker/data/idx.h"
 #include "worker/data/image_folder.h"
+#include "worker/data/labels.h"
 #include "worker/data/partition.h"
 #include "worker/data/sample_folder.h"
 #include "worker/data/synthetic.h"
 #include "worker/data/tokens.h"
 #include "worker/text/text_data.h"
-#include "worker/data/labels.h"
 
 namespace regatta {
 namespace {
@@ -39,9 +39,11 @@ Source FindSource(std::string_view kind) {
 // What only the files can tell.
 absl::Status CheckFit(const v1::JobSpec& spec, const Dataset& data) {
   if (data.test.size() > 0 && data.test.shape != data.train.shape) {
-  return absl::InvalidArgumentError(absl::StrCat("its test samples have the shape ", DescribeShape(data.test.shape), ", but its training samples ", DescribeShape(data.train.shape), "."));
-}
-if (data.targets > 0 && spec.loss() == "cross_entropy") {
+    return absl::InvalidArgumentError(
+        absl::StrCat("its test samples have the shape ", DescribeShape(data.test.shape),
+                     ", but its training samples ", DescribeShape(data.train.shape), "."));
+  }
+  if (data.targets > 0 && spec.loss() == "cross_entropy") {
     return absl::InvalidArgumentError(
         R"(its labels are real numbers or lists, and cross_entropy takes one whole number. Set "loss" to "mse" or "bce".)");
   }

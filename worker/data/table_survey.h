@@ -41,8 +41,8 @@ struct TablePlan {
   std::vector<TableColumn> features;
   std::optional<TableColumn> label;
   // Of the file that was last surveyed.
-size_t width = 0;
-char decimal_mark = '.';
+  size_t width = 0;
+  char decimal_mark = '.';
 };
 
 // Errors name the line, and not the file.
@@ -51,7 +51,9 @@ absl::StatusOr<CsvReader> OpenTable(const Path& path, const TablePlan& plan);
 // The columns that the job asks for, with what it declares of them.
 absl::StatusOr<TablePlan> PlanTable(const Path& path, const v1::Data::Csv& settings);
 
-// Finds the plan's columns in the file, and its decimal mark. With `decide`, it settles their kinds.
-absl::Status SurveyTable(const Path& path, const v1::Data::Csv& settings, bool decide, const DataContext& context, TablePlan& plan);
+// Finds the plan's columns in the file, and its decimal mark. With `decide`, it settles their
+// kinds.
+absl::Status SurveyTable(const Path& path, const v1::Data::Csv& settings, bool decide,
+                         const DataContext& context, TablePlan& plan);
 
 }  // namespace regatta

@@ -28,7 +28,7 @@ class CsvReader {
   // Empty without a header.
   const std::vector<std::string>& names() const { return names_; }
   size_t width() const { return width_; }
-char delimiter() const { return delimiter_; }
+  char delimiter() const { return delimiter_; }
   // A column's index, from its name or its number from 1. InvalidArgument lists the choices.
   absl::StatusOr<size_t> FindColumn(std::string_view column) const;
   // "a, b, c" or "1 to 3", for a message.

@@ -4,6 +4,7 @@
 #include <fstream>
 #include <iostream>
 
+#include <ATen/ops/cat.h>
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -23,12 +24,12 @@
 #include "worker/training/saved_sample.h"
 #include "worker/training/state.h"
 #include "worker/training/trained_model.h"
-#include <ATen/ops/cat.h>
 
 namespace regatta {
 namespace {
 
-// A spreadsheet runs a cell that starts like a formula, even in quotes. An apostrophe makes it text.
+// A spreadsheet runs a cell that starts like a formula, even in quotes. An apostrophe makes it
+// text.
 std::string Cell(std::string_view given) {
   std::string text = Printable(given, given.size() * 4);
   const bool formula = Trimmed(text).find_first_of("=+-@") == 0 && !ParseNumber(text, '.');
@@ -62,15 +63,20 @@ class Columns {
   }
 
   std::string Row(std::span<const float> values) const {
-    std::string line = data_.targets() == 0 ? "," + Cell(NameOf(std::ranges::max_element(values) - values.begin())) : "";
+    std::string line = data_.targets() == 0
+                           ? "," + Cell(NameOf(std::ranges::max_element(values) - values.begin()))
+                           : "";
     const v1::Column& target = data_.table().target();
-    for (const float value : values) absl::StrAppendFormat(&line, ",%.7g", value * SpreadOf(target) + target.mean());
+    for (const float value : values)
+      absl::StrAppendFormat(&line, ",%.7g", value * SpreadOf(target) + target.mean());
     return line;
   }
 
  private:
   std::string NameOf(size_t label) const {
-    return std::cmp_less(label, data_.class_names_size()) ? data_.class_names(static_cast<int>(label)).spelling() : absl::StrCat(label);
+    return std::cmp_less(label, data_.class_names_size())
+               ? data_.class_names(static_cast<int>(label)).spelling()
+               : absl::StrCat(label);
   }
 
   const v1::DataSummary& data_;
@@ -79,8 +85,12 @@ class Columns {
 
 // Excel reads UTF-8 only after a byte order mark, which other readers are better off without.
 bool NeedsMark(const v1::DataSummary& data, const Inputs& inputs) {
-  const auto ascii = [](std::string_view text) { return std::ranges::all_of(text, absl::ascii_isascii); };
-  return !std::ranges::all_of(inputs.names, ascii) || !std::ranges::all_of(data.class_names(), [&](const v1::ClassName& name) { return ascii(name.spelling()); });
+  const auto ascii = [](std::string_view text) {
+    return std::ranges::all_of(text, absl::ascii_isascii);
+  };
+  return !std::ranges::all_of(inputs.names, ascii) ||
+         !std::ranges::all_of(data.class_names(),
+                              [&](const v1::ClassName& name) { return ascii(name.spelling()); });
 }
 
 absl::Status WritePredictions(TrainedModel& model, const Inputs& inputs, std::ostream& out) {
@@ -88,14 +98,19 @@ absl::Status WritePredictions(TrainedModel& model, const Inputs& inputs, std::os
   const auto predict = [&](const Selection& batch) -> absl::StatusOr<Learner::Score> {
     const at::Tensor outputs = model.learner->Predict(batch);
     const at::Tensor values = columns.Values(outputs.flatten(1)).to(at::kFloat).contiguous();
-    if (batch.indices[0] == 0) out << (NeedsMark(model.data, inputs) ? "\uFEFF" : "") << (inputs.names.empty() ? "row" : "file") << columns.Header(values.size(1)) << '\n';
+    if (batch.indices[0] == 0)
+      out << (NeedsMark(model.data, inputs) ? "\uFEFF" : "")
+          << (inputs.names.empty() ? "row" : "file") << columns.Header(values.size(1)) << '\n';
     for (int64_t i = 0; const uint32_t index : batch.indices) {
-      out << (inputs.names.empty() ? absl::StrCat(index + 1) : Cell(inputs.names[index])) << columns.Row(FloatsOf(values[i++])) << '\n';
+      out << (inputs.names.empty() ? absl::StrCat(index + 1) : Cell(inputs.names[index]))
+          << columns.Row(FloatsOf(values[i++])) << '\n';
     }
     return Learner::Score();
   };
   const LoopControl control{.on_batch = [](double, absl::Duration) { return absl::OkStatus(); }};
-  return Evaluate(*model.learner, {inputs.samples, MakeRange(0, inputs.samples.size()), predict}, control).status();
+  return Evaluate(*model.learner, {inputs.samples, MakeRange(0, inputs.samples.size()), predict},
+                  control)
+      .status();
 }
 
 absl::Status Run(const internal::PredictOrder& order) {
@@ -103,18 +118,27 @@ absl::Status Run(const internal::PredictOrder& order) {
   if (std::error_code absent; std::filesystem::equivalent(order.input(), order.out(), absent)) {
     return absl::InvalidArgumentError("--out would replace --input. Choose another file.");
   }
-  ASSIGN_OR_RETURN(TrainedModel model, LoadTrainedModel(order.results(), config.device(), config.threads()));
-  const DataContext context{.data_dir = ".", .allow_any_path = true, .cache_dir = config.cache_dir(), .mirror = {}, .decode_sample = DecodeSample};
-  ASSIGN_OR_RETURN(const Inputs inputs, OpenInputs(order.input(), model.spec.data(), model.data, context));
+  ASSIGN_OR_RETURN(TrainedModel model,
+                   LoadTrainedModel(order.results(), config.device(), config.threads()));
+  const DataContext context{.data_dir = ".",
+                            .allow_any_path = true,
+                            .cache_dir = config.cache_dir(),
+                            .mirror = {},
+                            .decode_sample = DecodeSample};
+  ASSIGN_OR_RETURN(const Inputs inputs,
+                   OpenInputs(order.input(), model.spec.data(), model.data, context));
   // Something like /dev/stdout cannot be replaced.
   std::error_code absent;
-  const bool direct = Exists(order.out()) && (!std::filesystem::is_regular_file(order.out(), absent) || std::filesystem::is_symlink(order.out(), absent));
+  const bool direct =
+      Exists(order.out()) && (!std::filesystem::is_regular_file(order.out(), absent) ||
+                              std::filesystem::is_symlink(order.out(), absent));
   const ScratchPath fresh(absl::StrCat(order.out(), ".", absl::Hex(UniqueNumber())));
   std::ofstream out(direct ? Path(order.out()) : fresh.path());
   if (out) RETURN_IF_ERROR(WritePredictions(model, inputs, out));
   if (!out.flush()) return FileError(errno, "write", order.out());
   if (!direct) RETURN_IF_ERROR(Rename(fresh.path(), order.out()));
-  std::cerr << "Wrote " << Counted(inputs.samples.size(), "prediction") << " to " << order.out() << ".\n";
+  std::cerr << "Wrote " << Counted(inputs.samples.size(), "prediction") << " to " << order.out()
+            << ".\n";
   return absl::OkStatus();
 }
 

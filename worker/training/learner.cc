@@ -241,7 +241,8 @@ at::Tensor Learner::Predict(const Selection& batch) {
     at::Tensor x = MicroBatch(batch, pass, /*training=*/false).inputs;
     for (const Model::Stage& stage : model_->stages()) x = stage.run(x, Mode::kEvaluate);
     parts.push_back(model_->Logits(IsLanguageModel(spec_) ? x.select(1, -1) : x));
-TORCH_CHECK(parts.back().defined(), "the module gives only its loss. To predict, it must give (loss, outputs).");
+    TORCH_CHECK(parts.back().defined(),
+                "the module gives only its loss. To predict, it must give (loss, outputs).");
   }
   return at::cat(parts).cpu();
 }

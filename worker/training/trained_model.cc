@@ -21,25 +21,36 @@ absl::StatusOr<v1::DataSummary> ReadEncoding(const v1::JobSpec& spec, const Path
     return data;
   }
   ASSIGN_OR_RETURN(Json saved, ReadSettingsFile(path));
-  Json fields = {{"shape", saved["input_shape"]}, {"classes", saved["classes"]}, {"targets", saved["targets"]}, {"table", saved["table"]}};
-  for (const Json& name : saved["class_names"]) fields["class_names"].push_back({{"spelling", name}});
+  Json fields = {{"shape", saved["input_shape"]},
+                 {"classes", saved["classes"]},
+                 {"targets", saved["targets"]},
+                 {"table", saved["table"]}};
+  for (const Json& name : saved["class_names"])
+    fields["class_names"].push_back({{"spelling", name}});
   RETURN_IF_ERROR(Prefixed(path.string(), ReadMessage(fields, data)));
-  if (data.shape().empty()) return absl::InvalidArgumentError(path.string() + " has no input_shape.");
+  if (data.shape().empty())
+    return absl::InvalidArgumentError(path.string() + " has no input_shape.");
   return data;
 }
 
 }  // namespace
 
-absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder, const v1::Device& device, uint32_t loader_threads) {
+absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder, const v1::Device& device,
+                                              uint32_t loader_threads) {
   const Path results = Exists(folder / kJobFile) ? folder : folder / "..";
   if (!Exists(folder / kModelFile) || !Exists(results / kJobFile)) {
-    return absl::InvalidArgumentError(folder.string() + " has no model with its job.json. Name a folder that run, download or launch wrote, or under personalized a client's in it.");
+    return absl::InvalidArgumentError(
+        folder.string() +
+        " has no model with its job.json. Name a folder that run, download or launch wrote, or "
+        "under personalized a client's in it.");
   }
   TrainedModel model;
   v1::JobSpec& spec = model.spec;
   ASSIGN_OR_RETURN(spec, LoadJobFile(results / kJobFile, {}));
   if (IsLanguageModel(spec) || spec.model().has_external()) {
-    return absl::InvalidArgumentError("predict is for cnn, mlp, resnet50 and torchscript. Open this model in transformers or PyTorch.");
+    return absl::InvalidArgumentError(
+        "predict is for cnn, mlp, resnet50 and torchscript. Open this model in transformers or "
+        "PyTorch.");
   }
   ASSIGN_OR_RETURN(model.data, ReadEncoding(spec, results / kPreprocessFile));
   std::string module;
@@ -53,7 +64,8 @@ absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder, const v1::Devi
   spec.mutable_data()->set_loader_threads(loader_threads);
   ASSIGN_OR_RETURN(model.learner, Learner::Create(spec, model.data, device, {.module = module}));
   ASSIGN_OR_RETURN(TensorReader weights, TensorReader::OpenGiven(folder / kModelFile));
-  RETURN_IF_ERROR(Prefixed((folder / kModelFile).string(), LoadState(BundleOf(std::move(weights)), model.learner->model_state())));
+  RETURN_IF_ERROR(Prefixed((folder / kModelFile).string(),
+                           LoadState(BundleOf(std::move(weights)), model.learner->model_state())));
   return model;
 }
 

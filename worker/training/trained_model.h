@@ -14,6 +14,7 @@ struct TrainedModel {
 };
 
 // `folder` may be a client's within the results. LibTorch's exceptions pass through.
-absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder, const v1::Device& device, uint32_t loader_threads);
+absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder, const v1::Device& device,
+                                              uint32_t loader_threads);
 
 }  // namespace regatta
