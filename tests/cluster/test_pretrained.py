@@ -1,6 +1,7 @@
 """Llama, pretrained checkpoints, adapters and their exports, against transformers and PEFT."""
 
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from huggingface_hub import snapshot_download
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.cluster.adapters import (
     LLAMA,
@@ -22,7 +23,9 @@ from tests.cluster.adapters import (
     save_clients,
 )
 from tests.cluster.jobs import phases
-from tests.cluster.text import LENGTH, assert_same_model, loss_on, tensors_of
+from tests.cluster.test_huggingface import LocalHub
+from tests.cluster.test_text import jumble, save_tokenizer
+from tests.cluster.text import LENGTH, assert_same_model, loss_on, tensors_of, windows
 from tools.cluster import Results
 from tools.processes import BIN
 
@@ -287,3 +290,32 @@ def test_workers_with_other_frozen_weights_are_told_apart(cluster):
     job = lora_job(model, {"synthetic": {}, "sequence_length": 8}, {"fedavg": {}})
     job_id = cluster.submit(job | {"workers": {"count": 2, "min": 2}})
     assert "pretrained weights" in cluster.until(job_id, lambda s: s["state"] == "failed")["reason"]
+
+
+def test_a_job_tokenises_its_text_with_the_tokenizer_of_a_hub_model(cluster):
+    module, model = save_base(cluster, "gpt2", vocab_size=800)
+    folder = save_tokenizer(cluster.folder / model["pretrained"]["path"])
+    texts = {"train.txt": jumble(1, 300), "test.txt": jumble(2, 100)}
+    texts = {name: re.sub("[\r\0]", "", text) for name, text in texts.items()}
+    for name, text in texts.items():
+        (cluster.folder / name).write_text(text)
+    data = {"text": {"path": "train.txt", "test_path": "test.txt"}, "sequence_length": LENGTH}
+    job = lora_job({"gpt2": {}, "pretrained": {"hub": "club/boat"}}, data)
+    with LocalHub() as hub:
+        hub.publish("club/boat", folder)
+        cluster.env |= hub.variables(cluster.folder / "home")
+        cluster.cli("run", cluster.write(job), "--out", cluster.folder / "out")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.encode(texts["test.txt"], add_special_tokens=False)
+    tuned = PeftModel.from_pretrained(module, cluster.folder / "out").eval()
+    expected = loss_on(tuned, windows(torch.tensor(ids))).item()
+    assert Results(cluster.folder / "out").summary["eval"]["loss"] == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_routed_experts_train_in_low_precision_nearly_as_in_float32(shared, precision):
+    _, model = save_base(shared, "gpt2")
+    job = lora_job(model, {"synthetic": {"samples": 40}, "sequence_length": LENGTH}, experts=[2])
+    full, low = (shared.train(job | {"precision": p}) for p in ("fp32", precision))
+    assert low.model_bytes() != full.model_bytes()
+    assert low.summary["eval"]["loss"] == pytest.approx(full.summary["eval"]["loss"], 0.01)

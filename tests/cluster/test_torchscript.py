@@ -143,7 +143,7 @@ def test_launch_runs_a_module(cluster):
     assert_matches(results, averaged_steps(module, 3))
 
 
-@pytest.mark.parametrize("dropout", [0, 0.3])
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_it_survives_a_killed_worker_and_coordinator(cluster, dropout):
     coordinator = cluster.start_coordinator()
     workers = cluster.start_workers(2, ALLOW, "--duty-cycle=0.02")

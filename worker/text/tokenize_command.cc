@@ -81,7 +81,7 @@ absl::StatusOr<std::string> ChooseDtype(const Flags& flags, const Tokenizer& tok
 void WarnOfLookalikes(const DocumentsByLabel& documents) {
   std::map<std::string, std::string_view> seen;
   for (const auto& [label, spans] : documents) {
-    const auto [first, fresh] = seen.emplace(Folded(absl::StripSuffix(label, ".")), label);
+    const auto [first, fresh] = seen.emplace(LookalikeKey(absl::StripSuffix(label, ".")), label);
     if (fresh) continue;
     std::cerr << "warning: the values " << Quoted(first->second) << " and " << Quoted(label)
               << " look alike, but make two clients. If they are one, spell them the same.\n";

@@ -87,7 +87,7 @@ std::string InNormalForm(std::string_view form, std::string_view text) {
   return Normalize(icu::FilteredNormalizer2(*normalizer, *kKnown), text);
 }
 
-std::string Folded(std::string_view text) {
+std::string LookalikeKey(std::string_view text) {
   UErrorCode error = U_ZERO_ERROR;
   const icu::Normalizer2* normalizer = icu::Normalizer2::getNFKCCasefoldInstance(error);
   ExpectSuccess(error);

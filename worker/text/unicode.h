@@ -29,6 +29,6 @@ class Pattern {
 std::string InNormalForm(std::string_view form, std::string_view text);
 
 // Is the same for texts that differ only in letter case or in how a character is encoded.
-std::string Folded(std::string_view text);
+std::string LookalikeKey(std::string_view text);
 
 }  // namespace regatta

@@ -105,8 +105,9 @@ class MeshInProcess : public testing::Test {
   Node& Add() {
     Node& node = nodes.emplace_back();
     const v1::DataSummary summary = Summarize(data);
-    node.learner = std::make_unique<Learner>(
-        job, at::kCPU, "fp32", std::make_unique<Odd>(ModelContext{job, summary, at::kCPU}));
+    node.learner =
+        std::make_unique<Learner>(job, v1::Column(), at::kCPU, "fp32",
+                                  std::make_unique<Odd>(ModelContext{job, summary, at::kCPU}));
     node.state = std::make_unique<ReplicaState>(job, summary, *node.learner);
     if (nodes.size() == 1) shelf.start = CopyToHost(node.state->strategy().Committed());
     node.assignment.set_job_id("job");
