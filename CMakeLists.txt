@@ -56,6 +56,7 @@ add_subdirectory(lighthouse)
 add_subdirectory(coordinator)
 add_subdirectory(worker)
 add_custom_target(programs DEPENDS lighthouse coordinator worker)
+add_subdirectory(deploy/package)
 
 if(REGATTA_TESTS)
   add_subdirectory(tests)

@@ -4,7 +4,7 @@ target_compile_definitions(regatta_common PUBLIC REGATTA_VERSION="${PROJECT_VERS
 target_link_libraries(regatta_common
   PUBLIC regatta_protos absl::absl_check absl::cleanup absl::log_initialize absl::statusor
          absl::str_format absl::time nlohmann_json::nlohmann_json prometheus-cpp::core zlib-ng::zlib
-  PRIVATE CLI11::CLI11 gRPC::grpc++_reflection ${ZIP_LIBRARY})
+  PRIVATE absl::crc32c CLI11::CLI11 gRPC::grpc++_reflection OpenSSL::SSL ${ZIP_LIBRARY})
 # These loops run over every value of a model.
 set_source_files_properties(tensor/dtype.cc numeric/codec.cc numeric/outer_optimizer.cc
                             PROPERTIES COMPILE_OPTIONS -O3)

@@ -5,5 +5,13 @@ target_link_libraries(regatta_coordinator
 # These loops run over every value of every update.
 set_source_files_properties(aggregation/aggregators.cc aggregation/mix.cc PROPERTIES COMPILE_OPTIONS -O3)
 
+# The status page is part of the program.
+foreach(kind html css js)
+  file(READ status/page/page.${kind} page_${kind})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS status/page/page.${kind})
+endforeach()
+configure_file(status/page/page_files.h.in include/page_files.h @ONLY)
+target_include_directories(regatta_coordinator SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/include)
+
 add_executable(coordinator main.cc)
 target_link_libraries(coordinator PRIVATE regatta_coordinator)

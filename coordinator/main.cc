@@ -1,9 +1,12 @@
 #include "common/base/command_line.h"
 #include "common/base/file.h"
+#include "common/base/status_macros.h"
 #include "common/rpc/client.h"
 #include "coordinator/cli/commands.h"
+#include "coordinator/cli/credentials_command.h"
 #include "coordinator/cli/run.h"
 #include "coordinator/cli/serve.h"
+#include "coordinator/cli/tensorboard.h"
 
 namespace regatta {
 namespace {
@@ -26,21 +29,46 @@ void AddServe(Command& root, ServeOptions& options) {
   Command serve =
       root.Subcommand("serve", "Run the coordinator", [&] { return ExitCode(Serve(options)); });
   options.ports.AddTo(serve);
+  options.ports.AddSecurityTo(serve);
+  serve.AddLogFormat();
   serve.AddSetting("--state-dir", &options.state_dir, "The folder for jobs and checkpoints")
       .AddSetting("--lighthouse", &options.lighthouse,
                   "HOST:PORT of a standalone lighthouse, as workers reach it too")
+      .AddSetting("--lighthouse-token-file", &options.lighthouse_token_file,
+                  "The token to show to it (default: `token` in --credentials)")
       .AddSetting("--heartbeat-timeout", &options.heartbeat_timeout,
                   "For the embedded lighthouse (default: 5s)")
       .AddSetting("--grace", &options.grace, "How long rounds in flight may go on after SIGTERM");
+}
+
+void AddCredentials(Command& root, CredentialsOptions& options) {
+  root.Subcommand("credentials", "Make or renew a cluster's authority, certificates and tokens",
+                  [&] { return ExitCode(MakeCredentials(options)); })
+      .Add("DIR", &options.folder, "The folder to make, or add to")
+      .Add("--host", &options.hosts, "A name or address of the coordinator or the lighthouse")
+      .Add("--worker", &options.workers, "A worker's id, or the start of several and a *")
+      .Add("--user", &options.users, "One who runs jobs")
+      .Add("--viewer", &options.viewers, "One who only looks, such as Prometheus")
+      .Add("--revoke", &options.revoked, "End this holder's tokens")
+      .Add("--days", &options.days, "How long the new certificates last")
+      .Add("--token-days", &options.token_days, "How long the new tokens last; 0 is for ever")
+      .Add("--overlap", &options.overlap, "How long a replaced token still works");
+}
+
+absl::Status Connect(const Arguments& arguments) {
+  RETURN_IF_ERROR(ParseAddress("--coordinator", arguments.coordinator).status());
+  ASSIGN_OR_RETURN(const Credentials own, arguments.credentials.Resolve());
+  return DialAs(own);
 }
 
 void AddClientCommands(Command& root, Arguments& arguments) {
   using Action = absl::Status (*)(const Arguments&);
   const auto client = [&](const char* name, Action action, const char* description) {
     Command command = root.Subcommand(name, description, [&arguments, action] {
-      const absl::Status address = ParseAddress("--coordinator", arguments.coordinator).status();
-      return ExitCode(address.ok() ? action(arguments) : address);
+      const absl::Status ready = Connect(arguments);
+      return ExitCode(ready.ok() ? action(arguments) : ready);
     });
+    arguments.credentials.AddTo(command);
     return command.AddSetting("--coordinator", &arguments.coordinator,
                               "The coordinator's HOST:PORT");
   };
@@ -77,6 +105,9 @@ void AddClientCommands(Command& root, Arguments& arguments) {
       .Add("--out", &arguments.out, "The folder to write to (required)")
       .Add("--round", &arguments.round, "A stored round other than the latest")
       .Add("--best", &arguments.best, "The checkpoint with the lowest evaluation loss");
+  root.Subcommand("tensorboard", "Write a results folder's metrics for TensorBoard too",
+                  [&] { return ExitCode(WriteTensorBoard(arguments.subject)); })
+      .Add("RESULTS", &arguments.subject, "A folder that run, download or launch wrote");
   with_json(client("list", commands::List, "List the jobs"));
   with_json(client("workers", commands::Workers, "List the workers"));
   client("drain", commands::Drain, "Let a worker finish its task, then exit")
@@ -89,14 +120,17 @@ int Main(int argc, char** argv) {
   QuietenGrpc();
   Command root("coordinator", "Queues training jobs, and combines the workers' updates.",
                "  coordinator run examples/quickstart.json\n"
-               "  coordinator serve\n"
+               "  coordinator credentials keys --host hub.example.org --worker 'gpu-*' --user ada\n"
+               "  coordinator serve --listen 0.0.0.0:29520 --credentials keys/server\n"
                "  coordinator submit job.json --set strategy.fedavg.rounds=10 --wait\n"
                "  coordinator download JOB --out results");
   RunOptions run;
   ServeOptions serve;
   Arguments arguments;
+  CredentialsOptions credentials;
   AddRun(root, run);
   AddServe(root, serve);
+  AddCredentials(root, credentials);
   AddClientCommands(root, arguments);
   return root.Run(argc, argv);
 }

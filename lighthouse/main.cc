@@ -4,6 +4,7 @@
 #include "common/base/log.h"
 #include "common/base/process.h"
 #include "common/base/status_macros.h"
+#include "common/base/supervisor.h"
 #include "common/rpc/client.h"
 #include "common/rpc/listeners.h"
 #include "lighthouse/service.h"
@@ -25,9 +26,10 @@ struct Flags {
 
 absl::Status Serve(Flags flags) {
   if (!flags.bind.empty()) {
-    RETURN_IF_ERROR(ParseListenAddress("--bind", flags.bind, flags.ports.insecure).status());
+    RETURN_IF_ERROR(ParseAddress("--bind", flags.bind).status());
     flags.ports.listen = flags.bind;
   }
+  ASSIGN_OR_RETURN(const ListenOptions ports, flags.ports.Resolve());
   const absl::Duration timeout = flags.heartbeat_timeout_ms
                                      ? absl::Milliseconds(*flags.heartbeat_timeout_ms)
                                      : flags.heartbeat_timeout;
@@ -39,7 +41,8 @@ absl::Status Serve(Flags flags) {
   }
   StopSignals signals;
   QuietenGrpc();
-  LighthouseService own(timeout);
+  ASSIGN_OR_RETURN(const std::unique_ptr<Guard> guard, Guard::Open(ports.credentials.token_file));
+  LighthouseService own(timeout, *guard);
   TorchftService torchft({.min = std::max(flags.min_replicas.value_or(1), 1U),
                           .join_timeout = absl::Milliseconds(flags.join_timeout_ms.value_or(60000)),
                           .needs_majority = true},
@@ -52,9 +55,11 @@ absl::Status Serve(Flags flags) {
                             own.Collect(metrics);
                             torchft.Collect(metrics);
                           }};
-  ASSIGN_OR_RETURN(const auto listeners, Listeners::Start(flags.ports, services, probes));
+  ASSIGN_OR_RETURN(const auto listeners, Listeners::Start(ports, services, probes, *guard));
+  NotifySupervisor("READY=1");
   while (signals.Await(absl::Hours(1)) == 0) {
   }
+  NotifySupervisor("STOPPING=1");
   LogInfo("stopping");
   own.Stop();
   return absl::OkStatus();
@@ -69,7 +74,8 @@ int Main(int argc, char** argv) {
                   "  coordinator serve --lighthouse 127.0.0.1:29510\n"
                   "  TORCHFT_LIGHTHOUSE=http://127.0.0.1:29510 torchrun train.py");
   flags.ports.AddTo(command);
-  command
+  flags.ports.AddSecurityTo(command);
+  command.AddLogFormat()
       .AddSetting("--heartbeat-timeout", &flags.heartbeat_timeout,
                   "How long a silent worker still counts as alive")
       .AddSetting("--bind", &flags.bind, "torchft's name for --listen")

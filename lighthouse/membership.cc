@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/security/tokens.h"
 
 namespace regatta {
 namespace {
@@ -42,7 +43,7 @@ absl::Status Membership::Heartbeat(const v1::Member& member, uint64_t stream, ab
   if (stream < entry.stream) return absl::OkStatus();  // Overtaken by a newer connection.
   if (is_new || !SameClaim(entry.member.claim(), member.claim())) {
     ++revision_;
-    Release(entry.member);
+    Release(entry.member, "left");
     Claim(member);
   }
   entry = {member, stream, now};
@@ -53,7 +54,7 @@ void Membership::Disconnect(const std::string& id, uint64_t stream, absl::Time n
   NoticePause(now);
   const auto entry = entries_.find(id);
   if (entry != entries_.end() && entry->second.stream == stream && now >= lenient_until_) {
-    Remove(entry);
+    Remove(entry, "closed its connection");
   }
 }
 
@@ -64,8 +65,14 @@ void Membership::Tick(absl::Time now) {
     ++revision_;
   }
   for (auto entry = entries_.begin(); entry != entries_.end();) {
-    entry = now - entry->second.heard >= timeout_ ? Remove(entry) : std::next(entry);
+    entry = now - entry->second.heard >= timeout_ ? Remove(entry, "stopped sending heartbeats")
+                                                  : std::next(entry);
   }
+}
+
+uint64_t Membership::FreshTerm() const {
+  const std::string digest = Sha256Hex(absl::StrCat(incarnation_, "/", revision_));
+  return std::stoull(digest.substr(0, 2 * sizeof(uint64_t)), nullptr, 16);
 }
 
 void Membership::EndTerm(const std::string& job_id) {
@@ -92,6 +99,8 @@ v1::View Membership::View() const {
     quorum.set_term(state.term);
     for (const auto& [id, incarnation] : state.members) quorum.add_members(id);
     quorum.set_formed(state.members.size() >= std::max(state.min_members, 1U));
+    quorum.set_reason(absl::StrCat(state.members.size(), " alive, and at least ", state.min_members,
+                                   " needed. Last change: ", state.last_change, "."));
   }
   return view;
 }
@@ -117,18 +126,24 @@ void Membership::Claim(const v1::Member& member) {
   quorum.min_members = claim.min_members();
   quorum.members[member.id()] = member.incarnation();
   quorum.counter = revision_;
+  ++quorum.changes;
+  quorum.last_change = member.id() + " joined";
 }
 
-void Membership::Release(const v1::Member& member) {
+void Membership::Release(const v1::Member& member, std::string_view how) {
   const auto quorum = quorums_.find(member.claim().job_id());
   if (quorum == quorums_.end()) return;
-  if (quorum->second.members.erase(member.id()) > 0) quorum->second.counter = revision_;
+  if (quorum->second.members.erase(member.id()) > 0) {
+    quorum->second.counter = revision_;
+    ++quorum->second.changes;
+    quorum->second.last_change = absl::StrCat(member.id(), " ", how);
+  }
   if (--quorum->second.claims == 0) quorums_.erase(quorum);
 }
 
-Membership::Entries::iterator Membership::Remove(Entries::iterator entry) {
+Membership::Entries::iterator Membership::Remove(Entries::iterator entry, std::string_view how) {
   ++revision_;
-  Release(entry->second.member);
+  Release(entry->second.member, how);
   return entries_.erase(entry);
 }
 

@@ -29,6 +29,9 @@ class Membership {
     std::map<std::string, uint64_t> members;
     // Of any generation.
     size_t claims = 0;
+    // How often its members have changed, and how they last did.
+    uint64_t changes = 0;
+    std::string last_change;
   };
 
   Membership(uint64_t incarnation, absl::Duration timeout, absl::Time now);
@@ -61,12 +64,13 @@ class Membership {
   };
   using Entries = std::map<std::string, Entry>;
 
-  // Incarnations are random, so no two lighthouses share a term.
-  uint64_t FreshTerm() const { return incarnation_ + revision_; }
+  // Incarnations are random, so no two lighthouses share a term. It admits a replica to a mesh, so
+  // it must not follow from another job's.
+  uint64_t FreshTerm() const;
   void NoticePause(absl::Time now);
   void Claim(const v1::Member& member);
-  void Release(const v1::Member& member);
-  Entries::iterator Remove(Entries::iterator entry);
+  void Release(const v1::Member& member, std::string_view how);
+  Entries::iterator Remove(Entries::iterator entry, std::string_view how);
 
   uint64_t incarnation_;
   absl::Duration timeout_;

@@ -214,6 +214,7 @@ v1::Attempt& Mesh::Open(const Entries& participants, const v1::Version& version,
       participant.set_from_checkpoint(true);
     } else if (!Holds(*entry, version)) {
       participant.set_from_rank(sources[turn++ % sources.size()]);
+      ++heals_;
     }
   }
   first_asked_ = absl::InfiniteFuture();

@@ -39,6 +39,7 @@ class Mesh {
   // Rises when a response may have changed.
   uint64_t revision() const { return revision_; }
   uint64_t commits() const { return commits_; }
+  uint64_t heals() const { return heals_; }
   uint64_t aborts() const { return attempts_ - commits_ - (attempt_ ? 1 : 0); }
 
  private:
@@ -71,6 +72,7 @@ class Mesh {
   std::optional<v1::Verdict> verdict_;
   uint64_t attempts_ = 0;
   uint64_t commits_ = 0;
+  uint64_t heals_ = 0;
   // The process group, and how many of the last attempt's participants it has. Zero after an abort,
   // which leaves collectives half done.
   uint64_t group_ = 0;

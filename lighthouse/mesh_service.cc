@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include <algorithm>
+#include "common/base/status_macros.h"
 #include "common/rpc/client.h"
 
 namespace regatta {
@@ -13,16 +15,19 @@ constexpr absl::Duration kLongestWait = absl::Seconds(1);
 }  // namespace
 
 grpc::Status MeshService::Replicate(
-    grpc::ServerContext* /*context*/,
+    grpc::ServerContext* context,
     grpc::ServerReaderWriter<v1::ReplicateResponse, v1::ReplicateRequest>* stream) {
   v1::ReplicateRequest request;
   if (!stream->Read(&request)) return grpc::Status::OK;
   const Meshes::Stream own{request.job_id(), request.term(), request.replica().worker(),
                            ++streams_};
-  const auto hear = [&](Membership&, Meshes& meshes, absl::Time now) {
-    return meshes.Hear(own, request, now);
+  const auto hear = [&] {
+    RETURN_IF_ERROR(guard_.CheckIs(*context, own.worker));
+    return engine_.Update([&](Membership&, Meshes& meshes, absl::Time now) {
+      return meshes.Hear(own, request, now);
+    });
   };
-  absl::Status status = engine_.Update(hear);
+  absl::Status status = hear();
   if (!status.ok()) return ToGrpc(status);
 
   std::atomic<bool> closed = false;
@@ -38,15 +43,25 @@ grpc::Status MeshService::Replicate(
       });
     } while (!closed && stream->Write(response) && !response.over());
   });
-  while (status.ok() && stream->Read(&request)) status = engine_.Update(hear);
+  while (status.ok() && stream->Read(&request)) status = hear();
   closed = true;
   engine_.Update([&](Membership&, Meshes& meshes, absl::Time now) { meshes.Disconnect(own, now); });
   writer.join();
   return ToGrpc(status);
 }
 
-grpc::Status MeshService::Share(grpc::ServerContext* /*context*/, const v1::ShareRequest* request,
+grpc::Status MeshService::Share(grpc::ServerContext* context, const v1::ShareRequest* request,
                                 v1::ShareResponse* response) {
+  const absl::StatusOr<Grant> caller = guard_.Caller(*context);
+  if (!caller.ok()) return ToGrpc(caller.status());
+  const auto is_member = [&](const Membership& membership, Meshes&, absl::Time) {
+    const Membership::JobQuorum* quorum = membership.FindQuorum(request->job_id());
+    return quorum != nullptr && std::ranges::any_of(quorum->members, [&](const auto& member) {
+             return caller->Covers(member.first);
+           });
+  };
+  if (!engine_.Update(is_member))
+    return {grpc::StatusCode::ABORTED, "this worker is not in the job's quorum."};
   absl::StatusOr<v1::ShareResponse> shared;
   const auto answered = [&](Meshes& meshes) {
     shared = meshes.Share(*request);

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "common/security/guard.h"
 #include "lighthouse/engine.h"
 #include "regatta/v1/mesh.grpc.pb.h"
 
@@ -10,7 +11,7 @@ namespace regatta {
 // The RPCs of mesh.proto.
 class MeshService final : public v1::MeshService::Service {
  public:
-  explicit MeshService(LighthouseEngine& engine) : engine_(engine) {}
+  MeshService(LighthouseEngine& engine, Guard& guard) : engine_(engine), guard_(guard) {}
 
   grpc::Status Replicate(
       grpc::ServerContext* context,
@@ -20,6 +21,7 @@ class MeshService final : public v1::MeshService::Service {
 
  private:
   LighthouseEngine& engine_;
+  Guard& guard_;
   std::atomic<uint64_t> streams_ = 0;
 };
 

@@ -23,12 +23,17 @@ void LighthouseService::Collect(Metrics& metrics) {
     const v1::View view = membership.View();
     metrics.Add("regatta_lighthouse_members", "Live members.", view.members_size());
     for (const v1::Quorum& quorum : view.quorums()) {
+      metrics.Add("regatta_quorum_changes_total", "Members that joined or left a job.",
+                  membership.FindQuorum(quorum.job_id())->changes, {{"job_id", quorum.job_id()}});
       metrics.Add("regatta_quorum_size", "Live members of a job.", quorum.members_size(),
                   {{"job_id", quorum.job_id()}});
     }
     for (const auto& [job_id, mesh] : meshes.all()) {
       metrics.Add("regatta_mesh_commits_total", "Attempts committed in this generation.",
                   mesh.commits(), {{"job_id", job_id}});
+      metrics.Add("regatta_mesh_heals_total",
+                  "Replicas told to heal from a peer in this generation.", mesh.heals(),
+                  {{"job_id", job_id}});
       metrics.Add("regatta_mesh_aborts_total", "Attempts aborted in this generation.",
                   mesh.aborts(), {{"job_id", job_id}});
     }
@@ -36,7 +41,7 @@ void LighthouseService::Collect(Metrics& metrics) {
 }
 
 grpc::Status LighthouseService::Heartbeat(
-    grpc::ServerContext* /*context*/,
+    grpc::ServerContext* context,
     grpc::ServerReaderWriter<v1::HeartbeatResponse, v1::HeartbeatRequest>* stream) {
   const uint64_t number = ++streams_;
   v1::HeartbeatRequest request;
@@ -45,6 +50,8 @@ grpc::Status LighthouseService::Heartbeat(
   absl::Status status;
   while (stream->Read(&request)) {
     if (id.empty()) id = request.member().id();
+    status = guard_.CheckIs(*context, id);
+    if (!status.ok()) break;
     status = engine_.Update([&](Membership& membership, Meshes&, absl::Time now) {
       *response.mutable_heartbeat_timeout() = ToProto(membership.timeout());
       return id == request.member().id()
@@ -59,12 +66,14 @@ grpc::Status LighthouseService::Heartbeat(
   return ToGrpc(status);
 }
 
-grpc::Status LighthouseService::WatchView(grpc::ServerContext* /*context*/,
+grpc::Status LighthouseService::WatchView(grpc::ServerContext* context,
                                           const v1::WatchViewRequest* /*request*/,
                                           grpc::ServerWriter<v1::WatchViewResponse>* writer) {
   v1::WatchViewResponse response;
   uint64_t seen = 0;
   while (std::optional<v1::View> view = engine_.AwaitView(seen, kViewPeriod)) {
+    if (const absl::Status valid = guard_.Caller(*context).status(); !valid.ok())
+      return ToGrpc(valid);
     *response.mutable_view() = *std::move(view);
     if (!writer->Write(response)) break;
     absl::SleepFor(kViewSpacing);

@@ -16,8 +16,8 @@ absl::Status CheckHeartbeatTimeout(absl::Duration timeout);
 // A whole lighthouse, standalone or embedded. It serves lighthouse.proto itself.
 class LighthouseService final : public v1::LighthouseService::Service {
  public:
-  explicit LighthouseService(absl::Duration heartbeat_timeout)
-      : engine_(heartbeat_timeout), mesh_(engine_) {}
+  explicit LighthouseService(absl::Duration heartbeat_timeout, Guard& guard = Guard::None())
+      : guard_(guard), engine_(heartbeat_timeout), mesh_(engine_, guard) {}
 
   std::vector<grpc::Service*> services() { return {this, &mesh_}; }
   // Ends every watch. Call it before the server closes its connections, or watchers would be told
@@ -32,6 +32,7 @@ class LighthouseService final : public v1::LighthouseService::Service {
                          grpc::ServerWriter<v1::WatchViewResponse>* writer) override;
 
  private:
+  Guard& guard_;
   LighthouseEngine engine_;
   MeshService mesh_;
   std::atomic<uint64_t> streams_ = 0;

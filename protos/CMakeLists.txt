@@ -1,6 +1,7 @@
 file(GLOB_RECURSE schemas CONFIGURE_DEPENDS *.proto)
 set(services regatta/v1/coordinator.proto regatta/v1/hub.proto regatta/v1/lighthouse.proto
-             regatta/v1/mesh.proto grpc/health/v1/health.proto torchft/lighthouse.proto)
+             regatta/v1/mesh.proto regatta/internal/peer.proto
+             grpc/health/v1/health.proto torchft/lighthouse.proto)
 
 add_library(regatta_protos STATIC)
 protobuf_generate(TARGET regatta_protos PROTOS ${schemas} IMPORT_DIRS ${CMAKE_CURRENT_SOURCE_DIR})

@@ -19,12 +19,18 @@ def read(*patterns):
         ("jobs data finetuning text", SCHEMA, r"(\w+) = \d+;"),
         (
             "operations",
-            ["*/main.cc", "common/rpc/*.cc", "worker/daemon/*.cc"],
+            [
+                "*/main.cc",
+                "common/rpc/*.cc",
+                "common/base/*.cc",
+                "common/security/*.cc",
+                "worker/daemon/*.cc",
+            ],
             r'AddSetting\("--([\w-]+)"',
         ),
         ("launch", ["worker/launch/*.cc", "worker/daemon/*.cc"], r'AddSetting\("--([\w-]+)"'),
         (
-            "operations",
+            "monitoring",
             ["co*/**/*.cc", "lighthouse/*.cc", "worker/**/*.cc"],
             r'Add\(\s*"(regatta_\w+)"',
         ),

@@ -4,6 +4,7 @@
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/status_macros.h"
+#include "common/base/supervisor.h"
 #include "common/base/text.h"
 #include "common/job/traits.h"
 #include "common/rpc/listeners.h"
@@ -37,6 +38,7 @@ struct Flags {
   absl::Duration exit_when_idle = absl::InfiniteDuration();
   bool quiet = false;
   ListenOptions ports;
+  Credentials credentials;
 };
 
 absl::StatusOr<v1::WorkerInfo> DescribeSelf(const Flags& flags) {
@@ -73,7 +75,11 @@ absl::StatusOr<std::string> HostForPeers(const Flags& flags) {
     return absl::InvalidArgumentError("--advertise: " + Quoted(flags.advertise) +
                                       " is not a name or address of one host, without a port.");
   }
-  RETURN_IF_ERROR(ParseListenAddress("--advertise", text, flags.ports.insecure).status());
+  if (!Address{flags.advertise, 0}.IsLoopback() && !flags.ports.insecure) {
+    return absl::InvalidArgumentError(
+        "--advertise: a mesh's gradients are neither encrypted nor authenticated. Add --insecure "
+        "if you trust the network, or use hub jobs.");
+  }
   const absl::Status own = Beacon::Open(flags.advertise, "").status();
   if (!own.ok()) return absl::InvalidArgumentError(own.message());
   return flags.advertise;
@@ -89,6 +95,12 @@ absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
       trainer, flags.training.Resolve(flags.data_dir, flags.local_rank.value_or(0), UsableCores()));
   *config.self.mutable_device() = trainer.device();
   trainer.set_coordinator(flags.coordinator);
+  ASSIGN_OR_RETURN(const Credentials own, flags.credentials.Resolve());
+  RETURN_IF_ERROR(DialAs(own));
+  trainer.set_tls_ca(own.ca);
+  trainer.set_tls_cert(own.cert);
+  trainer.set_tls_key(own.key);
+  trainer.set_token_file(own.token_file);
   trainer.set_worker(config.self.id());
   trainer.set_incarnation(config.self.incarnation());
   ASSIGN_OR_RETURN(*trainer.mutable_advertise(), HostForPeers(flags));
@@ -106,12 +118,15 @@ absl::Status Serve(Flags flags) {
   DefaultId fallback;
   if (flags.id.empty()) flags.id = (fallback = ClaimDefaultId()).id;
   ASSIGN_OR_RETURN(DaemonConfig config, Configure(flags));
-  LogInfo("worker ", flags.id, " on ", config.self.device().name(), " with ",
+  ASSIGN_OR_RETURN(const ListenOptions ports, flags.ports.Resolve());
+  SetLogFields({.worker = flags.id});
+  LogInfo("starting on ", config.self.device().name(), " with ",
           Counted(config.trainer.threads(), "thread"));
   Daemon daemon(std::move(config));
   const Probes probes{.ready = [&] { return daemon.Ready(); },
                       .collect = [&](Metrics& metrics) { daemon.Collect(metrics); }};
-  ASSIGN_OR_RETURN(const auto listeners, Listeners::Start(flags.ports, {}, probes));
+  ASSIGN_OR_RETURN(const auto listeners, Listeners::Start(ports, {}, probes));
+  NotifySupervisor("READY=1");
   return daemon.Run(signals);
 }
 
@@ -123,7 +138,7 @@ int Main(int argc, char** argv) {
   Command command(
       "worker", "Trains a coordinator's jobs on one device, one after the other.",
       "  worker --data-dir /srv/data\n"
-      "  worker --coordinator hub.example.org:29520 --id clinic-a --label site=a\n"
+      "  worker --coordinator hub.example.org:29520 --id clinic-a --credentials keys\n"
       "  worker launch job.json    (one rank under srun, mpirun or torchrun; see its --help)\n"
       "  worker predict RESULTS    (a trained model on new data)\n"
       "  worker tokenize FILE      (text to token files)\n"
@@ -147,6 +162,8 @@ int Main(int argc, char** argv) {
       .AddSetting("--quiet", &flags.quiet, "Log only errors");
   flags.training.AddTo(command);
   flags.ports.AddTo(command);
+  flags.credentials.AddTo(command);
+  command.AddLogFormat();
   return command.Run(argc, argv, [&] { return ExitCode(Serve(flags)); });
 }
 

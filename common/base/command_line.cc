@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
+#include "common/base/log.h"
 #include "common/base/text.h"
 
 namespace regatta {
@@ -52,13 +53,18 @@ class OptionMaker {
 
 int ExitCode(const absl::Status& status) {
   if (status.ok()) return kExitDone;
-  std::cerr << "error: " << Printable(status.message(), 4000) << '\n';
+  if (LogsJson()) {
+    WriteLog(Severity::kError, status.message());
+  } else {
+    std::cerr << "error: " << Printable(status.message(), 4000) << '\n';
+  }
   return absl::IsInvalidArgument(status) ? kExitUsage : kExitFailed;
 }
 
 struct Command::Shared {
   CLI::App root;
   std::map<std::string, std::function<int()>> actions;
+  std::string log_format = "text";
 };
 
 Command::Command(const std::string& name, const std::string& description,
@@ -88,6 +94,10 @@ Command& Command::AddSetting(const std::string& name, Target target, const std::
   return *this;
 }
 
+Command& Command::AddLogFormat() {
+  return AddSetting("--log-format", &shared_->log_format, "text or json");
+}
+
 int Command::Run(int argc, char** argv, const std::function<int()>& action) {
   const auto& actions = shared_->actions;
   if (!actions.empty() && argc > 1 && argv[1][0] != '-' && !actions.contains(argv[1])) {
@@ -102,6 +112,11 @@ int Command::Run(int argc, char** argv, const std::function<int()>& action) {
   } catch (const CLI::ParseError& error) {
     return app_->exit(error) == 0 ? kExitDone : kExitUsage;
   }
+  if (const std::string& format = shared_->log_format; format != "text" && format != "json") {
+    return ExitCode(absl::InvalidArgumentError("--log-format must be text or json, not " +
+                                               Quoted(format) + "."));
+  }
+  SetLogJson(shared_->log_format == "json");
   const std::vector<CLI::App*> chosen = app_->get_subcommands();
   return chosen.empty() ? action() : actions.at(chosen[0]->get_name())();
 }

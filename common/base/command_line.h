@@ -45,6 +45,9 @@ class Command {
   // An option that a variable can set too: REGATTA_STATE_DIR for --state-dir.
   Command& AddSetting(const std::string& name, Target target, const std::string& help);
 
+  // --log-format, for a daemon.
+  Command& AddLogFormat();
+
   // Parses, and runs the chosen subcommand's action, or else `action`. Gives the exit code.
   int Run(int argc, char** argv, const std::function<int()>& action = nullptr);
 

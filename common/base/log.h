@@ -1,6 +1,9 @@
 // A daemon's log: one timestamped line on stderr per call, with the text made printable.
 #pragma once
 
+#include <cstdint>
+#include <optional>
+#include <string>
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
@@ -9,9 +12,21 @@ namespace regatta {
 
 enum class Severity { kInfo, kWarning, kError };
 
+// What a line is about, as far as that is known.
+struct LogFields {
+  std::string job = {};
+  std::string worker = {};
+  std::optional<uint64_t> round = {};
+};
+
 // Drops lines below `least` from now on.
 void SetLogThreshold(Severity least);
+void SetLogJson(bool json);
+bool LogsJson();
+// For the lines that are given none.
+void SetLogFields(LogFields fields);
 
+void WriteLog(Severity severity, std::string_view text, const LogFields& fields);
 void WriteLog(Severity severity, std::string_view text);
 
 template <typename... Parts>

@@ -43,13 +43,15 @@ absl::StatusOr<Address> ParseAddress(std::string_view flag, std::string_view tex
 }
 
 absl::StatusOr<Address> ParseListenAddress(std::string_view flag, std::string_view text,
-                                           bool insecure) {
+                                           bool open) {
   ASSIGN_OR_RETURN(Address address, ParseAddress(flag, text));
-  if (!address.IsLoopback() && !insecure) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        flag, ": ", address.ToString(),
-        " can be reached from other machines, and Regatta neither encrypts nor authenticates. "
-        "Add --insecure if you trust the network."));
+  if (!address.IsLoopback() && !open) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(flag, ": ", address.ToString(),
+                     " can be reached from other machines, and nothing would protect it. Give a "
+                     "server --credentials, "
+                     "open a worker's --http with --public-metrics, or add --insecure if you trust "
+                     "the network."));
   }
   return address;
 }

@@ -8,11 +8,49 @@
 
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "common/base/status_macros.h"
+#include "common/security/credentials.h"
 
 namespace regatta {
+namespace {
 
-std::shared_ptr<grpc::Channel> Dial(const std::string& address) {
+// Reads the file for each call, so that the token can be replaced.
+class TokenSource final : public grpc::MetadataCredentialsPlugin {
+ public:
+  explicit TokenSource(Credentials files) : files_(std::move(files)) {}
+
+  bool IsBlocking() const override { return false; }
+  grpc::Status GetMetadata(grpc::string_ref /*url*/, grpc::string_ref /*method*/,
+                           const grpc::AuthContext& /*context*/,
+                           std::multimap<std::string, std::string>* metadata) override {
+    const absl::StatusOr<std::string> token = files_.ReadToken();
+    if (!token.ok())
+      return {grpc::StatusCode::UNAUTHENTICATED, std::string(token.status().message())};
+    metadata->emplace("authorization", "Bearer " + *token);
+    return grpc::Status::OK;
+  }
+
+ private:
+  const Credentials files_;
+};
+
+struct Identity {
+  // Null for plain text.
+  std::shared_ptr<grpc::ChannelCredentials> tls;
+  bool has_certificate = false;
+};
+
+Identity& OwnIdentity() {
+  // gRPC may be gone by the time that statics are destroyed.
+  static Identity& identity = *new Identity;
+  return identity;
+}
+
+grpc::ChannelArguments UsualArguments() {
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -28,8 +66,70 @@ std::shared_ptr<grpc::Channel> Dial(const std::string& address) {
   arguments.SetInt("grpc.http2.ping_timeout_ms", 10000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  return grpc::CreateCustomChannel("dns:///" + address, grpc::InsecureChannelCredentials(),
+  return arguments;
+}
+
+}  // namespace
+
+std::shared_ptr<grpc::Channel> Dial(const std::string& address) {
+  const std::shared_ptr<grpc::ChannelCredentials>& tls = OwnIdentity().tls;
+  return grpc::CreateCustomChannel("dns:///" + address,
+                                   tls == nullptr ? grpc::InsecureChannelCredentials() : tls,
+                                   UsualArguments());
+}
+
+std::shared_ptr<grpc::Channel> DialPinned(const std::string& address,
+                                          const std::string& certificate, const std::string& name) {
+  grpc::ChannelArguments arguments = UsualArguments();
+  arguments.SetSslTargetNameOverride(name);
+  return grpc::CreateCustomChannel("dns:///" + address, grpc::SslCredentials({certificate, "", ""}),
                                    arguments);
+}
+
+absl::Status DialAs(const Credentials& credentials) {
+  if (!credentials.any()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string authority, credentials.ReadAuthority());
+  ASSIGN_OR_RETURN(const std::optional<KeyPair> pair, credentials.ReadPair());
+  RETURN_IF_ERROR(credentials.ReadToken().status());
+  Identity& own = OwnIdentity();
+  own = {grpc::SslCredentials({authority, pair ? pair->key : "", pair ? pair->certificate : ""}),
+         pair.has_value()};
+  if (credentials.token_file.empty()) return absl::OkStatus();
+  own.tls = grpc::CompositeChannelCredentials(
+      own.tls, grpc::MetadataCredentialsFromPlugin(std::make_unique<TokenSource>(credentials)));
+  return absl::OkStatus();
+}
+
+std::string ExplainFailure(const absl::Status& status) {
+  const std::string text = absl::AsciiStrToLower(status.message());
+  const auto has = [&](std::string_view words) { return absl::StrContains(text, words); };
+  const auto with = [&](std::string_view remedy) {
+    return absl::StrCat(remedy, " gRPC says: ", status.message());
+  };
+  if (!absl::IsUnavailable(status)) return std::string(status.message());
+  // gRPC gives these causes only as text.
+  if (has("certificate has expired"))
+    return with(
+        "The server's certificate has expired. Renew it with `coordinator credentials --host`.");
+  if (has("certificate_verify_failed"))
+    return with(
+        "The server's certificate is not from the authority in --tls-ca, or has expired. Use this "
+        "cluster's credentials.");
+  if (has("peer certificate") || has("hostname verification"))
+    return with(
+        "The server's certificate lacks this host. Use a name that it has, or add this one with "
+        "`coordinator credentials --host`.");
+  if (has("wrong_version_number") || has("wrong version number"))
+    return with("The server does not use TLS. Leave out the credentials.");
+  const bool hung_up = has("socket closed") || has("reset by peer") || has("broken pipe") ||
+                       has("handshake") || has("settings frame") || has("alert");
+  if (!hung_up || !has("failed to connect")) return std::string(status.message());
+  if (OwnIdentity().tls == nullptr)
+    return with("The server hung up. If it uses TLS, give --credentials.");
+  return with(
+      OwnIdentity().has_certificate
+          ? "The server hung up. It may not use TLS, or not accept this --tls-cert."
+          : "The server hung up. It may not use TLS, or it demands --tls-cert and --tls-key.");
 }
 
 void SetTimeout(grpc::ClientContext& context, absl::Duration timeout) {

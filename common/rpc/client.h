@@ -25,6 +25,18 @@ inline constexpr absl::Duration kRetryPause = absl::Milliseconds(100);
 // A connection of its own, so that heartbeats never queue behind tensors. It notices a silent peer
 // within 15 s, and tries to reconnect at least once a second.
 std::shared_ptr<grpc::Channel> Dial(const std::string& address);
+// The same, to a server that has the name `name` in exactly this certificate.
+std::shared_ptr<grpc::Channel> DialPinned(const std::string& address,
+                                          const std::string& certificate, const std::string& name);
+
+struct Credentials;
+
+// Who this process is in every later Dial, which then uses TLS. The credentials are resolved. Call
+// it before the first.
+absl::Status DialAs(const Credentials& credentials);
+
+// A failed call's message, with the remedy if TLS may be the cause.
+std::string ExplainFailure(const absl::Status& status);
 
 void SetTimeout(grpc::ClientContext& context, absl::Duration timeout);
 
@@ -38,6 +50,10 @@ inline grpc::Status ToGrpc(const absl::Status& status) {
 
 // Whether the call may never have reached its server, or its answer us.
 bool IsConnectionError(const absl::Status& status);
+// That, or a token that has ended: its file may hold the next one soon.
+inline bool MayPass(const absl::Status& status) {
+  return IsConnectionError(status) || absl::IsUnauthenticated(status);
+}
 
 // Ends a call whose responses were read with the result `received`. The server's own error, which
 // cuts a stream short, says more than the reader's.

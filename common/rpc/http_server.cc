@@ -1,18 +1,49 @@
 #include "common/rpc/http_server.h"
 
+#define CPPHTTPLIB_OPENSSL_SUPPORT
 #include <httplib.h>
 
 #include "absl/strings/str_cat.h"
+#include "common/security/roles.h"
 
 namespace regatta {
 namespace {
 
-constexpr size_t kThreads = 4;
+constexpr size_t kThreads = 16;
 constexpr size_t kMaxBodyBytes = 1024;
 
-void AddRoutes(httplib::Server& server, const Probes& probes) {
-  using httplib::Request;
-  using httplib::Response;
+using httplib::Request;
+using httplib::Response;
+
+// A page may use nothing but its own files, and no other site may frame it.
+constexpr const char* kPolicy =
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
+    "frame-ancestors 'none'";
+
+void Refuse(int code, std::string_view why, Response& response) {
+  response.status = code;
+  if (code == 401)
+    response.set_header("WWW-Authenticate", R"(Basic realm="Regatta: any name, and your token")");
+  response.set_content(absl::StrCat(why, "\n"), "text/plain; charset=utf-8");
+}
+
+bool Admit(Guard& guard, const Request& request, Response& response) {
+  const absl::Status verdict = guard.Admit(kReadPages, request.get_header_value("Authorization"));
+  if (!verdict.ok())
+    Refuse(absl::IsUnauthenticated(verdict) ? 401 : 403, verdict.message(), response);
+  return verdict.ok();
+}
+
+bool NamesLoopback(const std::string& host) {
+  const absl::StatusOr<Address> given = ParseAddress("", host);
+  const absl::StatusOr<Address> address = given.ok() ? given : ParseAddress("", host + ":80");
+  return address.ok() && address->IsLoopback();
+}
+
+void AddRoutes(httplib::Server& server, const Probes& probes, const HttpAccess& access) {
+  server.set_default_headers({{"Content-Security-Policy", kPolicy},
+                              {"X-Content-Type-Options", "nosniff"},
+                              {"Cache-Control", "no-store"}});
   server.Get("/healthz", [](const Request&, Response& response) {
     response.set_content("ok\n", "text/plain");
   });
@@ -21,21 +52,45 @@ void AddRoutes(httplib::Server& server, const Probes& probes) {
     response.status = ready.ok() ? 200 : 503;
     response.set_content(absl::StrCat(ready.ok() ? "ok" : ready.message(), "\n"), "text/plain");
   });
-  server.Get("/metrics", [probes](const Request&, Response& response) {
+  server.Get("/metrics", [probes, access](const Request& request, Response& response) {
+    if (!access.public_metrics && !Admit(access.guard, request, response)) return;
     Metrics metrics;
-    metrics.Add("regatta_build_info", "Always 1.", 1, {{"version", REGATTA_VERSION}});
     probes.collect(metrics);
     response.set_content(metrics.Render(), "text/plain; version=0.0.4; charset=utf-8");
   });
+  if (!probes.page) return;
+  const auto serve_page = [probes, access](const Request& request, Response& response) {
+    if (!Admit(access.guard, request, response)) return;
+    if (access.local_pages && !NamesLoopback(request.get_header_value("Host"))) {
+      Refuse(403, "Open this page as localhost, or give the coordinator --credentials.", response);
+    } else if (absl::StatusOr<Page> page = probes.page(request.path); page.ok()) {
+      response.set_content(std::move(page->body), page->type);
+    } else {
+      Refuse(absl::IsNotFound(page.status()) ? 404 : 500, page.status().message(), response);
+    }
+  };
+  for (const char* pattern : {"/", "/:file", "/api/:list", "/api/jobs/:id"})
+    server.Get(pattern, serve_page);
 }
 
 }  // namespace
 
-HttpServer::HttpServer() : server_(std::make_unique<httplib::Server>()) {}
+HttpServer::HttpServer(const std::optional<KeyPair>& tls) {
+  if (!tls) {
+    server_ = std::make_unique<httplib::Server>();
+    return;
+  }
+  httplib::SSLServer::PemMemory pem{};
+  pem.cert_pem = tls->certificate.c_str();
+  pem.cert_pem_len = tls->certificate.size();
+  pem.key_pem = tls->key.c_str();
+  pem.key_pem_len = tls->key.size();
+  server_ = std::make_unique<httplib::SSLServer>(pem);
+}
 
-absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Address address,
-                                                              const Probes& probes) {
-  std::unique_ptr<HttpServer> self(new HttpServer);
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Address address, const Probes& probes,
+                                                              const HttpAccess& access) {
+  std::unique_ptr<HttpServer> self(new HttpServer(access.tls));
   httplib::Server& server = *self->server_;
   server.new_task_queue = [] { return new httplib::ThreadPool(kThreads); };
   server.set_payload_max_length(kMaxBodyBytes);
@@ -45,7 +100,7 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Address address,
     const int on = 1;
     setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
   });
-  AddRoutes(server, probes);
+  AddRoutes(server, probes, access);
   int port = address.port;
   if (port == 0) {
     port = server.bind_to_any_port(address.host);

@@ -1,6 +1,7 @@
 #include "common/rpc/listeners.h"
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
@@ -15,35 +16,25 @@ namespace {
 
 // Per round trip: 80 MiB/s from a worker that is 100 ms away.
 constexpr int kReceiveWindowBytes = 8 << 20;
+constexpr int kMaxStreamsPerConnection = 128;
+// Each open call has one.
+constexpr int kMaxThreads = 1 << 16;
 
-}  // namespace
-
-void ListenOptions::AddTo(Command& command) {
-  command.AddSetting("--listen", &listen, "HOST:PORT for gRPC. Port 0 picks a free one")
-      .AddSetting("--http", &http, "HOST:PORT for /metrics, /healthz and /readyz")
-      .AddSetting("--insecure", &insecure, "Allow addresses other than loopback");
+absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> Secure(const ListenOptions& options,
+                                                                const std::optional<KeyPair>& pair,
+                                                                Guard& guard) {
+  if (!pair) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions tls(
+      options.mutual_tls ? GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY
+                         : GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE);
+  ASSIGN_OR_RETURN(tls.pem_root_certs, options.credentials.ReadAuthority());
+  tls.pem_key_cert_pairs.push_back({pair->key, pair->certificate});
+  std::shared_ptr<grpc::ServerCredentials> credentials = grpc::SslServerCredentials(tls);
+  if (guard.enabled()) credentials->SetAuthMetadataProcessor(guard.MakeProcessor());
+  return credentials;
 }
 
-absl::Status ListenOptions::Check() const {
-  RETURN_IF_ERROR(ParseListenAddress("--listen", listen, insecure).status());
-  return ParseListenAddress("--http", http, insecure).status();
-}
-
-Listeners::Listeners() : health_(MakeHealthService()) {}
-
-absl::StatusOr<std::unique_ptr<Listeners>> Listeners::Start(
-    const ListenOptions& options, const std::vector<grpc::Service*>& services,
-    const Probes& probes) {
-  std::unique_ptr<Listeners> self(new Listeners);
-  Address& address = self->address_;
-  ASSIGN_OR_RETURN(address, ParseListenAddress("--listen", options.listen, options.insecure));
-  ASSIGN_OR_RETURN(const Address http,
-                   ParseListenAddress("--http", options.http, options.insecure));
-  // The name has two addresses, and gRPC would be content to get the port on one of them.
-  if (address.host == "localhost") address.host = "127.0.0.1";
-
-  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  grpc::ServerBuilder builder;
+void SetLimits(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 5000);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 10000);
@@ -53,9 +44,85 @@ absl::StatusOr<std::unique_ptr<Listeners>> Listeners::Start(
   // Left to itself, gRPC lets each upload run some 60 MiB ahead of the disk.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kReceiveWindowBytes);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxStreamsPerConnection);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 10000);
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxThreads));
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+}
+
+// With what every server has to say of itself.
+Probes Completed(Probes probes, const std::optional<KeyPair>& pair, const Guard& guard) {
+  const absl::StatusOr<absl::Time> expiry = ExpiryOf(pair ? pair->certificate : "");
+  probes.collect = [collect = std::move(probes.collect), expiry, &guard](Metrics& metrics) {
+    metrics.Add("regatta_build_info", "Always 1.", 1, {{"version", REGATTA_VERSION}});
+    if (expiry.ok())
+      metrics.Add("regatta_certificate_expiry_timestamp_seconds",
+                  "When this server's certificate expires.", absl::ToUnixSeconds(*expiry));
+    if (guard.enabled())
+      metrics.Add("regatta_auth_refusals_total", "Calls and pages refused for their token.",
+                  guard.refusals());
+    collect(metrics);
+  };
+  return probes;
+}
+
+}  // namespace
+
+void ListenOptions::AddTo(Command& command) {
+  command.AddSetting("--listen", &listen, "HOST:PORT for gRPC. Port 0 picks a free one")
+      .AddSetting("--http", &http, "HOST:PORT for /metrics, /healthz and /readyz")
+      .AddSetting("--public-metrics", &public_metrics,
+                  "Serve /metrics without a token, on any address")
+      .AddSetting("--insecure", &insecure, "Listen beyond loopback without TLS and tokens");
+}
+
+void ListenOptions::AddSecurityTo(Command& command) {
+  credentials.AddTo(command, "The list of tokens to accept. It is read again when it changes");
+  command.AddSetting("--mutual-tls", &mutual_tls,
+                     "Demand of gRPC clients a certificate from --tls-ca");
+}
+
+absl::StatusOr<ListenOptions> ListenOptions::Resolve() const {
+  ListenOptions found = *this;
+  ASSIGN_OR_RETURN(found.credentials, credentials.Resolve(kAcceptedTokensFile));
+  const Credentials& files = found.credentials;
+  if (files.cert.empty() && !files.token_file.empty()) {
+    return absl::InvalidArgumentError(
+        "--token-file needs --tls-cert and --tls-key, or tokens would travel in the clear.");
+  }
+  if (mutual_tls && (files.cert.empty() || files.ca.empty())) {
+    return absl::InvalidArgumentError("--mutual-tls needs --tls-cert, --tls-key and --tls-ca.");
+  }
+  if (!credentials.folder.empty() && files.token_file.empty() && !insecure) {
+    return absl::InvalidArgumentError("--credentials: " + credentials.folder +
+                                      " has no file `tokens`. A server needs the folder `server`.");
+  }
+  const bool open = insecure || !files.token_file.empty();
+  RETURN_IF_ERROR(ParseListenAddress("--listen", listen, open).status());
+  RETURN_IF_ERROR(ParseListenAddress("--http", http, open || public_metrics).status());
+  RETURN_IF_ERROR(files.ReadPair().status());
+  return found;
+}
+
+Listeners::Listeners() : health_(MakeHealthService()) {}
+
+absl::StatusOr<std::unique_ptr<Listeners>> Listeners::Start(
+    const ListenOptions& options, const std::vector<grpc::Service*>& services, const Probes& probes,
+    Guard& guard) {
+  std::unique_ptr<Listeners> self(new Listeners);
+  Address& address = self->address_;
+  ASSIGN_OR_RETURN(address, ParseAddress("--listen", options.listen));
+  ASSIGN_OR_RETURN(const Address http, ParseAddress("--http", options.http));
+  // The name has two addresses, and gRPC would be content to get the port on one of them.
+  if (address.host == "localhost") address.host = "127.0.0.1";
+  ASSIGN_OR_RETURN(const std::optional<KeyPair> pair, options.credentials.ReadPair());
+  ASSIGN_OR_RETURN(const auto credentials, Secure(options, pair, guard));
+
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  SetLimits(builder);
   int port = 0;
-  builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &port);
+  builder.AddListeningPort(address.ToString(), credentials, &port);
   builder.RegisterService(self->health_.get());
   for (grpc::Service* service : services) builder.RegisterService(service);
   self->grpc_ = builder.BuildAndStart();
@@ -65,8 +132,16 @@ absl::StatusOr<std::unique_ptr<Listeners>> Listeners::Start(
                                                "machine's. Choose another with --listen."));
   }
   address.port = port;
-  ASSIGN_OR_RETURN(self->http_, HttpServer::Start(http, probes));
+  Probes served = Completed(probes, pair, guard);
+  const bool unguarded = !guard.enabled() && !options.insecure;
+  if (unguarded && !http.IsLoopback()) served.page = nullptr;
+  ASSIGN_OR_RETURN(
+      self->http_,
+      HttpServer::Start(http, served, {pair, guard, options.public_metrics, unguarded}));
   LogInfo("listening on ", address.ToString(), ", http on ", self->http_->address().ToString());
+  if (served.page)
+    LogInfo("the status page is at ", pair ? "https://" : "http://",
+            self->http_->address().ToString(), "/");
   return self;
 }
 
@@ -77,6 +152,12 @@ Listeners::~Listeners() {
 std::string Listeners::LocalAddress() const {
   const bool any = address_.host == "0.0.0.0" || address_.host == "::";
   return Address{any ? "localhost" : address_.host, address_.port}.ToString();
+}
+
+std::shared_ptr<grpc::Channel> Listeners::DialWithin() const {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  return grpc_->InProcessChannel(arguments);
 }
 
 }  // namespace regatta

@@ -8,8 +8,10 @@
 #include "common/base/command_line.h"
 #include "common/rpc/address.h"
 #include "common/rpc/http_server.h"
+#include "common/security/credentials.h"
 
 namespace grpc {
+class Channel;
 class Server;
 class Service;
 }  // namespace grpc
@@ -20,24 +22,33 @@ struct ListenOptions {
   std::string listen = "127.0.0.1:0";
   std::string http = "127.0.0.1:0";
   bool insecure = false;
+  bool public_metrics = false;
+  // Its token file lists those to accept.
+  Credentials credentials = {};
+  bool mutual_tls = false;
 
   void AddTo(Command& command);
-  // InvalidArgument if Listeners::Start would refuse an address.
-  absl::Status Check() const;
+  // For the last two fields.
+  void AddSecurityTo(Command& command);
+  // With the files found. InvalidArgument if that leaves a port open to other machines unasked.
+  absl::StatusOr<ListenOptions> Resolve() const;
 };
 
 // A program's two ports: gRPC, with health and reflection beside the given services, and HTTP.
 // Destroying it cancels the calls in progress and waits for their handlers.
 class Listeners {
  public:
-  // Logs both addresses. The services must outlive the result.
+  // Logs both addresses. The options are resolved. The services and the guard must outlive the
+  // result.
   static absl::StatusOr<std::unique_ptr<Listeners>> Start(
       const ListenOptions& options, const std::vector<grpc::Service*>& services,
-      const Probes& probes);
+      const Probes& probes, Guard& guard = Guard::None());
   ~Listeners();
 
   // Of the gRPC port, with its real number, as a client on this machine dials it.
   std::string LocalAddress() const;
+  // To the same services from this process, which needs no credentials.
+  std::shared_ptr<grpc::Channel> DialWithin() const;
 
  private:
   Listeners();

@@ -16,9 +16,6 @@ constexpr uint64_t kChunkBytes = 1 << 20;
 constexpr uint64_t kMaxChunkBytes = 4 << 20;
 
 constexpr std::string_view kRejectionKey = "regatta/rejection";
-// In the order of Rejection.
-constexpr std::array<std::string_view, 7> kRejectionNames = {
-    "non_finite", "layout", "stale", "repeated", "truncated", "checksum", "invalid"};
 
 absl::Status CheckChunk(const v1::TensorChunk* chunk, const TensorInfo& info, size_t tensor,
                         uint64_t offset) {

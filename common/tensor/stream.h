@@ -6,6 +6,7 @@
 #include <span>
 #include <string_view>
 
+#include <array>
 #include "absl/status/statusor.h"
 #include "common/base/file.h"
 #include "common/tensor/layout.h"
@@ -28,6 +29,9 @@ ChunkSource FileSource(TensorReader& reader, const Layout& layout);
 
 // Why a stream, or the update in it, was refused.
 enum class Rejection { kNonFinite, kLayout, kStale, kRepeated, kTruncated, kChecksum, kInvalid };
+// In that order.
+inline constexpr std::array<std::string_view, 7> kRejectionNames = {
+    "non_finite", "layout", "stale", "repeated", "truncated", "checksum", "invalid"};
 
 // The label in metrics and in the job's status: "non_finite".
 std::string_view RejectionName(Rejection rejection);

@@ -61,6 +61,10 @@ absl::Status Client::Retry(const std::function<absl::Status()>& attempt) const {
     status = attempt();
   }
   if (!IsConnectionError(status)) return status;
+  if (const std::string why = ExplainFailure(status); why != status.message()) {
+    return absl::UnavailableError(
+        absl::StrCat("cannot connect to the coordinator at ", address_, ". ", why));
+  }
   return absl::UnavailableError(absl::StrCat(
       "no coordinator answers at ", address_, ". Start one with `coordinator serve`, or name it ",
       "with --coordinator or REGATTA_COORDINATOR. (", status.message(), ")"));
@@ -125,6 +129,8 @@ absl::StatusOr<v1::JobStatus> Client::Watch(
     }
     status = FromGrpc(reader->Finish());
     if (HasEnded(response.status().state())) return response.status();
+    // The token may have been replaced while it watched.
+    if (absl::IsUnauthenticated(status) && response.has_status()) continue;
     if (!status.ok() && !IsConnectionError(status)) return status;
     if (give_up == absl::InfiniteFuture() && !canceller.cancelled()) {
       std::cerr << "The coordinator at " << address_ << " does not answer. Waiting for it.\n";

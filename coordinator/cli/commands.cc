@@ -64,7 +64,12 @@ absl::Status PrintLog(const Arguments& arguments, bool events_only) {
     const auto on_status = [&](const v1::JobStatus&) { print().IgnoreError(); };
     RETURN_IF_ERROR(client.Watch(arguments.subject, never, on_status).status());
   }
-  return print();
+  RETURN_IF_ERROR(print());
+  if (!arguments.worker.empty() && unread.after_sequence() == 0) {
+    std::cerr << "This job's log has nothing of a worker " << Quoted(arguments.worker)
+              << ". `coordinator status` lists its workers.\n";
+  }
+  return absl::OkStatus();
 }
 
 template <typename Method>

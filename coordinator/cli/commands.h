@@ -7,12 +7,14 @@
 
 #include "absl/status/status.h"
 #include "common/rpc/address.h"
+#include "common/security/credentials.h"
 
 namespace regatta {
 
 // The arguments of the client commands. Each command uses some of them.
 struct Arguments {
   std::string coordinator = kDefaultCoordinator;
+  Credentials credentials;
   // A job file, a job's id or a worker's id.
   std::string subject;
   std::vector<std::string> overrides;

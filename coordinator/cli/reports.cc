@@ -112,6 +112,7 @@ std::string FormatStatus(const v1::JobStatus& status) {
   if (status.has_eval()) add("evaluation", DescribeEvaluation(status.eval()));
   if (status.omitted_shards() > 0) add("omitted", Counted(status.omitted_shards(), "shard"));
   add("rejected", FormatPairs(status.rejected_updates()));
+  add("quorum", status.quorum().reason());
   add("advice", status.advice());
   return FormatTable(std::move(rows)) +
          (status.workers().empty() ? "" : "\n" + FormatCrew(status)) +

@@ -3,6 +3,7 @@
 #include "common/base/log.h"
 #include "common/base/process.h"
 #include "common/base/status_macros.h"
+#include "common/base/supervisor.h"
 #include "common/base/time.h"
 #include "coordinator/service/server.h"
 #include "lighthouse/membership.h"
@@ -21,10 +22,13 @@ absl::Status Serve(const ServeOptions& options) {
                                   .state_dir = options.state_dir,
                                   .lighthouse = options.lighthouse,
                                   .heartbeat_timeout = has_timeout ? options.heartbeat_timeout
-                                                                   : kDefaultHeartbeatTimeout}));
+                                                                   : kDefaultHeartbeatTimeout,
+                                  .lighthouse_token_file = options.lighthouse_token_file}));
   LogInfo("state is in ", options.state_dir);
+  NotifySupervisor("READY=1");
   while (signals.Await(absl::Hours(1)) == 0) {
   }
+  NotifySupervisor("STOPPING=1");
   LogInfo("stopping once the rounds in flight are stored, or in ",
           absl::FormatDuration(options.grace));
   server->BeginShutdown();

@@ -12,6 +12,7 @@ struct ServeOptions {
   ListenOptions ports{.listen = "127.0.0.1:29520"};
   std::string state_dir;
   std::string lighthouse;
+  std::string lighthouse_token_file;
   // Infinite stands for the default.
   absl::Duration heartbeat_timeout = absl::InfiniteDuration();
   absl::Duration grace = absl::Seconds(25);

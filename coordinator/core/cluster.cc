@@ -62,6 +62,9 @@ absl::Status Cluster::Attach(const v1::AttendRequest& request) {
     return absl::ResourceExhaustedError(
         absl::StrCat("this coordinator has its limit of ", kMaxWorkers, " workers."));
   }
+  if (const std::string known = IdOf(info.incarnation()); !known.empty() && known != info.id()) {
+    return absl::PermissionDeniedError("that incarnation is another worker's.");
+  }
   const auto [position, is_new] = workers_.try_emplace(info.incarnation());
   Worker& worker = position->second;
   if (is_new) {
@@ -194,6 +197,7 @@ bool Cluster::AdvanceJobs(absl::Time now) {
     Job& job = *next->second;
     const size_t before = job.crew().size();
     job.Advance(QuorumOf(job), !stopping_, now);
+    job.Account(QuorumOf(job), now);
     freed |= job.crew().size() < before;
     next = job.dormant() ? active_.erase(next) : std::next(next);
   }
@@ -311,6 +315,31 @@ std::vector<v1::WorkerStatus> Cluster::ListWorkers() const {
   }
   std::ranges::sort(statuses, {}, [](const v1::WorkerStatus& status) { return status.id(); });
   return statuses;
+}
+
+std::map<v1::JobState, size_t> Cluster::CountJobs() const {
+  std::map<v1::JobState, size_t> counts;
+  for (const auto& [id, job] : jobs_) ++counts[job->record().state()];
+  return counts;
+}
+
+std::vector<Sighting> Cluster::Sightings() const {
+  std::vector<Sighting> all;
+  for (const auto& [id, job] : active_) {
+    if (job->running()) all.push_back({id, {}});
+    for (const auto& [slot, member] : job->crew().members()) {
+      const v1::Member* pulse = Pulse(workers_.at(member.incarnation));
+      std::string phase = member.task && pulse != nullptr ? pulse->phase() : "idle";
+      if (member.strikes > 0 && (phase == "idle" || phase == "starting")) phase = "failed";
+      all.back().workers.push_back({member.id, std::move(phase), member.draining});
+    }
+  }
+  return all;
+}
+
+std::string Cluster::IdOf(uint64_t incarnation) const {
+  const auto worker = workers_.find(incarnation);
+  return worker == workers_.end() ? "" : worker->second.info.id();
 }
 
 bool Cluster::Quiet() const {

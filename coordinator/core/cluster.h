@@ -13,6 +13,7 @@
 #include "common/base/time.h"
 #include "coordinator/core/job.h"
 #include "coordinator/core/scheduler.h"
+#include "coordinator/core/timelines.h"
 #include "regatta/v1/coordinator.pb.h"
 
 namespace regatta {
@@ -64,6 +65,11 @@ class Cluster {
   // Oldest first. With `active_only`, only the queued and the running.
   std::vector<v1::JobStatus> ListJobs(bool active_only, absl::Time now) const;
   std::vector<v1::WorkerStatus> ListWorkers() const;
+  std::map<v1::JobState, size_t> CountJobs() const;
+  // What each seated worker is doing.
+  std::vector<Sighting> Sightings() const;
+  // Empty if that incarnation is not known.
+  std::string IdOf(uint64_t incarnation) const;
   size_t active_jobs() const { return active_.size(); }
   bool lighthouse_reachable() const { return lighthouse_reachable_; }
   absl::Duration heartbeat_timeout() const { return heartbeat_timeout_; }

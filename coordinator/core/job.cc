@@ -50,12 +50,19 @@ void Job::Send(decltype(DiskOp::action) action) {
   outbox_.push_back({id(), record_.generation(), std::move(action)});
 }
 
-void Job::Note(std::string_view kind, std::string_view worker, std::string_view text) {
+v1::LogEntry Job::Entry(std::string_view kind, std::string_view worker,
+                        std::string_view text) const {
   v1::LogEntry entry;
   entry.set_kind(kind);
   entry.set_worker(worker);
   entry.set_text(text);
-  Send(AppendLog{{std::move(entry)}});
+  const std::optional<Progress>& latest = live_ ? live_ : progress_;
+  entry.set_round(latest ? latest->round() : 0);
+  return entry;
+}
+
+void Job::Note(std::string_view kind, std::string_view worker, std::string_view text) {
+  Send(AppendLog{{Entry(kind, worker, text)}});
 }
 
 void Job::Save() {
@@ -354,37 +361,6 @@ void Job::OnDiskError(uint64_t generation, const absl::Status& error, uint64_t f
   } else {
     Restart(error.message());
   }
-}
-
-v1::JobStatus Job::Status(const v1::Quorum& quorum) const {
-  v1::JobStatus status;
-  status.set_id(id());
-  status.set_name(spec().name());
-  status.set_state(record_.state());
-  status.set_reason(record_.reason());
-  status.set_total_rounds(TotalRounds(spec()));
-  status.set_priority(spec().priority());
-  status.set_generation(record_.generation());
-  *status.mutable_submit_time() = record_.submit_time();
-  *status.mutable_rejected_updates() = record_.rejected_updates();
-  const std::optional<Progress>& latest = live_ ? live_ : progress_;
-  if (latest) DescribeProgress(spec(), *latest, status);
-  status.set_checkpoint_round(progress_ ? progress_->checkpoint_round() : 0);
-  const std::vector<v1::JobWorker> workers = crew_.Report(latest);
-  status.mutable_workers()->Assign(workers.begin(), workers.end());
-  if (!running()) return status;
-  *status.mutable_quorum() = quorum;
-  if (!disk_full_.empty()) {
-    status.set_state(v1::JOB_STATE_PAUSED);
-    status.set_reason(disk_full_);
-    status.set_waiting_for(FormatBytes(room_) + " of free space in the state folder");
-  } else if (!Quorate(quorum)) {
-    status.set_waiting_for("the lighthouse to confirm the quorum");
-  } else if (quiet() && !term_) {
-    status.set_waiting_for(stage_ != nullptr ? "a lost worker to come back and finish its task"
-                                             : "the coordinator to restart");
-  }
-  return status;
 }
 
 }  // namespace regatta

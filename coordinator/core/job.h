@@ -19,8 +19,8 @@
 namespace regatta {
 
 // The state machine of one job: from queued to ended, a stage at a time. It does no I/O; what it
-// wants stored goes to `outbox`. job.cc has its life cycle, job_tasks.cc its workers' calls, and
-// job_mesh.cc its replicas' reports.
+// wants stored goes to `outbox`. job.cc has its life cycle, job_tasks.cc its workers' calls,
+// job_mesh.cc its replicas' reports, and job_status.cc what users see.
 //
 // Invariants:
 // - `progress_` is only ever what the disk reported, so a hub round shows once it is stored.
@@ -65,6 +65,8 @@ class Job {
 
   // Does whatever can be done now. Unless `may_begin`, it begins no new stage.
   void Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now);
+  // Counts the time since the last call towards what the job was doing then.
+  void Account(const v1::Quorum& quorum, absl::Time now);
   void OnDiskDone(const DiskOp& op, const DiskResult& result, absl::Time now);
   // An error met while storing an upload or reading a model for a task of `generation`.
   void OnDiskError(uint64_t generation, const absl::Status& error, uint64_t file_bytes,
@@ -75,6 +77,9 @@ class Job {
   absl::StatusOr<v1::Task> FindTask(const v1::TaskRef& ref);
   // Of the holder of a task that FindTask finds.
   uint32_t SlotOf(const v1::TaskRef& ref) { return HolderOf(ref)->slot; }
+  // The id of the worker that has the task, or whose failure at it would still count. Empty if the
+  // task is over. Aborted if it has yet to be made.
+  absl::StatusOr<std::string> OwnerOf(const v1::TaskRef& ref) const;
   // What a Score task fetches.
   std::vector<Update> Snapshot() const {
     return unscored_ ? unscored_->updates : std::vector<Update>();
@@ -103,12 +108,14 @@ class Job {
   };
 
   void Send(decltype(DiskOp::action) action);
+  v1::LogEntry Entry(std::string_view kind, std::string_view worker, std::string_view text) const;
   void Note(std::string_view kind, std::string_view worker, std::string_view text);
   void Save();
   // Leaves the running or queued state, and lets the workers go.
   void Stop(v1::JobState state, std::string_view reason);
   void DropStage();
   void NextGeneration();
+  std::string_view Phase(const v1::Quorum& quorum) const;
   bool Quorate(const v1::Quorum& quorum) const;
   void OpenStage(uint64_t term, absl::Time now);
   void CloseStage(absl::Time now);
@@ -159,6 +166,11 @@ class Job {
   uint64_t furthest_round_ = 0;
   absl::Time last_event_ = absl::InfinitePast();
   uint64_t announced_eval_ = 0;
+
+  std::map<std::string_view, absl::Duration> phase_times_;
+  // Empty while it does not run.
+  std::string_view phase_;
+  absl::Time accounted_;
 
   // A Restore, Commit or SaveEvaluation of this generation is unanswered.
   bool storing_ = false;

@@ -80,6 +80,16 @@ Member* Job::HolderOf(const v1::TaskRef& ref) {
   return nullptr;
 }
 
+absl::StatusOr<std::string> Job::OwnerOf(const v1::TaskRef& ref) const {
+  for (const auto& [slot, member] : crew_.members()) {
+    if ((member.task && SameTask(member.task->ref(), ref)) || SameTask(member.overtaken, ref))
+      return member.id;
+  }
+  if (std::pair(ref.generation(), ref.number()) > std::pair(record_.generation(), tasks_made_))
+    return Stale(ref);
+  return "";
+}
+
 absl::StatusOr<v1::Task> Job::FindTask(const v1::TaskRef& ref) {
   const Member* member = HolderOf(ref);
   if (member == nullptr || !member->task) return Stale(ref);
@@ -235,10 +245,7 @@ void Job::LiftBars(absl::Time now) {
 void Job::OnOutput(const std::string& worker, const std::vector<std::string>& lines) {
   AppendLog log;
   for (size_t i = 0; i < std::min(lines.size(), kMaxOutputLines); ++i) {
-    v1::LogEntry& entry = log.entries.emplace_back();
-    entry.set_kind(kOutputKind);
-    entry.set_worker(worker);
-    entry.set_text(Printable(lines[i]));
+    log.entries.push_back(Entry(kOutputKind, worker, Printable(lines[i])));
   }
   Send(std::move(log));
 }

@@ -3,7 +3,10 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "common/base/text.h"
+#include "common/base/time.h"
 #include "common/job/traits.h"
+#include "common/tensor/stream.h"
 
 namespace regatta {
 namespace {
@@ -28,11 +31,42 @@ void AddClients(const v1::JobStatus& job, Metrics& metrics) {
   }
 }
 
+// From zero, or Prometheus would miss each counter's first rise.
+void AddCounters(const v1::JobStatus& job, Metrics& metrics) {
+  const auto value_in = [](const auto& map, std::string_view key) {
+    return map.contains(key) ? map.at(key) : 0;
+  };
+  for (const std::string_view phase :
+       {"waiting", "loading", "training", "scoring", "storing", "evaluating"}) {
+    metrics.Add("regatta_job_phase_seconds_total", "Where a job's time has gone.",
+                value_in(job.phase_seconds(), phase), {{"job_id", job.id()}, {"phase", phase}});
+  }
+  for (const std::string_view reason : kRejectionNames) {
+    metrics.Add("regatta_rejected_updates_total", "Updates that did not count.",
+                value_in(job.rejected_updates(), reason),
+                {{"job_id", job.id()}, {"reason", reason}});
+  }
+}
+
 void AddJob(const v1::JobStatus& job, Metrics& metrics) {
   const Metrics::Labels of_job = {{"job_id", job.id()}};
   metrics.Add("regatta_job_round", "Rounds committed.", job.round(), of_job);
   metrics.Add("regatta_job_checkpoint_round", "The round of the last checkpoint.",
               job.checkpoint_round(), of_job);
+  metrics.Add("regatta_job_total_rounds", "The round at which it ends.", job.total_rounds(),
+              of_job);
+  metrics.Add("regatta_job_waiting", "1 while it waits for something.", !job.waiting_for().empty(),
+              of_job);
+  metrics.Add(
+      "regatta_job_workers", "Workers in its slots.",
+      std::ranges::count_if(job.workers(),
+                            [](const v1::JobWorker& worker) { return worker.phase() != "left"; }),
+      of_job);
+  if (job.has_last_checkpoint_time()) {
+    metrics.Add("regatta_job_last_checkpoint_timestamp_seconds",
+                "When the last checkpoint was stored.", job.last_checkpoint_time().seconds(),
+                of_job);
+  }
   metrics.Add("regatta_job_samples", "Samples committed.", job.samples(), of_job);
   metrics.Add("regatta_job_update_bytes", "Tensor data that workers sent for committed rounds.",
               job.bytes_sent(), of_job);
@@ -51,10 +85,7 @@ void AddJob(const v1::JobStatus& job, Metrics& metrics) {
                 job.eval().accuracy(), of_job);
   }
   AddClients(job, metrics);
-  for (const auto& [reason, count] : job.rejected_updates()) {
-    metrics.Add("regatta_rejected_updates_total", "Updates that did not count.", count,
-                {{"job_id", job.id()}, {"reason", reason}});
-  }
+  AddCounters(job, metrics);
   for (const v1::JobWorker& worker : job.workers()) {
     if (worker.phase() == "left") continue;
     const Metrics::Labels of_worker = {{"job_id", job.id()}, {"worker", worker.id()}};
@@ -67,12 +98,23 @@ void AddJob(const v1::JobStatus& job, Metrics& metrics) {
 
 }  // namespace
 
-void AddClusterMetrics(const std::vector<v1::JobStatus>& jobs,
-                       const std::vector<v1::WorkerStatus>& workers, Metrics& metrics) {
-  for (const v1::JobState state : {v1::JOB_STATE_QUEUED, v1::JOB_STATE_RUNNING}) {
-    metrics.Add("regatta_jobs", "Jobs by state.",
-                std::ranges::count(jobs, state, &v1::JobStatus::state),
+void AddClusterMetrics(const Census& census, absl::Time now, Metrics& metrics) {
+  const auto& [counts, jobs, workers] = census;
+  for (int number = v1::JOB_STATE_QUEUED; number <= v1::JobState_MAX; ++number) {
+    const auto state = static_cast<v1::JobState>(number);
+    metrics.Add("regatta_jobs", "Jobs by state.", counts.contains(state) ? counts.at(state) : 0,
                 {{"state", StateName(state)}});
+  }
+  const auto oldest = std::ranges::find(jobs, v1::JOB_STATE_QUEUED, &v1::JobStatus::state);
+  metrics.Add(
+      "regatta_queue_oldest_seconds", "The age of the oldest queued job.",
+      oldest == jobs.end() ? 0 : absl::ToDoubleSeconds(now - FromProto(oldest->submit_time())));
+  for (const v1::WorkerStatus& worker : workers) {
+    if (worker.state() == "unreachable") continue;
+    metrics.Add("regatta_worker_info", "Always 1.", 1,
+                {{"worker", worker.id()},
+                 {"kind", Printable(worker.device().kind(), 16)},
+                 {"device", Printable(worker.device().name(), 128)}});
   }
   for (const std::string state : {"idle", "busy", "draining", "unreachable"}) {
     metrics.Add("regatta_workers", "Workers by state.",

@@ -1,14 +1,22 @@
 #pragma once
 
+#include <map>
 #include <vector>
 
+#include "absl/time/time.h"
 #include "common/rpc/metrics.h"
 #include "regatta/v1/status.pb.h"
 
 namespace regatta {
 
-// `jobs` are the queued and the running ones; a job's series end with it.
-void AddClusterMetrics(const std::vector<v1::JobStatus>& jobs,
-                       const std::vector<v1::WorkerStatus>& workers, Metrics& metrics);
+struct Census {
+  std::map<v1::JobState, size_t> counts;
+  // The queued and the running, oldest first.
+  std::vector<v1::JobStatus> jobs;
+  std::vector<v1::WorkerStatus> workers;
+};
+
+// `now` is the date.
+void AddClusterMetrics(const Census& census, absl::Time now, Metrics& metrics);
 
 }  // namespace regatta

@@ -17,7 +17,8 @@ void LogEvents(const std::string& job_id, const AppendLog& log) {
     const bool bad =
         entry.kind().ends_with("failed") || entry.kind() == "rejected" || entry.kind() == "paused";
     WriteLog(bad ? Severity::kWarning : Severity::kInfo,
-             absl::StrCat("job ", job_id, ": ", DescribeEntry(entry)));
+             absl::StrCat(entry.kind(), ": ", entry.text()),
+             {job_id, entry.worker(), entry.round()});
   }
 }
 

@@ -31,6 +31,13 @@ auto HubService::WithJob(const v1::TaskRef& ref, Change change) {
   });
 }
 
+absl::Status HubService::CheckOwner(const grpc::ServerContext& context, const v1::TaskRef& ref) {
+  if (!guard_.enabled()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string owner,
+                   WithJob(ref, [&](const Job& job, absl::Time) { return job.OwnerOf(ref); }));
+  return owner.empty() ? absl::OkStatus() : guard_.CheckIs(context, owner);
+}
+
 void HubService::Collect(Metrics& metrics) const {
   metrics.Add("regatta_tensor_sent_bytes_total", "Tensor data sent to workers.",
               bytes_sent_.load());
@@ -41,16 +48,20 @@ void HubService::Collect(Metrics& metrics) const {
 grpc::Status HubService::Attend(grpc::ServerContext* context, const v1::AttendRequest* request,
                                 grpc::ServerWriter<v1::AttendResponse>* writer) {
   const uint64_t incarnation = request->worker().incarnation();
-  const absl::Status attached =
-      engine_.Update([&](Cluster& cluster, absl::Time) { return cluster.Attach(*request); });
-  if (!attached.ok()) return ToGrpc(attached);
-  LogInfo("worker ", request->worker().id(), " connected, with ",
-          request->worker().device().name());
+  const LogFields about{.worker = request->worker().id()};
+  absl::Status standing = guard_.CheckIs(*context, about.worker);
+  if (standing.ok())
+    standing =
+        engine_.Update([&](Cluster& cluster, absl::Time) { return cluster.Attach(*request); });
+  if (!standing.ok()) return ToGrpc(standing);
+  WriteLog(Severity::kInfo, "connected, with " + request->worker().device().name(), about);
   uint64_t seen = 0;
   absl::Time sent = absl::InfinitePast();
   for (absl::Duration wait; !context->IsCancelled() && !engine_.interrupted(); wait = kPoll) {
     const bool changed = engine_.AwaitAssignment(incarnation, seen, wait);
     if (!changed && MonotonicNow() - sent < kRepeatAfter) continue;
+    standing = guard_.CheckIs(*context, about.worker);
+    if (!standing.ok()) break;
     v1::AttendResponse response;
     response.set_lighthouse(lighthouse_);
     engine_.Read([&](const Cluster& cluster, absl::Time) {
@@ -63,18 +74,29 @@ grpc::Status HubService::Attend(grpc::ServerContext* context, const v1::AttendRe
     sent = MonotonicNow();
   }
   engine_.Update([&](Cluster& cluster, absl::Time now) { cluster.Detach(incarnation, now); });
-  LogInfo("worker ", request->worker().id(), " disconnected");
+  WriteLog(Severity::kInfo, "disconnected", about);
+  if (!standing.ok()) return ToGrpc(standing);
   return {grpc::StatusCode::UNAVAILABLE, "the coordinator is stopping."};
 }
 
-grpc::Status HubService::Report(grpc::ServerContext* /*context*/, const v1::ReportRequest* request,
+grpc::Status HubService::Report(grpc::ServerContext* context, const v1::ReportRequest* request,
                                 v1::ReportResponse* /*response*/) {
-  engine_.Update([&](Cluster& cluster, absl::Time) { cluster.OnReport(*request); });
+  const std::string id = engine_.Read(
+      [&](const Cluster& cluster, absl::Time) { return cluster.IdOf(request->incarnation()); });
+  if (id.empty()) return grpc::Status::OK;
+  if (const absl::Status own = guard_.CheckIs(*context, id); !own.ok()) return ToGrpc(own);
+  v1::ReportRequest report = *request;
+  const absl::Status owner =
+      report.has_failure() ? CheckOwner(*context, report.failure().ref()) : absl::OkStatus();
+  if (!owner.ok() && !absl::IsAborted(owner)) return ToGrpc(owner);
+  if (!owner.ok()) report.clear_failure();
+  engine_.Update([&](Cluster& cluster, absl::Time) { cluster.OnReport(report); });
   return grpc::Status::OK;
 }
 
-grpc::Status HubService::Lease(grpc::ServerContext* /*context*/, const v1::LeaseRequest* request,
+grpc::Status HubService::Lease(grpc::ServerContext* context, const v1::LeaseRequest* request,
                                v1::LeaseResponse* response) {
+  if (const absl::Status own = CheckOwner(*context, request->ref()); !own.ok()) return ToGrpc(own);
   const absl::StatusOr<v1::LeaseResponse> lease =
       WithJob(request->ref(), [&](Job& job, absl::Time now) { return job.Lease(*request, now); });
   if (lease.ok()) *response = *lease;
@@ -154,8 +176,9 @@ absl::Status HubService::SendModel(const v1::FetchRequest& request,
   return sent.ok() || absl::IsCancelled(sent) ? sent : DiskTrouble(ref, sent, 0);
 }
 
-grpc::Status HubService::Fetch(grpc::ServerContext* /*context*/, const v1::FetchRequest* request,
+grpc::Status HubService::Fetch(grpc::ServerContext* context, const v1::FetchRequest* request,
                                grpc::ServerWriter<v1::FetchResponse>* writer) {
+  if (const absl::Status own = CheckOwner(*context, request->ref()); !own.ok()) return ToGrpc(own);
   return ToGrpc(SendModel(*request, *writer));
 }
 
@@ -204,7 +227,7 @@ absl::Status HubService::Receive(const v1::TaskRef& ref, const Request& first,
   });
 }
 
-grpc::Status HubService::Submit(grpc::ServerContext* /*context*/,
+grpc::Status HubService::Submit(grpc::ServerContext* context,
                                 grpc::ServerReader<v1::SubmitRequest>* reader,
                                 v1::SubmitResponse* /*response*/) {
   v1::SubmitRequest first;
@@ -212,6 +235,7 @@ grpc::Status HubService::Submit(grpc::ServerContext* /*context*/,
     return {grpc::StatusCode::INVALID_ARGUMENT, "the first request must hold the result."};
   }
   const v1::TaskRef& ref = first.result().ref();
+  if (const absl::Status own = CheckOwner(*context, ref); !own.ok()) return ToGrpc(own);
   const auto screen = [&](Job& job, absl::Time now) { return job.Screen(ref, now); };
   if (const std::optional<absl::Status> answer = WithJob(ref, screen)) return ToGrpc(*answer);
   return ToGrpc(
@@ -221,13 +245,14 @@ grpc::Status HubService::Submit(grpc::ServerContext* /*context*/,
       }));
 }
 
-grpc::Status HubService::Record(grpc::ServerContext* /*context*/,
+grpc::Status HubService::Record(grpc::ServerContext* context,
                                 grpc::ServerReader<v1::RecordRequest>* reader,
                                 v1::RecordResponse* response) {
   v1::RecordRequest first;
   if (!reader->Read(&first) || !first.has_progress()) {
     return {grpc::StatusCode::INVALID_ARGUMENT, "the first request must hold the progress."};
   }
+  if (const absl::Status own = CheckOwner(*context, first.ref()); !own.ok()) return ToGrpc(own);
   const absl::Status recorded =
       Receive(first.ref(), first, *reader, [&](Job& job, Upload upload, uint64_t, absl::Time now) {
         return job.Record(first, std::move(upload), now);

@@ -5,6 +5,7 @@
 
 #include "common/numeric/codec.h"
 #include "common/rpc/metrics.h"
+#include "common/security/guard.h"
 #include "common/tensor/splice.h"
 #include "common/tensor/stream.h"
 #include "coordinator/service/engine.h"
@@ -17,8 +18,8 @@ namespace regatta {
 class HubService final : public v1::HubService::Service {
  public:
   // `lighthouse` is the address that workers are told; empty for an embedded one.
-  HubService(Engine& engine, std::string lighthouse)
-      : engine_(engine), lighthouse_(std::move(lighthouse)) {}
+  HubService(Engine& engine, Guard& guard, std::string lighthouse)
+      : engine_(engine), guard_(guard), lighthouse_(std::move(lighthouse)) {}
 
   void Collect(Metrics& metrics) const;
 
@@ -56,6 +57,10 @@ class HubService final : public v1::HubService::Service {
   // Calls `change(job, now)` for the task's job. Aborted if there is none.
   template <typename Change>
   auto WithJob(const v1::TaskRef& ref, Change change);
+  // PermissionDenied if the task is another worker's than the caller's. Tasks never change hands,
+  // so
+  // once for each call is enough.
+  absl::Status CheckOwner(const grpc::ServerContext& context, const v1::TaskRef& ref);
   // With `latest`, a replica gets the latest checkpoint even if that is no longer its task's.
   absl::StatusOr<Source> SourceOf(const v1::TaskRef& ref, bool latest);
   absl::Status SendModel(const v1::FetchRequest& request,
@@ -70,6 +75,7 @@ class HubService final : public v1::HubService::Service {
   absl::Status DiskTrouble(const v1::TaskRef& ref, const absl::Status& error, uint64_t file_bytes);
 
   Engine& engine_;
+  Guard& guard_;
   std::string lighthouse_;
   std::atomic<uint64_t> bytes_sent_ = 0;
   std::atomic<uint64_t> bytes_received_ = 0;

@@ -2,20 +2,23 @@
 
 #include <thread>
 
+#include "absl/time/clock.h"
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/rpc/client.h"
 #include "coordinator/service/cluster_metrics.h"
 #include "coordinator/service/hub_service.h"
 #include "coordinator/service/user_service.h"
+#include "coordinator/status/status_page.h"
 #include "lighthouse/service.h"
 
 namespace regatta {
 namespace {
 
 // Passes the lighthouse's views to the cluster, reconnecting as often as it takes.
-void WatchLighthouse(const std::string& address, Engine& engine, Canceller& canceller) {
-  const auto stub = v1::LighthouseService::NewStub(Dial(address));
+void WatchLighthouse(const std::string& address, const std::shared_ptr<grpc::Channel>& channel,
+                     Engine& engine, Canceller& canceller) {
+  const auto stub = v1::LighthouseService::NewStub(channel);
   bool warned = false;
   do {
     Canceller::Call call(canceller);
@@ -27,20 +30,23 @@ void WatchLighthouse(const std::string& address, Engine& engine, Canceller& canc
     const grpc::Status status = reader->Finish();
     engine.Update([](Cluster& cluster, absl::Time) { cluster.OnLighthouseLost(); });
     if (!canceller.cancelled() && !std::exchange(warned, true)) {
-      LogWarning("the lighthouse at ", address, " does not answer (", status.error_message(),
-                 "); retrying");
+      LogWarning("the lighthouse at ", address, " does not answer (",
+                 ExplainFailure(FromGrpc(status)), "); retrying");
     }
   } while (canceller.Pause(kRetryPause));
 }
 
 class RunningServer final : public Server {
  public:
-  RunningServer(std::unique_ptr<Store> store, const ServerOptions& options)
+  RunningServer(std::unique_ptr<Store> store, std::unique_ptr<Guard> guard,
+                const ServerOptions& options)
       : store_(std::move(store)),
+        guard_(std::move(guard)),
         engine_(*store_),
-        hub_(engine_, options.lighthouse),
-        users_(engine_) {
-    if (options.lighthouse.empty()) lighthouse_.emplace(options.heartbeat_timeout);
+        hub_(engine_, *guard_, options.lighthouse),
+        users_(engine_, *guard_),
+        page_(engine_) {
+    if (options.lighthouse.empty()) lighthouse_.emplace(options.heartbeat_timeout, *guard_);
   }
 
   ~RunningServer() override {
@@ -62,9 +68,11 @@ class RunningServer final : public Server {
     if (lighthouse_) services = lighthouse_->services();
     services.insert(services.end(), {&hub_, &users_});
     const Probes probes{.ready = [this] { return Ready(); },
-                        .collect = [this](Metrics& metrics) { Collect(metrics); }};
-    ASSIGN_OR_RETURN(listeners_, Listeners::Start(options.ports, services, probes));
+                        .collect = [this](Metrics& metrics) { Collect(metrics); },
+                        .page = [this](const std::string& path) { return page_.Get(path); }};
+    ASSIGN_OR_RETURN(listeners_, Listeners::Start(options.ports, services, probes, *guard_));
     watcher_ = std::thread(WatchLighthouse, lighthouse_ ? address() : options.lighthouse,
+                           lighthouse_ ? listeners_->DialWithin() : Dial(options.lighthouse),
                            std::ref(engine_), std::ref(watching_));
     return absl::OkStatus();
   }
@@ -89,18 +97,28 @@ class RunningServer final : public Server {
   }
 
   void Collect(Metrics& metrics) {
-    const auto [jobs, workers] = engine_.Read([](const Cluster& cluster, absl::Time now) {
-      return std::pair(cluster.ListJobs(/*active_only=*/true, now), cluster.ListWorkers());
-    });
-    AddClusterMetrics(jobs, workers, metrics);
+    const auto take_census = [](const Cluster& cluster, absl::Time now) {
+      return Census{cluster.CountJobs(), cluster.ListJobs(/*active_only=*/true, now),
+                    cluster.ListWorkers()};
+    };
+    AddClusterMetrics(engine_.Read(take_census), absl::Now(), metrics);
+    std::error_code failed;
+    if (const auto disk = std::filesystem::space(store_->folder(), failed); !failed) {
+      metrics.Add("regatta_state_disk_free_bytes", "Room on the state folder's disk.",
+                  disk.available);
+      metrics.Add("regatta_state_disk_size_bytes", "The size of that disk.", disk.capacity);
+    }
+    page_.Collect(metrics);
     hub_.Collect(metrics);
     if (lighthouse_) lighthouse_->Collect(metrics);
   }
 
   std::unique_ptr<Store> store_;
+  std::unique_ptr<Guard> guard_;
   Engine engine_;
   HubService hub_;
   UserService users_;
+  StatusPage page_;
   std::optional<LighthouseService> lighthouse_;
   std::unique_ptr<Listeners> listeners_;
   Canceller watching_;
@@ -109,13 +127,22 @@ class RunningServer final : public Server {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
-  RETURN_IF_ERROR(options.ports.Check());
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
+  if (!options.lighthouse.empty()) {
+    Credentials own = options.ports.credentials;
+    own.token_file = options.lighthouse_token_file;
+    ASSIGN_OR_RETURN(own, own.Resolve());
+    RETURN_IF_ERROR(DialAs(own));
+  } else if (!options.lighthouse_token_file.empty()) {
+    return absl::InvalidArgumentError("--lighthouse-token-file needs --lighthouse.");
+  }
+  ASSIGN_OR_RETURN(options.ports, options.ports.Resolve());
+  ASSIGN_OR_RETURN(std::unique_ptr<Guard> guard, Guard::Open(options.ports.credentials.token_file));
   RETURN_IF_ERROR(options.lighthouse.empty()
                       ? CheckHeartbeatTimeout(options.heartbeat_timeout)
                       : ParseAddress("--lighthouse", options.lighthouse).status());
   ASSIGN_OR_RETURN(std::unique_ptr<Store> store, Store::Open(options.state_dir));
-  auto server = std::make_unique<RunningServer>(std::move(store), options);
+  auto server = std::make_unique<RunningServer>(std::move(store), std::move(guard), options);
   RETURN_IF_ERROR(server->Serve(options));
   return server;
 }

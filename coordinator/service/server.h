@@ -16,12 +16,14 @@ struct ServerOptions {
   // Empty for an embedded lighthouse, which then has `heartbeat_timeout`.
   std::string lighthouse;
   absl::Duration heartbeat_timeout;
+  // What it shows to a standalone lighthouse. By default the file in the credentials' folder.
+  std::string lighthouse_token_file = {};
 };
 
 // A whole coordinator, serving until it is destroyed.
 class Server {
  public:
-  static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options);
+  static absl::StatusOr<std::unique_ptr<Server>> Start(ServerOptions options);
   virtual ~Server() = default;
 
   virtual std::string address() const = 0;

@@ -86,9 +86,11 @@ grpc::Status UserService::GetJob(Context* /*context*/, const v1::GetJobRequest* 
   return Answer(Describe(request->job_id()), *response);
 }
 
-grpc::Status UserService::WatchJob(Context* /*context*/, const v1::WatchJobRequest* request,
+grpc::Status UserService::WatchJob(Context* context, const v1::WatchJobRequest* request,
                                    grpc::ServerWriter<v1::WatchJobResponse>* writer) {
   while (!engine_.interrupted()) {
+    if (const absl::Status valid = guard_.Caller(*context).status(); !valid.ok())
+      return ToGrpc(valid);
     const absl::StatusOr<v1::GetJobResponse> job = Describe(request->job_id());
     if (!job.ok()) return ToGrpc(job.status());
     v1::WatchJobResponse response;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/security/guard.h"
 #include "coordinator/service/engine.h"
 #include "regatta/v1/coordinator.grpc.pb.h"
 
@@ -8,7 +9,7 @@ namespace regatta {
 // The RPCs of coordinator.proto.
 class UserService final : public v1::CoordinatorService::Service {
  public:
-  explicit UserService(Engine& engine) : engine_(engine) {}
+  UserService(Engine& engine, Guard& guard) : engine_(engine), guard_(guard) {}
 
   using Context = grpc::ServerContext;
 
@@ -47,6 +48,7 @@ class UserService final : public v1::CoordinatorService::Service {
                     grpc::ServerWriter<v1::DownloadResponse>& writer);
 
   Engine& engine_;
+  Guard& guard_;
 };
 
 }  // namespace regatta

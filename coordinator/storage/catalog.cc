@@ -179,11 +179,44 @@ absl::StatusOr<std::vector<v1::RoundMetrics>> Catalog::ReadMetrics(const std::st
   return rounds;
 }
 
+absl::StatusOr<std::vector<v1::RoundMetrics>> Catalog::SampleMetrics(const std::string& job_id,
+                                                                     int count) {
+  std::vector<v1::RoundMetrics> rounds;
+  // Each mark is one search of the index, so the cost does not grow with the job.
+  RETURN_IF_ERROR(
+      Read("WITH RECURSIVE ends(last) AS (SELECT max(round) FROM rounds WHERE job = ?1),"
+           " marks(mark) AS (SELECT last FROM ends UNION ALL"
+           " SELECT mark - (last / ?2 + 1) FROM marks, ends WHERE mark > 0)"
+           " SELECT metrics FROM rounds WHERE job = ?1 AND round > 0 AND round IN"
+           " (SELECT (SELECT min(round) FROM rounds WHERE job = ?1 AND round >= mark) FROM marks)"
+           " ORDER BY round",
+           {job_id, int64_t{count}},
+           [&](const Row& row) { return row.Read(0, rounds.emplace_back()); }));
+  return rounds;
+}
+
 absl::Status Catalog::AppendLog(const std::string& job_id, std::vector<v1::LogEntry> entries) {
   return Write(false, [&](Database& db) {
     for (v1::LogEntry& entry : entries) RETURN_IF_ERROR(AppendEntry(db, job_id, entry));
     return absl::OkStatus();
   });
+}
+
+absl::StatusOr<std::vector<v1::LogEntry>> Catalog::LastEvents(const std::string& job_id,
+                                                              int count) {
+  std::vector<v1::LogEntry> events;
+  RETURN_IF_ERROR(
+      Read("SELECT entry FROM log INDEXED BY log_positions WHERE job = ? AND output = 0 ORDER BY "
+           "position DESC",
+           {job_id}, [&](const Row& row) {
+             if (std::ssize(events) == count) return absl::OkStatus();
+             RETURN_IF_ERROR(row.Read(0, events.emplace_back()));
+             const std::string& kind = events.back().kind();
+             if (kind == "committed" || kind == "evaluated" || kind == "checkpointed")
+               events.pop_back();
+             return absl::OkStatus();
+           }));
+  return events;
 }
 
 absl::StatusOr<v1::ReadLogResponse> Catalog::ReadLog(const v1::ReadLogRequest& request) {

@@ -45,10 +45,14 @@ class Catalog {
   // The next few hundred rounds in (after, last].
   absl::StatusOr<std::vector<v1::RoundMetrics>> ReadMetrics(const std::string& job_id,
                                                             uint64_t after, uint64_t last);
+  // About `count` rounds, evenly spaced, with the last.
+  absl::StatusOr<std::vector<v1::RoundMetrics>> SampleMetrics(const std::string& job_id, int count);
 
   // Numbers and timestamps the entries. A job keeps its last 10,000 events, and as many lines.
   absl::Status AppendLog(const std::string& job_id, std::vector<v1::LogEntry> entries);
   absl::StatusOr<v1::ReadLogResponse> ReadLog(const v1::ReadLogRequest& request);
+  // Newest first, without the routine ones of each round.
+  absl::StatusOr<std::vector<v1::LogEntry>> LastEvents(const std::string& job_id, int count);
 
  private:
   explicit Catalog(std::unique_ptr<Database> database) : database_(std::move(database)) {}

@@ -223,6 +223,7 @@ DiskResult Store::Do(const std::string& job_id, const Commit& commit) {
   *metrics.mutable_trust() = progress.trust();
   if (!metrics.has_time()) *metrics.mutable_time() = ToProto(absl::Now());
   *progress.mutable_commit_time() = metrics.time();
+  if (IsCheckpoint(progress)) *progress.mutable_checkpoint_time() = ToProto(absl::Now());
   RETURN_IF_ERROR(catalog_->AddRound(job_id, progress, metrics, commit.earlier));
   Prune(job_id, commit.spec.checkpoint().keep());
   return progress;

@@ -37,6 +37,7 @@ class Store {
   static absl::StatusOr<std::unique_ptr<Store>> Open(const Path& folder);
 
   Catalog& catalog() { return *catalog_; }
+  const Path& folder() const { return folder_; }
   // A name in the spool that is never given out again.
   Path NewSpoolPath();
   Path InitPath(const std::string& job_id) const;

@@ -19,9 +19,9 @@ def raw(tensor):
 
 
 class Puppet:
-    def __init__(self, api, address, name):
+    def __init__(self, api, address, name, channel=None):
         self.api = api
-        self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+        self.channel = channel or grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
         self.hub = api.HubServiceStub(self.channel)
         self.assignment = api.Assignment()
         self.seen = None

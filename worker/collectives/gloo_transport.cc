@@ -42,14 +42,6 @@ class GlooTransport final : public Transport {
     std::vector<at::Tensor> tensors = {values};
     backend_->broadcast(tensors)->wait();
   }
-  void Send(at::Tensor values, int rank) override {
-    std::vector<at::Tensor> tensors = {values};
-    backend_->send(tensors, rank, /*tag=*/0)->wait();
-  }
-  void Receive(at::Tensor values, int rank) override {
-    std::vector<at::Tensor> tensors = {values};
-    backend_->recv(tensors, rank, /*tag=*/0)->wait();
-  }
 
  private:
   int Ahead(int turn) const { return (rank_ + turn) % size_; }

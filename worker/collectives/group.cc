@@ -177,16 +177,4 @@ void Group::AllToAll(const at::Tensor& received, const at::Tensor& parts) {
   Post([received, parts](Links& links) { links.host().AllToAll(received, parts); });
 }
 
-void Group::Send(const at::Tensor& values, int rank) {
-  for (const at::Tensor& slice : Slices(values)) {
-    Post([slice, rank](Links& links) { links.host().Send(slice, rank); });
-  }
-}
-
-void Group::Receive(const at::Tensor& values, int rank) {
-  for (const at::Tensor& slice : Slices(values)) {
-    Post([slice, rank](Links& links) { links.host().Receive(slice, rank); });
-  }
-}
-
 }  // namespace regatta

@@ -37,11 +37,9 @@ class Group {
   void AllReduce(const at::Tensor& values, Reduction reduction = Reduction::kSum);
   void AllGather(const at::Tensor& whole);
   void ReduceScatter(const at::Tensor& whole);
-  // As in Transport, on the host. All but the first need more than one rank.
+  // As in Transport, on the host. The second needs more than one rank.
   void Broadcast(const at::Tensor& values);
   void AllToAll(const at::Tensor& received, const at::Tensor& parts);
-  void Send(const at::Tensor& values, int rank);
-  void Receive(const at::Tensor& values, int rank);
 
   Ticket ticket() const { return posted_; }
   // Until those operations are done. Unavailable if one has failed, after which the group is

@@ -47,8 +47,6 @@ class Transport : public Collectives {
   virtual void AllToAll(at::Tensor received, at::Tensor parts) = 0;
   // From rank 0.
   virtual void Broadcast(at::Tensor values) = 0;
-  virtual void Send(at::Tensor values, int rank) = 0;
-  virtual void Receive(at::Tensor values, int rank) = 0;
 };
 
 // For tensors on the GPU. A call comes after the work that is queued on the current stream.

@@ -47,8 +47,14 @@ bool CoordinatorLink::connected() const {
   return connected_;
 }
 
+absl::Status CoordinatorLink::refusal() const {
+  const Lock lock(mu_);
+  return refusal_;
+}
+
 void CoordinatorLink::OnResponse(v1::AttendResponse response) {
   const Lock lock(mu_);
+  refusal_ = absl::OkStatus();
   if (!std::exchange(connected_, true)) {
     LogInfo("connected to the coordinator at ", address_);
     // It may have restarted, or have forgotten us.
@@ -64,7 +70,8 @@ void CoordinatorLink::OnResponse(v1::AttendResponse response) {
 }
 
 void CoordinatorLink::Attend() {
-  bool warned = false;
+  // A cause is told once, however often it recurs.
+  std::string told;
   do {
     const v1::AttendRequest hello = [this] {
       const Lock lock(mu_);
@@ -72,12 +79,18 @@ void CoordinatorLink::Attend() {
     }();
     Canceller::Call call(attending_);
     const auto reader = stub_->Attend(call.context(), hello);
-    for (v1::AttendResponse response; reader->Read(&response); warned = false) OnResponse(response);
-    const grpc::Status status = reader->Finish();
-    if (!attending_.cancelled() && !std::exchange(warned, true)) {
-      LogWarning("no coordinator at ", address_, " (", status.error_message(), "); retrying");
+    for (v1::AttendResponse response; reader->Read(&response); told.clear()) OnResponse(response);
+    const absl::Status status = FromGrpc(reader->Finish());
+    const bool refused = absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status);
+    const std::string why = ExplainFailure(status);
+    const std::string cause =
+        refused || why != status.message() ? why.substr(0, why.find(". ")) : "absent";
+    if (!attending_.cancelled() && std::exchange(told, cause) != cause) {
+      LogWarning(refused ? "refused by the coordinator at " : "no coordinator at ", address_, " (",
+                 why, "); retrying");
     }
     const Lock lock(mu_);
+    refusal_ = refused ? status : absl::OkStatus();
     connected_ = false;
   } while (attending_.Pause(kRetryPause));
 }

@@ -25,6 +25,8 @@ class CoordinatorLink {
   // The latest response, if there is a new one.
   std::optional<v1::AttendResponse> Take();
   bool connected() const;
+  // Why the coordinator last refused its token or its id. OK if it did not.
+  absl::Status refusal() const;
 
   void ReportFailure(const v1::TaskFailure& failure);
   void ReportDraining();
@@ -47,6 +49,7 @@ class CoordinatorLink {
   v1::AttendRequest hello_ ABSL_GUARDED_BY(mu_);
   std::optional<v1::AttendResponse> response_ ABSL_GUARDED_BY(mu_);
   bool connected_ ABSL_GUARDED_BY(mu_) = false;
+  absl::Status refusal_ ABSL_GUARDED_BY(mu_);
   // The last failure and the wish to drain stay in it, as repeating them does no harm.
   v1::ReportRequest report_ ABSL_GUARDED_BY(mu_);
   bool report_due_ ABSL_GUARDED_BY(mu_) = false;

@@ -4,6 +4,8 @@
 
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
+#include "common/base/supervisor.h"
+#include "common/base/text.h"
 #include "common/job/traits.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "worker/daemon/device.h"
@@ -12,6 +14,14 @@ namespace regatta {
 namespace {
 
 constexpr int kPollMilliseconds = 100;
+// A new token may reach a worker a moment before its servers.
+constexpr absl::Duration kTokenPatience = absl::Seconds(2);
+
+std::optional<uint64_t> RoundOf(const v1::Task& task) {
+  if (task.has_train()) return task.train().round();
+  if (task.has_score()) return task.score().round();
+  return task.has_evaluate() ? std::optional(task.evaluate().round()) : std::nullopt;
+}
 
 }  // namespace
 
@@ -25,6 +35,7 @@ absl::Status Daemon::Run(StopSignals& signals) {
       leave_by_ = leave_by_ ? now : now + config_.grace;
       LogInfo("leaving after this task, or in ", absl::FormatDuration(*leave_by_ - now),
               "; signal again to leave at once");
+      NotifySupervisor("STOPPING=1");
       link.ReportDraining();
     }
     if (const std::optional<v1::AttendResponse> response = link.Take()) {
@@ -63,6 +74,7 @@ void Daemon::Follow(const v1::AttendResponse& response) {
       google::protobuf::util::MessageDifferencer::Equals(next, assignment_)) {
     return;
   }
+  SetLogFields({next.job_id(), config_.self.id(), RoundOf(next.task())});
   if (next.job_id() != assignment_.job_id()) {
     trainer_.reset();
     // A worker that is sent away may be back in time to use its snapshot.
@@ -83,7 +95,7 @@ bool Daemon::HasWork() const {
 void Daemon::Fail(CoordinatorLink& link, const v1::TaskFailure& failure) {
   // That of an earlier task is reported too: it may be why there is a new one.
   if (failure.ref().job_id().empty() || SameTask(failure.ref(), failed_task_)) return;
-  LogWarning("job ", assignment_.job_id(), ": ", failure.error());
+  LogWarning(failure.error());
   failed_task_ = failure.ref();
   link.ReportFailure(failure);
   const Lock lock(mu_);
@@ -143,13 +155,19 @@ absl::Status Daemon::CheckStanding(const CoordinatorLink& link, absl::Time now) 
     vitals_.busy = !assignment_.job_id().empty();
   }
   was_accepted_ |= standing.ok();
-  if (!absl::IsAlreadyExists(standing)) {
+  if (!link.refusal().ok())
+    standing = Prefixed("the coordinator refuses this worker", link.refusal());
+  // Once it has been accepted, it waits for a new token as it would for a server.
+  const bool barred =
+      absl::IsPermissionDenied(standing) || (absl::IsUnauthenticated(standing) && !was_accepted_);
+  if (!barred && !absl::IsAlreadyExists(standing)) {
     refused_since_ = absl::InfiniteFuture();
     return absl::OkStatus();
   }
-  // The holder of our id may be our own predecessor, which the lighthouse has yet to give up on.
   refused_since_ = std::min(refused_since_, now);
-  const bool final = was_accepted_ || now - refused_since_ > heartbeat_timeout_ + absl::Seconds(1);
+  // The holder of our id may be our own predecessor, which the lighthouse has yet to give up on.
+  const absl::Duration patience = barred ? kTokenPatience : heartbeat_timeout_ + absl::Seconds(1);
+  const bool final = was_accepted_ || now - refused_since_ > patience;
   return final ? standing : absl::OkStatus();
 }
 

@@ -27,7 +27,8 @@ class Daemon {
  public:
   explicit Daemon(DaemonConfig config) : config_(std::move(config)) {}
 
-  // Until it is dismissed, drained or idle for too long. An error if its id is taken.
+  // Until it is dismissed, drained or idle for too long. An error if its id is taken, or its token
+  // refused.
   absl::Status Run(StopSignals& signals);
 
   // These two may be called from any thread.

@@ -41,9 +41,9 @@ absl::Status Heartbeat::standing() const {
 void Heartbeat::SetStanding(const absl::Status& standing) {
   const Lock lock(mu_);
   if (standing.code() != standing_.code() && !canceller_.cancelled()) {
-    WriteLog(
-        standing.ok() ? Severity::kInfo : Severity::kWarning,
-        absl::StrCat("lighthouse ", address_, ": ", standing.ok() ? "alive" : standing.message()));
+    WriteLog(standing.ok() ? Severity::kInfo : Severity::kWarning,
+             absl::StrCat("lighthouse ", address_, ": ",
+                          standing.ok() ? "alive" : ExplainFailure(standing)));
   }
   standing_ = standing;
 }

@@ -67,6 +67,11 @@ class Transfer {
     Set(CURLOPT_LOW_SPEED_LIMIT, 1000L);
     Set(CURLOPT_LOW_SPEED_TIME, patience_seconds);
     Set(CURLOPT_ERRORBUFFER, detail_.data());
+    // libcurl's own bundle is in the environment that it was built in, which a package lacks.
+    for (const char* bundle : {"/etc/ssl/ca-bundle.pem", "/etc/pki/tls/certs/ca-bundle.crt",
+                               "/etc/ssl/certs/ca-certificates.crt"}) {
+      if (Exists(bundle)) Set(CURLOPT_CAINFO, bundle);
+    }
     if (const char* bundle = std::getenv("SSL_CERT_FILE")) Set(CURLOPT_CAINFO, bundle);
   }
   Transfer(const Transfer&) = delete;

@@ -56,11 +56,23 @@ std::string ListArrays(hid_t file) {
   return Printable(absl::StrJoin(names, ", "), 500);
 }
 
+herr_t RefuseLink(const char*, const char*, const char*, const char*, unsigned*, hid_t, void* met) {
+  *static_cast<bool*>(met) = true;
+  return -1;
+}
+
+bool IsStoredElsewhere(hid_t array) {
+  if (array < 0) return false;
+  const Handle storage(H5Dget_create_plist(array));
+  return H5Pget_external_count(*storage) > 0 || H5Pget_layout(*storage) == H5D_VIRTUAL;
+}
+
 // Numbers with one entry for each sample.
 class Array {
  public:
+  // If `confined`, it may not lead to other files, which could be anywhere.
   static absl::StatusOr<std::shared_ptr<Array>> Open(const Path& path, const std::string& name,
-                                                     std::string_view field) {
+                                                     std::string_view field, bool confined) {
     RETURN_IF_ERROR(File::OpenToRead(path).status());
     const Lock lock(LibraryMutex());
     H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
@@ -71,8 +83,16 @@ class Array {
     const Handle file(H5Fopen(path.c_str(), H5F_ACC_RDONLY, *access));
     if (*file < 0)
       return absl::InvalidArgumentError(path.string() + " is not an HDF5 file, or is truncated.");
-    auto array = std::make_shared<Array>(H5Dopen2(*file, name.c_str(), H5P_DEFAULT),
+    const Handle links(H5Pcreate(H5P_DATASET_ACCESS));
+    bool elsewhere = false;
+    if (confined) H5Pset_elink_cb(*links, RefuseLink, &elsewhere);
+    auto array = std::make_shared<Array>(H5Dopen2(*file, name.c_str(), *links),
                                          absl::StrCat(path.string(), ": ", Quoted(name)));
+    if (confined && (elsewhere || IsStoredElsewhere(*array->data_))) {
+      return absl::PermissionDeniedError(
+          array->name_ +
+          " is in other files. Copy it into this one, or start the worker with --allow-any-path.");
+    }
     if (*array->data_ < 0) {
       return absl::InvalidArgumentError(absl::StrCat(path.string(), " has no array ", Quoted(name),
                                                      ". Set data.hdf5.", field, " to one of ",
@@ -196,8 +216,10 @@ absl::Status ReadPart(const v1::JobSpec& spec, const std::string& name, const Da
                       Dataset& data, Samples& part) {
   const v1::Data::Hdf5& settings = spec.data().hdf5();
   ASSIGN_OR_RETURN(const Path path, context.ResolveFile(name));
-  ASSIGN_OR_RETURN(const auto inputs, Array::Open(path, settings.inputs(), "inputs"));
-  ASSIGN_OR_RETURN(const auto labels, Array::Open(path, settings.labels(), "labels"));
+  ASSIGN_OR_RETURN(const auto inputs,
+                   Array::Open(path, settings.inputs(), "inputs", !context.allow_any_path));
+  ASSIGN_OR_RETURN(const auto labels,
+                   Array::Open(path, settings.labels(), "labels", !context.allow_any_path));
   if (labels->size() != inputs->size()) {
     return absl::InvalidArgumentError(
         absl::StrCat(labels->name(), " has ", Counted(labels->size(), "label"), ", but there are ",
@@ -242,7 +264,8 @@ absl::StatusOr<Dataset> LoadHdf5(const v1::JobSpec& spec, const DataContext& con
 }
 
 absl::StatusOr<Samples> OpenHdf5Inputs(const Path& path, const v1::Data::Hdf5& settings) {
-  ASSIGN_OR_RETURN(const auto inputs, Array::Open(path, settings.inputs(), "inputs"));
+  ASSIGN_OR_RETURN(const auto inputs,
+                   Array::Open(path, settings.inputs(), "inputs", /*confined=*/false));
   ASSIGN_OR_RETURN(Samples samples, SamplesOf(inputs, settings));
   samples.labels.resize(samples.rows.size());
   return samples;

@@ -36,7 +36,7 @@ class LighthouseRendezvous final : public Rendezvous {
       status = FromGrpc(
           stub_->Share(Canceller::Call(canceller_, kCallTimeout).context(), request, &response));
       if (response.has_value()) return response.value();
-    } while (status.ok() || (IsConnectionError(status) && canceller_.Pause(kRetryPause)));
+    } while (status.ok() || (MayPass(status) && canceller_.Pause(kRetryPause)));
     return status;
   }
 
@@ -51,7 +51,7 @@ LighthouseLink::LighthouseLink(const std::string& address, v1::ReplicateRequest 
     : stub_(v1::MeshService::NewStub(Dial(address))), request_(std::move(first)), thread_([this] {
         do {
           const absl::Status ended = Converse();
-          if (IsConnectionError(ended)) continue;
+          if (MayPass(ended)) continue;
           v1::ReplicateResponse nothing;
           if (!ended.ok() && !absl::IsAborted(ended)) {
             nothing.set_expelled(absl::StrCat("the lighthouse refuses it: ", ended.ToString()));

@@ -98,6 +98,7 @@ class Manager {
   absl::Status Attempt() {
     RETURN_IF_ERROR(task_.archive.standing().refusal);
     RETURN_IF_ERROR(JoinGroup());
+    ASSIGN_OR_RETURN(const std::unique_ptr<HealingSource> serving, OfferState());
     RETURN_IF_ERROR(Heal());
     if (state_.course() == nullptr ||
         OrderOf(course().progress().version()) != OrderOf(attempt().version())) {
@@ -165,14 +166,23 @@ class Manager {
                                 : absl::UnavailableError("a peer cannot be reached");
   }
 
+  Appointment AppointmentWith(int source) const {
+    return {link_.RendezvousOf(group_number_),
+            absl::StrCat("heal/", attempt().number(), "/", source)};
+  }
+
+  // Null unless a peer heals from this replica.
+  absl::StatusOr<std::unique_ptr<HealingSource>> OfferState() const {
+    const auto needs_us = [this](const v1::Participant& peer) {
+      return peer.has_from_rank() && std::cmp_equal(peer.from_rank(), group_->rank());
+    };
+    if (state_.course() == nullptr || std::ranges::none_of(attempt().participants(), needs_us))
+      return nullptr;
+    return HealingSource::Open(task_.beacon.host, state_.Share(), AppointmentWith(group_->rank()));
+  }
+
   absl::Status Heal() {
     const v1::Participant& own = attempt().participants(group_->rank());
-    for (int rank = 0; rank < group_->size(); ++rank) {
-      const v1::Participant& peer = attempt().participants(rank);
-      if (peer.has_from_rank() && std::cmp_equal(peer.from_rank(), group_->rank())) {
-        state_.SendTo(rank, *group_);
-      }
-    }
     if (own.has_from_checkpoint()) {
       task_.enter("fetching");
       const absl::StatusOr<Bundle> tensors = task_.archive.Fetch();
@@ -185,7 +195,12 @@ class Manager {
       task_.enter("healing");
       std::cerr << "healing from " + attempt().participants(source).replica().worker() + "\n";
       PutOffProbe();
-      RETURN_IF_ERROR(state_.ReceiveFrom(source, *group_));
+      const auto receive = [&](Remedy& into) {
+        return ReceiveRemedy(
+            AppointmentWith(source), FromProto(spec_.timeouts().stall()),
+            [this] { return KeepWaiting(); }, into);
+      };
+      RETURN_IF_ERROR(state_.Heal(receive, *group_));
       std::cerr << absl::StrCat("healed at round ", course().progress().round(), "\n");
     } else {
       return absl::OkStatus();
@@ -207,7 +222,7 @@ class Manager {
     };
     ASSIGN_OR_RETURN(v1::Contribution part,
                      state_.Review(attempt(), task_.data.test, while_open, *group_));
-    // A source must have sent all of this version before it goes on to the next.
+
     RETURN_IF_ERROR(BeginSync());
     if (IsSharded(spec_) && course().WantsCheckpoint()) RETURN_IF_ERROR(GatherShards());
     RETURN_IF_ERROR(group_->Await());

@@ -1,7 +1,5 @@
 #include "worker/strategies/replica_state.h"
 
-#include <ATen/ops/empty.h>
-
 #include <algorithm>
 
 #include <cmath>
@@ -15,14 +13,6 @@
 namespace regatta {
 namespace {
 
-// What a source sends first.
-struct Header {
-  int64_t course_bytes = 0;
-  uint32_t layout_crc = 0;
-  uint32_t values_crc = 0;
-};
-constexpr int64_t kMaxCourseBytes = 1 << 30;
-
 uint32_t CrcOf(const State& state) {
   uint32_t crc = 0;
   for (const NamedTensor& tensor : state) {
@@ -32,9 +22,12 @@ uint32_t CrcOf(const State& state) {
   return crc;
 }
 
-uint32_t CrcOf(const Layout& layout) { return Crc32(ToProto(layout).SerializeAsString()); }
-
-NamedTensor Blank(int64_t bytes) { return {"", at::empty({bytes}, at::kByte)}; }
+Remedy RemedyOf(const State& host) {
+  Remedy remedy{
+      .course = {}, .layout = LayoutOf(host), .bytes = {}, .owner = std::make_shared<State>(host)};
+  for (const NamedTensor& tensor : host) remedy.bytes.push_back(BytesOf(tensor));
+  return remedy;
+}
 
 }  // namespace
 
@@ -163,42 +156,19 @@ absl::StatusOr<bool> ReplicaState::Commit(const v1::Attempt& attempt, const v1::
   return course_->Commit(attempt, verdict, elapsed, absl::Now());
 }
 
-void ReplicaState::SendTo(int rank, Group& group) const {
-  State host = OnHost(strategy_->Committed());
-  Header header{.course_bytes = static_cast<int64_t>(course_->state().ByteSizeLong()),
-                .layout_crc = CrcOf(LayoutOf(host))};
-  host.push_back(Blank(header.course_bytes));
-  std::ranges::copy(course_->state().SerializeAsString(), BytesOf(host.back()).begin());
-  header.values_crc = CrcOf(host);
-  const NamedTensor first = Blank(sizeof(header));
-  std::memcpy(first.value.data_ptr(), &header, sizeof(header));
-  group.Send(first.value, rank);
-  for (const NamedTensor& tensor : host) group.Send(tensor.value, rank);
+Remedy ReplicaState::Share() const {
+  Remedy remedy = RemedyOf(OnHost(strategy_->Committed()));
+  remedy.course = course_->state().SerializeAsString();
+  return remedy;
 }
 
-absl::Status ReplicaState::ReceiveFrom(int rank, Group& group) {
-  const NamedTensor first = Blank(sizeof(Header));
-  group.Receive(first.value, rank);
-  RETURN_IF_ERROR(group.Await());
-  Header header;
-  std::memcpy(&header, first.value.data_ptr(), sizeof(header));
-  const Layout layout = LayoutOf(strategy_->Committed());
-  if (header.layout_crc != CrcOf(layout) || header.course_bytes < 0 ||
-      header.course_bytes > kMaxCourseBytes) {
-    return absl::FailedPreconditionError(
-        "its peer's state has other tensors than its own. Run one version on every worker.");
-  }
-  State host = AllocateOnHost(layout);
-  host.push_back(Blank(header.course_bytes));
-  for (const NamedTensor& tensor : host) group.Receive(tensor.value, rank);
-  RETURN_IF_ERROR(group.Await());
-  // A source that has gone on without us may have changed the tensors as they were sent.
-  const std::span<char> bytes = BytesOf(host.back());
+absl::Status ReplicaState::Heal(const std::function<absl::Status(Remedy&)>& receive, Group& group) {
+  State host = AllocateOnHost(LayoutOf(strategy_->Committed()));
+  Remedy remedy = RemedyOf(host);
+  RETURN_IF_ERROR(receive(remedy));
   internal::CourseState course;
-  if (CrcOf(host) != header.values_crc || !course.ParseFromString({bytes.data(), bytes.size()})) {
+  if (!course.ParseFromString(remedy.course))
     return absl::UnavailableError("its peer's state arrived damaged");
-  }
-  host.pop_back();
   return Load(BundleOf(std::move(host)), std::move(course), group);
 }
 

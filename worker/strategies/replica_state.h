@@ -5,6 +5,7 @@
 
 #include <optional>
 #include "worker/mesh/course.h"
+#include "worker/mesh/healing.h"
 #include "worker/strategies/mesh_strategy.h"
 
 namespace regatta {
@@ -45,10 +46,10 @@ class ReplicaState {
   absl::StatusOr<bool> Commit(const v1::Attempt& attempt, const v1::Verdict& verdict,
                               absl::Duration elapsed);
 
-  // The two ends of healing. The source only joins the group's queue. The receiver changes nothing
-  // unless all of it has arrived intact.
-  void SendTo(int rank, Group& group) const;
-  absl::Status ReceiveFrom(int rank, Group& group);
+  // The two ends of healing. The first shares this state's tensors. The second has `receive` fill
+  // spare ones, and changes nothing unless that succeeds.
+  Remedy Share() const;
+  absl::Status Heal(const std::function<absl::Status(Remedy&)>& receive, Group& group);
 
  private:
   std::unique_ptr<MeshStrategy> MakeStrategy() const;

@@ -19,7 +19,7 @@ absl::Status HubClient::Retry(absl::Duration timeout,
   do {
     tick_();
     absl::Status status = attempt(*Canceller::Call(canceller_, timeout).context());
-    if (absl::IsDataLoss(status) ? ++damaged == kMaxDamagedTransfers : !IsConnectionError(status)) {
+    if (absl::IsDataLoss(status) ? ++damaged == kMaxDamagedTransfers : !MayPass(status)) {
       return status;
     }
     give_up = std::min(give_up, MonotonicNow() + patience_);

@@ -5,8 +5,10 @@
 #include <csignal>
 #include <iostream>
 
+#include <cstdlib>
 #include "common/base/command_line.h"
 #include "common/base/text.h"
+#include "common/security/credentials.h"
 #include "worker/trainer/launch.h"
 #include "worker/trainer/predict.h"
 #include "worker/trainer/task_runner.h"
@@ -36,7 +38,14 @@ int Main() {
   // Gloo announces each new group there. Our own lines go to stderr.
   std::cout.setstate(std::ios::failbit);
   DaemonLink daemon;
-  PrepareRuntime(static_cast<int>(daemon.config().threads()));
+  const internal::TrainerConfig& config = daemon.config();
+  const absl::Status known = DialAs({.ca = config.tls_ca(),
+                                     .cert = config.tls_cert(),
+                                     .key = config.tls_key(),
+                                     .token_file = config.token_file()});
+  // The daemon's thread cannot be joined.
+  if (!known.ok()) std::_Exit(ExitCode(known));
+  PrepareRuntime(static_cast<int>(config.threads()));
   TaskRunner runner(daemon);
   while (true) Attempt(runner, daemon, daemon.Next());
 }

@@ -91,7 +91,7 @@ void Recorder::Run() {
     const Lock lock(mu_);
     standing_.muted = failed;
     standing_.stored_round = std::max(standing_.stored_round, response.checkpoint_round());
-    if (IsConnectionError(status) || absl::IsDataLoss(status)) continue;
+    if (MayPass(status) || absl::IsDataLoss(status)) continue;
     if (failed && !absl::IsAborted(status)) {
       standing_.refusal = absl::InvalidArgumentError(
           absl::StrCat("the coordinator refused its checkpoint: ", status.message()));

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "common/base/file.h"
+#include "common/base/sync.h"
+#include "common/security/tokens.h"
+
+namespace grpc {
+class AuthMetadataProcessor;
+class ServerContext;
+}  // namespace grpc
+
+namespace regatta {
+
+// A server's list of tokens, which follows its file. Thread-safe.
+class Guard {
+ public:
+  // With an empty path, anyone may do anything.
+  static absl::StatusOr<std::unique_ptr<Guard>> Open(const Path& path);
+  static Guard& None();
+
+  bool enabled() const { return !path_.empty(); }
+  uint64_t refusals() const { return refusals_; }
+
+  // `authorization` is that header's value: Bearer, or Basic with the token as its password.
+  absl::Status Admit(std::string_view method, std::string_view authorization);
+  // Asks Admit about each call, before any of its messages is read.
+  std::shared_ptr<grpc::AuthMetadataProcessor> MakeProcessor();
+
+  // Who makes a call that has been admitted. Streams ask again as they go, since a token may end.
+  // Without a list, and for a call from within this process, it is every worker.
+  absl::StatusOr<Grant> Caller(const grpc::ServerContext& context);
+  absl::Status CheckIs(const grpc::ServerContext& context, std::string_view worker_id);
+
+ private:
+  explicit Guard(Path path) : path_(std::move(path)) {}
+  absl::Status Load() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::StatusOr<Grant> Find(std::string_view authorization);
+
+  const Path path_;
+  std::atomic<uint64_t> refusals_ = 0;
+  Mutex mu_;
+  Grants grants_ ABSL_GUARDED_BY(mu_);
+  std::string text_ ABSL_GUARDED_BY(mu_);
+  absl::Status trouble_ ABSL_GUARDED_BY(mu_);
+  absl::Time read_at_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
+  absl::Time warned_at_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
+};
+
+}  // namespace regatta

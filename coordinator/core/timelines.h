@@ -1,0 +1,60 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/time/time.h"
+
+namespace regatta {
+
+// A running job at one moment.
+struct Sighting {
+  struct Worker {
+    std::string id;
+    std::string phase;
+    bool draining = false;
+  };
+
+  std::string job_id;
+  std::vector<Worker> workers;
+};
+
+// What each job's workers have been doing, from samples. It reads no clock and takes no lock.
+//
+// Its size is bounded: by the spans of a worker, the workers that a job has lost, and the jobs that
+// have stopped running. The oldest go first.
+class Timelines {
+ public:
+  struct Span {
+    std::string_view phase;
+    absl::Time begin;
+    absl::Time end;
+  };
+  struct Lane {
+    std::deque<Span> spans;
+    std::map<std::string_view, absl::Duration> totals;
+    bool present = false;
+    // So its absence is no failure.
+    bool excused = false;
+  };
+  struct Job {
+    // By worker.
+    std::map<std::string, Lane> lanes;
+    absl::Time seen;
+    bool running = false;
+  };
+
+  // Of all the running jobs. Each phase is taken to have lasted since the call before.
+  void Observe(const std::vector<Sighting>& sightings, absl::Time now);
+  // By id.
+  const std::map<std::string, Job>& jobs() const { return jobs_; }
+
+ private:
+  std::map<std::string, Job> jobs_;
+  absl::Time last_ = absl::InfiniteFuture();
+};
+
+}  // namespace regatta

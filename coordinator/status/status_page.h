@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+#include <thread>
+
+#include "common/rpc/http_server.h"
+#include "coordinator/core/timelines.h"
+#include "coordinator/service/engine.h"
+
+namespace regatta {
+
+// The read-only page in page/, and the JSON that it asks for. Thread-safe.
+class StatusPage {
+ public:
+  explicit StatusPage(Engine& engine);
+  ~StatusPage();
+
+  absl::StatusOr<Page> Get(const std::string& path);
+  // What the timelines add up to.
+  void Collect(Metrics& metrics);
+
+ private:
+  Page Overview();
+  absl::StatusOr<Page> Details(const std::string& job_id);
+
+  Engine& engine_;
+  Mutex mu_;
+  Timelines timelines_ ABSL_GUARDED_BY(mu_);
+  Latch stopping_;
+  std::thread sampler_;
+};
+
+}  // namespace regatta
