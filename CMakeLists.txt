@@ -59,5 +59,6 @@ add_custom_target(programs DEPENDS lighthouse coordinator worker)
 add_subdirectory(deploy/package)
 
 if(REGATTA_TESTS)
+  add_subdirectory(bench)
   add_subdirectory(tests)
 endif()

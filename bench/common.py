@@ -1,5 +1,6 @@
 """What the benchmarks share."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,15 @@ def fresh_cluster() -> Iterator[Cluster]:
     with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder), offline=False) as cluster:
         cluster.start_coordinator()
         yield cluster
+
+
+def fashion_mnist_root(cluster: Cluster) -> Path:
+    """As torchvision wants it, of the files that a Regatta job has cached."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "regatta"
+    raw = cluster.fresh_path("torchvision") / "FashionMNIST/raw"
+    raw.parent.mkdir(parents=True)
+    raw.symlink_to(user_cache / "fashion_mnist")
+    return raw.parents[1]
 
 
 def mnist_job(model: str, partition: str, rounds: int) -> Json:

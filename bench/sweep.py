@@ -93,7 +93,7 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def main() -> None:
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=["text", "vision"])
     parser.add_argument("--strategy", nargs="+", choices=STRATEGIES, default=STRATEGIES)
@@ -107,7 +107,11 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto")
     parser.add_argument("--json", type=Path, help="write the JSON here, and not after the table")
-    options = parser.parse_args()
+    return parser.parse_args(arguments)
+
+
+def main() -> None:
+    options = parse()
     print(
         f"workload strategy       ranks {'throughput':19}  p50 ms  p90 ms  p99 ms  comm.  peak MiB"
     )

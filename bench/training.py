@@ -9,14 +9,13 @@ import os
 import statistics
 import time
 from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 from torchvision import datasets, transforms
 
-from bench.common import fresh_cluster, wait_quietly
+from bench.common import fashion_mnist_root, fresh_cluster, wait_quietly
 from tools.cluster import Cluster
 from tools.reference import Cnn, Mlp
 
@@ -63,12 +62,8 @@ def python_speed(model: str, warm_up: Batches, batches: Batches) -> float:
 
 def usual_loader(cluster: Cluster, model: str) -> Batches:
     """torchvision's own data set class, on the files that Regatta has cached."""
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "regatta"
-    raw = cluster.fresh_path("torchvision") / "FashionMNIST/raw"
-    raw.parent.mkdir(parents=True)
-    raw.symlink_to(user_cache / "fashion_mnist")
     transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
-    images = datasets.FashionMNIST(raw.parent.parent, transform=transform)
+    images = datasets.FashionMNIST(fashion_mnist_root(cluster), transform=transform)
     return DataLoader(Subset(images, range(SAMPLES[model])), batch_size=BATCH, shuffle=True)
 
 

@@ -1,10 +1,12 @@
 #include "worker/strategies/fixed_mesh.h"
 
+#include <algorithm>
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
 #include "worker/collectives/messages.h"
+#include "worker/training/state.h"
 
 namespace regatta {
 
@@ -49,16 +51,18 @@ absl::StatusOr<std::optional<v1::Contribution>> FixedMesh::TrainShare(
 }
 
 absl::StatusOr<bool> FixedMesh::HealDiverged(const v1::Verdict& verdict) {
-  bool any = false;
-  for (int rank = 1; rank < group_.size(); ++rank) {
-    if (verdict.contributions(rank).digest() == verdict.contributions(0).digest()) continue;
-    if (sharded_) return absl::DataLossError("the ranks' buffers differ");
-    any = true;
-    if (group_.rank() == 0) state_.SendTo(rank, group_);
-    if (group_.rank() == rank) RETURN_IF_ERROR(state_.ReceiveFrom(0, group_));
-  }
+  const auto differs = [&](const v1::Contribution& part) {
+    return part.digest() != verdict.contributions(0).digest();
+  };
+  if (std::ranges::none_of(verdict.contributions(), differs)) return false;
+  if (sharded_) return absl::DataLossError("the ranks' buffers differ");
+  // Ranks keep in step, so only their tensors can differ.
+  const State first = CopyToHost(state_.strategy().Committed());
+  for (const NamedTensor& tensor : first) group_.Broadcast(tensor.value);
   RETURN_IF_ERROR(group_.Await());
-  return any;
+  if (differs(verdict.contributions(group_.rank())))
+    RETURN_IF_ERROR(state_.Load(BundleOf(first), state_.course()->state(), group_));
+  return true;
 }
 
 absl::StatusOr<FixedMesh::Outcome> FixedMesh::Advance(const std::function<bool()>& stopping,

@@ -15,6 +15,7 @@
 #include "worker/data/sources.h"
 #include "worker/mesh/beacon.h"
 #include "worker/mesh/lighthouse_link.h"
+#include "worker/strategies/fixed_mesh.h"
 #include "worker/strategies/replica_manager.h"
 #include "worker/training/runtime.h"
 #include "worker/training/state.h"
@@ -176,6 +177,26 @@ class MeshInProcess : public testing::Test {
     for (Node& node : nodes) Stop(node);
   }
 
+  // For two nodes that do not run.
+  std::list<Group> FormGroups() {
+    for (int rank = 0; rank < 2; ++rank) {
+      v1::ReplicateRequest request;
+      request.set_job_id("job");
+      request.set_term(Term());
+      request.mutable_replica()->set_worker(absl::StrCat("w", rank));
+      request.mutable_replica()->set_incarnation(1);
+      links.emplace_back(address, request);
+    }
+    std::list<Group> groups;
+    for (int rank = 0; const LighthouseLink& link : links) {
+      EXPECT_TRUE(Eventually([&] { return link.Latest()->has_attempt(); }));
+      groups.emplace_back(GroupOptions{rank++, 2, "127.0.0.1", absl::Minutes(2),
+                                       link.RendezvousOf(link.Latest()->attempt().group())},
+                          absl::OkStatus);
+    }
+    return groups;
+  }
+
   v1::JobSpec job;
   Dataset data;
   LighthouseService lighthouse{absl::Seconds(30)};
@@ -184,6 +205,7 @@ class MeshInProcess : public testing::Test {
   std::unique_ptr<Beacon> beacon = Beacon::Open("127.0.0.1", "").value();
   Shelf shelf;
   std::list<Node> nodes;
+  std::list<LighthouseLink> links;
 };
 
 class OddModel : public MeshInProcess, public testing::WithParamInterface<const char*> {};
@@ -235,28 +257,35 @@ TEST_F(MeshInProcess, ADdpReplicaThatHasDriftedHealsAtTheNextCheckpoint) {
   EXPECT_TRUE(nodes.back().learner->parameters()[0].equal(shelf.tensors[0].value));
 }
 
-TEST_F(MeshInProcess, ATensorOfOver2GiBIsSummedAndSentIntact) {
+TEST_F(MeshInProcess, ALaunchedRankThatHasDriftedTakesTheFirstOnesState) {
+  Define({"strategy.ddp.steps=6"});
+  for (int i = 0; i < 2; ++i) Add();
+  std::list<Group> groups = FormGroups();
+  const auto run = [&](Node& node, Group& group) {
+    ASSERT_OK(node.state->Load(BundleOf(shelf.start), {}, group));
+    node.learner->parameters()[0].detach().add_(1e-6 * group.rank());
+    FixedMesh mesh(job, data, *node.state, group, 1);
+    for (int i = 0; i < 20 && (!node.state->course()->finished() ||
+                               node.state->course()->state().checkpoint_due());
+         ++i) {
+      ASSERT_OK(mesh.Advance([] { return false; }, false).status());
+    }
+    EXPECT_FALSE(node.state->course()->state().checkpoint_due());
+  };
+  std::thread second([&] { run(nodes.back(), groups.back()); });
+  run(nodes.front(), groups.front());
+  second.join();
+  EXPECT_EQ(nodes.front().state->Digest(), nodes.back().state->Digest());
+}
+
+TEST_F(MeshInProcess, ATensorOfOver2GiBIsSummedIntact) {
   Define({"strategy.ddp={}"});
   for (int i = 0; i < 2; ++i) Add();
   constexpr int64_t kValues = (int64_t{1} << 29) + 3;
   std::vector<at::Tensor> values = {at::full({kValues}, 1.0), at::full({kValues}, 2.0)};
   values[0][-1] = 40;
-  std::list<LighthouseLink> links;
-  std::list<Group> groups;
-  for (int rank = 0; rank < 2; ++rank) {
-    v1::ReplicateRequest request;
-    request.set_job_id("job");
-    request.set_term(Term());
-    request.mutable_replica()->set_worker(absl::StrCat("w", rank));
-    request.mutable_replica()->set_incarnation(1);
-    links.emplace_back(address, request);
-  }
-  for (int rank = 0; const LighthouseLink& link : links) {
-    ASSERT_TRUE(Eventually([&] { return link.Latest()->has_attempt(); }));
-    const GroupOptions options{rank, 2, "127.0.0.1", absl::Minutes(2),
-                               link.RendezvousOf(link.Latest()->attempt().group())};
-    groups.emplace_back(options, absl::OkStatus).AllReduce(values[rank++]);
-  }
+  std::list<Group> groups = FormGroups();
+  for (int rank = 0; Group& group : groups) group.AllReduce(values[rank++]);
   for (Group& group : groups) ASSERT_OK(group.Await());
   EXPECT_EQ(groups.front().TakeBytesSent(), 4 * kValues);
   EXPECT_EQ(values[1].eq(3).count_nonzero().item<int64_t>(), kValues - 1);

@@ -1,0 +1,77 @@
+"""Time and memory at a usual size and at ten times that: workers, replicas, the model, the queue."""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+from datetime import datetime
+
+from bench.common import wait_quietly
+from bench.versus.contest import LOAD, Costs, scratch
+from bench.versus.federated import between, idle_job, our_round
+from bench.versus.wire import quorum_step
+from tools.cluster import Cluster, Json
+from tools.processes import status_field, until
+
+
+def peak(cluster: Cluster) -> float:
+    return status_field(cluster.processes["coordinator"].pid, "VmHWM") / 1024
+
+
+def light_job(rounds: int, count: int) -> Json:
+    return idle_job([1], rounds, count) | {"timeouts": {"join": "600s"}}
+
+
+def workers(count: int) -> Costs:
+    """A round, in which each fetches and hands back one value."""
+    with scratch() as cluster:
+        cluster.start_coordinator("--heartbeat-timeout=60s")
+        cluster.start("workers", LOAD, "workers", cluster.address, str(count))
+        until(lambda: len(cluster.workers()) == count, "the workers", 300)
+        lines = wait_quietly(cluster, cluster.submit(light_job(8, count))).rounds
+        times = [datetime.fromisoformat(line["time"]).timestamp() for line in lines]
+        return {"s": between(times), "MiB": peak(cluster)}
+
+
+def model(mib: int) -> Costs:
+    """A round of one real worker."""
+    return our_round([4096] * (mib // 64 + 1), rounds=3, workers=1)
+
+
+def queue(count: int) -> Costs:
+    """Working off that many jobs of one round, on one light worker."""
+    with scratch() as cluster:
+        cluster.start_coordinator()
+        job = cluster.write(light_job(1, 1))
+        last = [cluster.cli("submit", job).stdout.strip() for _ in range(count)][-1]
+        start = time.monotonic()
+        cluster.start("workers", LOAD, "workers", cluster.address, "1")
+        cluster.cli("wait", last)
+        costs = {"s": time.monotonic() - start, "MiB": peak(cluster)}
+        if {job["state"] for job in json.loads(cluster.cli("list", "--json").stdout)["jobs"]} != {
+            "succeeded"
+        }:
+            raise AssertionError("a job has not succeeded")
+        return costs
+
+
+AXES: dict[str, tuple[int, Callable[[int], Costs]]] = {
+    "workers": (100, workers),
+    "replicas": (1000, lambda count: quorum_step("ours", "mesh", count, steps=3)),
+    "model": (256, model),
+    "queue": (100, queue),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("axes", nargs="*", choices=AXES, help="by default, all")
+    for name in parser.parse_args().axes or AXES:
+        size, measure = AXES[name]
+        small, large = measure(size), measure(10 * size)
+        cells = [f"{small[u]:.3g}, {large[u]:.3g} {u} ({large[u] / small[u]:.1f}x)" for u in small]
+        print(f"| {name}: {size:,} and {10 * size:,} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+// Loads that Python is too slow to make. A fault aborts the program.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/time/time.h"
+
+namespace regatta {
+
+// The time to move 1 GiB from one thread's memory to another's, over loopback.
+absl::Duration TimeTensorStream();
+absl::Duration TimePlainTcp();
+
+// The time of one step of replicas that do nothing between two quorums, once all are in. They do
+// not parse the answers, which real ones do on machines of their own.
+absl::Duration TimeMeshSteps(const std::string& lighthouse, uint32_t replicas, uint32_t steps);
+absl::Duration TimeTorchftSteps(const std::string& lighthouse, uint32_t replicas, uint32_t steps);
+
+// Workers of a model of one value, which hand back what they fetch. It returns at a stop signal.
+void RunLightWorkers(const std::string& coordinator, uint32_t count);
+
+}  // namespace regatta

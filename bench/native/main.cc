@@ -1,0 +1,55 @@
+#include <cstdlib>
+#include <iostream>
+
+#include "bench/native/loads.h"
+#include "common/base/command_line.h"
+#include "common/base/log.h"
+#include "common/base/process.h"
+#include "common/rpc/client.h"
+
+namespace regatta {
+namespace {
+
+int Print(absl::Duration time) {
+  std::cout << absl::ToDoubleSeconds(time) << '\n';
+  return kExitDone;
+}
+
+int Main(int argc, char** argv) {
+  const StopSignals signals;
+  QuietenGrpc();
+  SetLogThreshold(Severity::kError);
+  std::string address;
+  std::optional<uint32_t> count;
+  std::optional<uint32_t> steps;
+  Command root("load", "Makes load for the benchmarks, and prints seconds.", "  load stream");
+  root.Subcommand("stream", "One tensor stream", [] { return Print(TimeTensorStream()); });
+  root.Subcommand("tcp", "The same bytes over plain TCP", [] { return Print(TimePlainTcp()); });
+  for (const auto& [name, time] :
+       {std::pair("mesh", TimeMeshSteps), {"torchft", TimeTorchftSteps}}) {
+    root.Subcommand(
+            name, "Steady quorums",
+            [&, time] { return Print(time(address, count.value_or(1), steps.value_or(1))); })
+        .Add("ADDRESS", &address, "The lighthouse")
+        .Add("COUNT", &count, "Replicas")
+        .Add("STEPS", &steps, "To time");
+  }
+  const auto serve = [&] {
+    RunLightWorkers(address, count.value_or(1));
+    return kExitDone;
+  };
+  root.Subcommand("workers", "Light workers", serve)
+      .Add("ADDRESS", &address, "The coordinator")
+      .Add("COUNT", &count, "Workers");
+  return root.Run(argc, argv);
+}
+
+}  // namespace
+}  // namespace regatta
+
+// Threads that were left running must not see statics destroyed.
+int main(int argc, char** argv) {
+  const int code = regatta::Main(argc, argv);
+  std::cout.flush();
+  std::_Exit(code);
+}

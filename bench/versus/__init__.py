@@ -1,0 +1,1 @@
+"""Regatta beside its peers. bench/peers.py runs these."""

@@ -1,0 +1,89 @@
+"""One piece of work, done in turn by each side."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tools.cluster import Cluster, Json
+from tools.processes import BUILD, ROOT, Process
+
+OURS = "Regatta"
+LOAD = BUILD / "bench/load"
+
+# By unit. Less is better.
+Costs = dict[str, float]
+
+
+@dataclass
+class Contest:
+    work: str
+    sides: dict[str, Callable[[], Costs]]
+    # (peer, unit, the least ratio of its cost to ours, our side)
+    targets: list[tuple[str, str, float, str]]
+
+    def run(self, repeats: int) -> list[Json]:
+        runs: dict[str, list[Costs]] = {name: [] for name in self.sides}
+        for _ in range(repeats):
+            for name, measure in self.sides.items():
+                runs[name].append(measure())
+
+        def spread(side: str, unit: str) -> Json:
+            values = [costs[unit] for costs in runs[side]]
+            return {"median": statistics.median(values), "min": min(values), "max": max(values)}
+
+        return [
+            {
+                "work": self.work if side == OURS else f"{self.work}, {side}",
+                "peer": peer,
+                "unit": unit,
+                "ours": spread(side, unit),
+                "theirs": spread(peer, unit),
+                "ratio": spread(peer, unit)["median"] / spread(side, unit)["median"],
+                "target": target,
+            }
+            for peer, unit, target, side in self.targets
+        ]
+
+
+@contextmanager
+def scratch() -> Iterator[Cluster]:
+    """With nothing running. Whatever is started in it ends with it, and has one thread."""
+    with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder), offline=False) as cluster:
+        cluster.env |= {
+            "PYTHONPATH": str(ROOT),
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "FLWR_TELEMETRY_ENABLED": "0",
+            "FLWR_DISABLE_UPDATE_CHECK": "1",
+            "FLWR_HOME": folder,
+            "TORCHFT_USE_OTEL": "false",
+            "no_proxy": "localhost,127.0.0.1",
+        }
+        yield cluster
+
+
+def script(cluster: Cluster, name: str, *arguments: object, python: Path | None = None) -> Process:
+    """Starts a module of bench/versus/scripts."""
+    command = [python or sys.executable, "-m", f"bench.versus.scripts.{name}", *map(str, arguments)]
+    return cluster.start(cluster.fresh_path(name).name, *command)
+
+
+def figures(process: Process, mark: str) -> list[float]:
+    """From its lines of "MARK NUMBER"."""
+    lines = process.output().splitlines()
+    return [float(line.split()[1]) for line in lines if line.startswith(mark + " ")]
+
+
+def finish(process: Process) -> Process:
+    if process.wait(1800) != 0:
+        raise AssertionError(process.output()[-3000:])
+    return process
+
+
+def load(*arguments: object) -> float:
+    return float(subprocess.check_output([LOAD, *map(str, arguments)], timeout=1800))
