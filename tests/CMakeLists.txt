@@ -14,8 +14,16 @@ add_dependencies(unit_tests fake_cuda_driver)
 add_library(fuzz_entry OBJECT fuzz/program/main.cc)
 target_link_libraries(fuzz_entry PUBLIC regatta_worker)
 if(REGATTA_SANITIZE MATCHES fuzzer)
-  add_executable(fuzz fuzz/targets.cc)
-  target_link_libraries(fuzz PRIVATE fuzz_entry)
+  # Only what the parsers need, which halves the build.
+  file(GLOB parsers ../common/job/*.cc ../common/json/*.cc ../common/tensor/*.cc)
+  foreach(name common/base/file common/base/random common/base/text worker/data/cells worker/data/csv_source
+               worker/data/dataset worker/data/idx worker/data/partition worker/data/table_survey
+               worker/text/csv worker/text/text_file worker/text/unicode)
+    list(APPEND parsers ../${name}.cc)
+  endforeach()
+  add_executable(fuzz fuzz/program/main.cc fuzz/targets.cc ${parsers})
+  target_compile_definitions(fuzz PRIVATE WITH_GZFILEOP)
+  target_link_libraries(fuzz PRIVATE regatta_protos absl::absl_check absl::statusor ICU::i18n ICU::uc zlib-ng::zlib)
   target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
 endif()
 

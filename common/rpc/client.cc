@@ -111,7 +111,7 @@ std::string ExplainFailure(const absl::Status& status) {
   if (has("certificate has expired"))
     return with(
         "The server's certificate has expired. Renew it with `coordinator credentials --host`.");
-  if (has("certificate_verify_failed"))
+  if (has("certificate verify failed"))
     return with(
         "The server's certificate is not from the authority in --tls-ca, or has expired. Use this "
         "cluster's credentials.");
@@ -119,7 +119,7 @@ std::string ExplainFailure(const absl::Status& status) {
     return with(
         "The server's certificate lacks this host. Use a name that it has, or add this one with "
         "`coordinator credentials --host`.");
-  if (has("wrong_version_number") || has("wrong version number"))
+  if (has("wrong version number"))
     return with("The server does not use TLS. Leave out the credentials.");
   const bool hung_up = has("socket closed") || has("reset by peer") || has("broken pipe") ||
                        has("handshake") || has("settings frame") || has("alert");

@@ -18,6 +18,16 @@ absl::Status NoSuchJob(const std::string& id) {
       absl::StrCat("there is no job ", Quoted(id), ". `coordinator list` shows the ids."));
 }
 
+// A heartbeat may be older than the task, so it is believed only about what the task does not say.
+std::string PhaseOf(const Member& member, const v1::Member* pulse) {
+  const std::string heard = member.task && pulse != nullptr ? pulse->phase() : "idle";
+  if (member.strikes > 0 && (heard == "idle" || heard == "starting")) return "failed";
+  const bool vague = heard == "idle" || heard == "training" || heard == "evaluating";
+  if (!member.task || member.task->has_replicate() || !vague) return heard;
+  if (member.task->has_train()) return "training";
+  return member.task->has_evaluate() || member.task->has_score() ? "evaluating" : "loading";
+}
+
 }  // namespace
 
 void Cluster::AddJob(JobRecord record, std::optional<Progress> progress) {
@@ -328,10 +338,7 @@ std::vector<Sighting> Cluster::Sightings() const {
   for (const auto& [id, job] : active_) {
     if (job->running()) all.push_back({id, {}});
     for (const auto& [slot, member] : job->crew().members()) {
-      const v1::Member* pulse = Pulse(workers_.at(member.incarnation));
-      std::string phase = member.task && pulse != nullptr ? pulse->phase() : "idle";
-      if (member.strikes > 0 && (phase == "idle" || phase == "starting")) phase = "failed";
-      all.back().workers.push_back({member.id, std::move(phase), member.draining});
+      all.back().workers.push_back({member.id, PhaseOf(member, Pulse(workers_.at(member.incarnation))), member.draining});
     }
   }
   return all;

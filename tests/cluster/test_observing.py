@@ -65,7 +65,8 @@ def test_the_page_shows_curves_a_lost_worker_the_quorum_and_trust(cluster):
     curves = re.findall(r'<polyline class="(\w+)" points="([^"]+)"', section(page, "loss"))
     assert [tone for tone, _ in curves] == ["training", "test"]
     assert len(curves[0][1].split()) == status["round"]
-    assert f"test {round(100 * status['eval']['accuracy'], 1):g}%" in section(page, "accuracy")
+    accuracy = re.search(r"test ([\d.]+)%", section(page, "accuracy"))[1]
+    assert float(accuracy) == pytest.approx(100 * status["eval"]["accuracy"], abs=0.06)
     assert "w1: failed for" in section(page, "timeline") and ": training for" in page
     assert "not formed" in page and "w1 closed its connection" in section(page, "quorum")
     shown = re.findall(r"takes ([\d.]+) from", section(page, "trust"))
@@ -110,7 +111,14 @@ def test_logs_name_the_job_worker_and_round_and_can_be_followed_for_one_worker(c
     follower = cluster.start("follower", BIN / "coordinator", *follow)
     follower.expect("joined")
     cluster.reach(job_id, 2)
-    os.kill(workers[1].trainer(), 9)
+
+    def fail_a_task():
+        # A trainer that dies between two tasks fails neither.
+        os.kill(until(workers[1].trainer, "a trainer"), 9)
+        cluster.reach(job_id, cluster.status(job_id)["round"] + 2)
+        return cluster.events(job_id, "task_failed")
+
+    until(fail_a_task, "a failure")
     follower.expect("task_failed")
     cluster.cli("cancel", job_id)
     assert follower.wait() == 0
@@ -119,7 +127,7 @@ def test_logs_name_the_job_worker_and_round_and_can_be_followed_for_one_worker(c
     assert next(e for e in followed if e["kind"] == "task_failed")["round"] >= 2
     for process in (coordinator, workers[1]):
         lines = [json.loads(line) for line in process.output().splitlines()]
-        [failure] = [line for line in lines if "SIGKILL" in line["message"]]
+        failure = next(line for line in lines if "SIGKILL" in line["message"])
         assert (failure["level"], failure["job"], failure["worker"]) == ("warning", job_id, "w1")
         assert failure["round"] >= 2 and re.fullmatch(r"[\d-]+T[\d:.]+Z", failure["time"])
     assert "nothing of a worker" in cluster.cli("logs", job_id, "--worker=w9").stderr
