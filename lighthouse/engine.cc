@@ -6,6 +6,8 @@ namespace regatta {
 namespace {
 
 constexpr absl::Duration kTick = absl::Milliseconds(50);
+// Keeps a proxy from closing a stream as idle.
+constexpr absl::Duration kRepeatPeriod = absl::Seconds(10);
 
 }  // namespace
 
@@ -34,7 +36,44 @@ void LighthouseEngine::Settle(uint64_t seen, absl::Time now) {
   for (const std::string& job_id : meshes_.TakeChanged()) {
     const auto [first, last] = listeners_.equal_range(job_id);
     for (auto listener = first; listener != last; ++listener) listener->second->notify_one();
+    for (auto term = audiences_.lower_bound({job_id, 0});
+         term != audiences_.end() && term->first.first == job_id; ++term)
+      Serve(term->second, /*idle=*/false);
   }
+  if (now - repeated_ < kRepeatPeriod) return;
+  repeated_ = now;
+  for (auto& [key, audience] : audiences_) Serve(audience, /*idle=*/true);
+}
+
+void LighthouseEngine::Serve(Audience& audience, bool idle) {
+  for (Subscriber* subscriber : audience.subscribers)
+    subscriber->Serve(meshes_.StandingOf(subscriber->stream()), audience.feed,
+                      membership_.timeout(), idle);
+}
+
+void LighthouseEngine::Subscribe(Subscriber& subscriber, const std::function<bool()>& change) {
+  const Lock lock(mu_);
+  if (!change()) return;
+  const Meshes::Stream& stream = subscriber.stream();
+  Audience& audience = audiences_[{stream.job_id, stream.term}];
+  audience.subscribers.insert(&subscriber);
+  subscriber.Serve(meshes_.StandingOf(stream), audience.feed, membership_.timeout(),
+                   /*idle=*/false);
+}
+
+void LighthouseEngine::Unsubscribe(Subscriber& subscriber, const std::function<void()>& change) {
+  const Lock lock(mu_);
+  const Meshes::Stream& stream = subscriber.stream();
+  if (const auto audience = audiences_.find({stream.job_id, stream.term});
+      audience != audiences_.end()) {
+    audience->second.subscribers.erase(&subscriber);
+    if (audience->second.subscribers.empty()) audiences_.erase(audience);
+  }
+  change();
+  const uint64_t seen = membership_.revision();
+  const absl::Time now = MonotonicNow();
+  meshes_.Disconnect(stream, now);
+  Settle(seen, now);
 }
 
 std::optional<v1::View> LighthouseEngine::AwaitView(uint64_t& seen, absl::Duration limit) {

@@ -7,9 +7,11 @@
 #include <string>
 #include <thread>
 
+#include <set>
 #include "absl/cleanup/cleanup.h"
 #include "common/base/sync.h"
 #include "lighthouse/meshes.h"
+#include "lighthouse/replica_feed.h"
 
 namespace regatta {
 
@@ -17,6 +19,17 @@ namespace regatta {
 // lock, and so must not block.
 class LighthouseEngine {
  public:
+  // A replica's stream. It is called under the lock.
+  class Subscriber {
+   public:
+    virtual ~Subscriber() = default;
+    virtual const Meshes::Stream& stream() const = 0;
+    // Sends what is new, if it can now. If nothing is and the stream should not look `idle`, it
+    // says so.
+    virtual void Serve(const Mesh::Standing& standing, ReplicaFeed& feed,
+                       absl::Duration heartbeat_timeout, bool idle) = 0;
+  };
+
   explicit LighthouseEngine(absl::Duration heartbeat_timeout);
   ~LighthouseEngine();
 
@@ -30,6 +43,12 @@ class LighthouseEngine {
     return change(membership_, meshes_, now);
   }
 
+  // Calls `change()` under the lock, and if that agrees serves the subscriber, now and whenever its
+  // mesh changes.
+  void Subscribe(Subscriber& subscriber, const std::function<bool()>& change);
+  // Calls `change()` under the lock. The replica has left, and is not served again.
+  void Unsubscribe(Subscriber& subscriber, const std::function<void()>& change);
+
   // The view, once it is past `seen` (which is updated) or after `limit`. Nothing after Stop.
   std::optional<v1::View> AwaitView(uint64_t& seen, absl::Duration limit);
   // Waits at most `limit` for `done`, which it asks whenever the job's mesh changes.
@@ -39,13 +58,23 @@ class LighthouseEngine {
   void Stop();
 
  private:
+  struct Audience {
+    ReplicaFeed feed;
+    std::set<Subscriber*> subscribers;
+  };
+  // A job's id and a term.
+  using AudienceKey = std::pair<std::string, uint64_t>;
+
   void Settle(uint64_t seen, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Serve(Audience& audience, bool idle) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   Mutex mu_;
   Membership membership_ ABSL_GUARDED_BY(mu_);
   Meshes meshes_ ABSL_GUARDED_BY(mu_);
   std::condition_variable view_changed_;
   std::multimap<std::string, std::condition_variable*> listeners_ ABSL_GUARDED_BY(mu_);
+  std::map<AudienceKey, Audience> audiences_ ABSL_GUARDED_BY(mu_);
+  absl::Time repeated_ ABSL_GUARDED_BY(mu_);
   Latch stopping_;
   std::thread ticker_;
 };

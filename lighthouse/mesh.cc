@@ -12,6 +12,8 @@ namespace {
 
 constexpr size_t kMaxSharedBytes = 64 << 10;
 constexpr size_t kSharedKeysPerReplica = 16;
+// A larger mesh that is forming waits for a tick.
+constexpr size_t kEagerReplicas = 64;
 
 constexpr const char* kRemedy =
     ". Start each worker with --insecure, and with --advertise HOST if the others know it by "
@@ -24,15 +26,25 @@ bool IsLoopback(const std::string& text) {
 
 }  // namespace
 
-void Mesh::Hear(const v1::ReplicateRequest& request, uint64_t stream) {
+void Mesh::CountDebts(const Entry& entry, int sign) {
+  if (!attempt_ || entry.attempt != attempts_) return;
+  if (entry.request.vote().attempt() != attempts_) unvoted_ += sign;
+  if (entry.request.trained_deal() != attempt_->deal()) untrained_ += sign;
+}
+
+bool Mesh::Hear(const v1::ReplicateRequest& request, uint64_t stream) {
   Entry& entry = entries_[request.replica().worker()];
-  if (stream < entry.stream) return;
-  if (stream > entry.stream) {
-    entry = {.request = {}, .stream = stream};
-    ++revision_;
-  }
+  if (stream < entry.stream) return false;
+  const bool replaces = entry.stream != 0 && stream > entry.stream;
+  if (replaces) ++revision_;
+  if (stream > entry.stream) entry = {.request = {}, .stream = stream};
+  CountDebts(entry, -1);
   entry.request = request;
+  CountDebts(entry, 1);
   sharded_ |= request.sharded();
+  if (!attempt_) return entries_.size() <= kEagerReplicas;
+  const bool against = request.vote().attempt() == attempts_ && !request.vote().has_contribution();
+  return replaces || against || unvoted_ == 0 || (untrained_ == 0 && !attempt_->trained());
 }
 
 void Mesh::Disconnect(const std::string& worker, uint64_t stream) {
@@ -205,8 +217,10 @@ v1::Attempt& Mesh::Open(const Entries& participants, const v1::Version& version,
   }
   // Starting from the attempt's number, a second try turns to another source.
   size_t turn = attempts_;
+  unvoted_ = untrained_ = 0;
   for (Entry* entry : participants) {
     entry->attempt = attempts_;
+    CountDebts(*entry, 1);
     v1::Participant& participant = *attempt.add_participants();
     *participant.mutable_replica() = entry->request.replica();
     if (same_deal == nullptr) attempt.add_dealt(participant.replica().worker());
@@ -222,20 +236,13 @@ v1::Attempt& Mesh::Open(const Entries& participants, const v1::Version& version,
   return attempt;
 }
 
-v1::ReplicateResponse Mesh::ResponseTo(const std::string& worker, uint64_t stream) const {
-  v1::ReplicateResponse response;
+Mesh::Standing Mesh::StandingOf(const std::string& worker, uint64_t stream) const {
   const auto found = entries_.find(worker);
-  if (found == entries_.end() || found->second.stream != stream) {
-    response.set_over(true);
-    return response;
-  }
+  if (found == entries_.end() || found->second.stream != stream) return {.over = true};
   const Entry& entry = found->second;
-  if (attempt_ && entry.attempt == attempts_) *response.mutable_attempt() = *attempt_;
-  if (verdict_ && entry.request.vote().attempt() == verdict_->attempt()) {
-    *response.mutable_verdict() = *verdict_;
-  }
-  response.set_expelled(entry.expelled);
-  return response;
+  return {attempt_ && entry.attempt == attempts_ ? &*attempt_ : nullptr,
+          verdict_ && entry.request.vote().attempt() == verdict_->attempt() ? &*verdict_ : nullptr,
+          entry.expelled};
 }
 
 absl::StatusOr<v1::ShareResponse> Mesh::Share(const v1::ShareRequest& request) {

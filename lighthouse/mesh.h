@@ -23,14 +23,24 @@ namespace regatta {
 //   lost with its first abort.
 class Mesh {
  public:
+  // A ReplicateResponse, valid until the mesh changes.
+  struct Standing {
+    const v1::Attempt* attempt = nullptr;
+    const v1::Verdict* verdict = nullptr;
+    std::string_view expelled = {};
+    bool over = false;
+  };
+
   explicit Mesh(uint64_t term) : term_(term) {}
 
-  // `stream` rises with each new connection. A replica that reconnects joins anew.
-  void Hear(const v1::ReplicateRequest& request, uint64_t stream);
+  // `stream` rises with each new connection. A replica that reconnects joins anew. Gives whether to
+  // call Decide now: it looks at every replica, so most requests leave it
+  // to the next tick.
+  bool Hear(const v1::ReplicateRequest& request, uint64_t stream);
   void Disconnect(const std::string& worker, uint64_t stream);
   void Decide(const Membership::JobQuorum& quorum, absl::Duration join_timeout, absl::Time now);
 
-  v1::ReplicateResponse ResponseTo(const std::string& worker, uint64_t stream) const;
+  Standing StandingOf(const std::string& worker, uint64_t stream) const;
   // Aborted unless the group is the open attempt's.
   absl::StatusOr<v1::ShareResponse> Share(const v1::ShareRequest& request);
 
@@ -58,6 +68,8 @@ class Mesh {
   Entries Eligible(const Membership::JobQuorum& quorum);
   std::optional<v1::Version> VersionOf(const Entry& entry) const;
   bool Holds(const Entry& entry, const v1::Version& version) const;
+  // Adds `sign` to those two counts for what the entry owes the attempt.
+  void CountDebts(const Entry& entry, int sign);
   // Whether the attempt stays open. `present` are its participants that are still eligible.
   bool CountVotes(const Entries& present, uint64_t generation);
   void Commit(const Entries& participants, uint64_t generation);
@@ -70,6 +82,9 @@ class Mesh {
   std::map<std::string, Entry> entries_;
   std::optional<v1::Attempt> attempt_;
   std::optional<v1::Verdict> verdict_;
+  // The attempt's participants that have yet to vote, and to train.
+  int64_t unvoted_ = 0;
+  int64_t untrained_ = 0;
   uint64_t attempts_ = 0;
   uint64_t commits_ = 0;
   uint64_t heals_ = 0;

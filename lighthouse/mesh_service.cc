@@ -1,53 +1,91 @@
 #include "lighthouse/mesh_service.h"
 
-#include <thread>
-
 #include <algorithm>
 #include "common/base/status_macros.h"
 #include "common/rpc/client.h"
+#include "lighthouse/raw_request.h"
 
 namespace regatta {
 namespace {
 
-// Repeating a response keeps a proxy from closing the stream as idle.
 constexpr absl::Duration kLongestWait = absl::Seconds(1);
+
+// It is finished once reading has ended and no write is in flight, by whichever comes last. The
+// engine's lock guards `writing_`, `end_` and `cursor_`.
+class ReplicaStream final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>,
+                            public LighthouseEngine::Subscriber {
+ public:
+  ReplicaStream(LighthouseEngine& engine, Guard& guard, grpc::CallbackServerContext& context,
+                uint64_t number)
+      : engine_(engine), guard_(guard), context_(context), number_(number) {
+    StartRead(&heard_);
+  }
+
+  const Meshes::Stream& stream() const override { return stream_; }
+
+  void Serve(const Mesh::Standing& standing, ReplicaFeed& feed, absl::Duration heartbeat_timeout,
+             bool idle) override {
+    if (writing_) return;
+    std::optional<grpc::ByteBuffer> news = feed.Next(standing, heartbeat_timeout, cursor_);
+    if (!news && !idle) return;
+    writing_ = true;
+    StartWrite(&(sending_ = news ? *news : ReplicaFeed::Repeat()));
+  }
+
+  void OnReadDone(bool ok) override {
+    const absl::Status heard = ok ? Hear() : absl::OkStatus();
+    if (ok && heard.ok()) return StartRead(&heard_);
+    bool last = false;
+    engine_.Unsubscribe(*this, [&] {
+      end_ = ToGrpc(heard);
+      last = !writing_;
+    });
+    if (last) Finish(ToGrpc(heard));
+  }
+
+  void OnWriteDone(bool ok) override {
+    std::optional<grpc::Status> end;
+    engine_.Subscribe(*this, [&] {
+      writing_ = false;
+      end = end_;
+      return ok && !end;
+    });
+    if (end) Finish(*end);
+  }
+
+  void OnDone() override { delete this; }
+
+ private:
+  absl::Status Hear() {
+    v1::ReplicateRequest request;
+    RETURN_IF_ERROR(ParseRequest(heard_, request));
+    const bool first = stream_.number == 0;
+    if (first) stream_ = {request.job_id(), request.term(), request.replica().worker(), number_};
+    RETURN_IF_ERROR(guard_.CheckIs(context_, stream_.worker));
+    RETURN_IF_ERROR(engine_.Update([&](Membership&, Meshes& meshes, absl::Time now) {
+      return meshes.Hear(stream_, request, now);
+    }));
+    if (first) engine_.Subscribe(*this, [] { return true; });
+    return absl::OkStatus();
+  }
+
+  LighthouseEngine& engine_;
+  Guard& guard_;
+  grpc::CallbackServerContext& context_;
+  const uint64_t number_;
+  Meshes::Stream stream_;
+  grpc::ByteBuffer heard_;
+  grpc::ByteBuffer sending_;
+  bool writing_ = false;
+  std::optional<grpc::Status> end_;
+  ReplicaFeed::Cursor cursor_;
+};
 
 }  // namespace
 
-grpc::Status MeshService::Replicate(
-    grpc::ServerContext* context,
-    grpc::ServerReaderWriter<v1::ReplicateResponse, v1::ReplicateRequest>* stream) {
-  v1::ReplicateRequest request;
-  if (!stream->Read(&request)) return grpc::Status::OK;
-  const Meshes::Stream own{request.job_id(), request.term(), request.replica().worker(),
-                           ++streams_};
-  const auto hear = [&] {
-    RETURN_IF_ERROR(guard_.CheckIs(*context, own.worker));
-    return engine_.Update([&](Membership&, Meshes& meshes, absl::Time now) {
-      return meshes.Hear(own, request, now);
-    });
-  };
-  absl::Status status = hear();
-  if (!status.ok()) return ToGrpc(status);
-
-  std::atomic<bool> closed = false;
-  std::thread writer([&] {
-    v1::ReplicateResponse response;
-    std::optional<uint64_t> sent;
-    do {
-      engine_.AwaitMesh(own.job_id, kLongestWait, [&](const Meshes& meshes) {
-        const uint64_t revision = meshes.Revision(own);
-        if (std::exchange(sent, revision) == revision) return closed.load();
-        response = meshes.ResponseTo(own);
-        return true;
-      });
-    } while (!closed && stream->Write(response) && !response.over());
-  });
-  while (status.ok() && stream->Read(&request)) status = hear();
-  closed = true;
-  engine_.Update([&](Membership&, Meshes& meshes, absl::Time now) { meshes.Disconnect(own, now); });
-  writer.join();
-  return ToGrpc(status);
+grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>* MeshService::Replicate(
+    grpc::CallbackServerContext* context) {
+  return new ReplicaStream(engine_, guard_, *context, ++streams_);
 }
 
 grpc::Status MeshService::Share(grpc::ServerContext* context, const v1::ShareRequest* request,

@@ -8,14 +8,14 @@
 
 namespace regatta {
 
-// The RPCs of mesh.proto.
-class MeshService final : public v1::MeshService::Service {
+// The RPCs of mesh.proto. A replica's stream takes no thread.
+class MeshService final
+    : public v1::MeshService::WithRawCallbackMethod_Replicate<v1::MeshService::Service> {
  public:
   MeshService(LighthouseEngine& engine, Guard& guard) : engine_(engine), guard_(guard) {}
 
-  grpc::Status Replicate(
-      grpc::ServerContext* context,
-      grpc::ServerReaderWriter<v1::ReplicateResponse, v1::ReplicateRequest>* stream) override;
+  grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>* Replicate(
+      grpc::CallbackServerContext* context) override;
   grpc::Status Share(grpc::ServerContext* context, const v1::ShareRequest* request,
                      v1::ShareResponse* response) override;
 

@@ -36,16 +36,16 @@ absl::Status Meshes::Hear(const Stream& stream, const v1::ReplicateRequest& requ
   }
   Mesh& mesh = meshes_.try_emplace(stream.job_id, stream.term).first->second;
   const uint64_t seen = mesh.revision();
-  mesh.Hear(request, stream.number);
-  Decide(stream.job_id, seen, now);
+  if (mesh.Hear(request, stream.number) || mesh.revision() != seen)
+    Decide(stream.job_id, seen, now);
   return absl::OkStatus();
 }
 
 void Meshes::Disconnect(const Stream& stream, absl::Time now) {
-  changed_.insert(stream.job_id);
   if (Find(stream.job_id, stream.term) == nullptr) return;
-  meshes_.at(stream.job_id).Disconnect(stream.worker, stream.number);
-  Decide(stream.job_id, 0, now);
+  Mesh& mesh = meshes_.at(stream.job_id);
+  mesh.Disconnect(stream.worker, stream.number);
+  Decide(stream.job_id, mesh.revision(), now);
 }
 
 absl::StatusOr<v1::ShareResponse> Meshes::Share(const v1::ShareRequest& request) {
@@ -72,13 +72,10 @@ void Meshes::Decide(const std::string& job_id, uint64_t seen, absl::Time now) {
   if (over) meshes_.erase(job_id);
 }
 
-v1::ReplicateResponse Meshes::ResponseTo(const Stream& stream) const {
+Mesh::Standing Meshes::StandingOf(const Stream& stream) const {
   const Mesh* mesh = Find(stream.job_id, stream.term);
-  v1::ReplicateResponse response;
-  response.set_over(true);
-  if (mesh != nullptr) response = mesh->ResponseTo(stream.worker, stream.number);
-  *response.mutable_heartbeat_timeout() = ToProto(membership_.timeout());
-  return response;
+  return mesh == nullptr ? Mesh::Standing{.over = true}
+                         : mesh->StandingOf(stream.worker, stream.number);
 }
 
 uint64_t Meshes::Revision(const Stream& stream) const {

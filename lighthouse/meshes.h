@@ -35,7 +35,7 @@ class Meshes {
   // Call it after each change to the membership, and with each of its ticks.
   void DecideAll(absl::Time now);
 
-  v1::ReplicateResponse ResponseTo(const Stream& stream) const;
+  Mesh::Standing StandingOf(const Stream& stream) const;
   // Changes when that may have. Zero once the term is over.
   uint64_t Revision(const Stream& stream) const;
   // The jobs whose responses or shared values may have changed since the last call.

@@ -1,6 +1,7 @@
 #include "lighthouse/service.h"
 
 #include "absl/time/clock.h"
+#include "common/base/status_macros.h"
 #include "common/rpc/client.h"
 
 namespace regatta {
@@ -10,6 +11,51 @@ namespace {
 constexpr absl::Duration kViewPeriod = absl::Milliseconds(500);
 // Changes within this time share a view.
 constexpr absl::Duration kViewSpacing = absl::Milliseconds(2);
+
+// Reads and answers in turn, and takes no thread meanwhile.
+class HeartbeatStream final
+    : public grpc::ServerBidiReactor<v1::HeartbeatRequest, v1::HeartbeatResponse> {
+ public:
+  HeartbeatStream(LighthouseEngine& engine, Guard& guard, grpc::CallbackServerContext& context,
+                  uint64_t number)
+      : engine_(engine), guard_(guard), context_(context), number_(number) {
+    StartRead(&request_);
+  }
+
+  void OnReadDone(bool ok) override {
+    const absl::Status heard = ok ? Hear() : absl::OkStatus();
+    ok&& heard.ok() ? StartWrite(&response_) : Leave(heard);
+  }
+  void OnWriteDone(bool ok) override { ok ? StartRead(&request_) : Leave(absl::OkStatus()); }
+  void OnDone() override { delete this; }
+
+ private:
+  absl::Status Hear() {
+    if (id_.empty()) id_ = request_.member().id();
+    if (id_ != request_.member().id())
+      return absl::InvalidArgumentError("a stream carries the heartbeats of one id.");
+    RETURN_IF_ERROR(guard_.CheckIs(context_, id_));
+    return engine_.Update([&](Membership& membership, Meshes&, absl::Time now) {
+      *response_.mutable_heartbeat_timeout() = ToProto(membership.timeout());
+      return membership.Heartbeat(request_.member(), number_, now);
+    });
+  }
+
+  void Leave(const absl::Status& status) {
+    engine_.Update([&](Membership& membership, Meshes&, absl::Time now) {
+      membership.Disconnect(id_, number_, now);
+    });
+    Finish(ToGrpc(status));
+  }
+
+  LighthouseEngine& engine_;
+  Guard& guard_;
+  grpc::CallbackServerContext& context_;
+  const uint64_t number_;
+  std::string id_;
+  v1::HeartbeatRequest request_;
+  v1::HeartbeatResponse response_;
+};
 
 }  // namespace
 
@@ -40,30 +86,9 @@ void LighthouseService::Collect(Metrics& metrics) {
   });
 }
 
-grpc::Status LighthouseService::Heartbeat(
-    grpc::ServerContext* context,
-    grpc::ServerReaderWriter<v1::HeartbeatResponse, v1::HeartbeatRequest>* stream) {
-  const uint64_t number = ++streams_;
-  v1::HeartbeatRequest request;
-  v1::HeartbeatResponse response;
-  std::string id;
-  absl::Status status;
-  while (stream->Read(&request)) {
-    if (id.empty()) id = request.member().id();
-    status = guard_.CheckIs(*context, id);
-    if (!status.ok()) break;
-    status = engine_.Update([&](Membership& membership, Meshes&, absl::Time now) {
-      *response.mutable_heartbeat_timeout() = ToProto(membership.timeout());
-      return id == request.member().id()
-                 ? membership.Heartbeat(request.member(), number, now)
-                 : absl::InvalidArgumentError("a stream carries the heartbeats of one id.");
-    });
-    if (!status.ok() || !stream->Write(response)) break;
-  }
-  engine_.Update([&](Membership& membership, Meshes&, absl::Time now) {
-    membership.Disconnect(id, number, now);
-  });
-  return ToGrpc(status);
+grpc::ServerBidiReactor<v1::HeartbeatRequest, v1::HeartbeatResponse>* LighthouseService::Heartbeat(
+    grpc::CallbackServerContext* context) {
+  return new HeartbeatStream(engine_, guard_, *context, ++streams_);
 }
 
 grpc::Status LighthouseService::WatchView(grpc::ServerContext* context,

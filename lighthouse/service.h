@@ -14,7 +14,8 @@ namespace regatta {
 absl::Status CheckHeartbeatTimeout(absl::Duration timeout);
 
 // A whole lighthouse, standalone or embedded. It serves lighthouse.proto itself.
-class LighthouseService final : public v1::LighthouseService::Service {
+class LighthouseService final
+    : public v1::LighthouseService::WithCallbackMethod_Heartbeat<v1::LighthouseService::Service> {
  public:
   explicit LighthouseService(absl::Duration heartbeat_timeout, Guard& guard = Guard::None())
       : guard_(guard), engine_(heartbeat_timeout), mesh_(engine_, guard) {}
@@ -25,9 +26,8 @@ class LighthouseService final : public v1::LighthouseService::Service {
   void Stop() { engine_.Stop(); }
   void Collect(Metrics& metrics);
 
-  grpc::Status Heartbeat(
-      grpc::ServerContext* context,
-      grpc::ServerReaderWriter<v1::HeartbeatResponse, v1::HeartbeatRequest>* stream) override;
+  grpc::ServerBidiReactor<v1::HeartbeatRequest, v1::HeartbeatResponse>* Heartbeat(
+      grpc::CallbackServerContext* context) override;
   grpc::Status WatchView(grpc::ServerContext* context, const v1::WatchViewRequest* request,
                          grpc::ServerWriter<v1::WatchViewResponse>* writer) override;
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <algorithm>
 #include "absl/status/status.h"
 #include "common/base/time.h"
 #include "lighthouse/quorum_rules.h"
@@ -35,6 +36,12 @@ class TorchftQuorums {
   absl::Status Ask(const torchft::Member& member, uint64_t call, absl::Time now);
   // The call has ended without an answer.
   void Withdraw(const std::string& replica_id, uint64_t call);
+  // Whether the requests alone may have completed a quorum. Unlike Decide, it looks at no replica.
+  bool MayBeComplete() const {
+    return requests_.size() >=
+               (previous_.empty() ? heard_.size() : std::min(previous_.size(), heard_.size())) &&
+           requests_.size() >= rules_.min;
+  }
   // Also call it many times per timeout: a longer gap is taken for a pause of the lighthouse.
   std::optional<Issued> Decide(absl::Time now);
 

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <condition_variable>
 #include <map>
-#include <memory>
-#include <optional>
 #include <string>
 #include <thread>
 
@@ -14,31 +11,37 @@
 
 namespace regatta {
 
-// torchft's protocol over TorchftQuorums.
-class TorchftService final : public torchft::LighthouseService::Service {
+// torchft's protocol over TorchftQuorums. A call that waits takes no thread, and a quorum is
+// encoded once for all.
+class TorchftService final : public torchft::LighthouseService::WithRawCallbackMethod_Quorum<
+                                 torchft::LighthouseService::WithCallbackMethod_Heartbeat<
+                                     torchft::LighthouseService::Service>> {
  public:
-  // It decides on each request, and every `tick`.
+  // It decides on a request that may complete a quorum, and every `tick`.
   TorchftService(QuorumRules rules, absl::Duration heartbeat_timeout, absl::Duration tick);
   ~TorchftService() override;
 
   void Collect(Metrics& metrics);
 
-  grpc::Status Quorum(grpc::ServerContext* context, const torchft::QuorumRequest* request,
-                      torchft::QuorumResponse* response) override;
-  grpc::Status Heartbeat(grpc::ServerContext* context, const torchft::HeartbeatRequest* request,
-                         torchft::HeartbeatResponse* response) override;
+  grpc::ServerUnaryReactor* Quorum(grpc::CallbackServerContext* context,
+                                   const grpc::ByteBuffer* bytes,
+                                   grpc::ByteBuffer* response) override;
+  grpc::ServerUnaryReactor* Heartbeat(grpc::CallbackServerContext* context,
+                                      const torchft::HeartbeatRequest* request,
+                                      torchft::HeartbeatResponse* response) override;
 
  private:
-  void Decide() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  class Call;
+
+  void Decide() ABSL_LOCKS_EXCLUDED(mu_);
 
   Mutex mu_;
   TorchftQuorums quorums_ ABSL_GUARDED_BY(mu_);
   uint64_t calls_ ABSL_GUARDED_BY(mu_) = 0;
-  // By call, until its handler takes it.
-  std::map<uint64_t, std::shared_ptr<const torchft::Quorum>> answers_ ABSL_GUARDED_BY(mu_);
+  // Whoever takes a call from here finishes it.
+  std::map<uint64_t, Call*> waiting_ ABSL_GUARDED_BY(mu_);
   int64_t logged_id_ ABSL_GUARDED_BY(mu_) = 0;
-  absl::Time explained_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
-  std::condition_variable answered_;
+  absl::Time explained_ ABSL_GUARDED_BY(mu_) = MonotonicNow();
   Latch stopping_;
   std::thread ticker_;
 };

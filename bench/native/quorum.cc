@@ -4,15 +4,15 @@
 
 #include <latch>
 
+#include <grpc/event_engine/event_engine.h>
 #include "absl/log/absl_check.h"
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
 #include "bench/native/loads.h"
 #include "common/base/time.h"
 #include "common/rpc/client.h"
+#include "regatta/v1/lighthouse.grpc.pb.h"
 #include "regatta/v1/mesh.pb.h"
 #include "torchft/lighthouse.grpc.pb.h"
-#include "worker/daemon/heartbeat.h"
 
 namespace regatta {
 namespace {
@@ -27,6 +27,12 @@ std::string AddressOf(uint32_t replica) {
 grpc::ByteBuffer Packed(const google::protobuf::Message& message) {
   grpc::Slice slice(message.SerializeAsString());
   return {&slice, 1};
+}
+
+template <typename Action>
+void InASecond(Action action) {
+  static const auto engine = grpc_event_engine::experimental::GetDefaultEventEngine();
+  engine->RunAfter(std::chrono::seconds(1), action);
 }
 
 // Notes when every replica has been through the warm-up, and through the last step.
@@ -69,10 +75,42 @@ uint64_t AttemptIn(const grpc::ByteBuffer& response) {
   return found ? number : 0;
 }
 
+// On the replica's own connection, so that ten thousand fit the usual limit on open files.
+class Pulse final : public grpc::ClientBidiReactor<v1::HeartbeatRequest, v1::HeartbeatResponse> {
+ public:
+  Pulse(const std::shared_ptr<grpc::Channel>& channel, uint32_t slot, uint32_t replicas)
+      : stub_(v1::LighthouseService::NewStub(channel)) {
+    v1::Member& member = *request_.mutable_member();
+    member.set_id(NameOf(slot));
+    member.set_incarnation(slot + 1);
+    member.mutable_claim()->set_job_id("job");
+    member.mutable_claim()->set_generation(1);
+    member.mutable_claim()->set_min_members(replicas);
+    context_.set_wait_for_ready(true);
+    stub_->async()->Heartbeat(&context_, this);
+    AddHold();
+    StartWrite(&request_);
+    StartCall();
+  }
+
+  void OnWriteDone(bool /*ok*/) override { StartRead(&response_); }
+  void OnReadDone(bool ok) override {
+    ABSL_CHECK(ok);
+    InASecond([this] { StartWrite(&request_); });
+  }
+
+ private:
+  std::unique_ptr<v1::LighthouseService::Stub> stub_;
+  grpc::ClientContext context_;
+  v1::HeartbeatRequest request_;
+  v1::HeartbeatResponse response_;
+};
+
 class MeshReplica final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
  public:
-  MeshReplica(const std::string& lighthouse, uint64_t term, uint32_t slot, Stopwatch& stopwatch)
-      : stub_(Dial(lighthouse)), stopwatch_(stopwatch) {
+  MeshReplica(const std::shared_ptr<grpc::Channel>& channel, uint64_t term, uint32_t slot,
+              Stopwatch& stopwatch)
+      : stub_(channel), stopwatch_(stopwatch) {
     request_.set_job_id("job");
     request_.set_term(term);
     request_.mutable_version();
@@ -130,19 +168,19 @@ class TorchftReplica {
     self.set_address("http://" + AddressOf(slot));
     self.set_store_address(AddressOf(slot));
     self.set_world_size(1);
-    heart_ = std::thread([this, id = self.replica_id()] {
-      const auto stub = torchft::LighthouseService::NewStub(channel_);
-      torchft::HeartbeatRequest beat;
-      beat.set_replica_id(id);
-      for (torchft::HeartbeatResponse answer;; absl::SleepFor(absl::Seconds(1))) {
-        grpc::ClientContext context;
-        stub->Heartbeat(&context, beat, &answer);
-      }
-    });
+    beat_.set_replica_id(self.replica_id());
+    Beat();
     Ask();
   }
 
  private:
+  void Beat() {
+    auto context = std::make_shared<grpc::ClientContext>();
+    heart_->async()->Heartbeat(
+        context.get(), &beat_, &answer_,
+        [this, context](const grpc::Status&) { InASecond([this] { Beat(); }); });
+  }
+
   void Ask() {
     auto context = std::make_shared<grpc::ClientContext>();
     context->set_wait_for_ready(true);
@@ -161,7 +199,10 @@ class TorchftReplica {
   torchft::QuorumRequest request_;
   grpc::ByteBuffer sending_;
   grpc::ByteBuffer heard_;
-  std::thread heart_;
+  std::unique_ptr<torchft::LighthouseService::Stub> heart_ =
+      torchft::LighthouseService::NewStub(channel_);
+  torchft::HeartbeatRequest beat_;
+  torchft::HeartbeatResponse answer_;
 };
 
 uint64_t AwaitTerm(const std::string& lighthouse) {
@@ -179,18 +220,12 @@ uint64_t AwaitTerm(const std::string& lighthouse) {
 // The replicas are never taken down: the process ends with the measurement.
 absl::Duration TimeMeshSteps(const std::string& lighthouse, uint32_t replicas, uint32_t steps) {
   auto& stopwatch = *new Stopwatch(replicas, steps);
-  for (uint32_t slot = 0; slot < replicas; ++slot) {
-    v1::Member member;
-    member.set_id(NameOf(slot));
-    member.set_incarnation(slot + 1);
-    member.mutable_claim()->set_job_id("job");
-    member.mutable_claim()->set_generation(1);
-    member.mutable_claim()->set_min_members(replicas);
-    new Heartbeat(lighthouse, member);
-  }
+  std::vector<std::shared_ptr<grpc::Channel>> channels;
+  for (uint32_t slot = 0; slot < replicas; ++slot)
+    new Pulse(channels.emplace_back(Dial(lighthouse)), slot, replicas);
   const uint64_t term = AwaitTerm(lighthouse);
   for (uint32_t slot = 0; slot < replicas; ++slot)
-    new MeshReplica(lighthouse, term, slot, stopwatch);
+    new MeshReplica(channels[slot], term, slot, stopwatch);
   return stopwatch.Await();
 }
 

@@ -108,14 +108,14 @@ std::shared_ptr<grpc::AuthMetadataProcessor> Guard::MakeProcessor() {
   return std::make_shared<Processor>(*this);
 }
 
-absl::StatusOr<Grant> Guard::Caller(const grpc::ServerContext& context) {
+absl::StatusOr<Grant> Guard::Caller(const grpc::ServerContextBase& context) {
   const std::string_view authorization = ValueOf(context.client_metadata(), "authorization");
   // No call from outside is admitted without the header.
   if (!enabled() || authorization.empty()) return Grant{Role::kWorker, "*"};
   return Find(authorization);
 }
 
-absl::Status Guard::CheckIs(const grpc::ServerContext& context, std::string_view worker_id) {
+absl::Status Guard::CheckIs(const grpc::ServerContextBase& context, std::string_view worker_id) {
   const absl::StatusOr<Grant> caller = Caller(context);
   absl::Status verdict = caller.ok() ? caller->CheckIs(worker_id) : caller.status();
   if (!verdict.ok()) ++refusals_;

@@ -12,7 +12,7 @@
 
 namespace grpc {
 class AuthMetadataProcessor;
-class ServerContext;
+class ServerContextBase;
 }  // namespace grpc
 
 namespace regatta {
@@ -34,8 +34,8 @@ class Guard {
 
   // Who makes a call that has been admitted. Streams ask again as they go, since a token may end.
   // Without a list, and for a call from within this process, it is every worker.
-  absl::StatusOr<Grant> Caller(const grpc::ServerContext& context);
-  absl::Status CheckIs(const grpc::ServerContext& context, std::string_view worker_id);
+  absl::StatusOr<Grant> Caller(const grpc::ServerContextBase& context);
+  absl::Status CheckIs(const grpc::ServerContextBase& context, std::string_view worker_id);
 
  private:
   explicit Guard(Path path) : path_(std::move(path)) {}

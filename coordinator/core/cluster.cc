@@ -338,7 +338,8 @@ std::vector<Sighting> Cluster::Sightings() const {
   for (const auto& [id, job] : active_) {
     if (job->running()) all.push_back({id, {}});
     for (const auto& [slot, member] : job->crew().members()) {
-      all.back().workers.push_back({member.id, PhaseOf(member, Pulse(workers_.at(member.incarnation))), member.draining});
+      all.back().workers.push_back(
+          {member.id, PhaseOf(member, Pulse(workers_.at(member.incarnation))), member.draining});
     }
   }
   return all;

@@ -54,6 +54,9 @@ class Cluster {
 
   // Also call it several times a second: a longer gap is taken for a pause of the coordinator.
   Effects Settle(absl::Time now);
+  // Whether more events and questions may come first. A worker that loses its seat is always
+  // logged.
+  bool MaySettleLater() const { return outbox_.empty(); }
 
   // Nothing while it is not known whether the worker is alive.
   std::optional<v1::Assignment> AssignmentOf(uint64_t incarnation) const;

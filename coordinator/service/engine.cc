@@ -37,6 +37,7 @@ Engine::~Engine() {
 
 void Engine::Settle(absl::Time now, const std::string& job_id, Receipt receipt) {
   Cluster::Effects effects = cluster_.Settle(now);
+  settled_ = MonotonicNow();
   for (DiskOp& op : effects.disk_ops) {
     const bool awaited = op.job_id == job_id && (std::holds_alternative<SaveJob>(op.action) ||
                                                  std::holds_alternative<DeleteJob>(op.action));

@@ -9,6 +9,7 @@
 #include <string>
 #include <thread>
 
+#include <atomic>
 #include "absl/cleanup/cleanup.h"
 #include "common/base/sync.h"
 #include "common/base/time.h"
@@ -27,12 +28,17 @@ class Engine {
 
   Store& store() { return store_; }
 
-  // Calls `change(cluster, now)`, then carries out the effects.
+  // Calls `change(cluster, now)`, then carries out the effects. That takes a look at every worker,
+  // so it may be left to a call that is waiting for the lock.
   template <typename Change>
   auto Update(Change change) ABSL_LOCKS_EXCLUDED(mu_) {
+    ++updaters_;
     const Lock lock(mu_);
     const absl::Time now = MonotonicNow();
-    const absl::Cleanup settle = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS { Settle(now); };
+    const absl::Cleanup settle = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+      if (--updaters_ == 0 || now - settled_ >= kLongestDelay || !cluster_.MaySettleLater())
+        Settle(now);
+    };
     return change(cluster_, now);
   }
 
@@ -59,6 +65,7 @@ class Engine {
   Upload NewUpload();
 
  private:
+  static constexpr absl::Duration kLongestDelay = absl::Milliseconds(20);
   using Receipt = std::shared_ptr<std::promise<absl::Status>>;
 
   // `receipt` gets the result of the first SaveJob or DeleteJob for `job_id`.
@@ -71,6 +78,8 @@ class Engine {
   KeyedQueue disk_;
   Mutex mu_;
   Cluster cluster_ ABSL_GUARDED_BY(mu_);
+  std::atomic<size_t> updaters_ = 0;
+  absl::Time settled_ ABSL_GUARDED_BY(mu_);
   std::multimap<uint64_t, std::condition_variable*> listeners_ ABSL_GUARDED_BY(mu_);
   std::condition_variable stored_;
   Latch interrupted_;

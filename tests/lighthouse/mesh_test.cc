@@ -1,5 +1,6 @@
 // Stories that the seeded simulation reaches seldom or does not judge.
 #include "lighthouse/meshes.h"
+#include "tests/lighthouse/response.h"
 #include "tests/support.h"
 
 namespace regatta {
@@ -73,7 +74,9 @@ class MeshTest : public testing::Test {
     meshes.DecideAll(At(0));
   }
 
-  v1::ReplicateResponse To(const std::string& id) { return meshes.ResponseTo(clients[id].stream); }
+  v1::ReplicateResponse To(const std::string& id) {
+    return ResponseTo(meshes, clients[id].stream, membership.timeout());
+  }
   uint64_t Term() { return membership.FindQuorum("job")->term; }
 
   // "c<a" for one that heals from a.

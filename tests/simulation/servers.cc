@@ -1,6 +1,7 @@
 #include "tests/simulation/servers.h"
 
 #include "absl/strings/str_join.h"
+#include "tests/lighthouse/response.h"
 
 namespace regatta::simulation {
 
@@ -55,7 +56,8 @@ void Lighthouse::Respond() {
     if (listener.revision == revision) continue;
     Require(!listener.revision || changed.contains(listener.stream.job_id), "no change is silent");
     listener.revision = revision;
-    const v1::ReplicateResponse response = meshes_->ResponseTo(listener.stream);
+    const v1::ReplicateResponse response =
+        ResponseTo(*meshes_, listener.stream, membership_->timeout());
     listener.connection->ToClient(
         [deliver = listener.on_response, response] { deliver(response); });
     const uint64_t verdict = response.verdict().attempt();
@@ -118,6 +120,8 @@ void Coordinator::CutLighthouse() {
 
 void Coordinator::Update(const std::function<void(Cluster&)>& change) {
   change(*cluster_);
+  // As the engine does under load. Its tick comes soon enough.
+  if (++updates_ % 3 == 0 && cluster_->MaySettleLater()) return;
   Cluster::Effects effects = cluster_->Settle(loop_.now());
   for (DiskOp& op : effects.disk_ops) {
     if (std::holds_alternative<AppendLog>(op.action)) continue;

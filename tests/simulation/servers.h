@@ -96,6 +96,7 @@ class Coordinator {
   std::unique_ptr<Cluster> cluster_;
   std::shared_ptr<Connection> watch_;
   std::map<uint64_t, Session> sessions_;
+  uint64_t updates_ = 0;
   // By job. The first one is running.
   std::map<std::string, std::deque<DiskOp>> disk_queue_;
   // Over all lives: the incarnation that each (job, generation, number) went to.

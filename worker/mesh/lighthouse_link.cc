@@ -74,6 +74,12 @@ absl::Status LighthouseLink::Converse() {
     stream_->Write(request_);
   }
   for (v1::ReplicateResponse response; stream->Read(&response);) {
+    if (response.unchanged()) continue;
+    if (response.has_attempt() && response.attempt().participants().empty()) {
+      const Response before = Latest();
+      *response.mutable_attempt()->mutable_participants() = before->attempt().participants();
+      *response.mutable_attempt()->mutable_dealt() = before->attempt().dealt();
+    }
     if (response.over()) call.context()->TryCancel();
     Publish(std::exchange(response, {}));
   }

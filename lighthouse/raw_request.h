@@ -1,0 +1,17 @@
+#pragma once
+
+#include <grpcpp/impl/proto_utils.h>
+
+#include "absl/status/status.h"
+
+namespace regatta {
+
+// A method whose responses are encoded beforehand gets its requests as bytes too.
+template <typename Request>
+absl::Status ParseRequest(grpc::ByteBuffer bytes, Request& request) {
+  if (grpc::SerializationTraits<Request>::Deserialize(&bytes, &request).ok())
+    return absl::OkStatus();
+  return absl::InvalidArgumentError("the request is malformed.");
+}
+
+}  // namespace regatta

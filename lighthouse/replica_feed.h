@@ -1,0 +1,43 @@
+#pragma once
+
+#include <grpcpp/support/byte_buffer.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <tuple>
+
+#include "lighthouse/meshes.h"
+
+namespace regatta {
+
+// Encodes one mesh's responses. What replicas have in common is encoded once and shared, and a
+// stream is not sent the same participants twice. Not thread-safe.
+class ReplicaFeed {
+ public:
+  // What one stream has been told.
+  struct Cursor {
+    // The attempt, whether it is trained, the verdict's attempt, expelled, and over.
+    std::optional<std::tuple<uint64_t, bool, uint64_t, bool, bool>> news;
+    uint64_t crew = 0;
+  };
+
+  // A ReplicateResponse, unless the stream has been told as much.
+  std::optional<grpc::ByteBuffer> Next(const Mesh::Standing& standing,
+                                       absl::Duration heartbeat_timeout, Cursor& cursor);
+  // The one that says `unchanged`.
+  static grpc::ByteBuffer Repeat();
+
+ private:
+  void Encode(const v1::Attempt& attempt);
+
+  std::pair<uint64_t, bool> attempt_key_;
+  // Protobuf merges messages that follow one another, so each is a whole response.
+  grpc::Slice attempt_;
+  grpc::Slice crew_;
+  uint64_t crew_number_ = 0;
+  uint64_t verdict_key_ = 0;
+  grpc::Slice verdict_;
+};
+
+}  // namespace regatta
