@@ -14,41 +14,57 @@ import (
 )
 
 const (
-	coordinatorService = "regatta.v1.CoordinatorService/"
-	callTimeout        = 30 * time.Second
-	maxMessageBytes    = 40 << 20
-	codeUnavailable    = "14"
+	coordinatorService  = "regatta.v1.CoordinatorService/"
+	callTimeout         = 30 * time.Second
+	maxMessageBytes     = 40 << 20
+	codeUnavailable     = "14"
+	codeUnauthenticated = "16"
 )
 
 // errUnreachable marks a call that is worth repeating.
 var errUnreachable = errors.New("no coordinator answers")
 
+// errUnauthenticated marks a call that a newer token might get through.
+var errUnauthenticated = errors.New("the coordinator refuses this client")
+
 // A connection makes gRPC calls, which are HTTP/2 requests with length-prefixed messages.
 type connection struct {
-	address string
-	client  http.Client
+	address   string
+	scheme    string
+	identity  *credentials
+	transport *http.Transport
 }
 
-func dial(address string) *connection {
+func dial(address string, identity *credentials) *connection {
 	transport := &http.Transport{
-		Protocols:   new(http.Protocols),
-		DialContext: (&net.Dialer{Timeout: 5 * time.Second}).DialContext,
-		HTTP2:       &http.HTTP2Config{SendPingTimeout: 5 * time.Second, PingTimeout: 10 * time.Second},
+		Protocols:           new(http.Protocols),
+		TLSClientConfig:     identity.tls.Clone(),
+		TLSHandshakeTimeout: 5 * time.Second,
+		DialContext:         (&net.Dialer{Timeout: 5 * time.Second}).DialContext,
+		HTTP2:               &http.HTTP2Config{SendPingTimeout: 5 * time.Second, PingTimeout: 10 * time.Second},
 	}
-	transport.Protocols.SetUnencryptedHTTP2(true)
-	return &connection{address, http.Client{Transport: transport}}
+	if identity.tls == nil {
+		transport.Protocols.SetUnencryptedHTTP2(true)
+		return &connection{address, "http://", identity, transport}
+	}
+	transport.Protocols.SetHTTP2(true)
+	return &connection{address, "https://", identity, transport}
 }
 
 // stream sends one request, and hands each response to receive.
 func (c *connection) stream(ctx context.Context, method string, request []byte, receive func(message) error) error {
 	body := append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(request))), request...)
-	post, err := http.NewRequestWithContext(ctx, "POST", "http://"+c.address+"/"+method, bytes.NewReader(body))
+	post, err := http.NewRequestWithContext(ctx, "POST", c.scheme+c.address+"/"+method, bytes.NewReader(body))
 	if err != nil {
 		return fmt.Errorf("%q is not HOST:PORT: %w", c.address, err)
 	}
 	post.Header.Set("Content-Type", "application/grpc")
 	post.Header.Set("Te", "trailers")
-	response, err := c.client.Do(post)
+	if token := c.identity.currentToken(); token != "" {
+		post.Header.Set("Authorization", "Bearer "+token)
+	}
+	// An http.Client would follow redirects, and take the token along.
+	response, err := c.transport.RoundTrip(post)
 	if err != nil {
 		return c.unreachable(err)
 	}
@@ -94,6 +110,8 @@ func (c *connection) outcome(response *http.Response) error {
 	switch fields.Get("Grpc-Status") {
 	case "0":
 		return nil
+	case codeUnauthenticated:
+		return fmt.Errorf("%w: %s", errUnauthenticated, text)
 	case "", codeUnavailable:
 		return c.unreachable(errors.New("the call was cut off. " + text))
 	}

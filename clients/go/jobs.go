@@ -61,15 +61,21 @@ func watch(c *connection, jobID string) error {
 	var status message
 	var shown string
 	var heard time.Time
+	mayRenew := false
 	for {
 		err := c.stream(context.Background(), coordinatorService+"WatchJob", appendBytes(nil, 1, jobID), func(response message) error {
-			status, heard = response.child(1), time.Now()
+			status, heard, mayRenew = response.child(1), time.Now(), true
 			if line := describe(status); line != shown {
 				shown = line
 				fmt.Println(line)
 			}
 			return nil
 		})
+		// The file may hold a newer token than the stream began with.
+		if errors.Is(err, errUnauthenticated) && mayRenew {
+			mayRenew = false
+			continue
+		}
 		if errors.Is(err, errUnreachable) && time.Since(heard) < watchPatience {
 			time.Sleep(200 * time.Millisecond)
 			continue

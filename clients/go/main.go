@@ -3,25 +3,43 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"flag"
 	"fmt"
 	"os"
 )
 
-const usage = `usage: regatta-go [-coordinator HOST:PORT] COMMAND
+const usage = `usage: regatta-go [FLAGS] COMMAND
 
   submit JOB.json                  prints the job's id
   watch JOB                        prints its progress until it ends
   download JOB FILE.safetensors    writes its latest model
 
-The coordinator is REGATTA_COORDINATOR by default, or else localhost:29520.
+  -coordinator HOST:PORT           by default localhost:29520
+  -credentials FOLDER              from "coordinator credentials"; has the four files below
+  -tls-ca FILE                     the authority to trust (ca.crt)
+  -tls-cert FILE, -tls-key FILE    for mutual TLS (tls.crt, tls.key)
+  -token-file FILE                 read for each call (token)
+
+Each flag has a variable: REGATTA_TLS_CA for -tls-ca. Any of the last five turns on TLS.
 `
 
 func main() {
 	address := flag.String("coordinator", cmp.Or(os.Getenv("REGATTA_COORDINATOR"), "localhost:29520"), "")
+	var files credentialFiles
+	files.addFlags()
 	flag.Usage = func() { fmt.Fprint(os.Stderr, usage) }
 	flag.Parse()
-	if err := run(dial(*address), flag.Arg(0), flag.NArg()-1); err != nil {
+	identity, err := files.load()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "error:", err)
+		os.Exit(2)
+	}
+	c := dial(*address, identity)
+	if err := run(c, flag.Arg(0), flag.NArg()-1); err != nil {
+		if errors.Is(err, errUnreachable) {
+			err = cmp.Or(identity.explain(*address), err)
+		}
 		fmt.Fprintln(os.Stderr, "error:", err)
 		os.Exit(1)
 	}

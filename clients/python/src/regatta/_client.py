@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from regatta._chunks import DamagedStream, chunks_of
+from regatta._credentials import Credentials, Location
 from regatta._errors import CallFailed, InvalidJob, JobFailed, Unreachable
+from regatta._handshake import explain
 from regatta._job_file import Job, load_job
 from regatta._results import write_results
 from regatta._rpc import (
@@ -44,12 +46,27 @@ class Client:
 
     A call tries for `patience` seconds before it raises Unreachable. One that the coordinator
     refuses raises CallFailed. Threads may share a client.
+
+    `credentials` is a folder that `coordinator credentials` made. It gives the defaults of
+    `tls_ca`, `tls_cert`, `tls_key` and `token_file`, which are paths too. Each has a variable, such
+    as REGATTA_CREDENTIALS. Any of them turns on TLS. ValueError: one cannot be used.
     """
 
-    def __init__(self, coordinator: str | None = None, *, patience: float = 3) -> None:
+    def __init__(
+        self,
+        coordinator: str | None = None,
+        *,
+        credentials: Location = None,
+        tls_ca: Location = None,
+        tls_cert: Location = None,
+        tls_key: Location = None,
+        token_file: Location = None,
+        patience: float = 3,
+    ) -> None:
         self.coordinator = coordinator_address(coordinator)
         self._patience = patience
-        self._channel = dial(self.coordinator)
+        self._credentials = Credentials(credentials, tls_ca, tls_cert, tls_key, token_file)
+        self._channel = dial(self.coordinator, self._credentials)
         self._stub: Any = CoordinatorServiceStub(self._channel)
 
     def __enter__(self) -> "Client":
@@ -94,13 +111,14 @@ class Client:
     def watch(self, job_id: str, *, timeout: float | None = None) -> Iterator[JobStatus]:
         """The status now, after changes and at least once a second, until the job has ended.
 
-        It waits ten minutes for a coordinator that goes away. After `timeout` seconds in all it
-        raises TimeoutError, and the job goes on.
+        It waits ten minutes for a coordinator that goes away, and outlasts a token that has been
+        replaced. After `timeout` seconds in all it raises TimeoutError, and the job goes on.
         """
         deadline = None if timeout is None else time.monotonic() + timeout
         status = self.status(job_id)
         heard, problem = time.monotonic(), "it closed the stream"
         request = pb.WatchJobRequest(job_id=job_id)
+        refused = False
         while time.monotonic() < heard + max(_WATCH_PATIENCE, self._patience):
             # However little time is left, one more status may tell that the job has ended.
             left = None if deadline is None else max(deadline - time.monotonic(), RETRY_PAUSE)
@@ -111,10 +129,12 @@ class Client:
                         yield status
                         if status.state in _ENDED:
                             return
-                        heard = time.monotonic()
+                        heard, refused = time.monotonic(), False
             except CALL_ERRORS as error:
                 code, problem = outcome(error)
-                if not is_connection_error(code):
+                if code == "UNAUTHENTICATED" and not refused:
+                    refused = True  # The file may hold a newer token than the stream began with.
+                elif not is_connection_error(code):
                     raise CallFailed(code, problem) from None
             if deadline is not None and time.monotonic() >= deadline:
                 waiting = status.waiting_for and f" It is waiting for {status.waiting_for}"
@@ -122,6 +142,7 @@ class Client:
                     f"job {job_id} is at round {status.round} after {timeout:g} s.{waiting}"
                 )
             time.sleep(RETRY_PAUSE)
+        problem = explain(self.coordinator, self._credentials) or problem
         raise Unreachable(f"gave up on the coordinator at {self.coordinator}: {problem}")
 
     def wait(self, job_id: str, *, timeout: float | None = None) -> JobStatus:
@@ -193,6 +214,8 @@ class Client:
                 raise CallFailed(code, message)
             give_up = give_up or time.monotonic() + self._patience
             if time.monotonic() >= give_up:
+                if cause := explain(self.coordinator, self._credentials):
+                    raise Unreachable(f"cannot use the coordinator at {self.coordinator}: {cause}.")
                 raise Unreachable(
                     f"no coordinator answers at {self.coordinator}. Start one with `coordinator "
                     f"serve`, or name it with Client(address) or REGATTA_COORDINATOR. ({message})"

@@ -9,6 +9,8 @@ from typing import Any
 
 import grpc
 
+from regatta._credentials import Credentials
+
 # In seconds. For a call that carries no tensors.
 CALL_TIMEOUT = 30.0
 # For one that does. A dead or silent peer ends it much sooner, through keepalive.
@@ -43,15 +45,23 @@ def coordinator_address(given: str | None) -> str:
     return address
 
 
-def dial(address: str) -> Any:
+def dial(address: str, credentials: Credentials) -> Any:
     """A connection of its own, so that heartbeats never queue behind tensors. It notices a silent
     peer within 15 s, and tries to reconnect at least once a second."""
-    return grpc.insecure_channel(f"dns:///{address}", list(_OPTIONS.items()))
+    target, options = f"dns:///{address}", list(_OPTIONS.items())
+    if credentials.for_channel is None:
+        return grpc.insecure_channel(target, options)
+    return grpc.secure_channel(target, credentials.for_channel, options)
 
 
 def is_connection_error(code: str) -> bool:
     """Whether the call may never have reached its server, or its answer us."""
     return code in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED")
+
+
+def is_refusal(code: str) -> bool:
+    """Whether the server objects to who we are."""
+    return code in ("UNAUTHENTICATED", "PERMISSION_DENIED")
 
 
 def outcome(error: Any) -> tuple[str, str]:

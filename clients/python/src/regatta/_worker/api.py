@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
+from regatta._credentials import Credentials, Location
 from regatta._rpc import coordinator_address, dial
 from regatta._worker import identity
 from regatta._worker.coordinator_link import CoordinatorLink
@@ -44,6 +45,11 @@ class Worker:
         collate_fn: Makes a batch of a list of samples, as for a DataLoader.
         data_version: Workers compare this, and do not read all their data to compare it.
         coordinator: HOST:PORT. By default REGATTA_COORDINATOR, or localhost:29520.
+        credentials: A folder that `coordinator credentials` made. By default REGATTA_CREDENTIALS.
+        tls_ca: The authority to trust. By default REGATTA_TLS_CA, or that folder's ca.crt.
+        tls_cert: For mutual TLS. By default REGATTA_TLS_CERT, or that folder's tls.crt.
+        tls_key: Its key. By default REGATTA_TLS_KEY, or that folder's tls.key.
+        token_file: Read for each call. By default REGATTA_TOKEN_FILE, or that folder's token.
         id: A name that stays across restarts. By default REGATTA_ID, or HOST-NAME-N.
         device: "auto", "cpu", "cuda" or "cuda:N". By default REGATTA_DEVICE, or "auto".
         labels: For a job's `workers.labels`.
@@ -66,6 +72,11 @@ class Worker:
         collate_fn: Callable[[list[Any]], Any] = default_collate,
         data_version: str | None = None,
         coordinator: str | None = None,
+        credentials: Location = None,
+        tls_ca: Location = None,
+        tls_cert: Location = None,
+        tls_key: Location = None,
+        token_file: Location = None,
         id: str | None = None,
         device: str | torch.device | None = None,
         labels: Mapping[str, str] | None = None,
@@ -83,6 +94,7 @@ class Worker:
         self._id = given_id and identity.check_id("id", given_id)
         self._labels = identity.check_labels(labels or {})
         self._coordinator = coordinator_address(coordinator)
+        self._credentials = Credentials(credentials, tls_ca, tls_cert, tls_key, token_file)
         self._state_dir = Path(
             state_dir or os.environ.get("REGATTA_STATE_DIR") or identity.default_state_dir()
         )
@@ -108,7 +120,8 @@ class Worker:
         It waits for a coordinator that is not there. On the main thread it takes SIGTERM and Ctrl-C
         as `stop`. It seeds the global random generators, so run one worker in a process.
 
-        Raises WorkerFailed if another worker has its id, or if it needs a new process.
+        Raises WorkerFailed if the cluster does not let it in, if another worker has its id, or if
+        it needs a new process.
         """
         with ExitStack() as stack:
             stack.enter_context(_visible_log())
@@ -121,15 +134,17 @@ class Worker:
                 stack.enter_context(torch.cuda.device(device))
             info = identity.describe_worker(worker_id, self._name, device, self._labels)
             _log.info("worker %s for %r on %s", worker_id, self._name, info.device.name)
-            stub = HubServiceStub(stack.enter_context(dial(self._coordinator)))
-            link = CoordinatorLink(self._coordinator, info)
+            stub = HubServiceStub(stack.enter_context(dial(self._coordinator, self._credentials)))
+            link = CoordinatorLink(self._coordinator, self._credentials, info)
             snapshot = self._state_dir / f"{worker_id}.snapshot.pt"
             trainer = Trainer(self._workload, snapshot, stub, link)
             if trainer.on_main_thread:
                 stack.enter_context(_handling(signal.SIGTERM, lambda *_: self.stop()))
                 stack.enter_context(_handling(signal.SIGINT, lambda *_: self.stop()))
                 stack.enter_context(_handling(INTERRUPT, trainer.on_interrupt))
-            settings = Settings(self._coordinator, info, self._grace, self._exit_when_idle)
+            settings = Settings(
+                self._coordinator, self._credentials, info, self._grace, self._exit_when_idle
+            )
             supervisor = Supervisor(settings, link, trainer, lambda: self._stop_requests)
             thread = threading.Thread(target=supervisor.run, name="regatta-supervisor", daemon=True)
             thread.start()

@@ -4,7 +4,9 @@ import logging
 import threading
 from typing import Any
 
-from regatta._rpc import CALL_ERRORS, CALL_TIMEOUT, Canceller, dial, outcome
+from regatta._credentials import Credentials
+from regatta._handshake import Outage
+from regatta._rpc import CALL_ERRORS, CALL_TIMEOUT, Canceller, dial, is_refusal, outcome
 from regatta.v1 import hub_pb2 as pb
 from regatta.v1.hub_pb2_grpc import HubServiceStub
 from regatta.v1.status_pb2 import WorkerInfo
@@ -21,11 +23,14 @@ class CoordinatorLink:
     """Attends and reports, from threads and a connection of its own, and reconnects by itself.
     Thread-safe."""
 
-    def __init__(self, address: str, info: WorkerInfo) -> None:
+    def __init__(self, address: str, credentials: Credentials, info: WorkerInfo) -> None:
         self.connected = False
+        # The status code and message, while the coordinator objects to who we are.
+        self.refusal: tuple[str, str] | None = None
         self.failed_task = pb.TaskRef()
         self._address = address
-        self._channel = dial(address)
+        self._outage = Outage(address, credentials)
+        self._channel = dial(address, credentials)
         self._stub: Any = HubServiceStub(self._channel)
         self._changed = threading.Condition()
         self._hello = pb.AttendRequest(worker=info)
@@ -91,24 +96,25 @@ class CoordinatorLink:
         self._changed.notify_all()
 
     def _attend(self) -> None:
-        warned = False
         while True:
-            problem = "it closed the stream"
+            code, problem = "UNAVAILABLE", "it closed the stream"
             try:
                 with self._attending.guard(self._stub.Attend(self._hello)) as responses:
                     for response in responses:
                         self._on_response(response)
-                        warned = False
+                        self._outage.end()
+                        self.refusal = None
             except CALL_ERRORS as error:
-                problem = outcome(error)[1]
+                code, problem = outcome(error)
             with self._changed:
                 self.connected = False
                 self._changed.notify_all()
+            self.refusal = (code, problem) if is_refusal(code) else None
             if not self._attending.pause():
                 return
-            if not warned:
-                _log.warning("no coordinator at %s (%s); retrying", self._address, problem)
-                warned = True
+            if news := self._outage.news(code, problem):
+                lead = "refused by the coordinator" if self.refusal else "no coordinator"
+                _log.warning("%s at %s (%s); retrying", lead, self._address, news)
 
     def _on_response(self, response: pb.AttendResponse) -> None:
         if response.HasField("assignment"):

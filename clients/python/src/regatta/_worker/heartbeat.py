@@ -5,6 +5,8 @@ import queue
 import threading
 from typing import Any
 
+from regatta._credentials import Credentials
+from regatta._handshake import Outage
 from regatta._rpc import CALL_ERRORS, Canceller, dial, outcome
 from regatta.v1.lighthouse_pb2 import HeartbeatRequest, Member
 from regatta.v1.lighthouse_pb2_grpc import LighthouseServiceStub
@@ -17,11 +19,13 @@ _log = logging.getLogger("regatta")
 class Heartbeat:
     """Beats from a thread and a connection of its own until closed, and reconnects by itself."""
 
-    def __init__(self, address: str, member: Member) -> None:
+    def __init__(self, address: str, credentials: Credentials, member: Member) -> None:
         self.address = address
         # The status of the beats: OK while they are accepted, and ALREADY_EXISTS while another
         # worker has our id.
         self.standing = ("UNKNOWN", "not yet known to the lighthouse")
+        self._credentials = credentials
+        self._outage = Outage(address, credentials)
         self._member = member
         self._hurry = threading.Event()
         self._canceller = Canceller()
@@ -40,7 +44,7 @@ class Heartbeat:
         self._thread.join()
 
     def _run(self) -> None:
-        with dial(self.address) as channel:
+        with dial(self.address, self._credentials) as channel:
             while True:
                 try:
                     self._beat(LighthouseServiceStub(channel))
@@ -65,7 +69,12 @@ class Heartbeat:
             requests.put(None)  # Ends the thread that gRPC reads the queue with.
 
     def _stand(self, code: str, message: str) -> None:
-        if code != self.standing[0] and not self._canceller.cancelled:
-            level = logging.INFO if code == "OK" else logging.WARNING
-            _log.log(level, "lighthouse %s: %s", self.address, message)
-        self.standing = code, message
+        before, self.standing = self.standing[0], (code, message)
+        if self._canceller.cancelled:
+            return
+        if code != "OK":
+            if news := self._outage.news(code, message):
+                _log.warning("lighthouse %s: %s", self.address, news)
+        elif before != "OK":
+            self._outage.end()
+            _log.info("lighthouse %s: %s", self.address, message)

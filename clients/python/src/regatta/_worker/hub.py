@@ -23,8 +23,8 @@ _MAX_DAMAGED_TRANSFERS = 3
 
 
 class Hub:
-    """Repeats a call that was lost for `patience` seconds, and one that was damaged twice. Raises
-    TakenBack or Rejected. `tick` hears of every sign of life."""
+    """Repeats a call that was lost, or whose token has run out, for `patience` seconds, and one
+    that was damaged twice. Raises TakenBack or Rejected. `tick` hears of every sign of life."""
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ class Hub:
                 damaged += 1
                 if damaged == _MAX_DAMAGED_TRANSFERS:
                     raise ConnectionError(f"{damaged} transfers were damaged: {message}")
-            elif not is_connection_error(code):
+            elif not is_connection_error(code) and code != "UNAUTHENTICATED":
                 raise Rejected(message)
             if not self._canceller.pause():
                 raise TakenBack

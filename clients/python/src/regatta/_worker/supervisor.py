@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from regatta._credentials import Credentials
 from regatta._errors import WorkerFailed
 from regatta._worker.coordinator_link import CoordinatorLink
 from regatta._worker.heartbeat import Heartbeat
@@ -20,12 +21,15 @@ from regatta.v1.status_pb2 import WorkerInfo
 _POLL = 0.1
 # How long an interrupted task may take to end. A signal waits for PyTorch's current operation.
 _UNWIND = 5.0
+# How long the servers may take to read of a new token.
+_TOKEN_PATIENCE = 2.0
 _log = logging.getLogger("regatta")
 
 
 @dataclass(frozen=True)
 class Settings:
     coordinator: str
+    credentials: Credentials
     info: WorkerInfo
     # How long a task may go on after a request to stop.
     grace: float
@@ -94,7 +98,10 @@ class Supervisor:
         self._tend_trainer(now)
         if self._heartbeat:
             self._heartbeat.update(self._describe())
-            self._check_standing(*self._heartbeat.standing, now)
+        if refusal := self._link.refusal:
+            self._check_standing("coordinator", *refusal, now)
+        elif self._heartbeat:
+            self._check_standing("lighthouse", *self._heartbeat.standing, now)
         return self._reason_to_exit(now)
 
     def _follow(self, response: AttendResponse) -> None:
@@ -103,7 +110,7 @@ class Supervisor:
         if self._heartbeat is None or self._heartbeat.address != lighthouse:
             if self._heartbeat:
                 self._heartbeat.close()
-            self._heartbeat = Heartbeat(lighthouse, self._describe())
+            self._heartbeat = Heartbeat(lighthouse, self._settings.credentials, self._describe())
         if not response.HasField("assignment"):
             return
         before, self._assignment = self._assignment, response.assignment
@@ -153,15 +160,22 @@ class Supervisor:
             progress=self._trainer.progress,
         )
 
-    def _check_standing(self, code: str, message: str, now: float) -> None:
+    def _check_standing(self, server: str, code: str, message: str, now: float) -> None:
         self._was_accepted |= code == "OK"
-        if code != "ALREADY_EXISTS":
+        # Once it has been accepted, it waits for a new token as it would for a server.
+        barred = code == "PERMISSION_DENIED" or (
+            code == "UNAUTHENTICATED" and not self._was_accepted
+        )
+        if not barred and code != "ALREADY_EXISTS":
             self._refused_since = math.inf
             return
         # The holder of our id may be our own predecessor, which the lighthouse has yet to give up.
+        patience = _TOKEN_PATIENCE if barred else self._heartbeat_timeout + 1
         self._refused_since = min(self._refused_since, now)
-        if self._was_accepted or now - self._refused_since > self._heartbeat_timeout + 1:
-            raise WorkerFailed(message)
+        if self._was_accepted or now - self._refused_since > patience:
+            raise WorkerFailed(
+                f"the {server} refuses this worker: {message}" if barred else message
+            )
 
     def _reason_to_exit(self, now: float) -> str | None:
         if self._assignment.dismissed:

@@ -1,0 +1,83 @@
+"""Tells why TLS fails. To gRPC, every such failure is a server that is not there."""
+
+import socket
+import ssl
+import time
+
+from regatta._credentials import Credentials
+
+# In seconds.
+_TIMEOUT = 2.0
+_FIRST_LOOK = 1.0
+_NEXT_LOOK = 5.0
+
+
+def explain(address: str, credentials: Credentials) -> str | None:
+    """Shakes hands once, and sends nothing. None if TLS is not what stands in the way."""
+    host, _, port = address.rpartition(":")
+    host = host.strip("[]")
+    secure = credentials.for_channel is not None
+    uses_tls = "it uses TLS. Name your folder with credentials or REGATTA_CREDENTIALS"
+    try:
+        with (
+            socket.create_connection((host, int(port)), _TIMEOUT) as plain,
+            credentials.context.wrap_socket(plain, server_hostname=host) as connection,
+        ):
+            return _explain_silence(connection, credentials) if secure else uses_tls
+    except ssl.SSLCertVerificationError as error:
+        if not secure:
+            return uses_tls
+        return (
+            f"its certificate is not trusted under {credentials.ca or 'the roots of this system'}: "
+            f"{error.verify_message.rstrip('.')}. Check the CA, the host's name and the clock"
+        )
+    except ssl.SSLError as error:
+        if secure and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+            return "it does not use TLS. Connect without credentials, or give it some"
+        return None
+    except (OSError, ValueError):
+        return None
+
+
+def _explain_silence(connection: ssl.SSLSocket, credentials: Credentials) -> str | None:
+    """Under TLS 1.3 a server judges its client after the handshake. If content, it speaks first."""
+    try:
+        if connection.recv(1):
+            return None
+    except (ssl.SSLError, ConnectionError):
+        pass
+    if credentials.certificate is None:
+        return "it demands a client certificate. Give tls_cert and tls_key, or a folder with both"
+    return (
+        f"it refuses the client certificate {credentials.certificate}, which has expired or is "
+        "from another CA. Make a new one with `coordinator credentials`"
+    )
+
+
+class Outage:
+    """Follows the failed attempts to reach one server, so that each cause is told once."""
+
+    def __init__(self, address: str, credentials: Credentials) -> None:
+        self._address = address
+        self._credentials = credentials
+        self._told: set[str] = set()
+        self._look_at = 0.0
+
+    def end(self) -> None:
+        self._told.clear()
+
+    def news(self, code: str, message: str) -> str | None:
+        """What the failure adds to those before it. This may take some seconds."""
+        if not self._told:
+            self._look_at = time.monotonic() + _FIRST_LOOK
+        if code not in self._told:
+            self._told.add(code)
+            return message
+        if code != "UNAVAILABLE" or time.monotonic() < self._look_at:
+            return None
+        cause = explain(self._address, self._credentials)
+        self._look_at = time.monotonic() + _NEXT_LOOK
+        if cause is None or cause in self._told:
+            return None
+        self._told.add(cause)
+        return cause
