@@ -8,12 +8,12 @@ WORKDIR /src
 COPY . .
 
 FROM source AS cpu-build
-RUN ./dev package \
+RUN ./dev build \
  && .env/bin/cmake --install build --prefix /out/server --component server \
  && .env/bin/cmake --install build --prefix /out/worker --component worker
 
 FROM source AS cuda-build
-RUN ./dev package --cuda \
+RUN ./dev build --cuda \
  && .env-cuda/bin/cmake --install build-cuda --prefix /out/worker --component worker
 
 FROM debian:12-slim AS base
@@ -39,7 +39,7 @@ USER 10001:10001
 EXPOSE 29510 29511 29520 29521
 CMD ["coordinator", "serve"]
 
-# The package has CUDA's libraries, and the container's runtime adds the driver. GKE puts that
+# The image has CUDA's libraries, and the container's runtime adds the driver. GKE puts that
 # outside the loader's path.
 FROM worker-base AS worker-cuda
 COPY --from=cuda-build /out/worker /opt/regatta

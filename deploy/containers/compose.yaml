@@ -27,7 +27,6 @@ x-worker: &worker
   <<: *daemon
   image: regatta-worker:0.1.0
   pull_policy: never
-  restart: on-failure  # A drained worker stays stopped.
   depends_on: [coordinator]
   networks:
     default:
