@@ -15,6 +15,7 @@ dependencies:
   - go-nocgo=1.26
   - pytest
   - pytest-xdist
+  - pyyaml
   - pip
   - opentelemetry-exporter-otlp-proto-http  # These two are for torchft.
   - opentelemetry-sdk

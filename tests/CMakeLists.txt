@@ -16,8 +16,8 @@ target_link_libraries(fuzz_entry PUBLIC regatta_worker)
 if(REGATTA_SANITIZE MATCHES fuzzer)
   # Only what the parsers need, which halves the build.
   file(GLOB parsers ../common/job/*.cc ../common/json/*.cc ../common/tensor/*.cc)
-  foreach(name common/base/file common/base/random common/base/text worker/data/cells worker/data/csv_source
-               worker/data/dataset worker/data/idx worker/data/partition worker/data/table_survey
+  foreach(name common/base/file common/base/random common/base/text common/numeric/codec
+               worker/data/cells worker/data/csv_source worker/data/dataset worker/data/idx worker/data/partition worker/data/table_survey
                worker/text/csv worker/text/text_file worker/text/unicode)
     list(APPEND parsers ../${name}.cc)
   endforeach()

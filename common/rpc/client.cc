@@ -6,6 +6,7 @@
 
 #include <cstdlib>
 
+#include "absl/base/no_destructor.h"
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
 #include "absl/strings/ascii.h"
@@ -38,16 +39,25 @@ class TokenSource final : public grpc::MetadataCredentialsPlugin {
   const Credentials files_;
 };
 
+// It holds nothing of gRPC's: once TLS has been used, an exit waits 2 s for all of that to go.
 struct Identity {
-  // Null for plain text.
-  std::shared_ptr<grpc::ChannelCredentials> tls;
-  bool has_certificate = false;
+  grpc::SslCredentialsOptions tls;
+  Credentials files;
 };
 
-Identity& OwnIdentity() {
-  // gRPC may be gone by the time that statics are destroyed.
-  static Identity& identity = *new Identity;
-  return identity;
+// Empty for plain text.
+std::optional<Identity>& OwnIdentity() {
+  static absl::NoDestructor<std::optional<Identity>> identity;
+  return *identity;
+}
+
+std::shared_ptr<grpc::ChannelCredentials> OwnCredentials() {
+  const std::optional<Identity>& own = OwnIdentity();
+  if (!own) return grpc::InsecureChannelCredentials();
+  if (own->files.token_file.empty()) return grpc::SslCredentials(own->tls);
+  return grpc::CompositeChannelCredentials(
+      grpc::SslCredentials(own->tls),
+      grpc::MetadataCredentialsFromPlugin(std::make_unique<TokenSource>(own->files)));
 }
 
 grpc::ChannelArguments UsualArguments() {
@@ -72,10 +82,7 @@ grpc::ChannelArguments UsualArguments() {
 }  // namespace
 
 std::shared_ptr<grpc::Channel> Dial(const std::string& address) {
-  const std::shared_ptr<grpc::ChannelCredentials>& tls = OwnIdentity().tls;
-  return grpc::CreateCustomChannel("dns:///" + address,
-                                   tls == nullptr ? grpc::InsecureChannelCredentials() : tls,
-                                   UsualArguments());
+  return grpc::CreateCustomChannel("dns:///" + address, OwnCredentials(), UsualArguments());
 }
 
 std::shared_ptr<grpc::Channel> DialPinned(const std::string& address,
@@ -91,12 +98,7 @@ absl::Status DialAs(const Credentials& credentials) {
   ASSIGN_OR_RETURN(const std::string authority, credentials.ReadAuthority());
   ASSIGN_OR_RETURN(const std::optional<KeyPair> pair, credentials.ReadPair());
   RETURN_IF_ERROR(credentials.ReadToken().status());
-  Identity& own = OwnIdentity();
-  own = {grpc::SslCredentials({authority, pair ? pair->key : "", pair ? pair->certificate : ""}),
-         pair.has_value()};
-  if (credentials.token_file.empty()) return absl::OkStatus();
-  own.tls = grpc::CompositeChannelCredentials(
-      own.tls, grpc::MetadataCredentialsFromPlugin(std::make_unique<TokenSource>(credentials)));
+  OwnIdentity() = {{authority, pair ? pair->key : "", pair ? pair->certificate : ""}, credentials};
   return absl::OkStatus();
 }
 
@@ -124,10 +126,10 @@ std::string ExplainFailure(const absl::Status& status) {
   const bool hung_up = has("socket closed") || has("reset by peer") || has("broken pipe") ||
                        has("handshake") || has("settings frame") || has("alert");
   if (!hung_up || !has("failed to connect")) return std::string(status.message());
-  if (OwnIdentity().tls == nullptr)
-    return with("The server hung up. If it uses TLS, give --credentials.");
+  const std::optional<Identity>& own = OwnIdentity();
+  if (!own) return with("The server hung up. If it uses TLS, give --credentials.");
   return with(
-      OwnIdentity().has_certificate
+      !own->tls.pem_cert_chain.empty()
           ? "The server hung up. It may not use TLS, or not accept this --tls-cert."
           : "The server hung up. It may not use TLS, or it demands --tls-cert and --tls-key.");
 }

@@ -139,9 +139,11 @@ absl::StatusOr<std::unique_ptr<Listeners>> Listeners::Start(
       self->http_,
       HttpServer::Start(http, served, {pair, guard, options.public_metrics, unguarded}));
   LogInfo("listening on ", address.ToString(), ", http on ", self->http_->address().ToString());
-  if (served.page)
-    LogInfo("the status page is at ", pair ? "https://" : "http://",
-            self->http_->address().ToString(), "/");
+  if (served.page) {
+    Address page = self->http_->address();
+    if (page.host == "0.0.0.0" || page.host == "::") page.host = "THIS_HOST";
+    LogInfo("the status page is at ", pair ? "https://" : "http://", page.ToString(), "/");
+  }
   return self;
 }
 

@@ -131,7 +131,7 @@ class Job {
   void Strike(Member& member, const std::string& error, bool permanent, int piece_failures);
   void LiftBars(absl::Time now);
   bool CanSpare(const Member& member, bool permanent) const;
-  void Follow(Progress live, absl::Time now);
+  void Follow(Progress reported, absl::Time now);
 
   JobRecord record_;
   std::optional<Progress> progress_;

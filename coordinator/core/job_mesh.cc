@@ -42,8 +42,9 @@ absl::Status Job::Record(const v1::RecordRequest& request, Upload upload, absl::
   return absl::OkStatus();
 }
 
-void Job::Follow(Progress live, absl::Time now) {
-  if (live_ && OrderOf(live.version()) <= OrderOf(live_->version())) return;
+void Job::Follow(Progress reported, absl::Time now) {
+  if (live_ && OrderOf(reported.version()) <= OrderOf(live_->version())) return;
+  const Progress& live = live_.emplace(std::move(reported));
   // Rounds that are trained again after a rollback do not show that a failure has passed.
   const bool further = live.round() > furthest_round_;
   furthest_round_ = std::max(furthest_round_, live.round());
@@ -64,7 +65,6 @@ void Job::Follow(Progress live, absl::Time now) {
       std::exchange(announced_eval_, live.eval().round()) != live.eval().round()) {
     Note("evaluated", "", DescribeEvaluation(live.eval()));
   }
-  live_ = std::move(live);
 }
 
 }  // namespace regatta

@@ -1,4 +1,7 @@
 # Installs `program` in `folder`, and in lib/ the `modules` and all that they need of `environment`.
+if(POLICY CMP0207)
+  cmake_policy(SET CMP0207 NEW)
+endif()
 set(prefix "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}")
 get_filename_component(name "${program}" NAME)
 file(INSTALL "${program}" DESTINATION "${CMAKE_INSTALL_PREFIX}/${folder}" TYPE PROGRAM)

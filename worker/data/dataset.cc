@@ -23,10 +23,11 @@ uint32_t Digest(const std::vector<T>& values, uint32_t so_far) {
 }
 
 // The operations of torchvision's ToTensor and Normalize, so the values are the same.
-__attribute__((target_clones("avx2", "default"))) void Scale(std::span<const uint8_t> pixels,
+__attribute__((target_clones("avx2", "default"))) void Scale(const uint8_t* pixels, size_t count,
                                                              float mean, float deviation,
                                                              float* to) {
-  for (const uint8_t pixel : pixels) *to++ = (static_cast<float>(pixel) / 255 - mean) / deviation;
+  for (size_t i = 0; i < count; ++i)
+    to[i] = (static_cast<float>(pixels[i]) / 255 - mean) / deviation;
 }
 
 // A batch's samples lie far apart, so the processor cannot guess the next one.
@@ -119,7 +120,7 @@ void Gather(const Samples& samples, std::span<const uint32_t> indices,
       if (samples.floats.empty()) {
         if (i + 1 < indices.size())
           Prefetch({&samples.pixels[indices[i + 1] * per_sample + channel * plane], plane});
-        Scale({&samples.pixels[from], plane}, mean, deviation, to);
+        Scale(&samples.pixels[from], plane, mean, deviation, to);
       } else {
         const float* values = &samples.floats[from];
         for (size_t j = 0; j < plane; ++j) to[j] = (values[j] - mean) / deviation;
