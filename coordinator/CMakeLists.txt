@@ -7,10 +7,10 @@ set_source_files_properties(aggregation/aggregators.cc aggregation/mix.cc PROPER
 
 # The status page is part of the program.
 foreach(kind html css js)
-  file(READ status/page/page.${kind} page_${kind})
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS status/page/page.${kind})
+  file(READ service/page/page.${kind} page_${kind})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS service/page/page.${kind})
 endforeach()
-configure_file(status/page/page_files.h.in include/page_files.h @ONLY)
+configure_file(service/page/page_files.h.in include/page_files.h @ONLY)
 target_include_directories(regatta_coordinator SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/include)
 
 add_executable(coordinator main.cc)

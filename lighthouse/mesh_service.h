@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "common/security/guard.h"
+#include "common/rpc/guard.h"
 #include "lighthouse/engine.h"
 #include "regatta/v1/mesh.grpc.pb.h"
 

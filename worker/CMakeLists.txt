@@ -1,10 +1,10 @@
 # The daemon, the data sources and the mesh's protocol need no LibTorch, so a worker starts in milliseconds.
 file(GLOB sources CONFIGURE_DEPENDS
-     daemon/*.cc data/*.cc huggingface/*.cc launch/*.cc mesh/*.cc pretrained/*.cc text/*.cc)
+     commands/*.cc daemon/*.cc data/*.cc huggingface/*.cc launch/*.cc mesh/*.cc pretrained/*.cc text/*.cc)
 add_library(regatta_worker STATIC ${sources})
 target_link_libraries(regatta_worker
   PUBLIC regatta_common
-  PRIVATE absl::flat_hash_map CURL::libcurl ICU::i18n ICU::uc OpenSSL::Crypto ${CMAKE_DL_LIBS} ${HDF5_LIBRARY}
+  PRIVATE absl::flat_hash_map CURL::libcurl ICU::i18n ICU::uc ${CMAKE_DL_LIBS} ${HDF5_LIBRARY}
           ${JPEG_LIBRARY} ${PNG_LIBRARY})
 set_source_files_properties(data/dataset.cc data/images.cc data/tokens.cc
                             PROPERTIES COMPILE_OPTIONS -O3)

@@ -8,14 +8,14 @@
 #include "common/base/text.h"
 #include "common/job/traits.h"
 #include "common/rpc/listeners.h"
+#include "worker/commands/merge.h"
+#include "worker/commands/predict.h"
+#include "worker/commands/tokenize.h"
 #include "worker/daemon/daemon.h"
 #include "worker/daemon/default_id.h"
-#include "worker/daemon/predict_command.h"
 #include "worker/daemon/training_flags.h"
 #include "worker/launch/command.h"
 #include "worker/mesh/beacon.h"
-#include "worker/pretrained/merge_command.h"
-#include "worker/text/tokenize_command.h"
 
 namespace regatta {
 namespace {

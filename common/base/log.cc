@@ -4,12 +4,12 @@
 #include <atomic>
 #include <cstdio>
 
+#include <nlohmann/json.hpp>
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "common/base/sync.h"
 #include "common/base/text.h"
-#include "common/json/document.h"
 
 namespace regatta {
 namespace {
@@ -37,7 +37,7 @@ void WriteLog(Severity severity, std::string_view text, const LogFields& fields)
   const std::string time =
       absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::Now(), absl::UTCTimeZone());
   const std::string message = Printable(text, 4000);
-  Json record = {{"time", time}, {"level", level}, {"message", message}};
+  nlohmann::ordered_json record = {{"time", time}, {"level", level}, {"message", message}};
   std::vector<std::string> pairs;
   const auto add = [&](const char* name, const auto& value) {
     record[name] = value;

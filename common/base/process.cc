@@ -16,6 +16,7 @@
 #include <cstring>
 #include <thread>
 
+#include <climits>
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 
@@ -116,6 +117,12 @@ std::string DescribeExit(int wait_status) {
 Path ProgramFolder() {
   std::error_code ignored;
   return std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path();
+}
+
+std::string HostName() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
 }
 
 unsigned UsableCores() {

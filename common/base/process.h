@@ -54,6 +54,8 @@ std::string DescribeExit(int wait_status);
 // The folder of the running program.
 Path ProgramFolder();
 
+std::string HostName();
+
 // The cores that this process may use.
 unsigned UsableCores();
 

@@ -8,9 +8,9 @@
 
 #include "absl/status/statusor.h"
 #include "common/rpc/address.h"
+#include "common/rpc/guard.h"
 #include "common/rpc/metrics.h"
 #include "common/security/certificates.h"
-#include "common/security/guard.h"
 
 namespace httplib {
 class Server;

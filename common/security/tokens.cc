@@ -1,7 +1,6 @@
 #include "common/security/tokens.h"
 
 #include <openssl/rand.h>
-#include <openssl/sha.h>
 
 #include <algorithm>
 #include <array>
@@ -14,6 +13,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 
@@ -24,7 +24,7 @@ namespace {
 constexpr std::array<std::string_view, 3> kRoleNames = {"worker", "user", "viewer"};
 constexpr std::string_view kTokenPrefix = "rgt_";
 constexpr std::string_view kDigestPrefix = "sha256:";
-using Bytes = std::array<unsigned char, SHA256_DIGEST_LENGTH>;
+using Bytes = std::array<unsigned char, 32>;
 
 std::string Hex(const Bytes& bytes) {
   return absl::BytesToHexString({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
@@ -89,12 +89,6 @@ std::string NewToken() {
 
 bool LooksLikeToken(std::string_view text) {
   return text.starts_with(kTokenPrefix) && text.size() == kTokenPrefix.size() + 2 * sizeof(Bytes);
-}
-
-std::string Sha256Hex(std::string_view bytes) {
-  Bytes digest{};
-  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(), digest.data());
-  return Hex(digest);
 }
 
 absl::Status CheckHolderName(Role role, std::string_view name) {

@@ -32,7 +32,6 @@ using Grants = std::map<std::string, Grant>;
 // Random, with a prefix that tells it from a path.
 std::string NewToken();
 bool LooksLikeToken(std::string_view text);
-std::string Sha256Hex(std::string_view bytes);
 absl::Status CheckHolderName(Role role, std::string_view name);
 
 // Lines of "ROLE NAME sha256:DIGEST [EXPIRY]", and comments. InvalidArgument names the line.

@@ -4,8 +4,8 @@
 #include <string>
 
 #include "common/numeric/codec.h"
+#include "common/rpc/guard.h"
 #include "common/rpc/metrics.h"
-#include "common/security/guard.h"
 #include "common/tensor/splice.h"
 #include "common/tensor/stream.h"
 #include "coordinator/service/engine.h"

@@ -8,8 +8,8 @@
 #include "common/rpc/client.h"
 #include "coordinator/service/cluster_metrics.h"
 #include "coordinator/service/hub_service.h"
+#include "coordinator/service/status_page.h"
 #include "coordinator/service/user_service.h"
-#include "coordinator/status/status_page.h"
 #include "lighthouse/service.h"
 
 namespace regatta {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/security/guard.h"
+#include "common/rpc/guard.h"
 #include "coordinator/service/engine.h"
 #include "regatta/v1/coordinator.grpc.pb.h"
 

@@ -77,9 +77,8 @@ Group::Group(const GroupOptions& options, std::function<absl::Status()> keep_wai
     try {
       Serve(options, *queue);
     } catch (const std::exception& error) {
-      const std::string_view text = error.what();
       const Lock lock(queue->mu);
-      queue->failure = absl::UnavailableError(text.substr(0, text.find('\n')));
+      queue->failure = AsUnavailable(error);
       queue->advanced.notify_one();
     }
     --running;

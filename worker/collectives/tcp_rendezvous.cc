@@ -15,11 +15,6 @@ namespace {
 constexpr absl::Duration kPoll = absl::Milliseconds(2);
 constexpr absl::Duration kSilentWait = absl::Seconds(10);
 
-absl::Status Failure(const std::exception& error) {
-  const std::string_view text = error.what();
-  return absl::UnavailableError(text.substr(0, text.find('\n')));
-}
-
 // torchrun's store outlives the ranks that it restarts, so each launch needs keys of its own. Rank
 // 0 answers every other rank's latest greeting with their prefix, until that rank has used it.
 std::string AgreeOnPrefix(c10d::Store& store, const GroupOptions& group) {
@@ -57,14 +52,14 @@ class TcpRendezvous final : public Rendezvous {
     store_->set(prefix_ + key, std::vector<uint8_t>(value.begin(), value.end()));
     return absl::OkStatus();
   } catch (const std::exception& error) {
-    return Failure(error);
+    return AsUnavailable(error);
   }
 
   absl::StatusOr<std::string> Get(const std::string& key) override try {
     const std::vector<uint8_t> value = store_->get(prefix_ + key);
     return std::string(value.begin(), value.end());
   } catch (const std::exception& error) {
-    return Failure(error);
+    return AsUnavailable(error);
   }
 
   void Cancel() override {}
@@ -88,7 +83,7 @@ absl::StatusOr<std::shared_ptr<Rendezvous>> OpenTcpRendezvous(const Address& mas
   if (listener.valid()) options.masterListenFd = fcntl(listener.get(), F_DUPFD_CLOEXEC, 0);
   return std::make_shared<TcpRendezvous>(master.host, options, group);
 } catch (const std::exception& error) {
-  return Failure(error);
+  return AsUnavailable(error);
 }
 
 }  // namespace regatta

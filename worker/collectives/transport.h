@@ -56,6 +56,12 @@ class GpuTransport : public Collectives {
   virtual void Abort() = 0;
 };
 
+// What c10d has thrown, without its backtrace.
+inline absl::Status AsUnavailable(const std::exception& error) {
+  const std::string_view text = error.what();
+  return absl::UnavailableError(text.substr(0, text.find('\n')));
+}
+
 // Returns once every rank has called it.
 std::unique_ptr<Transport> ConnectWithGloo(const GroupOptions& options);
 // Only in a CUDA build. The ranks meet in their first call.

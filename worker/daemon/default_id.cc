@@ -2,20 +2,18 @@
 
 #include <sys/socket.h>
 #include <sys/un.h>
-#include <unistd.h>
 
-#include <array>
 #include <cerrno>
 
 #include "absl/strings/str_cat.h"
+#include "common/base/process.h"
 #include "common/base/text.h"
 
 namespace regatta {
 
 DefaultId ClaimDefaultId() {
-  std::array<char, 100> name{};
-  gethostname(name.data(), name.size() - 1);
-  const std::string host = CheckId(name.data()).ok() ? name.data() : Slug(name.data());
+  const std::string name = HostName();
+  const std::string host = CheckId(name).ok() ? name : Slug(name);
   // A name in the abstract socket namespace is a lock that needs no writable folder.
   Descriptor claim(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   for (int number = 0;; ++number) {

@@ -1,15 +1,13 @@
 #include "worker/data/builtin.h"
 
-#include <openssl/evp.h>
-
 #include <functional>
 #include <iostream>
 #include <memory>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "worker/data/fetch.h"
@@ -50,16 +48,6 @@ std::string_view AsText(const std::vector<uint8_t>& bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
-std::string Sha256(const IdxFile& file) {
-  const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> hash(EVP_MD_CTX_new(), EVP_MD_CTX_free);
-  std::vector<uint8_t> digest(32);
-  EVP_DigestInit_ex(hash.get(), EVP_sha256(), nullptr);
-  EVP_DigestUpdate(hash.get(), file.header.data(), file.header.size());
-  EVP_DigestUpdate(hash.get(), file.values.data(), file.values.size());
-  EVP_DigestFinal_ex(hash.get(), digest.data(), nullptr);
-  return absl::BytesToHexString(AsText(digest));
-}
-
 // NotFound if a file is not there; another error if it is not the right one.
 absl::StatusOr<Files> ReadChecked(const BuiltinSource& source, const Path& folder) {
   Files files;
@@ -67,7 +55,8 @@ absl::StatusOr<Files> ReadChecked(const BuiltinSource& source, const Path& folde
     const std::optional<Path> path = FindIdxFile(folder, kIdxNames[i]);
     if (!path) return absl::NotFoundError("there is no " + (folder / kIdxNames[i]).string());
     ASSIGN_OR_RETURN(files[i], ReadIdxFile(*path));
-    if (Sha256(files[i]) != source.sha256[i]) {
+    if (Sha256().Add(AsText(files[i].header)).Add(AsText(files[i].values)).Finish() !=
+        source.sha256[i]) {
       return absl::DataLossError(
           absl::StrCat(path->string(), " fails its checksum: it is not ", source.name, "'s."));
     }

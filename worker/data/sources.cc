@@ -15,8 +15,8 @@
 #include "worker/data/partition.h"
 #include "worker/data/sample_folder.h"
 #include "worker/data/synthetic.h"
+#include "worker/data/text_source.h"
 #include "worker/data/tokens.h"
-#include "worker/text/text_data.h"
 
 namespace regatta {
 namespace {

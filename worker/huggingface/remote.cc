@@ -1,7 +1,5 @@
 #include "worker/huggingface/remote.h"
 
-#include <openssl/evp.h>
-
 #include <algorithm>
 #include <memory>
 #include <utility>
@@ -12,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "common/base/log.h"
+#include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "worker/data/fetch.h"
@@ -73,20 +72,17 @@ absl::Status ReadFacts(const HttpReply& reply, RemoteFile& file) {
       Quoted(etag), ", which are not a hub's. Check HF_ENDPOINT and any proxy."));
 }
 
-absl::StatusOr<std::string> Sha256(const File& file, uint64_t bytes,
-                                   const std::function<void()>& tick) {
-  const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> hash(EVP_MD_CTX_new(), EVP_MD_CTX_free);
-  EVP_DigestInit_ex(hash.get(), EVP_sha256(), nullptr);
+absl::StatusOr<std::string> DigestOf(const File& file, uint64_t bytes,
+                                     const std::function<void()>& tick) {
+  Sha256 hash;
   std::string piece;
   for (uint64_t offset = 0; offset < bytes; offset += piece.size()) {
     piece.resize(std::min(kHashBytes, bytes - offset));
     RETURN_IF_ERROR(file.ReadAt(offset, piece));
-    EVP_DigestUpdate(hash.get(), piece.data(), piece.size());
+    hash.Add(piece);
     tick();
   }
-  std::string digest(32, '\0');
-  EVP_DigestFinal_ex(hash.get(), reinterpret_cast<uint8_t*>(digest.data()), nullptr);
-  return absl::BytesToHexString(digest);
+  return hash.Finish();
 }
 
 absl::Status Verify(const RemoteFile& expected, const Path& path,
@@ -99,7 +95,7 @@ absl::Status Verify(const RemoteFile& expected, const Path& path,
                                                ". Try again."));
   }
   if (!IsHex(expected.etag, 64)) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const std::string digest, Sha256(file, bytes, tick));
+  ASSIGN_OR_RETURN(const std::string digest, DigestOf(file, bytes, tick));
   if (digest == expected.etag) return absl::OkStatus();
   return absl::UnavailableError(
       absl::StrCat(expected.name, " arrived damaged: it fails its checksum. Try again."));

@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "common/base/process.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
@@ -35,12 +36,6 @@ bool SpansMachines(const Order& order) {
 // Many machines know their own name as a loopback address.
 std::string Outward(const std::optional<std::string>& host) {
   return host && !IsLoopback(*host) ? *host : OutwardHost().value_or(kLoopback);
-}
-
-std::string OwnName() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
 }
 
 bool Answers(const Address& address) {
@@ -124,7 +119,7 @@ absl::StatusOr<Meeting> Meet(const Order& order) {
     meeting.host = kLoopback;
   } else {
     meeting.host =
-        Outward(hosting && named.empty() ? NumericHost(OwnName()) : HostFacing(meeting.master));
+        Outward(hosting && named.empty() ? NumericHost(HostName()) : HostFacing(meeting.master));
   }
   if (hosting) RETURN_IF_ERROR(Host(order, local, meeting));
   return meeting;

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "absl/time/clock.h"
+#include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
 #include "common/rpc/address.h"

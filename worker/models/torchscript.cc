@@ -11,9 +11,9 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/encoding.h"
+#include "worker/models/autocast.h"
 #include "worker/models/loss.h"
 #include "worker/models/model.h"
-#include "worker/training/autocast.h"
 
 namespace regatta {
 namespace {

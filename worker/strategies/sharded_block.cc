@@ -7,8 +7,8 @@
 #include <algorithm>
 
 #include "common/base/status_macros.h"
+#include "worker/models/autocast.h"
 #include "worker/models/storage.h"
-#include "worker/training/autocast.h"
 
 namespace regatta {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <torch/csrc/autograd/autograd.h>
 #include "common/base/status_macros.h"
-#include "worker/training/autocast.h"
+#include "worker/models/autocast.h"
 
 namespace regatta {
 namespace {

@@ -1,4 +1,4 @@
-#include "common/security/guard.h"
+#include "common/rpc/guard.h"
 
 #include <grpcpp/security/auth_metadata_processor.h>
 #include <grpcpp/server_context.h>

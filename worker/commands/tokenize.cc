@@ -1,4 +1,4 @@
-#include "worker/text/tokenize_command.h"
+#include "worker/commands/tokenize.h"
 
 #include <iostream>
 #include <nlohmann/json.hpp>

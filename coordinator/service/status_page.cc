@@ -1,4 +1,4 @@
-#include "coordinator/status/status_page.h"
+#include "coordinator/service/status_page.h"
 
 #include <algorithm>
 #include <ranges>

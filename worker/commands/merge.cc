@@ -1,4 +1,4 @@
-#include "worker/pretrained/merge_command.h"
+#include "worker/commands/merge.h"
 
 #include <cmath>
 #include <iostream>

@@ -1,4 +1,4 @@
-#include "worker/daemon/predict_command.h"
+#include "worker/commands/predict.h"
 
 #include "common/base/command_line.h"
 #include "common/base/process.h"

@@ -1,4 +1,4 @@
-#include "worker/text/text_data.h"
+#include "worker/data/text_source.h"
 
 #include <limits>
 

@@ -1,5 +1,5 @@
 // On its own, because this header includes all of ATen.
-#include "worker/training/autocast.h"
+#include "worker/models/autocast.h"
 
 #include <ATen/autocast_mode.h>
 
