@@ -1,6 +1,7 @@
 """`coordinator run`."""
 
 import json
+import re
 import os
 import signal
 
@@ -135,3 +136,10 @@ def test_a_bad_job_file_exits_2_before_anything_starts(cluster, command, monkeyp
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.json")), ids=lambda p: p.name)
 def test_the_examples_are_valid(cluster, path):
     assert json.loads(cluster.cli("validate", path).stdout)["name"]
+
+
+def test_the_jobs_in_the_guide_to_moving_are_valid(cluster):
+    jobs = re.findall(r"```json\n(.*?)```", (ROOT / "docs/moving.md").read_text(), re.S)
+    assert jobs
+    for job in jobs:
+        cluster.cli("validate", cluster.write(json.loads(job)))
