@@ -1,8 +1,8 @@
 """`coordinator run`."""
 
 import json
-import re
 import os
+import re
 import signal
 
 import pytest

@@ -6,27 +6,15 @@
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include <ATen/Parallel.h>
 #include "worker/models/dropout.h"
 #include "worker/models/plain.h"
-#include "worker/models/small_product.h"
+#include "worker/models/product.h"
 
 namespace regatta {
 namespace {
 
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
-
-at::Tensor Multiply(const at::Tensor& left, const at::Tensor& right) {
-  const SmallProduct product{left.size(0),           left.size(1),   right.size(1),
-                             left.data_ptr<float>(), left.stride(0), left.stride(1),
-                             right.data_ptr<float>()};
-  if (at::get_num_threads() > 1 || !right.is_contiguous() || !product.Applies())
-    return at::mm(left, right);
-  at::Tensor out = at::empty({product.rows, product.columns});
-  product.Write(out.data_ptr<float>());
-  return out;
-}
 
 // A NaN passes, as in ATen.
 __attribute__((target_clones("avx2", "default"))) void Activate(const float* __restrict bias,

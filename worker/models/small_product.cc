@@ -1,11 +1,16 @@
 #include "worker/models/small_product.h"
 
+#include <algorithm>
+
 // NOLINTBEGIN(modernize-avoid-c-arrays): these arrays are registers.
 namespace regatta {
 namespace {
 
 constexpr int64_t kColumnUnit = 16;
-constexpr int64_t kMaxRightValues = 1 << 17;
+constexpr int64_t kMaxColumns = 1024;
+// A block of each matrix stays in the second-level cache.
+constexpr int64_t kBlockRows = 96;
+constexpr int64_t kBlockRightValues = 1 << 16;
 
 // `Rows` by `Vectors` registers of the result, from (row, column) on.
 template <bool Wide, int Rows, int Vectors>
@@ -14,6 +19,10 @@ template <bool Wide, int Rows, int Vectors>
   constexpr int64_t kLanes = Wide ? 16 : 8;
   using Vector __attribute__((vector_size(kLanes * 4), aligned(4), may_alias)) = float;
   Vector sums[Rows][Vectors] = {};
+  out += row * product.columns + column;
+  for (int i = 0; i < Rows; ++i) {
+    for (int j = 0; j < Vectors; ++j) __builtin_prefetch(out + i * product.columns + j * kLanes);
+  }
   const float* left = product.left + row * product.row_stride;
   const float* right = product.right + column;
   for (int64_t k = 0; k < product.depth; ++k) {
@@ -31,7 +40,8 @@ template <bool Wide, int Rows, int Vectors>
   for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 8
     for (int j = 0; j < Vectors; ++j) {
-      reinterpret_cast<Vector*>(out + (row + i) * product.columns + column)[j] = sums[i][j];
+      Vector& result = reinterpret_cast<Vector*>(out + i * product.columns)[j];
+      result = product.add ? result + sums[i][j] : sums[i][j];
     }
   }
 }
@@ -59,12 +69,24 @@ __attribute__((target("avx2,fma"))) void WriteWithAvx2(const SmallProduct produc
 }  // namespace
 
 bool SmallProduct::Applies() const {
-  return columns % kColumnUnit == 0 && depth * columns <= kMaxRightValues &&
+  return columns % kColumnUnit == 0 && columns > 0 && columns <= kMaxColumns && depth > 0 &&
          __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
 void SmallProduct::Write(float* out) const {
-  (__builtin_cpu_supports("avx512f") ? WriteWithAvx512 : WriteWithAvx2)(*this, out);
+  const auto write = __builtin_cpu_supports("avx512f") ? WriteWithAvx512 : WriteWithAvx2;
+  const int64_t block_depth = kBlockRightValues / columns;
+  for (int64_t k = 0; k < depth; k += block_depth) {
+    for (int64_t row = 0; row < rows; row += kBlockRows) {
+      SmallProduct block = *this;
+      block.rows = std::min(kBlockRows, rows - row);
+      block.depth = std::min(block_depth, depth - k);
+      block.left += row * row_stride + k * depth_stride;
+      block.right += k * columns;
+      block.add = add || k > 0;
+      write(block, out + row * columns);
+    }
+  }
 }
 
 }  // namespace regatta

@@ -1,5 +1,6 @@
-// A matrix product for one thread and matrices that fit its cache. BLAS first copies both into
-// blocks, which at these sizes costs a quarter of the time.
+// A matrix product for one thread, with rows on the right that are short enough to be cached. BLAS
+// first copies both matrices into blocks, which for such shapes costs a quarter of the time or
+// more.
 #pragma once
 
 #include <cstdint>
@@ -16,6 +17,8 @@ struct SmallProduct {
   int64_t row_stride = 0;
   int64_t depth_stride = 0;
   const float* right = nullptr;
+  // To what `out` holds.
+  bool add = false;
 
   // Whether this processor and these sizes suit it.
   bool Applies() const;

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/mm.h>
+
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 #include <c10/core/GradMode.h>
@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "common/job/traits.h"
+#include "worker/models/product.h"
 
 namespace regatta {
 namespace {
@@ -17,6 +18,8 @@ namespace {
 // Enough rows for the products to run at full speed: 64 MiB of logits, or on a GPU 256 MiB.
 constexpr uint64_t kLogitsOnCpu = 1 << 24;
 constexpr uint64_t kLogitsOnGpu = 1 << 26;
+// A whole number of vector registers.
+constexpr uint64_t kRowUnit = 16;
 
 // Gives the rows' summed loss. With a weight, it leaves the gradient of weight * loss in `logits`.
 // Without one, it adds to `correct`.
@@ -46,8 +49,8 @@ Objective ScoreTokens(const at::Tensor& hidden, const at::Tensor& table, const a
   const int64_t rows = inputs.size(0);
   const uint64_t chunks =
       DivideRoundingUp(rows * table.size(0), table.is_cpu() ? kLogitsOnCpu : kLogitsOnGpu);
-  const auto chunk = static_cast<int64_t>(DivideRoundingUp(rows, chunks));
-  const at::Tensor room = at::empty({chunk, table.size(0)}, inputs.options());
+  const auto chunk = static_cast<int64_t>(kRowUnit * DivideRoundingUp(rows, chunks * kRowUnit));
+  const at::Tensor room = at::empty({chunk * table.size(0)}, inputs.options());
   const at::Tensor wide_room = compute_type == at::kFloat ? room : at::empty_like(room, at::kFloat);
 
   const at::Tensor loss = at::zeros({}, inputs.options().dtype(at::kDouble));
@@ -58,20 +61,19 @@ Objective ScoreTokens(const at::Tensor& hidden, const at::Tensor& table, const a
   for (int64_t begin = 0; begin < rows; begin += chunk) {
     const int64_t count = std::min(chunk, rows - begin);
     const at::Tensor x = inputs.narrow(0, begin, count);
-    at::Tensor logits = room.narrow(0, 0, count);
-    at::mm_out(logits, x, weights.t());
+    // Stored by vocabulary entry, so that each product reads or writes the table in order.
+    const auto logits_in = [&](const at::Tensor& values) {
+      return values.narrow(0, 0, table.size(0) * count).view({-1, count}).t();
+    };
+    const at::Tensor logits = logits_in(room);
+    MultiplyInto(logits.t(), weights, x.t().contiguous());
     const at::Tensor wide =
-        compute_type == at::kFloat ? logits : wide_room.narrow(0, 0, count).copy_(logits);
+        compute_type == at::kFloat ? logits : logits_in(wide_room).copy_(logits);
     loss.add_(CrossEntropyInPlace(wide, targets.narrow(0, begin, count), per_token, correct));
     if (!weight) continue;
     if (compute_type != at::kFloat) logits.copy_(wide);
-    if (table.requires_grad() && compute_type == at::kFloat) {
-      table.grad().addmm_(logits.t(), x);
-    } else if (table.requires_grad()) {
-      table.grad().add_(at::mm(logits.t(), x));
-    }
-    at::Tensor x_gradient = gradient.narrow(0, begin, count);
-    at::mm_out(x_gradient, logits, weights);
+    if (table.requires_grad()) AddProduct(table.grad(), logits.t(), x);
+    MultiplyInto(gradient.narrow(0, begin, count), logits, weights);
   }
   if (!weight) return {.loss_sum = loss.div(length), .correct = correct};
   return {.loss_sum = loss.div(length),
