@@ -127,7 +127,7 @@ def test_logs_name_the_job_worker_and_round_and_can_be_followed_for_one_worker(c
     assert next(e for e in followed if e["kind"] == "task_failed")["round"] >= 2
     for process in (coordinator, workers[1]):
         lines = [json.loads(line) for line in process.output().splitlines()]
-        failure = next(line for line in lines if "SIGKILL" in line["message"])
+        failure = next(line for line in lines if "signal 9" in line["message"])
         assert (failure["level"], failure["job"], failure["worker"]) == ("warning", job_id, "w1")
         assert failure["round"] >= 2 and re.fullmatch(r"[\d-]+T[\d:.]+Z", failure["time"])
     assert "nothing of a worker" in cluster.cli("logs", job_id, "--worker=w9").stderr

@@ -53,7 +53,7 @@ def test_it_trains_and_recovers_from_a_killed_replica(tmp_path, network):
 
 @pytest.mark.parametrize(
     ("flag", "error"),
-    [("--bind=[::]:29510", "Add --insecure"), ("--quorum_tick_ms=0", "must be from 1")],
+    [("--bind=[::]:29510", "add --insecure"), ("--quorum_tick_ms=0", "must be from 1")],
 )
 def test_a_bad_flag_stops_the_lighthouse(cluster, flag, error):
     lighthouse = cluster.start("lighthouse", BIN / "lighthouse", flag)

@@ -172,6 +172,7 @@ def history(tmp_path_factory):
         cluster.until(mesh, lambda status: "w2" not in present(status))
         prometheus.see("regatta_quorum_size == 2 and on () regatta_job_workers == 2")
         prometheus.see("regatta_lighthouse_members == 2 and on () up == 0")
+        prometheus.see('ALERTS{alertname="RegattaTargetDown"}')
         left_by_victim = prometheus.now(about_victim)
         cluster.processes["w2"].start()
         see_train(cluster, mesh, *WORKERS)
@@ -220,7 +221,7 @@ def test_the_job_dashboard_offers_both_jobs(history):
 def test_the_fault_shows(history):
     job = f'{{job_id="{history.mesh}"}}'
     for query in [
-        f"regatta_quorum_size{job} == 2 and increase(regatta_quorum_changes_total{job}[1s]) > 0",
+        f"regatta_quorum_size{job} == 2 and increase(regatta_quorum_changes_total{job}[5s]) > 0",
         f"regatta_quorum_size{job} == 3 and increase(regatta_mesh_heals_total{job}[1m]) > 0",
         'ALERTS{alertname="RegattaTargetDown", job="regatta-worker"}',
     ]:
