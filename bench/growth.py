@@ -1,4 +1,4 @@
-"""Time and memory at a usual size and at ten times that: workers, replicas, the model, the queue."""
+"""Time and memory at a usual size and at ten times that: workers, replicas, model and queue."""
 
 import argparse
 import json

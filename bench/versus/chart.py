@@ -26,9 +26,10 @@ def draw(rows: list[Json]) -> str:
         y = 8 + ROW * index
         name = f"{row['work']}{', memory' if row['unit'] == 'MiB' else ''}: {row['peer']}"
         colour = "#2f7ed8" if row["ratio"] >= row["target"] else "#e08a1e"
+        bar = f"M{x_of(1)} {y + 8}H{x_of(row['ratio'])}"
         parts += [
             f'<text x="{LEFT - 8}" y="{y + 12}" text-anchor="end">{escape(name)}</text>',
-            f'<path d="M{x_of(1)} {y + 8}H{x_of(row["ratio"])}" stroke="{colour}" stroke-width="14"/>',
+            f'<path d="{bar}" stroke="{colour}" stroke-width="14"/>',
             f'<path d="M{x_of(row["target"])} {y - 1}v18" stroke="#000" stroke-width="2"/>',
             f'<text x="{x_of(16) + 8}" y="{y + 12}">{row["ratio"]:.2f}</text>',
         ]

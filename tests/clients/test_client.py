@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from regatta.v1 import coordinator_pb2, hub_pb2
 from safetensors.torch import save_file
 
 import regatta
@@ -15,6 +14,7 @@ from regatta._results import write_results
 from regatta._rpc import Canceller
 from regatta._worker.hub import Hub
 from regatta._worker.watchdog import Watchdog
+from regatta.v1 import coordinator_pb2, hub_pb2
 from tests.clients.conftest import Site
 from tests.clients.workload import job_for
 from tests.cluster.jobs import endless_job, small_job

@@ -9,10 +9,10 @@ import subprocess
 import grpc
 import pytest
 import torch
-from regatta.v1.coordinator_pb2 import GetJobRequest
-from regatta.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 from safetensors.torch import load_file
 
+from regatta.v1.coordinator_pb2 import GetJobRequest
+from regatta.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 from tests.clients.workload import job_for
 from tests.cluster.jobs import small_job
 from tools.processes import ROOT, free_port

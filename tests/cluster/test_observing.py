@@ -70,7 +70,9 @@ def test_the_page_shows_curves_a_lost_worker_the_quorum_and_trust(cluster):
     assert "w1: failed for" in section(page, "timeline") and ": training for" in page
     assert "not formed" in page and "w1 closed its connection" in section(page, "quorum")
     shown = re.findall(r"takes ([\d.]+) from", section(page, "trust"))
-    assert list(map(float, shown)) == pytest.approx(sum(status["trust"], []), abs=6e-4)
+    assert list(map(float, shown)) == pytest.approx(
+        [share for row in status["trust"] for share in row], abs=6e-4
+    )
     assert not re.search(r'(src|href)="(https?:)?//', page)
     assert "H100" in section(open_page(cluster, queued), "job")
 

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+from torch._C._distributed_c10d import TCPStore
+from torch.distributed.device_mesh import init_device_mesh
 
 from tools.processes import status_field
 from tools.reference import Mlp
@@ -58,7 +60,7 @@ def with_torchft(model: nn.Module, optimizer: Any, rank: int) -> tuple[Any, Any]
     import torchft
     from torchft.checkpointing.pg_transport import PGTransport
 
-    store = distributed.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+    store = TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
     group = torchft.ProcessGroupGloo(TIMEOUT)
     manager = torchft.Manager(
         pg=group,
@@ -94,7 +96,7 @@ def main(name: str, wrapper: str, batch: int, steps: int, rank: int, ranks: int,
             model, gradient_as_bucket_view=True, static_graph=True
         )
     if wrapper == "fsdp":
-        mesh = distributed.init_device_mesh("cpu", (ranks,))
+        mesh = init_device_mesh("cpu", (ranks,))
         for part in [*model.transformer.h, model]:
             fully_shard(part, mesh=mesh)
     parameters = list(model.parameters())
