@@ -236,3 +236,9 @@ def test_penguins_reach_95_percent_pooled_and_at_three_unlike_sites(shared):
     score = shared.train(sites_job(shared, tables, rounds=20, label="species")).summary["eval"]
     print("sites:", [site["accuracy"] for site in score["clients"]])
     assert min(site["accuracy"] for site in score["clients"]) >= 0.95
+
+
+def test_a_row_of_totals_gets_a_warning(shared):
+    totals = [("", "99", "99", "", "Total")]
+    results = shared.train(table_job(save(shared, as_csv(ROWS + totals)).name, 1))
+    assert 'one row has the class "Total"' in shared.cli("logs", results.summary["id"]).stdout

@@ -226,6 +226,17 @@ absl::StatusOr<Stored> ReadTable(const Path& path, const v1::Data::Csv& settings
   return stored;
 }
 
+void NoteLoneClass(const Samples& samples, const Vocabulary& classes) {
+  if (classes.closed || classes.words.empty()) return;
+  std::vector<size_t> rows(classes.words.size());
+  for (const int32_t label : samples.labels) ++rows[label];
+  const auto lone = std::ranges::find(rows, 1);
+  if (lone == rows.end()) return;
+  std::cerr << "warning: only one row has the class "
+            << Quoted(classes.words[lone - rows.begin()].spelling())
+            << ". If it is a total or a misspelling, remove or correct it\n";
+}
+
 // Welford's method.
 void AddNumber(double value, v1::Column& column) {
   if (std::isnan(value)) return;
@@ -270,6 +281,7 @@ absl::StatusOr<Dataset> LoadCsv(const v1::JobSpec& spec, const DataContext& cont
   absl::StatusOr<TablePlan> plan = PlanTable(path, settings);
   RETURN_IF_ERROR(Prefixed(path.string(), plan.status()));
   ASSIGN_OR_RETURN(Stored train, ReadTable(path, settings, /*decide=*/true, context, *plan));
+  if (plan->label) NoteLoneClass(train.samples, plan->label->vocabulary);
   Dataset data{.train = std::move(train.samples), .test = {}, .crc = train.crc};
   if (settings.has_test_path()) {
     ASSIGN_OR_RETURN(const Path test_path, context.ResolveFile(settings.test_path()));
