@@ -26,7 +26,7 @@ int Main(int argc, char** argv) {
   root.Subcommand("stream", "One tensor stream", [] { return Print(TimeTensorStream()); });
   root.Subcommand("tcp", "The same bytes over plain TCP", [] { return Print(TimePlainTcp()); });
   for (const auto& [name, time] :
-       {std::pair("mesh", TimeMeshSteps), {"torchft", TimeTorchftSteps}}) {
+       {std::pair("mesh", &TimeMeshSteps), {"torchft", &TimeTorchftSteps}}) {
     root.Subcommand(
             name, "Steady quorums",
             [&, time] { return Print(time(address, count.value_or(1), steps.value_or(1))); })

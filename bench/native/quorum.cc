@@ -31,8 +31,8 @@ grpc::ByteBuffer Packed(const google::protobuf::Message& message) {
 
 template <typename Action>
 void InASecond(Action action) {
-  static const auto engine = grpc_event_engine::experimental::GetDefaultEventEngine();
-  engine->RunAfter(std::chrono::seconds(1), action);
+  static const auto kEngine = grpc_event_engine::experimental::GetDefaultEventEngine();
+  kEngine->RunAfter(std::chrono::seconds(1), action);
 }
 
 // Notes when every replica has been through the warm-up, and through the last step.

@@ -6,6 +6,7 @@
 #include <iostream>
 #include <set>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "common/base/sha256.h"
@@ -59,8 +60,8 @@ absl::StatusOr<std::vector<Holder>> HoldersOf(const CredentialsOptions& options)
       RETURN_IF_ERROR(Prefixed("--" + kind, CheckHolderName(role, name)));
       if (name == kCoordinator ||
           (role == Role::kWorker && (name == "any" || name.ends_with("-any")))) {
-        return absl::InvalidArgumentError("--" + kind + ": " + name +
-                                          " is reserved. Choose another name.");
+        return absl::InvalidArgumentError(
+            absl::StrCat("--", kind, ": ", name, " is reserved. Choose another name."));
       }
       holders.push_back(
           {{role, name, expiry},

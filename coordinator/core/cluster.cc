@@ -20,7 +20,7 @@ absl::Status NoSuchJob(const std::string& id) {
 
 // A heartbeat may be older than the task, so it is believed only about what the task does not say.
 std::string PhaseOf(const Member& member, const v1::Member* pulse) {
-  const std::string heard = member.task && pulse != nullptr ? pulse->phase() : "idle";
+  std::string heard = member.task && pulse != nullptr ? pulse->phase() : "idle";
   if (member.strikes > 0 && (heard == "idle" || heard == "starting")) return "failed";
   const bool vague = heard == "idle" || heard == "training" || heard == "evaluating";
   if (!member.task || member.task->has_replicate() || !vague) return heard;

@@ -271,9 +271,9 @@ void Job::OpenStage(uint64_t term, absl::Time now) {
 }
 
 Commit Job::CommitOfStage(absl::Time now) {
-  if (unscored_) {
-    AddScores(stage_->Outcomes(), *unscored_);
-    return *std::exchange(unscored_, std::nullopt);
+  if (std::optional<Commit> scored = std::exchange(unscored_, std::nullopt)) {
+    AddScores(stage_->Outcomes(), *scored);
+    return *std::move(scored);
   }
   Commit commit = progress_
                       ? CommitOfTraining(spec(), *progress_, *stage_, crew_, now - stage_start_,

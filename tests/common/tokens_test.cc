@@ -1,5 +1,6 @@
 #include "common/security/tokens.h"
 
+#include "absl/strings/str_cat.h"
 #include "common/security/roles.h"
 #include "tests/support.h"
 
@@ -7,11 +8,12 @@ namespace regatta {
 namespace {
 
 // The digest of "abc" is FIPS 180's first example.
-const std::string kDigest =
-    "sha256:ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
+std::string Digest() {
+  return "sha256:ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
+}
 
 TEST(Tokens, OneWorksUntilItsExpiryAndSurvivesRewriting) {
-  const Grants typed = ParseGrants("# keys\r\n\r\n Worker\tgpu-*  " + kDigest +
+  const Grants typed = ParseGrants("# keys\r\n\r\n Worker\tgpu-*  " + Digest() +
                                    " 1970-01-01T01:01:00+01:00 # old\r\n")
                            .value();
   for (const Grants& grants : {typed, ParseGrants(FormatGrants(typed)).value()}) {
@@ -19,15 +21,16 @@ TEST(Tokens, OneWorksUntilItsExpiryAndSurvivesRewriting) {
     EXPECT_TRUE(grant.Covers("gpu-7"));
     EXPECT_FALSE(grant.Covers("gpu"));
     EXPECT_TRUE(FailsWith(Identify(grants, "abc", At(60)), "expired at 1970-01-01T00:01:00Z"));
-    EXPECT_TRUE(FailsWith(Identify(grants, kDigest, At(0)), "not known"));
+    EXPECT_TRUE(FailsWith(Identify(grants, Digest(), At(0)), "not known"));
   }
 }
 
 TEST(Tokens, ABadLineIsNamedAndNotRepeated) {
-  for (const std::string& line :
-       {std::string("secret"), "secret a " + kDigest, "user secret* " + kDigest,
-        std::string("user a secret"), "user a " + kDigest + " secret", "user secret " + kDigest}) {
-    const absl::Status status = ParseGrants("viewer v " + kDigest + "\n" + line).status();
+  for (const std::string& line : {std::string("secret"), "secret a " + Digest(),
+                                  "user secret* " + Digest(), std::string("user a secret"),
+                                  "user a " + Digest() + " secret", "user secret " + Digest()}) {
+    const absl::Status status =
+        ParseGrants(absl::StrCat("viewer v ", Digest(), "\n", line)).status();
     EXPECT_TRUE(FailsWith(status, "line 2: "));
     EXPECT_FALSE(FailsWith(status, "secret"));
   }

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 #include "coordinator/aggregation/low_rank.h"
@@ -46,7 +47,7 @@ TEST(Trust, AtTemperatureOneWeightsAreInverseToPerplexityAndThePublishedRuleSatu
 }
 
 TEST(Trust, TopKAndThresholdCutTheRowButAThresholdSparesTheBestTwo) {
-  const std::vector<double> scores = {std::log(2), std::log(1), std::log(4), std::log(3)};
+  const std::vector<double> scores = {std::numbers::ln2, std::log(1), std::log(4), std::log(3)};
   EXPECT_THAT(FirstRow(R"({"top_k": 3})", scores), Near({2. / 9, 0, 4. / 9, 3. / 9}));
   EXPECT_THAT(FirstRow(R"({"threshold": 0})", scores), Near({2. / 9, 0, 4. / 9, 3. / 9}));
   EXPECT_THAT(FirstRow(R"({"threshold": 9})", scores), Near({0, 0, 4. / 7, 3. / 7}));

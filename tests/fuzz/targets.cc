@@ -54,15 +54,16 @@ bool Idx(std::string_view bytes, const Path& folder) {
 
 // Every training row has a class, and finite inputs.
 bool Csv(std::string_view bytes, const Path& folder) {
-  static const v1::JobSpec job =
+  static const v1::JobSpec kJob =
       ParseJob(R"({"model": {"mlp": {}}, "data": {"csv": {"path": "input", "label": "y"}},
                    "strategy": {"single": {}}})")
           .value();
   Written(bytes, folder);
   const absl::StatusOr<Dataset> data =
-      LoadCsv(job, {.data_dir = folder, .cache_dir = folder, .mirror = {}});
+      LoadCsv(kJob, {.data_dir = folder, .cache_dir = folder, .mirror = {}});
   v1::DataSummary agreed;
-  if (!data.ok() || !CombineEncodings(job, {{"site", Summarize(*data)}}, agreed).ok()) return false;
+  if (!data.ok() || !CombineEncodings(kJob, {{"site", Summarize(*data)}}, agreed).ok())
+    return false;
   const std::shared_ptr<const SampleReader> reader = data->train.reader->Encoded(agreed.table());
   std::vector<float> inputs(agreed.shape(0));
   for (size_t i = 0; i < data->train.size(); ++i) {

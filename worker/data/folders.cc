@@ -13,7 +13,7 @@ constexpr int kMaxDepth = 16;
 }  // namespace
 
 absl::StatusOr<std::vector<Path>> ListFiles(const Path& folder,
-                                            const std::vector<std::string>& extensions,
+                                            std::span<const std::string_view> extensions,
                                             const DataContext& context) {
   std::vector<Path> files;
   std::error_code error;

@@ -1,7 +1,8 @@
 // Data that is a file for each sample.
 #pragma once
 
-#include <string>
+#include <span>
+#include <string_view>
 #include <vector>
 
 #include "worker/data/dataset.h"
@@ -11,7 +12,7 @@ namespace regatta {
 // The files with those extensions, in any case, in `folder` and below, sorted. Hidden ones are left
 // out. A symbolic link must lead where `context` allows.
 absl::StatusOr<std::vector<Path>> ListFiles(const Path& folder,
-                                            const std::vector<std::string>& extensions,
+                                            std::span<const std::string_view> extensions,
                                             const DataContext& context);
 
 struct SplitFolders {

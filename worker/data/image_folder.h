@@ -1,12 +1,14 @@
 #pragma once
 
+#include <array>
+#include <string_view>
 #include <vector>
 
 #include "worker/data/dataset.h"
 
 namespace regatta {
 
-inline const std::vector<std::string> kImageExtensions = {".jpg", ".jpeg", ".png"};
+inline constexpr auto kImageExtensions = std::to_array<std::string_view>({".jpg", ".jpeg", ".png"});
 
 // As torchvision's ImageFolder: each folder is a class. Images are decoded as they are needed.
 absl::StatusOr<Dataset> LoadImageFolder(const v1::JobSpec& spec, const DataContext& context);

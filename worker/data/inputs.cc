@@ -17,7 +17,7 @@ namespace regatta {
 namespace {
 
 absl::StatusOr<std::vector<Path>> FilesAt(const Path& path,
-                                          const std::vector<std::string>& extensions,
+                                          std::span<const std::string_view> extensions,
                                           const DataContext& context) {
   if (std::error_code missing; std::filesystem::is_directory(path, missing))
     return ListFiles(path, extensions, context);

@@ -1,12 +1,14 @@
 #pragma once
 
+#include <array>
+#include <string_view>
 #include <vector>
 
 #include "worker/data/dataset.h"
 
 namespace regatta {
 
-inline const std::vector<std::string> kSampleExtensions = {".pt", ".pth"};
+inline constexpr auto kSampleExtensions = std::to_array<std::string_view>({".pt", ".pth"});
 
 // Reads every file once for its label, and then again whenever its input is needed.
 absl::StatusOr<Dataset> LoadSampleFolder(const v1::JobSpec& spec, const DataContext& context);

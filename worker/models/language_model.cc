@@ -42,7 +42,7 @@ Objective LanguageModel::Score(const at::Tensor& output, const at::Tensor& label
 }
 
 at::Tensor LanguageModel::Draw(const std::string& name, at::IntArrayRef shape,
-                               Distribution from) const {
+                               const Distribution& from) const {
   const uint64_t seed = Random(spec_.seed(), Stream::kAdapters, {Crc32(name)}).Next();
   const at::Generator generator = at::detail::createCPUGenerator(seed);
   // Uniform values are drawn in order, so a lower rank gets the first rows of a higher one.

@@ -53,7 +53,7 @@ class LanguageModel : public Model {
   };
 
   // Of values that follow from the job's seed and the name, so that all clients start alike.
-  at::Tensor Draw(const std::string& name, at::IntArrayRef shape, Distribution from) const;
+  at::Tensor Draw(const std::string& name, at::IntArrayRef shape, const Distribution& from) const;
   Adapter AddAdapter(const std::string& scope, const Linear& linear);
   std::vector<at::Tensor> AddRouter(const std::string& scope, int64_t width);
 

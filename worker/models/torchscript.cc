@@ -165,8 +165,8 @@ absl::Status Try(Caller& call, const std::vector<Member>& members, const ModelCo
   const std::vector<int64_t> found =
       result.outputs.defined() ? result.outputs.sizes().vec() : std::vector<int64_t>();
   // The data may lack the last classes.
-  const bool spare =
-      context.data.targets() == 0 && found.size() == 2 && found[1] >= context.data.classes();
+  const bool spare = context.data.targets() == 0 && found.size() == 2 &&
+                     std::cmp_greater_equal(found[1], context.data.classes());
   if (found.size() == 2 && found[0] == kTrialSamples && (found[1] == wanted || spare))
     return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat("for two samples it gives the shape ",

@@ -119,7 +119,7 @@ absl::Status Client::LoadPrivate(const v1::Task& task) {
       held_ = name;
       return absl::OkStatus();
     }
-    const absl::Status loaded = folder_.Load(name, PrivateState());
+    absl::Status loaded = folder_.Load(name, PrivateState());
     if (loaded.ok()) held_ = name;
     if (!absl::IsDataLoss(loaded)) return loaded;
     if (!private_.empty()) {

@@ -218,10 +218,11 @@ at::Tensor Learner::Step(const Selection& batch) {
 
 void Learner::StepRouters(const Selection& batch) {
   if (!router_optimizer_) return;
-  GradientsFor(*router_optimizer_, batch, nullptr);
-  router_optimizer_->ClipGradients();
-  router_optimizer_->Step(PeakRate(spec_.optimizer()) *
-                          spec_.model().lora().router().alternating().lr_scale());
+  Optimizer& optimizer = *router_optimizer_;
+  GradientsFor(optimizer, batch, nullptr);
+  optimizer.ClipGradients();
+  optimizer.Step(PeakRate(spec_.optimizer()) *
+                 spec_.model().lora().router().alternating().lr_scale());
 }
 
 void Learner::ApplyGradients(const at::Tensor& norm) {

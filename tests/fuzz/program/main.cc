@@ -16,7 +16,7 @@ struct Chosen {
 };
 
 const Chosen& Choose() {
-  static const Chosen chosen = [] {
+  static const Chosen kChosen = [] {
     const char* name = std::getenv("FUZZ_TARGET");
     const char* folder = std::getenv("FUZZ_FOLDER");
     ABSL_CHECK(name != nullptr && folder != nullptr) << "start it with ./dev fuzz";
@@ -25,7 +25,7 @@ const Chosen& Choose() {
     ABSL_CHECK(target != targets.end()) << "there is no target " << name;
     return Chosen{*target, folder};
   }();
-  return chosen;
+  return kChosen;
 }
 
 }  // namespace
