@@ -25,11 +25,11 @@ int Main(int argc, char** argv) {
   Command root("load", "Makes load for the benchmarks, and prints seconds.", "  load stream");
   root.Subcommand("stream", "One tensor stream", [] { return Print(TimeTensorStream()); });
   root.Subcommand("tcp", "The same bytes over plain TCP", [] { return Print(TimePlainTcp()); });
-  for (const auto& [name, time] :
-       {std::pair("mesh", &TimeMeshSteps), {"torchft", &TimeTorchftSteps}}) {
+  for (const bool mesh : {true, false}) {
+    const auto measure = mesh ? TimeMeshSteps : TimeTorchftSteps;
     root.Subcommand(
-            name, "Steady quorums",
-            [&, time] { return Print(time(address, count.value_or(1), steps.value_or(1))); })
+            mesh ? "mesh" : "torchft", "Steady quorums",
+            [&, measure] { return Print(measure(address, count.value_or(1), steps.value_or(1))); })
         .Add("ADDRESS", &address, "The lighthouse")
         .Add("COUNT", &count, "Replicas")
         .Add("STEPS", &steps, "To time");

@@ -12,6 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "common/job/encoding.h"
 #include "worker/models/model.h"
+#include "worker/models/pointwise.h"
 
 namespace regatta {
 namespace {
@@ -32,7 +33,9 @@ struct NormedConv {
   at::Tensor batches = {};
 
   at::Tensor operator()(const at::Tensor& input, Mode mode) const {
-    const at::Tensor x = at::conv2d(input, filters, {}, stride, filters.size(2) / 2);
+    const at::Tensor x = filters.size(2) == 1 && stride == 1
+                             ? PointwiseConv(input, filters)
+                             : at::conv2d(input, filters, {}, stride, filters.size(2) / 2);
     // An epoch's last batch may have one value per channel, which has no variance to measure.
     const bool measure = mode != Mode::kEvaluate && x.numel() > x.size(1);
     if (measure && mode == Mode::kRepeat) {

@@ -4,8 +4,10 @@
 #include <ATen/ops/empty.h>
 #include <gtest/gtest.h>
 
+#include <ATen/ops/conv2d.h>
 #include <array>
 #include <vector>
+#include "worker/models/pointwise.h"
 
 namespace regatta {
 namespace {
@@ -26,6 +28,24 @@ TEST(Product, EqualsAtenAcrossBlocksAndTheirRemainders) {
       EXPECT_TRUE(sum.equal(expected)) << depth;
     }
   }
+}
+
+TEST(PointwiseConv, EqualsAtenWithItsGradients) {
+  at::set_num_threads(1);
+  const at::Tensor images = Draw({3, 48, 5, 7}).contiguous(at::MemoryFormat::ChannelsLast);
+  const at::Tensor filters = Draw({80, 48, 1, 1});
+  const at::Tensor gradient = Draw({3, 80, 5, 7});
+  const auto results = [&](const auto& convolve) {
+    const at::Tensor x = images.clone().requires_grad_();
+    const at::Tensor w = filters.clone().requires_grad_();
+    const at::Tensor y = convolve(x, w);
+    y.backward(gradient);
+    return std::vector{y, x.grad(), w.grad()};
+  };
+  const std::vector<at::Tensor> ours = results(PointwiseConv);
+  const std::vector<at::Tensor> theirs =
+      results([](const at::Tensor& x, const at::Tensor& w) { return at::conv2d(x, w); });
+  for (size_t i = 0; i < ours.size(); ++i) EXPECT_TRUE(ours[i].equal(theirs[i])) << i;
 }
 
 }  // namespace
