@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.28)
+cmake_minimum_required(VERSION 4.0)
 project(regatta VERSION 0.1.0 LANGUAGES C CXX)
 
 option(REGATTA_TESTS "Build the tests" ON)
@@ -50,6 +50,19 @@ add_subdirectory(protos)
 # Without contraction, aggregation rounds the same way on every processor.
 add_compile_options(-Wall -Wextra -Werror -ffp-contract=off)
 include_directories(${PROJECT_SOURCE_DIR})
+
+# Parsing gRPC's and LibTorch's headers takes longer than compiling a file of ours, so the files of a
+# folder are compiled as one. CMake leaves out any that has options of its own.
+function(regatta_compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
+                                             UNITY_BUILD_RELOCATABLE ON)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME name)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${name})
+  endforeach()
+endfunction()
 
 add_subdirectory(common)
 add_subdirectory(lighthouse)

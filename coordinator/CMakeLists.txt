@@ -1,5 +1,6 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS */*.cc)
 add_library(regatta_coordinator STATIC ${sources})
+regatta_compile_by_folder(regatta_coordinator)
 target_link_libraries(regatta_coordinator
   PUBLIC regatta_lighthouse PRIVATE Eigen3::Eigen SQLite3::SQLite3)
 # These loops run over every value of every update.

@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t kMaxReplicas = 100000;
 constexpr size_t kMaxIdBytes = 1024;
-constexpr size_t kMaxMemberBytes = 64 << 10;
+constexpr size_t kMaxTorchftMemberBytes = 64 << 10;
 
 }  // namespace
 
@@ -28,7 +28,7 @@ absl::Status TorchftQuorums::Heartbeat(const std::string& replica_id, absl::Time
 }
 
 absl::Status TorchftQuorums::Ask(const torchft::Member& member, uint64_t call, absl::Time now) {
-  if (member.ByteSizeLong() > kMaxMemberBytes) {
+  if (member.ByteSizeLong() > kMaxTorchftMemberBytes) {
     return absl::InvalidArgumentError("a member may have 64 KiB.");
   }
   RETURN_IF_ERROR(Heartbeat(member.replica_id(), now));

@@ -1,4 +1,4 @@
-"""Runs clang-tidy on each source file of a build, unless nothing it reads has changed.
+"""Runs clang-tidy on each unit of a build, unless nothing it reads has changed.
 
 tidy.py BUILD [FOLDER] checks only the sources in FOLDER.
 """
@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,14 @@ def output_of(*command: str | Path) -> str:
 @functools.cache
 def digest(path: Path) -> bytes:
     return hashlib.sha256(path.read_bytes()).digest()
+
+
+def sources(entry: dict[str, str]) -> list[Path]:
+    """The file, or those of one folder that CMake has joined into it."""
+    unit = Path(entry["file"])
+    if unit.parent.name != "Unity":
+        return [unit]
+    return [ROOT / name for name in re.findall(r'^#include "(.+)"', unit.read_text(), re.MULTILINE)]
 
 
 def fingerprint(build: Path, entry: dict[str, str]) -> str:
@@ -57,6 +66,9 @@ def check(build: Path, entry: dict[str, str]) -> bool:
     ]
     flags += [f"-isystem{prefix}/include", "-Wthread-safety"]
     command = ["clang-tidy", "--quiet", f"-p={build}", *(f"--extra-arg={flag}" for flag in flags)]
+    # A joined unit is in the build folder, where clang-tidy would not find the tests' settings.
+    if sources(entry)[0].is_relative_to(ROOT / "tests"):
+        command.append(f"--config-file={ROOT}/tests/.clang-tidy")
     done = subprocess.run([*command, entry["file"]], capture_output=True, text=True, check=False)
     if done.returncode == 0:
         passed.touch()
@@ -72,13 +84,12 @@ def main() -> int:
     ours = [
         entry
         for entry in entries
-        if Path(entry["file"]).is_relative_to(folder)
-        and not Path(entry["file"]).is_relative_to(build)
+        if all(path.is_relative_to(folder) and not path.is_relative_to(build) for path in sources(entry))
     ]
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         clean = list(pool.map(functools.partial(check, build), ours))
-    print(f"clang-tidy: {sum(clean)} of {len(clean)} files are clean")
+    print(f"clang-tidy: {sum(clean)} of {len(clean)} units are clean")
     return 0 if clean and all(clean) else 1
 
 

@@ -2,6 +2,7 @@
 file(GLOB sources CONFIGURE_DEPENDS
      commands/*.cc daemon/*.cc data/*.cc huggingface/*.cc launch/*.cc mesh/*.cc pretrained/*.cc text/*.cc)
 add_library(regatta_worker STATIC ${sources})
+regatta_compile_by_folder(regatta_worker)
 target_link_libraries(regatta_worker
   PUBLIC regatta_common
   PRIVATE absl::flat_hash_map CURL::libcurl ICU::i18n ICU::uc ${CMAKE_DL_LIBS} ${HDF5_LIBRARY}
@@ -25,6 +26,7 @@ if(REGATTA_TRAINER)
   file(GLOB sources CONFIGURE_DEPENDS
        collectives/*.cc models/*.cc personalized/*.cc strategies/*.cc training/*.cc)
   add_library(regatta_training STATIC ${sources})
+  regatta_compile_by_folder(regatta_training)
   target_link_libraries(regatta_training PUBLIC regatta_worker torch)
   # at::parallel_for is inline, and without OpenMP it quietly uses one thread.
   set_source_files_properties(models/conv_block.cc PROPERTIES COMPILE_OPTIONS -fopenmp)
@@ -49,6 +51,7 @@ if(REGATTA_TRAINER)
 
   file(GLOB sources CONFIGURE_DEPENDS trainer/*.cc)
   add_executable(trainer ${sources})
+  regatta_compile_by_folder(trainer)
   target_link_libraries(trainer PRIVATE regatta_training)
   set_target_properties(trainer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${REGATTA_LIBEXEC})
   add_dependencies(worker trainer)

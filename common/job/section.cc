@@ -28,7 +28,7 @@ bool Contains(const Bounds& bounds, double value) {
          (bounds.exclude_high ? value < bounds.high : value <= bounds.high);
 }
 
-std::string Describe(const Bounds& bounds) {
+std::string DescribeBounds(const Bounds& bounds) {
   if (std::isinf(bounds.low)) return "finite";
   std::string text =
       absl::StrFormat("%s %.10g", bounds.exclude_low ? "above" : "at least", bounds.low);
@@ -110,7 +110,7 @@ void Section::Store(std::string_view name, double value) const {
 void Section::Check(std::string_view name, Bounds bounds) const {
   for (const double value : Values(name)) {
     if (Contains(bounds, value)) continue;
-    Require(false, name, absl::StrFormat("must be %s, but is %.10g.", Describe(bounds), value));
+    Require(false, name, absl::StrFormat("must be %s, but is %.10g.", DescribeBounds(bounds), value));
   }
 }
 

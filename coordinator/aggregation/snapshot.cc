@@ -12,7 +12,7 @@ namespace regatta {
 namespace {
 
 // With the most clients, 16 MiB together.
-constexpr uint64_t kBlockValues = 1 << 14;
+constexpr uint64_t kSnapshotValues = 1 << 14;
 
 absl::Status Unlike(const std::string& name) {
   return absl::InvalidArgumentError("the clients' tensors " + Quoted(name) +
@@ -81,9 +81,9 @@ absl::Status Peers::Read(size_t update, size_t count, std::vector<double>& value
 absl::Status Peers::EachBlock(const std::function<absl::Status(uint64_t, const Blocks&)>& visit) {
   if (!SameShapes()) return Unlike(info(0).name);
   Blocks blocks(size());
-  for (uint64_t begin = 0; begin < info(0).Elements(); begin += kBlockValues) {
+  for (uint64_t begin = 0; begin < info(0).Elements(); begin += kSnapshotValues) {
     for (size_t i = 0; i < size(); ++i)
-      RETURN_IF_ERROR(Read(i, std::min(kBlockValues, info(0).Elements() - begin), blocks[i]));
+      RETURN_IF_ERROR(Read(i, std::min(kSnapshotValues, info(0).Elements() - begin), blocks[i]));
     RETURN_IF_ERROR(visit(begin, blocks));
   }
   return absl::OkStatus();

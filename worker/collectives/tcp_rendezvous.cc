@@ -12,7 +12,7 @@
 namespace regatta {
 namespace {
 
-constexpr absl::Duration kPoll = absl::Milliseconds(2);
+constexpr absl::Duration kArrivalPoll = absl::Milliseconds(2);
 constexpr absl::Duration kSilentWait = absl::Seconds(10);
 
 // torchrun's store outlives the ranks that it restarts, so each launch needs keys of its own. Rank
@@ -29,7 +29,7 @@ std::string AgreeOnPrefix(c10d::Store& store, const GroupOptions& group) {
   const absl::Time start = MonotonicNow();
   bool said = false;
   for (int rank = 1; rank < group.size; ++rank) {
-    for (; !store.check({absl::StrCat(fresh, "here/", rank)}); absl::SleepFor(kPoll)) {
+    for (; !store.check({absl::StrCat(fresh, "here/", rank)}); absl::SleepFor(kArrivalPoll)) {
       if (store.check({greeting(rank)})) store.set(store.get_to_str(greeting(rank)), fresh);
       const absl::Duration waited = MonotonicNow() - start;
       TORCH_CHECK(waited < group.timeout, "rank ", rank, " did not come. Check that it started.");

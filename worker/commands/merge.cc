@@ -23,7 +23,7 @@ constexpr std::array kCompanions = {
     "special_tokens_map.json", "vocab.json",     "merges.txt",
     "chat_template.jinja"};
 
-struct Flags {
+struct MergeFlags {
   std::string results;
   std::string out;
   std::string base;
@@ -179,7 +179,7 @@ absl::Status WriteDescriptions(const Path& base, const Path& folder) {
   return absl::OkStatus();
 }
 
-absl::Status Run(const Flags& flags) {
+absl::Status RunMerge(const MergeFlags& flags) {
   if (flags.out.empty()) return absl::InvalidArgumentError("merge needs --out DIR.");
   const Path out = (std::filesystem::absolute(flags.out) / "").parent_path();
   if (std::error_code error; Exists(out) && !(std::filesystem::is_directory(out, error) &&
@@ -207,7 +207,7 @@ absl::Status Run(const Flags& flags) {
 }  // namespace
 
 int Merge(int argc, char** argv) {
-  Flags flags;
+  MergeFlags flags;
   Command command("worker merge",
                   "Adds a job's adapter to its pretrained weights, for from_pretrained.",
                   "  worker merge runs/notes --out notes-model\n"
@@ -216,7 +216,7 @@ int Merge(int argc, char** argv) {
       .Add("--out", &flags.out, "A new folder for the model")
       .Add("--base", &flags.base, "The pretrained model's folder (default: the job's)")
       .AddSetting("--data-dir", &flags.data_dir, "Where the job's pretrained.path starts");
-  return command.Run(argc, argv, [&] { return ExitCode(Run(flags)); });
+  return command.Run(argc, argv, [&] { return ExitCode(RunMerge(flags)); });
 }
 
 }  // namespace regatta

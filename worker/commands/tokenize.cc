@@ -22,7 +22,7 @@ using Json = nlohmann::ordered_json;
 
 constexpr uint32_t kMaxClients = 1024;
 
-struct Flags {
+struct TokenizeFlags {
   std::string file;
   std::string model;
   std::string revision;
@@ -38,7 +38,7 @@ struct Flags {
   std::string dtype;
 };
 
-absl::Status CheckFlags(const Flags& flags) {
+absl::Status CheckFlags(const TokenizeFlags& flags) {
   const auto bad = [](const auto&... parts) {
     return absl::InvalidArgumentError(absl::StrCat(parts...));
   };
@@ -57,7 +57,7 @@ absl::Status CheckFlags(const Flags& flags) {
 }
 
 // As in transformers, a folder comes before a repository of the same name.
-absl::StatusOr<Path> FindModel(const Flags& flags) {
+absl::StatusOr<Path> FindModel(const TokenizeFlags& flags) {
   if (std::error_code absent; std::filesystem::is_directory(flags.model, absent)) {
     if (flags.revision.empty()) return Path(flags.model);
     return absl::InvalidArgumentError("--revision is for a repository, and --model is a folder.");
@@ -69,7 +69,7 @@ absl::StatusOr<Path> FindModel(const Flags& flags) {
   return FetchFromHub(flags.model, flags.revision, Wanted::kTokenizer, [] {});
 }
 
-absl::StatusOr<std::string> ChooseDtype(const Flags& flags, const Tokenizer& tokenizer) {
+absl::StatusOr<std::string> ChooseDtype(const TokenizeFlags& flags, const Tokenizer& tokenizer) {
   const bool wide = tokenizer.size() > 1 << 16;
   if (flags.dtype.empty()) return wide || tokenizer.model_type() == "llama" ? "uint32" : "uint16";
   if (!wide || flags.dtype == "uint32") return flags.dtype;
@@ -88,7 +88,7 @@ void WarnOfLookalikes(const DocumentsByLabel& documents) {
   }
 }
 
-absl::StatusOr<std::vector<ClientShare>> EncodeAndDeal(const Flags& flags,
+absl::StatusOr<std::vector<ClientShare>> EncodeAndDeal(const TokenizeFlags& flags,
                                                        const DocumentOptions& options,
                                                        Tokenizer& tokenizer, TokenFolder& folder) {
   DocumentsByLabel documents;
@@ -161,7 +161,7 @@ void Report(const Path& destination, const std::string& dtype, const Json& clien
               : "}");
 }
 
-absl::Status Run(const Flags& flags) {
+absl::Status RunTokenize(const TokenizeFlags& flags) {
   RETURN_IF_ERROR(CheckFlags(flags));
   ASSIGN_OR_RETURN(const TextFormat format, ChooseFormat(flags.format, flags.file));
   const DocumentOptions options{format, flags.columns, !flags.no_header, flags.by, "--column"};
@@ -183,7 +183,7 @@ absl::Status Run(const Flags& flags) {
 }  // namespace
 
 int Tokenize(int argc, char** argv) {
-  Flags flags;
+  TokenizeFlags flags;
   Command command(
       "worker tokenize", "Turns text into token files for N clients, in the folder OUT/N.",
       "  worker tokenize book.txt --model distilbert/distilgpt2 --out book_tokens\n"
@@ -203,7 +203,7 @@ int Tokenize(int argc, char** argv) {
       .Add("--seed", &flags.seed, "Chooses the documents of those shares (default: 0)")
       .Add("--dtype", &flags.dtype,
            "uint16 or uint32 (default: uint32 for Llama or a large vocabulary)");
-  return command.Run(argc, argv, [&] { return ExitCode(Run(flags)); });
+  return command.Run(argc, argv, [&] { return ExitCode(RunTokenize(flags)); });
 }
 
 }  // namespace regatta

@@ -212,7 +212,7 @@ absl::StatusOr<Samples> SamplesOf(const std::shared_ptr<Array>& inputs,
   return samples;
 }
 
-absl::Status ReadPart(const v1::JobSpec& spec, const std::string& name, const DataContext& context,
+absl::Status ReadArrays(const v1::JobSpec& spec, const std::string& name, const DataContext& context,
                       Dataset& data, Samples& part) {
   const v1::Data::Hdf5& settings = spec.data().hdf5();
   ASSIGN_OR_RETURN(const Path path, context.ResolveFile(name));
@@ -254,9 +254,9 @@ absl::Status ReadPart(const v1::JobSpec& spec, const std::string& name, const Da
 absl::StatusOr<Dataset> LoadHdf5(const v1::JobSpec& spec, const DataContext& context) {
   const v1::Data::Hdf5& settings = spec.data().hdf5();
   Dataset data;
-  RETURN_IF_ERROR(ReadPart(spec, settings.path(), context, data, data.train));
+  RETURN_IF_ERROR(ReadArrays(spec, settings.path(), context, data, data.train));
   if (settings.has_test_path()) {
-    RETURN_IF_ERROR(ReadPart(spec, settings.test_path(), context, data, data.test));
+    RETURN_IF_ERROR(ReadArrays(spec, settings.test_path(), context, data, data.test));
   } else {
     HoldOut(spec, data);
   }

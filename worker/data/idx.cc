@@ -15,9 +15,9 @@ namespace regatta {
 namespace {
 
 constexpr uint8_t kUnsignedBytes = 0x08;
-constexpr size_t kMaxDimensions = 3;
+constexpr size_t kMaxIdxDimensions = 3;
 constexpr double kMaxBytes = 64.0 * (1 << 30);
-constexpr size_t kReadBytes = 1 << 20;
+constexpr size_t kIdxReadBytes = 1 << 20;
 // Address space that a header's word is taken for.
 constexpr size_t kTrustedBytes = 128 << 20;
 
@@ -30,7 +30,7 @@ void ReadUpTo(gzFile file, size_t count, std::vector<uint8_t>& out) {
   out.reserve(out.size() + std::min(count, kTrustedBytes));
   while (count > 0) {
     const size_t before = out.size();
-    const size_t wanted = std::min(count, kReadBytes);
+    const size_t wanted = std::min(count, kIdxReadBytes);
     out.resize(before + wanted);
     const size_t got = std::max(zng_gzread(file, &out[before], wanted), 0);
     out.resize(before + got);
@@ -45,7 +45,7 @@ absl::Status ReadHeader(gzFile file, IdxFile& idx) {
     return Bad(idx.path, "is not an IDX file. Get it again.");
   }
   const size_t dimensions = header[3];
-  if (header[2] != kUnsignedBytes || dimensions == 0 || dimensions > kMaxDimensions) {
+  if (header[2] != kUnsignedBytes || dimensions == 0 || dimensions > kMaxIdxDimensions) {
     return Bad(idx.path, "does not hold labels or grey images as unsigned bytes.");
   }
   ReadUpTo(file, 4 * dimensions, header);

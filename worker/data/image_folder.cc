@@ -15,11 +15,11 @@
 namespace regatta {
 namespace {
 
-constexpr size_t kMaxFileBytes = 512 << 20;
+constexpr size_t kMaxImageBytes = 512 << 20;
 constexpr size_t kMaxAspectRatio = 100;
 
 absl::StatusOr<Image> ReadImage(const Path& path, const v1::Data::ImageFolder& settings) {
-  ASSIGN_OR_RETURN(const std::string bytes, ReadWholeFile(path, kMaxFileBytes));
+  ASSIGN_OR_RETURN(const std::string bytes, ReadWholeFile(path, kMaxImageBytes));
   absl::StatusOr<Image> image = DecodeImage(bytes, settings.grayscale());
   RETURN_IF_ERROR(Prefixed(path.string(), image.status()));
   const size_t shorter = std::min(image->height, image->width);
@@ -94,7 +94,7 @@ absl::StatusOr<std::vector<Path>> ListClasses(const Path& root) {
   return folders;
 }
 
-absl::StatusOr<Samples> ReadPart(const Path& root, const v1::Data::ImageFolder& settings,
+absl::StatusOr<Samples> ReadImages(const Path& root, const v1::Data::ImageFolder& settings,
                                  const DataContext& context, Dataset& data) {
   std::vector<Path> files;
   std::vector<int32_t> labels;
@@ -148,11 +148,11 @@ absl::StatusOr<Dataset> LoadImageFolder(const v1::JobSpec& spec, const DataConte
   ASSIGN_OR_RETURN(const SplitFolders splits,
                    FindSplits(settings.path(), settings.test_path(), context));
   Dataset data{.train = {}, .test = {}, .pixels = true};
-  ASSIGN_OR_RETURN(data.train, ReadPart(splits.train, settings, context, data));
+  ASSIGN_OR_RETURN(data.train, ReadImages(splits.train, settings, context, data));
   if (splits.test.empty()) {
     HoldOut(spec, data);
   } else {
-    ASSIGN_OR_RETURN(data.test, ReadPart(splits.test, settings, context, data));
+    ASSIGN_OR_RETURN(data.test, ReadImages(splits.test, settings, context, data));
   }
   data.classes = data.class_names.size();
   return data;

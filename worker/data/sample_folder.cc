@@ -49,7 +49,7 @@ class FileReader final : public SampleReader {
   std::vector<uint32_t> shape_;
 };
 
-absl::StatusOr<std::shared_ptr<FileReader>> Open(const std::vector<Path>& files,
+absl::StatusOr<std::shared_ptr<FileReader>> OpenFiles(const std::vector<Path>& files,
                                                  const DataContext& context, Samples& samples) {
   auto reader = std::make_shared<FileReader>(files, context);
   ASSIGN_OR_RETURN(samples.shape, reader->FindShape());
@@ -58,11 +58,11 @@ absl::StatusOr<std::shared_ptr<FileReader>> Open(const std::vector<Path>& files,
   return reader;
 }
 
-absl::Status ReadPart(const v1::JobSpec& spec, const Path& folder, const DataContext& context,
+absl::Status ReadFolder(const v1::JobSpec& spec, const Path& folder, const DataContext& context,
                       Dataset& data, Samples& part) {
   ASSIGN_OR_RETURN(const std::vector<Path> files, ListFiles(folder, kSampleExtensions, context));
   if (files.empty()) return absl::InvalidArgumentError(folder.string() + " has no .pt files.");
-  ASSIGN_OR_RETURN(const auto reader, Open(files, context, part));
+  ASSIGN_OR_RETURN(const auto reader, OpenFiles(files, context, part));
   for (const uint32_t row : part.rows) {
     ASSIGN_OR_RETURN(const SavedSample sample, reader->Decode(row));
     if (sample.label.empty())
@@ -84,7 +84,7 @@ absl::Status ReadPart(const v1::JobSpec& spec, const Path& folder, const DataCon
 absl::StatusOr<Samples> OpenSampleFiles(const std::vector<Path>& files,
                                         const DataContext& context) {
   Samples samples;
-  RETURN_IF_ERROR(Open(files, context, samples).status());
+  RETURN_IF_ERROR(OpenFiles(files, context, samples).status());
   samples.labels.resize(files.size());
   return samples;
 }
@@ -94,11 +94,11 @@ absl::StatusOr<Dataset> LoadSampleFolder(const v1::JobSpec& spec, const DataCont
   ASSIGN_OR_RETURN(const SplitFolders splits,
                    FindSplits(settings.path(), settings.test_path(), context));
   Dataset data;
-  RETURN_IF_ERROR(ReadPart(spec, splits.train, context, data, data.train));
+  RETURN_IF_ERROR(ReadFolder(spec, splits.train, context, data, data.train));
   if (splits.test.empty()) {
     HoldOut(spec, data);
   } else {
-    RETURN_IF_ERROR(ReadPart(spec, splits.test, context, data, data.test));
+    RETURN_IF_ERROR(ReadFolder(spec, splits.test, context, data, data.test));
   }
   return data;
 }

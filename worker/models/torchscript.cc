@@ -22,7 +22,7 @@ using torch::jit::Module;
 
 constexpr int64_t kTrialSamples = 2;
 
-std::string ShapeOf(at::IntArrayRef shape) {
+std::string ShapeText(at::IntArrayRef shape) {
   return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
 }
 
@@ -120,8 +120,8 @@ absl::Status CheckSignature(Caller& call, const ModelContext& context) {
   const std::vector<int64_t> given(context.data.shape().begin(), context.data.shape().end());
   if (c10::multiply_integers(given) != c10::multiply_integers(call.sample_shape())) {
     return absl::FailedPreconditionError(
-        absl::StrCat("its input_shape is ", ShapeOf(call.sample_shape()),
-                     ", but the data's samples have the shape ", ShapeOf(given), "."));
+        absl::StrCat("its input_shape is ", ShapeText(call.sample_shape()),
+                     ", but the data's samples have the shape ", ShapeText(given), "."));
   }
   const auto method = call.module().find_method("forward");
   if (!method) return absl::FailedPreconditionError("it has no forward method.");
@@ -151,9 +151,9 @@ absl::Status Try(Caller& call, const std::vector<Member>& members, const ModelCo
         first == members.end()
             ? ""
             : absl::StrCat(" Its first weight, ", first->names[0], ", has the shape ",
-                           ShapeOf(first->value.sizes()), ".");
+                           ShapeText(first->value.sizes()), ".");
     return absl::FailedPreconditionError(
-        absl::StrCat("it fails on samples of the data's shape ", ShapeOf(call.sample_shape()), ".",
+        absl::StrCat("it fails on samples of the data's shape ", ShapeText(call.sample_shape()), ".",
                      hint, " With two samples: ", LastLine(error.what())));
   }
   if (call.own_loss()) {
@@ -170,8 +170,8 @@ absl::Status Try(Caller& call, const std::vector<Member>& members, const ModelCo
   if (found.size() == 2 && found[0] == kTrialSamples && (found[1] == wanted || spare))
     return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat("for two samples it gives the shape ",
-                                                    ShapeOf(found), ", but the labels call for ",
-                                                    ShapeOf({kTrialSamples, wanted}), "."));
+                                                    ShapeText(found), ", but the labels call for ",
+                                                    ShapeText({kTrialSamples, wanted}), "."));
 }
 
 // A user's module, as one stage with one block.

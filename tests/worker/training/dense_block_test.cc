@@ -19,13 +19,13 @@ void Reseed() {
   generator.set_current_seed(5);
 }
 
-at::Tensor PlainBlock(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+at::Tensor PlainDense(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                       double dropout) {
   return Dropout(at::linear(input, weight, bias).relu(), dropout, /*training=*/true);
 }
 
 // The output, then the gradients. Small whole numbers make every sum exact.
-std::vector<at::Tensor> Results(decltype(&DenseBlock) block, int64_t rows, int64_t in,
+std::vector<at::Tensor> DenseResults(decltype(&DenseBlock) block, int64_t rows, int64_t in,
                                 int64_t out) {
   Reseed();
   const auto draw = [](at::IntArrayRef shape) { return at::empty(shape).uniform_(-2, 2).round(); };
@@ -41,8 +41,8 @@ TEST(DenseBlock, EqualsAtenExactlyWhereSumsAreExact) {
   at::set_num_threads(1);
   for (const auto& [rows, in, out] :
        std::vector<std::array<int64_t, 3>>{{128, 784, 128}, {13, 7, 80}, {1, 1, 16}, {9, 30, 21}}) {
-    const std::vector<at::Tensor> ours = Results(DenseBlock, rows, in, out);
-    const std::vector<at::Tensor> theirs = Results(PlainBlock, rows, in, out);
+    const std::vector<at::Tensor> ours = DenseResults(DenseBlock, rows, in, out);
+    const std::vector<at::Tensor> theirs = DenseResults(PlainDense, rows, in, out);
     for (size_t i = 0; i < ours.size(); ++i)
       EXPECT_TRUE(ours[i].equal(theirs[i])) << i << " of " << out;
   }
