@@ -84,7 +84,10 @@ def main() -> int:
     ours = [
         entry
         for entry in entries
-        if all(path.is_relative_to(folder) and not path.is_relative_to(build) for path in sources(entry))
+        if all(
+            path.is_relative_to(folder) and not path.is_relative_to(build)
+            for path in sources(entry)
+        )
     ]
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

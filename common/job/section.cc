@@ -110,7 +110,8 @@ void Section::Store(std::string_view name, double value) const {
 void Section::Check(std::string_view name, Bounds bounds) const {
   for (const double value : Values(name)) {
     if (Contains(bounds, value)) continue;
-    Require(false, name, absl::StrFormat("must be %s, but is %.10g.", DescribeBounds(bounds), value));
+    Require(false, name,
+            absl::StrFormat("must be %s, but is %.10g.", DescribeBounds(bounds), value));
   }
 }
 

@@ -212,8 +212,8 @@ absl::StatusOr<Samples> SamplesOf(const std::shared_ptr<Array>& inputs,
   return samples;
 }
 
-absl::Status ReadArrays(const v1::JobSpec& spec, const std::string& name, const DataContext& context,
-                      Dataset& data, Samples& part) {
+absl::Status ReadArrays(const v1::JobSpec& spec, const std::string& name,
+                        const DataContext& context, Dataset& data, Samples& part) {
   const v1::Data::Hdf5& settings = spec.data().hdf5();
   ASSIGN_OR_RETURN(const Path path, context.ResolveFile(name));
   ASSIGN_OR_RETURN(const auto inputs,

@@ -95,7 +95,7 @@ absl::StatusOr<std::vector<Path>> ListClasses(const Path& root) {
 }
 
 absl::StatusOr<Samples> ReadImages(const Path& root, const v1::Data::ImageFolder& settings,
-                                 const DataContext& context, Dataset& data) {
+                                   const DataContext& context, Dataset& data) {
   std::vector<Path> files;
   std::vector<int32_t> labels;
   ASSIGN_OR_RETURN(const std::vector<Path> folders, ListClasses(root));

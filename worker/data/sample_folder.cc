@@ -50,7 +50,8 @@ class FileReader final : public SampleReader {
 };
 
 absl::StatusOr<std::shared_ptr<FileReader>> OpenFiles(const std::vector<Path>& files,
-                                                 const DataContext& context, Samples& samples) {
+                                                      const DataContext& context,
+                                                      Samples& samples) {
   auto reader = std::make_shared<FileReader>(files, context);
   ASSIGN_OR_RETURN(samples.shape, reader->FindShape());
   samples.rows = FirstIndices(files.size());
@@ -59,7 +60,7 @@ absl::StatusOr<std::shared_ptr<FileReader>> OpenFiles(const std::vector<Path>& f
 }
 
 absl::Status ReadFolder(const v1::JobSpec& spec, const Path& folder, const DataContext& context,
-                      Dataset& data, Samples& part) {
+                        Dataset& data, Samples& part) {
   ASSIGN_OR_RETURN(const std::vector<Path> files, ListFiles(folder, kSampleExtensions, context));
   if (files.empty()) return absl::InvalidArgumentError(folder.string() + " has no .pt files.");
   ASSIGN_OR_RETURN(const auto reader, OpenFiles(files, context, part));

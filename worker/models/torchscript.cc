@@ -153,8 +153,8 @@ absl::Status Try(Caller& call, const std::vector<Member>& members, const ModelCo
             : absl::StrCat(" Its first weight, ", first->names[0], ", has the shape ",
                            ShapeText(first->value.sizes()), ".");
     return absl::FailedPreconditionError(
-        absl::StrCat("it fails on samples of the data's shape ", ShapeText(call.sample_shape()), ".",
-                     hint, " With two samples: ", LastLine(error.what())));
+        absl::StrCat("it fails on samples of the data's shape ", ShapeText(call.sample_shape()),
+                     ".", hint, " With two samples: ", LastLine(error.what())));
   }
   if (call.own_loss()) {
     if (result.loss.defined() && result.loss.numel() == 1) return absl::OkStatus();

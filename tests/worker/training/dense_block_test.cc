@@ -26,7 +26,7 @@ at::Tensor PlainDense(const at::Tensor& input, const at::Tensor& weight, const a
 
 // The output, then the gradients. Small whole numbers make every sum exact.
 std::vector<at::Tensor> DenseResults(decltype(&DenseBlock) block, int64_t rows, int64_t in,
-                                int64_t out) {
+                                     int64_t out) {
   Reseed();
   const auto draw = [](at::IntArrayRef shape) { return at::empty(shape).uniform_(-2, 2).round(); };
   const at::Tensor input = draw({rows, in}).requires_grad_();
