@@ -87,7 +87,7 @@ bool TakeFramed(std::string_view& bytes, google::protobuf::MessageLite& message)
 }
 
 // The sink gets each tensor's bytes once and in order, or the stream gets a reason.
-bool Stream(std::string_view bytes, const Path& folder) {
+bool TensorStream(std::string_view bytes, const Path& folder) {
   v1::TensorLayout proto;
   if (!TakeFramed(bytes, proto)) return false;
   const absl::StatusOr<Layout> layout = FromProto(proto);
@@ -169,7 +169,7 @@ std::vector<FuzzTarget> FuzzTargets() {
        {"a,b,y\n1,x,p\n2.5,\"x,\"\"\",q\nNA,x,p\n-1e3,,q\n4,x,p\n",
         "\xEF\xBB\xBFtitle\r\n\r\nY ;a\r\np;1.234,5\r\nq;?\r\np;2,5\r\nq;3\r\n",
         "\xFF\xFEy\0\t\0a\0\n\0p\0\t\0001\0\n\0q\0\t\0002\0\n\0p\0\t\0003\0"s}},
-      {"stream", Stream, {StreamSeed()}}};
+      {"stream", TensorStream, {StreamSeed()}}};
 }
 
 }  // namespace regatta
