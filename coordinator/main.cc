@@ -2,6 +2,7 @@
 
 #include "common/base/command_line.h"
 #include "common/base/file.h"
+#include "common/base/process.h"
 #include "common/base/status_macros.h"
 #include "common/rpc/client.h"
 #include "coordinator/cli/commands.h"
@@ -143,4 +144,4 @@ int Main(int argc, char** argv) {
 }  // namespace
 }  // namespace regatta
 
-int main(int argc, char** argv) { return regatta::Main(argc, argv); }
+int main(int argc, char** argv) { regatta::FlushAndExit(regatta::Main(argc, argv)); }

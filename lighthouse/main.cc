@@ -92,4 +92,4 @@ int Main(int argc, char** argv) {
 }  // namespace
 }  // namespace regatta
 
-int main(int argc, char** argv) { return regatta::Main(argc, argv); }
+int main(int argc, char** argv) { regatta::FlushAndExit(regatta::Main(argc, argv)); }

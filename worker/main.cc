@@ -2,6 +2,7 @@
 #include "absl/strings/str_split.h"
 #include "common/base/command_line.h"
 #include "common/base/log.h"
+#include "common/base/process.h"
 #include "common/base/random.h"
 #include "common/base/status_macros.h"
 #include "common/base/supervisor.h"
@@ -170,4 +171,4 @@ int Main(int argc, char** argv) {
 }  // namespace
 }  // namespace regatta
 
-int main(int argc, char** argv) { return regatta::Main(argc, argv); }
+int main(int argc, char** argv) { regatta::FlushAndExit(regatta::Main(argc, argv)); }

@@ -1,4 +1,3 @@
-#include <cstdlib>
 #include <iostream>
 
 #include "bench/native/loads.h"
@@ -47,9 +46,4 @@ int Main(int argc, char** argv) {
 }  // namespace
 }  // namespace regatta
 
-// Threads that were left running must not see statics destroyed.
-int main(int argc, char** argv) {
-  const int code = regatta::Main(argc, argv);
-  std::cout.flush();
-  std::_Exit(code);
-}
+int main(int argc, char** argv) { regatta::FlushAndExit(regatta::Main(argc, argv)); }

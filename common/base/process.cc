@@ -12,13 +12,19 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <climits>
 #include <csignal>
+#include <cstdio>
 #include <cstring>
+#include <iostream>
 #include <thread>
 
-#include <climits>
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
 
 namespace regatta {
 namespace {
@@ -112,6 +118,15 @@ std::string DescribeExit(int wait_status) {
   if (WIFEXITED(wait_status)) return absl::StrCat("exited with code ", WEXITSTATUS(wait_status));
   return absl::StrCat("was killed by signal ", WTERMSIG(wait_status), " (",
                       strsignal(WTERMSIG(wait_status)), ")");
+}
+
+void FlushAndExit(int code) {
+  std::cout.flush();
+  std::fflush(nullptr);
+#ifdef __SANITIZE_ADDRESS__
+  __lsan_do_leak_check();
+#endif
+  _exit(code);
 }
 
 Path ProgramFolder() {

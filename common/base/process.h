@@ -51,6 +51,10 @@ class Child {
 // "exited with code 1", "was killed by SIGKILL".
 std::string DescribeExit(int wait_status);
 
+// Ends the process without its exit handlers. gRPC's threads outlive main, and would free what
+// OpenSSL's handler and static destructors are freeing.
+[[noreturn]] void FlushAndExit(int code);
+
 // The folder of the running program.
 Path ProgramFolder();
 

@@ -39,7 +39,6 @@ class TokenSource final : public grpc::MetadataCredentialsPlugin {
   const Credentials files_;
 };
 
-// It holds nothing of gRPC's: once TLS has been used, an exit waits 2 s for all of that to go.
 struct Identity {
   grpc::SslCredentialsOptions tls;
   Credentials files;

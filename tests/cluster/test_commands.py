@@ -3,8 +3,10 @@
 import json
 import subprocess
 
+import pytest
+
 from tests.cluster.jobs import SAMPLES, endless_job, long_round_job, make_images, phases, small_job
-from tools.processes import until
+from tools.processes import BIN, until
 
 
 def test_submit_prints_only_the_id_and_the_other_commands_take_it(shared):
@@ -117,3 +119,17 @@ def test_grpcurl_submits_the_job_file_as_it_is_and_a_repeat_gets_the_same_job(sh
     first, second = (json.loads(submit(small_job()).stdout)["job_id"] for _ in range(2))
     assert first == second
     assert shared.finish(first).summary["round"] == 3
+
+
+@pytest.mark.parametrize("name", ["coordinator", "lighthouse", "worker"])
+def test_no_library_is_torn_down_under_grpcs_threads(name):
+    done = subprocess.run(
+        [BIN / name, "--version"],
+        env={"LD_DEBUG": "files"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert done.stdout.startswith(name)
+    assert "calling init:" in done.stderr
+    assert "calling fini:" not in done.stderr

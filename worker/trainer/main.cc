@@ -5,8 +5,8 @@
 #include <csignal>
 #include <iostream>
 
-#include <cstdlib>
 #include "common/base/command_line.h"
+#include "common/base/process.h"
 #include "common/base/text.h"
 #include "common/security/credentials.h"
 #include "worker/trainer/launch.h"
@@ -44,7 +44,7 @@ int Main() {
                                      .key = config.tls_key(),
                                      .token_file = config.token_file()});
   // The daemon's thread cannot be joined.
-  if (!known.ok()) std::_Exit(ExitCode(known));
+  if (!known.ok()) FlushAndExit(ExitCode(known));
   PrepareRuntime(static_cast<int>(config.threads()));
   TaskRunner runner(daemon);
   while (true) Attempt(runner, daemon, daemon.Next());
