@@ -18,7 +18,7 @@ LighthouseEngine::LighthouseEngine(absl::Duration heartbeat_timeout)
         while (!stopping_.Await(kTick)) {
           Update([](Membership& membership, Meshes& meshes, absl::Time now) {
             membership.Tick(now);
-            meshes.DecideAll(now);
+            meshes.Tick(now);
           });
         }
       }) {}
@@ -30,7 +30,7 @@ LighthouseEngine::~LighthouseEngine() {
 
 void LighthouseEngine::Settle(uint64_t seen, absl::Time now) {
   if (membership_.revision() != seen) {
-    meshes_.DecideAll(now);
+    meshes_.FollowMembership(now);
     view_changed_.notify_all();
   }
   for (const std::string& job_id : meshes_.TakeChanged()) {

@@ -12,7 +12,6 @@ namespace {
 
 constexpr size_t kMaxSharedBytes = 64 << 10;
 constexpr size_t kSharedKeysPerReplica = 16;
-// A larger mesh that is forming waits for a tick.
 constexpr size_t kEagerReplicas = 64;
 
 constexpr const char* kRemedy =
@@ -25,6 +24,8 @@ bool IsLoopback(const std::string& text) {
 }
 
 }  // namespace
+
+bool Mesh::eager() const { return entries_.size() <= kEagerReplicas; }
 
 void Mesh::CountDebts(const Entry& entry, int sign) {
   if (!attempt_ || entry.attempt != attempts_) return;
@@ -42,7 +43,7 @@ bool Mesh::Hear(const v1::ReplicateRequest& request, uint64_t stream) {
   entry.request = request;
   CountDebts(entry, 1);
   sharded_ |= request.sharded();
-  if (!attempt_) return entries_.size() <= kEagerReplicas;
+  if (!attempt_) return eager();
   const bool against = request.vote().attempt() == attempts_ && !request.vote().has_contribution();
   return replaces || against || unvoted_ == 0 || (untrained_ == 0 && !attempt_->trained());
 }

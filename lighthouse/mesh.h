@@ -45,6 +45,9 @@ class Mesh {
   absl::StatusOr<v1::ShareResponse> Share(const v1::ShareRequest& request);
 
   uint64_t term() const { return term_; }
+  // Whether to call Decide as each replica comes or goes. A large mesh waits for the next tick, or
+  // it would tell everyone of a new attempt for each machine of a rack that fails.
+  bool eager() const;
   bool lost() const { return lost_; }
   // Rises when a response may have changed.
   uint64_t revision() const { return revision_; }

@@ -45,7 +45,7 @@ void Meshes::Disconnect(const Stream& stream, absl::Time now) {
   if (Find(stream.job_id, stream.term) == nullptr) return;
   Mesh& mesh = meshes_.at(stream.job_id);
   mesh.Disconnect(stream.worker, stream.number);
-  Decide(stream.job_id, mesh.revision(), now);
+  if (mesh.eager()) Decide(stream.job_id, mesh.revision(), now);
 }
 
 absl::StatusOr<v1::ShareResponse> Meshes::Share(const v1::ShareRequest& request) {
@@ -54,7 +54,16 @@ absl::StatusOr<v1::ShareResponse> Meshes::Share(const v1::ShareRequest& request)
   return meshes_.at(request.job_id()).Share(request);
 }
 
-void Meshes::DecideAll(absl::Time now) {
+void Meshes::FollowMembership(absl::Time now) {
+  for (auto next = meshes_.begin(); next != meshes_.end();) {
+    const auto& [job_id, mesh] = *next++;
+    const Membership::JobQuorum* quorum = membership_.FindQuorum(job_id);
+    if (mesh.eager() || quorum == nullptr || quorum->term != mesh.term())
+      Decide(std::string(job_id), mesh.revision(), now);
+  }
+}
+
+void Meshes::Tick(absl::Time now) {
   for (auto next = meshes_.begin(); next != meshes_.end();) {
     const auto& [job_id, mesh] = *next++;
     Decide(std::string(job_id), mesh.revision(), now);

@@ -32,8 +32,10 @@ class Meshes {
   absl::Status Hear(const Stream& stream, const v1::ReplicateRequest& request, absl::Time now);
   void Disconnect(const Stream& stream, absl::Time now);
   absl::StatusOr<v1::ShareResponse> Share(const v1::ShareRequest& request);
-  // Call it after each change to the membership, and with each of its ticks.
-  void DecideAll(absl::Time now);
+  // Call it after each change to the membership.
+  void FollowMembership(absl::Time now);
+  // Call it with each of the membership's ticks.
+  void Tick(absl::Time now);
 
   Mesh::Standing StandingOf(const Stream& stream) const;
   // Changes when that may have. Zero once the term is over.

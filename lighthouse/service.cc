@@ -9,8 +9,10 @@ namespace {
 
 // Members' phases and progress reach watchers this often.
 constexpr absl::Duration kViewPeriod = absl::Milliseconds(500);
-// Changes within this time share a view.
-constexpr absl::Duration kViewSpacing = absl::Milliseconds(2);
+// Changes within this time share a view. A view is made under the lock, so large ones are rarer.
+absl::Duration SpacingAfter(const v1::View& view) {
+  return absl::Milliseconds(2) + absl::Microseconds(20) * view.members_size();
+}
 
 // Reads and answers in turn, and takes no thread meanwhile.
 class HeartbeatStream final
@@ -101,7 +103,7 @@ grpc::Status LighthouseService::WatchView(grpc::ServerContext* context,
       return ToGrpc(valid);
     *response.mutable_view() = *std::move(view);
     if (!writer->Write(response)) break;
-    absl::SleepFor(kViewSpacing);
+    absl::SleepFor(SpacingAfter(response.view()));
   }
   return {grpc::StatusCode::UNAVAILABLE, "the lighthouse is stopping."};
 }

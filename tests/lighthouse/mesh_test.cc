@@ -24,7 +24,7 @@ class MeshTest : public testing::Test {
     member.mutable_claim()->set_generation(1);
     member.mutable_claim()->set_min_members(2);
     ASSERT_OK(membership.Heartbeat(member, 1, At(0)));
-    meshes.DecideAll(At(0));
+    meshes.FollowMembership(At(0));
   }
 
   void Join(const std::string& id, const std::string& host = "10.0.0.1") {
@@ -71,7 +71,7 @@ class MeshTest : public testing::Test {
   void Kill(const std::string& id) {
     meshes.Disconnect(clients[id].stream, At(0));
     membership.Disconnect(id, 1, At(0));
-    meshes.DecideAll(At(0));
+    meshes.FollowMembership(At(0));
   }
 
   v1::ReplicateResponse To(const std::string& id) {
@@ -117,6 +117,19 @@ TEST_F(MeshTest, AJoinerThatDiesBeforeItsFirstQuorumIsNeverCounted) {
   for (const char* id : {"a", "b"}) Vote(id);
   EXPECT_THAT(Line("a"), ElementsAre("a", "b"));
   EXPECT_EQ(meshes.all().at("job").aborts(), 0);
+}
+
+TEST_F(MeshTest, ALargeMeshAbortsOnceForAllThatDieWithinATick) {
+  std::vector<std::string> ids(100);
+  for (size_t i = 0; i < ids.size(); ++i) Claim(ids[i] = std::to_string(i));
+  for (const std::string& id : ids) Join(id);
+  meshes.Tick(At(0));
+  for (const std::string& id : ids) Vote(id);
+  for (size_t i = 80; i < ids.size(); ++i) Kill(ids[i]);
+  meshes.Tick(At(0));
+  EXPECT_EQ(Line("0").size(), 80);
+  EXPECT_EQ(meshes.all().at("job").commits(), 1);
+  EXPECT_EQ(meshes.all().at("job").aborts(), 1);
 }
 
 TEST_F(MeshTest, TheSurvivorsKeepTheirDealWhileThereAreEnoughOfThem) {

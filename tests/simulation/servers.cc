@@ -25,7 +25,7 @@ void Lighthouse::Watch(std::shared_ptr<Connection> connection,
 
 void Lighthouse::Update(const std::function<void(Membership&)>& change) {
   change(*membership_);
-  meshes_->DecideAll(loop_.now());
+  meshes_->Tick(loop_.now());
   Respond();
   if (!process.up) return;
   if (std::exchange(sent_, membership_->revision()) == membership_->revision()) return;
