@@ -55,8 +55,8 @@ class Cluster {
   // Also call it several times a second: a longer gap is taken for a pause of the coordinator.
   Effects Settle(absl::Time now);
   // Whether more events and questions may come first. A worker that loses its seat is always
-  // logged.
-  bool MaySettleLater() const { return outbox_.empty(); }
+  // logged, and Quiet must not be asked with a stage still to close.
+  bool MaySettleLater() const { return outbox_.empty() && !stopping_; }
 
   // Nothing while it is not known whether the worker is alive.
   std::optional<v1::Assignment> AssignmentOf(uint64_t incarnation) const;
@@ -73,6 +73,7 @@ class Cluster {
   std::vector<Sighting> Sightings() const;
   // Empty if that incarnation is not known.
   std::string IdOf(uint64_t incarnation) const;
+  size_t known_workers() const { return workers_.size(); }
   size_t active_jobs() const { return active_.size(); }
   bool lighthouse_reachable() const { return lighthouse_reachable_; }
   absl::Duration heartbeat_timeout() const { return heartbeat_timeout_; }

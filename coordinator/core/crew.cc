@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "common/job/traits.h"
+
 namespace regatta {
 
 Crew::Crew(uint32_t slots, const std::optional<Progress>& remembered) : memory_(slots + 16) {
@@ -30,6 +32,20 @@ void Crew::Unseat(uint32_t slot) {
     tallies_.erase(std::ranges::min_element(
         tallies_, {}, [](const auto& entry) { return entry.second.departure - 1; }));
   }
+}
+
+void Crew::Give(Member& member, v1::Task task) {
+  const TaskKey key(task.ref().generation(), task.ref().number());
+  slot_of_.erase(std::exchange(task_in_[member.slot], key));
+  slot_of_[key] = member.slot;
+  member.task = std::move(task);
+}
+
+std::optional<uint32_t> Crew::SlotAt(const v1::TaskRef& ref) const {
+  const auto slot = slot_of_.find({ref.generation(), ref.number()});
+  if (slot == slot_of_.end() || !members_.contains(slot->second)) return std::nullopt;
+  const std::optional<v1::Task>& task = members_.at(slot->second).task;
+  return task && SameTask(task->ref(), ref) ? std::optional(slot->second) : std::nullopt;
 }
 
 std::vector<Member*> Crew::Available() {

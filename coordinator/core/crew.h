@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/time/time.h"
@@ -40,6 +41,11 @@ class Crew {
   void Seat(uint32_t slot, const v1::WorkerInfo& worker);
   void Unseat(uint32_t slot);
 
+  // `task` has its ref.
+  void Give(Member& member, v1::Task task);
+  // Of a member that is at that task.
+  std::optional<uint32_t> SlotAt(const v1::TaskRef& ref) const;
+
   // By slot.
   std::map<uint32_t, Member>& members() { return members_; }
   const std::map<uint32_t, Member>& members() const { return members_; }
@@ -57,10 +63,13 @@ class Crew {
   void NoteError(const std::string& id, const std::string& error);
   void NotePrecision(const std::string& id, const std::string& precision);
 
-  // One entry per known worker, with the committed figures of `progress` and phase "left".
+  // One entry per known worker, by id, with the committed figures of `progress` and phase "left".
   std::vector<v1::JobWorker> Report(const std::optional<Progress>& progress) const;
 
  private:
+  // Generation and number.
+  using TaskKey = std::pair<uint64_t, uint64_t>;
+
   struct Tally {
     v1::JobWorker report;
     absl::Time measured = absl::InfinitePast();
@@ -72,6 +81,9 @@ class Crew {
   size_t memory_;
   std::map<uint32_t, Member> members_;
   std::map<std::string, Tally> tallies_;
+  // The last task given in each slot, both ways. It may have ended since.
+  std::map<uint32_t, TaskKey> task_in_;
+  std::map<TaskKey, uint32_t> slot_of_;
   uint64_t departures_ = 0;
 };
 

@@ -122,7 +122,7 @@ class Job {
   Commit CommitOfStage(absl::Time now);
   void OnStored(const DiskOp& op, absl::Time now);
 
-  void Assign(Member& member, const v1::Task& task, absl::Time now);
+  void Assign(Member& member, v1::Task task, absl::Time now);
   Member* HolderOf(const v1::TaskRef& ref);
   void Remember(const v1::TaskRef& ref, const absl::Status& status);
   void Count(const absl::Status& refusal, absl::Time now);

@@ -47,17 +47,19 @@ absl::Status CheckResult(const v1::JobSpec& spec, const v1::Task& task,
 
 }  // namespace
 
-void Job::Assign(Member& member, const v1::Task& task, absl::Time now) {
-  v1::TaskRef& ref = *member.task.emplace(task).mutable_ref();
+void Job::Assign(Member& member, v1::Task task, absl::Time now) {
+  v1::TaskRef& ref = *task.mutable_ref();
   ref.set_job_id(id());
   ref.set_generation(record_.generation());
   ref.set_number(++tasks_made_);
   if (task.has_train() && progress_) {
-    const auto worker = std::ranges::find(progress_->workers(), member.id, &v1::JobWorker::id);
-    if (worker != progress_->workers().end()) {
-      member.task->mutable_train()->set_committed_samples(worker->samples());
+    const auto& workers = progress_->workers();
+    const auto worker = std::ranges::lower_bound(workers, member.id, {}, &v1::JobWorker::id);
+    if (worker != workers.end() && worker->id() == member.id) {
+      task.mutable_train()->set_committed_samples(worker->samples());
     }
   }
+  crew_.Give(member, std::move(task));
   member.task_start = now;
 }
 
@@ -74,16 +76,14 @@ v1::Assignment Job::AssignmentOf(uint32_t slot) const {
 }
 
 Member* Job::HolderOf(const v1::TaskRef& ref) {
-  for (auto& [slot, member] : crew_.members()) {
-    if (member.task && SameTask(member.task->ref(), ref)) return &member;
-  }
-  return nullptr;
+  const std::optional<uint32_t> slot = crew_.SlotAt(ref);
+  return slot ? &crew_.members().at(*slot) : nullptr;
 }
 
 absl::StatusOr<std::string> Job::OwnerOf(const v1::TaskRef& ref) const {
+  if (const std::optional<uint32_t> slot = crew_.SlotAt(ref)) return crew_.members().at(*slot).id;
   for (const auto& [slot, member] : crew_.members()) {
-    if ((member.task && SameTask(member.task->ref(), ref)) || SameTask(member.overtaken, ref))
-      return member.id;
+    if (SameTask(member.overtaken, ref)) return member.id;
   }
   if (std::pair(ref.generation(), ref.number()) > std::pair(record_.generation(), tasks_made_))
     return Stale(ref);

@@ -10,6 +10,9 @@ namespace {
 
 constexpr size_t kDiskThreads = 4;
 constexpr absl::Duration kTick = absl::Milliseconds(50);
+// Settling looks at every worker. Doing so for each worker's every call would make a round's cost
+// the square of their number, so calls within this time of the last share the next.
+constexpr absl::Duration kRestPerWorker = absl::Microseconds(10);
 
 void LogEvents(const std::string& job_id, const AppendLog& log) {
   for (const v1::LogEntry& entry : log.entries) {
@@ -25,9 +28,7 @@ void LogEvents(const std::string& job_id, const AppendLog& log) {
 }  // namespace
 
 Engine::Engine(Store& store)
-    : store_(store), disk_(kDiskThreads), ticker_([this] {
-        while (!interrupted_.Await(kTick)) Update([](Cluster&, absl::Time) {});
-      }) {}
+    : store_(store), disk_(kDiskThreads), ticker_([this] { RunTicker(); }) {}
 
 Engine::~Engine() {
   Interrupt();
@@ -35,9 +36,30 @@ Engine::~Engine() {
   disk_.Finish();
 }
 
+void Engine::RunTicker() {
+  Lock lock(mu_);
+  while (!interrupted()) {
+    if (const absl::Time now = MonotonicNow(); now < due_) {
+      lock.Wait(due_sooner_, due_ - now);
+    } else {
+      Settle(now);
+    }
+  }
+}
+
+void Engine::SettleSoon(absl::Time now) {
+  if (now >= rested_ || !cluster_.MaySettleLater()) {
+    Settle(now);
+  } else if (std::exchange(due_, rested_) != rested_) {
+    due_sooner_.notify_one();
+  }
+}
+
 void Engine::Settle(absl::Time now, const std::string& job_id, Receipt receipt) {
   Cluster::Effects effects = cluster_.Settle(now);
-  settled_ = MonotonicNow();
+  const absl::Time settled = MonotonicNow();
+  rested_ = settled + std::min(kTick, kRestPerWorker * cluster_.known_workers());
+  due_ = settled + kTick;
   for (DiskOp& op : effects.disk_ops) {
     const bool awaited = op.job_id == job_id && (std::holds_alternative<SaveJob>(op.action) ||
                                                  std::holds_alternative<DeleteJob>(op.action));
@@ -102,6 +124,7 @@ void Engine::AwaitStorage(absl::Duration limit) {
 void Engine::Interrupt() {
   const Lock lock(mu_);
   interrupted_.Raise();
+  due_sooner_.notify_one();
   stored_.notify_all();
   for (const auto& [incarnation, signal] : listeners_) signal->notify_one();
 }

@@ -9,7 +9,6 @@
 #include <string>
 #include <thread>
 
-#include <atomic>
 #include "absl/cleanup/cleanup.h"
 #include "common/base/sync.h"
 #include "common/base/time.h"
@@ -28,17 +27,12 @@ class Engine {
 
   Store& store() { return store_; }
 
-  // Calls `change(cluster, now)`, then carries out the effects. That takes a look at every worker,
-  // so it may be left to a call that is waiting for the lock.
+  // Calls `change(cluster, now)`, and has the effects carried out now or very soon.
   template <typename Change>
   auto Update(Change change) ABSL_LOCKS_EXCLUDED(mu_) {
-    ++updaters_;
     const Lock lock(mu_);
     const absl::Time now = MonotonicNow();
-    const absl::Cleanup settle = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-      if (--updaters_ == 0 || now - settled_ >= kLongestDelay || !cluster_.MaySettleLater())
-        Settle(now);
-    };
+    const absl::Cleanup settle = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS { SettleSoon(now); };
     return change(cluster_, now);
   }
 
@@ -65,12 +59,13 @@ class Engine {
   Upload NewUpload();
 
  private:
-  static constexpr absl::Duration kLongestDelay = absl::Milliseconds(20);
   using Receipt = std::shared_ptr<std::promise<absl::Status>>;
 
   // `receipt` gets the result of the first SaveJob or DeleteJob for `job_id`.
   void Settle(absl::Time now, const std::string& job_id = "", Receipt receipt = nullptr)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void SettleSoon(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void RunTicker() ABSL_LOCKS_EXCLUDED(mu_);
   void Execute(const DiskOp& op, const Receipt& receipt) ABSL_LOCKS_EXCLUDED(mu_);
 
   Store& store_;
@@ -78,8 +73,10 @@ class Engine {
   KeyedQueue disk_;
   Mutex mu_;
   Cluster cluster_ ABSL_GUARDED_BY(mu_);
-  std::atomic<size_t> updaters_ = 0;
-  absl::Time settled_ ABSL_GUARDED_BY(mu_);
+  // When the next event may be settled, and when the ticker settles if nothing has.
+  absl::Time rested_ ABSL_GUARDED_BY(mu_);
+  absl::Time due_ ABSL_GUARDED_BY(mu_);
+  std::condition_variable due_sooner_;
   std::multimap<uint64_t, std::condition_variable*> listeners_ ABSL_GUARDED_BY(mu_);
   std::condition_variable stored_;
   Latch interrupted_;
