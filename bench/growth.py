@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import statistics
 import time
 from collections.abc import Callable
 from datetime import datetime
@@ -33,6 +34,15 @@ def workers(count: int) -> Costs:
         return {"s": between(times), "MiB": peak(cluster)}
 
 
+def replicas(count: int) -> Costs:
+    """A step of them all, in meshes of 500, as a job's mesh has at most 512."""
+    return quorum_step("ours", "mesh", count, f"--meshes={count // 500}")
+
+
+def one_mesh(count: int) -> Costs:
+    return quorum_step("ours", "mesh", count)
+
+
 def model(mib: int) -> Costs:
     """A round of one real worker."""
     return our_round([4096] * (mib // 64 + 1), rounds=3, workers=1)
@@ -57,18 +67,26 @@ def queue(count: int) -> Costs:
 
 AXES: dict[str, tuple[int, Callable[[int], Costs]]] = {
     "workers": (100, workers),
-    "replicas": (1000, lambda count: quorum_step("ours", "mesh", count, steps=3)),
+    "replicas": (1000, replicas),
+    "mesh": (100, one_mesh),
     "model": (256, model),
     "queue": (100, queue),
 }
 
 
+def medians(runs: tuple[Costs, ...]) -> Costs:
+    return {unit: statistics.median(costs[unit] for costs in runs) for unit in runs[0]}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("axes", nargs="*", choices=AXES, help="by default, all")
-    for name in parser.parse_args().axes or AXES:
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    for name in options.axes or AXES:
         size, measure = AXES[name]
-        small, large = measure(size), measure(10 * size)
+        pairs = [(measure(size), measure(10 * size)) for _ in range(options.repeats)]
+        small, large = (medians(runs) for runs in zip(*pairs, strict=True))
         cells = [f"{small[u]:.3g}, {large[u]:.3g} {u} ({large[u] / small[u]:.1f}x)" for u in small]
         print(f"| {name}: {size:,} and {10 * size:,} | {' | '.join(cells)} |", flush=True)
 

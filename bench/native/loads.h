@@ -14,7 +14,8 @@ absl::Duration TimePlainTcp();
 
 // The time of one step of replicas that do nothing between two quorums, once all are in. They do
 // not parse the answers, which real ones do on machines of their own.
-absl::Duration TimeMeshSteps(const std::string& lighthouse, uint32_t replicas, uint32_t steps);
+absl::Duration TimeMeshSteps(const std::string& lighthouse, uint32_t replicas, uint32_t steps,
+                             uint32_t meshes);
 absl::Duration TimeTorchftSteps(const std::string& lighthouse, uint32_t replicas, uint32_t steps);
 
 // Workers of a model of one value, which hand back what they fetch. It returns at a stop signal.

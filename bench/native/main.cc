@@ -21,18 +21,21 @@ int Main(int argc, char** argv) {
   std::string address;
   std::optional<uint32_t> count;
   std::optional<uint32_t> steps;
+  std::optional<uint32_t> meshes;
   Command root("load", "Makes load for the benchmarks, and prints seconds.", "  load stream");
   root.Subcommand("stream", "One tensor stream", [] { return Print(TimeTensorStream()); });
   root.Subcommand("tcp", "The same bytes over plain TCP", [] { return Print(TimePlainTcp()); });
-  for (const bool mesh : {true, false}) {
-    const auto measure = mesh ? TimeMeshSteps : TimeTorchftSteps;
-    root.Subcommand(
-            mesh ? "mesh" : "torchft", "Steady quorums",
-            [&, measure] { return Print(measure(address, count.value_or(1), steps.value_or(1))); })
+  const auto quorums = [&](const char* protocol, std::function<int()> run) -> Command {
+    return root.Subcommand(protocol, "Steady quorums", std::move(run))
         .Add("ADDRESS", &address, "The lighthouse")
         .Add("COUNT", &count, "Replicas")
         .Add("STEPS", &steps, "To time");
-  }
+  };
+  quorums("mesh", [&] {
+    return Print(TimeMeshSteps(address, count.value_or(1), steps.value_or(1), meshes.value_or(1)));
+  }).Add("--meshes", &meshes, "Among which the replicas are divided");
+  quorums("torchft",
+          [&] { return Print(TimeTorchftSteps(address, count.value_or(1), steps.value_or(1))); });
   const auto serve = [&] {
     RunLightWorkers(address, count.value_or(1));
     return kExitDone;

@@ -2,12 +2,15 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/support/client_callback.h>
 
+#include <functional>
 #include <latch>
+#include <map>
 
 #include <grpc/event_engine/event_engine.h>
 #include "absl/log/absl_check.h"
 #include "absl/strings/str_format.h"
 #include "bench/native/loads.h"
+#include "common/base/sync.h"
 #include "common/base/time.h"
 #include "common/rpc/client.h"
 #include "regatta/v1/lighthouse.grpc.pb.h"
@@ -20,6 +23,9 @@ namespace {
 constexpr uint32_t kWarmUpSteps = 2;
 
 std::string NameOf(uint32_t replica) { return absl::StrFormat("replica-%05d", replica); }
+std::string JobOf(uint32_t replica, uint32_t per_mesh) {
+  return absl::StrFormat("job-%d", replica / per_mesh);
+}
 std::string AddressOf(uint32_t replica) {
   return absl::StrFormat("10.0.%d.%d:40000", replica / 256, replica % 256);
 }
@@ -35,21 +41,25 @@ void InASecond(Action action) {
   kEngine->RunAfter(std::chrono::seconds(1), action);
 }
 
-// Notes when every replica has been through the warm-up, and through the last step.
+// Holds every replica back until all have been through the warm-up, and times the rest.
 class Stopwatch {
  public:
   Stopwatch(uint32_t replicas, uint32_t steps) : steps_(steps), warm_(replicas), done_(replicas) {}
 
-  // Whether the replica should take another step.
-  bool Passed(uint32_t step) {
-    if (step == kWarmUpSteps) warm_.count_down();
-    if (step == kWarmUpSteps + steps_) done_.count_down();
-    return step < kWarmUpSteps + steps_;
+  // Calls `next` when the replica should take another step, if it should.
+  void Passed(uint32_t step, std::function<void()> next) {
+    if (step == kWarmUpSteps + steps_) return done_.count_down();
+    if (step != kWarmUpSteps) return next();
+    const Lock lock(mu_);
+    held_.push_back(std::move(next));
+    warm_.count_down();
   }
 
   absl::Duration Await() {
     warm_.wait();
     const absl::Time start = MonotonicNow();
+    const Lock lock(mu_);
+    for (const auto& next : held_) next();
     done_.wait();
     return (MonotonicNow() - start) / steps_;
   }
@@ -58,6 +68,8 @@ class Stopwatch {
   uint32_t steps_;
   std::latch warm_;
   std::latch done_;
+  Mutex mu_;
+  std::vector<std::function<void()>> held_ ABSL_GUARDED_BY(mu_);
 };
 
 // Of a ReplicateResponse: `attempt.number`, which comes first if it is there.
@@ -78,14 +90,14 @@ uint64_t AttemptIn(const grpc::ByteBuffer& response) {
 // On the replica's own connection, so that ten thousand fit the usual limit on open files.
 class Pulse final : public grpc::ClientBidiReactor<v1::HeartbeatRequest, v1::HeartbeatResponse> {
  public:
-  Pulse(const std::shared_ptr<grpc::Channel>& channel, uint32_t slot, uint32_t replicas)
+  Pulse(const std::shared_ptr<grpc::Channel>& channel, uint32_t replica, uint32_t per_mesh)
       : stub_(v1::LighthouseService::NewStub(channel)) {
     v1::Member& member = *request_.mutable_member();
-    member.set_id(NameOf(slot));
-    member.set_incarnation(slot + 1);
-    member.mutable_claim()->set_job_id("job");
+    member.set_id(NameOf(replica));
+    member.set_incarnation(replica + 1);
+    member.mutable_claim()->set_job_id(JobOf(replica, per_mesh));
     member.mutable_claim()->set_generation(1);
-    member.mutable_claim()->set_min_members(replicas);
+    member.mutable_claim()->set_min_members(per_mesh);
     context_.set_wait_for_ready(true);
     stub_->async()->Heartbeat(&context_, this);
     AddHold();
@@ -108,20 +120,21 @@ class Pulse final : public grpc::ClientBidiReactor<v1::HeartbeatRequest, v1::Hea
 
 class MeshReplica final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
  public:
-  MeshReplica(const std::shared_ptr<grpc::Channel>& channel, uint64_t term, uint32_t slot,
-              Stopwatch& stopwatch)
+  MeshReplica(const std::shared_ptr<grpc::Channel>& channel, uint64_t term, uint32_t replica,
+              uint32_t per_mesh, Stopwatch& stopwatch)
       : stub_(channel), stopwatch_(stopwatch) {
-    request_.set_job_id("job");
+    request_.set_job_id(JobOf(replica, per_mesh));
     request_.set_term(term);
     request_.mutable_version();
     v1::Replica& self = *request_.mutable_replica();
-    self.set_worker(NameOf(slot));
-    self.set_incarnation(slot + 1);
-    self.set_task(slot + 1);
-    self.set_slot(slot);
-    self.set_address(AddressOf(slot));
+    self.set_worker(NameOf(replica));
+    self.set_incarnation(replica + 1);
+    self.set_task(replica + 1);
+    self.set_slot(replica % per_mesh);
+    self.set_address(AddressOf(replica));
     context_.set_wait_for_ready(true);
     stub_.PrepareBidiStreamingCall(&context_, "/regatta.v1.MeshService/Replicate", {}, this);
+    AddHold();
     StartWrite(&(sending_ = Packed(request_)));
     StartCall();
   }
@@ -136,7 +149,11 @@ class MeshReplica final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc:
     const uint64_t attempt = AttemptIn(heard_);
     if (attempt <= request_.vote().attempt()) return StartRead(&heard_);
     ABSL_CHECK_EQ(attempt, request_.vote().attempt() + 1);
-    if (!stopwatch_.Passed(attempt - 1)) return;
+    stopwatch_.Passed(attempt - 1, [this, attempt] { Vote(attempt); });
+  }
+
+ private:
+  void Vote(uint64_t attempt) {
     request_.mutable_version()->set_generation(attempt > 1 ? 1 : 0);
     request_.mutable_version()->set_commits(attempt - 1);
     request_.mutable_vote()->set_attempt(attempt);
@@ -149,7 +166,6 @@ class MeshReplica final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc:
     StartWrite(&(sending_ = Packed(request_)));
   }
 
- private:
   grpc::GenericStub stub_;
   Stopwatch& stopwatch_;
   grpc::ClientContext context_;
@@ -189,7 +205,7 @@ class TorchftReplica {
                     [this, context](const grpc::Status& status) {
                       ABSL_CHECK(status.ok()) << status.error_message();
                       request_.mutable_requester()->set_step(request_.requester().step() + 1);
-                      if (stopwatch_.Passed(request_.requester().step())) Ask();
+                      stopwatch_.Passed(request_.requester().step(), [this] { Ask(); });
                     });
   }
 
@@ -205,27 +221,35 @@ class TorchftReplica {
   torchft::HeartbeatResponse answer_;
 };
 
-uint64_t AwaitTerm(const std::string& lighthouse) {
+// By job.
+std::map<std::string, uint64_t> AwaitTerms(const std::string& lighthouse, size_t meshes) {
   grpc::ClientContext context;
   const auto reader = v1::LighthouseService::NewStub(Dial(lighthouse))->WatchView(&context, {});
-  v1::WatchViewResponse response;
-  while (response.view().quorums().empty() || !response.view().quorums(0).formed())
+  std::map<std::string, uint64_t> terms;
+  for (v1::WatchViewResponse response; terms.size() < meshes;) {
     ABSL_CHECK(reader->Read(&response));
+    for (const v1::Quorum& quorum : response.view().quorums()) {
+      if (quorum.formed()) terms[quorum.job_id()] = quorum.term();
+    }
+  }
   context.TryCancel();
-  return response.view().quorums(0).term();
+  return terms;
 }
 
 }  // namespace
 
 // The replicas are never taken down: the process ends with the measurement.
-absl::Duration TimeMeshSteps(const std::string& lighthouse, uint32_t replicas, uint32_t steps) {
+absl::Duration TimeMeshSteps(const std::string& lighthouse, uint32_t replicas, uint32_t steps,
+                             uint32_t meshes) {
+  ABSL_CHECK(meshes > 0 && replicas % meshes == 0) << "the meshes must be of one size";
+  const uint32_t per_mesh = replicas / meshes;
   auto& stopwatch = *new Stopwatch(replicas, steps);
   std::vector<std::shared_ptr<grpc::Channel>> channels;
-  for (uint32_t slot = 0; slot < replicas; ++slot)
-    new Pulse(channels.emplace_back(Dial(lighthouse)), slot, replicas);
-  const uint64_t term = AwaitTerm(lighthouse);
-  for (uint32_t slot = 0; slot < replicas; ++slot)
-    new MeshReplica(channels[slot], term, slot, stopwatch);
+  for (uint32_t i = 0; i < replicas; ++i)
+    new Pulse(channels.emplace_back(Dial(lighthouse)), i, per_mesh);
+  const std::map<std::string, uint64_t> terms = AwaitTerms(lighthouse, meshes);
+  for (uint32_t i = 0; i < replicas; ++i)
+    new MeshReplica(channels[i], terms.at(JobOf(i, per_mesh)), i, per_mesh, stopwatch);
   return stopwatch.Await();
 }
 

@@ -10,7 +10,7 @@ from tools.processes import free_port, status_field
 SYNC_EVERY = 150
 
 
-def quorum_step(server: str, protocol: str, replicas: int, steps: int = 10) -> Costs:
+def quorum_step(server: str, protocol: str, replicas: int, *options: str) -> Costs:
     """The load shares the cores with the server, so heartbeats get a long timeout."""
     address = f"127.0.0.1:{free_port()}"
     flags = [f"--bind={address}", f"--min_replicas={replicas}", "--heartbeat_timeout_ms=60000"]
@@ -20,7 +20,7 @@ def quorum_step(server: str, protocol: str, replicas: int, steps: int = 10) -> C
             process = cluster.start_server("lighthouse", *flags)
         else:
             process = cluster.start("torchft", "torchft_lighthouse", *flags)
-        seconds = load(protocol, address, replicas, steps)
+        seconds = load(protocol, address, replicas, 10, *options)
         peak = status_field(process.pid, "VmHWM") / 1024
         process.kill()
         return {"s": seconds, "MiB": peak}
