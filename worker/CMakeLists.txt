@@ -32,7 +32,8 @@ if(REGATTA_TRAINER)
   set_source_files_properties(models/conv_block.cc PROPERTIES COMPILE_OPTIONS -fopenmp)
   set_source_files_properties(models/dense_block.cc models/dropout.cc
                               PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
-  set_source_files_properties(models/small_product.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+  set_source_files_properties(models/conv_kernels.cc models/small_product.cc
+                              PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
   target_link_options(regatta_training INTERFACE -fopenmp)
   foreach(header algorithm common/error context rendezvous/store transport/device)
     file(CONFIGURE OUTPUT include/gloo/${header}.h

@@ -3,19 +3,36 @@
 #include <immintrin.h>
 
 #include <array>
+#include <memory>
+#include <span>
 #include <vector>
 
-// Only these functions are built for AVX2, so the program starts on any x86-64 processor.
+// Only these functions are built for AVX, so the program starts on any x86-64 processor.
 #define REGATTA_AVX2 __attribute__((target("avx2,fma")))
+#define REGATTA_AVX512 __attribute__((target("avx512f,fma")))
 
 // NOLINTBEGIN(portability-simd-intrinsics, modernize-avoid-c-arrays): registers are the point here.
 namespace regatta {
 namespace {
 
 constexpr int64_t kLanes = 8;
+// Output channels whose weights lie together.
+constexpr int64_t kPack = 16;
 constexpr uint8_t kNoWinner = 4;
 
-// Pools eight channels of one window. A NaN wins, as in ATen.
+template <int Lanes>
+struct Width {
+  using Register = __m256;
+  using Unaligned = __m256_u;
+};
+
+template <>
+struct Width<16> {
+  using Register = __m512;
+  using Unaligned = __m512_u;
+};
+
+// Pools a vector of channels of one window. A NaN wins, as in ATen.
 REGATTA_AVX2 inline void Pool(const __m256 (&window)[4], float* pooled, uint8_t* winners) {
   __m256 best = _mm256_setzero_ps();
   __m256 winner = _mm256_set1_ps(kNoWinner);
@@ -33,34 +50,68 @@ REGATTA_AVX2 inline void Pool(const __m256 (&window)[4], float* pooled, uint8_t*
   _mm_storeu_si64(winners, _mm_packus_epi16(halves, halves));
 }
 
-// Sixteen channels of the window whose receptive field starts at `corner`.
-REGATTA_AVX2 inline void ForwardWindow(const float* corner, int64_t row, int64_t channels,
-                                       const float* weights, const float* bias, float* pooled,
-                                       uint8_t* winners) {
-  __m256 low[4];
-  __m256 high[4];
+REGATTA_AVX512 inline void Pool(const __m512 (&window)[4], float* pooled, uint8_t* winners) {
+  __m512 best = _mm512_setzero_ps();
+  __m512i winner = _mm512_set1_epi32(kNoWinner);
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) {
-    low[i] = _mm256_loadu_ps(bias);
-    high[i] = _mm256_loadu_ps(bias + kLanes);
+    const __mmask16 wins = _mm512_kor(_mm512_cmp_ps_mask(window[i], best, _CMP_GT_OQ),
+                                      _mm512_cmp_ps_mask(window[i], window[i], _CMP_UNORD_Q));
+    best = _mm512_mask_mov_ps(best, wins, window[i]);
+    winner = _mm512_mask_set1_epi32(winner, wins, i);
+  }
+  _mm512_storeu_ps(pooled, best);
+  _mm512_mask_cvtepi32_storeu_epi8(winners, 0xffff, winner);
+}
+
+// Two vectors of channels, of the window whose receptive field starts at `corner`.
+template <int Lanes>
+[[gnu::always_inline]] inline void ForwardWindow(const float* corner, int64_t row, int64_t channels,
+                                                 const float* weights, const float* bias,
+                                                 float* pooled, uint8_t* winners) {
+  using Register = Width<Lanes>::Register;
+  using Vector = Width<Lanes>::Unaligned;
+  const int64_t to_second = Lanes < kPack ? Lanes : 9 * channels * kPack;
+  Register low[4];
+  Register high[4];
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    low[i] = *reinterpret_cast<const Vector*>(bias);
+    high[i] = *reinterpret_cast<const Vector*>(bias + Lanes);
   }
   for (int64_t y = 0; y < 3; ++y) {
     // With channels last, one row of the kernel lies over consecutive values.
     const float* top = corner + y * row;
     const float* const inputs[4] = {top, top + channels, top + row, top + row + channels};
-    for (int64_t k = 0; k < 3 * channels; ++k, weights += 2 * kLanes) {
-      const __m256 first = _mm256_loadu_ps(weights);
-      const __m256 second = _mm256_loadu_ps(weights + kLanes);
+    for (int64_t k = 0; k < 3 * channels; ++k, weights += kPack) {
+      const Register first = *reinterpret_cast<const Vector*>(weights);
+      const Register second = *reinterpret_cast<const Vector*>(weights + to_second);
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) {
-        const __m256 value = _mm256_broadcast_ss(inputs[i] + k);
-        low[i] = _mm256_fmadd_ps(value, first, low[i]);
-        high[i] = _mm256_fmadd_ps(value, second, high[i]);
+        low[i] += inputs[i][k] * first;
+        high[i] += inputs[i][k] * second;
       }
     }
   }
   Pool(low, pooled, winners);
-  Pool(high, pooled + kLanes, winners + kLanes);
+  Pool(high, pooled + Lanes, winners + Lanes);
+}
+
+template <int Lanes>
+[[gnu::always_inline]] inline void Forward(const ConvShape& shape, const float* padded,
+                                           const float* weights, const float* bias, float* pooled,
+                                           uint8_t* winners) {
+  const int64_t channels = shape.in_channels;
+  const int64_t row = (shape.width + 2) * channels;
+  // These channels' weights stay in the first-level cache for the whole image.
+  for (int64_t out = 0; out < shape.out_channels; out += int64_t{2} * Lanes) {
+    for (int64_t y = 0, at = out; y < shape.height / 2; ++y) {
+      for (int64_t x = 0; x < shape.width / 2; ++x, at += shape.out_channels) {
+        ForwardWindow<Lanes>(padded + 2 * (y * row + x * channels), row, channels,
+                             weights + out * 9 * channels, bias + out, pooled + at, winners + at);
+      }
+    }
+  }
 }
 
 // A convolution output that has a gradient.
@@ -71,69 +122,95 @@ struct Hit {
 };
 
 // One output channel's hits, against 96 consecutive weights: a row of its kernel, or part of one.
-constexpr int kSpan = 12;
+constexpr int kSpan = 96;
 
-REGATTA_AVX2 inline void AddToWeights(const Hit* hits, size_t count, const float* input,
-                                      float* sums) {
-  __m256 held[kSpan];
+template <int Lanes>
+[[gnu::always_inline]] inline void AddToWeights(std::span<const Hit> hits, const float* input,
+                                                float* sums) {
+  using Vector = Width<Lanes>::Unaligned;
+  typename Width<Lanes>::Register held[kSpan / Lanes];
 #pragma GCC unroll 12
-  for (int i = 0; i < kSpan; ++i) held[i] = _mm256_loadu_ps(sums + i * kLanes);
-  for (size_t h = 0; h < count; ++h) {
-    const __m256 gradient = _mm256_broadcast_ss(&hits[h].gradient);
-    const float* values = input + hits[h].offset;
+  for (int i = 0; i < kSpan / Lanes; ++i) held[i] = reinterpret_cast<const Vector*>(sums)[i];
+  for (const auto [offset, gradient] : hits) {
+    const float* values = input + offset;
 #pragma GCC unroll 12
-    for (int i = 0; i < kSpan; ++i) {
-      held[i] = _mm256_fmadd_ps(gradient, _mm256_loadu_ps(values + i * kLanes), held[i]);
-    }
+    for (int i = 0; i < kSpan / Lanes; ++i)
+      held[i] += gradient * reinterpret_cast<const Vector*>(values)[i];
   }
 #pragma GCC unroll 12
-  for (int i = 0; i < kSpan; ++i) _mm256_storeu_ps(sums + i * kLanes, held[i]);
+  for (int i = 0; i < kSpan / Lanes; ++i) reinterpret_cast<Vector*>(sums)[i] = held[i];
 }
 
-REGATTA_AVX2 inline void AddToInput(const Hit* hits, size_t count, const float* weights,
-                                    float* sums) {
-  __m256 held[kSpan];
+template <int Lanes>
+[[gnu::always_inline]] inline void AddToInput(std::span<const Hit> hits, const float* weights,
+                                              float* sums) {
+  using Vector = Width<Lanes>::Unaligned;
+  typename Width<Lanes>::Register held[kSpan / Lanes];
 #pragma GCC unroll 12
-  for (int i = 0; i < kSpan; ++i) held[i] = _mm256_loadu_ps(weights + i * kLanes);
-  for (size_t h = 0; h < count; ++h) {
-    const __m256 gradient = _mm256_broadcast_ss(&hits[h].gradient);
-    float* values = sums + hits[h].offset;
+  for (int i = 0; i < kSpan / Lanes; ++i) held[i] = reinterpret_cast<const Vector*>(weights)[i];
+  for (const auto [offset, gradient] : hits) {
+    float* values = sums + offset;
 #pragma GCC unroll 12
-    for (int i = 0; i < kSpan; ++i) {
-      float* at = values + i * kLanes;
-      _mm256_storeu_ps(at, _mm256_fmadd_ps(gradient, held[i], _mm256_loadu_ps(at)));
-    }
+    for (int i = 0; i < kSpan / Lanes; ++i)
+      reinterpret_cast<Vector*>(values)[i] += gradient * held[i];
   }
 }
 
-// Vectors run along the input channels, and each output channel visits only its own hits.
-REGATTA_AVX2 void BackwardWide(const ConvShape& shape, const float* padded, const float* weights,
-                               const float* gradient, const uint8_t* winners,
-                               const ConvGradients& sums) {
-  const int64_t channels = shape.in_channels;
-  const int64_t row = (shape.width + 2) * channels;
-  const std::array<int64_t, 5> shifts = {0, channels, row, row + channels, 0};
-  std::vector<Hit> hits((shape.height / 2) * (shape.width / 2) + 1);
-  for (int64_t out = 0; out < shape.out_channels; ++out) {
-    size_t count = 0;
-    for (int64_t y = 0, at = out; y < shape.height / 2; ++y) {
-      for (int64_t x = 0; x < shape.width / 2; ++x, at += shape.out_channels) {
-        // Written always and kept sometimes, as a branch here cannot be predicted.
-        hits[count] = {static_cast<int32_t>(2 * (y * row + x * channels) + shifts[winners[at]]),
-                       gradient[at]};
-        count += winners[at] != kNoWinner ? 1 : 0;
+// Each output channel's hits, of one image.
+class Hits {
+ public:
+  Hits(const ConvShape& shape, const float* gradient, const uint8_t* winners)
+      : hits_(std::make_unique_for_overwrite<Hit[]>(shape.PooledValues() + 1)) {
+    const int64_t channels = shape.in_channels;
+    const int64_t row = (shape.width + 2) * channels;
+    const std::array<int64_t, 5> shifts = {0, channels, row, row + channels, 0};
+    starts_.reserve(shape.out_channels + 1);
+    Hit* next = starts_.emplace_back(hits_.get());
+    for (int64_t out = 0; out < shape.out_channels; ++out) {
+      for (int64_t y = 0, at = out; y < shape.height / 2; ++y) {
+        for (int64_t x = 0; x < shape.width / 2; ++x, at += shape.out_channels) {
+          // Written always and kept sometimes, as a branch here cannot be predicted.
+          *next = {static_cast<int32_t>(2 * (y * row + x * channels) + shifts[winners[at]]),
+                   gradient[at]};
+          next += winners[at] != kNoWinner ? 1 : 0;
+        }
       }
+      starts_.push_back(next);
     }
+  }
+
+  std::span<const Hit> Of(int64_t out) const { return {starts_[out], starts_[out + 1]}; }
+
+ private:
+  std::unique_ptr<Hit[]> hits_;
+  std::vector<Hit*> starts_;
+};
+
+// Vectors run along the input channels, and each output channel visits only its own hits. There
+// are two passes, as the first-level cache holds the input or its gradient, but not both.
+template <int Lanes>
+[[gnu::always_inline]] inline void BackwardWide(const ConvShape& shape, const float* padded,
+                                                const float* weights, const float* gradient,
+                                                const uint8_t* winners, const ConvGradients& sums) {
+  const int64_t run = 3 * shape.in_channels;
+  const int64_t row = (shape.width + 2) * shape.in_channels;
+  const Hits hits(shape, gradient, winners);
+  for (int64_t out = 0; out < shape.out_channels; ++out) {
     float bias_sum = 0;
-    for (size_t h = 0; h < count; ++h) bias_sum += hits[h].gradient;
+    for (const Hit& hit : hits.Of(out)) bias_sum += hit.gradient;
     sums.bias[out] += bias_sum;
     for (int64_t y = 0; y < 3; ++y) {
-      for (int64_t k = 0; k < 3 * channels; k += kSpan * kLanes) {
-        const int64_t weight = (out * 3 + y) * 3 * channels + k;
-        AddToWeights(hits.data(), count, padded + y * row + k, sums.weights + weight);
-        if (sums.input != nullptr)
-          AddToInput(hits.data(), count, weights + weight, sums.input + y * row + k);
-      }
+      for (int64_t k = 0; k < run; k += kSpan)
+        AddToWeights<Lanes>(hits.Of(out), padded + y * row + k,
+                            sums.weights + (out * 3 + y) * run + k);
+    }
+  }
+  if (sums.input == nullptr) return;
+  for (int64_t out = 0; out < shape.out_channels; ++out) {
+    for (int64_t y = 0; y < 3; ++y) {
+      for (int64_t k = 0; k < run; k += kSpan)
+        AddToInput<Lanes>(hits.Of(out), weights + (out * 3 + y) * run + k,
+                          sums.input + y * row + k);
     }
   }
 }
@@ -182,40 +259,46 @@ REGATTA_AVX2 void BackwardNarrow(const ConvShape& shape, const float* padded, co
   }
 }
 
-REGATTA_AVX2 void Forward(const ConvShape& shape, const float* padded, const float* weights,
-                          const float* bias, float* pooled, uint8_t* winners) {
-  const int64_t channels = shape.in_channels;
-  const int64_t row = (shape.width + 2) * channels;
-  // Sixteen channels' weights stay in the first-level cache for the whole image.
-  for (int64_t out = 0; out < shape.out_channels; out += 2 * kLanes) {
-    for (int64_t y = 0, at = out; y < shape.height / 2; ++y) {
-      for (int64_t x = 0; x < shape.width / 2; ++x, at += shape.out_channels) {
-        ForwardWindow(padded + 2 * (y * row + x * channels), row, channels,
-                      weights + out * 9 * channels, bias + out, pooled + at, winners + at);
-      }
-    }
-  }
+// Sums run in the same order at either width, so both give the same bytes.
+template <auto Kernel>
+REGATTA_AVX2 void WithAvx2(auto... arguments) {
+  Kernel(arguments...);
+}
+
+template <auto Kernel>
+REGATTA_AVX512 void WithAvx512(auto... arguments) {
+  Kernel(arguments...);
+}
+
+bool SuitsAvx512(const ConvShape& shape) {
+  return __builtin_cpu_supports("avx512f") && shape.out_channels % (2 * kPack) == 0;
 }
 
 }  // namespace
 
 bool ConvKernelsApply(const ConvShape& shape, bool needs_input_gradient) {
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-         shape.out_channels % (2 * kLanes) == 0 && shape.PaddedValues() <= INT32_MAX &&
+         shape.out_channels % kPack == 0 && shape.PaddedValues() <= INT32_MAX &&
          (HasWideInput(shape) || !needs_input_gradient);
 }
 
 void ConvForward(const ConvShape& shape, const float* padded, const float* weights,
                  const float* bias, float* pooled, uint8_t* winners) {
-  Forward(shape, padded, weights, bias, pooled, winners);
+  if (SuitsAvx512(shape)) {
+    WithAvx512<Forward<16>>(shape, padded, weights, bias, pooled, winners);
+  } else {
+    WithAvx2<Forward<8>>(shape, padded, weights, bias, pooled, winners);
+  }
 }
 
 void ConvBackward(const ConvShape& shape, const float* padded, const float* weights,
                   const float* pooled_gradient, const uint8_t* winners, const ConvGradients& sums) {
-  if (HasWideInput(shape)) {
-    BackwardWide(shape, padded, weights, pooled_gradient, winners, sums);
-  } else {
+  if (!HasWideInput(shape)) {
     BackwardNarrow(shape, padded, pooled_gradient, winners, sums);
+  } else if (SuitsAvx512(shape)) {
+    WithAvx512<BackwardWide<16>>(shape, padded, weights, pooled_gradient, winners, sums);
+  } else {
+    WithAvx2<BackwardWide<8>>(shape, padded, weights, pooled_gradient, winners, sums);
   }
 }
 
