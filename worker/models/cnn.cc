@@ -16,10 +16,11 @@ class Cnn final : public Model {
     const auto& shape = context.data.shape();
     const Layer first = AddLayer("net.0", {32, shape[0], 3, 3});
     const Layer second = AddLayer("net.3", {64, 32, 3, 3});
-    AddStage({{EndBlock()}, [=](const at::Tensor& images, Mode) {
-                const at::Tensor x = ConvBlock(images, first.weight, first.bias);
-                return ConvBlock(x, second.weight, second.bias).flatten(1);
-              }});
+    AddStage(
+        {{EndBlock()}, [=](const at::Tensor& images, Mode) {
+           const at::Tensor x = ConvBlock(images, first.weight, first.bias);
+           return ConvBlock(x, second.weight, second.bias, at::MemoryFormat::Contiguous).flatten(1);
+         }});
     const Layer hidden = AddLayer("net.7", {128, int64_t{64} * (shape[1] / 4) * (shape[2] / 4)});
     const Layer output = AddLayer("net.9", {OutputsOf(context.spec, context.data), 128});
     AddStage({{EndBlock()}, [=](const at::Tensor& features, Mode) {

@@ -12,6 +12,7 @@
 
 #include "worker/models/conv_kernels.h"
 #include "worker/models/plain.h"
+#include "worker/models/relayout.h"
 
 namespace regatta {
 namespace {
@@ -65,11 +66,12 @@ class PaddedImage {
 class FusedBlock : public torch::autograd::Function<FusedBlock> {
  public:
   static at::Tensor forward(AutogradContext* context, const at::Tensor& given,
-                            const at::Tensor& weight, const at::Tensor& bias) {
+                            const at::Tensor& weight, const at::Tensor& bias,
+                            at::MemoryFormat format) {
     const at::Tensor input = given.contiguous(kChannelsLast);
     const ConvShape shape = ShapeOf(input, weight);
     const at::Tensor packed = weight.unflatten(0, {-1, 16}).permute({0, 3, 4, 2, 1}).contiguous();
-    at::Tensor pooled =
+    const at::Tensor pooled =
         at::empty({input.size(0), shape.out_channels, shape.height / 2, shape.width / 2},
                   input.options(), kChannelsLast);
     const at::Tensor winners = at::empty({pooled.numel()}, at::kByte);
@@ -83,14 +85,14 @@ class FusedBlock : public torch::autograd::Function<FusedBlock> {
       }
     });
     context->save_for_backward({input, weight, winners});
-    return pooled;
+    return LaidOut(pooled, format);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& outputs) {
     const variable_list saved = context->get_saved_variables();
     const at::Tensor& input = saved[0];
     const at::Tensor weight = saved[1].contiguous(kChannelsLast);
-    const at::Tensor gradient = outputs[0].contiguous(kChannelsLast);
+    const at::Tensor gradient = LaidOut(outputs[0], kChannelsLast);
     const ConvShape shape = ShapeOf(input, weight);
     const int64_t images = input.size(0);
     const int64_t groups = (images + kGroup - 1) / kGroup;
@@ -120,16 +122,17 @@ class FusedBlock : public torch::autograd::Function<FusedBlock> {
     return {input_sums,
             HasWideInput(shape) ? total.view({shape.out_channels, 3, 3, -1}).permute({0, 3, 1, 2})
                                 : total.view({3, 3, -1, shape.out_channels}).permute({3, 2, 0, 1}),
-            bias_sums.sum(0)};
+            bias_sums.sum(0), at::Tensor()};
   }
 };
 // NOLINTEND(readability-identifier-naming)
 
 }  // namespace
 
-at::Tensor ConvBlock(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) {
+at::Tensor ConvBlock(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                     at::MemoryFormat format) {
   if (IsPlainOnCpu(input) && ConvKernelsApply(ShapeOf(input, weight), input.requires_grad())) {
-    return FusedBlock::apply(input, weight, bias);
+    return FusedBlock::apply(input, weight, bias, format);
   }
   // Pooling first gives the same values, and leaves ReLU a quarter of the work.
   return at::max_pool2d(at::conv2d(input, weight, bias, {1, 1}, {1, 1}), {2, 2}).relu_();

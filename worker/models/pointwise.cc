@@ -6,6 +6,7 @@
 
 #include "worker/models/plain.h"
 #include "worker/models/product.h"
+#include "worker/models/relayout.h"
 
 namespace regatta {
 namespace {
@@ -28,7 +29,7 @@ class Pointwise : public torch::autograd::Function<Pointwise> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const at::Tensor& filters) {
     context->save_for_backward({input, filters});
-    return ImagesOf(Multiply(RowsOf(input), filters.flatten(1).t().contiguous()), input);
+    return ImagesOf(Multiply(RowsOf(input), LaidOut(filters.flatten(1).t())), input);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& outputs) {

@@ -1,6 +1,6 @@
 // A matrix product for one thread, with rows on the right that are short enough to be cached. BLAS
 // first copies both matrices into blocks, which for such shapes costs a quarter of the time or
-// more.
+// more. This copies only the right.
 #pragma once
 
 #include <cstdint>

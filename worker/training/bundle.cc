@@ -1,7 +1,5 @@
 #include "worker/training/bundle.h"
 
-#include <c10/core/GradMode.h>
-
 #include <algorithm>
 #include <map>
 
@@ -9,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "worker/models/relayout.h"
 #include "worker/training/state.h"
 
 namespace regatta {
@@ -109,10 +108,9 @@ absl::StatusOr<std::vector<size_t>> MatchTensors(const Bundle& from, const Layou
 
 absl::Status LoadState(const Bundle& from, const State& into) {
   ASSIGN_OR_RETURN(const std::vector<size_t> matches, MatchTensors(from, LayoutOf(into)));
-  const c10::NoGradGuard no_grad;
   for (size_t i = 0; i < into.size(); ++i) {
     ASSIGN_OR_RETURN(const at::Tensor value, from.read(matches[i]));
-    into[i].value.copy_(value);
+    CopyInto(into[i].value, value);
   }
   return absl::OkStatus();
 }

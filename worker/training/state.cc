@@ -1,10 +1,11 @@
 #include "worker/training/state.h"
 
 #include <ATen/ops/empty.h>
-#include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <array>
+
+#include "worker/models/relayout.h"
 
 namespace regatta {
 namespace {
@@ -31,7 +32,7 @@ Layout LayoutOf(const State& state) {
 
 State OnHost(const State& state) {
   State host = state;
-  for (NamedTensor& tensor : host) tensor.value = tensor.value.detach().cpu().contiguous();
+  for (NamedTensor& tensor : host) tensor.value = LaidOut(tensor.value.detach().cpu());
   return host;
 }
 
@@ -80,8 +81,7 @@ bool IsFinite(const at::Tensor& tensor) {
 }
 
 void CopyValues(const State& from, const State& into) {
-  const c10::NoGradGuard no_grad;
-  for (size_t i = 0; i < into.size(); ++i) into[i].value.copy_(from[i].value);
+  for (size_t i = 0; i < into.size(); ++i) CopyInto(into[i].value, from[i].value);
 }
 
 }  // namespace regatta

@@ -21,10 +21,12 @@ struct Case {
   int64_t out_channels;
 };
 
-using Block = at::Tensor (*)(const at::Tensor&, const at::Tensor&, const at::Tensor&);
+using Block = at::Tensor (*)(const at::Tensor&, const at::Tensor&, const at::Tensor&,
+                             at::MemoryFormat);
 
 // As the PyTorch module has it: ReLU, then the pool.
-at::Tensor PlainBlock(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) {
+at::Tensor PlainBlock(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                      at::MemoryFormat /*format*/) {
   return at::max_pool2d(at::conv2d(input, weight, bias, {1, 1}, {1, 1}).relu(), {2, 2});
 }
 
@@ -39,7 +41,9 @@ std::vector<at::Tensor> Results(Block block, const Case& c, bool whole_numbers) 
       draw({c.images, c.in_channels, c.height, c.width}).requires_grad_(c.in_channels > 3);
   const at::Tensor weight = draw({c.out_channels, c.in_channels, 3, 3}).requires_grad_();
   const at::Tensor bias = draw({c.out_channels}).requires_grad_();
-  const at::Tensor output = block(input, weight, bias);
+  const at::Tensor output =
+      block(input, weight, bias,
+            c.images % 2 == 0 ? at::MemoryFormat::Contiguous : at::MemoryFormat::ChannelsLast);
   output.backward(draw(output.sizes()));
   std::vector<at::Tensor> results = {output, weight.grad(), bias.grad()};
   if (input.requires_grad()) results.push_back(input.grad());

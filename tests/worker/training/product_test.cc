@@ -8,6 +8,7 @@
 #include <array>
 #include <vector>
 #include "worker/models/pointwise.h"
+#include "worker/models/relayout.h"
 
 namespace regatta {
 namespace {
@@ -27,6 +28,19 @@ TEST(Product, EqualsAtenAcrossBlocksAndTheirRemainders) {
       AddProduct(sum, left, right);
       EXPECT_TRUE(sum.equal(expected)) << depth;
     }
+  }
+}
+
+TEST(Relayout, EqualsAtenAcrossTilesAndTheirRemainders) {
+  for (const at::Tensor& other :
+       {Draw({131, 70}).t(), Draw({3, 1}).t(), Draw({9, 8}).slice(1, 0, 8, 2), Draw({0, 5}).t(),
+        Draw({3, 9, 11, 66}).permute({0, 3, 1, 2}), Draw({2, 3, 4, 5}).transpose(0, 1)}) {
+    EXPECT_TRUE(LaidOut(other).is_contiguous());
+    EXPECT_TRUE(LaidOut(other).equal(other)) << other.sizes();
+    const at::Tensor values = at::empty(other.sizes()).uniform_();
+    CopyInto(other, values);
+    EXPECT_TRUE(other.equal(values)) << other.sizes();
+    EXPECT_TRUE(LaidOut(other).equal(values)) << other.sizes();
   }
 }
 
