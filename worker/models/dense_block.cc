@@ -63,8 +63,11 @@ class FusedDense : public torch::autograd::Function<FusedDense> {
     PassBack(saved[2].data_ptr<float>(), gradient.data_ptr<float>(),
              static_cast<float>(context->saved_data["kept"].toDouble()), gradient.size(0),
              gradient.size(1), passed.data_ptr<float>(), bias_sums.data_ptr<float>());
-    return {context->needs_input_grad(0) ? at::mm(passed, saved[1]) : at::Tensor(),
-            Multiply(saved[0].t(), passed).t(), bias_sums, at::Tensor()};
+    // Laid out as the weight is.
+    const at::Tensor weight_sums = saved[1].is_contiguous() ? Multiply(passed.t(), saved[0])
+                                                            : Multiply(saved[0].t(), passed).t();
+    return {context->needs_input_grad(0) ? at::mm(passed, saved[1]) : at::Tensor(), weight_sums,
+            bias_sums, at::Tensor()};
   }
 };
 // NOLINTEND(readability-identifier-naming)

@@ -3,6 +3,7 @@
 #include "common/job/encoding.h"
 #include "worker/models/dense_block.h"
 #include "worker/models/model.h"
+#include "worker/models/small_product.h"
 
 namespace regatta {
 namespace {
@@ -15,8 +16,11 @@ class Mlp final : public Model {
     for (const uint32_t extent : context.data.shape()) width *= extent;
     int position = 0;
     for (const int64_t next : context.spec.model().mlp().hidden()) {
-      const Layer layer = AddLayer(std::to_string(position), {next, width}, /*with_bias=*/true,
-                                   Order::kOutputsLast);
+      // Transposing costs a pass whenever the weights travel, and BLAS gains nothing by it.
+      const Order order =
+          SmallProduct::SuitsColumns(next) ? Order::kOutputsLast : Order::kContiguous;
+      const Layer layer =
+          AddLayer(std::to_string(position), {next, width}, /*with_bias=*/true, order);
       const double dropout = position == 0 ? context.spec.model().mlp().dropout() : 0;
       AddStage({{EndBlock()}, [=](const at::Tensor& input, Mode mode) {
                   return DenseBlock(input.flatten(1), layer.weight, layer.bias,

@@ -16,6 +16,7 @@
 #include "common/base/text.h"
 #include "common/job/traits.h"
 #include "worker/models/loss.h"
+#include "worker/models/relayout.h"
 #include "worker/models/storage.h"
 #include "worker/pretrained/weights.h"
 
@@ -103,7 +104,7 @@ at::Tensor Model::Register(std::string name, at::IntArrayRef shape, Distribution
   if (hollow_) {
     FreeStorage(value);
   } else {
-    value.copy_(Initial(parameters_.size() - 1));
+    CopyInto(value, Initial(parameters_.size() - 1));
   }
   value.requires_grad_();
   state_.push_back({std::move(name), value, v1::TENSOR_ROLE_PARAMETER, std::move(aliases)});

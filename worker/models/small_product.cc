@@ -97,9 +97,13 @@ __attribute__((target("avx2,fma"))) void WriteWithAvx2(const SmallProduct produc
 
 }  // namespace
 
+bool SmallProduct::SuitsColumns(int64_t columns) {
+  return columns % kColumnUnit == 0 && columns > 0 && columns <= kMaxColumns;
+}
+
 bool SmallProduct::Applies() const {
-  return columns % kColumnUnit == 0 && columns > 0 && columns <= kMaxColumns && depth > 0 &&
-         __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  return SuitsColumns(columns) && depth > 0 && __builtin_cpu_supports("avx2") &&
+         __builtin_cpu_supports("fma");
 }
 
 void SmallProduct::Write(float* out) const {

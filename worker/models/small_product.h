@@ -20,6 +20,7 @@ struct SmallProduct {
   // To what `out` holds.
   bool add = false;
 
+  static bool SuitsColumns(int64_t columns);
   // Whether this processor and these sizes suit it.
   bool Applies() const;
   // Sums run in the order of `depth`, so AVX2 and AVX-512 give the same bytes.
