@@ -61,6 +61,18 @@ void BecomeChild(const ChildOptions& options, pid_t parent, char** arguments, ch
   execvpe(arguments[0], arguments, environment);
 }
 
+void RaiseLimits() {
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
+  // Since Linux 6.17 a process's sleeping threads share as few as 16 lists, and every wake-up
+  // walks one. Older kernels refuse the call, and older headers lack its names.
+  constexpr int kFutexHash = 78;
+  constexpr unsigned long kSetSlots = 1;
+  prctl(kFutexHash, kSetSlots, 4096UL, 0UL, 0UL);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Child>> Child::Start(const ChildOptions& options) {
@@ -156,10 +168,7 @@ StopSignals::StopSignals() {
   sigaddset(&stops, SIGTERM);
   pthread_sigmask(SIG_BLOCK, &stops, nullptr);
   fd_ = Descriptor(signalfd(-1, &stops, SFD_CLOEXEC | SFD_NONBLOCK));
-  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
-  }
+  RaiseLimits();
 }
 
 int StopSignals::Await(absl::Duration limit) {

@@ -63,8 +63,8 @@ std::string HostName();
 // The cores that this process may use.
 unsigned UsableCores();
 
-// Turns SIGINT and SIGTERM into something to wait for, ignores SIGPIPE, and raises the limit on
-// open files. Create it before any thread.
+// Turns SIGINT and SIGTERM into something to wait for, ignores SIGPIPE, and makes room for many
+// open files and threads. Create it before any thread.
 class StopSignals {
  public:
   StopSignals();

@@ -12,7 +12,7 @@ constexpr size_t kDiskThreads = 4;
 constexpr absl::Duration kTick = absl::Milliseconds(50);
 // Settling looks at every worker. Doing so for each worker's every call would make a round's cost
 // the square of their number, so calls within this time of the last share the next.
-constexpr absl::Duration kRestPerWorker = absl::Microseconds(10);
+constexpr absl::Duration kRestPerWorker = absl::Microseconds(40);
 
 void LogEvents(const std::string& job_id, const AppendLog& log) {
   for (const v1::LogEntry& entry : log.entries) {
