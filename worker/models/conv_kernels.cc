@@ -19,6 +19,7 @@ constexpr int64_t kLanes = 8;
 // Output channels whose weights lie together.
 constexpr int64_t kPack = 16;
 constexpr uint8_t kNoWinner = 4;
+constexpr __mmask16 kAll = 0xffff;
 
 template <int Lanes>
 struct Width {
@@ -61,56 +62,68 @@ REGATTA_AVX512 inline void Pool(const __m512 (&window)[4], float* pooled, uint8_
     winner = _mm512_mask_set1_epi32(winner, wins, i);
   }
   _mm512_storeu_ps(pooled, best);
-  _mm512_mask_cvtepi32_storeu_epi8(winners, 0xffff, winner);
+  _mm512_mask_cvtepi32_storeu_epi8(winners, kAll, winner);
 }
 
-// Two vectors of channels, of the window whose receptive field starts at `corner`.
-template <int Lanes>
-[[gnu::always_inline]] inline void ForwardWindow(const float* corner, int64_t row, int64_t channels,
-                                                 const float* weights, const float* bias,
-                                                 float* pooled, uint8_t* winners) {
+// Two vectors of channels, of the windows from `window` on. The other arrays start at those channels.
+template <int Lanes, int Windows>
+[[gnu::always_inline]] inline void ForwardWindows(const ConvShape& shape, int32_t window,
+                                                  const float* padded, const float* weights,
+                                                  const float* bias, float* pooled,
+                                                  uint8_t* winners) {
   using Register = Width<Lanes>::Register;
   using Vector = Width<Lanes>::Unaligned;
+  const int64_t channels = shape.in_channels;
+  const int64_t row = (shape.width + 2) * channels;
+  const auto across = static_cast<int32_t>(shape.width / 2);
   const int64_t to_second = Lanes < kPack ? Lanes : 9 * channels * kPack;
-  Register low[4];
-  Register high[4];
-#pragma GCC unroll 4
-  for (int i = 0; i < 4; ++i) {
-    low[i] = *reinterpret_cast<const Vector*>(bias);
-    high[i] = *reinterpret_cast<const Vector*>(bias + Lanes);
+  Register low[Windows][4];
+  Register high[Windows][4];
+  const float* inputs[Windows][4];
+#pragma GCC unroll 8
+  for (int n = 0; n < 4 * Windows; ++n) {
+    const int w = n / 4;
+    const int i = n % 4;
+    low[w][i] = *reinterpret_cast<const Vector*>(bias);
+    high[w][i] = *reinterpret_cast<const Vector*>(bias + Lanes);
+    inputs[w][i] = padded + (2 * ((window + w) / across) + i / 2) * row +
+                   (2 * ((window + w) % across) + i % 2) * channels;
   }
   for (int64_t y = 0; y < 3; ++y) {
     // With channels last, one row of the kernel lies over consecutive values.
-    const float* top = corner + y * row;
-    const float* const inputs[4] = {top, top + channels, top + row, top + row + channels};
-    for (int64_t k = 0; k < 3 * channels; ++k, weights += kPack) {
+    for (int64_t k = y * row; k < y * row + 3 * channels; ++k, weights += kPack) {
       const Register first = *reinterpret_cast<const Vector*>(weights);
       const Register second = *reinterpret_cast<const Vector*>(weights + to_second);
-#pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i) {
-        low[i] += inputs[i][k] * first;
-        high[i] += inputs[i][k] * second;
+#pragma GCC unroll 8
+      for (int n = 0; n < 4 * Windows; ++n) {
+        low[n / 4][n % 4] += inputs[n / 4][n % 4][k] * first;
+        high[n / 4][n % 4] += inputs[n / 4][n % 4][k] * second;
       }
     }
   }
-  Pool(low, pooled, winners);
-  Pool(high, pooled + Lanes, winners + Lanes);
+#pragma GCC unroll 2
+  for (int w = 0; w < Windows; ++w) {
+    const int64_t at = (window + w) * shape.out_channels;
+    Pool(low[w], pooled + at, winners + at);
+    Pool(high[w], pooled + at + Lanes, winners + at + Lanes);
+  }
 }
 
 template <int Lanes>
 [[gnu::always_inline]] inline void Forward(const ConvShape& shape, const float* padded,
                                            const float* weights, const float* bias, float* pooled,
                                            uint8_t* winners) {
-  const int64_t channels = shape.in_channels;
-  const int64_t row = (shape.width + 2) * channels;
+  // AVX-512 has twice the registers.
+  constexpr int kTogether = Lanes / kLanes;
+  const auto windows = static_cast<int32_t>((shape.height / 2) * (shape.width / 2));
   // These channels' weights stay in the first-level cache for the whole image.
   for (int64_t out = 0; out < shape.out_channels; out += int64_t{2} * Lanes) {
-    for (int64_t y = 0, at = out; y < shape.height / 2; ++y) {
-      for (int64_t x = 0; x < shape.width / 2; ++x, at += shape.out_channels) {
-        ForwardWindow<Lanes>(padded + 2 * (y * row + x * channels), row, channels,
-                             weights + out * 9 * channels, bias + out, pooled + at, winners + at);
-      }
-    }
+    const float* own = weights + out * 9 * shape.in_channels;
+    int32_t at = 0;
+    for (; at + kTogether <= windows; at += kTogether)
+      ForwardWindows<Lanes, kTogether>(shape, at, padded, own, bias + out, pooled + out, winners + out);
+    if (at < windows)
+      ForwardWindows<Lanes, 1>(shape, at, padded, own, bias + out, pooled + out, winners + out);
   }
 }
 
@@ -259,6 +272,41 @@ REGATTA_AVX2 void BackwardNarrow(const ConvShape& shape, const float* padded, co
   }
 }
 
+// The same for an image of one channel, where a window's whole receptive field fits a register.
+REGATTA_AVX512 void BackwardGrey(const ConvShape& shape, const float* padded, const float* gradient,
+                                 const uint8_t* winners, const ConvGradients& sums) {
+  const int64_t row = shape.width + 2;
+  const __m512i places = _mm512_setr4_epi32(0, 1, 4, 5);
+  for (int64_t out = 0; out < shape.out_channels; out += kPack) {
+    __m512 held[9] = {};
+    __m512 bias = _mm512_setzero_ps();
+    for (int64_t y = 0, at = out; y < shape.height / 2; ++y) {
+      for (int64_t x = 0; x < shape.width / 2; ++x, at += shape.out_channels) {
+        const float* corner = padded + 2 * (y * row + x);
+        __m512 field = _mm512_setzero_ps();
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i)
+          field = _mm512_mask_broadcast_f32x4(field, 0xf << 4 * i, _mm_loadu_ps(corner + i * row));
+        const __m512i winner = _mm512_maskz_cvtepu8_epi32(
+            kAll, _mm_loadu_si128(reinterpret_cast<const __m128i*>(winners + at)));
+        const __m512 live = _mm512_maskz_loadu_ps(
+            _mm512_cmpneq_epi32_mask(winner, _mm512_set1_epi32(kNoWinner)), gradient + at);
+        const __m512i place = _mm512_maskz_permutexvar_epi32(kAll, winner, places);
+        bias += live;
+#pragma GCC unroll 9
+        for (int tap = 0; tap < 9; ++tap) {
+          const __m512i from = _mm512_add_epi32(place, _mm512_set1_epi32(tap / 3 * 4 + tap % 3));
+          held[tap] += live * _mm512_maskz_permutexvar_ps(kAll, from, field);
+        }
+      }
+    }
+#pragma GCC unroll 9
+    for (int tap = 0; tap < 9; ++tap)
+      *reinterpret_cast<__m512_u*>(sums.weights + tap * shape.out_channels + out) += held[tap];
+    *reinterpret_cast<__m512_u*>(sums.bias + out) += bias;
+  }
+}
+
 // Sums run in the same order at either width, so both give the same bytes.
 template <auto Kernel>
 REGATTA_AVX2 void WithAvx2(auto... arguments) {
@@ -293,7 +341,9 @@ void ConvForward(const ConvShape& shape, const float* padded, const float* weigh
 
 void ConvBackward(const ConvShape& shape, const float* padded, const float* weights,
                   const float* pooled_gradient, const uint8_t* winners, const ConvGradients& sums) {
-  if (!HasWideInput(shape)) {
+  if (shape.in_channels == 1 && SuitsAvx512(shape)) {
+    BackwardGrey(shape, padded, pooled_gradient, winners, sums);
+  } else if (!HasWideInput(shape)) {
     BackwardNarrow(shape, padded, pooled_gradient, winners, sums);
   } else if (SuitsAvx512(shape)) {
     WithAvx512<BackwardWide<16>>(shape, padded, weights, pooled_gradient, winners, sums);
