@@ -5,6 +5,7 @@
 #include <functional>
 #include <latch>
 #include <map>
+#include <semaphore>
 
 #include <grpc/event_engine/event_engine.h>
 #include "absl/log/absl_check.h"
@@ -21,6 +22,9 @@ namespace regatta {
 namespace {
 
 constexpr uint32_t kWarmUpSteps = 2;
+// Replicas that connect at once. Thousands would overflow the listener's backlog and time out.
+constexpr ptrdiff_t kDoors = 100;
+using Doors = std::counting_semaphore<kDoors>;
 
 std::string NameOf(uint32_t replica) { return absl::StrFormat("replica-%05d", replica); }
 std::string JobOf(uint32_t replica, uint32_t per_mesh) {
@@ -90,8 +94,10 @@ uint64_t AttemptIn(const grpc::ByteBuffer& response) {
 // On the replica's own connection, so that ten thousand fit the usual limit on open files.
 class Pulse final : public grpc::ClientBidiReactor<v1::HeartbeatRequest, v1::HeartbeatResponse> {
  public:
-  Pulse(const std::shared_ptr<grpc::Channel>& channel, uint32_t replica, uint32_t per_mesh)
-      : stub_(v1::LighthouseService::NewStub(channel)) {
+  Pulse(const std::shared_ptr<grpc::Channel>& channel, uint32_t replica, uint32_t per_mesh,
+        Doors& doors)
+      : stub_(v1::LighthouseService::NewStub(channel)), doors_(&doors) {
+    doors.acquire();
     v1::Member& member = *request_.mutable_member();
     member.set_id(NameOf(replica));
     member.set_incarnation(replica + 1);
@@ -108,11 +114,13 @@ class Pulse final : public grpc::ClientBidiReactor<v1::HeartbeatRequest, v1::Hea
   void OnWriteDone(bool /*ok*/) override { StartRead(&response_); }
   void OnReadDone(bool ok) override {
     ABSL_CHECK(ok);
+    if (doors_ != nullptr) std::exchange(doors_, nullptr)->release();
     InASecond([this] { StartWrite(&request_); });
   }
 
  private:
   std::unique_ptr<v1::LighthouseService::Stub> stub_;
+  Doors* doors_;  // Until the first answer.
   grpc::ClientContext context_;
   v1::HeartbeatRequest request_;
   v1::HeartbeatResponse response_;
@@ -244,9 +252,10 @@ absl::Duration TimeMeshSteps(const std::string& lighthouse, uint32_t replicas, u
   ABSL_CHECK(meshes > 0 && replicas % meshes == 0) << "the meshes must be of one size";
   const uint32_t per_mesh = replicas / meshes;
   auto& stopwatch = *new Stopwatch(replicas, steps);
+  auto& doors = *new Doors(kDoors);
   std::vector<std::shared_ptr<grpc::Channel>> channels;
   for (uint32_t i = 0; i < replicas; ++i)
-    new Pulse(channels.emplace_back(Dial(lighthouse)), i, per_mesh);
+    new Pulse(channels.emplace_back(Dial(lighthouse)), i, per_mesh, doors);
   const std::map<std::string, uint64_t> terms = AwaitTerms(lighthouse, meshes);
   for (uint32_t i = 0; i < replicas; ++i)
     new MeshReplica(channels[i], terms.at(JobOf(i, per_mesh)), i, per_mesh, stopwatch);
