@@ -65,7 +65,8 @@ REGATTA_AVX512 inline void Pool(const __m512 (&window)[4], float* pooled, uint8_
   _mm512_mask_cvtepi32_storeu_epi8(winners, kAll, winner);
 }
 
-// Two vectors of channels, of the windows from `window` on. The other arrays start at those channels.
+// Two vectors of channels, of the windows from `window` on. The other arrays start at those
+// channels.
 template <int Lanes, int Windows>
 [[gnu::always_inline]] inline void ForwardWindows(const ConvShape& shape, int32_t window,
                                                   const float* padded, const float* weights,
@@ -121,7 +122,8 @@ template <int Lanes>
     const float* own = weights + out * 9 * shape.in_channels;
     int32_t at = 0;
     for (; at + kTogether <= windows; at += kTogether)
-      ForwardWindows<Lanes, kTogether>(shape, at, padded, own, bias + out, pooled + out, winners + out);
+      ForwardWindows<Lanes, kTogether>(shape, at, padded, own, bias + out, pooled + out,
+                                       winners + out);
     if (at < windows)
       ForwardWindows<Lanes, 1>(shape, at, padded, own, bias + out, pooled + out, winners + out);
   }
