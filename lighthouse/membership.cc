@@ -19,6 +19,13 @@ bool SameClaim(const v1::JobClaim& a, const v1::JobClaim& b) {
 
 }  // namespace
 
+absl::Duration HeartbeatPeriod(absl::Duration timeout, size_t members) {
+  constexpr int kBeatsPerTimeout = 5;
+  // The longest is well within the time after which a proxy closes an idle stream.
+  return std::min(timeout / kBeatsPerTimeout, std::clamp(absl::Milliseconds(10) * members,
+                                                         absl::Seconds(1), absl::Seconds(15)));
+}
+
 Membership::Membership(uint64_t incarnation, absl::Duration timeout, absl::Time now)
     : incarnation_(incarnation), timeout_(timeout), started_(now) {
   NoticePause(now);

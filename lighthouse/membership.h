@@ -13,6 +13,11 @@ namespace regatta {
 
 inline constexpr absl::Duration kDefaultHeartbeatTimeout = absl::Seconds(5);
 
+// How often a member with no news should be heard from. That is every second, unless the timeout
+// needs more. A crowd is heard less often if the timeout allows, as it would otherwise spend on
+// staying alive the time that its rounds need.
+absl::Duration HeartbeatPeriod(absl::Duration timeout, size_t members);
+
 // Who is alive, and who is in each job's quorum. It reads no clock and takes no lock.
 //
 // Invariants: an id has at most one live incarnation. A quorum holds exactly the live members that
@@ -55,6 +60,7 @@ class Membership {
   // Rises when the view changes in more than members' phases and progress.
   uint64_t revision() const { return revision_; }
   absl::Duration timeout() const { return timeout_; }
+  absl::Duration period() const { return HeartbeatPeriod(timeout_, entries_.size()); }
 
  private:
   struct Entry {

@@ -39,6 +39,7 @@ class HeartbeatStream final
     RETURN_IF_ERROR(guard_.CheckIs(context_, id_));
     return engine_.Update([&](Membership& membership, Meshes&, absl::Time now) {
       *response_.mutable_heartbeat_timeout() = ToProto(membership.timeout());
+      *response_.mutable_period() = ToProto(membership.period());
       return membership.Heartbeat(request_.member(), number_, now);
     });
   }

@@ -40,9 +40,9 @@ grpc::ByteBuffer Packed(const google::protobuf::Message& message) {
 }
 
 template <typename Action>
-void InASecond(Action action) {
+void After(absl::Duration wait, Action action) {
   static const auto kEngine = grpc_event_engine::experimental::GetDefaultEventEngine();
-  kEngine->RunAfter(std::chrono::seconds(1), action);
+  kEngine->RunAfter(absl::ToChronoNanoseconds(wait), action);
 }
 
 // Holds every replica back until all have been through the warm-up, and times the rest.
@@ -115,7 +115,7 @@ class Pulse final : public grpc::ClientBidiReactor<v1::HeartbeatRequest, v1::Hea
   void OnReadDone(bool ok) override {
     ABSL_CHECK(ok);
     if (doors_ != nullptr) std::exchange(doors_, nullptr)->release();
-    InASecond([this] { StartWrite(&request_); });
+    After(FromProto(response_.period()), [this] { StartWrite(&request_); });
   }
 
  private:
@@ -202,7 +202,7 @@ class TorchftReplica {
     auto context = std::make_shared<grpc::ClientContext>();
     heart_->async()->Heartbeat(
         context.get(), &beat_, &answer_,
-        [this, context](const grpc::Status&) { InASecond([this] { Beat(); }); });
+        [this, context](const grpc::Status&) { After(absl::Seconds(1), [this] { Beat(); }); });
   }
 
   void Ask() {

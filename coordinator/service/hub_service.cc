@@ -4,14 +4,19 @@
 #include "common/base/status_macros.h"
 #include "common/job/adapters.h"
 #include "common/rpc/client.h"
+#include "lighthouse/membership.h"
 
 namespace regatta {
 namespace {
 
-// How soon a closed connection is noticed here. The lighthouse notices at once.
-constexpr absl::Duration kPoll = absl::Milliseconds(250);
+// Looks for a closed connection, between two repeats. The lighthouse notices one at once.
+constexpr int kPollsPerRepeat = 4;
+
 // Repeating the assignment keeps a proxy from closing the stream as idle.
-constexpr absl::Duration kRepeatAfter = absl::Seconds(1);
+absl::Duration RepeatPeriod(const Cluster& cluster) {
+  return std::max(absl::Seconds(1),
+                  HeartbeatPeriod(cluster.heartbeat_timeout(), cluster.known_workers()));
+}
 
 bool Travels(const TensorInfo& tensor) { return !Travelling({tensor}).empty(); }
 
@@ -57,14 +62,15 @@ grpc::Status HubService::Attend(grpc::ServerContext* context, const v1::AttendRe
   WriteLog(Severity::kInfo, "connected, with " + request->worker().device().name(), about);
   uint64_t seen = 0;
   absl::Time sent = absl::InfinitePast();
-  for (absl::Duration wait; !context->IsCancelled() && !engine_.interrupted(); wait = kPoll) {
-    const bool changed = engine_.AwaitAssignment(incarnation, seen, wait);
-    if (!changed && MonotonicNow() - sent < kRepeatAfter) continue;
+  for (absl::Duration period; !context->IsCancelled() && !engine_.interrupted();) {
+    const bool changed = engine_.AwaitAssignment(incarnation, seen, period / kPollsPerRepeat);
+    if (!changed && MonotonicNow() - sent < period) continue;
     standing = guard_.CheckIs(*context, about.worker);
     if (!standing.ok()) break;
     v1::AttendResponse response;
     response.set_lighthouse(lighthouse_);
     engine_.Read([&](const Cluster& cluster, absl::Time) {
+      period = RepeatPeriod(cluster);
       *response.mutable_heartbeat_timeout() = ToProto(cluster.heartbeat_timeout());
       if (std::optional<v1::Assignment> assignment = cluster.AssignmentOf(incarnation)) {
         *response.mutable_assignment() = *std::move(assignment);

@@ -38,6 +38,15 @@ class MembershipTest : public testing::Test {
   Membership membership{1, absl::Seconds(5), At(0)};
 };
 
+TEST(HeartbeatPeriodTest, ACrowdBeatsLessOftenButStillFiveTimesInATimeout) {
+  EXPECT_EQ(HeartbeatPeriod(absl::Milliseconds(500), 4), absl::Milliseconds(100));
+  EXPECT_EQ(HeartbeatPeriod(absl::Seconds(60), 4), absl::Seconds(1));
+  EXPECT_EQ(HeartbeatPeriod(absl::Seconds(60), 1000), absl::Seconds(10));
+  EXPECT_EQ(HeartbeatPeriod(absl::Seconds(60), 10000), absl::Seconds(12));
+  EXPECT_EQ(HeartbeatPeriod(kDefaultHeartbeatTimeout, 10000), absl::Seconds(1));
+  EXPECT_EQ(HeartbeatPeriod(absl::Hours(1), 10000), absl::Seconds(15));
+}
+
 TEST_F(MembershipTest, ASilentMemberDiesAtTheTimeoutAndIsForgotten) {
   ASSERT_OK(Beat("a", 1, 1, 1));
   Pass(4);

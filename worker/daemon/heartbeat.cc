@@ -4,12 +4,6 @@
 #include "common/base/time.h"
 
 namespace regatta {
-namespace {
-
-constexpr int kBeatsPerTimeout = 5;
-constexpr absl::Duration kLongestPeriod = absl::Seconds(1);
-
-}  // namespace
 
 Heartbeat::Heartbeat(std::string address, v1::Member member)
     : address_(std::move(address)), member_(std::move(member)), thread_([this] { Run(); }) {}
@@ -62,7 +56,7 @@ absl::Status Heartbeat::Beat(v1::LighthouseService::Stub& stub) {
     }
     if (!stream->Write(request) || !stream->Read(&response)) break;
     SetStanding(absl::OkStatus());
-    period = std::min(kLongestPeriod, FromProto(response.heartbeat_timeout()) / kBeatsPerTimeout);
+    period = FromProto(response.period());
   }
   const absl::Status status = FromGrpc(stream->Finish());
   return status.ok() ? absl::UnavailableError("it closed the stream") : status;

@@ -11,8 +11,6 @@ from regatta._rpc import CALL_ERRORS, Canceller, dial, outcome
 from regatta.v1.lighthouse_pb2 import HeartbeatRequest, Member
 from regatta.v1.lighthouse_pb2_grpc import LighthouseServiceStub
 
-_BEATS_PER_TIMEOUT = 5
-_LONGEST_PERIOD = 1.0
 _log = logging.getLogger("regatta")
 
 
@@ -61,8 +59,7 @@ class Heartbeat:
             with self._canceller.guard(stub.Heartbeat(iter(requests.get, None))) as responses:
                 for response in responses:
                     self._stand("OK", "alive")
-                    timeout = response.heartbeat_timeout.ToTimedelta().total_seconds()
-                    self._hurry.wait(min(_LONGEST_PERIOD, timeout / _BEATS_PER_TIMEOUT))
+                    self._hurry.wait(response.period.ToTimedelta().total_seconds())
                     self._hurry.clear()
                     requests.put(HeartbeatRequest(member=self._member))
         finally:
