@@ -29,11 +29,13 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
     "quorum": wire.quorum,
     "slow-link": wire.far_diloco,
 }
+SPREAD = ("median", "min", "max")
 
 
 def describe(row: Json) -> str:
     ours, theirs = (
-        "{median:.3g} ({min:.3g} to {max:.3g})".format(**row[side]) for side in ("ours", "theirs")
+        "{} ({} to {})".format(*(f"{float(f'{row[side][key]:.3g}'):,g}" for key in SPREAD))
+        for side in ("ours", "theirs")
     )
     verdict = "" if row["ratio"] >= row["target"] else ", **missed**"
     return (

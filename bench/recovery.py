@@ -53,8 +53,8 @@ class Commits:
         return gaps
 
 
-def strike(commits: Commits, victim: Process, number: signal.Signals) -> tuple[float, float]:
-    """Gives the usual gap, and the longest one after the blow."""
+def strike(commits: Commits, victim: Process, number: signal.Signals) -> tuple[float, list[float]]:
+    """Gives the usual gap, and the first few after the blow."""
     trainer = victim.trainer()
     if trainer is None:
         raise AssertionError("the victim has no trainer")
@@ -62,10 +62,10 @@ def strike(commits: Commits, victim: Process, number: signal.Signals) -> tuple[f
     time.sleep(random.uniform(0, usual))
     os.kill(trainer, number)
     victim.signal(number)
-    longest = max(commits.gaps(5))
+    after = commits.gaps(5)
     victim.restart()
     victim.expect("healed at round")
-    return usual, longest
+    return usual, after
 
 
 def main() -> None:
@@ -83,7 +83,7 @@ def main() -> None:
                 ("frozen", signal.SIGSTOP, HEARTBEAT_SECONDS + 1),
             ):
                 blows = [strike(commits, workers[i % 3], number) for i in range(repeats)]
-                usual, longest = zip(*blows, strict=True)
+                usual, longest = zip(*((gap, max(after)) for gap, after in blows), strict=True)
                 print(
                     f"{kind:7}{name}: a step takes {statistics.median(usual):.2f} s; the longest",
                     f"gap is {statistics.median(longest):.2f} s, at worst {max(longest):.2f} s",

@@ -118,13 +118,17 @@ def our_ddp_step() -> Costs:
     return {"ms": 1000 * elapsed.total_seconds() / (last["round"] - first["round"])}
 
 
+def time_lost(usual: float, after: list[float]) -> Costs:
+    """The longest step, less a usual one. Two ranks on two cores may step faster than three did."""
+    return {"s": max(after) - min(usual, statistics.median(after))}
+
+
 def our_loss(number: signal.Signals) -> Costs:
     with scratch() as cluster:
         cluster.start_coordinator()
         workers = cluster.start_workers(3, "--device=cpu")
         cluster.reach(cluster.submit(recovery.BASE | {"strategy": {"ddp": {"steps": 10**9}}}), 1)
-        usual, longest = recovery.strike(recovery.Commits(cluster), workers[2], number)
-        return {"s": longest - usual}
+        return time_lost(*recovery.strike(recovery.Commits(cluster), workers[2], number))
 
 
 def torchft_loss(number: signal.Signals) -> Costs:
@@ -136,10 +140,10 @@ def torchft_loss(number: signal.Signals) -> Costs:
         seen = len(figures(survivor, "step"))
         victim.signal(number)
         until(lambda: len(figures(survivor, "step")) > seen + 5, "torchft to go on", 180)
-        longest = max(b - a for a, b in pairwise(figures(survivor, "step")[seen - 1 :]))
+        after = [b - a for a, b in pairwise(figures(survivor, "step")[seen - 1 :])]
         for process in cluster.processes.values():
             process.kill()
-        return {"s": longest - usual}
+        return time_lost(usual, after)
 
 
 def cnn() -> Contest:
