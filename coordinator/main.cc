@@ -1,7 +1,6 @@
-#include <malloc.h>
-
 #include "common/base/command_line.h"
 #include "common/base/file.h"
+#include "common/base/heap.h"
 #include "common/base/process.h"
 #include "common/base/status_macros.h"
 #include "common/rpc/client.h"
@@ -121,9 +120,7 @@ void AddClientCommands(Command& root, Arguments& arguments) {
 
 int Main(int argc, char** argv) {
   QuietenGrpc();
-  // Chunks of tensors then reuse the heap's pages, and do not fault new ones in.
-  mallopt(M_MMAP_THRESHOLD, 8 << 20);
-  mallopt(M_TRIM_THRESHOLD, 8 << 20);
+  TuneHeapForServing();
   Command root("coordinator", "Queues training jobs, and combines the workers' updates.",
                "  coordinator run examples/quickstart.json\n"
                "  coordinator credentials keys --host hub.example.org --worker 'gpu-*' --user ada\n"

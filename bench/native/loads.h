@@ -8,8 +8,11 @@
 
 namespace regatta {
 
-// The time to move 1 GiB from one thread's memory to another's, over loopback.
-absl::Duration TimeTensorStream();
+// Sends one tensor to whoever fetches, as a coordinator does. It returns at a stop signal.
+void RunTensorSource(const std::string& address);
+// The time to move 1 GiB from memory to memory over loopback: from that source, as a trainer
+// receives it, and between two threads.
+absl::Duration TimeTensorStream(const std::string& source);
 absl::Duration TimePlainTcp();
 
 // The time of one step of replicas that do nothing between two quorums, once all are in. They do

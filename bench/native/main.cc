@@ -22,8 +22,15 @@ int Main(int argc, char** argv) {
   std::optional<uint32_t> count;
   std::optional<uint32_t> steps;
   std::optional<uint32_t> meshes;
-  Command root("load", "Makes load for the benchmarks, and prints seconds.", "  load stream");
-  root.Subcommand("stream", "One tensor stream", [] { return Print(TimeTensorStream()); });
+  Command root("load", "Makes load for the benchmarks, and prints seconds.", "  load tcp");
+  const auto send = [&] {
+    RunTensorSource(address);
+    return kExitDone;
+  };
+  root.Subcommand("source", "The sender of a tensor", send)
+      .Add("ADDRESS", &address, "To listen on");
+  root.Subcommand("stream", "One tensor stream", [&] { return Print(TimeTensorStream(address)); })
+      .Add("ADDRESS", &address, "The source");
   root.Subcommand("tcp", "The same bytes over plain TCP", [] { return Print(TimePlainTcp()); });
   const auto quorums = [&](const char* protocol, std::function<int()> run) -> Command {
     return root.Subcommand(protocol, "Steady quorums", std::move(run))

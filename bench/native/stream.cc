@@ -7,6 +7,8 @@
 
 #include "absl/log/absl_check.h"
 #include "bench/native/loads.h"
+#include "common/base/heap.h"
+#include "common/base/process.h"
 #include "common/base/time.h"
 #include "common/rpc/client.h"
 #include "common/rpc/listeners.h"
@@ -52,13 +54,22 @@ absl::Duration Timed(Pass pass) {
 
 }  // namespace
 
-absl::Duration TimeTensorStream() {
+void RunTensorSource(const std::string& address) {
+  TuneHeapForServing();
+  StopSignals signals;
   Source source;
-  const auto listeners = Listeners::Start({}, {&source}, {}).value();
-  const auto stub = v1::HubService::NewStub(Dial(listeners->LocalAddress()));
+  const auto listeners = Listeners::Start({.listen = address}, {&source}, {}).value();
+  while (signals.Await(absl::Hours(1)) == 0) {
+  }
+}
+
+absl::Duration TimeTensorStream(const std::string& source) {
+  TuneHeapForTraining();
+  const auto stub = v1::HubService::NewStub(Dial(source));
   std::string received(kBytes, 0);
   return Timed([&] {
     grpc::ClientContext context;
+    context.set_wait_for_ready(true);
     const auto reader = stub->Fetch(&context, {});
     v1::FetchResponse response;
     const auto next = [&] { return reader->Read(&response) ? &response.chunk() : nullptr; };

@@ -3,7 +3,7 @@
 from functools import partial
 
 from bench.common import committed_per_second, wait_quietly
-from bench.versus.contest import OURS, Contest, Costs, load, scratch
+from bench.versus.contest import LOAD, OURS, Contest, Costs, load, scratch
 from bench.versus.slow_link import slow_link
 from tools.processes import free_port, status_field
 
@@ -43,8 +43,15 @@ def diloco(slow: bool) -> Costs:
         return {"ms": 128_000 / committed_per_second(wait_quietly(cluster, cluster.submit(job)))}
 
 
+def our_stream() -> Costs:
+    address = f"127.0.0.1:{free_port()}"
+    with scratch() as cluster:
+        cluster.start("source", LOAD, "source", address)
+        return {"s": load("stream", address)}
+
+
 def stream() -> Contest:
-    sides = {OURS: lambda: {"s": load("stream")}, "plain TCP": lambda: {"s": load("tcp")}}
+    sides = {OURS: our_stream, "plain TCP": lambda: {"s": load("tcp")}}
     return Contest("1 GiB in one stream", sides, [("plain TCP", "s", 0.5, OURS)])
 
 

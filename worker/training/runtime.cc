@@ -3,13 +3,13 @@
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
-#include <malloc.h>
 
 #include <fstream>
 #include <limits>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "common/base/heap.h"
 #include "worker/training/host_allocator.h"
 
 namespace regatta {
@@ -26,9 +26,7 @@ absl::Status OutOfMemory(std::string_view detail) {
 
 void PrepareRuntime(int threads) {
   PoolHostTensors();
-  // Smaller tensors, and the math libraries' own buffers, stay in the heap from step to step.
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+  TuneHeapForTraining();
   at::set_num_threads(threads);
   at::globalContext().setDeterministicCuDNN(true);
   // So that fp32 means fp32 on a GPU too.
