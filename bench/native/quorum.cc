@@ -9,6 +9,7 @@
 
 #include <grpc/event_engine/event_engine.h>
 #include "absl/log/absl_check.h"
+#include "absl/log/absl_log.h"
 #include "absl/strings/str_format.h"
 #include "bench/native/loads.h"
 #include "common/base/sync.h"
@@ -153,11 +154,15 @@ class MeshReplica final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc:
   }
 
   void OnReadDone(bool ok) override {
-    ABSL_CHECK(ok);
+    if (!ok) return RemoveHold();
     const uint64_t attempt = AttemptIn(heard_);
     if (attempt <= request_.vote().attempt()) return StartRead(&heard_);
     ABSL_CHECK_EQ(attempt, request_.vote().attempt() + 1);
     stopwatch_.Passed(attempt - 1, [this, attempt] { Vote(attempt); });
+  }
+
+  void OnDone(const grpc::Status& status) override {
+    ABSL_LOG(FATAL) << "a replica's stream ended: " << FromGrpc(status);
   }
 
  private:
