@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.jobs import SAMPLES, endless_job, present, small_job
-from tools.processes import status_field
+from tools.processes import status_field, until
 
 JOB = small_job(rounds=30, fedavg={"outer_optimizer": {"adam": {}}})
 
@@ -138,6 +138,8 @@ def test_a_thousand_rounds_with_workers_coming_and_going_stay_flat(cluster):
             cluster.reach(job_id, status["round"] + 50)
             visitor.kill()
             cluster.until(job_id, lambda status: len(present(status)) == 1)
+        # Timelines are sampled, and so lag the status.
+        until(lambda: "visitor" not in cluster.scrape("coordinator"), "the visitors' series to go")
         pids = [coordinator.pid, steady.pid, steady.trainer()]
         return {
             "memory": [status_field(pid, "VmRSS") // 1024 for pid in pids],
