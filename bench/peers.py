@@ -29,14 +29,20 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
     "quorum": wire.quorum,
     "slow-link": wire.far_diloco,
 }
-SPREAD = ("median", "min", "max")
+
+
+def figure(value: float) -> str:
+    """To three digits, with no exponent for thousands."""
+    rounded = float(f"{value:.3g}")
+    return f"{rounded:,g}"
+
+
+def spread(side: Json) -> str:
+    return f"{figure(side['median'])} ({figure(side['min'])} to {figure(side['max'])})"
 
 
 def describe(row: Json) -> str:
-    ours, theirs = (
-        "{} ({} to {})".format(*(f"{float(f'{row[side][key]:.3g}'):,g}" for key in SPREAD))
-        for side in ("ours", "theirs")
-    )
+    ours, theirs = spread(row["ours"]), spread(row["theirs"])
     verdict = "" if row["ratio"] >= row["target"] else ", **missed**"
     return (
         f"| {row['work']}, {row['unit']} | {ours} | {row['peer']} | {theirs} "

@@ -83,7 +83,8 @@ def main() -> None:
                 ("frozen", signal.SIGSTOP, HEARTBEAT_SECONDS + 1),
             ):
                 blows = [strike(commits, workers[i % 3], number) for i in range(repeats)]
-                usual, longest = zip(*((gap, max(after)) for gap, after in blows), strict=True)
+                usual = [gap for gap, _ in blows]
+                longest = [max(after) for _, after in blows]
                 print(
                     f"{kind:7}{name}: a step takes {statistics.median(usual):.2f} s; the longest",
                     f"gap is {statistics.median(longest):.2f} s, at worst {max(longest):.2f} s",

@@ -57,8 +57,7 @@ absl::Status Serve(Flags flags) {
                           }};
   ASSIGN_OR_RETURN(const auto listeners, Listeners::Start(ports, services, probes, *guard));
   NotifySupervisor("READY=1");
-  while (signals.Await(absl::Hours(1)) == 0) {
-  }
+  signals.AwaitStop();
   NotifySupervisor("STOPPING=1");
   LogInfo("stopping");
   own.Stop();

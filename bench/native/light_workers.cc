@@ -4,7 +4,6 @@
 
 #include "absl/strings/str_format.h"
 #include "bench/native/loads.h"
-#include "common/base/process.h"
 #include "common/job/traits.h"
 #include "common/tensor/layout.h"
 #include "worker/daemon/coordinator_link.h"
@@ -74,12 +73,10 @@ bool Work(v1::HubService::Stub& hub, const v1::Task& task) {
 
 }  // namespace
 
-void RunLightWorkers(const std::string& coordinator, uint32_t count) {
-  StopSignals signals;
+void RunLightWorkers(const std::string& coordinator, uint32_t count, StopSignals& signals) {
   for (uint32_t number = 0; number < count; ++number)
     std::thread(Serve, coordinator, number).detach();
-  while (signals.Await(absl::Hours(1)) == 0) {
-  }
+  signals.AwaitStop();
 }
 
 }  // namespace regatta

@@ -5,11 +5,12 @@
 #include <string>
 
 #include "absl/time/time.h"
+#include "common/base/process.h"
 
 namespace regatta {
 
 // Sends one tensor to whoever fetches, as a coordinator does. It returns at a stop signal.
-void RunTensorSource(const std::string& address);
+void RunTensorSource(const std::string& address, StopSignals& signals);
 // The time to move 1 GiB from memory to memory over loopback: from that source, as a trainer
 // receives it, and between two threads.
 absl::Duration TimeTensorStream(const std::string& source);
@@ -22,6 +23,6 @@ absl::Duration TimeMeshSteps(const std::string& lighthouse, uint32_t replicas, u
 absl::Duration TimeTorchftSteps(const std::string& lighthouse, uint32_t replicas, uint32_t steps);
 
 // Workers of a model of one value, which hand back what they fetch. It returns at a stop signal.
-void RunLightWorkers(const std::string& coordinator, uint32_t count);
+void RunLightWorkers(const std::string& coordinator, uint32_t count, StopSignals& signals);
 
 }  // namespace regatta

@@ -15,7 +15,7 @@ int Print(absl::Duration time) {
 }
 
 int Main(int argc, char** argv) {
-  const StopSignals signals;
+  StopSignals signals;
   QuietenGrpc();
   SetLogThreshold(Severity::kError);
   std::string address;
@@ -24,7 +24,7 @@ int Main(int argc, char** argv) {
   std::optional<uint32_t> meshes;
   Command root("load", "Makes load for the benchmarks, and prints seconds.", "  load tcp");
   const auto send = [&] {
-    RunTensorSource(address);
+    RunTensorSource(address, signals);
     return kExitDone;
   };
   root.Subcommand("source", "The sender of a tensor", send)
@@ -44,7 +44,7 @@ int Main(int argc, char** argv) {
   quorums("torchft",
           [&] { return Print(TimeTorchftSteps(address, count.value_or(1), steps.value_or(1))); });
   const auto serve = [&] {
-    RunLightWorkers(address, count.value_or(1));
+    RunLightWorkers(address, count.value_or(1), signals);
     return kExitDone;
   };
   root.Subcommand("workers", "Light workers", serve)

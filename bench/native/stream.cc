@@ -8,7 +8,6 @@
 #include "absl/log/absl_check.h"
 #include "bench/native/loads.h"
 #include "common/base/heap.h"
-#include "common/base/process.h"
 #include "common/base/time.h"
 #include "common/rpc/client.h"
 #include "common/rpc/listeners.h"
@@ -54,13 +53,11 @@ absl::Duration Timed(Pass pass) {
 
 }  // namespace
 
-void RunTensorSource(const std::string& address) {
+void RunTensorSource(const std::string& address, StopSignals& signals) {
   TuneHeapForServing();
-  StopSignals signals;
   Source source;
   const auto listeners = Listeners::Start({.listen = address}, {&source}, {}).value();
-  while (signals.Await(absl::Hours(1)) == 0) {
-  }
+  signals.AwaitStop();
 }
 
 absl::Duration TimeTensorStream(const std::string& source) {

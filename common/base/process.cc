@@ -178,4 +178,9 @@ int StopSignals::Await(absl::Duration limit) {
   return read(fd_.get(), &info, sizeof info) > 0 ? static_cast<int>(info.ssi_signo) : 0;
 }
 
+void StopSignals::AwaitStop() {
+  while (Await(absl::Hours(1)) == 0) {
+  }
+}
+
 }  // namespace regatta

@@ -71,6 +71,8 @@ class StopSignals {
 
   // The next signal, or 0 if none comes within `limit`.
   int Await(absl::Duration limit);
+  // However long it takes.
+  void AwaitStop();
   // Readable while a signal is pending.
   int descriptor() const { return fd_.get(); }
 

@@ -26,8 +26,7 @@ absl::Status Serve(const ServeOptions& options) {
                                   .lighthouse_token_file = options.lighthouse_token_file}));
   LogInfo("state is in ", options.state_dir);
   NotifySupervisor("READY=1");
-  while (signals.Await(absl::Hours(1)) == 0) {
-  }
+  signals.AwaitStop();
   NotifySupervisor("STOPPING=1");
   LogInfo("stopping once the rounds in flight are stored, or in ",
           absl::FormatDuration(options.grace));
