@@ -14,6 +14,7 @@ dependencies:
   - jq
   - go-nocgo=1.26
   - pytest
+  - pytest-timeout
   - pytest-xdist
   - pyyaml
   - pip

@@ -1,13 +1,12 @@
 """What the benchmarks share."""
 
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
-from tools.cluster import Cluster, Json, Results
+from tools.cluster import USER_CACHE, Cluster, Json, Results
 from tools.processes import ROOT
 
 # MNIST is read from here if it is there, and downloaded otherwise.
@@ -25,10 +24,9 @@ def fresh_cluster() -> Iterator[Cluster]:
 
 def fashion_mnist_root(cluster: Cluster) -> Path:
     """As torchvision wants it, of the files that a Regatta job has cached."""
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "regatta"
     raw = cluster.fresh_path("torchvision") / "FashionMNIST/raw"
     raw.parent.mkdir(parents=True)
-    raw.symlink_to(user_cache / "fashion_mnist")
+    raw.symlink_to(USER_CACHE / "fashion_mnist")
     return raw.parents[1]
 
 

@@ -19,7 +19,9 @@ def suites(program, *marks):
 
 
 @pytest.mark.parametrize(
-    ("program", "suite"), suites("unit_tests") + suites("training_tests", pytest.mark.trainer_only)
+    ("program", "suite"), suites("unit_tests")
+    + suites("training_tests", pytest.mark.trainer_only)
+    + suites("fused_tests", pytest.mark.trainer_only),
 )
 def test_suite(program, suite):
     done = subprocess.run(
@@ -27,7 +29,7 @@ def test_suite(program, suite):
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=900,
+        timeout=570,
         check=False,
         env=os.environ | {"TSAN_OPTIONS": f"suppressions={ROOT}/tests/sanitizers/thread.supp"},
     )

@@ -5,14 +5,17 @@ import os
 import signal
 import subprocess
 import urllib.request
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+from regatta import Client, as_dict
 from tools.network import Network
 from tools.processes import BIN, ROOT, Process, free_port, until
 
 Json = dict[str, Any]
+USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "regatta"
 
 
 class Cluster:
@@ -38,6 +41,12 @@ class Cluster:
         if offline:
             self.env["REGATTA_CACHE_DIR"] = str(folder / "cache")
             self.env["REGATTA_DATA_MIRROR"] = f"file://{folder}/no-mirror"
+            if device:
+                # The user's own verdicts, or each cluster would check the GPU again.
+                verdicts = USER_CACHE / "gpus"
+                verdicts.mkdir(parents=True, exist_ok=True)
+                (folder / "cache").mkdir(exist_ok=True)
+                (folder / "cache/gpus").symlink_to(verdicts)
         elif mirror := os.environ.get("REGATTA_DATA_MIRROR"):
             self.env["REGATTA_DATA_MIRROR"] = mirror
 
@@ -134,12 +143,23 @@ class Cluster:
         entries = map(json.loads, self.cli("events", job_id, "--json").stdout.splitlines())
         return [entry for entry in entries if entry["kind"] == kind]
 
+    @contextmanager
+    def status_reader(self) -> Iterator[Callable[[str], Json]]:
+        """As `status`, over one connection: each start of the program costs 30 ms of a core."""
+        if self.network:
+            # Only a process in the namespaces can reach the coordinator.
+            yield self.status
+            return
+        address, credentials = self.env["REGATTA_COORDINATOR"], self.env.get("REGATTA_CREDENTIALS")
+        with Client(address, credentials=credentials) as client:
+            yield lambda job_id: as_dict(client.status(job_id))
+
     def until(self, job_id: str, holds: Callable[[Json], object], seconds: float = 90) -> Json:
         """The job's first status of which `holds` is true."""
         seen: Json = {}
 
         def check() -> Json | None:
-            seen.update(self.status(job_id))
+            seen.update(status(job_id))
             if holds(seen):
                 return seen
             if seen["state"] in ("succeeded", "failed", "cancelled"):
@@ -147,7 +167,8 @@ class Cluster:
             return None
 
         try:
-            return until(check, "the job", seconds)
+            with self.status_reader() as status:
+                return until(check, "the job", seconds)
         except TimeoutError as error:
             raise TimeoutError(f"{error}, which stands at {seen}") from None
 

@@ -1,6 +1,6 @@
 # The daemon, the data sources and the mesh's protocol need no LibTorch, so a worker starts in milliseconds.
 file(GLOB sources CONFIGURE_DEPENDS
-     commands/*.cc daemon/*.cc data/*.cc huggingface/*.cc launch/*.cc mesh/*.cc pretrained/*.cc text/*.cc)
+     check/*.cc commands/*.cc daemon/*.cc data/*.cc huggingface/*.cc launch/*.cc mesh/*.cc pretrained/*.cc text/*.cc)
 add_library(regatta_worker STATIC ${sources})
 regatta_compile_by_folder(regatta_worker)
 target_link_libraries(regatta_worker
@@ -17,10 +17,14 @@ if(REGATTA_SANITIZE MATCHES undefined)
     COMPILE_OPTIONS -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
 endif()
 
-add_executable(worker main.cc)
-target_link_libraries(worker PRIVATE regatta_worker)
-set_source_files_properties(daemon/training_flags.cc collectives/links.cc
+# A file of its own, so that the tests can link a worker that believes otherwise.
+set_source_files_properties(daemon/build.cc
                             PROPERTIES COMPILE_DEFINITIONS REGATTA_CUDA=$<TARGET_EXISTS:torch_cuda>)
+
+add_library(worker_main OBJECT main.cc)
+target_link_libraries(worker_main PUBLIC regatta_worker)
+add_executable(worker)
+target_link_libraries(worker PRIVATE worker_main)
 
 if(REGATTA_TRAINER)
   file(GLOB sources CONFIGURE_DEPENDS
@@ -41,19 +45,39 @@ if(REGATTA_TRAINER)
   endforeach()
   target_include_directories(regatta_training PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/include)
 
+  # Only a GPU, or the tests' emulator of one, can run these.
+  file(GLOB sources CONFIGURE_DEPENDS fused/*.cc)
+  add_library(regatta_fused OBJECT EXCLUDE_FROM_ALL ${sources})
+  regatta_compile_by_folder(regatta_fused)
+  target_link_libraries(regatta_fused PRIVATE torch)
+
+  # regatta_gpu defines BuildsGpu and ConnectWithNccl.
   if(TARGET torch_cuda)
     # These alone need CUDA's headers. They use no generated code, so they compile by themselves.
     file(GLOB sources CONFIGURE_DEPENDS cuda/*.cc)
-    add_library(cuda_sources OBJECT ${sources})
-    target_link_libraries(cuda_sources PRIVATE torch absl::statusor absl::time)
-    target_compile_definitions(cuda_sources PRIVATE USE_C10D_NCCL)
-    target_sources(regatta_training PRIVATE $<TARGET_OBJECTS:cuda_sources>)
+    add_library(regatta_gpu OBJECT ${sources})
+    regatta_compile_by_folder(regatta_gpu)
+    target_link_libraries(regatta_gpu PRIVATE torch absl::statusor absl::time)
+    target_compile_definitions(regatta_gpu PRIVATE USE_C10D_NCCL)
+
+    # For the T4, A100, A10G and H100. A later card's driver compiles the H100's code for itself.
+    file(GLOB sources CONFIGURE_DEPENDS kernels/*.cu)
+    add_library(regatta_kernels STATIC ${sources})
+    set_target_properties(regatta_kernels PROPERTIES
+      CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Shared CUDA_ARCHITECTURES "75-real;80-real;86-real;90"
+      COMPILE_OPTIONS "--extended-lambda;--expt-relaxed-constexpr;-Werror=all-warnings")
+    target_link_libraries(regatta_gpu INTERFACE $<TARGET_OBJECTS:regatta_fused> regatta_kernels)
+  else()
+    add_library(regatta_gpu OBJECT no_gpu.cc)
+    target_link_libraries(regatta_gpu PRIVATE torch absl::statusor absl::time)
   endif()
 
   file(GLOB sources CONFIGURE_DEPENDS trainer/*.cc)
-  add_executable(trainer ${sources})
-  regatta_compile_by_folder(trainer)
-  target_link_libraries(trainer PRIVATE regatta_training)
+  add_library(trainer_main OBJECT ${sources})
+  regatta_compile_by_folder(trainer_main)
+  target_link_libraries(trainer_main PUBLIC regatta_training)
+  add_executable(trainer)
+  target_link_libraries(trainer PRIVATE trainer_main regatta_gpu)
   set_target_properties(trainer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${REGATTA_LIBEXEC})
   add_dependencies(worker trainer)
 endif()

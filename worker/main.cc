@@ -9,6 +9,8 @@
 #include "common/base/text.h"
 #include "common/job/traits.h"
 #include "common/rpc/listeners.h"
+#include "worker/check/command.h"
+#include "worker/check/proof.h"
 #include "worker/commands/merge.h"
 #include "worker/commands/predict.h"
 #include "worker/commands/tokenize.h"
@@ -123,23 +125,32 @@ absl::Status Serve(Flags flags) {
   SetLogFields({.worker = flags.id});
   LogInfo("starting on ", config.self.device().name(), " with ",
           Counted(config.trainer.threads(), "thread"));
+  const internal::TrainerConfig trainer = config.trainer;
   Daemon daemon(std::move(config));
   const Probes probes{.ready = [&] { return daemon.Ready(); },
                       .collect = [&](Metrics& metrics) { daemon.Collect(metrics); }};
   ASSIGN_OR_RETURN(const auto listeners, Listeners::Start(ports, {}, probes));
   NotifySupervisor("READY=1");
-  return daemon.Run(signals);
+  const absl::StatusOr<v1::Device> proven =
+      ProveDevice(trainer, [&] { return signals.Await(absl::ZeroDuration()) != 0; });
+  if (absl::IsCancelled(proven.status())) return absl::OkStatus();
+  RETURN_IF_ERROR(proven.status());
+  return daemon.Run(*proven, signals);
 }
 
 int Main(int argc, char** argv) {
-  const std::map<std::string_view, int (*)(int, char**)> subcommands = {
-      {"launch", Launch}, {"merge", Merge}, {"predict", Predict}, {"tokenize", Tokenize}};
+  const std::map<std::string_view, int (*)(int, char**)> subcommands = {{"check", Check},
+                                                                        {"launch", Launch},
+                                                                        {"merge", Merge},
+                                                                        {"predict", Predict},
+                                                                        {"tokenize", Tokenize}};
   if (argc > 1 && subcommands.contains(argv[1])) return subcommands.at(argv[1])(argc - 1, argv + 1);
   Flags flags;
   Command command(
       "worker", "Trains a coordinator's jobs on one device, one after the other.",
       "  worker --data-dir /srv/data\n"
       "  worker --coordinator hub.example.org:29520 --id clinic-a --credentials keys\n"
+      "  worker check              (whether this machine can train, and how fast)\n"
       "  worker launch job.json    (one rank under srun, mpirun or torchrun; see its --help)\n"
       "  worker predict RESULTS    (a trained model on new data)\n"
       "  worker tokenize FILE      (text to token files)\n"

@@ -89,6 +89,14 @@ std::string FormatTrust(const v1::JobStatus& status) {
   return "\n" + FormatTable(std::move(rows));
 }
 
+std::string FormatUsage(const v1::GpuUsage& usage) {
+  std::vector<std::string> parts;
+  if (usage.has_utilization())
+    parts.push_back(absl::StrFormat("%.0f%%", 100 * usage.utilization()));
+  if (usage.has_memory_used_bytes()) parts.push_back(FormatBytes(usage.memory_used_bytes()));
+  return absl::StrJoin(parts, ", ");
+}
+
 }  // namespace
 
 std::string FormatStatus(const v1::JobStatus& status) {
@@ -133,13 +141,27 @@ std::string FormatJobs(const v1::ListJobsResponse& jobs) {
 }
 
 std::string FormatWorkers(const v1::ListWorkersResponse& workers) {
-  std::vector<Row> rows = {{"WORKER", "STATE", "JOB", "PHASE", "DEVICE", "MEMORY", "LABELS"}};
+  std::vector<Row> rows = {
+      {"WORKER", "STATE", "JOB", "PHASE", "DEVICE", "MEMORY", "GPU USE", "LABELS"}};
   for (const v1::WorkerStatus& worker : workers.workers()) {
     rows.push_back({worker.id(), worker.state(), worker.job_id(), worker.phase(),
                     worker.device().name(), FormatBytes(worker.device().memory_bytes()),
-                    FormatPairs(worker.labels())});
+                    FormatUsage(worker.gpu_usage()), FormatPairs(worker.labels())});
   }
-  return FormatTable(std::move(rows));
+  const std::string reasons = FormatPlainReasons(workers);
+  return FormatTable(std::move(rows)) + (reasons.empty() ? "" : "\n" + reasons);
+}
+
+std::string FormatPlainReasons(const v1::ListWorkersResponse& workers) {
+  std::map<std::string, std::vector<std::string>> sharing;
+  for (const v1::WorkerStatus& worker : workers.workers()) {
+    const std::string& reason = worker.device().plain_reason();
+    if (!reason.empty()) sharing[Printable(reason)].push_back(Printable(worker.id()));
+  }
+  std::string text;
+  for (const auto& [reason, ids] : sharing)
+    absl::StrAppend(&text, "The plain GPU path on ", absl::StrJoin(ids, ", "), ": ", reason, "\n");
+  return text;
 }
 
 std::string FormatEntry(const v1::LogEntry& entry) {

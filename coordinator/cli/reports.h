@@ -10,6 +10,8 @@ namespace regatta {
 std::string FormatStatus(const v1::JobStatus& status);
 std::string FormatJobs(const v1::ListJobsResponse& jobs);
 std::string FormatWorkers(const v1::ListWorkersResponse& workers);
+// A line for each reason for which GPUs take the plain path, with the workers that give it.
+std::string FormatPlainReasons(const v1::ListWorkersResponse& workers);
 std::string FormatEntry(const v1::LogEntry& entry);
 
 // What the job is doing, in one line without a newline: "round 2 of 3: training 45%".

@@ -15,6 +15,7 @@
 #include "coordinator/cli/download.h"
 #include "coordinator/cli/follow.h"
 #include "coordinator/cli/local_workers.h"
+#include "coordinator/cli/reports.h"
 #include "coordinator/core/placement.h"
 #include "coordinator/service/server.h"
 #include "lighthouse/membership.h"
@@ -25,7 +26,8 @@ namespace {
 using Stub = Client::Stub;
 
 constexpr absl::Duration kPoll = absl::Milliseconds(10);
-constexpr absl::Duration kStartPatience = absl::Minutes(2);
+constexpr absl::Duration kStartPatience = absl::Minutes(10);
+constexpr absl::Duration kQuietStart = absl::Seconds(5);
 constexpr uint32_t kMaxLocalWorkers = 256;
 
 // runs/NAME, or runs/NAME-2 and so on, so that an earlier model is never overwritten unasked.
@@ -85,6 +87,7 @@ class LocalRun {
   // Cancelled: a signal arrived.
   absl::StatusOr<v1::JobStatus> Train(Submission& submission) {
     ASSIGN_OR_RETURN(const v1::ListWorkersResponse started, AwaitWorkers(submission.spec));
+    std::cerr << FormatPlainReasons(started);
     WarnUnlessDevicesFit(submission.spec, started);
     // The state folder holds this one job, if it holds any.
     ASSIGN_OR_RETURN(const std::string id, client_.Submit(submission, "run"));
@@ -117,13 +120,18 @@ class LocalRun {
   }
 
   absl::StatusOr<v1::ListWorkersResponse> AwaitWorkers(const v1::JobSpec& spec) {
-    for (const absl::Time give_up = MonotonicNow() + kStartPatience; MonotonicNow() < give_up;) {
+    const absl::Time start = MonotonicNow();
+    for (bool explained = false; MonotonicNow() < start + kStartPatience;) {
       RETURN_IF_ERROR(Step());
       ASSIGN_OR_RETURN(v1::ListWorkersResponse started,
                        client_.Call(&Stub::ListWorkers, v1::ListWorkersRequest()));
       if (std::cmp_equal(started.workers_size(), spec.workers().count())) return started;
+      if (explained || MonotonicNow() < start + kQuietStart) continue;
+      std::cerr << "Waiting for the workers. A GPU is checked before its first job, which takes "
+                   "up to a minute.\n";
+      explained = true;
     }
-    return absl::DeadlineExceededError("the workers did not start within two minutes.");
+    return absl::DeadlineExceededError("the workers did not start within ten minutes.");
   }
 
   StopSignals& signals_;

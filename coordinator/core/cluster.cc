@@ -319,6 +319,8 @@ std::vector<v1::WorkerStatus> Cluster::ListWorkers() const {
     if (pulse == nullptr || worker.connections == 0) status.set_state("unreachable");
     if (worker.job != nullptr) status.set_job_id(worker.job->id());
     if (pulse != nullptr) status.set_phase(Printable(pulse->phase(), 32));
+    if (pulse != nullptr && pulse->has_gpu_usage())
+      *status.mutable_gpu_usage() = pulse->gpu_usage();
     *status.mutable_device() = worker.info.device();
     *status.mutable_labels() = worker.info.labels();
     status.set_version(worker.info.version());

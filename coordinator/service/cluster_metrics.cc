@@ -96,6 +96,26 @@ void AddJob(const v1::JobStatus& job, Metrics& metrics) {
   }
 }
 
+void AddWorker(const v1::WorkerStatus& worker, Metrics& metrics) {
+  const v1::Device& device = worker.device();
+  metrics.Add("regatta_worker_info", "Always 1.", 1,
+              {{"worker", worker.id()},
+               {"kind", Printable(device.kind(), 16)},
+               {"device", Printable(device.name(), 128)}});
+  if (device.kind() != "cuda") return;
+  const Metrics::Labels own = {{"worker", worker.id()}};
+  metrics.Add("regatta_gpu_memory_bytes", "The memory of a worker's GPU.", device.memory_bytes(),
+              own);
+  if (worker.gpu_usage().has_memory_used_bytes()) {
+    metrics.Add("regatta_gpu_memory_used_bytes", "The GPU's memory in use, by any process.",
+                worker.gpu_usage().memory_used_bytes(), own);
+  }
+  if (worker.gpu_usage().has_utilization()) {
+    metrics.Add("regatta_gpu_utilization_ratio", "The share of the time that it computes.",
+                worker.gpu_usage().utilization(), own);
+  }
+}
+
 }  // namespace
 
 void AddClusterMetrics(const Census& census, absl::Time now, Metrics& metrics) {
@@ -110,11 +130,7 @@ void AddClusterMetrics(const Census& census, absl::Time now, Metrics& metrics) {
       "regatta_queue_oldest_seconds", "The age of the oldest queued job.",
       oldest == jobs.end() ? 0 : absl::ToDoubleSeconds(now - FromProto(oldest->submit_time())));
   for (const v1::WorkerStatus& worker : workers) {
-    if (worker.state() == "unreachable") continue;
-    metrics.Add("regatta_worker_info", "Always 1.", 1,
-                {{"worker", worker.id()},
-                 {"kind", Printable(worker.device().kind(), 16)},
-                 {"device", Printable(worker.device().name(), 128)}});
+    if (worker.state() != "unreachable") AddWorker(worker, metrics);
   }
   for (const std::string state : {"idle", "busy", "draining", "unreachable"}) {
     metrics.Add("regatta_workers", "Workers by state.",

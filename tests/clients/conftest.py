@@ -1,17 +1,14 @@
-import importlib
 import sys
 import threading
 
 import pytest
 import torch
 
-from clients.python.generate_stubs import generate
+import regatta
 from tests.clients.workload import Net, focal_loss, make_data
 from tools.cluster import Cluster, Results
 from tools.processes import ROOT
 
-generate(ROOT / "clients/python/src")
-regatta = importlib.import_module("regatta")
 torch.set_num_threads(1)
 
 

@@ -11,7 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.clients.conftest import Site, regatta
+import regatta
+from tests.clients.conftest import Site
 from tests.clients.test_languages import follow_recipe, need, run
 from tests.clients.workload import Net, focal_loss, job_for, make_data
 from tools.processes import ROOT, free_port, until

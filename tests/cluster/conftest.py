@@ -4,7 +4,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from clients.python.generate_stubs import generate
 from tools.cluster import Cluster
 from tools.network import Network, why_unavailable
 from tools.processes import ROOT
@@ -41,6 +40,6 @@ def shared(tmp_path_factory):
 def api():
     """The public protos' messages and stubs, as the Python package has them."""
     names = {}
-    for path in generate(ROOT / "clients/python/src").glob("*_pb2*.py"):
+    for path in (ROOT / "clients/python/src/regatta/v1").glob("*_pb2*.py"):
         names |= vars(importlib.import_module(f"regatta.v1.{path.stem}"))
     return SimpleNamespace(**names)

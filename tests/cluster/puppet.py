@@ -8,6 +8,7 @@ from contextlib import suppress
 import grpc
 import torch
 
+from regatta._rpc import hang_up
 from tools.processes import until
 
 DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.int64: "I64"}
@@ -37,7 +38,7 @@ class Puppet:
 
     def close(self):
         self.closed.set()
-        self.channel.close()
+        hang_up(self.channel)
         for thread in self.threads:
             thread.join()
 

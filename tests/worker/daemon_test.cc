@@ -1,35 +1,83 @@
+#include "absl/time/clock.h"
 #include "tests/support.h"
 #include "worker/daemon/device.h"
+#include "worker/daemon/gpu_meter.h"
+#include "worker/daemon/precision.h"
 #include "worker/daemon/watchdog.h"
 #include "worker/training/duty_cycle.h"
-#include "worker/training/precision.h"
 
 namespace regatta {
 namespace {
 
-TEST(Devices, TheDriverGivesNameMemoryAndComputeCapability) {
-  const std::vector<v1::Device> gpus = ProbeGpus(FAKE_CUDA_DRIVER);
-  ASSERT_EQ(gpus.size(), 2);
-  EXPECT_EQ(gpus[0].name(), "Tesla T4");
-  EXPECT_EQ(gpus[0].compute_capability(), "7.5");
-  EXPECT_EQ(gpus[1].memory_bytes(), uint64_t{40} << 30);
-  EXPECT_TRUE(ProbeGpus("no-such-driver.so").empty());
+// What the stand-in driver shows while one of its settings has that value.
+absl::StatusOr<std::vector<v1::Device>> FakeGpus(const char* setting = "FAKE_CUDA_ERROR",
+                                                 const char* value = "0") {
+  setenv(setting, value, /*replace=*/1);
+  absl::StatusOr<std::vector<v1::Device>> gpus = ProbeGpus(FAKE_CUDA_DRIVER, FAKE_CUDA_DRIVER);
+  unsetenv(setting);
+  return gpus;
 }
 
-TEST(Devices, UsageIsLookedUpByTheGpusUuid) {
-  const std::vector<v1::Device> gpus = ProbeGpus(FAKE_CUDA_DRIVER);
-  const GpuUsage usage = ProbeUsage(gpus[1], FAKE_CUDA_DRIVER).value_or(GpuUsage());
-  EXPECT_EQ(usage.memory_bytes, uint64_t{10} << 30);
-  EXPECT_EQ(usage.utilization, 0.75);
-  EXPECT_FALSE(ProbeUsage(gpus[0], FAKE_CUDA_DRIVER));
-  EXPECT_FALSE(ProbeUsage(ProbeCpu(), FAKE_CUDA_DRIVER));
+TEST(Devices, TheDriverGivesNameMemoryAndComputeCapability) {
+  const std::vector<v1::Device> gpus = FakeGpus().value();
+  ASSERT_EQ(gpus.size(), 4);
+  EXPECT_EQ(gpus[0].name(), "Tesla T4");
+  EXPECT_EQ(gpus[0].compute_capability(), "7.5");
+  EXPECT_EQ(gpus[0].driver(), "580.65 (CUDA 13.0)");
+  EXPECT_EQ(gpus[1].memory_bytes(), uint64_t{40} << 30);
+  EXPECT_EQ(gpus[1].uuid(), "GPU-10111213-1415-1617-1819-1a1b1c1d1e1f");
+  EXPECT_EQ(gpus[2].uuid(), "MIG-ff212223-2425-2627-2829-2a2b2c2d2e2f");
+}
+
+TEST(Devices, OnlyAMachineWithoutGpusHasNone) {
+  EXPECT_TRUE(FakeGpus("FAKE_CUDA_ERROR", "100")->empty());
+  EXPECT_EQ(ProbeGpus("no-such-driver.so").ok(), !Exists("/dev/nvidiactl"));
+  const TempFolder folder;
+  EXPECT_TRUE(
+      FailsWith(ProbeGpus(folder.Write("libcuda.so.1", "torn").c_str()), "cannot be loaded"));
+}
+
+TEST(Devices, AFaultyDriverIsNamedAndAutoDoesNotHideIt) {
+  const std::vector<std::array<const char*, 3>> faults = {
+      {"FAKE_CUDA_ERROR", "803", "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH (803). Its library and its"},
+      {"FAKE_CUDA_ERROR", "802", "nvidia-fabricmanager"},
+      {"FAKE_CUDA_ERROR", "34", "stubs"},
+      {"FAKE_CUDA_ERROR", "999", "cuInit gave an error (999)"},
+      {"FAKE_CUDA_VERSION", "12040", "550.54 (CUDA 12.4) is too old"}};
+  for (const auto& [setting, value, message] : faults) {
+    const Hardware hardware{ProbeCpu(), FakeGpus(setting, value), true};
+    for (const char* wanted : {"auto", "cuda", "cuda:0"}) {
+      EXPECT_TRUE(FailsWith(ChooseDevice(wanted, hardware, 0), message));
+      EXPECT_TRUE(FailsWith(ChooseDevice(wanted, hardware, 0), "--device cpu"));
+    }
+    EXPECT_EQ(ChooseDevice("cpu", hardware, 0)->kind(), "cpu");
+  }
+}
+
+v1::GpuUsage FirstReading(const v1::Device& device) {
+  const GpuMeter meter(device, FAKE_CUDA_DRIVER);
+  for (int i = 0; i < 6000 && !meter.Latest().has_memory_used_bytes(); ++i)
+    absl::SleepFor(absl::Milliseconds(10));
+  return meter.Latest();
+}
+
+TEST(Devices, UsageLeavesOutTheDriversReserveAndEachFigureStandsAlone) {
+  const std::vector<v1::Device> gpus = FakeGpus().value();
+  const v1::GpuUsage whole = FirstReading(gpus[0]);
+  EXPECT_EQ(whole.memory_used_bytes(), uint64_t{4} << 30);
+  EXPECT_EQ(whole.utilization(), 0.75);
+  const v1::GpuUsage slice = FirstReading(gpus[2]);
+  EXPECT_EQ(slice.memory_used_bytes(), uint64_t{4} << 30);
+  EXPECT_FALSE(slice.has_utilization());
 }
 
 TEST(Devices, AutoTakesAGpuOnlyIfTheBuildCanUseIt) {
-  Hardware hardware{ProbeCpu(), ProbeGpus(FAKE_CUDA_DRIVER), true};
-  EXPECT_EQ(ChooseDevice("auto", hardware, 3)->index(), 1);
+  Hardware hardware{ProbeCpu(), FakeGpus(), true};
+  EXPECT_EQ(ChooseDevice("auto", hardware, 5)->index(), 1);
   EXPECT_EQ(ChooseDevice("cuda:0", hardware, 3)->name(), "Tesla T4");
-  EXPECT_TRUE(FailsWith(ChooseDevice("cuda:2", hardware, 0), "2 GPUs can be seen"));
+  EXPECT_TRUE(
+      FailsWith(ChooseDevice("auto", hardware, 3), "V100-SXM2-16GB, has compute capability 7.0"));
+  EXPECT_TRUE(FailsWith(ChooseDevice("cuda:4", hardware, 0), "4 GPUs can be seen"));
   EXPECT_TRUE(FailsWith(ChooseDevice("gpu", hardware, 0), "is not auto"));
   hardware.cuda_build = false;
   EXPECT_EQ(ChooseDevice("auto", hardware, 0)->kind(), "cpu");
@@ -37,7 +85,7 @@ TEST(Devices, AutoTakesAGpuOnlyIfTheBuildCanUseIt) {
 }
 
 TEST(Devices, EachDecidesItsOwnPrecision) {
-  const std::vector<v1::Device> gpus = ProbeGpus(FAKE_CUDA_DRIVER);
+  const std::vector<v1::Device> gpus = FakeGpus().value();
   EXPECT_EQ(ChoosePrecision("auto", gpus[0]).value(), "fp32");
   EXPECT_EQ(ChoosePrecision("auto", gpus[1]).value(), "bf16");
   EXPECT_EQ(ChoosePrecision("auto", ProbeCpu()).value(), "fp32");

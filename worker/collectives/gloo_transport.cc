@@ -1,3 +1,7 @@
+#include <ATen/ops/empty.h>
+
+#include <atomic>
+#include <thread>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "worker/collectives/rendezvous_store.h"
@@ -8,11 +12,18 @@ namespace {
 
 // Keeps the parts of a collective apart from what Send sends.
 constexpr int kPartTag = 1;
+// Nothing is ever sent with it.
+constexpr int kWatchTag = 2;
+// A wait that times out closes every connection.
+constexpr std::chrono::hours kWatchTime(24 * 365 * 10);
 
 class GlooTransport final : public Transport {
  public:
   explicit GlooTransport(c10::intrusive_ptr<c10d::Backend> backend)
       : backend_(std::move(backend)) {}
+  ~GlooTransport() override {
+    if (watch_ != nullptr) watch_->abort();
+  }
 
   void AllReduce(at::Tensor values, Reduction reduction) override {
     std::vector<at::Tensor> tensors = {values};
@@ -42,6 +53,20 @@ class GlooTransport final : public Transport {
     std::vector<at::Tensor> tensors = {values};
     backend_->broadcast(tensors)->wait();
   }
+  bool LostPeer() override {
+    if (watch_ == nullptr) {
+      std::vector<at::Tensor> never = {at::empty({1})};
+      watch_ = backend_->recv(never, Behind(1), kWatchTag);
+      watcher_ = std::jthread([this] {
+        try {
+          watch_->wait(kWatchTime);
+        } catch (const std::exception&) {
+          lost_peer_ = true;
+        }
+      });
+    }
+    return lost_peer_;
+  }
 
  private:
   int Ahead(int turn) const { return (rank_ + turn) % size_; }
@@ -58,6 +83,9 @@ class GlooTransport final : public Transport {
   c10::intrusive_ptr<c10d::Backend> backend_;
   int rank_ = backend_->getRank();
   int size_ = backend_->getSize();
+  c10::intrusive_ptr<c10d::Work> watch_;
+  std::atomic<bool> lost_peer_ = false;
+  std::jthread watcher_;
 };
 
 }  // namespace

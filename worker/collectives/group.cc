@@ -4,9 +4,9 @@
 #include <deque>
 #include <thread>
 
-#include <c10/core/Event.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/core/StreamGuard.h>
 #include <optional>
+#include "absl/cleanup/cleanup.h"
 #include "common/base/status_macros.h"
 #include "common/base/sync.h"
 #include "common/base/time.h"
@@ -15,6 +15,10 @@ namespace regatta {
 namespace {
 
 constexpr absl::Duration kPoll = absl::Milliseconds(5);
+constexpr absl::Duration kGpuPoll = absl::Microseconds(20);
+// How many operations Follow lets the host get ahead of the GPU. With many more, CUDA's queue would
+// fill behind a frozen peer, and block the host where it cannot give up.
+constexpr Group::Ticket kOperationsAhead = 6;
 // So that the timeout is for a piece of a large tensor, and not for all of it.
 constexpr int64_t kSliceBytes = 64 << 20;
 
@@ -30,39 +34,119 @@ std::vector<at::Tensor> Slices(const at::Tensor& values) {
 struct Group::Queue {
   struct Operation {
     Action action;
-    // Null on a CPU.
-    std::unique_ptr<c10::Event> ready;
+    c10::Device device = c10::kCPU;
+    // On a GPU: the end of the kernels that it comes after, and once it is started its own end.
+    std::shared_ptr<c10::Event> ready = {};
+    std::shared_ptr<c10::Event> end = {};
   };
-
-  // Counts the last operation as done, if there was one. Nothing once the group is abandoned.
-  std::optional<Operation> Next(bool after_another) {
-    Lock lock(mu);
-    if (after_another) ++done;
-    advanced.notify_one();
-    while (operations.empty() && !abandoned) lock.Wait(posted, absl::Hours(1));
-    if (abandoned) return std::nullopt;
-    Operation next = std::move(operations.front());
-    operations.pop_front();
-    return next;
-  }
-
-  void SetComputing(bool now) {
-    const Lock lock(mu);
-    computing = now;
-    advanced.notify_one();
-  }
 
   Mutex mu;
   std::condition_variable posted;
   std::condition_variable advanced;
   // Those that have yet to start.
-  std::deque<Operation> operations ABSL_GUARDED_BY(mu);
+  std::deque<Operation> waiting ABSL_GUARDED_BY(mu);
+  // Those that are queued on the GPU. They come straight after the ones that are done.
+  std::deque<Operation> in_flight ABSL_GUARDED_BY(mu);
   Ticket done ABSL_GUARDED_BY(mu) = 0;
-  // The next operation waits for this rank's own kernels.
-  bool computing ABSL_GUARDED_BY(mu) = false;
   absl::Status failure ABSL_GUARDED_BY(mu);
   bool abandoned ABSL_GUARDED_BY(mu) = false;
   std::weak_ptr<GpuTransport> gpu ABSL_GUARDED_BY(mu);
+};
+
+// The group's own thread.
+class Group::Server {
+ public:
+  explicit Server(Queue& queue) : queue_(queue) {}
+
+  void Run(const GroupOptions& options) {
+    try {
+      links_.emplace(options);
+      while (Advance()) Retire();
+    } catch (const std::exception& error) {
+      // The links are still up, since taking NCCL down can be slow.
+      const Lock lock(queue_.mu);
+      queue_.failure = AsUnavailable(error);
+      queue_.advanced.notify_one();
+    }
+  }
+
+ private:
+  using Operation = Queue::Operation;
+
+  // Starts the next operation, if one can start soon. False once the group is abandoned.
+  bool Advance() {
+    Operation next;
+    {
+      Lock lock(queue_.mu);
+      queue_.gpu = links_->gpu();
+      if (!queue_.abandoned && !CanStart())
+        lock.Wait(queue_.posted, queue_.in_flight.empty() ? absl::Hours(1) : kGpuPoll);
+      if (queue_.abandoned || !CanStart()) return !queue_.abandoned;
+      next = std::move(queue_.waiting.front());
+      queue_.waiting.pop_front();
+    }
+    if (next.device.is_cpu()) {
+      next.action(*links_);
+    } else {
+      QueueOnGpu(next);
+    }
+    const Lock lock(queue_.mu);
+    if (next.device.is_cpu()) {
+      ++queue_.done;
+    } else {
+      queue_.in_flight.push_back(std::move(next));
+    }
+    queue_.advanced.notify_one();
+    return true;
+  }
+
+  // Operations end in order, so one on the host waits for those on the GPU.
+  bool CanStart() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(queue_.mu) {
+    return !queue_.waiting.empty() &&
+           (queue_.in_flight.empty() || !queue_.waiting.front().device.is_cpu());
+  }
+
+  // On a stream beside the one that trains.
+  void QueueOnGpu(Operation& operation) {
+    const c10::impl::VirtualGuardImpl runtime(operation.device.type());
+    if (!stream_) {
+      runtime.setDevice(operation.device);
+      stream_ = runtime.getStreamFromGlobalPool(operation.device);
+    }
+    const c10::StreamGuard beside_training(*stream_);
+    operation.ready->block(*stream_);
+    operation.action(*links_);
+    operation.end = std::make_shared<c10::Event>(operation.device.type());
+    operation.end->record(*stream_);
+  }
+
+  // Counts the GPU's operations that have ended as done. Throws if one has failed, or is stuck.
+  void Retire() {
+    while (const std::optional<Operation> oldest = OldestInFlight()) {
+      const bool ended = oldest->end->query();
+      const absl::Time now = MonotonicNow();
+      ready_since_ = !ended && oldest->ready->query() ? std::min(ready_since_, now) : kNotReady;
+      links_->Check(now - ready_since_);
+      if (!ended) return;
+      const Lock lock(queue_.mu);
+      queue_.in_flight.pop_front();
+      ++queue_.done;
+      queue_.advanced.notify_one();
+    }
+  }
+
+  std::optional<Operation> OldestInFlight() const {
+    const Lock lock(queue_.mu);
+    return queue_.in_flight.empty() ? std::nullopt : std::optional(queue_.in_flight.front());
+  }
+
+  static constexpr absl::Time kNotReady = absl::InfiniteFuture();
+
+  Queue& queue_;
+  std::optional<Links> links_;
+  std::optional<c10::Stream> stream_;
+  // Since when the oldest operation in flight has had only its peers to wait for.
+  absl::Time ready_since_ = kNotReady;
 };
 
 Group::Group(const GroupOptions& options, std::function<absl::Status()> keep_waiting)
@@ -74,13 +158,7 @@ Group::Group(const GroupOptions& options, std::function<absl::Status()> keep_wai
   if (size_ == 1) return;
   ++running;
   std::thread([options, queue = queue_] {
-    try {
-      Serve(options, *queue);
-    } catch (const std::exception& error) {
-      const Lock lock(queue->mu);
-      queue->failure = AsUnavailable(error);
-      queue->advanced.notify_one();
-    }
+    Server(*queue).Run(options);
     --running;
   }).detach();
 }
@@ -100,46 +178,44 @@ Group::~Group() {
 
 int Group::Running() { return running; }
 
-void Group::Serve(const GroupOptions& options, Queue& queue) {
-  Links links(options);
-  {
-    const Lock lock(queue.mu);
-    queue.gpu = links.gpu();
-  }
-  for (bool again = false; const auto operation = queue.Next(again); again = true) {
-    if (operation->ready != nullptr) {
-      queue.SetComputing(true);
-      operation->ready->synchronize();
-      queue.SetComputing(false);
-    }
-    operation->action(links);
-  }
-}
-
 void Group::Post(Action action, c10::Device device) {
   if (size_ == 1) return;
-  Queue::Operation operation{std::move(action), nullptr};
+  Queue::Operation operation{std::move(action), device};
   if (!device.is_cpu()) {
-    operation.ready = std::make_unique<c10::Event>(device.type());
-    operation.ready->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+    device_ = device;
+    operation.ready = std::make_shared<c10::Event>(device.type());
+    operation.ready->record(CurrentStreamOf(device));
   }
   ++posted_;
   const Lock lock(queue_->mu);
-  queue_->operations.push_back(std::move(operation));
+  queue_->waiting.push_back(std::move(operation));
   queue_->posted.notify_one();
 }
 
-absl::Status Group::Await(Ticket ticket) {
+absl::Status Group::Wait(Ticket ticket, bool on_host) {
+  if (size_ == 1) return keep_waiting_();
+  stalls_.Start(device_);
+  const absl::Cleanup stop = [this] { stalls_.Stop(); };
+  const Ticket allowance = on_host ? 0 : kOperationsAhead;
   while (true) {
     RETURN_IF_ERROR(keep_waiting_());
     Lock lock(queue_->mu);
-    if (queue_->done < ticket && queue_->failure.ok()) {
-      const bool on_peers = !queue_->computing;
-      const absl::Time start = MonotonicNow();
-      lock.Wait(queue_->advanced, kPoll);
-      if (on_peers) waited_ += MonotonicNow() - start;
+    if (!queue_->failure.ok() || ticket <= queue_->done) return queue_->failure;
+    const Ticket ahead = ticket - queue_->done;
+    if (ahead <= std::min<Ticket>(allowance, queue_->in_flight.size())) {
+      queue_->in_flight[ahead - 1].end->block(CurrentStreamOf(device_));
+      return absl::OkStatus();
     }
-    if (queue_->done >= ticket || !queue_->failure.ok()) return queue_->failure;
+    lock.Wait(queue_->advanced, kPoll);
+    if (ticket <= queue_->done) return queue_->failure;
+  }
+}
+
+void Group::Then(c10::Device device, std::function<void()> work) {
+  if (size_ == 1) {
+    work();
+  } else {
+    Post([work = std::move(work)](Links& /*links*/) { work(); }, device);
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "worker/collectives/links.h"
+#include "worker/collectives/stall_clock.h"
 
 namespace regatta {
 
@@ -41,22 +42,31 @@ class Group {
   void Broadcast(const at::Tensor& values);
   void AllToAll(const at::Tensor& received, const at::Tensor& parts);
 
+  // Calls `work` after the operations so far. It may queue kernels for `device`, and runs beside
+  // the caller's own work unless this rank is alone.
+  void Then(c10::Device device, std::function<void()> work);
+
   Ticket ticket() const { return posted_; }
   // Until those operations are done. Unavailable if one has failed, after which the group is
   // useless.
-  absl::Status Await(Ticket ticket);
+  absl::Status Await(Ticket ticket) { return Wait(ticket, /*on_host=*/true); }
   absl::Status Await() { return Await(ticket()); }
+  // The same, except that under NCCL it is the GPU's later kernels that wait, and not the host.
+  // They run even if an operation fails, so only after an Await may the host wait for them or trust
+  // them.
+  absl::Status Follow(Ticket ticket) { return Wait(ticket, /*on_host=*/false); }
 
   // What this rank has put on the wire for collectives since the last call, without framing.
   uint64_t TakeBytesSent() { return std::exchange(bytes_sent_, 0); }
-  // In Await so far, apart from waits for this rank's own GPU.
-  absl::Duration waited() const { return waited_; }
+  // For how long this rank's device has stood idle in those waits. Only after an Await.
+  absl::Duration Waited() { return stalls_.Total(); }
 
  private:
   struct Queue;
+  class Server;
   using Action = std::function<void(Links&)>;
 
-  static void Serve(const GroupOptions& options, Queue& queue);
+  absl::Status Wait(Ticket ticket, bool on_host);
   // The action waits for the kernels that have been queued on `device` so far, and for no later
   // one.
   void Post(Action action, c10::Device device = c10::kCPU);
@@ -68,7 +78,9 @@ class Group {
   std::shared_ptr<Queue> queue_;
   Ticket posted_ = 0;
   uint64_t bytes_sent_ = 0;
-  absl::Duration waited_;
+  // The GPU, once an operation has used it.
+  c10::Device device_ = c10::kCPU;
+  StallClock stalls_;
 };
 
 }  // namespace regatta

@@ -19,7 +19,7 @@ struct GroupOptions {
   // For any one wait.
   absl::Duration timeout;
   std::shared_ptr<Rendezvous> rendezvous;
-  // The UUID of this rank's GPU. NCCL is used if every rank names one of its own.
+  // The UUID of this rank's device. NCCL is used if every rank has a whole GPU of its own.
   std::string gpu = {};
   // Otherwise the group fails.
   bool needs_nccl = false;
@@ -28,7 +28,7 @@ struct GroupOptions {
 enum class Reduction { kSum, kMax };
 
 // Tensors are flat and contiguous, and a `whole` is an equal part for each rank. Every call works
-// in place, blocks until it is done, and throws if it fails.
+// in place, and throws if it fails.
 class Collectives {
  public:
   virtual ~Collectives() = default;
@@ -40,19 +40,25 @@ class Collectives {
   virtual void ReduceScatter(at::Tensor whole) = 0;
 };
 
-// For tensors on the host. A call cannot be interrupted.
+// For tensors on the host. A call blocks until it is done, and cannot be interrupted.
 class Transport : public Collectives {
  public:
   // Rank r's part of each rank's `parts` goes to rank r, in rank order.
   virtual void AllToAll(at::Tensor received, at::Tensor parts) = 0;
   // From rank 0.
   virtual void Broadcast(at::Tensor values) = 0;
+  // Whether the rank before this one has closed its connections, as a dead process does. The first
+  // call starts to watch for that.
+  virtual bool LostPeer() = 0;
 };
 
-// For tensors on the GPU. A call comes after the work that is queued on the current stream.
+// For tensors on the GPU. A call only queues its work on the current stream.
 class GpuTransport : public Collectives {
  public:
-  // From any thread. A call in progress then throws, as does every later one.
+  // Throws if any call so far has failed. The stream goes on after a failure, with its tensor half
+  // done, so a result counts only once this has passed after it.
+  virtual void Check() = 0;
+  // From any thread. It ends the queued work, and every later call throws.
   virtual void Abort() = 0;
 };
 
@@ -64,7 +70,7 @@ inline absl::Status AsUnavailable(const std::exception& error) {
 
 // Returns once every rank has called it.
 std::unique_ptr<Transport> ConnectWithGloo(const GroupOptions& options);
-// Only in a CUDA build. The ranks meet in their first call.
+// Throws in a build without CUDA. The ranks meet in their first call.
 std::unique_ptr<GpuTransport> ConnectWithNccl(const GroupOptions& options);
 
 }  // namespace regatta

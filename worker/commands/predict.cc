@@ -3,7 +3,7 @@
 #include "common/base/command_line.h"
 #include "common/base/process.h"
 #include "common/base/status_macros.h"
-#include "worker/daemon/trainer_process.h"
+#include "worker/daemon/trainer_child.h"
 #include "worker/daemon/training_flags.h"
 
 namespace regatta {

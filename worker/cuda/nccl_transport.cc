@@ -1,7 +1,7 @@
 #include <c10/cuda/CUDAGuard.h>
 
 #include <atomic>
-#include <thread>
+#include <deque>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
@@ -13,8 +13,6 @@
 namespace regatta {
 namespace {
 
-constexpr std::chrono::microseconds kPoll(20);
-
 void AbortNow(c10d::ProcessGroupNCCL& backend) {
   try {
     backend.abort();
@@ -25,8 +23,8 @@ void AbortNow(c10d::ProcessGroupNCCL& backend) {
 
 class NcclTransport final : public GpuTransport {
  public:
-  NcclTransport(c10::intrusive_ptr<c10d::ProcessGroupNCCL> backend, absl::Duration timeout)
-      : backend_(std::move(backend)), timeout_(absl::ToChronoMilliseconds(timeout)) {}
+  explicit NcclTransport(c10::intrusive_ptr<c10d::ProcessGroupNCCL> backend)
+      : backend_(std::move(backend)) {}
   // An orderly shutdown would wait for peers, which may be dead.
   ~NcclTransport() override { AbortNow(*backend_); }
 
@@ -35,19 +33,27 @@ class NcclTransport final : public GpuTransport {
     std::vector<at::Tensor> tensors = {values};
     c10d::AllreduceOptions options;
     if (reduction == Reduction::kMax) options.reduceOp = c10d::ReduceOp::MAX;
-    Finish(*Backend().allreduce(tensors, options));
+    Queue(Backend().allreduce(tensors, options));
   }
 
   void AllGather(at::Tensor whole) override {
     const c10::cuda::CUDAGuard on(whole.device());
     at::Tensor own = OwnPart(whole);
-    Finish(*Backend()._allgather_base(whole, own));
+    Queue(Backend()._allgather_base(whole, own));
   }
 
   void ReduceScatter(at::Tensor whole) override {
     const c10::cuda::CUDAGuard on(whole.device());
     at::Tensor own = OwnPart(whole);
-    Finish(*Backend()._reduce_scatter_base(own, whole));
+    Queue(Backend()._reduce_scatter_base(own, whole));
+  }
+
+  void Check() override {
+    for (; !queued_.empty() && queued_.front()->isCompleted(); queued_.pop_front()) {
+      if (const std::exception_ptr error = queued_.front()->exception())
+        std::rethrow_exception(error);
+    }
+    TORCH_CHECK(!aborted_, "the NCCL group was abandoned");
   }
 
   void Abort() override {
@@ -67,23 +73,15 @@ class NcclTransport final : public GpuTransport {
     return whole.chunk(backend_->getSize())[backend_->getRank()];
   }
 
-  // Work::wait alone would return at once, and leave the waiting to the stream.
-  void Finish(c10d::Work& work) {
+  void Queue(c10::intrusive_ptr<c10d::Work> work) {
     joined_ = true;
-    const auto give_up = std::chrono::steady_clock::now() + timeout_;
-    while (!work.isCompleted()) {
-      TORCH_CHECK(!aborted_, "the NCCL group was abandoned");
-      TORCH_CHECK(std::chrono::steady_clock::now() < give_up, "NCCL timed out waiting for a peer");
-      std::this_thread::sleep_for(kPoll);
-    }
-    if (const std::exception_ptr error = work.exception()) std::rethrow_exception(error);
-    // Aborting ends a kernel too, with the tensor half done.
-    TORCH_CHECK(!aborted_, "the NCCL group was abandoned");
-    work.wait();
+    // It is the current stream that waits, and not the host.
+    work->wait();
+    queued_.push_back(std::move(work));
   }
 
   c10::intrusive_ptr<c10d::ProcessGroupNCCL> backend_;
-  std::chrono::milliseconds timeout_;
+  std::deque<c10::intrusive_ptr<c10d::Work>> queued_;
   std::atomic<bool> joined_ = false;
   std::atomic<bool> aborted_ = false;
 };
@@ -101,8 +99,7 @@ std::unique_ptr<GpuTransport> ConnectWithNccl(const GroupOptions& options) {
   const auto store = c10::make_intrusive<c10d::PrefixStore>(
       "nccl", c10::make_intrusive<RendezvousStore>(options.rendezvous));
   return std::make_unique<NcclTransport>(
-      c10::make_intrusive<c10d::ProcessGroupNCCL>(store, options.rank, options.size, settings),
-      options.timeout);
+      c10::make_intrusive<c10d::ProcessGroupNCCL>(store, options.rank, options.size, settings));
 }
 
 }  // namespace regatta

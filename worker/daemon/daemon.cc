@@ -8,7 +8,6 @@
 #include "common/base/text.h"
 #include "common/job/traits.h"
 #include "google/protobuf/util/message_differencer.h"
-#include "worker/daemon/device.h"
 
 namespace regatta {
 namespace {
@@ -25,7 +24,11 @@ std::optional<uint64_t> RoundOf(const v1::Task& task) {
 
 }  // namespace
 
-absl::Status Daemon::Run(StopSignals& signals) {
+Daemon::Daemon(DaemonConfig config)
+    : config_(std::move(config)), device_(config_.self.device()), meter_(device_) {}
+
+absl::Status Daemon::Run(const v1::Device& proven, StopSignals& signals) {
+  *config_.self.mutable_device() = *config_.trainer.mutable_device() = proven;
   CoordinatorLink link(config_.trainer.coordinator(), config_.self);
   std::string_view reason;
   while (reason.empty()) {
@@ -104,12 +107,12 @@ void Daemon::Fail(CoordinatorLink& link, const v1::TaskFailure& failure) {
 
 void Daemon::TendTrainer(CoordinatorLink& link, absl::Time now) {
   TrainerProcess::News news;
+  const absl::Duration stall = FromProto(assignment_.job().timeouts().stall());
   if (trainer_ != nullptr) {
-    const absl::Duration stall = FromProto(assignment_.job().timeouts().stall());
     news = trainer_->Poll(HasWork(), {.silence = heartbeat_timeout_, .stall = stall}, now);
   } else if (HasWork()) {
     absl::StatusOr<std::unique_ptr<TrainerProcess>> started =
-        TrainerProcess::Start(config_.trainer, now);
+        TrainerProcess::Start(config_.trainer, stall, now);
     if (started.ok()) {
       trainer_ = *std::move(started);
       trainer_->Send(assignment_, heartbeat_->address());
@@ -137,6 +140,7 @@ v1::Member Daemon::Describe() const {
   member.set_incarnation(config_.self.incarnation());
   member.set_phase(trainer_ == nullptr ? "idle" : trainer_->pulse().phase());
   if (trainer_ != nullptr) member.set_progress(trainer_->pulse().progress());
+  if (device_.kind() == "cuda") *member.mutable_gpu_usage() = meter_.Latest();
   if (!assignment_.job_id().empty()) {
     v1::JobClaim& claim = *member.mutable_claim();
     claim.set_job_id(assignment_.job_id());
@@ -187,12 +191,14 @@ absl::Status Daemon::Ready() const {
 
 void Daemon::Collect(Metrics& metrics) const {
   const Metrics::Labels own = {{"worker", config_.self.id()}};
-  const v1::Device& device = config_.self.device();
-  if (const std::optional<GpuUsage> usage = ProbeUsage(device)) {
+  const v1::GpuUsage usage = meter_.Latest();
+  if (usage.has_memory_used_bytes()) {
     metrics.Add("regatta_worker_gpu_memory_used_bytes", "The GPU's memory in use, by any process.",
-                usage->memory_bytes, own);
+                usage.memory_used_bytes(), own);
+  }
+  if (usage.has_utilization()) {
     metrics.Add("regatta_worker_gpu_utilization_ratio", "The share of the time that it computes.",
-                usage->utilization, own);
+                usage.utilization(), own);
   }
   const Lock lock(mu_);
   metrics.Add("regatta_worker_ready", "1 while the cluster counts it in.", vitals_.ready.ok(), own);
@@ -200,8 +206,8 @@ void Daemon::Collect(Metrics& metrics) const {
   metrics.Add("regatta_worker_trainer_starts_total", "Trainers started.", vitals_.trainer_starts,
               own);
   metrics.Add("regatta_worker_task_failures_total", "Tasks failed.", vitals_.task_failures, own);
-  metrics.Add("regatta_worker_device_memory_bytes", "The device's memory.", device.memory_bytes(),
-              {{"worker", config_.self.id()}, {"device", device.name()}});
+  metrics.Add("regatta_worker_device_memory_bytes", "The device's memory.", device_.memory_bytes(),
+              {{"worker", config_.self.id()}, {"device", device_.name()}});
 }
 
 }  // namespace regatta

@@ -8,6 +8,7 @@
 #include "common/rpc/metrics.h"
 #include "regatta/internal/trainer.pb.h"
 #include "worker/daemon/coordinator_link.h"
+#include "worker/daemon/gpu_meter.h"
 #include "worker/daemon/heartbeat.h"
 #include "worker/daemon/trainer_process.h"
 
@@ -25,11 +26,11 @@ struct DaemonConfig {
 // each job, passes tasks on, and reports a trainer that fails, dies or hangs.
 class Daemon {
  public:
-  explicit Daemon(DaemonConfig config) : config_(std::move(config)) {}
+  explicit Daemon(DaemonConfig config);
 
   // Until it is dismissed, drained or idle for too long. An error if its id is taken, or its token
-  // refused.
-  absl::Status Run(StopSignals& signals);
+  // refused. `proven` is the configured device, with the verdict on its tuned path.
+  absl::Status Run(const v1::Device& proven, StopSignals& signals);
 
   // These two may be called from any thread.
   absl::Status Ready() const;
@@ -54,7 +55,10 @@ class Daemon {
   // Why to exit now; empty to go on.
   std::string_view ReasonToExit(bool connected, absl::Time now);
 
-  const DaemonConfig config_;
+  DaemonConfig config_;
+  // For other threads to read.
+  const v1::Device device_;
+  const GpuMeter meter_;
   v1::Assignment assignment_;
   v1::TaskRef failed_task_;
   // A trainer's death can end a mesh's generation, and take this task away, before it is noticed.

@@ -4,37 +4,32 @@
 #include <string>
 #include <vector>
 
-#include <optional>
 #include "absl/status/statusor.h"
 #include "regatta/v1/status.pb.h"
+#include "worker/daemon/driver_library.h"
 
 namespace regatta {
 
 v1::Device ProbeCpu();
 
-// Asks NVIDIA's driver, which creates no context, so the daemon holds no GPU memory. Empty without
-// a driver. CUDA_VISIBLE_DEVICES applies.
-std::vector<v1::Device> ProbeGpus(const char* driver = "libcuda.so.1");
+// Asks NVIDIA's driver, which creates no context, so the daemon holds no GPU memory.
+// CUDA_VISIBLE_DEVICES applies. Empty without a driver or a GPU. FailedPrecondition, with the
+// remedy, if there is a driver that fails or is too old for the CUDA build.
+absl::StatusOr<std::vector<v1::Device>> ProbeGpus(const char* cuda = DriverLibrary::kCuda,
+                                                  const char* nvml = DriverLibrary::kNvml);
 
-struct GpuUsage {
-  uint64_t memory_bytes = 0;
-  // From 0 to 1, over about the last second.
-  double utilization = 0;
-};
-
-// Asks NVIDIA's management library. Nothing for a CPU, or if that has no answer.
-std::optional<GpuUsage> ProbeUsage(const v1::Device& device,
-                                   const char* library = "libnvidia-ml.so.1");
+// Whether the trainer's LibTorch can use GPUs.
+bool BuildHasCuda();
 
 struct Hardware {
   v1::Device cpu;
-  std::vector<v1::Device> gpus;
-  // Whether the trainer's LibTorch can use them.
+  absl::StatusOr<std::vector<v1::Device>> gpus;
   bool cuda_build = false;
 };
 
 // `wanted` is "auto", "cpu", "cuda" or "cuda:N". Where it names no GPU, workers take turns by
-// `local_rank`.
+// `local_rank`. In a CUDA build, "auto" means the CPU only on a machine that shows no GPU: a faulty
+// driver, or a card that is too old, is FailedPrecondition.
 absl::StatusOr<v1::Device> ChooseDevice(const std::string& wanted, const Hardware& hardware,
                                         uint32_t local_rank);
 

@@ -6,20 +6,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/base/process.h"
-#include "regatta/internal/trainer.pb.h"
-#include "worker/daemon/message_socket.h"
+#include "worker/daemon/trainer_child.h"
 #include "worker/daemon/watchdog.h"
 
 namespace regatta {
-
-Path TrainerProgram();
-// NAME=VALUE entries for it.
-std::vector<std::string> TrainerEnvironment(const internal::TrainerConfig& config);
-// Replaces this process by a trainer, whose arguments are `role` and the number of an open file
-// that holds `order`. It returns only if that fails.
-absl::Status BecomeTrainer(const char* role, const internal::TrainerConfig& config,
-                           const google::protobuf::Message& order);
 
 // The daemon's hold on one trainer. Destroying it kills the process.
 class TrainerProcess {
@@ -32,7 +22,7 @@ class TrainerProcess {
   };
 
   static absl::StatusOr<std::unique_ptr<TrainerProcess>> Start(
-      const internal::TrainerConfig& config, absl::Time now);
+      const internal::TrainerConfig& config, absl::Duration stall, absl::Time now);
 
   void Send(const v1::Assignment& assignment, const std::string& lighthouse);
   // Does not block, except briefly for a process that is exiting.
@@ -40,19 +30,13 @@ class TrainerProcess {
 
   const internal::Pulse& pulse() const { return pulse_; }
   // Poll has something to do when one of them is readable.
-  std::vector<int> descriptors() const { return {socket_.descriptor(), output_.get()}; }
+  std::vector<int> descriptors() const { return child_.descriptors(); }
 
  private:
-  TrainerProcess(std::unique_ptr<Child> child, Descriptor socket, Descriptor output,
-                 absl::Time now);
-  std::vector<std::string> ReadOutput();
+  TrainerProcess(TrainerChild child, absl::Time now);
   std::string DescribeEnd();
 
-  std::unique_ptr<Child> child_;
-  MessageSocket socket_;
-  Descriptor output_;
-  std::string partial_line_;
-  std::string last_line_;
+  TrainerChild child_;
   Watchdog watchdog_;
   internal::Pulse pulse_;
 };

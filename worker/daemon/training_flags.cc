@@ -16,9 +16,10 @@ void TrainingFlags::AddTo(Command& command) {
   command.AddSetting("--device", &device, "auto, cpu, cuda or cuda:N")
       .AddSetting("--threads", &threads,
                   "Threads to train with (default: every core, shared by a launch's ranks)")
-      .AddSetting("--cache-dir", &cache_dir, "The folder for builtin data")
+      .AddSetting("--cache-dir", &cache_dir, "The folder for builtin data, and GPUs' verdicts")
       .AddSetting("--data-mirror", &data_mirror, "Get builtin data from URL/NAME/FILE.gz")
-      .AddSetting("--duty-cycle", &duty_cycle, "The share of the time to compute for");
+      .AddSetting("--duty-cycle", &duty_cycle, "The share of the time to compute for")
+      .AddSetting("--plain", &plain, "On a GPU, use neither graphs nor our fused kernels");
 }
 
 absl::StatusOr<internal::TrainerConfig> TrainingFlags::Resolve(const std::string& data_dir,
@@ -38,12 +39,17 @@ absl::StatusOr<internal::TrainerConfig> TrainingFlags::Resolve(const std::string
   }
   const Hardware hardware{.cpu = ProbeCpu(),
                           .gpus = device == "cpu" ? std::vector<v1::Device>() : ProbeGpus(),
-                          .cuda_build = REGATTA_CUDA != 0};
+                          .cuda_build = BuildHasCuda()};
   ASSIGN_OR_RETURN(*config.mutable_device(), ChooseDevice(device, hardware, local_rank));
-  if (!hardware.gpus.empty() && !hardware.cuda_build) {
+  if (!hardware.gpus.ok()) {
+    LogWarning("this build has no CUDA, so it trains on the CPU. Besides, ",
+               hardware.gpus.status().message());
+  } else if (!hardware.gpus->empty() && !hardware.cuda_build) {
     LogWarning("this build has no CUDA, so it trains on the CPU and not on ",
-               hardware.gpus[0].name(), ". Use `./dev build --cuda`.");
+               hardware.gpus->front().name(), ". Use `./dev build --cuda`.");
   }
+  if (plain && config.device().kind() == "cuda")
+    config.mutable_device()->set_plain_reason("it was started with --plain.");
   config.set_duty_cycle(duty_cycle);
   config.set_data_dir(data_dir);
   config.set_cache_dir(cache_dir);

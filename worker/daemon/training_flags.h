@@ -18,6 +18,7 @@ struct TrainingFlags {
   std::string cache_dir = UserFolder("XDG_CACHE_HOME", ".cache");
   std::string data_mirror;
   double duty_cycle = 1;
+  bool plain = false;
 
   void AddTo(Command& command);
   // Checks them, and finds the device. `usual_threads` is for when none were asked for.

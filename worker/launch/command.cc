@@ -15,7 +15,8 @@
 #include "common/job/resolve.h"
 #include "common/job/traits.h"
 #include "common/results/results.h"
-#include "worker/daemon/trainer_process.h"
+#include "worker/check/proof.h"
+#include "worker/daemon/trainer_child.h"
 #include "worker/daemon/training_flags.h"
 #include "worker/launch/place.h"
 
@@ -113,8 +114,18 @@ absl::StatusOr<Order> MakeOrder(const Flags& flags) {
 absl::Status Start(const Flags& flags) {
   const sigset_t signals = LaunchSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  ASSIGN_OR_RETURN(const Order order, MakeOrder(flags));
-  return BecomeTrainer("launch", order.config(), order);
+  ASSIGN_OR_RETURN(Order order, MakeOrder(flags));
+  const absl::StatusOr<v1::Device> proven = ProveDevice(order.config(), [&] {
+    sigset_t pending;
+    sigpending(&pending);
+    sigandset(&pending, &pending, &signals);
+    return sigisemptyset(&pending) == 0;
+  });
+  // After a signal, the trainer takes it and ends with the right code.
+  if (!absl::IsCancelled(proven.status())) {
+    ASSIGN_OR_RETURN(*order.mutable_config()->mutable_device(), proven);
+  }
+  return BecomeTrainer("launch", order.config(), order, FromProto(order.job().timeouts().stall()));
 }
 
 }  // namespace

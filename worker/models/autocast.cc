@@ -19,6 +19,11 @@ Autocast::~Autocast() {
   at::autocast::clear_cache();
 }
 
+c10::ScalarType Autocast::TypeOn(c10::DeviceType device) {
+  return at::autocast::is_autocast_enabled(device) ? at::autocast::get_autocast_dtype(device)
+                                                   : c10::kFloat;
+}
+
 at::Tensor Autocast::CopyOf(const at::Tensor& weight) {
   const c10::DeviceType device = weight.device().type();
   return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), weight, device);

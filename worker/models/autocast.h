@@ -12,6 +12,8 @@ class Autocast {
   Autocast& operator=(const Autocast&) = delete;
   ~Autocast();
 
+  // What the present scope computes in on that kind of device: float32 outside any.
+  static c10::ScalarType TypeOn(c10::DeviceType device);
   // The copy of a weight that operators in the present scope have been given, or would be.
   static at::Tensor CopyOf(const at::Tensor& weight);
 

@@ -1,9 +1,6 @@
-#include <ATen/ops/linear.h>
-
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/job/encoding.h"
-#include "worker/models/conv_block.h"
 #include "worker/models/model.h"
 
 namespace regatta {
@@ -16,17 +13,21 @@ class Cnn final : public Model {
     const auto& shape = context.data.shape();
     const Layer first = AddLayer("net.0", {32, shape[0], 3, 3});
     const Layer second = AddLayer("net.3", {64, 32, 3, 3});
-    AddStage(
-        {{EndBlock()}, [=](const at::Tensor& images, Mode) {
-           const at::Tensor x = ConvBlock(images, first.weight, first.bias);
-           return ConvBlock(x, second.weight, second.bias, at::MemoryFormat::Contiguous).flatten(1);
-         }});
+    AddStage({{EndBlock()}, [=, this](const at::Tensor& images, Mode) {
+                const at::Tensor x = ops().ConvBlock(images, first.weight, first.bias,
+                                                     at::MemoryFormat::ChannelsLast);
+                return ops()
+                    .ConvBlock(x, second.weight, second.bias, at::MemoryFormat::Contiguous)
+                    .flatten(1);
+              }});
     const Layer hidden = AddLayer("net.7", {128, int64_t{64} * (shape[1] / 4) * (shape[2] / 4)});
     const Layer output = AddLayer("net.9", {OutputsOf(context.spec, context.data), 128});
-    AddStage({{EndBlock()}, [=](const at::Tensor& features, Mode) {
-                const at::Tensor x = at::linear(features, hidden.weight, hidden.bias).relu_();
-                return at::linear(x, output.weight, output.bias);
-              }});
+    AddStage(
+        {{EndBlock()}, [=, this](const at::Tensor& features, Mode) {
+           const at::Tensor x =
+               ops().Linear(features, hidden.weight, hidden.bias, /*transposed=*/false).relu_();
+           return ops().Linear(x, output.weight, output.bias, /*transposed=*/false);
+         }});
   }
 };
 

@@ -1,17 +1,12 @@
-#include "worker/models/conv_block.h"
-
 #include <ATen/Parallel.h>
-#include <ATen/ops/conv2d.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/max_pool2d.h>
 #include <ATen/ops/zeros.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
 
 #include "worker/models/conv_kernels.h"
-#include "worker/models/plain.h"
+#include "worker/models/cpu_operators.h"
 #include "worker/models/relayout.h"
 
 namespace regatta {
@@ -129,13 +124,11 @@ class FusedBlock : public torch::autograd::Function<FusedBlock> {
 
 }  // namespace
 
-at::Tensor ConvBlock(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
-                     at::MemoryFormat format) {
-  if (IsPlainOnCpu(input) && ConvKernelsApply(ShapeOf(input, weight), input.requires_grad())) {
-    return FusedBlock::apply(input, weight, bias, format);
-  }
-  // Pooling first gives the same values, and leaves ReLU a quarter of the work.
-  return at::max_pool2d(at::conv2d(input, weight, bias, {1, 1}, {1, 1}), {2, 2}).relu_();
+at::Tensor CpuOperators::ConvBlock(const at::Tensor& x, const at::Tensor& weight,
+                                   const at::Tensor& bias, at::MemoryFormat format) const {
+  if (Takes(x) && ConvKernelsApply(ShapeOf(x, weight), x.requires_grad()))
+    return FusedBlock::apply(x, weight, bias, format);
+  return Operators::ConvBlock(x, weight, bias, format);
 }
 
 }  // namespace regatta

@@ -1,14 +1,10 @@
-#include "worker/models/dense_block.h"
-
 #include <ATen/ops/empty.h>
-#include <ATen/ops/linear.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "worker/models/cpu_operators.h"
 #include "worker/models/dropout.h"
-#include "worker/models/plain.h"
-#include "worker/models/product.h"
 
 namespace regatta {
 namespace {
@@ -74,10 +70,10 @@ class FusedDense : public torch::autograd::Function<FusedDense> {
 
 }  // namespace
 
-at::Tensor DenseBlock(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
-                      double dropout) {
-  if (IsPlainOnCpu(input)) return FusedDense::apply(input, weight, bias, dropout);
-  return Dropout(at::linear(input, weight, bias).relu_(), dropout, /*training=*/true);
+at::Tensor CpuOperators::DenseBlock(const at::Tensor& x, const at::Tensor& weight,
+                                    const at::Tensor& bias, double dropout) const {
+  if (Takes(x)) return FusedDense::apply(x, weight, bias, dropout);
+  return Operators::DenseBlock(x, weight, bias, dropout);
 }
 
 }  // namespace regatta

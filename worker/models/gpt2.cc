@@ -1,7 +1,4 @@
 #include <ATen/ops/embedding.h>
-#include <ATen/ops/gelu.h>
-#include <ATen/ops/layer_norm.h>
-#include <ATen/ops/scaled_dot_product_attention.h>
 
 #include <cmath>
 
@@ -11,8 +8,6 @@
 
 namespace regatta {
 namespace {
-
-at::Tensor Gelu(const std::vector<at::Tensor>& inner) { return at::gelu(inner[0], "tanh"); }
 
 // transformers' GPT2LMHeadModel.
 class Gpt2 final : public LanguageModel {
@@ -38,8 +33,8 @@ class Gpt2 final : public LanguageModel {
       AddTransformerBlock(absl::StrCat("transformer.h.", i, "."));
     }
     const Layer last = AddNorm("transformer.ln_f", width_);
-    AddStage(
-        {{EndBlock(), table}, [this, last](const at::Tensor& x, Mode) { return Norm(x, last); }});
+    AddStage({{EndBlock(), table},
+              [this, last](const at::Tensor& x, Mode) { return AddAndNorm(x, {}, last).second; }});
   }
 
  private:
@@ -52,17 +47,18 @@ class Gpt2 final : public LanguageModel {
             /*transposed=*/true};
   }
 
-  at::Tensor Norm(const at::Tensor& x, const Layer& layer) const {
-    return at::layer_norm(x, {width_}, layer.weight, layer.bias, config_.layer_norm_epsilon());
+  std::pair<at::Tensor, at::Tensor> AddAndNorm(const at::Tensor& x, const at::Tensor& delta,
+                                               const Layer& norm) const {
+    return ops().AddAndNorm(x, delta, norm.weight, norm.bias, config_.layer_norm_epsilon());
   }
 
   // `packed` has each token's query, key and value.
   at::Tensor Attend(const at::Tensor& packed, int64_t tokens, bool training) const {
     const std::vector<at::Tensor> parts =
         packed.view({packed.size(0) / tokens, tokens, 3, config_.n_head(), -1}).unbind(2);
-    return at::scaled_dot_product_attention(parts[0].transpose(1, 2), parts[1].transpose(1, 2),
-                                            parts[2].transpose(1, 2), {},
-                                            training ? config_.attn_pdrop() : 0, /*is_causal=*/true)
+    return ops()
+        .Attend(parts[0].transpose(1, 2), parts[1].transpose(1, 2), parts[2].transpose(1, 2),
+                training ? config_.attn_pdrop() : 0)
         .transpose(1, 2)
         .reshape({-1, width_});
   }
@@ -81,17 +77,19 @@ class Gpt2 final : public LanguageModel {
     const std::string mlp = name + "mlp";
     const Function feed_forward =
         AddExperts(mlp, {{AddLinear(mlp, "c_fc", width_, config_.n_inner(), usual)},
-                         Gelu,
+                         [this](const std::vector<at::Tensor>& up) { return ops().Gelu(up[0]); },
                          AddLinear(mlp, "c_proj", config_.n_inner(), width_, residual)});
-    AddStage({{EndBlock()}, [=, this](const at::Tensor& input, Mode mode) {
-                const bool training = mode != Mode::kEvaluate;
-                at::Tensor x = input.flatten(0, 1);
-                const at::Tensor heads =
-                    Attend(into_heads(Norm(x, first_norm), mode), input.size(1), training);
-                x = x.add(Dropout(from_heads(heads, mode), config_.resid_pdrop(), training));
-                const at::Tensor fed = feed_forward(Norm(x, second_norm), mode);
-                return x.add(Dropout(fed, config_.resid_pdrop(), training)).view(input.sizes());
-              }});
+    AddStage(
+        {{EndBlock()}, [=, this](const at::Tensor& input, Mode mode) {
+           const bool training = mode != Mode::kEvaluate;
+           const auto dropped = [&](const at::Tensor& branch) {
+             return Dropout(branch, config_.resid_pdrop(), training);
+           };
+           auto [x, normed] = AddAndNorm(input.flatten(0, 1), {}, first_norm);
+           const at::Tensor heads = Attend(into_heads(normed, mode), input.size(1), training);
+           std::tie(x, normed) = AddAndNorm(x, dropped(from_heads(heads, mode)), second_norm);
+           return ops().AddResidual(x, dropped(feed_forward(normed, mode))).view(input.sizes());
+         }});
   }
 
   v1::Model::Gpt2 config_;

@@ -14,7 +14,6 @@
 #include "common/job/adapters.h"
 #include "worker/models/dropout.h"
 #include "worker/models/router.h"
-#include "worker/models/token_head.h"
 
 namespace regatta {
 namespace {
@@ -22,12 +21,6 @@ namespace {
 constexpr double kRouterDeviation = 0.02;
 
 }  // namespace
-
-at::Tensor LanguageModel::Linear::operator()(const at::Tensor& x, bool with_bias) const {
-  const at::Tensor bias = with_bias ? layer.bias : at::Tensor();
-  if (!transposed) return at::linear(x, layer.weight, bias);
-  return bias.defined() ? at::addmm(bias, x, layer.weight) : x.mm(layer.weight);
-}
 
 LanguageModel::LanguageModel(const ModelContext& context)
     : Model(context), spec_(context.spec), client_(context.client) {}
@@ -38,7 +31,7 @@ at::Tensor LanguageModel::Logits(const at::Tensor& output) const {
 
 Objective LanguageModel::Score(const at::Tensor& output, const at::Tensor& labels,
                                std::optional<double> weight, at::ScalarType compute_type) const {
-  return ScoreTokens(output, head_, labels, weight, compute_type);
+  return ops().ScoreTokens(output, head_, labels, weight, compute_type);
 }
 
 at::Tensor LanguageModel::Draw(const std::string& name, at::IntArrayRef shape,
@@ -82,6 +75,11 @@ std::vector<at::Tensor> LanguageModel::AddRouter(const std::string& scope, int64
   return layers;
 }
 
+at::Tensor LanguageModel::Apply(const Linear& linear, const at::Tensor& x, bool with_bias) const {
+  return ops().Linear(x, linear.layer.weight, with_bias ? linear.layer.bias : at::Tensor(),
+                      linear.transposed);
+}
+
 at::Tensor LanguageModel::Adapt(const at::Tensor& sum, const Adapter& adapter, const at::Tensor& x,
                                 Mode mode, const at::Tensor& gate) const {
   if (!adapter.a.defined()) return sum;
@@ -94,7 +92,7 @@ at::Tensor LanguageModel::Adapt(const at::Tensor& sum, const Adapter& adapter, c
 LanguageModel::Function LanguageModel::AddAttentionAdapter(const std::string& scope,
                                                            const Linear& linear) {
   return [this, linear, adapter = AddAdapter(scope, linear)](const at::Tensor& x, Mode mode) {
-    return Adapt(linear(x), adapter, x, mode);
+    return Adapt(Apply(linear, x), adapter, x, mode);
   };
 }
 
@@ -122,19 +120,19 @@ at::Tensor LanguageModel::Mix(const FeedForward& base, const std::vector<Expert>
                               const at::Tensor& gates, const at::Tensor& x, Mode mode) const {
   std::vector<at::Tensor> frozen;
   frozen.reserve(base.up.size());
-  for (const Linear& linear : base.up) frozen.push_back(linear(x));
+  for (const Linear& linear : base.up) frozen.push_back(Apply(linear, x));
   std::vector<at::Tensor> active;
   for (const Expert& expert : experts) {
     std::vector<at::Tensor> inner = frozen;
     for (size_t i = 0; i < inner.size(); ++i) inner[i] = Adapt(frozen[i], expert.up[i], x, mode);
     active.push_back(base.activation(inner));
   }
-  if (!gates.defined()) return Adapt(base.down(active[0]), experts[0].down, active[0], mode);
+  if (!gates.defined()) return Adapt(Apply(base.down, active[0]), experts[0].down, active[0], mode);
 
   const std::vector<at::Tensor> gate = gates.to(active[0].scalar_type()).split(1, 1);
   at::Tensor sum = active[0].mul(gate[0]);
   for (size_t e = 1; e < experts.size(); ++e) sum = sum.addcmul(active[e], gate[e]);
-  at::Tensor out = base.down(sum, /*with_bias=*/false);
+  at::Tensor out = Apply(base.down, sum, /*with_bias=*/false);
   // The gates sum to 1, but with one chosen expert that sum has a gradient.
   if (base.down.layer.bias.defined())
     out = out.addcmul(gates.sum(1, /*keepdim=*/true), base.down.layer.bias);

@@ -28,12 +28,11 @@ class LanguageModel : public Model {
 
     int64_t inputs() const { return layer.weight.size(transposed ? 0 : 1); }
     int64_t outputs() const { return layer.weight.size(transposed ? 1 : 0); }
-    at::Tensor operator()(const at::Tensor& x, bool with_bias = true) const;
   };
   // down(activation(up[0](x), up[1](x), ...)).
   struct FeedForward {
     std::vector<Linear> up;
-    at::Tensor (*activation)(const std::vector<at::Tensor>& inner);
+    std::function<at::Tensor(const std::vector<at::Tensor>& inner)> activation;
     Linear down;
   };
 
@@ -57,6 +56,7 @@ class LanguageModel : public Model {
   Adapter AddAdapter(const std::string& scope, const Linear& linear);
   std::vector<at::Tensor> AddRouter(const std::string& scope, int64_t width);
 
+  at::Tensor Apply(const Linear& linear, const at::Tensor& x, bool with_bias = true) const;
   // `sum` and the adapter's part for `x`, each row of which is weighted by `gate` if that is
   // defined.
   at::Tensor Adapt(const at::Tensor& sum, const Adapter& adapter, const at::Tensor& x, Mode mode,

@@ -1,10 +1,6 @@
 #include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/pow.h>
-#include <ATen/ops/rms_norm.h>
-#include <ATen/ops/scaled_dot_product_attention.h>
-#include <ATen/ops/silu.h>
 
 #include <numbers>
 
@@ -30,7 +26,16 @@ at::Tensor Frequencies(const v1::Model::Llama& config) {
   return plain.div(scaling.factor()).lerp(plain, kept);
 }
 
-at::Tensor SwiGlu(const std::vector<at::Tensor>& inner) { return at::silu(inner[0]).mul(inner[1]); }
+// Each token's angles, as [tokens, head_dim / 2].
+struct Angles {
+  at::Tensor cos;
+  at::Tensor sin;
+};
+
+Angles AnglesOf(const at::Tensor& frequencies, int64_t tokens) {
+  const at::Tensor angles = at::arange(tokens, frequencies.options()).unsqueeze(1).mul(frequencies);
+  return {angles.cos(), angles.sin()};
+}
 
 // transformers' LlamaForCausalLM.
 class Llama final : public LanguageModel {
@@ -39,7 +44,8 @@ class Llama final : public LanguageModel {
       : LanguageModel(context),
         config_(context.spec.model().llama()),
         width_(config_.hidden_size()),
-        frequencies_(Frequencies(config_).to(context.device)) {
+        frequencies_(Frequencies(config_).to(context.device)),
+        usual_angles_(AnglesOf(frequencies_, context.spec.data().sequence_length())) {
     const bool tied = config_.tie_word_embeddings();
     const at::Tensor tokens = AddParameter(
         "model.embed_tokens.weight", {config_.vocab_size(), width_}, Normal(),
@@ -55,7 +61,8 @@ class Llama final : public LanguageModel {
                  : AddParameter("lm_head.weight", {config_.vocab_size(), width_}, Normal()));
     std::vector<size_t> blocks = {EndBlock()};
     if (tied) blocks.push_back(table);
-    AddStage({blocks, [this, last](const at::Tensor& x, Mode) { return Norm(x, last); }});
+    AddStage({blocks,
+              [this, last](const at::Tensor& x, Mode) { return AddAndNorm(x, {}, last).second; }});
   }
 
  private:
@@ -73,8 +80,9 @@ class Llama final : public LanguageModel {
              with_bias ? AddParameter(whole + ".bias", {out}, {}) : at::Tensor()}};
   }
 
-  at::Tensor Norm(const at::Tensor& x, const at::Tensor& scale) const {
-    return at::rms_norm(x, {width_}, scale, config_.rms_norm_eps());
+  std::pair<at::Tensor, at::Tensor> AddAndNorm(const at::Tensor& x, const at::Tensor& delta,
+                                               const at::Tensor& scale) const {
+    return ops().AddAndNorm(x, delta, scale, {}, config_.rms_norm_eps());
   }
 
   // From [samples * tokens, heads * head_dim] to [samples, heads, tokens, head_dim].
@@ -83,25 +91,14 @@ class Llama final : public LanguageModel {
   }
 
   at::Tensor Attend(const std::vector<at::Tensor>& projected, int64_t tokens, bool training) const {
-    const at::Tensor angles =
-        at::arange(tokens, frequencies_.options()).unsqueeze(1).mul(frequencies_);
-    const at::Tensor cos = angles.cos();
-    const at::Tensor sin = angles.sin();
+    const Angles angles =
+        usual_angles_.cos.size(0) == tokens ? usual_angles_ : AnglesOf(frequencies_, tokens);
     const auto rotated = [&](const at::Tensor& x) {
-      const std::vector<at::Tensor> halves = Heads(x, tokens).chunk(2, -1);
-      return at::cat({halves[0].mul(cos).addcmul(halves[1], sin, -1),
-                      halves[1].mul(cos).addcmul(halves[0], sin)},
-                     -1);
+      return ops().Rotate(Heads(x, tokens), angles.cos, angles.sin);
     };
-    // Not every fused kernel takes grouped heads as they are.
-    const int64_t group = config_.num_attention_heads() / config_.num_key_value_heads();
-    const auto shared = [&](const at::Tensor& x) {
-      return x.unsqueeze(2).expand({-1, -1, group, -1, -1}).flatten(1, 2);
-    };
-    return at::scaled_dot_product_attention(rotated(projected[0]), shared(rotated(projected[1])),
-                                            shared(Heads(projected[2], tokens)), {},
-                                            training ? config_.attention_dropout() : 0,
-                                            /*is_causal=*/true)
+    return ops()
+        .Attend(rotated(projected[0]), rotated(projected[1]), Heads(projected[2], tokens),
+                training ? config_.attention_dropout() : 0)
         .transpose(1, 2)
         .reshape({projected[0].size(0), -1});
   }
@@ -120,26 +117,27 @@ class Llama final : public LanguageModel {
     const Function output = projection("o_proj", queries, width_);
     const std::string mlp = name + "mlp";
     const int64_t inner = config_.intermediate_size();
-    const Function feed_forward =
-        AddExperts(mlp, {{AddLinear(mlp, "gate_proj", width_, inner, config_.mlp_bias()),
-                          AddLinear(mlp, "up_proj", width_, inner, config_.mlp_bias())},
-                         SwiGlu,
-                         AddLinear(mlp, "down_proj", inner, width_, config_.mlp_bias())});
+    const Function feed_forward = AddExperts(
+        mlp, {{AddLinear(mlp, "gate_proj", width_, inner, config_.mlp_bias()),
+               AddLinear(mlp, "up_proj", width_, inner, config_.mlp_bias())},
+              [this](const std::vector<at::Tensor>& up) { return ops().SwiGlu(up[0], up[1]); },
+              AddLinear(mlp, "down_proj", inner, width_, config_.mlp_bias())});
     const at::Tensor first_norm = AddScale(name + "input_layernorm");
     const at::Tensor second_norm = AddScale(name + "post_attention_layernorm");
     AddStage({{EndBlock()}, [=, this](const at::Tensor& input, Mode mode) {
-                at::Tensor x = input.flatten(0, 1);
-                const at::Tensor h = Norm(x, first_norm);
+                auto [x, h] = AddAndNorm(input.flatten(0, 1), {}, first_norm);
                 const at::Tensor heads = Attend({query(h, mode), key(h, mode), value(h, mode)},
                                                 input.size(1), mode != Mode::kEvaluate);
-                x = x.add(output(heads, mode));
-                return x.add(feed_forward(Norm(x, second_norm), mode)).view(input.sizes());
+                std::tie(x, h) = AddAndNorm(x, output(heads, mode), second_norm);
+                return ops().AddResidual(x, feed_forward(h, mode)).view(input.sizes());
               }});
   }
 
   v1::Model::Llama config_;
   int64_t width_;
   at::Tensor frequencies_;
+  // For the job's own sequence length.
+  Angles usual_angles_;
 };
 
 }  // namespace

@@ -1,7 +1,4 @@
-#include <ATen/ops/linear.h>
-
 #include "common/job/encoding.h"
-#include "worker/models/dense_block.h"
 #include "worker/models/model.h"
 #include "worker/models/small_product.h"
 
@@ -22,9 +19,9 @@ class Mlp final : public Model {
       const Layer layer =
           AddLayer(std::to_string(position), {next, width}, /*with_bias=*/true, order);
       const double dropout = position == 0 ? context.spec.model().mlp().dropout() : 0;
-      AddStage({{EndBlock()}, [=](const at::Tensor& input, Mode mode) {
-                  return DenseBlock(input.flatten(1), layer.weight, layer.bias,
-                                    mode == Mode::kEvaluate ? 0 : dropout);
+      AddStage({{EndBlock()}, [=, this](const at::Tensor& input, Mode mode) {
+                  return ops().DenseBlock(input.flatten(1), layer.weight, layer.bias,
+                                          mode == Mode::kEvaluate ? 0 : dropout);
                 }});
       position += position == 0 ? 3 : 2;
       width = next;
@@ -32,8 +29,9 @@ class Mlp final : public Model {
     const Layer output =
         AddLayer(std::to_string(position), {OutputsOf(context.spec, context.data), width},
                  /*with_bias=*/false);
-    AddStage(
-        {{EndBlock()}, [=](const at::Tensor& x, Mode) { return at::linear(x, output.weight); }});
+    AddStage({{EndBlock()}, [=, this](const at::Tensor& x, Mode) {
+                return ops().Linear(x, output.weight, {}, /*transposed=*/false);
+              }});
   }
 };
 

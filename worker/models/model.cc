@@ -23,7 +23,8 @@
 namespace regatta {
 
 Model::Model(const ModelContext& context)
-    : pretrained_(context.files.pretrained),
+    : operators_(*context.operators),
+      pretrained_(context.files.pretrained),
       frozen_(context.spec.model().has_lora()),
       loss_(context.spec.loss()),
       device_(context.device),

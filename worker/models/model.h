@@ -12,6 +12,7 @@
 #include <utility>
 #include "absl/status/statusor.h"
 #include "regatta/v1/hub.pb.h"
+#include "worker/models/operators.h"
 
 namespace regatta {
 
@@ -41,20 +42,12 @@ struct ModelContext {
   ModelFiles files = {};
   // Whose rank and experts it gets.
   uint32_t client = 0;
+  // They must outlive the model.
+  const Operators* operators = &AtenOperators();
 };
 
 // kRepeat computes what kTrain does, and changes no buffer.
 enum class Mode { kTrain, kRepeat, kEvaluate };
-
-// A batch's loss, and where its backward pass starts.
-struct Objective {
-  // Over the samples. A sequence's loss is the mean over its tokens.
-  at::Tensor loss_sum;
-  // In an evaluation: the labels that were predicted rightly, if they are classes.
-  at::Tensor correct = {};
-  at::Tensor root = {};
-  at::Tensor root_gradient = {};
-};
 
 // A network whose tensors have the names and shapes of a PyTorch module's. It is built on ATen
 // rather than torch::nn, whose headers take several times as long to compile.
@@ -120,9 +113,10 @@ class Model {
 
   explicit Model(const ModelContext& context);
 
+  const Operators& ops() const { return operators_; }
+
   // Of a pretrained model, the checkpoint gives the starting value. With adapters it is then
-  // frozen,
-  // and no part of the state.
+  // frozen, and no part of the state.
   at::Tensor AddParameter(std::string name, at::IntArrayRef shape, Distribution start,
                           std::vector<std::string> aliases = {});
   // Adds NAME.weight and NAME.bias of a linear or convolution layer. Added in the module's order,
@@ -151,6 +145,7 @@ class Model {
                       std::vector<std::string> aliases);
   at::Tensor Allocate(at::IntArrayRef shape, Order order) const;
 
+  const Operators& operators_;
   // These three serve only while the model is being built.
   const PretrainedWeights* pretrained_;
   bool frozen_;

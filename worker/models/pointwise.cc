@@ -1,11 +1,7 @@
-#include "worker/models/pointwise.h"
-
 #include <ATen/Parallel.h>
-#include <ATen/ops/conv2d.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "worker/models/plain.h"
-#include "worker/models/product.h"
+#include "worker/models/cpu_operators.h"
 #include "worker/models/relayout.h"
 
 namespace regatta {
@@ -43,9 +39,9 @@ class Pointwise : public torch::autograd::Function<Pointwise> {
 
 }  // namespace
 
-at::Tensor PointwiseConv(const at::Tensor& input, const at::Tensor& filters) {
-  if (IsPlainOnCpu(input) && at::get_num_threads() == 1) return Pointwise::apply(input, filters);
-  return at::conv2d(input, filters);
+at::Tensor CpuOperators::PointwiseConv(const at::Tensor& x, const at::Tensor& filters) const {
+  if (Takes(x) && at::get_num_threads() == 1) return Pointwise::apply(x, filters);
+  return Operators::PointwiseConv(x, filters);
 }
 
 }  // namespace regatta

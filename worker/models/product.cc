@@ -1,9 +1,7 @@
-#include "worker/models/product.h"
-
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/mm.h>
 
+#include "worker/models/cpu_operators.h"
 #include "worker/models/small_product.h"
 
 namespace regatta {
@@ -11,7 +9,7 @@ namespace {
 
 bool TrySmall(const at::Tensor& out, const at::Tensor& left, const at::Tensor& right, bool add) {
   if (!left.is_cpu() || left.scalar_type() != at::kFloat || at::get_num_threads() > 1 ||
-      !right.is_contiguous() || !out.is_contiguous()) {
+      out.scalar_type() != at::kFloat || !right.is_contiguous() || !out.is_contiguous()) {
     return false;
   }
   const SmallProduct product{
@@ -24,22 +22,20 @@ bool TrySmall(const at::Tensor& out, const at::Tensor& left, const at::Tensor& r
 
 }  // namespace
 
+void CpuOperators::Product(at::Tensor out, const at::Tensor& left, const at::Tensor& right,
+                           bool add) const {
+  if (!TrySmall(out, left, right, add)) Operators::Product(std::move(out), left, right, add);
+}
+
+const CpuOperators& OwnCpuOperators() {
+  static const CpuOperators kOperators;
+  return kOperators;
+}
+
 at::Tensor Multiply(const at::Tensor& left, const at::Tensor& right) {
   at::Tensor out = at::empty({left.size(0), right.size(1)}, left.options());
-  MultiplyInto(out, left, right);
+  OwnCpuOperators().Product(out, left, right, /*add=*/false);
   return out;
-}
-
-void MultiplyInto(at::Tensor out, const at::Tensor& left, const at::Tensor& right) {
-  if (!TrySmall(out, left, right, /*add=*/false)) at::mm_out(out, left, right);
-}
-
-void AddProduct(const at::Tensor& out, const at::Tensor& left, const at::Tensor& right) {
-  if (out.scalar_type() != left.scalar_type()) {
-    out.add_(at::mm(left, right));
-  } else if (!TrySmall(out, left, right, /*add=*/true)) {
-    out.addmm_(left, right);
-  }
 }
 
 }  // namespace regatta

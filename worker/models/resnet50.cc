@@ -1,7 +1,4 @@
-#include <ATen/ops/batch_norm.h>
 #include <ATen/ops/conv2d.h>
-#include <ATen/ops/linear.h>
-#include <ATen/ops/max_pool2d.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
 
@@ -12,37 +9,31 @@
 #include "absl/strings/str_join.h"
 #include "common/job/encoding.h"
 #include "worker/models/model.h"
-#include "worker/models/pointwise.h"
 
 namespace regatta {
 namespace {
 
 constexpr std::array kBottlenecksPerLayer = {3, 4, 6, 3};
 constexpr int64_t kExpansion = 4;
-constexpr double kMomentum = 0.1;
-constexpr double kEpsilon = 1e-5;
 
-// A convolution without bias, and the BatchNorm after it.
+// A convolution without bias, the BatchNorm after it, and then ReLU if `relu`.
 struct NormedConv {
+  const Operators* ops;
   at::Tensor filters;
   int64_t stride = 1;
-  at::Tensor scale = {};
-  at::Tensor shift = {};
-  at::Tensor mean = {};
-  at::Tensor variance = {};
-  at::Tensor batches = {};
+  BatchNormLayer norm = {};
+  bool relu = true;
 
-  at::Tensor operator()(const at::Tensor& input, Mode mode) const {
+  // A `shortcut` is added before the ReLU.
+  at::Tensor operator()(const at::Tensor& input, Mode mode, const at::Tensor& shortcut = {}) const {
     const at::Tensor x = filters.size(2) == 1 && stride == 1
-                             ? PointwiseConv(input, filters)
+                             ? ops->PointwiseConv(input, filters)
                              : at::conv2d(input, filters, {}, stride, filters.size(2) / 2);
     // An epoch's last batch may have one value per channel, which has no variance to measure.
     const bool measure = mode != Mode::kEvaluate && x.numel() > x.size(1);
-    if (measure && mode == Mode::kRepeat) {
-      return at::batch_norm(x, scale, shift, {}, {}, true, kMomentum, kEpsilon, true);
-    }
-    if (measure) batches.add_(1);
-    return at::batch_norm(x, scale, shift, mean, variance, measure, kMomentum, kEpsilon, true);
+    const bool repeated = measure && mode == Mode::kRepeat;
+    return ops->BatchNorm(x, repeated ? BatchNormLayer{norm.scale, norm.shift} : norm, measure,
+                          shortcut, relu);
   }
 };
 
@@ -52,9 +43,8 @@ class ResNet50 final : public Model {
   explicit ResNet50(const ModelContext& context) : Model(context) {
     int64_t channels = 64;
     const NormedConv stem = AddNormedConv("conv1", "bn1", context.data.shape(0), channels, 7, 2);
-    AddStage({{EndBlock()}, [=](const at::Tensor& images, Mode mode) {
-                const at::Tensor x = stem(images.contiguous(at::MemoryFormat::ChannelsLast), mode);
-                return at::max_pool2d(x.relu_(), 3, 2, 1);
+    AddStage({{EndBlock()}, [=, this](const at::Tensor& images, Mode mode) {
+                return ops().MaxPool(stem(images.contiguous(at::MemoryFormat::ChannelsLast), mode));
               }});
     for (size_t layer = 0; layer < kBottlenecksPerLayer.size(); ++layer) {
       const int64_t width = 64 << layer;
@@ -65,8 +55,8 @@ class ResNet50 final : public Model {
       }
     }
     const Layer head = AddLayer("fc", {OutputsOf(context.spec, context.data), channels});
-    AddStage({{EndBlock()}, [=](const at::Tensor& x, Mode) {
-                return at::linear(x.mean({2, 3}), head.weight, head.bias);
+    AddStage({{EndBlock()}, [=, this](const at::Tensor& x, Mode) {
+                return ops().Linear(x.mean({2, 3}), head.weight, head.bias, /*transposed=*/false);
               }});
   }
 
@@ -75,13 +65,13 @@ class ResNet50 final : public Model {
                            int64_t out, int64_t side, int64_t stride) {
     const Distribution kaiming{Distribution::kNormal,
                                std::sqrt(2 / static_cast<double>(out * side * side))};
-    NormedConv made{AddParameter(conv + ".weight", {out, in, side, side}, kaiming), stride};
+    NormedConv made{&ops(), AddParameter(conv + ".weight", {out, in, side, side}, kaiming), stride};
     const Layer affine = AddNorm(norm, out);
-    made.scale = affine.weight;
-    made.shift = affine.bias;
-    made.mean = AddBuffer(norm + ".running_mean", at::zeros({out}));
-    made.variance = AddBuffer(norm + ".running_var", at::ones({out}));
-    made.batches = AddBuffer(norm + ".num_batches_tracked", at::zeros({}, at::kLong));
+    made.norm.scale = affine.weight;
+    made.norm.shift = affine.bias;
+    made.norm.mean = AddBuffer(norm + ".running_mean", at::zeros({out}));
+    made.norm.variance = AddBuffer(norm + ".running_var", at::ones({out}));
+    made.norm.batches = AddBuffer(norm + ".num_batches_tracked", at::zeros({}, at::kLong));
     return made;
   }
 
@@ -93,10 +83,11 @@ class ResNet50 final : public Model {
     std::optional<NormedConv> shortcut;
     if (in != out) {
       shortcut = AddNormedConv(name + "downsample.0", name + "downsample.1", in, out, 1, stride);
+      shortcut->relu = false;
     }
     AddStage({{EndBlock()}, [=](const at::Tensor& x, Mode mode) {
-                const at::Tensor y = widen(mix(narrow(x, mode).relu_(), mode).relu_(), mode);
-                return y.add_(shortcut ? (*shortcut)(x, mode) : x).relu_();
+                const at::Tensor mixed = mix(narrow(x, mode), mode);
+                return widen(mixed, mode, shortcut ? (*shortcut)(x, mode) : x);
               }});
   }
 };

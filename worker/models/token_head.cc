@@ -1,8 +1,5 @@
-#include "worker/models/token_head.h"
-
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
-
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 #include <c10/core/GradMode.h>
@@ -10,7 +7,7 @@
 #include <algorithm>
 
 #include "common/job/traits.h"
-#include "worker/models/product.h"
+#include "worker/models/operators.h"
 
 namespace regatta {
 namespace {
@@ -38,8 +35,9 @@ at::Tensor CrossEntropyInPlace(const at::Tensor& logits, const at::Tensor& label
 
 }  // namespace
 
-Objective ScoreTokens(const at::Tensor& hidden, const at::Tensor& table, const at::Tensor& labels,
-                      std::optional<double> weight, at::ScalarType compute_type) {
+Objective Operators::ScoreTokens(const at::Tensor& hidden, const at::Tensor& table,
+                                 const at::Tensor& labels, std::optional<double> weight,
+                                 at::ScalarType compute_type) const {
   const c10::NoGradGuard no_grad;
   const auto length = static_cast<double>(hidden.size(1));
   const auto per_token = weight ? std::optional(*weight / length) : std::nullopt;
@@ -66,14 +64,14 @@ Objective ScoreTokens(const at::Tensor& hidden, const at::Tensor& table, const a
       return values.narrow(0, 0, table.size(0) * count).view({-1, count}).t();
     };
     const at::Tensor logits = logits_in(room);
-    MultiplyInto(logits.t(), weights, x.t().contiguous());
+    Product(logits.t(), weights, x.t().contiguous(), /*add=*/false);
     const at::Tensor wide =
         compute_type == at::kFloat ? logits : logits_in(wide_room).copy_(logits);
     loss.add_(CrossEntropyInPlace(wide, targets.narrow(0, begin, count), per_token, correct));
     if (!weight) continue;
     if (compute_type != at::kFloat) logits.copy_(wide);
-    if (table.requires_grad()) AddProduct(table.grad(), logits.t(), x);
-    MultiplyInto(gradient.narrow(0, begin, count), logits, weights);
+    if (table.requires_grad()) Product(table.grad(), logits.t(), x, /*add=*/true);
+    Product(gradient.narrow(0, begin, count), logits, weights, /*add=*/false);
   }
   if (!weight) return {.loss_sum = loss.div(length), .correct = correct};
   return {.loss_sum = loss.div(length),

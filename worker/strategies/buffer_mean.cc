@@ -1,24 +1,27 @@
 #include "worker/strategies/buffer_mean.h"
 
+#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/cat.h>
+
 #include "worker/training/state.h"
 
 namespace regatta {
 namespace {
 
-at::Tensor Flatten(const std::vector<at::Tensor>& tensors, at::ScalarType type) {
+at::Tensor Flatten(const std::vector<at::Tensor>& tensors) {
   std::vector<at::Tensor> flat;
   flat.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) flat.push_back(tensor.to(type).reshape(-1));
-  return at::cat(flat).cpu();
+  for (const at::Tensor& tensor : tensors) flat.push_back(tensor.reshape(-1));
+  return at::cat(flat);
 }
 
 void Unflatten(const at::Tensor& flat, const std::vector<at::Tensor>& tensors) {
-  int64_t offset = 0;
-  for (const at::Tensor& tensor : tensors) {
-    tensor.copy_(flat.narrow(0, offset, tensor.numel()).view(tensor.sizes()));
+  std::vector<at::Tensor> parts;
+  for (int64_t offset = 0; const at::Tensor& tensor : tensors) {
+    parts.push_back(flat.narrow(0, offset, tensor.numel()).view(tensor.sizes()));
     offset += tensor.numel();
   }
+  if (!parts.empty()) at::_foreach_copy_(tensors, parts);
 }
 
 }  // namespace
@@ -39,13 +42,24 @@ BufferMean::BufferMean(const State& live, const State& committed) {
   }
 }
 
+void BufferMean::BeginReading() {
+  for (Kind* kind : {&floating_, &integral_}) {
+    if (!kind->live.empty()) kind->reading.emplace(Flatten(kind->live));
+  }
+}
+
+at::Tensor BufferMean::Kind::Read(at::ScalarType type) {
+  const std::optional<Readback> begun = std::exchange(reading, std::nullopt);
+  return (begun ? begun->value() : Flatten(live).cpu()).to(type);
+}
+
 void BufferMean::Exchange(uint64_t own_samples, Group& group) {
   if (!floating_.live.empty()) {
-    floating_.flat = Flatten(floating_.live, at::kDouble).mul_(static_cast<double>(own_samples));
+    floating_.flat = floating_.Read(at::kDouble).mul_(static_cast<double>(own_samples));
     group.AllReduce(floating_.flat);
   }
   if (!integral_.live.empty()) {
-    integral_.flat = Flatten(integral_.live, at::kLong);
+    integral_.flat = integral_.Read(at::kLong);
     group.AllReduce(integral_.flat, Reduction::kMax);
   }
 }
@@ -61,10 +75,16 @@ void BufferMean::Apply(uint64_t all_samples) {
 }
 
 void BufferMean::Rewind() {
-  for (const Kind* kind : {&floating_, &integral_}) {
-    for (size_t i = 0; i < kind->live.size(); ++i) {
-      kind->live[i].copy_(kind->committed[i], /*non_blocking=*/true);
-    }
+  for (Kind* kind : {&floating_, &integral_}) {
+    kind->reading.reset();
+    if (kind->live.empty()) continue;
+    // One copy from pinned memory, which a GPU takes without a wait.
+    const at::Tensor& like = kind->live[0];
+    const at::Tensor flat = Flatten(kind->committed);
+    Unflatten(like.is_cpu()
+                  ? flat
+                  : flat.pin_memory().to(like.device(), flat.scalar_type(), /*non_blocking=*/true),
+              kind->live);
   }
 }
 

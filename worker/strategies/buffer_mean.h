@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "worker/collectives/group.h"
 #include "worker/models/model.h"
+#include "worker/training/readback.h"
 
 namespace regatta {
 
@@ -17,6 +19,8 @@ class BufferMean {
   // `committed` has the tensors of `live`, with copies on the host for the buffers.
   BufferMean(const State& live, const State& committed);
 
+  // May come before Exchange, once the live values are final, to spare it a wait for the GPU.
+  void BeginReading();
   // Joins the group's queue.
   void Exchange(uint64_t own_samples, Group& group);
   // These two come after the group's Await.
@@ -27,8 +31,12 @@ class BufferMean {
 
  private:
   struct Kind {
+    // The live values, end to end on the host.
+    at::Tensor Read(at::ScalarType type);
+
     std::vector<at::Tensor> live;
     std::vector<at::Tensor> committed;
+    std::optional<Readback> reading;
     at::Tensor flat;
   };
 

@@ -1,7 +1,6 @@
 #include <ATen/ops/empty.h>
-
 #include <ATen/ops/zeros.h>
-#include <ATen/ops/zeros_like.h>
+
 #include "common/base/status_macros.h"
 #include "worker/strategies/buffer_mean.h"
 #include "worker/strategies/mesh_strategy.h"
@@ -17,6 +16,9 @@ constexpr int64_t kBucketValues = (25 << 20) / sizeof(float);
 // Gradients go into buckets as the backward pass makes them, last layer first, and each bucket is
 // summed while the pass goes on. A rank's mean gradient is weighted by its samples, so the result
 // is the mean over all samples whatever the shares.
+//
+// The host waits for a GPU once: when Train reads the loss, after the backward pass. All else that
+// the vote needs is on its way to the host by then, or comes with the sums.
 class Ddp final : public MeshStrategy {
  public:
   Ddp(const v1::JobSpec& spec, Learner& learner)
@@ -57,13 +59,17 @@ class Ddp final : public MeshStrategy {
     }
     for (Place& place : places_) place.filled = false;
     launched_ = 0;
-    own_total_ = at::zeros({}, learner_.device());
+    if (group.size() > 1) own_total_ = at::zeros({}, learner_.device());
+    totals_ = at::zeros({std::ssize(buckets_)},
+                        at::TensorOptions().pinned_memory(learner_.device().is_cuda()));
     work.step = [&](const Selection& batch) {
       weight_ = static_cast<double>(batch.indices.size()) / batch_size_;
-      return learner_.ComputeGradients(batch, [&](size_t i, const at::Tensor& gradient) {
+      at::Tensor loss = learner_.ComputeGradients(batch, [&](size_t i, const at::Tensor& gradient) {
         Slot(i).copy_(gradient);
         Filled(i, group);
       });
+      buffers_.BeginReading();
+      return loss;
     };
     return regatta::Train(learner_, std::move(work), control);
   }
@@ -81,15 +87,14 @@ class Ddp final : public MeshStrategy {
     }
     RETURN_IF_ERROR(group.Await());
     summed_ = true;
-    const at::Tensor total = at::zeros_like(own_total_);
-    for (const Bucket& bucket : buckets_) total.add_(bucket.values.sum());
-    if (IsFinite(total) && buffers_.Finite()) return absl::OkStatus();
-    return NotFinite(/*own_fault=*/!IsFinite(own_total_));
+    if (IsFinite(totals_) && buffers_.Finite()) return absl::OkStatus();
+    return NotFinite(/*own_fault=*/!IsFinite(group.size() > 1 ? own_total_ : totals_));
   }
 
   absl::Status Apply(uint64_t all_samples, uint64_t /*round*/) override {
+    const double to_mean = batch_size_ / static_cast<double>(all_samples);
     for (const Bucket& bucket : buckets_) {
-      bucket.values.mul_(batch_size_ / static_cast<double>(all_samples));
+      if (to_mean != 1) bucket.values.mul_(to_mean);
     }
     for (size_t i = 0; i < places_.size(); ++i) learner_.parameters()[i].mutable_grad() = Slot(i);
     learner_.ApplyGradients();
@@ -125,9 +130,13 @@ class Ddp final : public MeshStrategy {
     places_[i].filled = true;
     --buckets_[places_[i].bucket].missing;
     for (; launched_ < buckets_.size() && buckets_[launched_].missing == 0; ++launched_) {
-      if (weight_ != 1) buckets_[launched_].values.mul_(weight_);
-      own_total_.add_(buckets_[launched_].values.sum());
-      group.AllReduce(buckets_[launched_].values);
+      const at::Tensor& values = buckets_[launched_].values;
+      if (weight_ != 1) values.mul_(weight_);
+      if (group.size() > 1) own_total_.add_(values.sum());
+      group.AllReduce(values);
+      group.Then(values.device(), [values, total = totals_[static_cast<int64_t>(launched_)]] {
+        total.copy_(values.sum(), /*non_blocking=*/true);
+      });
     }
   }
 
@@ -144,6 +153,8 @@ class Ddp final : public MeshStrategy {
   double weight_ = 1;
   // A sum is finite only if all its terms are, and is the quickest way to ask.
   at::Tensor own_total_;
+  // On the host: the same of each bucket, once it is summed over the ranks.
+  at::Tensor totals_;
   at::Tensor negated_scale_;
   bool summed_ = false;
 };

@@ -68,7 +68,7 @@ absl::StatusOr<bool> FixedMesh::HealDiverged(const v1::Verdict& verdict) {
 absl::StatusOr<FixedMesh::Outcome> FixedMesh::Advance(const std::function<bool()>& stopping,
                                                       bool droppable) {
   const absl::Time start = MonotonicNow();
-  const absl::Duration waited = group_.waited();
+  const absl::Duration waited = group_.Waited();
   const bool review = state_.course()->reviewing();
   std::optional<v1::Contribution> own;
   group_.TakeBytesSent();
@@ -99,7 +99,7 @@ absl::StatusOr<FixedMesh::Outcome> FixedMesh::Advance(const std::function<bool()
   verdict.mutable_version()->set_commits(state_.course()->progress().version().commits() + 1);
   ASSIGN_OR_RETURN(outcome.checkpoint, state_.Commit(attempt_, verdict, MonotonicNow() - start));
   if (!review) outcome.elapsed = MonotonicNow() - start;
-  outcome.waited = group_.waited() - waited;
+  outcome.waited = group_.Waited() - waited;
   return outcome;
 }
 

@@ -12,6 +12,10 @@
 namespace regatta {
 namespace {
 
+// A GPU's waits are measured by its own clock, so they can come out a little above the host's
+// total.
+constexpr double kLeastOwnShare = 0.001;
+
 ShardLevel LevelOf(const v1::JobSpec& spec) {
   const std::string& shard = spec.strategy().fsdp().shard();
   if (shard == "optimizer") return ShardLevel::kOptimizer;
@@ -97,7 +101,7 @@ class Fsdp final : public MeshStrategy {
   absl::StatusOr<v1::TaskResult> Train(TrainingWork work, const LoopControl& control,
                                        Group& group) override {
     const Samples& samples = work.source.samples;
-    const absl::Duration waited = group.waited();
+    const absl::Duration waited = group.Waited();
     work.step = [&](const Selection& batch) { return SumGradients(batch, group); };
     ASSIGN_OR_RETURN(v1::TaskResult result, regatta::Train(learner_, std::move(work), control));
     if (result.samples() == 0) {
@@ -106,22 +110,23 @@ class Fsdp final : public MeshStrategy {
     }
     // The ranks keep in step, so only the time between its waits tells this one's speed.
     const auto count = static_cast<double>(result.samples());
-    result.set_samples_per_second(count / (count / result.samples_per_second() -
-                                           absl::ToDoubleSeconds(group.waited() - waited)));
+    const double seconds = count / result.samples_per_second();
+    const double own = seconds - absl::ToDoubleSeconds(group.Waited() - waited);
+    result.set_samples_per_second(count / std::max(own, seconds * kLeastOwnShare));
     return result;
   }
 
   absl::Status Exchange(uint64_t own_samples, Group& group) override {
     buffers_.Exchange(own_samples, group);
     RETURN_IF_ERROR(group.Await());
-    return std::isfinite(norm_) && buffers_.Finite() ? absl::OkStatus()
-                                                     : NotFinite(/*own_fault=*/false);
+    return std::isfinite(Norm()) && buffers_.Finite() ? absl::OkStatus()
+                                                      : NotFinite(/*own_fault=*/false);
   }
 
   absl::Status Apply(uint64_t all_samples, uint64_t /*round*/) override {
     const double to_mean = 1 / (weight() * static_cast<double>(all_samples));
     learner_.optimizer().ScaleGradients(at::scalar_tensor(to_mean));
-    learner_.ApplyGradients(at::scalar_tensor(norm_ * to_mean, at::kDouble));
+    learner_.ApplyGradients(at::scalar_tensor(Norm() * to_mean, at::kDouble));
     for (ShardedBlock& block : shards_->blocks()) block.Invalidate();
     buffers_.Apply(all_samples);
     return absl::OkStatus();
@@ -130,6 +135,7 @@ class Fsdp final : public MeshStrategy {
   absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const EvaluationWork& work,
                                           const LoopControl& control, Group& group) override {
     int64_t passes = 0;
+    shards_->BeginEvaluation();
     EvaluationWork in_step = work;
     in_step.score = [&](const Selection& batch) -> absl::StatusOr<Learner::Score> {
       ASSIGN_OR_RETURN(passes, Largest(learner.PassesFor(batch), group));
@@ -182,6 +188,11 @@ class Fsdp final : public MeshStrategy {
   // Of each sample's loss.
   double weight() const { return learner_.loss_scale().value() / spec_.batch_size(); }
 
+  // Of the gradient as it was summed.
+  double Norm() const {
+    return squared_norm_ ? std::sqrt(squared_norm_->value().item<double>()) : 0;
+  }
+
   // Every rank sees the same norm, so all repeat a step that overflows, and keep the same scale.
   absl::StatusOr<at::Tensor> SumGradients(const Selection& batch, Group& group) {
     ASSIGN_OR_RETURN(const int64_t passes, Largest(learner_.PassesFor(batch), group));
@@ -191,11 +202,14 @@ class Fsdp final : public MeshStrategy {
       ASSIGN_OR_RETURN(at::Tensor loss,
                        learner_.Accumulate(batch, passes, mode, weight(), shards_.get()));
       RETURN_IF_ERROR(shards_->Settle());
-      const at::Tensor square = learner_.optimizer().GradientNorm().square().cpu();
+      const at::Tensor square = learner_.optimizer().GradientNorm().square();
       group.AllReduce(square);
+      RETURN_IF_ERROR(group.Follow(group.ticket()));
+      squared_norm_.emplace(square);
+      buffers_.BeginReading();
       RETURN_IF_ERROR(group.Await());
-      norm_ = std::sqrt(square.item<double>());
-      if (std::isfinite(norm_) || !learner_.loss_scale().Shrink()) return loss;
+      LossScale& scale = learner_.loss_scale();
+      if (!scale.used() || std::isfinite(Norm()) || !scale.Shrink()) return loss;
     }
   }
 
@@ -208,8 +222,7 @@ class Fsdp final : public MeshStrategy {
   // Of the parameters.
   std::vector<std::string> names_;
   std::unique_ptr<Shards> shards_;
-  // Of the gradient as it was summed.
-  double norm_ = 0;
+  std::optional<Readback> squared_norm_;
 };
 
 }  // namespace

@@ -62,9 +62,10 @@ void ShardedBlock::Prefetch(Group& group) {
   gathered_ = group.ticket();
 }
 
-absl::Status ShardedBlock::Gather(Group& group) {
+absl::Status ShardedBlock::Gather(Group& group, bool on_host) {
   Prefetch(group);
-  RETURN_IF_ERROR(group.Await(gathered_.value_or(0)));
+  const Group::Ticket ticket = gathered_.value_or(0);
+  RETURN_IF_ERROR(on_host ? group.Await(ticket) : group.Follow(ticket));
   for (const auto& [parameter, cast] : std::exchange(casts_, {})) {
     AllocateStorage(cast);
     cast.copy_(parameter);
@@ -104,7 +105,7 @@ void ShardedBlock::Reduce(Group& group) {
 
 absl::Status ShardedBlock::Settle(Group& group) {
   if (!reduced_) return absl::OkStatus();
-  RETURN_IF_ERROR(group.Await(*reduced_));
+  RETURN_IF_ERROR(group.Follow(*reduced_));
   reduced_.reset();
   if (level_ != ShardLevel::kOptimizer) {
     shard_.grad().add_(OwnPart(std::exchange(gradient_, at::Tensor())));

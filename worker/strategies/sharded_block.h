@@ -23,9 +23,10 @@ class ShardedBlock {
   // What the optimiser steps. Its `grad` is the same part of the summed gradient.
   const at::Tensor& shard() const { return shard_; }
 
-  // Starts to bring the parameters up to date, unless they are. Gather also waits for that.
+  // Starts to bring the parameters up to date, unless they are. Gather also waits for that, as
+  // Group::Await does if `on_host`, and otherwise as Group::Follow.
   void Prefetch(Group& group);
-  absl::Status Gather(Group& group);
+  absl::Status Gather(Group& group, bool on_host);
   // Under kFull, frees the parameters. With `saved`, it is called within an Autocast scope, whose
   // copies of them a graph holds: they are freed too, and the next Gather makes them again.
   void Release(bool saved);
@@ -35,7 +36,7 @@ class ShardedBlock {
   void ZeroGradient();
   // Gives the parameters somewhere to add their gradients.
   absl::Status OpenGradient(Group& group);
-  // Starts to sum those over the ranks. Settle waits for that, and adds it to the shard's.
+  // Starts to sum those over the ranks. Settle follows that, and adds it to the shard's.
   void Reduce(Group& group);
   absl::Status Settle(Group& group);
 

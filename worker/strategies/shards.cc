@@ -27,7 +27,8 @@ absl::Status Shards::Gather(std::optional<size_t> stage, std::optional<size_t> n
     for (const size_t block : BlocksOf(*wanted)) blocks_[block].Prefetch(group_);
   }
   if (!stage) return absl::OkStatus();
-  for (const size_t block : BlocksOf(*stage)) RETURN_IF_ERROR(blocks_[block].Gather(group_));
+  for (const size_t block : BlocksOf(*stage))
+    RETURN_IF_ERROR(blocks_[block].Gather(group_, evaluating_));
   return absl::OkStatus();
 }
 

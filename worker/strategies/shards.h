@@ -18,12 +18,17 @@ class Shards final : public StageHooks {
   // One parameter for each block, to make an optimiser from.
   State AsParameters() const;
 
-  void BeginTraining(bool last) override { last_pass_ = last; }
+  // An evaluation reads each pass's result, so its host waits for the parameters.
+  void BeginEvaluation() { evaluating_ = true; }
+  void BeginTraining(bool last) override {
+    evaluating_ = false;
+    last_pass_ = last;
+  }
   absl::Status BeforeForward(size_t stage) override;
   void AfterForward(size_t stage, bool saved) override;
   absl::Status BeforeBackward(size_t stage) override;
   absl::Status AfterBackward(size_t stage) override;
-  // Until every gradient that has left is summed.
+  // Later work on the device sees every gradient that has left as summed.
   absl::Status Settle();
 
  private:
@@ -38,6 +43,7 @@ class Shards final : public StageHooks {
   std::vector<ShardedBlock> blocks_;
   // Those that are being reduced.
   std::vector<size_t> leaving_;
+  bool evaluating_ = false;
   bool last_pass_ = false;
 };
 

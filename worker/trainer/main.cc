@@ -1,5 +1,5 @@
 // The trainer: the only program that loads LibTorch. A worker starts one for each job, and
-// `worker launch` and `worker predict` become one.
+// one to check its GPU. `worker launch` and `worker predict` become one.
 #include <sys/stat.h>
 
 #include <csignal>
@@ -9,6 +9,7 @@
 #include "common/base/process.h"
 #include "common/base/text.h"
 #include "common/security/credentials.h"
+#include "worker/trainer/check.h"
 #include "worker/trainer/launch.h"
 #include "worker/trainer/predict.h"
 #include "worker/trainer/task_runner.h"
@@ -56,5 +57,6 @@ int Main() {
 int main(int argc, char** argv) {
   if (argc == 3 && std::string_view(argv[1]) == "launch") regatta::RunLaunchedRank(argv[2]);
   if (argc == 3 && std::string_view(argv[1]) == "predict") return regatta::RunPrediction(argv[2]);
+  if (argc == 2 && std::string_view(argv[1]) == "check") regatta::RunCheck();
   return regatta::Main();
 }

@@ -3,7 +3,6 @@
 #include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
-#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -14,7 +13,6 @@
 #include "common/job/adapters.h"
 #include "common/job/encoding.h"
 #include "worker/data/partition.h"
-#include "worker/training/precision.h"
 #include "worker/training/state.h"
 
 namespace regatta {
@@ -40,61 +38,33 @@ State SteppedBy(bool router_optimizer, const v1::JobSpec& spec, State state) {
   return state;
 }
 
-// Hands each gradient to a sink as soon as it is complete.
-class Drain final : public StageHooks {
- public:
-  Drain(const Model& model, const Learner::GradientSink& sink) : model_(model), sink_(sink) {}
-
-  void BeginTraining(bool last) override { last_ = last; }
-
-  absl::Status AfterBackward(size_t stage) override {
-    for (const size_t number : model_.stages()[stage].blocks) {
-      const Model::Block& block = model_.blocks()[number];
-      if (last_ && block.first_stage == stage) HandOver(block.begin, block.end);
-    }
-    return absl::OkStatus();
-  }
-
-  void HandOver(size_t begin, size_t end) const {
-    for (size_t i = end; i-- > begin;) {
-      sink_(i, std::exchange(model_.parameters()[i].mutable_grad(), at::Tensor()));
-    }
-  }
-
- private:
-  const Model& model_;
-  const Learner::GradientSink& sink_;
-  bool last_ = false;
-};
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Learner>> Learner::Create(const v1::JobSpec& spec,
                                                          const v1::DataSummary& data,
                                                          const v1::Device& device,
                                                          const ModelFiles& files, uint32_t client) {
-  ASSIGN_OR_RETURN(std::string precision, ChoosePrecision(spec.precision(), device));
-  const at::Device place = device.kind() == "cuda"
-                               ? at::Device(at::kCUDA, static_cast<at::DeviceIndex>(device.index()))
-                               : at::Device(at::kCPU);
-  ASSIGN_OR_RETURN(std::unique_ptr<Model> model, MakeModel({spec, data, place, files, client}));
-  return std::make_unique<Learner>(spec, data.table().target(), place, std::move(precision),
-                                   std::move(model));
+  ASSIGN_OR_RETURN(const Execution execution, ChooseExecution(spec, device));
+  ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
+                   MakeModel({spec, data, execution.device, files, client, execution.operators}));
+  return std::make_unique<Learner>(spec, data.table().target(), execution, std::move(model));
 }
 
-Learner::Learner(v1::JobSpec spec, v1::Column target, at::Device device, std::string precision,
+Learner::Learner(v1::JobSpec spec, v1::Column target, const Execution& execution,
                  std::unique_ptr<Model> model)
     : spec_(std::move(spec)),
       target_(std::move(target)),
       loader_(spec_.data().loader_threads()),
-      device_(device),
-      precision_(std::move(precision)),
+      device_(execution.device),
+      precision_(execution.precision),
       model_(std::move(model)),
       optimizer_(spec_.optimizer(), SteppedBy(/*router_optimizer=*/false, spec_, model_->state())),
       loss_scale_(precision_ == "fp16"),
       rate_(PeakRate(spec_.optimizer())) {
   if (precision_ == "bf16") compute_type_ = at::kBFloat16;
   if (precision_ == "fp16") compute_type_ = at::kHalf;
+  if (execution.recorder != nullptr)
+    replayer_.emplace(*execution.recorder, *model_, device_, compute_type_);
   if (const State routers = SteppedBy(/*router_optimizer=*/true, spec_, model_->state());
       !routers.empty()) {
     router_optimizer_.emplace(spec_.optimizer(), routers, "inner/router_steps");
@@ -143,13 +113,12 @@ at::Tensor Learner::TargetsOf(const Samples& samples, std::span<const uint32_t> 
   return targets;
 }
 
-Batch Learner::MicroBatch(const Selection& batch, int64_t pass, bool training) {
-  if (pass >= PassesFor(batch)) return {};
+Batch Learner::GatherMicroBatch(const Selection& batch, int64_t pass, bool training) {
   if (batch.samples.reader != nullptr) {
     const absl::StatusOr<Samples>& loaded =
         loader_.Load(batch.samples, batch.indices, SeedIf(training, batch));
     TORCH_CHECK(loaded.ok(), loaded.status().message());
-    return MicroBatch({*loaded, FirstIndices(loaded->size())}, pass, training);
+    return GatherMicroBatch({*loaded, FirstIndices(loaded->size())}, pass, training);
   }
   const auto rest = batch.indices.subspan(pass * spec_.micro_batch_size());
   const auto part = rest.first(std::min<size_t>(rest.size(), spec_.micro_batch_size()));
@@ -168,6 +137,13 @@ Batch Learner::MicroBatch(const Selection& batch, int64_t pass, bool training) {
            made.labels.data_ptr<int64_t>());
     if (!batch.samples.targets.empty()) made.labels = TargetsOf(batch.samples, part);
   }
+  return made;
+}
+
+Batch Learner::MicroBatch(const Selection& batch, int64_t pass, bool training) {
+  if (pass >= PassesFor(batch)) return {};
+  if (replayer_) replayer_->MakeRoom();
+  const Batch made = GatherMicroBatch(batch, pass, training);
   return {made.inputs.to(device_, made.inputs.scalar_type(), /*non_blocking=*/true),
           made.labels.to(device_, made.labels.scalar_type(), /*non_blocking=*/true)};
 }
@@ -177,18 +153,23 @@ absl::StatusOr<at::Tensor> Learner::Accumulate(const Selection& batch, int64_t p
   SeedDropout(device_, batch.seed);
   const PassOptions options{mode, compute_type_, spec_.model().activation_checkpointing(), weight,
                             hooks};
-  at::Tensor total = at::zeros({}, at::TensorOptions(device_).dtype(at::kDouble));
-  for (int64_t pass = 0; pass < passes; ++pass) {
-    if (hooks != nullptr) hooks->BeginTraining(pass + 1 == passes);
-    ASSIGN_OR_RETURN(const at::Tensor loss,
-                     TrainingPass(*model_, MicroBatch(batch, pass, /*training=*/true), options));
-    if (loss.defined()) total.add_(loss);
-  }
-  return total;
+  const auto micro_batch = [&](int64_t pass) { return MicroBatch(batch, pass, /*training=*/true); };
+  return TrainingPasses(*model_, device_, passes, micro_batch, options);
+}
+
+std::optional<at::Tensor> Learner::ReplayGradients(const Selection& batch,
+                                                   const GradientSink& sink) {
+  if (!replayer_ || !replayer_->Wants(batch.indices.size(), sink != nullptr)) return std::nullopt;
+  std::vector<Batch> micro_batches;
+  for (int64_t pass = 0; pass < PassesFor(batch); ++pass)
+    micro_batches.push_back(GatherMicroBatch(batch, pass, /*training=*/true));
+  SeedDropout(device_, batch.seed);
+  return replayer_->Run(micro_batches, sink);
 }
 
 at::Tensor Learner::ComputeGradients(const Selection& batch, const GradientSink& sink) {
-  return GradientsFor(optimizer_, batch, sink);
+  const std::optional<at::Tensor> replayed = ReplayGradients(batch, sink);
+  return replayed ? *replayed : GradientsFor(optimizer_, batch, sink);
 }
 
 at::Tensor Learner::GradientsFor(const Optimizer& optimizer, const Selection& batch,

@@ -10,9 +10,10 @@
 #include "common/job/schedule.h"
 #include "worker/data/dataset.h"
 #include "worker/data/loader.h"
+#include "worker/training/execution.h"
 #include "worker/training/loss_scale.h"
 #include "worker/training/optimizer.h"
-#include "worker/training/pass.h"
+#include "worker/training/replayer.h"
 
 namespace regatta {
 
@@ -32,9 +33,6 @@ class Learner {
     std::optional<uint64_t> correct = {};
   };
 
-  // Is given a parameter's index and its whole gradient, which is then dropped.
-  using GradientSink = std::function<void(size_t parameter, const at::Tensor& gradient)>;
-
   // FailedPrecondition if the job cannot run on this data or device.
   static absl::StatusOr<std::unique_ptr<Learner>> Create(const v1::JobSpec& spec,
                                                          const v1::DataSummary& data,
@@ -42,7 +40,7 @@ class Learner {
                                                          const ModelFiles& files = {},
                                                          uint32_t client = 0);
 
-  Learner(v1::JobSpec spec, v1::Column target, at::Device device, std::string precision,
+  Learner(v1::JobSpec spec, v1::Column target, const Execution& execution,
           std::unique_ptr<Model> model);
 
   Model& model() { return *model_; }
@@ -61,7 +59,8 @@ class Learner {
   void FollowSchedule(const StepSpan& span, double progress);
 
   // One optimiser step on the mean loss of the samples, in micro-batches. Gives the summed loss as
-  // a double on the device. Except under fp16, it does not wait for the device.
+  // a double on the device, which the next step may overwrite. Except under fp16, it does not wait
+  // for the device.
   at::Tensor Step(const Selection& batch);
   // Where routers alternate with the adapters, Step leaves them alone, and this steps only them.
   void StepRouters(const Selection& batch);
@@ -88,7 +87,12 @@ class Learner {
   const std::string& precision() const { return precision_; }
 
  private:
+  // On the host.
+  Batch GatherMicroBatch(const Selection& batch, int64_t pass, bool training);
+  // On the device. Empty beyond the batch's own passes.
   Batch MicroBatch(const Selection& batch, int64_t pass, bool training);
+  // Nothing if the gradients are still to be computed.
+  std::optional<at::Tensor> ReplayGradients(const Selection& batch, const GradientSink& sink);
   at::Tensor TargetsOf(const Samples& samples, std::span<const uint32_t> indices) const;
   // Of all the parameters, but unscaled only for those of `optimizer`.
   at::Tensor GradientsFor(const Optimizer& optimizer, const Selection& batch,
@@ -107,6 +111,7 @@ class Learner {
   std::optional<Optimizer> router_optimizer_;
   LossScale loss_scale_;
   double rate_;
+  std::optional<Replayer> replayer_;
 };
 
 }  // namespace regatta

@@ -1,6 +1,7 @@
 #include "worker/training/pass.h"
 
 #include <ATen/Context.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
 #include <torch/csrc/autograd/autograd.h>
@@ -135,6 +136,18 @@ absl::StatusOr<at::Tensor> TrainingPass(const Model& model, const Batch& batch,
   if (options.hooks == nullptr && !options.recompute) return WholePass(model, batch, options);
   NoHooks none;
   return StagedPass(model, batch, options, options.hooks == nullptr ? none : *options.hooks).Run();
+}
+
+absl::StatusOr<at::Tensor> TrainingPasses(const Model& model, at::Device device, int64_t passes,
+                                          const std::function<Batch(int64_t pass)>& micro_batch,
+                                          const PassOptions& options) {
+  at::Tensor total;
+  for (int64_t pass = 0; pass < passes; ++pass) {
+    if (options.hooks != nullptr) options.hooks->BeginTraining(pass + 1 == passes);
+    ASSIGN_OR_RETURN(const at::Tensor loss, TrainingPass(model, micro_batch(pass), options));
+    if (loss.defined()) total = total.defined() ? total.add(loss) : loss.to(at::kDouble);
+  }
+  return total.defined() ? total : at::zeros({}, at::TensorOptions(device).dtype(at::kDouble));
 }
 
 absl::StatusOr<Objective> EvaluationPass(const Model& model, const Batch& batch,

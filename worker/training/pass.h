@@ -42,6 +42,11 @@ struct PassOptions {
 absl::StatusOr<at::Tensor> TrainingPass(const Model& model, const Batch& batch,
                                         const PassOptions& options);
 
+// The same for several micro-batches in turn. The summed loss is a double.
+absl::StatusOr<at::Tensor> TrainingPasses(const Model& model, at::Device device, int64_t passes,
+                                          const std::function<Batch(int64_t pass)>& micro_batch,
+                                          const PassOptions& options);
+
 // In float32.
 absl::StatusOr<Objective> EvaluationPass(const Model& model, const Batch& batch, StageHooks* hooks);
 

@@ -15,11 +15,14 @@
 namespace regatta {
 namespace {
 
+constexpr std::string_view kOutOfMemory = "it ran out of memory.";
+
 absl::Status OutOfMemory(std::string_view detail) {
-  return absl::InternalError(absl::StrCat(
-      "it ran out of memory. Lower micro_batch_size, set model.activation_checkpointing, or shard "
-      "the state with the fsdp strategy. (",
-      detail, ")"));
+  return absl::InternalError(
+      absl::StrCat(kOutOfMemory,
+                   " Lower micro_batch_size, set model.activation_checkpointing, or shard the "
+                   "state with the fsdp strategy. (",
+                   detail, ")"));
 }
 
 }  // namespace
@@ -39,15 +42,21 @@ absl::Status Catching(const std::function<absl::Status()>& work) {
   } catch (const c10::OutOfMemoryError& error) {
     return OutOfMemory(error.what_without_backtrace());
   } catch (const c10::Error& error) {
-    // The CPU's allocator has no exception of its own.
+    // The CPU's allocator has no exception of its own, nor has CUDA when it sets a process up.
     const std::string_view text = error.what_without_backtrace();
-    return absl::StrContains(text, "can't allocate memory") ? OutOfMemory(text)
-                                                            : absl::InternalError(text);
+    const bool memory = absl::StrContains(text, "can't allocate memory") ||
+                        absl::StrContains(text, "CUDA error: out of memory") ||
+                        absl::StrContains(text, "_ALLOC_FAILED");
+    return memory ? OutOfMemory(text) : absl::InternalError(text);
   } catch (const std::bad_alloc& error) {
     return OutOfMemory(error.what());
   } catch (const std::exception& error) {
     return absl::InternalError(error.what());
   }
+}
+
+bool IsOutOfMemory(const absl::Status& caught) {
+  return caught.message().starts_with(kOutOfMemory);
 }
 
 uint64_t PeakMemory(const v1::Device& device) {

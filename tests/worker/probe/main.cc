@@ -24,7 +24,7 @@ absl::Status Probe(std::span<char*> paths) {
   config.set_cache_dir(Path(paths[0]).parent_path() / "cache");
   ASSIGN_OR_RETURN(const Workload workload, LoadWorkload(job, config, 0, [] {}));
   ASSIGN_OR_RETURN(const v1::Device device,
-                   ChooseDevice("auto", {ProbeCpu(), ProbeGpus(), REGATTA_CUDA != 0}, 0));
+                   ChooseDevice("auto", {ProbeCpu(), ProbeGpus(), BuildHasCuda()}, 0));
   ASSIGN_OR_RETURN(const auto learner,
                    Learner::Create(workload.spec, workload.summary, device, workload.files()));
   if (std::string_view(paths[1]) != "-") {

@@ -1,4 +1,4 @@
-#include "worker/models/conv_block.h"
+#include "worker/models/cpu_operators.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
@@ -12,6 +12,11 @@
 
 namespace regatta {
 namespace {
+
+at::Tensor ConvBlock(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                     at::MemoryFormat format = at::MemoryFormat::ChannelsLast) {
+  return OwnCpuOperators().ConvBlock(input, weight, bias, format);
+}
 
 struct Case {
   int64_t images;

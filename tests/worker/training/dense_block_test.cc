@@ -1,5 +1,3 @@
-#include "worker/models/dense_block.h"
-
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
@@ -9,6 +7,7 @@
 
 #include <vector>
 
+#include "worker/models/cpu_operators.h"
 #include "worker/models/dropout.h"
 
 namespace regatta {
@@ -17,6 +16,11 @@ namespace {
 void Reseed() {
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   generator.set_current_seed(5);
+}
+
+at::Tensor DenseBlock(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                      double dropout) {
+  return OwnCpuOperators().DenseBlock(input, weight, bias, dropout);
 }
 
 at::Tensor PlainDense(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,

@@ -107,7 +107,7 @@ class MeshInProcess : public testing::Test {
     Node& node = nodes.emplace_back();
     const v1::DataSummary summary = Summarize(data);
     node.learner =
-        std::make_unique<Learner>(job, v1::Column(), at::kCPU, "fp32",
+        std::make_unique<Learner>(job, v1::Column(), Execution(),
                                   std::make_unique<Odd>(ModelContext{job, summary, at::kCPU}));
     node.state = std::make_unique<ReplicaState>(job, summary, *node.learner);
     if (nodes.size() == 1) shelf.start = CopyToHost(node.state->strategy().Committed());

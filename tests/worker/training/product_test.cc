@@ -1,5 +1,3 @@
-#include "worker/models/product.h"
-
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <gtest/gtest.h>
@@ -7,7 +5,7 @@
 #include <ATen/ops/conv2d.h>
 #include <array>
 #include <vector>
-#include "worker/models/pointwise.h"
+#include "worker/models/cpu_operators.h"
 #include "worker/models/relayout.h"
 
 namespace regatta {
@@ -25,7 +23,7 @@ TEST(Product, EqualsAtenAcrossBlocksAndTheirRemainders) {
       EXPECT_TRUE(Multiply(left, right).equal(left.mm(right))) << depth;
       const at::Tensor sum = Draw({rows, columns});
       const at::Tensor expected = sum.addmm(left, right);
-      AddProduct(sum, left, right);
+      OwnCpuOperators().Product(sum, left, right, /*add=*/true);
       EXPECT_TRUE(sum.equal(expected)) << depth;
     }
   }
@@ -56,7 +54,9 @@ TEST(PointwiseConv, EqualsAtenWithItsGradients) {
     y.backward(gradient);
     return std::vector{y, x.grad(), w.grad()};
   };
-  const std::vector<at::Tensor> ours = results(PointwiseConv);
+  const std::vector<at::Tensor> ours = results([](const at::Tensor& x, const at::Tensor& w) {
+    return OwnCpuOperators().PointwiseConv(x, w);
+  });
   const std::vector<at::Tensor> theirs =
       results([](const at::Tensor& x, const at::Tensor& w) { return at::conv2d(x, w); });
   for (size_t i = 0; i < ours.size(); ++i) EXPECT_TRUE(ours[i].equal(theirs[i])) << i;

@@ -22,6 +22,7 @@ from regatta._rpc import (
     Canceller,
     coordinator_address,
     dial,
+    hang_up,
     is_connection_error,
     outcome,
 )
@@ -76,7 +77,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._channel.close()
+        hang_up(self._channel)
 
     def submit(self, job: Job, *, request_id: str | None = None) -> str:
         """Gives the id of the job, which is on the coordinator's disk by then.

@@ -16,6 +16,7 @@ CALL_TIMEOUT = 30.0
 # For one that does. A dead or silent peer ends it much sooner, through keepalive.
 TRANSFER_TIMEOUT = 12 * 3600.0
 RETRY_PAUSE = 0.1
+_CLOSE_PATIENCE = 2.0
 
 _OPTIONS = {
     "grpc.use_local_subchannel_pool": 1,
@@ -52,6 +53,28 @@ def dial(address: str, credentials: Credentials) -> Any:
     if credentials.for_channel is None:
         return grpc.insecure_channel(target, options)
     return grpc.secure_channel(target, credentials.for_channel, options)
+
+
+def hang_up(channel: Any) -> None:
+    """Cancels the channel's calls and closes it, within a few seconds.
+
+    grpcio's `close` waits without a limit for its own polling thread to see each stream end. That
+    thread may never have started, as after a Ctrl-C just as a stream began, or be lost in a fork.
+    The calls are cancelled before that wait, so nothing is lost by walking away from it.
+    """
+    closing = threading.Thread(target=channel.close, name="regatta-close", daemon=True)
+    closing.start()
+    closing.join(_CLOSE_PATIENCE)
+
+
+@contextmanager
+def connection(address: str, credentials: Credentials) -> Iterator[Any]:
+    """A channel that is hung up at the end of the block."""
+    channel = dial(address, credentials)
+    try:
+        yield channel
+    finally:
+        hang_up(channel)
 
 
 def is_connection_error(code: str) -> bool:

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from regatta._credentials import Credentials, Location
-from regatta._rpc import coordinator_address, dial
+from regatta._rpc import connection, coordinator_address
 from regatta._worker import identity
 from regatta._worker.coordinator_link import CoordinatorLink
 from regatta._worker.data import length_of
@@ -134,7 +134,7 @@ class Worker:
                 stack.enter_context(torch.cuda.device(device))
             info = identity.describe_worker(worker_id, self._name, device, self._labels)
             _log.info("worker %s for %r on %s", worker_id, self._name, info.device.name)
-            stub = HubServiceStub(stack.enter_context(dial(self._coordinator, self._credentials)))
+            stub = HubServiceStub(stack.enter_context(connection(self._coordinator, self._credentials)))
             link = CoordinatorLink(self._coordinator, self._credentials, info)
             snapshot = self._state_dir / f"{worker_id}.snapshot.pt"
             trainer = Trainer(self._workload, snapshot, stub, link)

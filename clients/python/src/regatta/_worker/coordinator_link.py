@@ -6,7 +6,7 @@ from typing import Any
 
 from regatta._credentials import Credentials
 from regatta._handshake import Outage
-from regatta._rpc import CALL_ERRORS, CALL_TIMEOUT, Canceller, dial, is_refusal, outcome
+from regatta._rpc import CALL_ERRORS, CALL_TIMEOUT, Canceller, dial, hang_up, is_refusal, outcome
 from regatta.v1 import hub_pb2 as pb
 from regatta.v1.hub_pb2_grpc import HubServiceStub
 from regatta.v1.status_pb2 import WorkerInfo
@@ -56,7 +56,7 @@ class CoordinatorLink:
             self._changed.notify_all()
         for thread in self._threads:
             thread.join()
-        self._channel.close()
+        hang_up(self._channel)
 
     def take(self, timeout: float) -> pb.AttendResponse | None:
         """The latest response, once. Each says all there is, so skipping some does no harm."""

@@ -16,10 +16,26 @@ from regatta._worker.errors import Unfit
 from regatta.v1.status_pb2 import Device
 
 
+def _has_gpu() -> bool:
+    """Raises ValueError where PyTorch has CUDA, and finds a driver that it cannot use."""
+    if torch.version.cuda is None:
+        return torch.cuda.is_available()
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        if re.search("Found no NVIDIA driver|No CUDA GPUs are available", str(error)):
+            return False
+        raise ValueError(
+            f"device: PyTorch cannot use NVIDIA's driver: {str(error).splitlines()[0]} "
+            'Mend the driver, or train on the CPU with device="cpu".'
+        ) from None
+    return True
+
+
 def choose_device(wanted: str | torch.device) -> torch.device:
     name = str(wanted)
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if _has_gpu() else "cpu"
     if name == "cpu":
         return torch.device(name)
     match = re.fullmatch(r"cuda(?::(\d+))?", name)

@@ -7,7 +7,7 @@ from typing import Any
 
 from regatta._credentials import Credentials
 from regatta._handshake import Outage
-from regatta._rpc import CALL_ERRORS, Canceller, dial, outcome
+from regatta._rpc import CALL_ERRORS, Canceller, connection, outcome
 from regatta.v1.lighthouse_pb2 import HeartbeatRequest, Member
 from regatta.v1.lighthouse_pb2_grpc import LighthouseServiceStub
 
@@ -42,7 +42,7 @@ class Heartbeat:
         self._thread.join()
 
     def _run(self) -> None:
-        with dial(self.address, self._credentials) as channel:
+        with connection(self.address, self._credentials) as channel:
             while True:
                 try:
                     self._beat(LighthouseServiceStub(channel))

@@ -1,0 +1,145 @@
+#include "worker/check/judge.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+
+namespace regatta {
+namespace {
+
+using internal::Difference;
+using internal::Trial;
+
+// Limits on a Difference.
+struct Tolerance {
+  double loss;
+  double gradient;
+};
+
+// A ReLU's input near zero may be rounded to the other side, which changes a whole term of the
+// gradients. This is how much a few such changes may matter in float32.
+double OfRelus(const Trial& trial) {
+  if (trial.model() == "resnet50") return 0.1;
+  return trial.model() == "mlp" || trial.model() == "cnn" ? 0.05 : 0.005;
+}
+
+// How far rounding alone may take the plain path from the reference.
+Tolerance OfRounding(const Trial& trial) {
+  if (trial.precision() == "fp32") return {1e-3, OfRelus(trial)};
+  return {0.03, trial.model() == "resnet50" ? 0.9 : 0.25};
+}
+
+// The tuned path rounds in other places than the plain one, and about as much. So it may be twice
+// as far off as the plain path is from the reference, and a little more.
+Tolerance Beside(const Trial& plain) {
+  if (plain.dropout()) return OfRounding(plain);
+  return {1e-3 + 2 * plain.from_reference().loss(),
+          OfRelus(plain) + 2 * plain.from_reference().gradient()};
+}
+
+// Empty if the difference is within the tolerance, as a NaN is not.
+std::string Excess(const Difference& difference, const Tolerance& tolerance,
+                   std::string_view baseline) {
+  const auto described = [&](std::string_view what, double found, double allowed) {
+    return absl::StrFormat("%s is %.3g%% away from %s, where %.2g%% is allowed", what, 100 * found,
+                           baseline, 100 * allowed);
+  };
+  if (!(difference.gradient() <= tolerance.gradient))
+    return described(difference.parameter(), difference.gradient(), tolerance.gradient);
+  if (!(difference.loss() <= tolerance.loss))
+    return described("the loss", difference.loss(), tolerance.loss);
+  return "";
+}
+
+const Trial* PlainTwin(const CheckRecord& record, const Trial& tuned) {
+  const auto twin = std::ranges::find_if(record.trials, [&](const Trial& trial) {
+    return !trial.tuned() && NameOf(trial) == NameOf(tuned);
+  });
+  return twin == record.trials.end() ? nullptr : &*twin;
+}
+
+// Empty if the trial's figures are right.
+std::string FaultIn(const Trial& trial, const CheckRecord& record) {
+  constexpr std::string_view kReference = "float32 on the CPU";
+  if (!trial.tuned()) return Excess(trial.from_reference(), OfRounding(trial), kReference);
+  const Trial* plain = PlainTwin(record, trial);
+  if (plain == nullptr) return "there is no plain trial to compare it with";
+  const std::string fault = Excess(trial.from_plain(), Beside(*plain), "the plain path");
+  return fault.empty() ? Excess(trial.from_reference(), Beside(*plain), kReference) : fault;
+}
+
+// The first fault of that path, or nothing.
+std::string FaultOfPath(const CheckRecord& record, bool tuned) {
+  for (const Trial& trial : record.trials) {
+    const std::string fault = trial.tuned() == tuned ? FaultIn(trial, record) : "";
+    if (!fault.empty()) return absl::StrCat("is wrong for ", NameOf(trial), ": ", fault);
+  }
+  if (!record.failure || (record.unfinished && record.unfinished->tuned()) != tuned) return "";
+  return absl::StrCat("failed", record.unfinished ? " for " + NameOf(*record.unfinished) : "", ": ",
+                      *record.failure);
+}
+
+internal::TuningVerdict VerdictBySpeed(const CheckRecord& record) {
+  internal::TuningVerdict verdict;
+  std::vector<std::string> slower;
+  for (const Trial& trial : record.trials) {
+    if (!trial.tuned() || !trial.has_samples_per_second()) continue;
+    if (trial.samples_per_second() > PlainTwin(record, trial)->samples_per_second()) {
+      verdict.add_tuned_models(trial.model());
+    } else {
+      slower.push_back(trial.model());
+    }
+  }
+  if (!slower.empty()) {
+    verdict.set_plain_reason(absl::StrCat("the tuned path was not faster for ",
+                                          absl::StrJoin(slower, ", "),
+                                          ". `worker check` measures it again."));
+  }
+  return verdict;
+}
+
+}  // namespace
+
+std::string NameOf(const Trial& trial) {
+  return absl::StrCat(trial.model(), trial.dropout() ? " with dropout" : "", " in ",
+                      trial.precision());
+}
+
+Judgement Judge(const CheckRecord& record, const v1::Device& device) {
+  const bool gpu = device.kind() == "cuda";
+  const std::string plain = FaultOfPath(record, /*tuned=*/false);
+  const std::string tuned = FaultOfPath(record, /*tuned=*/true);
+  Judgement judgement{.lasting = !record.passing};
+  CheckRecord ended = record;
+  ended.failure.reset();
+  if (record.passing && FaultOfPath(ended, /*tuned=*/false).empty()) {
+    const std::string reason = absl::StrCat("the check could not finish: ", *record.failure,
+                                            ". Free the device, and run `worker check`.");
+    judgement.tuned_path = absl::FailedPreconditionError(reason);
+    judgement.verdict.set_plain_reason(reason);
+  } else if (!plain.empty()) {
+    judgement.device = absl::FailedPreconditionError(
+        absl::StrCat("training on ", device.name(), " ", plain, ". ",
+                     gpu ? "Check the card and its driver with nvidia-smi -q and dmesg, or train "
+                           "on the CPU with "
+                           "--device cpu."
+                         : "Install Regatta again, and check the machine's memory."));
+  } else if (!tuned.empty() && !gpu) {
+    judgement.device = absl::FailedPreconditionError(
+        absl::StrCat("Regatta's CPU code ", tuned,
+                     ". Do not train on this machine, and report this with its processor's name."));
+  } else if (!tuned.empty()) {
+    judgement.verdict.set_plain_reason(absl::StrCat("the tuned path ", tuned, "."));
+    judgement.tuned_path = absl::FailedPreconditionError(absl::StrCat(
+        "the tuned path ", tuned,
+        ". Jobs take the plain path here, which is right but slower. Report this with the card and "
+        "the driver, and run `worker check` again after an upgrade of the driver or of Regatta."));
+  } else {
+    judgement.verdict = VerdictBySpeed(record);
+  }
+  return judgement;
+}
+
+}  // namespace regatta

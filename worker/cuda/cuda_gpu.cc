@@ -1,0 +1,43 @@
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "worker/cuda/graphs.h"
+#include "worker/fused/fused_operators.h"
+#include "worker/kernels/kernels.h"
+
+namespace regatta {
+namespace {
+
+class CudaGpu final : public Gpu {
+ public:
+  c10::Device Open(uint32_t index) const override {
+    const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
+    c10::cuda::set_device(device.index());
+    return device;
+  }
+
+  const Operators& operators(bool tuned) const override { return tuned ? fused_ : AtenOperators(); }
+
+  std::unique_ptr<Recording> Record(
+      std::function<void(const Recording::Interlude&)> work) const override {
+    return RecordGraphs(work);
+  }
+
+ private:
+  FusedOperators fused_;
+};
+
+}  // namespace
+
+const Gpu& BuildsGpu() {
+  static const CudaGpu kGpu;
+  return kGpu;
+}
+
+void* kernels::CurrentStream() { return c10::cuda::getCurrentCUDAStream().stream(); }
+
+void kernels::FailLaunch(const char* cause) {
+  TORCH_CHECK(false, "a fused kernel could not be launched: ", cause);
+}
+
+}  // namespace regatta

@@ -1,0 +1,106 @@
+#include "worker/daemon/trainer_child.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <limits>
+
+#include "absl/strings/str_split.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+
+namespace regatta {
+namespace {
+
+constexpr size_t kMaxLineBytes = 2000;
+
+// NAME=VALUE entries.
+std::vector<std::string> TrainerEnvironment(const internal::TrainerConfig& config,
+                                            absl::Duration stall) {
+  // c10d reads an int.
+  const int64_t join_seconds =
+      std::clamp<int64_t>(absl::ToInt64Seconds(stall), 1, std::numeric_limits<int>::max());
+  // The math libraries size their thread pools as they load.
+  return {absl::StrCat("OMP_NUM_THREADS=", config.threads()),
+          absl::StrCat("MKL_NUM_THREADS=", config.threads()),
+          // By default, c10d ends the whole process when NCCL loses a peer. We abort the group.
+          "TORCH_NCCL_ASYNC_ERROR_HANDLING=0", "TORCH_NCCL_ENABLE_MONITORING=0",
+          "TORCH_NCCL_RETHROW_CUDA_ERRORS=0", "TORCH_NCCL_DUMP_ON_TIMEOUT=0",
+          "TORCH_NCCL_PROPAGATE_ERROR=0",
+          // After a failure its watchdog would sleep for a minute, even with no dump to wait for.
+          "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=0",
+          // For the ranks to join a communicator.
+          absl::StrCat("TORCH_NCCL_NONBLOCKING_TIMEOUT=", join_seconds)};
+}
+
+}  // namespace
+
+Path TrainerProgram() { return (ProgramFolder() / "../libexec/trainer").lexically_normal(); }
+
+absl::Status BecomeTrainer(const char* role, const internal::TrainerConfig& config,
+                           const google::protobuf::Message& order, absl::Duration stall) {
+  for (const std::string& entry : TrainerEnvironment(config, stall)) {
+    const std::pair<std::string, std::string> parts = absl::StrSplit(entry, '=');
+    setenv(parts.first.c_str(), parts.second.c_str(), /*replace=*/1);
+  }
+  const Path program = TrainerProgram();
+  const Descriptor file(memfd_create("order", 0));
+  if (order.SerializeToFileDescriptor(file.get()) && lseek(file.get(), 0, SEEK_SET) == 0) {
+    execl(program.c_str(), program.c_str(), role, absl::StrCat(file.get()).c_str(), nullptr);
+  }
+  return FileError(errno, "start", program);
+}
+
+absl::StatusOr<TrainerChild> TrainerChild::Start(const std::vector<std::string>& arguments,
+                                                 const internal::TrainerConfig& config,
+                                                 absl::Duration stall) {
+  const Path program = TrainerProgram();
+  std::array<int, 2> sockets = {-1, -1};
+  std::array<int, 2> pipe = {-1, -1};
+  const bool made = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets.data()) == 0 &&
+                    pipe2(pipe.data(), O_CLOEXEC) == 0 && fcntl(pipe[0], F_SETFL, O_NONBLOCK) == 0;
+  Descriptor socket(sockets[0]);
+  Descriptor output(pipe[0]);
+  const Descriptor their_socket(sockets[1]);
+  const Descriptor their_output(pipe[1]);
+  if (!made) return FileError(errno, "start", program);
+  std::vector<std::string> command = {program};
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  ASSIGN_OR_RETURN(std::unique_ptr<Child> child,
+                   Child::Start({.command = command,
+                                 .environment = TrainerEnvironment(config, stall),
+                                 .descriptors = {{their_output.get(), STDOUT_FILENO},
+                                                 {their_output.get(), STDERR_FILENO},
+                                                 {their_socket.get(), kTrainerSocket}}}));
+  return TrainerChild(std::move(child), std::move(socket), std::move(output));
+}
+
+std::vector<std::string> TrainerChild::ReadOutput() {
+  std::vector<std::string> lines;
+  std::array<char, 1 << 16> buffer{};
+  const ssize_t got = read(output_.get(), buffer.data(), buffer.size());
+  for (const char c : std::string_view(buffer.data(), std::max<ssize_t>(got, 0))) {
+    if (c != '\n' && partial_line_.size() < kMaxLineBytes) partial_line_ += c;
+    if (c != '\n' || partial_line_.empty()) continue;
+    lines.push_back(last_line_ = Printable(std::exchange(partial_line_, "")));
+  }
+  return lines;
+}
+
+std::string TrainerChild::DescribeEnd() {
+  const std::optional<int> status = AwaitEnd();
+  if (!status) return "the trainer hung while exiting";
+  const std::string how = "the trainer " + DescribeExit(*status);
+  // A killed process had no say in its end.
+  const bool killed = WIFSIGNALED(*status) && WTERMSIG(*status) == SIGKILL;
+  return killed || last_line_.empty() ? how
+                                      : absl::StrCat(how, ". Its last line was: ", last_line_);
+}
+
+}  // namespace regatta

@@ -1,0 +1,53 @@
+// Starting the trainer program.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/base/process.h"
+#include "regatta/internal/trainer.pb.h"
+#include "worker/daemon/message_socket.h"
+
+namespace regatta {
+
+Path TrainerProgram();
+
+// Replaces this process by a trainer, whose arguments are `role` and the number of an open file
+// that holds `order`. `stall` is the job's `timeouts.stall`. It returns only if that fails.
+absl::Status BecomeTrainer(const char* role, const internal::TrainerConfig& config,
+                           const google::protobuf::Message& order,
+                           absl::Duration stall = absl::InfiniteDuration());
+
+// A trainer with a socket to it, and a pipe from its output. Destroying it kills the process.
+class TrainerChild {
+ public:
+  static absl::StatusOr<TrainerChild> Start(const std::vector<std::string>& arguments,
+                                            const internal::TrainerConfig& config,
+                                            absl::Duration stall);
+
+  MessageSocket& socket() { return socket_; }
+  // There is something to read when one of them is readable.
+  std::vector<int> descriptors() const { return {socket_.descriptor(), output_.get()}; }
+  // The lines that it has written since the last call. Does not block.
+  std::vector<std::string> ReadOutput();
+
+  // These two are for once the socket has closed, and block briefly. The first gives the wait
+  // status.
+  std::optional<int> AwaitEnd() { return child_->Await(absl::Seconds(1)); }
+  std::string DescribeEnd();
+
+ private:
+  TrainerChild(std::unique_ptr<Child> child, Descriptor socket, Descriptor output)
+      : child_(std::move(child)), socket_(std::move(socket)), output_(std::move(output)) {}
+
+  std::unique_ptr<Child> child_;
+  MessageSocket socket_;
+  Descriptor output_;
+  std::string partial_line_;
+  std::string last_line_;
+};
+
+}  // namespace regatta
