@@ -3,6 +3,13 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 add_library(fake_cuda_driver MODULE worker/fakes/cuda_driver.cc)
 add_library(broken_graphs MODULE worker/fakes/broken_graphs.cc)
+add_library(wait_counter MODULE worker/fakes/wait_counter.cc)
+target_link_libraries(wait_counter PRIVATE ${CMAKE_DL_LIBS})
+
+# A worker and a trainer that take the CPU for a GPU, laid out as a build is.
+add_executable(fake_gpu_worker worker/fakes/cuda_build.cc)
+target_link_libraries(fake_gpu_worker PRIVATE worker_main)
+set_target_properties(fake_gpu_worker PROPERTIES OUTPUT_NAME worker RUNTIME_OUTPUT_DIRECTORY fake_gpu/bin)
 
 file(GLOB sources CONFIGURE_DEPENDS
      common/*.cc coordinator/*.cc fuzz/*.cc lighthouse/*.cc simulation/*.cc worker/*.cc)
@@ -38,20 +45,19 @@ if(REGATTA_TRAINER)
   add_executable(model_probe worker/probe/main.cc)
   target_link_libraries(model_probe PRIVATE regatta_training regatta_gpu)
 
-  add_executable(fused_tests worker/fused/fused_test.cc)
+  file(GLOB sources CONFIGURE_DEPENDS worker/fused/*.cc)
+  add_executable(fused_tests ${sources})
+  regatta_compile_by_folder(fused_tests)
   target_link_libraries(fused_tests PRIVATE regatta_training regatta_gpu GTest::gmock_main)
   if(NOT TARGET torch_cuda)
     target_sources(fused_tests PRIVATE worker/emulator/kernels.cc)
-    # The kernels give nvcc pragmas, and read one type through another as CUDA allows.
+    # The kernels give nvcc pragmas, and read one type through another as CUDA allows. The
+    # coroutines jump between stacks.
     set_source_files_properties(worker/emulator/kernels.cc
-                                PROPERTIES COMPILE_OPTIONS "-Wno-unknown-pragmas;-fno-strict-aliasing")
+                                PROPERTIES COMPILE_OPTIONS "-Wno-unknown-pragmas;-fno-strict-aliasing;-fcf-protection=none")
     target_link_libraries(fused_tests PRIVATE regatta_fused)
   endif()
 
-  # A worker and a trainer that take the CPU for a GPU, laid out as a build is.
-  add_executable(fake_gpu_worker worker/fakes/cuda_build.cc)
-  target_link_libraries(fake_gpu_worker PRIVATE worker_main)
-  set_target_properties(fake_gpu_worker PROPERTIES OUTPUT_NAME worker RUNTIME_OUTPUT_DIRECTORY fake_gpu/bin)
   add_executable(fake_gpu_trainer worker/fakes/gpu.cc)
   target_link_libraries(fake_gpu_trainer PRIVATE trainer_main)
   set_target_properties(fake_gpu_trainer PROPERTIES OUTPUT_NAME trainer RUNTIME_OUTPUT_DIRECTORY fake_gpu/libexec)

@@ -7,6 +7,8 @@ import pytest
 
 from tools.processes import BUILD, ROOT
 
+LONG = ["FusedResNet"]
+
 
 def suites(program, *marks):
     path = BUILD / "tests" / program
@@ -15,11 +17,15 @@ def suites(program, *marks):
         return [pytest.param(path, "*", id=program, marks=marks)]
     listing = subprocess.check_output([path, "--gtest_list_tests"], text=True, timeout=60)
     names = [line.rstrip(".") for line in listing.splitlines() if line.endswith(".")]
-    return [pytest.param(path, name, id=name, marks=marks) for name in names]
+    return [
+        pytest.param(path, name, id=name, marks=[*marks, *[pytest.mark.long] * (name in LONG)])
+        for name in names
+    ]
 
 
 @pytest.mark.parametrize(
-    ("program", "suite"), suites("unit_tests")
+    ("program", "suite"),
+    suites("unit_tests")
     + suites("training_tests", pytest.mark.trainer_only)
     + suites("fused_tests", pytest.mark.trainer_only),
 )

@@ -146,8 +146,8 @@ class Cluster:
     @contextmanager
     def status_reader(self) -> Iterator[Callable[[str], Json]]:
         """As `status`, over one connection: each start of the program costs 30 ms of a core."""
-        if self.network:
-            # Only a process in the namespaces can reach the coordinator.
+        if self.on_host("coordinator", []):
+            # Only a process in its network namespace can reach the coordinator.
             yield self.status
             return
         address, credentials = self.env["REGATTA_COORDINATOR"], self.env.get("REGATTA_CREDENTIALS")

@@ -1,6 +1,7 @@
 """The ranks of `worker launch`, started on this machine as torchrun would start them."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from tools.cluster import Cluster, Json, Results
@@ -11,8 +12,15 @@ class Launch:
     """`cluster` lends its folder and its environment, and ends whatever is left."""
 
     def __init__(
-        self, cluster: Cluster, job: Json | Path, ranks: int, *flags: str, out: Path | None = None
+        self,
+        cluster: Cluster,
+        job: Json | Path,
+        ranks: int,
+        *flags: str,
+        out: Path | None = None,
+        variables: Callable[[int], list[str]] = lambda _rank: [],
     ) -> None:
+        """`variables` gives a rank's own NAME=VALUE entries."""
         self.out = out or cluster.fresh_path("out")
         self.profile = cluster.fresh_path("profile")
         path = job if isinstance(job, Path) else cluster.write(job)
@@ -30,6 +38,7 @@ class Launch:
                 f"RANK={rank}",
                 f"LOCAL_RANK={rank}",
                 *shared,
+                *variables(rank),
                 *command,
             )
             for rank in range(ranks)

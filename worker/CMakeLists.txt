@@ -47,7 +47,7 @@ if(REGATTA_TRAINER)
 
   # Only a GPU, or the tests' emulator of one, can run these.
   file(GLOB sources CONFIGURE_DEPENDS fused/*.cc)
-  add_library(regatta_fused OBJECT EXCLUDE_FROM_ALL ${sources})
+  add_library(regatta_fused OBJECT ${sources})
   regatta_compile_by_folder(regatta_fused)
   target_link_libraries(regatta_fused PRIVATE torch)
 
@@ -60,13 +60,14 @@ if(REGATTA_TRAINER)
     target_link_libraries(regatta_gpu PRIVATE torch absl::statusor absl::time)
     target_compile_definitions(regatta_gpu PRIVATE USE_C10D_NCCL)
 
-    # For the T4, A100, A10G and H100. A later card's driver compiles the H100's code for itself.
+    # LibTorch's CMake files turn TORCH_CUDA_ARCH_LIST into the flags for each card.
     file(GLOB sources CONFIGURE_DEPENDS kernels/*.cu)
     add_library(regatta_kernels STATIC ${sources})
     set_target_properties(regatta_kernels PROPERTIES
-      CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Shared CUDA_ARCHITECTURES "75-real;80-real;86-real;90"
+      CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Shared
       COMPILE_OPTIONS "--extended-lambda;--expt-relaxed-constexpr;-Werror=all-warnings")
     target_link_libraries(regatta_gpu INTERFACE $<TARGET_OBJECTS:regatta_fused> regatta_kernels)
+    add_custom_target(cuda_sources DEPENDS regatta_gpu regatta_kernels)
   else()
     add_library(regatta_gpu OBJECT no_gpu.cc)
     target_link_libraries(regatta_gpu PRIVATE torch absl::statusor absl::time)

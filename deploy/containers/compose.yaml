@@ -89,7 +89,7 @@ services:
     image: regatta-worker-cuda:0.1.0
     build: {<<: *build, target: worker-cuda}
     environment: {<<: *worker-environment, REGATTA_ID: worker-gpu0, REGATTA_DEVICE: cuda}
-    shm_size: 1gb  # For NCCL.
+    shm_size: 1gb  # For NCCL's own buffers. Between containers it uses the network.
     deploy:
       resources:
         reservations:

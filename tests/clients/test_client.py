@@ -262,3 +262,20 @@ def test_neither_a_long_task_nor_a_pause_of_the_process_is_a_stall():
 
     assert stalls(range(100), lambda now: now // 9) == []
     assert stalls(range(500, 515), lambda _: 11) == [510]
+
+
+def test_close_returns_after_a_ctrl_c_just_as_a_stream_began(hub, monkeypatch):
+    """grpcio then has a call, and no thread to see it end."""
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    job_id = hub.client.submit(endless_job())
+    client = regatta.Client(hub.address)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("grpc._channel._run_channel_spin_thread", interrupted)
+        list(client.watch(job_id))
+    closing = threading.Thread(target=client.close, daemon=True)
+    closing.start()
+    closing.join(30)
+    assert not closing.is_alive()

@@ -38,6 +38,7 @@ def repository(tmp_path):
     return folder
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_runs_its_example(hub, repository, source):
     pip = [sys.executable, "-m", "pip"]

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import regatta
+from regatta._worker.device import choose_device
 from tests.clients.oracle import Oracle, model_of
 from tests.clients.workload import FEATURES, Net, focal_loss, job_for, make_data
 from tests.cluster.jobs import CLASSES, SIDE, make_images
@@ -328,3 +329,25 @@ def test_bad_arguments_are_refused_at_once(arguments, message):
     with pytest.raises((ValueError, TypeError)) as refused:
         regatta.Worker(**usual | arguments)
     assert message in str(refused.value)
+
+
+@pytest.mark.parametrize(
+    ("complaint", "refused"),
+    [
+        ("Found no NVIDIA driver on your system. Please check that you have an NVIDIA GPU", False),
+        ("No CUDA GPUs are available", False),
+        ("The NVIDIA driver on your system is too old (found version 12040).", True),
+        ("Unexpected error from cudaGetDeviceCount(). Error 803: system has unsupported", True),
+    ],
+)
+def test_auto_takes_the_cpu_only_where_there_is_no_gpu(monkeypatch, complaint, refused):
+    def init():
+        raise RuntimeError(complaint)
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "init", init)
+    if refused:
+        with pytest.raises(ValueError, match=r'NVIDIA\'s driver: .*device="cpu"'):
+            choose_device("auto")
+    else:
+        assert choose_device("auto") == torch.device("cpu")

@@ -82,6 +82,23 @@ def test_it_runs_alone_and_single_is_the_single_of_a_cluster(shared):
     assert json.loads((results.folder / "job.json").read_text())["strategy"] == job["strategy"]
 
 
+def test_single_reports_the_losses_that_it_does_not_wait_for_and_fails_on_nan(shared):
+    lone, voting = (
+        Launch(shared, small_job(count=1, strategy={kind: {"steps": 230}}), 1).finish()
+        for kind in ("single", "ddp")
+    )
+    assert len(lone.rounds) > 3
+    for ours, theirs in zip(lone.rounds, voting.rounds, strict=True):
+        assert ours["train_loss"] == pytest.approx(theirs["train_loss"], rel=1e-4)
+        assert ours["updates"][0]["train_loss"] == ours["train_loss"]
+    assert lone.summary["train_loss"] == lone.rounds[-1]["train_loss"]
+
+    job = small_job(count=1, strategy={"single": {"steps": 50}}, optimizer={"sgd": {"lr": 1e30}})
+    diverging = Launch(shared, job, 1)
+    assert "NaN or infinity" in diverging.end(1)
+    assert not list(diverging.out.rglob("*.safetensors"))
+
+
 def interrupt(cluster, job, ranks, number=signal.SIGTERM, out=None):
     """Signals the last rank alone, soon after the first step."""
     launch = Launch(cluster, job, ranks, SLOW, out=out)

@@ -16,6 +16,7 @@ DATA = MNIST.parent
 JOB = DATA.parent / "jobs/mnist_fedavg.json"
 
 pytestmark = [
+    pytest.mark.long,
     pytest.mark.skipif(not MNIST.exists(), reason="../shared/data/mnist is absent"),
     pytest.mark.trainer_only,
 ]

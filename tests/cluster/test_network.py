@@ -84,6 +84,7 @@ def test_a_worker_that_is_cut_off_loses_its_shard_to_the_other_and_comes_back(
         cluster.download(job_id).check_ledger(SAMPLES)
 
 
+@pytest.mark.long
 def test_a_short_chaos_run(tmp_path, network):
     report = chaos.run(tmp_path, network, faults=20, seed=1)
     assert sum(count for name, count in report.faults.items() if not name.startswith("cut")) == 20

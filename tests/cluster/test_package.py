@@ -9,7 +9,7 @@ import pytest
 from tests.cluster.jobs import small_job
 from tools.processes import BUILD, ROOT, Process, until
 
-pytestmark = pytest.mark.trainer_only
+pytestmark = [pytest.mark.long, pytest.mark.trainer_only]
 
 
 def install(prefix, *flags):

@@ -77,6 +77,7 @@ def test_a_checkpoint_has_the_logits_and_gradients_of_transformers(cluster, fami
     torch.testing.assert_close(probe(cluster, model, IDS), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("family", "name"),
     [("gpt2", "distilbert/distilgpt2"), ("llama", "HuggingFaceTB/SmolLM2-135M-Instruct")],

@@ -187,6 +187,7 @@ def test_a_worker_gets_only_jobs_that_it_understands(cluster, join):
     assert "a does not support partition:balanced" in cluster.status(job_id)["waiting_for"]
 
 
+@pytest.mark.long
 @pytest.mark.trainer_only
 def test_a_tensor_of_over_2_gib_arrives_intact(cluster, join):
     if shutil.disk_usage(cluster.folder).free < 12 << 30:

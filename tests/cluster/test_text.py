@@ -175,6 +175,7 @@ def test_ids_are_those_of_transformers(tmp_path, style, config):
     check_against_transformers(tmp_path, save_tokenizer(tmp_path / "model", style, **config))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_ids_of_a_published_model_are_those_of_transformers(tmp_path, name):
     done = tokenize(write(tmp_path / "a.txt", "Hello there"), name, *ALL, code=None)

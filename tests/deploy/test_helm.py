@@ -127,6 +127,7 @@ def test_only_a_mesh_opens_ports_and_then_behind_a_policy(tmp_path):
         assert "--insecure" not in pod_of(manifests, "coordinator")["containers"][0]["args"]
 
 
+@pytest.mark.long
 def test_the_api_server_takes_every_object_without_a_warning(plane):
     plane.namespace("strict")
     for values in ({}, EVERYTHING):
@@ -142,6 +143,7 @@ def test_the_api_server_takes_every_object_without_a_warning(plane):
         plane.try_out(manifests["StatefulSet", "regatta-h100"])
 
 
+@pytest.mark.long
 def test_each_pool_lands_on_its_own_gpus_and_survives_an_upgrade(plane):
     for name, product in [("cpu", None), *GPUS.items()]:
         room = {
@@ -220,6 +222,7 @@ def scrape(kubelet, monitor, pod):
         return connection.getresponse().read().decode()
 
 
+@pytest.mark.long
 def test_the_pods_pass_their_probes_train_and_are_scraped(release, tmp_path):
     pods, services, monitors = release
     with sandboxed(tmp_path) as sandbox:

@@ -5,18 +5,16 @@ import math
 import re
 import shutil
 import subprocess
-import threading
 import time
 import urllib.error
 import urllib.parse
 import urllib.request
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
 import yaml
 
+from tests.cluster.gpus import stand_in
 from tests.cluster.jobs import mesh_job, present, small_job
 from tests.cluster.meshes import OFTEN, SLOW, see_train
 from tools.cluster import Cluster
@@ -26,11 +24,6 @@ PROMETHEUS, GRAFANA = ROOT / "deploy/prometheus", ROOT / "deploy/grafana"
 WORKERS = ["w0", "w1", "w2"]
 # In seconds.
 SCRAPE = 0.25
-# Only the CUDA build takes a GPU, even a stand-in, so these come from a page of the test's own.
-GPU_PAGE = """regatta_worker_gpu_memory_used_bytes{worker="gpu"} 10
-regatta_worker_gpu_utilization_ratio{worker="gpu"} 0.75
-regatta_worker_device_memory_bytes{worker="gpu",device="A100"} 40
-"""
 
 
 def need(tool):
@@ -110,36 +103,16 @@ class Prometheus:
         return [s["metric"] for s in found if any(math.isfinite(float(v)) for _, v in s["values"])]
 
 
-@contextmanager
-def gpu_worker():
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200)
-            self.send_header("Content-Type", "text/plain; version=0.0.4")
-            self.end_headers()
-            self.wfile.write(GPU_PAGE.encode())
-
-        def log_message(self, *_):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
-
-
-def start(cluster, gpu):
+def start(cluster):
     keys = cluster.folder / "keys"
     holders = ["--host=localhost", "--user=me", "--viewer=prometheus"]
-    cluster.cli("credentials", keys, *holders, *(f"--worker={w}" for w in WORKERS))
+    cluster.cli("credentials", keys, *holders, *(f"--worker={w}" for w in [*WORKERS, "gpu"]))
     cluster.env["REGATTA_CREDENTIALS"] = str(keys / "users/me")
     server = f"--credentials={keys}/server"
     targets = {
         "regatta-lighthouse": [cluster.start_lighthouse(server).addresses()[1]],
         "regatta-coordinator": [cluster.start_coordinator(server).addresses()[1]],
-        "regatta-worker": [gpu],
+        "regatta-worker": [],
     }
     for name in WORKERS:
         http = f"127.0.0.1:{free_port()}"
@@ -151,13 +124,24 @@ def start(cluster, gpu):
     return prometheus
 
 
+def show_a_gpu(cluster, prometheus):
+    """For a while, from a worker that Prometheus does not scrape."""
+    own = f"--credentials={cluster.folder}/keys/workers/gpu"
+    worker = cluster.start("gpu", *stand_in(cluster), "--id=gpu", "--plain", own)
+    prometheus.see("regatta_gpu_utilization_ratio == 0.75")
+    prometheus.see("regatta_gpu_memory_used_bytes / regatta_gpu_memory_bytes == 0.25")
+    worker.kill()
+    until(lambda: "gpu" not in cluster.workers(), "the GPU to go")
+
+
 @pytest.fixture(scope="module")
 def history(tmp_path_factory):
     """A mesh loses a worker and heals it, while a personalized job waits its turn. That one then
     runs, and both are cancelled."""
     need("prometheus")
-    with gpu_worker() as gpu, Cluster(tmp_path_factory.mktemp("monitored")) as cluster:
-        prometheus = start(cluster, gpu)
+    with Cluster(tmp_path_factory.mktemp("monitored")) as cluster:
+        prometheus = start(cluster)
+        show_a_gpu(cluster, prometheus)
         mesh = cluster.submit(mesh_job("diloco", checkpoint=OFTEN))
         see_train(cluster, mesh, *WORKERS)
         strategy = {"personalized": {"rounds": 10**6, "local_steps": 20}}
@@ -253,11 +237,6 @@ def test_an_ended_jobs_series_end(history):
         "regatta-lighthouse",
     }
     until(lambda: not history.prometheus.now(query), "the jobs' series to end", 20)
-
-
-def test_the_stand_in_for_a_gpu_has_the_workers_own_names():
-    sources = "".join(path.read_text() for path in ROOT.glob("worker/daemon/*.cc"))
-    assert metrics_in(GPU_PAGE) <= metrics_in(sources)
 
 
 def test_each_alert_fires_when_it_should_and_not_otherwise():

@@ -45,6 +45,25 @@ def test_systemd_rates_the_exposure_below_two_of_ten(name, tmp_path):
     assert float(re.search(r"Overall exposure level for \S+: (\S+)", report)[1]) < 2
 
 
+def test_every_worker_makes_the_same_device_files(tmp_path):
+    """With -u, any minor but 0 would replace /dev/nvidia-uvm for the whole machine."""
+    spy = tmp_path / "nvidia-modprobe"
+    spy.write_text('#!/bin/sh\necho "$@"\n')
+    spy.chmod(0o755)
+    for bus, minor in (("0000:17:00.0", 3), ("0000:65:00.0", 1)):
+        (tmp_path / bus).mkdir()
+        (tmp_path / bus / "information").write_text(f"IRQ: \t 7\nDevice Minor: \t {minor}\n")
+    unit = (UNITS / "regatta-worker@.service").read_text()
+    unit = (
+        unit.replace("%i", "1")
+        .replace("$$", "$")
+        .replace("/proc/driver/nvidia/gpus", str(tmp_path))
+    )
+    commands = map(shlex.split, re.findall(r"^ExecStartPre=-\+(.*)", unit, re.M))
+    calls = "".join(run("env", f"PATH={tmp_path}:/usr/bin:/bin", *command) for command in commands)
+    assert calls.splitlines() == ["-u -c 0", "-c 255", "-c 3", "-c 1"]
+
+
 @functools.cache
 def system_calls(name):
     if not name.startswith("@"):

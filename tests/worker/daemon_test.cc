@@ -11,9 +11,11 @@ namespace {
 
 // What the stand-in driver shows while one of its settings has that value.
 absl::StatusOr<std::vector<v1::Device>> FakeGpus(const char* setting = "FAKE_CUDA_ERROR",
-                                                 const char* value = "0") {
+                                                 const char* value = "0",
+                                                 const Path& root = "/nowhere") {
   setenv(setting, value, /*replace=*/1);
-  absl::StatusOr<std::vector<v1::Device>> gpus = ProbeGpus(FAKE_CUDA_DRIVER, FAKE_CUDA_DRIVER);
+  absl::StatusOr<std::vector<v1::Device>> gpus =
+      ProbeGpus({FAKE_CUDA_DRIVER, FAKE_CUDA_DRIVER, root});
   unsetenv(setting);
   return gpus;
 }
@@ -30,11 +32,21 @@ TEST(Devices, TheDriverGivesNameMemoryAndComputeCapability) {
 }
 
 TEST(Devices, OnlyAMachineWithoutGpusHasNone) {
-  EXPECT_TRUE(FakeGpus("FAKE_CUDA_ERROR", "100")->empty());
-  EXPECT_EQ(ProbeGpus("no-such-driver.so").ok(), !Exists("/dev/nvidiactl"));
-  const TempFolder folder;
+  const TempFolder root;
+  const auto no_device = [&] { return FakeGpus("FAKE_CUDA_ERROR", "100", root.path()); };
+  const auto no_library = [&] { return ProbeGpus({.cuda = "no-such.so", .root = root.path()}); };
+  EXPECT_TRUE(no_device().value().empty() && no_library().value().empty());
   EXPECT_TRUE(
-      FailsWith(ProbeGpus(folder.Write("libcuda.so.1", "torn").c_str()), "cannot be loaded"));
+      FailsWith(ProbeGpus({root.Write("libcuda.so.1", "torn").c_str()}), "cannot be loaded"));
+
+  root.Write("sys/bus/pci/devices/0000:17:00.0/vendor", "0x10de\n");
+  root.Write("sys/bus/pci/devices/0000:17:00.0/class", "0x030200\n");
+  EXPECT_TRUE(FailsWith(no_device(), "kernel module is not loaded"));
+  // As with an empty CUDA_VISIBLE_DEVICES.
+  root.Write("proc/driver/nvidia/version", "NVRM");
+  EXPECT_TRUE(no_device().value().empty());
+  root.Write("dev/nvidiactl", "");
+  EXPECT_TRUE(FailsWith(no_library(), "cannot be loaded"));
 }
 
 TEST(Devices, AFaultyDriverIsNamedAndAutoDoesNotHideIt) {

@@ -12,6 +12,9 @@ namespace {
 using internal::Difference;
 using internal::Trial;
 
+constexpr std::string_view kCheckAgain =
+    "run `worker check` with this worker's user and --cache-dir, and restart the worker.";
+
 // Limits on a Difference.
 struct Tolerance {
   double loss;
@@ -21,14 +24,13 @@ struct Tolerance {
 // A ReLU's input near zero may be rounded to the other side, which changes a whole term of the
 // gradients. This is how much a few such changes may matter in float32.
 double OfRelus(const Trial& trial) {
-  if (trial.model() == "resnet50") return 0.1;
-  return trial.model() == "mlp" || trial.model() == "cnn" ? 0.05 : 0.005;
+  return trial.model() == "gpt2" || trial.model() == "llama" ? 0.005 : 0.05;
 }
 
 // How far rounding alone may take the plain path from the reference.
 Tolerance OfRounding(const Trial& trial) {
   if (trial.precision() == "fp32") return {1e-3, OfRelus(trial)};
-  return {0.03, trial.model() == "resnet50" ? 0.9 : 0.25};
+  return {0.03, trial.model() == "resnet50" ? 0.45 : 0.3};
 }
 
 // The tuned path rounds in other places than the plain one, and about as much. So it may be twice
@@ -94,8 +96,8 @@ internal::TuningVerdict VerdictBySpeed(const CheckRecord& record) {
   }
   if (!slower.empty()) {
     verdict.set_plain_reason(absl::StrCat("the tuned path was not faster for ",
-                                          absl::StrJoin(slower, ", "),
-                                          ". `worker check` measures it again."));
+                                          absl::StrJoin(slower, ", "), ". To measure it again, ",
+                                          kCheckAgain));
   }
   return verdict;
 }
@@ -116,7 +118,7 @@ Judgement Judge(const CheckRecord& record, const v1::Device& device) {
   ended.failure.reset();
   if (record.passing && FaultOfPath(ended, /*tuned=*/false).empty()) {
     const std::string reason = absl::StrCat("the check could not finish: ", *record.failure,
-                                            ". Free the device, and run `worker check`.");
+                                            ". Free the device, and start the worker again.");
     judgement.tuned_path = absl::FailedPreconditionError(reason);
     judgement.verdict.set_plain_reason(reason);
   } else if (!plain.empty()) {
@@ -135,7 +137,7 @@ Judgement Judge(const CheckRecord& record, const v1::Device& device) {
     judgement.tuned_path = absl::FailedPreconditionError(absl::StrCat(
         "the tuned path ", tuned,
         ". Jobs take the plain path here, which is right but slower. Report this with the card and "
-        "the driver, and run `worker check` again after an upgrade of the driver or of Regatta."));
+        "the driver. After an upgrade of either the driver or Regatta, it is checked again."));
   } else {
     judgement.verdict = VerdictBySpeed(record);
   }

@@ -97,6 +97,10 @@ std::unique_ptr<Recording> RecordGraphs(
   } catch (const c10::OutOfMemoryError&) {
     // During a capture the allocator cannot give back its cache, so a pass that just fits may not.
     return nullptr;
+  } catch (const c10::Error& error) {
+    TORCH_CHECK(false,
+                "a step could not be recorded as a CUDA graph. Start the worker with --plain. (",
+                error.what_without_backtrace(), ")");
   }
   return graphs;
 }

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <fstream>
 
@@ -107,10 +108,23 @@ absl::StatusOr<v1::Device> DescribeGpu(const DriverLibrary& driver, int index) {
   return gpu;
 }
 
+// Without its module, the driver says that there is no GPU, though the PCI bus shows one.
+bool LacksKernelModule(const Path& root) {
+  if (Exists(root / "proc/driver/nvidia/version")) return false;
+  const auto reads = [](const Path& file, std::string_view start) {
+    return ReadWholeFile(file, 64).value_or("").starts_with(start);
+  };
+  std::error_code absent;
+  const std::filesystem::directory_iterator bus(root / "sys/bus/pci/devices", absent);
+  return std::any_of(begin(bus), end(bus), [&](const Path& device) {
+    return reads(device / "vendor", "0x10de") && reads(device / "class", "0x03");
+  });
+}
+
 // OK if the library is simply not installed, on a machine that shows no sign of a GPU.
-absl::Status ExplainUnopened(std::string_view library, std::string_view error) {
-  const bool absent = error.starts_with(library) && absl::StrContains(error, "No such file");
-  if (absent && !Exists("/dev/nvidiactl")) return absl::OkStatus();
+absl::Status ExplainUnopened(const DriverPlaces& places, std::string_view error) {
+  const bool absent = error.starts_with(places.cuda) && absl::StrContains(error, "No such file");
+  if (absent && !Exists(places.root / "dev/nvidiactl")) return absl::OkStatus();
   return Unusable(absl::StrCat("NVIDIA's driver cannot be loaded: ", Printable(error)),
                   "Install the driver again, or in a container use NVIDIA's container toolkit");
 }
@@ -131,21 +145,26 @@ v1::Device ProbeCpu() {
   return cpu;
 }
 
-absl::StatusOr<std::vector<v1::Device>> ProbeGpus(const char* cuda, const char* nvml) {
+absl::StatusOr<std::vector<v1::Device>> ProbeGpus(const DriverPlaces& places) {
   std::vector<v1::Device> gpus;
-  const DriverLibrary driver(cuda);
+  const DriverLibrary driver(places.cuda);
   if (!driver.opened()) {
-    RETURN_IF_ERROR(ExplainUnopened(cuda, dlerror()));
+    RETURN_IF_ERROR(ExplainUnopened(places, dlerror()));
     return gpus;
   }
   const int started = driver.Call("cuInit", 0U);
+  if (started == kNoDevice && LacksKernelModule(places.root)) {
+    return Unusable(
+        "NVIDIA's driver is installed, but its kernel module is not loaded",
+        "Load it with modprobe nvidia, or after an upgrade of the kernel install it again");
+  }
   if (started == kNoDevice) return gpus;
   RETURN_IF_ERROR(DriverFault(driver, "cuInit", started));
   int version = 0;
   int count = 0;
   RETURN_IF_ERROR(Ask(driver, "cuDriverGetVersion", &version));
   RETURN_IF_ERROR(Ask(driver, "cuDeviceGetCount", &count));
-  const std::string description = DescribeDriver(version, DriverLibrary(nvml));
+  const std::string description = DescribeDriver(version, DriverLibrary(places.nvml));
   if (version < kOldestDriver && count > 0) {
     return Unusable(absl::StrCat("NVIDIA's driver ", description, " is too old for CUDA 13.0"),
                     "Install driver 580 or later");

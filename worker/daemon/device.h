@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/base/file.h"
 #include "regatta/v1/status.pb.h"
 #include "worker/daemon/driver_library.h"
 
@@ -12,11 +13,17 @@ namespace regatta {
 
 v1::Device ProbeCpu();
 
+struct DriverPlaces {
+  const char* cuda = DriverLibrary::kCuda;
+  const char* nvml = DriverLibrary::kNvml;
+  // Of /dev, /proc and /sys.
+  Path root = "/";
+};
+
 // Asks NVIDIA's driver, which creates no context, so the daemon holds no GPU memory.
 // CUDA_VISIBLE_DEVICES applies. Empty without a driver or a GPU. FailedPrecondition, with the
 // remedy, if there is a driver that fails or is too old for the CUDA build.
-absl::StatusOr<std::vector<v1::Device>> ProbeGpus(const char* cuda = DriverLibrary::kCuda,
-                                                  const char* nvml = DriverLibrary::kNvml);
+absl::StatusOr<std::vector<v1::Device>> ProbeGpus(const DriverPlaces& places = {});
 
 // Whether the trainer's LibTorch can use GPUs.
 bool BuildHasCuda();

@@ -101,7 +101,9 @@ Objective FusedOperators::ScoreTokens(const at::Tensor& hidden, const at::Tensor
   const at::Tensor weights = at::empty({stride, table.size(1)}, inputs.options());
   weights.narrow(0, 0, classes).copy_(table);
   weights.narrow(0, classes, stride - classes).zero_();
-  const int64_t chunks = fused::RoundedUp(rows * stride, fused::kLogits) / fused::kLogits;
+  // At least two, so that the check's small batches take the same code as large ones.
+  const int64_t chunks =
+      std::max<int64_t>(2, fused::RoundedUp(rows * stride, fused::kLogits) / fused::kLogits);
   const int64_t chunk = fused::RoundedUp(rows, chunks * fused::kAlignment) / chunks;
 
   const at::Tensor losses = fused::NewFloats({rows}, inputs);

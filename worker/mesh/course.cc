@@ -161,6 +161,16 @@ bool Course::Commit(const v1::Attempt& attempt, const v1::Verdict& verdict, absl
   return false;
 }
 
+void Course::AddLateLoss(double loss_sum, absl::Duration elapsed) {
+  v1::MeshProgress& progress = *state_.mutable_progress();
+  v1::RoundMetrics& line = *state_.mutable_lines()->rbegin();
+  line.set_train_loss(line.train_loss() + loss_sum / static_cast<double>(line.samples()));
+  line.mutable_updates(0)->set_train_loss(line.train_loss());
+  progress.set_train_loss(line.train_loss());
+  line.set_seconds(line.seconds() + absl::ToDoubleSeconds(elapsed));
+  progress.set_train_seconds(progress.train_seconds() + absl::ToDoubleSeconds(elapsed));
+}
+
 void Course::CommitRound(const v1::Attempt& attempt, const v1::Verdict& verdict,
                          v1::RoundMetrics& line) {
   v1::MeshProgress& progress = *state_.mutable_progress();

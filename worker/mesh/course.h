@@ -47,6 +47,9 @@ class Course {
   // `elapsed` is the deal's time. Gives whether the new state should be checkpointed.
   bool Commit(const v1::Attempt& attempt, const v1::Verdict& verdict, absl::Duration elapsed,
               absl::Time date);
+  // For a course of one replica: loss that the last line's steps committed without, and the time
+  // that it took to learn it.
+  void AddLateLoss(double loss_sum, absl::Duration elapsed);
   // For a caller that stores the lines itself: all but the last, which may yet change.
   std::vector<v1::RoundMetrics> TakeEarlierLines();
 

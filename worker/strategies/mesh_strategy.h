@@ -42,6 +42,9 @@ class MeshStrategy {
   virtual absl::Status Exchange(uint64_t own_samples, Group& group) = 0;
   // Commits round `round` from that sum. After an error, Committed is of no use.
   virtual absl::Status Apply(uint64_t all_samples, uint64_t round) = 0;
+  // The summed loss of the committed steps, since the last call, that Train did not report.
+  // InvalidArgument if they have left anything that is not finite.
+  virtual absl::StatusOr<double> TakeLateLoss() { return 0; }
   // Every rank calls it, each with its own range.
   virtual absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const EvaluationWork& work,
                                                   const LoopControl& control, Group& group);
@@ -53,6 +56,9 @@ std::unique_ptr<MeshStrategy> MakeFsdp(const v1::JobSpec& spec, Learner& learner
 std::unique_ptr<MeshStrategy> MakeDdp(const v1::JobSpec& spec, Learner& learner);
 // `local_sgd` and `diloco`.
 std::unique_ptr<MeshStrategy> MakeLocalSteps(const v1::JobSpec& spec, Learner& learner);
+// `single` under `worker launch`. It changes Committed in Train, since a failure ends a launch
+// anyway.
+std::unique_ptr<MeshStrategy> MakeLoneSteps(Learner& learner);
 
 inline absl::Status NotFinite(bool own_fault) {
   return own_fault ? absl::InvalidArgumentError(

@@ -8,6 +8,7 @@
 #include "absl/time/clock.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/base/time.h"
 #include "worker/training/state.h"
 
 namespace regatta {
@@ -31,13 +32,15 @@ Remedy RemedyOf(const State& host) {
 
 }  // namespace
 
-ReplicaState::ReplicaState(v1::JobSpec spec, v1::DataSummary data, Learner& learner)
+ReplicaState::ReplicaState(v1::JobSpec spec, v1::DataSummary data, Learner& learner, bool lone)
     : spec_(std::move(spec)),
       data_(std::move(data)),
       learner_(learner),
+      lone_(lone),
       strategy_(MakeStrategy()) {}
 
 std::unique_ptr<MeshStrategy> ReplicaState::MakeStrategy() const {
+  if (lone_) return MakeLoneSteps(learner_);
   if (IsSharded(spec_)) return MakeFsdp(spec_, learner_);
   return spec_.strategy().has_ddp() ? MakeDdp(spec_, learner_) : MakeLocalSteps(spec_, learner_);
 }
@@ -115,8 +118,9 @@ absl::Status ReplicaState::Train(SampleSource& source, BatchPlan plan, const Loo
   const StepSpan steps =
       StepsOf(spec_, {data_.train_samples(), progress.round(), progress.samples()},
               progress.round() + 1, source.stream.epoch_size());
-  ASSIGN_OR_RETURN(const v1::TaskResult done,
-                   strategy_->Train({source, std::move(plan), steps}, control, group));
+  TrainingWork share{source, std::move(plan), steps};
+  share.gather_ahead = StepsTogether(spec_) && !lone_;
+  ASSIGN_OR_RETURN(const v1::TaskResult done, strategy_->Train(std::move(share), control, group));
   if (!std::isfinite(done.loss_sum())) return NotFinite(/*own_fault=*/true);
   work.set_samples(work.samples() + done.samples());
   work.set_loss_sum(work.loss_sum() + done.loss_sum());
@@ -154,6 +158,14 @@ absl::StatusOr<bool> ReplicaState::Commit(const v1::Attempt& attempt, const v1::
   }
   course_ = std::move(course);
   return course_->Commit(attempt, verdict, elapsed, absl::Now());
+}
+
+absl::Status ReplicaState::SettleLoss() {
+  if (!lone_) return absl::OkStatus();
+  const absl::Time start = MonotonicNow();
+  ASSIGN_OR_RETURN(const double loss_sum, strategy_->TakeLateLoss());
+  course_->AddLateLoss(loss_sum, MonotonicNow() - start);
+  return absl::OkStatus();
 }
 
 Remedy ReplicaState::Share() const {

@@ -14,7 +14,8 @@ namespace regatta {
 // It outlives tasks, so a new generation can go on from it.
 class ReplicaState {
  public:
-  ReplicaState(v1::JobSpec spec, v1::DataSummary data, Learner& learner);
+  // `lone`: the job is `ddp`, and stands for a launch's `single`.
+  ReplicaState(v1::JobSpec spec, v1::DataSummary data, Learner& learner, bool lone = false);
 
   Learner& learner() { return learner_; }
   MeshStrategy& strategy() { return *strategy_; }
@@ -45,6 +46,9 @@ class ReplicaState {
   // Applies the exchange of a committed attempt. Gives whether to checkpoint the new version.
   absl::StatusOr<bool> Commit(const v1::Attempt& attempt, const v1::Verdict& verdict,
                               absl::Duration elapsed);
+  // A lone replica's steps commit without their loss. This waits for it, and adds it to the course.
+  // It must follow the last step of each line of metrics, and come before a checkpoint.
+  absl::Status SettleLoss();
 
   // The two ends of healing. The first shares this state's tensors. The second has `receive` fill
   // spare ones, and changes nothing unless that succeeds.
@@ -57,6 +61,7 @@ class ReplicaState {
   v1::JobSpec spec_;
   v1::DataSummary data_;
   Learner& learner_;
+  bool lone_;
   std::unique_ptr<MeshStrategy> strategy_;
   std::unique_ptr<Course> course_;
 };

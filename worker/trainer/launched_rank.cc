@@ -80,7 +80,8 @@ absl::Status LaunchedRank::Run() {
   profile_.idle_bytes = PeakMemory(order_.config().device());
   ASSIGN_OR_RETURN(learner_, Learner::Create(spec_, record_.data(), order_.config().device(),
                                              workload_.files()));
-  state_ = std::make_unique<ReplicaState>(spec_, record_.data(), *learner_);
+  state_ = std::make_unique<ReplicaState>(spec_, record_.data(), *learner_,
+                                          /*lone=*/order_.job().strategy().has_single());
   RETURN_IF_ERROR(LoadState());
   training_ = true;
   RETURN_IF_ERROR(AsFailure(Train()));
@@ -206,21 +207,30 @@ absl::Status LaunchedRank::Train() {
       profile_.waiting_seconds.push_back(absl::ToDoubleSeconds(outcome.waited));
       profile_.samples.push_back(course().progress().samples() - samples);
     }
-    if (first()) ShowProgress(outcome.elapsed.has_value());
+    const bool trained = outcome.elapsed.has_value();
+    const bool show =
+        trained && (MonotonicNow() >= shown_at_ + kProgressPeriod || course().finished());
+    if (show || (trained && (outcome.stop || !course().state().line_open())))
+      RETURN_IF_ERROR(state_->SettleLoss());
+    if (show) shown_at_ = MonotonicNow();
+    if (first() && !trained) ShowEvaluation();
+    if (first() && show) ShowProgress();
     if (outcome.checkpoint || outcome.stop) RETURN_IF_ERROR(Checkpoint());
     if (outcome.stop) break;
   }
   return absl::OkStatus();
 }
 
-void LaunchedRank::ShowProgress(bool trained) {
+void LaunchedRank::ShowEvaluation() const {
   const v1::MeshProgress& progress = course().progress();
-  if (!trained && progress.has_eval() && progress.eval().round() == progress.round() &&
+  if (progress.has_eval() && progress.eval().round() == progress.round() &&
       !course().state().checkpoint_due()) {
     std::cerr << "evaluated " + DescribeEvaluation(progress.eval()) + "\n";
   }
-  if (!trained || (MonotonicNow() < shown_at_ + kProgressPeriod && !course().finished())) return;
-  shown_at_ = MonotonicNow();
+}
+
+void LaunchedRank::ShowProgress() const {
+  const v1::MeshProgress& progress = course().progress();
   std::cerr << absl::StrFormat(
       "%s %d of %d: training loss %.4f\n", StepsTogether(spec_) ? "step" : "round",
       progress.round(),

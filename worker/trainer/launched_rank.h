@@ -34,7 +34,8 @@ class LaunchedRank {
   absl::StatusOr<Bundle> FindStart();
   absl::Status LoadState();
   absl::Status Train();
-  void ShowProgress(bool trained);
+  void ShowEvaluation() const;
+  void ShowProgress() const;
   absl::Status Checkpoint();
   absl::Status Conclude(bool done);
 

@@ -101,6 +101,14 @@ void Learner::Prefetch(const Selection& batch, bool training) {
     loader_.Prefetch(batch.samples, batch.indices, SeedIf(training, batch));
 }
 
+void Learner::GatherAhead(const Selection& batch) {
+  ahead_ = {};
+  for (int64_t pass = 0; pass < PassesFor(batch); ++pass)
+    ahead_.micro_batches.push_back(GatherMicroBatch(batch, pass, /*training=*/true));
+  ahead_.samples = &batch.samples;
+  ahead_.indices.assign(batch.indices.begin(), batch.indices.end());
+}
+
 at::Tensor Learner::TargetsOf(const Samples& samples, std::span<const uint32_t> indices) const {
   const size_t count = samples.targets.size() / samples.size();
   at::Tensor targets = at::empty({std::ssize(indices), static_cast<int64_t>(count)},
@@ -114,6 +122,8 @@ at::Tensor Learner::TargetsOf(const Samples& samples, std::span<const uint32_t> 
 }
 
 Batch Learner::GatherMicroBatch(const Selection& batch, int64_t pass, bool training) {
+  if (ahead_.samples == &batch.samples && std::ranges::equal(ahead_.indices, batch.indices))
+    return ahead_.micro_batches[pass];
   if (batch.samples.reader != nullptr) {
     const absl::StatusOr<Samples>& loaded =
         loader_.Load(batch.samples, batch.indices, SeedIf(training, batch));
@@ -142,7 +152,8 @@ Batch Learner::GatherMicroBatch(const Selection& batch, int64_t pass, bool train
 
 Batch Learner::MicroBatch(const Selection& batch, int64_t pass, bool training) {
   if (pass >= PassesFor(batch)) return {};
-  if (replayer_) replayer_->MakeRoom();
+  // Later, it would drop the gradients of the passes so far.
+  if (replayer_ && pass == 0) replayer_->MakeRoom();
   const Batch made = GatherMicroBatch(batch, pass, training);
   return {made.inputs.to(device_, made.inputs.scalar_type(), /*non_blocking=*/true),
           made.labels.to(device_, made.labels.scalar_type(), /*non_blocking=*/true)};

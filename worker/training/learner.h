@@ -82,11 +82,20 @@ class Learner {
   at::Tensor Predict(const Selection& batch);
   // Begins to read a batch that is likely to be asked for soon, if its samples are on the disk.
   void Prefetch(const Selection& batch, bool training);
+  // The same for samples in memory, which it gathers now.
+  void GatherAhead(const Selection& batch);
 
+  bool has_recording() const { return replayer_ && replayer_->has_recording(); }
   at::Device device() const { return device_; }
   const std::string& precision() const { return precision_; }
 
  private:
+  struct Gathered {
+    const Samples* samples = nullptr;
+    std::vector<uint32_t> indices = {};
+    std::vector<Batch> micro_batches = {};
+  };
+
   // On the host.
   Batch GatherMicroBatch(const Selection& batch, int64_t pass, bool training);
   // On the device. Empty beyond the batch's own passes.
@@ -111,6 +120,7 @@ class Learner {
   std::optional<Optimizer> router_optimizer_;
   LossScale loss_scale_;
   double rate_;
+  Gathered ahead_;
   std::optional<Replayer> replayer_;
 };
 

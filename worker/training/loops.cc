@@ -53,16 +53,15 @@ uint64_t SeedAt(const SampleSource& source, uint64_t position) {
 }
 
 // Asking the plan could lease samples. Batches are evenly spaced, so a guess is nearly always
-// right.
-void PrefetchAfter(const PlannedBatch& batch, SampleSource& source, Learner& learner) {
+// right. Nothing at the end of an epoch.
+std::optional<PlannedBatch> GuessAfter(const PlannedBatch& batch, SampleSource& source) {
   const uint64_t last = std::exchange(source.last_begin, batch.begin).value_or(batch.begin);
-  const uint64_t begin = last < batch.begin ? 2 * batch.begin - last : batch.end;
   const uint64_t epoch_end =
       (batch.begin / source.stream.epoch_size() + 1) * source.stream.epoch_size();
-  if (source.samples.reader == nullptr || begin >= epoch_end) return;
-  const std::vector<uint32_t> indices =
-      source.stream.Slice(begin, std::min(epoch_end, begin + batch.end - batch.begin));
-  learner.Prefetch({source.samples, indices, SeedAt(source, begin)}, /*training=*/true);
+  PlannedBatch next = batch;
+  next.begin = last < batch.begin ? 2 * batch.begin - last : batch.end;
+  next.end = std::min(epoch_end, next.begin + batch.end - batch.begin);
+  return next.begin < epoch_end ? std::optional(next) : std::nullopt;
 }
 
 std::vector<uint32_t> EvaluationBatch(uint64_t begin, uint64_t end) {
@@ -82,7 +81,10 @@ SampleSource::SampleSource(const v1::JobSpec& spec, const Samples& all, uint32_t
 
 absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
                                      const LoopControl& control) {
-  const at::Tensor loss_sum = at::zeros({}, at::TensorOptions(learner.device()).dtype(at::kDouble));
+  const bool read_loss = !work.unread_loss.defined();
+  const at::Tensor loss_sum =
+      read_loss ? at::zeros({}, at::TensorOptions(learner.device()).dtype(at::kDouble))
+                : work.unread_loss;
   const at::Tensor steps_taken = at::zeros({}, at::kLong);
   learner.Anchor();
   learner.FollowSchedule(work.steps, 0);
@@ -107,18 +109,26 @@ absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
 
     const std::vector<uint32_t> indices = work.source.stream.Slice(batch->begin, batch->end);
     const Selection selection{work.source.samples, indices, SeedAt(work.source, batch->begin)};
-    PrefetchAfter(*batch, work.source, learner);
+    const std::optional<PlannedBatch> next = GuessAfter(*batch, work.source);
+    const auto next_indices = [&] { return work.source.stream.Slice(next->begin, next->end); };
+    const bool on_disk = work.source.samples.reader != nullptr;
+    if (next && on_disk) {
+      learner.Prefetch({work.source.samples, next_indices(), SeedAt(work.source, next->begin)},
+                       /*training=*/true);
+    }
     learner.FollowSchedule(work.steps, batch->progress);
     ASSIGN_OR_RETURN(const at::Tensor loss,
                      work.step ? work.step(selection) : learner.Step(selection));
     loss_sum.add_(loss);
+    if (next && !on_disk && work.gather_ahead && !learner.device().is_cpu())
+      learner.GatherAhead({work.source.samples, next_indices()});
     ++*steps_taken.data_ptr<int64_t>();
     if (snapshot) snapshot->SaveIfDue();
     RETURN_IF_ERROR(pacer.AfterBatch(batch->progress, loss_sum));
   }
   v1::TaskResult result;
   result.set_samples(samples);
-  result.set_loss_sum(loss_sum.item<double>());
+  if (read_loss) result.set_loss_sum(loss_sum.item<double>());
   result.set_precision(learner.precision());
   if (samples_now > 0) {
     result.set_samples_per_second(static_cast<double>(samples_now) /

@@ -40,6 +40,11 @@ struct TrainingWork {
   std::string snapshot_key = {};
   // If set, it stands in for Learner::Step.
   std::function<absl::StatusOr<at::Tensor>(const Selection& batch)> step = {};
+  // If defined, the losses are added to it and not to the result, so that nothing waits for a GPU.
+  at::Tensor unread_loss = {};
+  // For a plan that ends, and so waits for a GPU, after each step: that time goes into gathering
+  // the batch that is likely to be next.
+  bool gather_ahead = false;
 };
 
 // Takes the plan's steps from the learner's current weights. The result has no `ref`.

@@ -24,8 +24,10 @@ class Replayer {
   // As Learner::ComputeGradients, for micro-batches on the host. The next call overwrites the
   // result. Nothing, and no effect, if there is no memory to record in.
   std::optional<at::Tensor> Run(const std::vector<Batch>& micro_batches, const GradientSink& sink);
-  // Before any other pass: gives up the recording, if that pass might not fit beside it.
+  // Before any other step or evaluation: gives up the recording, and with it the parameters'
+  // gradients, if that work might not fit beside it.
   void MakeRoom();
+  bool has_recording() const { return recording_ != nullptr; }
 
  private:
   struct Shape {

@@ -17,6 +17,8 @@ namespace {
 
 constexpr std::string_view kOutOfMemory = "it ran out of memory.";
 
+}  // namespace
+
 absl::Status OutOfMemory(std::string_view detail) {
   return absl::InternalError(
       absl::StrCat(kOutOfMemory,
@@ -24,8 +26,6 @@ absl::Status OutOfMemory(std::string_view detail) {
                    "state with the fsdp strategy. (",
                    detail, ")"));
 }
-
-}  // namespace
 
 void PrepareRuntime(int threads) {
   PoolHostTensors();

@@ -14,6 +14,7 @@
 #include "common/base/time.h"
 #include "common/job/job_file.h"
 #include "worker/training/learner.h"
+#include "worker/training/runtime.h"
 #include "worker/training/state.h"
 #include "worker/training/workload.h"
 
@@ -75,10 +76,11 @@ constexpr std::array<TrialModel, 7> kTrialModels = {{
                 "gpt2 of 4 layers, a sequence of 128 tokens"}},
     {.kind = "gpt2",
      .dropout = true,
-     .compared = R"("model": {"gpt2": {"n_layer": 2, "n_head": 2, "n_embd": 128, "vocab_size": 1001,
+     .compared = R"("model": {"gpt2": {"n_layer": 2, "n_head": 5, "n_embd": 320, "vocab_size": 1001,
          "embd_pdrop": 0.5, "attn_pdrop": 0.5, "resid_pdrop": 0.5}},
-         "batch_size": 4, "data": {"synthetic": {}, "sequence_length": 128})",
-     .rate = 0.1},
+         "batch_size": 2, "data": {"synthetic": {}, "sequence_length": 128})",
+     .rate = 0.05,
+     .drained = true},
     {.kind = "llama",
      .dropout = false,
      .compared = R"("model": {"llama": {"num_hidden_layers": 2, "hidden_size": 256,
@@ -119,6 +121,11 @@ class TrialLearner {
   }
 
   Learner& learner() { return *learner_; }
+  // After some steps. Without memory to record in, they have shown nothing about replays.
+  absl::Status CheckRecorded(const Execution& execution) const {
+    if (execution.recorder == nullptr || learner_->has_recording()) return absl::OkStatus();
+    return OutOfMemory("a step could not be recorded");
+  }
   size_t batch_size() const { return indices_.size(); }
 
   // Valid until the next call.
@@ -136,12 +143,25 @@ class TrialLearner {
 };
 
 // At its usual start, ResNet-50 magnifies rounding until two right answers have little in common.
-// With its branches turned down, as they are in a trained one, it does not.
-void DampResidualBranches(const State& model) {
+// So its branches are turned down, as they are in a trained one, and each channel is shifted well
+// to one side of its ReLU, where rounding seldom takes it to the other.
+void SteadyBatchNorms(const State& model) {
   const c10::NoGradGuard no_grad;
-  for (const NamedTensor& tensor : model) {
-    if (tensor.name.ends_with(".bn3.weight")) tensor.value.mul_(0.1);
+  // A layer's tensors are its scale, its shift and then its running mean.
+  for (size_t i = 2; i < model.size(); ++i) {
+    if (!model[i].name.ends_with(".running_mean")) continue;
+    const double scale = model[i].name.ends_with(".bn3.running_mean") ? 0.1 : 1;
+    model[i - 2].value.fill_(scale);
+    model[i - 1].value.fill_(4 * scale).slice(0, 1, std::nullopt, 2).neg_();
   }
+}
+
+// What an error in tensor `i` is measured against. The next norm can cancel nearly all of the
+// gradient of a norm's shift, so that is taken to be as large as the gradient of its scale.
+double SizeOf(const State& tensors, size_t i) {
+  const auto norm = [&](size_t j) { return tensors[j].value.to(at::kFloat).norm().item<double>(); };
+  const bool shift = tensors[i].name.ends_with(".bias") && tensors[i - 1].value.dim() == 1;
+  return shift ? std::max(norm(i), norm(i - 1)) : norm(i);
 }
 
 at::Tensor DrainedStep(Learner& learner, const Selection& batch) {
@@ -172,13 +192,14 @@ absl::StatusOr<TrialOutcome> TakeTrialSteps(const TrialModel& model, const Execu
   ASSIGN_OR_RETURN(const v1::JobSpec job, ComparedJob(model));
   ASSIGN_OR_RETURN(TrialLearner trial, TrialLearner::Create(job, execution, kComparedSteps));
   Learner& learner = trial.learner();
-  DampResidualBranches(learner.model_state());
+  SteadyBatchNorms(learner.model_state());
   TrialOutcome outcome;
   for (int step = 0; step < kComparedSteps; ++step) {
     const Selection batch = trial.NextBatch();
     const at::Tensor loss = model.drained ? DrainedStep(learner, batch) : learner.Step(batch);
     outcome.losses.push_back(loss.item<double>());
   }
+  RETURN_IF_ERROR(trial.CheckRecorded(execution));
   State kept = Joined(learner.optimizer().state(), learner.model_state());
   std::erase_if(kept, [](const NamedTensor& t) { return t.role == v1::TENSOR_ROLE_PARAMETER; });
   outcome.tensors = CopyToHost(kept);
@@ -194,7 +215,7 @@ internal::Difference DifferenceOf(const TrialOutcome& outcome, const TrialOutcom
   for (size_t i = 0; i < baseline.tensors.size(); ++i) {
     const at::Tensor wanted = baseline.tensors[i].value.to(at::kFloat);
     const double distance = Relative(outcome.tensors[i].value.sub(wanted).norm().item<double>(),
-                                     wanted.norm().item<double>());
+                                     SizeOf(baseline.tensors, i));
     if (distance <= worst.gradient()) continue;
     std::string_view name = baseline.tensors[i].name;
     const bool gradient = absl::ConsumePrefix(&name, Optimizer::StateName("momentum_buffer", ""));
@@ -217,11 +238,12 @@ absl::Status TimeTrial(const TrialModel& model, const Execution& execution,
     return MonotonicNow() - start;
   };
   time_of(execution.recorder == nullptr ? 1 : kComparedSteps - 1);
+  RETURN_IF_ERROR(subject.CheckRecorded(execution));
   // The best of several stretches, since other processes can only slow one down.
   constexpr int kStretches = 3;
   absl::Duration step = time_of(1);
-  const int64_t steps = kTimedFor / kStretches / step;
-  for (int stretch = 0; steps > 0 && stretch < kStretches; ++stretch)
+  const int64_t steps = std::max<int64_t>(1, kTimedFor / kStretches / step);
+  for (int stretch = 1; stretch < kStretches; ++stretch)
     step = std::min(step, time_of(steps) / steps);
   trial.set_samples_per_second(static_cast<double>(subject.batch_size()) /
                                absl::ToDoubleSeconds(step));

@@ -72,7 +72,8 @@ worker:
   data: {}
   dataPerWorker: false  # Each worker sees only the volume's folder that has its id as a name.
   cacheSize: 50Gi  # Downloaded data and models. It goes with the pod.
-  sharedMemory: 1Gi  # /dev/shm, for NCCL.
+  # /dev/shm, for NCCL's own buffers. Pods never share it: to NCCL, each is a machine of its own.
+  sharedMemory: 1Gi
   # A worker has a thread for each CPU that it requests.
   resources:
     requests: {cpu: "3", memory: 8Gi}

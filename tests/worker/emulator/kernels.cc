@@ -19,36 +19,60 @@ namespace {
 
 constexpr unsigned kMostThreads = 1024;
 
+// What __builtin_setjmp saves. Unlike swapcontext, it makes no system call.
+using Place = std::array<void*, 5>;
+
 struct Coroutine {
-  ucontext_t context{};
-  std::array<char, 1 << 15> stack{};
+  ucontext_t start{};
+  Place place{};
+  // Not a power of two, or the stacks' tops would compete for the same lines of the cache.
+  std::array<char, 33000> stack{};
   bool ended = false;
 };
 
 std::vector<Coroutine> coroutines(kMostThreads);
-ucontext_t scheduler;
+Place scheduler;
 const std::function<void()>* running = nullptr;
 
-void RunThread() {
-  (*running)();
-  coroutines[threadIdx.x].ended = true;
+[[gnu::noinline, noreturn]] void JumpTo(Place& place) { __builtin_longjmp(place.data(), 1); }
+
+void SaveAndJump(Place& from, Place& to) {
+  if (__builtin_setjmp(from.data()) == 0) JumpTo(to);
+}
+
+// Through a pointer, so that the compiler cannot believe that the call changes nothing.
+void Switch(Place& from, Place& to) {
+  static volatile auto opaque = &SaveAndJump;
+  opaque(from, to);
+}
+
+// A coroutine runs its thread of one block after another, for as long as the process lives.
+void RunThreads() {
+  Coroutine& own = coroutines[threadIdx.x];
+  while (true) {
+    own.ended = true;
+    Switch(own.place, scheduler);
+    own.ended = false;
+    (*running)();
+  }
+}
+
+[[gnu::noinline]] void Start(Coroutine& thread) {
+  getcontext(&thread.start);
+  thread.start.uc_stack = {thread.stack.data(), 0, thread.stack.size()};
+  makecontext(&thread.start, RunThreads, 0);
+  if (__builtin_setjmp(scheduler.data()) == 0) setcontext(&thread.start);
 }
 
 void RunBlock() {
-  for (unsigned i = 0; i < blockDim.x; ++i) {
-    Coroutine& thread = coroutines[i];
-    getcontext(&thread.context);
-    thread.context.uc_stack = {thread.stack.data(), 0, thread.stack.size()};
-    thread.context.uc_link = &scheduler;
-    makecontext(&thread.context, RunThread, 0);
-    thread.ended = false;
-  }
   for (unsigned ended = 0; ended == 0;) {
     // Odd blocks go backwards, so that a missing barrier shows whichever thread writes first.
     for (unsigned i = 0; i < blockDim.x; ++i) {
       threadIdx.x = blockIdx.x % 2 == 0 ? i : blockDim.x - 1 - i;
-      swapcontext(&scheduler, &coroutines[threadIdx.x].context);
-      ended += coroutines[threadIdx.x].ended ? 1 : 0;
+      Coroutine& thread = coroutines[threadIdx.x];
+      if (thread.start.uc_stack.ss_sp == nullptr) Start(thread);
+      Switch(scheduler, thread.place);
+      ended += thread.ended ? 1 : 0;
     }
     if (ended != 0 && ended != blockDim.x) throw std::logic_error("some threads missed a barrier");
   }
@@ -57,7 +81,7 @@ void RunBlock() {
 }  // namespace
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): CUDA's names.
-void __syncthreads() { swapcontext(&coroutines[threadIdx.x].context, &scheduler); }
+void __syncthreads() { Switch(coroutines[threadIdx.x].place, scheduler); }
 
 float __shfl_xor_sync(unsigned /*lanes*/, float value, int mask) {
   static std::array<float, kMostThreads> offered;

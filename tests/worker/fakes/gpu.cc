@@ -23,7 +23,7 @@ class Dawdling final : public CpuOperators {
  public:
   at::Tensor DenseBlock(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
                         double dropout) const override {
-    absl::SleepFor(absl::Milliseconds(30));
+    absl::SleepFor(absl::Milliseconds(10));
     return CpuOperators::DenseBlock(x, weight, bias, dropout);
   }
 };

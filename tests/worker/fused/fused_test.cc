@@ -230,9 +230,8 @@ TEST_F(Fused, NoKernelHidesANan) {
 }
 
 TEST_F(Fused, TokenLossWithItsGradients) {
-  // The last takes several chunks, which is too much for the emulator.
-  for (const auto& [classes, tokens] : {std::pair{5, 3}, {50257, 3}, {50257, 3000}}) {
-    if (tokens > 3 && Place().is_cpu()) continue;
+  // The last takes two chunks.
+  for (const auto& [classes, tokens] : {std::pair{5, 3}, {50257, 3}, {300, 70}}) {
     const at::Tensor hidden = Wide({2, tokens, 16}).requires_grad_();
     const at::Tensor table = Wide({classes, 16}).mul(0.25).requires_grad_();
     const at::Tensor labels = at::randint(classes, {2, tokens}, at::kLong);

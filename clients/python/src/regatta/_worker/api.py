@@ -134,7 +134,9 @@ class Worker:
                 stack.enter_context(torch.cuda.device(device))
             info = identity.describe_worker(worker_id, self._name, device, self._labels)
             _log.info("worker %s for %r on %s", worker_id, self._name, info.device.name)
-            stub = HubServiceStub(stack.enter_context(connection(self._coordinator, self._credentials)))
+            stub = HubServiceStub(
+                stack.enter_context(connection(self._coordinator, self._credentials))
+            )
             link = CoordinatorLink(self._coordinator, self._credentials, info)
             snapshot = self._state_dir / f"{worker_id}.snapshot.pt"
             trainer = Trainer(self._workload, snapshot, stub, link)
