@@ -7,7 +7,8 @@ import pytest
 
 from tools.processes import BUILD, ROOT
 
-LONG = ["FusedResNet"]
+# Without a GPU, they multiply in bfloat16 on the CPU.
+LONG = ["FusedModels", "FusedResNet"]
 
 
 def suites(program, *marks):
@@ -35,7 +36,7 @@ def test_suite(program, suite):
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=570,
+        timeout=3000,
         check=False,
         env=os.environ | {"TSAN_OPTIONS": f"suppressions={ROOT}/tests/sanitizers/thread.supp"},
     )

@@ -32,7 +32,9 @@ def sources(entry: dict[str, str]) -> list[Path]:
     unit = Path(entry["file"])
     if unit.parent.name != "Unity":
         return [unit]
-    return [ROOT / name for name in re.findall(r'^#include "(.+)"', unit.read_text(), re.MULTILINE)]
+    names = re.findall(r'^#include "(.+)"', unit.read_text(), re.MULTILINE)
+    # CMake names a generated source from the unit, and any other from the root.
+    return [(unit.parent / name).resolve() if name[0] == "." else ROOT / name for name in names]
 
 
 def fingerprint(build: Path, entry: dict[str, str]) -> str:

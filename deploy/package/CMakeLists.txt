@@ -24,4 +24,5 @@ foreach(folder deploy docs examples protos)
   install(DIRECTORY ${PROJECT_SOURCE_DIR}/${folder} DESTINATION share/regatta COMPONENT share
           PATTERN package EXCLUDE)
 endforeach()
-install(FILES ${PROJECT_SOURCE_DIR}/README.md DESTINATION share/regatta COMPONENT share)
+install(FILES ${PROJECT_SOURCE_DIR}/CHANGELOG.md ${PROJECT_SOURCE_DIR}/README.md
+        DESTINATION share/regatta COMPONENT share)

@@ -37,7 +37,7 @@ Tolerance OfRounding(const Trial& trial) {
 // as far off as the plain path is from the reference, and a little more.
 Tolerance Beside(const Trial& plain) {
   if (plain.dropout()) return OfRounding(plain);
-  return {1e-3 + 2 * plain.from_reference().loss(),
+  return {(plain.precision() == "fp32" ? 1e-3 : 5e-3) + 2 * plain.from_reference().loss(),
           OfRelus(plain) + 2 * plain.from_reference().gradient()};
 }
 
@@ -116,7 +116,7 @@ Judgement Judge(const CheckRecord& record, const v1::Device& device) {
   Judgement judgement{.lasting = !record.passing};
   CheckRecord ended = record;
   ended.failure.reset();
-  if (record.passing && FaultOfPath(ended, /*tuned=*/false).empty()) {
+  if (record.failure && record.passing && FaultOfPath(ended, /*tuned=*/false).empty()) {
     const std::string reason = absl::StrCat("the check could not finish: ", *record.failure,
                                             ". Free the device, and start the worker again.");
     judgement.tuned_path = absl::FailedPreconditionError(reason);

@@ -60,7 +60,7 @@ class Group::Server {
 
   void Run(const GroupOptions& options) {
     try {
-      links_.emplace(options);
+      links_ = std::make_unique<Links>(options);
       while (Advance()) Retire();
     } catch (const std::exception& error) {
       // The links are still up, since taking NCCL down can be slow.
@@ -143,7 +143,7 @@ class Group::Server {
   static constexpr absl::Time kNotReady = absl::InfiniteFuture();
 
   Queue& queue_;
-  std::optional<Links> links_;
+  std::unique_ptr<Links> links_;
   std::optional<c10::Stream> stream_;
   // Since when the oldest operation in flight has had only its peers to wait for.
   absl::Time ready_since_ = kNotReady;

@@ -74,7 +74,8 @@ void PoolBackward(const Pooling& pooling, const void* gradient, void* x_gradient
     for (int y = at.y / 2; y <= (at.y + padding) / 2 && y < height; ++y) {
       for (int x = at.x / 2; x <= (at.x + padding) / 2 && x < width; ++x) {
         const int64_t pack = ((int64_t{at.image} * height + y) * width + x) * packs + i % packs;
-        const int place = (at.y + padding - 2 * y) * 3 + at.x + padding - 2 * x;
+        const auto place =
+            static_cast<uint8_t>((at.y + padding - 2 * y) * 3 + at.x + padding - 2 * x);
         const Winners winners = WinnersAt(pooling, pack);
         const Floats values = Load(gradient, pack);
         for (int k = 0; k < kPack; ++k) sum[k] += winners[k] == place ? values[k] : 0;

@@ -64,7 +64,7 @@ Learner::Learner(v1::JobSpec spec, v1::Column target, const Execution& execution
   if (precision_ == "bf16") compute_type_ = at::kBFloat16;
   if (precision_ == "fp16") compute_type_ = at::kHalf;
   if (execution.recorder != nullptr)
-    replayer_.emplace(*execution.recorder, *model_, device_, compute_type_);
+    replayer_ = std::make_unique<Replayer>(*execution.recorder, *model_, device_, compute_type_);
   if (const State routers = SteppedBy(/*router_optimizer=*/true, spec_, model_->state());
       !routers.empty()) {
     router_optimizer_.emplace(spec_.optimizer(), routers, "inner/router_steps");
@@ -102,11 +102,7 @@ void Learner::Prefetch(const Selection& batch, bool training) {
 }
 
 void Learner::GatherAhead(const Selection& batch) {
-  ahead_ = {};
-  for (int64_t pass = 0; pass < PassesFor(batch); ++pass)
-    ahead_.micro_batches.push_back(GatherMicroBatch(batch, pass, /*training=*/true));
-  ahead_.samples = &batch.samples;
-  ahead_.indices.assign(batch.indices.begin(), batch.indices.end());
+  ahead_ = {&batch.samples, {batch.indices.begin(), batch.indices.end()}, GatherForTraining(batch)};
 }
 
 at::Tensor Learner::TargetsOf(const Samples& samples, std::span<const uint32_t> indices) const {
@@ -150,6 +146,13 @@ Batch Learner::GatherMicroBatch(const Selection& batch, int64_t pass, bool train
   return made;
 }
 
+std::vector<Batch> Learner::GatherForTraining(const Selection& batch) {
+  std::vector<Batch> micro_batches(PassesFor(batch));
+  for (int64_t pass = 0; Batch& part : micro_batches)
+    part = GatherMicroBatch(batch, pass++, /*training=*/true);
+  return micro_batches;
+}
+
 Batch Learner::MicroBatch(const Selection& batch, int64_t pass, bool training) {
   if (pass >= PassesFor(batch)) return {};
   // Later, it would drop the gradients of the passes so far.
@@ -171,11 +174,8 @@ absl::StatusOr<at::Tensor> Learner::Accumulate(const Selection& batch, int64_t p
 std::optional<at::Tensor> Learner::ReplayGradients(const Selection& batch,
                                                    const GradientSink& sink) {
   if (!replayer_ || !replayer_->Wants(batch.indices.size(), sink != nullptr)) return std::nullopt;
-  std::vector<Batch> micro_batches;
-  for (int64_t pass = 0; pass < PassesFor(batch); ++pass)
-    micro_batches.push_back(GatherMicroBatch(batch, pass, /*training=*/true));
   SeedDropout(device_, batch.seed);
-  return replayer_->Run(micro_batches, sink);
+  return replayer_->Run(GatherForTraining(batch), sink);
 }
 
 at::Tensor Learner::ComputeGradients(const Selection& batch, const GradientSink& sink) {

@@ -98,6 +98,7 @@ class Learner {
 
   // On the host.
   Batch GatherMicroBatch(const Selection& batch, int64_t pass, bool training);
+  std::vector<Batch> GatherForTraining(const Selection& batch);
   // On the device. Empty beyond the batch's own passes.
   Batch MicroBatch(const Selection& batch, int64_t pass, bool training);
   // Nothing if the gradients are still to be computed.
@@ -121,7 +122,8 @@ class Learner {
   LossScale loss_scale_;
   double rate_;
   Gathered ahead_;
-  std::optional<Replayer> replayer_;
+  // Null unless steps are recorded.
+  std::unique_ptr<Replayer> replayer_;
 };
 
 }  // namespace regatta

@@ -40,9 +40,8 @@ class Replayer::Pausing final : public Drain {
     for (const Gradient& gradient : owner_.gradients_) bytes += gradient.value.nbytes();
     if (stage == 0 || bytes < kInterludeBytes) return status;
     // The later stages may use these gradients' memory again, as they would without a recording.
-    std::vector<Gradient> ready;
-    for (const auto& [parameter, value] : owner_.gradients_)
-      ready.push_back({parameter, Borrowed(value)});
+    std::vector<Gradient> ready = owner_.gradients_;
+    for (Gradient& gradient : ready) gradient.value = Borrowed(gradient.value);
     interlude_([&owner = owner_, ready] {
       for (const auto& [parameter, value] : ready) (*owner.sink_)(parameter, value);
     });

@@ -19,7 +19,7 @@ namespace regatta::kernels {
 using Bf16 = c10::BFloat16;
 
 struct dim3 {
-  dim3(unsigned first = 1, unsigned second = 1)  // NOLINT(google-explicit-constructor)
+  dim3(unsigned first = 1, unsigned second = 1) noexcept  // NOLINT(google-explicit-constructor)
       : x(first), y(second) {}
   unsigned x;
   unsigned y;

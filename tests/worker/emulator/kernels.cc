@@ -5,7 +5,6 @@
 
 #include <array>
 #include <stdexcept>
-#include <vector>
 
 #include "worker/kernels/channel_norm.cu"
 #include "worker/kernels/cross_entropy.cu"
@@ -30,7 +29,7 @@ struct Coroutine {
   bool ended = false;
 };
 
-std::vector<Coroutine> coroutines(kMostThreads);
+std::array<Coroutine, kMostThreads> coroutines;
 Place scheduler;
 const std::function<void()>* running = nullptr;
 

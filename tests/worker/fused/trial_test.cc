@@ -25,7 +25,8 @@ absl::Status JudgementOf(std::string_view kind, const Operators& tuned) {
     trial.set_tuned(outcome == &found);
     *trial.mutable_from_reference() = DifferenceOf(*outcome, reference);
     if (trial.tuned()) *trial.mutable_from_plain() = DifferenceOf(found, plain);
-    std::cout << trial.ShortDebugString() << std::endl;
+    std::cout << NameOf(trial) << (trial.tuned() ? ", tuned: " : ", plain: ")
+              << trial.from_reference().gradient() << '\n';
   }
   v1::Device gpu;
   gpu.set_kind("cuda");
