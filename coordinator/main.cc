@@ -22,6 +22,8 @@ void AddRun(Command& root, RunOptions& options) {
       .Add("--set", &options.overrides, kSetHelp)
       .Add("--workers", &options.workers, "Sets workers.count")
       .Add("--threads", &options.threads, "Threads per worker (default: the cores, shared out)")
+      .Add("--device", &options.device, "The workers' device: auto, cpu, cuda or cuda:N")
+      .Add("--plain", &options.plain, "On a GPU, use neither graphs nor our fused kernels")
       .Add("--data-dir", &options.data_dir, "Where data paths start (default: the job's folder)")
       .Add("--out", &options.out, "The folder for the results (default: runs/NAME)");
 }

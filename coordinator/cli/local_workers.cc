@@ -44,6 +44,8 @@ LocalWorkers::LocalWorkers(const v1::JobSpec& spec, const Options& options) {
                             "--allow-any-path",
                             "--allow-torchscript",
                             "--quiet"};
+    if (!options.device.empty()) slot.options.command.push_back("--device=" + options.device);
+    if (options.plain) slot.options.command.emplace_back("--plain");
     for (const auto& [key, value] : wanted.labels()) {
       slot.options.command.push_back(absl::StrCat("--label=", key, "=", value));
     }
@@ -58,7 +60,7 @@ LocalWorkers::~LocalWorkers() {
   for (const Slot& slot : slots_) slot.child->Await(give_up - MonotonicNow());
 }
 
-absl::Status LocalWorkers::Tend() {
+absl::Status LocalWorkers::Tend(bool starting) {
   for (Slot& slot : slots_) {
     if (slot.child != nullptr) {
       const std::optional<int> status = slot.child->Await(absl::ZeroDuration());
@@ -66,7 +68,7 @@ absl::Status LocalWorkers::Tend() {
       const bool killed = WIFSIGNALED(*status) && WTERMSIG(*status) == SIGKILL;
       const bool own_fault = *status != 0 && !killed;
       const bool misused = WIFEXITED(*status) && WEXITSTATUS(*status) == kExitUsage;
-      if (misused || (own_fault && ++slot.failures == kMaxFailures)) {
+      if (misused || (own_fault && (starting || ++slot.failures == kMaxFailures))) {
         return absl::InternalError(
             absl::StrCat("worker ", slot.id, " ", DescribeExit(*status), "."));
       }

@@ -17,6 +17,8 @@ class LocalWorkers {
   struct Options {
     std::string coordinator;
     uint32_t threads = 1;
+    std::string device;
+    bool plain = false;
     Path data_dir;
     Path state_dir;
   };
@@ -25,8 +27,9 @@ class LocalWorkers {
   LocalWorkers(const v1::JobSpec& spec, const Options& options);
   ~LocalWorkers();
 
-  // Starts each worker that is not running. Fails once one keeps failing by itself.
-  absl::Status Tend();
+  // Starts each worker that is not running. Fails once one keeps failing by itself, or while they
+  // are `starting` at its first failure: what keeps a worker from joining would do so again.
+  absl::Status Tend(bool starting);
 
  private:
   struct Slot {

@@ -79,6 +79,14 @@ void WarnUnlessDevicesFit(v1::JobSpec& spec, const v1::ListWorkersResponse& star
   spec.mutable_workers()->clear_devices();
 }
 
+void MentionPlainPath(const v1::JobSpec& spec, v1::ListWorkersResponse started) {
+  for (v1::WorkerStatus& worker : *started.mutable_workers()) {
+    if (std::ranges::count(worker.device().tuned_models(), KindOf(spec.model())) > 0)
+      worker.mutable_device()->clear_plain_reason();
+  }
+  std::cerr << FormatPlainReasons(started);
+}
+
 class LocalRun {
  public:
   LocalRun(StopSignals& signals, const Client& client, LocalWorkers& workers)
@@ -87,7 +95,7 @@ class LocalRun {
   // Cancelled: a signal arrived.
   absl::StatusOr<v1::JobStatus> Train(Submission& submission) {
     ASSIGN_OR_RETURN(const v1::ListWorkersResponse started, AwaitWorkers(submission.spec));
-    std::cerr << FormatPlainReasons(started);
+    MentionPlainPath(submission.spec, started);
     WarnUnlessDevicesFit(submission.spec, started);
     // The state folder holds this one job, if it holds any.
     ASSIGN_OR_RETURN(const std::string id, client_.Submit(submission, "run"));
@@ -101,7 +109,7 @@ class LocalRun {
     auto last = std::async(std::launch::async, [&] { return FollowJob(client_, id, canceller); });
     absl::Status status;
     while (status.ok() && last.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
-      status = Step();
+      status = Step(/*starting=*/false);
     }
     canceller.Cancel();
     last.wait();
@@ -112,8 +120,8 @@ class LocalRun {
   int signal() const { return signal_; }
 
  private:
-  absl::Status Step() {
-    RETURN_IF_ERROR(workers_.Tend());
+  absl::Status Step(bool starting) {
+    RETURN_IF_ERROR(workers_.Tend(starting));
     signal_ = signals_.Await(kPoll);
     return signal_ == 0 ? absl::OkStatus()
                         : absl::CancelledError("interrupted. The same command goes on from here.");
@@ -122,7 +130,7 @@ class LocalRun {
   absl::StatusOr<v1::ListWorkersResponse> AwaitWorkers(const v1::JobSpec& spec) {
     const absl::Time start = MonotonicNow();
     for (bool explained = false; MonotonicNow() < start + kStartPatience;) {
-      RETURN_IF_ERROR(Step());
+      RETURN_IF_ERROR(Step(/*starting=*/true));
       ASSIGN_OR_RETURN(v1::ListWorkersResponse started,
                        client_.Call(&Stub::ListWorkers, v1::ListWorkersRequest()));
       if (std::cmp_equal(started.workers_size(), spec.workers().count())) return started;
@@ -210,6 +218,8 @@ absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
     LocalWorkers workers(submission.spec,
                          {.coordinator = server->address(),
                           .threads = options.threads.value_or(std::max(1U, UsableCores() / count)),
+                          .device = options.device,
+                          .plain = options.plain,
                           .data_dir = data_dir.lexically_normal(),
                           .state_dir = state / "workers"});
     LocalRun run(signals, client, workers);

@@ -12,6 +12,9 @@ struct RunOptions {
   std::vector<std::string> overrides;
   std::optional<uint32_t> workers;
   std::optional<uint32_t> threads;
+  // Empty leaves it to the workers.
+  std::string device;
+  bool plain = false;
   std::string data_dir;
   std::string out;
 };

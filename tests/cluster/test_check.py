@@ -1,6 +1,7 @@
 """`worker check`, and the proof that a GPU needs before it takes the tuned path."""
 
 import re
+import shutil
 import signal
 import subprocess
 
@@ -8,6 +9,7 @@ import pytest
 
 from tests.cluster.gpus import REAL, faulty, stand_in
 from tests.cluster.jobs import mesh_job, small_job
+from tools.cluster import Results
 from tools.processes import BIN, children_of, is_running, until
 
 MODELS = ["mlp", "cnn", "resnet50", "gpt2", "llama"]
@@ -36,7 +38,7 @@ def test_this_machine_passes_and_gives_each_models_speed(cluster):
     report = run(cluster, BIN / "worker", "check", "--threads=1", code=0)
     assert re.search(r"^Device +\S.*\nDriver +\S.*\nPrecision +(fp32|bf16)", report)
     for model in MODELS:
-        assert re.search(rf"^{model} in fp32 +tuned +\d", report, re.M)
+        assert re.search(rf"^{model} in fp32 +tuned +\d.*% +ok$", report, re.M)
         assert re.search(rf"^{model}\b.* [1-9][\d.]+ +[1-9][\d.]+$", report, re.M)
     assert ("NCCL group was started" in report) == REAL
     assert report.endswith("This machine can train.\n")
@@ -103,15 +105,24 @@ def test_workers_share_one_check_and_a_proven_path_gives_the_plain_ones_model(cl
         join(cluster, stand_in(cluster), "--plain", name=name)
     assert [cluster.train(job).model_bytes() for job in jobs] == tuned
 
-    # Another driver has no verdict yet. A signal ends its check, and leaves none.
+    lone = cluster.write(small_job(count=1, strategy={"single": {"steps": 12}}))
+    outs = [cluster.fresh_path("out") for _ in range(2)]
+    for out, flags in zip(outs, ([], ["--plain"]), strict=True):
+        run(cluster, *stand_in(cluster), "launch", lone, f"--out={out}", *flags, code=0)
+    assert Results(outs[0]).model_bytes() == Results(outs[1]).model_bytes()
+
+    # Another driver has no verdict yet, and a damaged one does not count. A signal ends the check.
     verdicts = set((cluster.folder / "cache/gpus").iterdir())
-    upgraded = cluster.start("upgraded", *stand_in(cluster, FAKE_CUDA_VERSION=13010))
-    upgraded.expect("checking")
-    [checker] = until(lambda: children_of(upgraded.pid), "the checker")
-    upgraded.signal(signal.SIGTERM)
-    assert upgraded.wait() == 0
-    assert not is_running(checker)
-    assert set((cluster.folder / "cache/gpus").iterdir()) == verdicts
+    for settings in ({"FAKE_CUDA_VERSION": 13010}, {}):
+        fresh = cluster.start("fresh", *stand_in(cluster, **settings))
+        fresh.expect("checking")
+        [checker] = until(lambda f=fresh: children_of(f.pid), "the checker")
+        fresh.signal(signal.SIGTERM)
+        assert fresh.wait() == 0
+        assert not is_running(checker)
+        assert set((cluster.folder / "cache/gpus").iterdir()) == verdicts
+        for path in verdicts:
+            path.write_bytes(path.read_bytes().replace(b"mlp", b"mXp"))
 
 
 @with_stand_in
@@ -133,6 +144,18 @@ def test_a_gpu_that_cannot_train_is_named_and_never_joins(cluster, settings, fla
     assert "connected" not in coordinator.output()
     _, device = join(cluster, stand_in(cluster, **settings), "--device=cpu")
     assert device["kind"] == "cpu"
+
+
+@with_stand_in
+def test_run_gives_up_at_once_on_a_broken_driver_and_takes_the_remedy_that_it_names(cluster):
+    *environment, worker = stand_in(cluster, FAKE_CUDA_ERROR=803)
+    build = shutil.copytree(worker.parent.parent, cluster.folder / "build")
+    coordinator = shutil.copy(BIN / "coordinator", build / "bin")
+    job, out = cluster.write(small_job(count=1)), f"--out={cluster.folder}/out"
+    assert (
+        run(cluster, *environment, coordinator, "run", job, out, code=1).count("--device cpu") == 1
+    )
+    run(cluster, *environment, coordinator, "run", job, out, "--device", "cpu", code=0)
 
 
 @with_stand_in

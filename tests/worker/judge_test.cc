@@ -55,7 +55,8 @@ TEST_F(Judging, ASlowerPathIsLeftOutForThatModelAndIsNoFault) {
   const Judgement judgement = On("cuda");
   EXPECT_TRUE(judgement.tuned_path.ok());
   EXPECT_THAT(judgement.verdict.tuned_models(), ElementsAre("gpt2"));
-  EXPECT_THAT(judgement.verdict.plain_reason(), HasSubstr("not faster for llama"));
+  EXPECT_THAT(judgement.verdict.plain_reason(),
+              HasSubstr("only for llama, where the tuned path was not faster"));
 }
 
 TEST_F(Judging, APathThatIsWrongForOneModelIsUsedForNone) {

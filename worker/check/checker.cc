@@ -54,6 +54,8 @@ absl::StatusOr<CheckRecord> RunChecker(const internal::CheckOrder& order,
       if (news.has_error() || news.finished()) return record;
     }
     if (connected) continue;
+    // Ctrl-C reaches the trainer too.
+    if (watchers.interrupted()) return absl::CancelledError("interrupted.");
     record.failure = WithoutFullStop(child.DescribeEnd());
     record.passing = WasStopped(child.AwaitEnd());
     return record;

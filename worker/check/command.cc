@@ -25,31 +25,36 @@ void PrintDevice(const internal::TrainerConfig& config) {
                          ", cuda:", device.index())
           : Counted(config.threads(), "thread"),
       gpu ? device.driver() : "none: this is the CPU", *ChoosePrecision("auto", device));
-  std::cout << "A few steps of each model, and how far their losses and gradients are from "
-            << (gpu ? "float32 on the CPU\nand from the plain path:\n\n" : "ATen's:\n\n");
-  std::cout << absl::StrFormat("%-26s %-6s %s\n", "MODEL", "PATH",
-                               gpu ? "FROM THE CPU       FROM PLAIN" : "FROM ATEN")
-            << std::flush;
+  std::cout
+      << (gpu ? "HOW FAR A FEW STEPS ARE FROM        FLOAT32 ON THE CPU   THE PLAIN PATH\n"
+                "                                    loss     gradients   loss     gradients\n"
+              : "HOW FAR A FEW STEPS ARE FROM        ATEN\n"
+                "                                    loss     gradients\n")
+      << std::flush;
 }
 
 std::string Describe(bool present, const internal::Difference& difference) {
-  return present ? absl::StrFormat("%.1e  %.1e", difference.loss(), difference.gradient()) : "";
+  if (!present) return absl::StrFormat("%21s", "");
+  const auto percent = [](double share) { return absl::StrFormat("%.3f%%", 100 * share); };
+  return absl::StrFormat("%-9s%-12s", percent(difference.loss()), percent(difference.gradient()));
 }
 
-void PrintTrial(const internal::Trial& trial, bool gpu) {
-  // On a CPU, the plain path is the reference itself.
-  const std::string first = gpu ? Describe(trial.has_from_reference(), trial.from_reference())
-                                : Describe(trial.has_from_plain(), trial.from_plain());
-  const std::string second = Describe(gpu && trial.has_from_plain(), trial.from_plain());
-  if (first.empty() && second.empty()) return;
-  std::cout << absl::StripTrailingAsciiWhitespace(
-                   absl::StrFormat("%-26s %-6s %-18s %s", NameOf(trial),
-                                   trial.tuned() ? "tuned" : "plain", first, second))
-            << '\n'
+// Of the record's last trial.
+void PrintTrial(const CheckRecord& record, bool gpu) {
+  const internal::Trial& trial = record.trials.back();
+  // A plain trial with dropout, or on a CPU, is only there to be compared with.
+  if (!trial.has_from_reference() && !trial.has_from_plain()) return;
+  std::cout << absl::StrFormat(
+                   "%-27s%-9s%s%s%s\n", NameOf(trial), trial.tuned() ? "tuned" : "plain",
+                   gpu ? Describe(trial.has_from_reference(), trial.from_reference()) : "",
+                   Describe(trial.has_from_plain(), trial.from_plain()),
+                   FaultIn(trial, record).empty() ? "ok" : "WRONG")
             << std::flush;
 }
 
-void PrintSpeeds(const std::vector<internal::Trial>& timed, bool gpu) {
+void PrintSpeeds(std::vector<internal::Trial> timed, bool gpu) {
+  std::erase_if(timed,
+                [](const internal::Trial& trial) { return !trial.has_samples_per_second(); });
   if (timed.empty()) return;
   std::cout << absl::StrFormat("\n%-52s %10s %10s\n", "SAMPLES PER SECOND", gpu ? "PLAIN" : "ATEN",
                                "TUNED");
@@ -87,25 +92,27 @@ absl::Status CheckNccl(const internal::TrainerConfig& config) {
 int CheckDevice(const internal::TrainerConfig& config) {
   const bool gpu = config.device().kind() == "cuda";
   PrintDevice(config);
-  std::vector<internal::Trial> timed;
+  CheckRecord seen;
   const absl::StatusOr<Judgement> judgement =
       CheckAfresh(config, {.on_trial = [&](const internal::Trial& trial) {
-                    PrintTrial(trial, gpu);
-                    if (trial.has_samples_per_second()) timed.push_back(trial);
+                    seen.trials.push_back(trial);
+                    PrintTrial(seen, gpu);
                   }});
-  PrintSpeeds(timed, gpu);
+  PrintSpeeds(seen.trials, gpu);
   if (!judgement.ok()) return ExitCode(judgement.status());
   if (!judgement->device.ok()) return ExitCode(judgement->device);
+  if (!judgement->lasting) return ExitCode(judgement->tuned_path);
   const absl::Status nccl = gpu ? CheckNccl(config) : absl::OkStatus();
   const internal::TuningVerdict& verdict = judgement->verdict;
   if (gpu && !verdict.tuned_models().empty())
     std::cout << "The tuned path is used for " << absl::StrJoin(verdict.tuned_models(), ", ")
               << ".\n";
   if (gpu && judgement->tuned_path.ok() && !verdict.plain_reason().empty())
-    std::cout << "The plain path is used where " << verdict.plain_reason() << '\n';
+    std::cout << "The plain path is used " << verdict.plain_reason() << '\n';
   if (nccl.ok() && judgement->tuned_path.ok()) std::cout << "This machine can train.\n";
   std::cout.flush();
-  return std::max(ExitCode(judgement->tuned_path), ExitCode(nccl));
+  const int code = ExitCode(judgement->tuned_path);
+  return std::max(code, ExitCode(nccl));
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ using internal::Difference;
 using internal::Trial;
 
 constexpr std::string_view kCheckAgain =
-    "run `worker check` with this worker's user and --cache-dir, and restart the worker.";
+    "To measure again, run `worker check` with this worker's user and --cache-dir, and restart it.";
 
 // Limits on a Difference.
 struct Tolerance {
@@ -62,16 +62,6 @@ const Trial* PlainTwin(const CheckRecord& record, const Trial& tuned) {
   return twin == record.trials.end() ? nullptr : &*twin;
 }
 
-// Empty if the trial's figures are right.
-std::string FaultIn(const Trial& trial, const CheckRecord& record) {
-  constexpr std::string_view kReference = "float32 on the CPU";
-  if (!trial.tuned()) return Excess(trial.from_reference(), OfRounding(trial), kReference);
-  const Trial* plain = PlainTwin(record, trial);
-  if (plain == nullptr) return "there is no plain trial to compare it with";
-  const std::string fault = Excess(trial.from_plain(), Beside(*plain), "the plain path");
-  return fault.empty() ? Excess(trial.from_reference(), Beside(*plain), kReference) : fault;
-}
-
 // The first fault of that path, or nothing.
 std::string FaultOfPath(const CheckRecord& record, bool tuned) {
   for (const Trial& trial : record.trials) {
@@ -95,9 +85,9 @@ internal::TuningVerdict VerdictBySpeed(const CheckRecord& record) {
     }
   }
   if (!slower.empty()) {
-    verdict.set_plain_reason(absl::StrCat("the tuned path was not faster for ",
-                                          absl::StrJoin(slower, ", "), ". To measure it again, ",
-                                          kCheckAgain));
+    verdict.set_plain_reason(absl::StrCat(verdict.tuned_models().empty() ? "" : "only ", "for ",
+                                          absl::StrJoin(slower, ", "),
+                                          ", where the tuned path was not faster. ", kCheckAgain));
   }
   return verdict;
 }
@@ -109,6 +99,15 @@ std::string NameOf(const Trial& trial) {
                       trial.precision());
 }
 
+std::string FaultIn(const Trial& trial, const CheckRecord& record) {
+  constexpr std::string_view kReference = "float32 on the CPU";
+  if (!trial.tuned()) return Excess(trial.from_reference(), OfRounding(trial), kReference);
+  const Trial* plain = PlainTwin(record, trial);
+  if (plain == nullptr) return "there is no plain trial to compare it with";
+  const std::string fault = Excess(trial.from_plain(), Beside(*plain), "the plain path");
+  return fault.empty() ? Excess(trial.from_reference(), Beside(*plain), kReference) : fault;
+}
+
 Judgement Judge(const CheckRecord& record, const v1::Device& device) {
   const bool gpu = device.kind() == "cuda";
   const std::string plain = FaultOfPath(record, /*tuned=*/false);
@@ -117,27 +116,27 @@ Judgement Judge(const CheckRecord& record, const v1::Device& device) {
   CheckRecord ended = record;
   ended.failure.reset();
   if (record.failure && record.passing && FaultOfPath(ended, /*tuned=*/false).empty()) {
-    const std::string reason = absl::StrCat("the check could not finish: ", *record.failure,
-                                            ". Free the device, and start the worker again.");
-    judgement.tuned_path = absl::FailedPreconditionError(reason);
-    judgement.verdict.set_plain_reason(reason);
+    const std::string reason =
+        absl::StrCat("the check could not finish: ", *record.failure, ". Free some memory",
+                     gpu ? " on the GPU and the host" : "", ", and ");
+    judgement.tuned_path = absl::FailedPreconditionError(reason + "run it again.");
+    judgement.verdict.set_plain_reason(reason + "restart the worker.");
   } else if (!plain.empty()) {
     judgement.device = absl::FailedPreconditionError(
         absl::StrCat("training on ", device.name(), " ", plain, ". ",
                      gpu ? "Check the card and its driver with nvidia-smi -q and dmesg, or train "
-                           "on the CPU with "
-                           "--device cpu."
+                           "on the CPU with --device cpu."
                          : "Install Regatta again, and check the machine's memory."));
   } else if (!tuned.empty() && !gpu) {
     judgement.device = absl::FailedPreconditionError(
         absl::StrCat("Regatta's CPU code ", tuned,
                      ". Do not train on this machine, and report this with its processor's name."));
   } else if (!tuned.empty()) {
-    judgement.verdict.set_plain_reason(absl::StrCat("the tuned path ", tuned, "."));
-    judgement.tuned_path = absl::FailedPreconditionError(absl::StrCat(
+    judgement.verdict.set_plain_reason(absl::StrCat(
         "the tuned path ", tuned,
         ". Jobs take the plain path here, which is right but slower. Report this with the card and "
         "the driver. After an upgrade of either the driver or Regatta, it is checked again."));
+    judgement.tuned_path = absl::FailedPreconditionError(judgement.verdict.plain_reason());
   } else {
     judgement.verdict = VerdictBySpeed(record);
   }

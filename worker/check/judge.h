@@ -34,6 +34,8 @@ struct Judgement {
 // On a CPU the tuned path is our own kernels, and training has no other.
 Judgement Judge(const CheckRecord& record, const v1::Device& device);
 
+// Empty if the figures of one of the record's trials are right.
+std::string FaultIn(const internal::Trial& trial, const CheckRecord& record);
 // "gpt2 in bf16".
 std::string NameOf(const internal::Trial& trial);
 

@@ -61,7 +61,7 @@ class VerdictFile {
         Sha256Hex(absl::StrCat(device.name(), "\n", device.driver(), "\n", build));
     VerdictFile file;
     file.path_ = folder / absl::StrCat(device.uuid(), "-", key.substr(0, 16));
-    MakeFolders(folder).IgnoreError();
+    file.folder_made_ = MakeFolders(folder);
     while (true) {
       file.lock_ = File::OpenLocked(folder / (device.uuid() + ".lock"), /*wait=*/false);
       if (!absl::IsFailedPrecondition(file.lock_.status())) return file;
@@ -73,7 +73,11 @@ class VerdictFile {
   std::optional<internal::TuningVerdict> Read() const {
     const absl::StatusOr<std::string> bytes = ReadWholeFile(path_, kMaxListBytes);
     internal::TuningVerdict verdict;
-    if (!bytes.ok() || bytes->empty() || !verdict.ParseFromString(*bytes)) return std::nullopt;
+    if (!bytes.ok() || bytes->size() < kDigestBytes ||
+        *bytes != Sealed(bytes->substr(kDigestBytes)) ||
+        !verdict.ParseFromString(bytes->substr(kDigestBytes))) {
+      return std::nullopt;
+    }
     return verdict;
   }
 
@@ -82,13 +86,23 @@ class VerdictFile {
     // A device that cannot train is checked at each start, as it may have been mended.
     if (!judgement.device.ok()) return Discard(path_);
     const ScratchPath fresh(absl::StrCat(path_.string(), ".", absl::Hex(UniqueNumber())));
-    absl::Status kept = WriteWholeFile(fresh.path(), judgement.verdict.SerializeAsString());
+    absl::Status kept = folder_made_;
+    if (kept.ok())
+      kept = WriteWholeFile(fresh.path(), Sealed(judgement.verdict.SerializeAsString()));
     if (kept.ok()) kept = Publish(fresh.path(), path_);
-    if (!kept.ok()) LogWarning("the GPU will be checked at each start: ", kept.message());
+    if (!kept.ok()) {
+      LogWarning("the GPU will be checked at each start, unless --cache-dir can be written: ",
+                 kept.message());
+    }
   }
 
  private:
+  static constexpr size_t kDigestBytes = 64;
+  // A damaged file could still parse, so the contents follow their digest.
+  static std::string Sealed(const std::string& contents) { return Sha256Hex(contents) + contents; }
+
   Path path_;
+  absl::Status folder_made_;
   absl::StatusOr<File> lock_;
 };
 
@@ -118,7 +132,10 @@ absl::StatusOr<v1::Device> ProveDevice(const internal::TrainerConfig& config,
   }
   *device.mutable_tuned_models() = verdict->tuned_models();
   device.set_plain_reason(verdict->plain_reason());
-  if (!device.plain_reason().empty()) LogWarning("the plain GPU path: ", device.plain_reason());
+  if (!device.plain_reason().empty()) {
+    WriteLog(device.tuned_models().empty() ? Severity::kWarning : Severity::kInfo,
+             "the plain GPU path: " + device.plain_reason());
+  }
   return device;
 }
 

@@ -1,3 +1,5 @@
+#include <ATen/Context.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
 
@@ -14,6 +16,12 @@ class CudaGpu final : public Gpu {
     const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
     c10::cuda::set_device(device.index());
     return device;
+  }
+
+  uint64_t PeakMemory(uint32_t index) const override {
+    const c10::DeviceIndex device = Open(index).index();
+    at::globalContext().lazyInitDevice(at::kCUDA);
+    return c10::cuda::CUDACachingAllocator::getDeviceStats(device).allocated_bytes[0].peak;
   }
 
   const Operators& operators(bool tuned) const override { return tuned ? fused_ : AtenOperators(); }

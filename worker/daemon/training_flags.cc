@@ -42,8 +42,10 @@ absl::StatusOr<internal::TrainerConfig> TrainingFlags::Resolve(const std::string
                           .cuda_build = BuildHasCuda()};
   ASSIGN_OR_RETURN(*config.mutable_device(), ChooseDevice(device, hardware, local_rank));
   if (!hardware.gpus.ok()) {
-    LogWarning("this build has no CUDA, so it trains on the CPU. Besides, ",
-               hardware.gpus.status().message());
+    // What follows the cause is a remedy for a build that could use the GPU.
+    const std::string_view fault = hardware.gpus.status().message();
+    LogWarning("this build has no CUDA, so it trains on the CPU. A CUDA build would find that ",
+               fault.substr(0, fault.find(". ")), ". --device cpu silences this.");
   } else if (!hardware.gpus->empty() && !hardware.cuda_build) {
     LogWarning("this build has no CUDA, so it trains on the CPU and not on ",
                hardware.gpus->front().name(), ". Use `./dev build --cuda`.");

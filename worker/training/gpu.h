@@ -34,6 +34,8 @@ class Gpu {
 
   // Makes that GPU this thread's, so that nothing is allocated on another one.
   virtual c10::Device Open(uint32_t index) const = 0;
+  // The most that this process's tensors have taken there.
+  virtual uint64_t PeakMemory(uint32_t index) const = 0;
   virtual const Operators& operators(bool tuned) const = 0;
   // `work` must have run before with the same shapes, and must not wait for the GPU. It has no
   // effect there now. Null if the GPU's memory does not suffice.

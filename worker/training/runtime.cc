@@ -1,7 +1,6 @@
 #include "worker/training/runtime.h"
 
 #include <ATen/Context.h>
-#include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
 
 #include <fstream>
@@ -10,6 +9,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/heap.h"
+#include "worker/training/gpu.h"
 #include "worker/training/host_allocator.h"
 
 namespace regatta {
@@ -60,11 +60,7 @@ bool IsOutOfMemory(const absl::Status& caught) {
 }
 
 uint64_t PeakMemory(const v1::Device& device) {
-  if (device.kind() == "cuda") {
-    at::globalContext().lazyInitDevice(at::kCUDA);
-    const auto index = static_cast<at::DeviceIndex>(device.index());
-    return at::accelerator::getDeviceStats(index).allocated_bytes[0].peak;
-  }
+  if (device.kind() == "cuda") return BuildsGpu().PeakMemory(device.index());
   // Unlike getrusage's figure, this one starts afresh with each program.
   std::ifstream facts("/proc/self/status");
   uint64_t kibibytes = 0;

@@ -58,6 +58,8 @@ class FakeGpu final : public Gpu {
     return c10::kCPU;
   }
 
+  uint64_t PeakMemory(uint32_t /*index*/) const override { return 0; }
+
   const Operators& operators(bool tuned) const override {
     if (tuned == HasFault("slow")) return dawdling_;
     return OwnCpuOperators();

@@ -24,6 +24,7 @@ struct CountingGpu final : Gpu {
   };
 
   c10::Device Open(uint32_t /*index*/) const override { return c10::kCPU; }
+  uint64_t PeakMemory(uint32_t /*index*/) const override { return 0; }
   const Operators& operators(bool /*tuned*/) const override { return AtenOperators(); }
   std::unique_ptr<Recording> Record(
       std::function<void(const Recording::Interlude&)> work) const override {
