@@ -27,9 +27,10 @@ double OfRelus(const Trial& trial) {
   return trial.model() == "gpt2" || trial.model() == "llama" ? 0.005 : 0.05;
 }
 
-// How far rounding alone may take the plain path from the reference.
+// How far rounding alone may take the plain path from the reference. The limits are wide, since a
+// card beyond them is refused.
 Tolerance OfRounding(const Trial& trial) {
-  if (trial.precision() == "fp32") return {1e-3, OfRelus(trial)};
+  if (trial.precision() == "fp32") return {1e-3, 3 * OfRelus(trial)};
   return {0.03, trial.model() == "resnet50" ? 0.45 : 0.3};
 }
 

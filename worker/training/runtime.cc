@@ -32,8 +32,9 @@ void PrepareRuntime(int threads) {
   TuneHeapForTraining();
   at::set_num_threads(threads);
   at::globalContext().setDeterministicCuDNN(true);
-  // So that fp32 means fp32 on a GPU too.
+  // So that fp32 means fp32 on a GPU too, even where a variable asks for TF32.
   at::globalContext().setAllowTF32CuDNN(false);
+  at::globalContext().setAllowTF32CuBLAS(false);
 }
 
 absl::Status Catching(const std::function<absl::Status()>& work) {
