@@ -45,7 +45,7 @@ MODELS = {
 def job_of(model, strategy, **fields):
     sgd = {"sgd": {"lr": 0.01, "momentum": 0.9}, "clip_grad_norm": 1}
     usual = {"data": TEXT, "optimizer": sgd, "batch_size": 4, "evaluation": {"every_rounds": 0}}
-    return small_job(strategy=strategy, **usual | MODELS[model] | fields)
+    return small_job(count=1, strategy=strategy, **usual | MODELS[model] | fields)
 
 
 def over_nccl(cluster, job, ranks=2, variables=lambda rank: []):
