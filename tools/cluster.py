@@ -18,6 +18,14 @@ Json = dict[str, Any]
 USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "regatta"
 
 
+def network_namespace() -> str:
+    """Of this thread."""
+    return os.readlink("/proc/thread-self/ns/net")
+
+
+FIRST_NAMESPACE = network_namespace()
+
+
 class Cluster:
     """On loopback, or with each process on a host of its own in `network`."""
 
@@ -146,8 +154,8 @@ class Cluster:
     @contextmanager
     def status_reader(self) -> Iterator[Callable[[str], Json]]:
         """As `status`, over one connection: each start of the program costs 30 ms of a core."""
-        if self.on_host("coordinator", []):
-            # Only a process in its network namespace can reach the coordinator.
+        if self.on_host("coordinator", []) or network_namespace() != FIRST_NAMESPACE:
+            # The coordinator is in another network namespace than gRPC's threads.
             yield self.status
             return
         address, credentials = self.env["REGATTA_COORDINATOR"], self.env.get("REGATTA_CREDENTIALS")
