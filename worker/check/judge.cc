@@ -63,12 +63,18 @@ const Trial* PlainTwin(const CheckRecord& record, const Trial& tuned) {
   return twin == record.trials.end() ? nullptr : &*twin;
 }
 
-// The first fault of that path, or nothing.
-std::string FaultOfPath(const CheckRecord& record, bool tuned) {
+// The first wrong result of that path, or nothing.
+std::string WrongResultOf(const CheckRecord& record, bool tuned) {
   for (const Trial& trial : record.trials) {
     const std::string fault = trial.tuned() == tuned ? FaultIn(trial, record) : "";
     if (!fault.empty()) return absl::StrCat("is wrong for ", NameOf(trial), ": ", fault);
   }
+  return "";
+}
+
+// That, or else the failure that ended the check in that path, or nothing.
+std::string FaultOfPath(const CheckRecord& record, bool tuned) {
+  if (std::string wrong = WrongResultOf(record, tuned); !wrong.empty()) return wrong;
   if (!record.failure || (record.unfinished && record.unfinished->tuned()) != tuned) return "";
   return absl::StrCat("failed", record.unfinished ? " for " + NameOf(*record.unfinished) : "", ": ",
                       *record.failure);
@@ -114,9 +120,7 @@ Judgement Judge(const CheckRecord& record, const v1::Device& device) {
   const std::string plain = FaultOfPath(record, /*tuned=*/false);
   const std::string tuned = FaultOfPath(record, /*tuned=*/true);
   Judgement judgement{.lasting = !record.passing};
-  CheckRecord ended = record;
-  ended.failure.reset();
-  if (record.failure && record.passing && FaultOfPath(ended, /*tuned=*/false).empty()) {
+  if (record.failure && record.passing && WrongResultOf(record, /*tuned=*/false).empty()) {
     const std::string reason =
         absl::StrCat("the check could not finish: ", *record.failure, ". Free some memory",
                      gpu ? " on the GPU and the host" : "", ", and ");
