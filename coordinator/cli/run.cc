@@ -135,8 +135,7 @@ class LocalRun {
                        client_.Call(&Stub::ListWorkers, v1::ListWorkersRequest()));
       if (std::cmp_equal(started.workers_size(), spec.workers().count())) return started;
       if (explained || MonotonicNow() < start + kQuietStart) continue;
-      std::cerr << "Waiting for the workers. A GPU is checked before its first job, which takes "
-                   "up to a minute.\n";
+      std::cerr << "Waiting for the workers. A GPU is checked before its first job.\n";
       explained = true;
     }
     return absl::DeadlineExceededError("the workers did not start within ten minutes.");
