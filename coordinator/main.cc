@@ -15,6 +15,8 @@ namespace {
 
 constexpr const char* kSetHelp = "Change a field of the job: --set optimizer.adamw.lr=0.01";
 
+constexpr const char* kOverwriteHelp = "Replace another job's results in that folder";
+
 void AddRun(Command& root, RunOptions& options) {
   root.Subcommand("run", "Train a job on this machine, with real worker processes",
                   [&] { return RunJob(options); })
@@ -25,7 +27,8 @@ void AddRun(Command& root, RunOptions& options) {
       .Add("--device", &options.device, "The workers' device: auto, cpu, cuda or cuda:N")
       .Add("--plain", &options.plain, "On a GPU, use neither graphs nor our fused kernels")
       .Add("--data-dir", &options.data_dir, "Where data paths start (default: the job's folder)")
-      .Add("--out", &options.out, "The folder for the results (default: runs/NAME)");
+      .Add("--out", &options.out, "The folder for the results (default: runs/NAME)")
+.Add("--overwrite", &options.overwrite, kOverwriteHelp);
 }
 
 void AddServe(Command& root, ServeOptions& options) {
@@ -51,7 +54,8 @@ void AddCredentials(Command& root, CredentialsOptions& options) {
       .Add("DIR", &options.folder, "The folder to make, or add to")
       .Add("--host", &options.hosts, "A name or address of the coordinator or the lighthouse")
       .Add("--worker", &options.workers, "A worker's id, or the start of several and a *")
-      .Add("--user", &options.users, "One who runs jobs")
+      .Add("--user", &options.users, "One who runs jobs of their own")
+.Add("--admin", &options.admins, "One who may also change anybody's job, and drain or evict")
       .Add("--viewer", &options.viewers, "One who only looks, such as Prometheus")
       .Add("--revoke", &options.revoked, "End this holder's tokens")
       .Add("--days", &options.days, "How long the new certificates last")
@@ -101,14 +105,15 @@ void AddClientCommands(Command& root, Arguments& arguments) {
   with_json(of_job("wait", commands::Wait, "Wait for a job to end; exit 0 if it succeeded"));
   of_log(of_job("events", commands::Events, "Show what has happened to a job"));
   of_log(of_job("logs", commands::Logs, "Show a job's events and its trainers' output"));
-  of_job("pause", commands::Pause, "Stop a job for now, and free its workers");
+  of_job("pause", commands::Pause, "Store a checkpoint, stop a job for now, and free its workers");
   of_job("resume", commands::Resume, "Queue a paused, failed or cancelled job again");
   of_job("cancel", commands::Cancel, "End a job, and keep its checkpoints");
   of_job("delete", commands::Delete, "Remove a job that is not queued or running, with its files");
   of_job("download", commands::Download, "Write a job's model, metrics and summary")
       .Add("--out", &arguments.out, "The folder to write to (required)")
+.Add("--overwrite", &arguments.overwrite, kOverwriteHelp)
       .Add("--round", &arguments.round, "A stored round other than the latest")
-      .Add("--best", &arguments.best, "The checkpoint with the lowest evaluation loss");
+      .Add("--best", &arguments.best, "The stored round with the lowest evaluation loss");
   root.Subcommand("tensorboard", "Write a results folder's metrics for TensorBoard too",
                   [&] { return ExitCode(WriteTensorBoard(arguments.subject)); })
       .Add("RESULTS", &arguments.subject, "A folder that run, download or launch wrote");
@@ -121,11 +126,11 @@ void AddClientCommands(Command& root, Arguments& arguments) {
 }
 
 int Main(int argc, char** argv) {
-  QuietenGrpc();
+  PrepareGrpc();
   TuneHeapForServing();
   Command root("coordinator", "Queues training jobs, and combines the workers' updates.",
                "  coordinator run examples/quickstart.json\n"
-               "  coordinator credentials keys --host hub.example.org --worker 'gpu-*' --user ada\n"
+               "  coordinator credentials keys --host hub.example.org --worker 'gpu-*' --admin ada\n"
                "  coordinator serve --listen 0.0.0.0:29520 --credentials keys/server\n"
                "  coordinator submit job.json --set strategy.fedavg.rounds=10 --wait\n"
                "  coordinator download JOB --out results");

@@ -31,13 +31,13 @@ LighthouseEngine::~LighthouseEngine() {
 void LighthouseEngine::Settle(uint64_t seen, absl::Time now) {
   if (membership_.revision() != seen) {
     meshes_.FollowMembership(now);
-    view_changed_.notify_all();
+    view_changed_.WakeAll();
   }
-  for (const std::string& job_id : meshes_.TakeChanged()) {
-    const auto [first, last] = listeners_.equal_range(job_id);
-    for (auto listener = first; listener != last; ++listener) listener->second->notify_one();
-    for (auto term = audiences_.lower_bound({job_id, 0});
-         term != audiences_.end() && term->first.first == job_id; ++term)
+  for (const std::string& name : meshes_.TakeChanged()) {
+    const auto [first, last] = listeners_.equal_range(name);
+    for (auto listener = first; listener != last; ++listener) listener->second->WakeOne();
+    for (auto term = audiences_.lower_bound({name, 0});
+         term != audiences_.end() && term->first.first == name; ++term)
       Serve(term->second, /*idle=*/false);
   }
   if (now - repeated_ < kRepeatPeriod) return;
@@ -55,7 +55,7 @@ void LighthouseEngine::Subscribe(Subscriber& subscriber, const std::function<boo
   const Lock lock(mu_);
   if (!change()) return;
   const Meshes::Stream& stream = subscriber.stream();
-  Audience& audience = audiences_[{stream.job_id, stream.term}];
+  Audience& audience = audiences_[{stream.quorum, stream.term}];
   audience.subscribers.insert(&subscriber);
   subscriber.Serve(meshes_.StandingOf(stream), audience.feed, membership_.timeout(),
                    /*idle=*/false);
@@ -64,7 +64,7 @@ void LighthouseEngine::Subscribe(Subscriber& subscriber, const std::function<boo
 void LighthouseEngine::Unsubscribe(Subscriber& subscriber, const std::function<void()>& change) {
   const Lock lock(mu_);
   const Meshes::Stream& stream = subscriber.stream();
-  if (const auto audience = audiences_.find({stream.job_id, stream.term});
+  if (const auto audience = audiences_.find({stream.quorum, stream.term});
       audience != audiences_.end()) {
     audience->second.subscribers.erase(&subscriber);
     if (audience->second.subscribers.empty()) audiences_.erase(audience);
@@ -84,12 +84,12 @@ std::optional<v1::View> LighthouseEngine::AwaitView(uint64_t& seen, absl::Durati
   return membership_.View();
 }
 
-bool LighthouseEngine::AwaitMesh(const std::string& job_id, absl::Duration limit,
+bool LighthouseEngine::AwaitMesh(const std::string& name, absl::Duration limit,
                                  const std::function<bool(Meshes&)>& done) {
   Lock lock(mu_);
   const absl::Time give_up = MonotonicNow() + limit;
-  std::condition_variable signal;
-  const auto listener = listeners_.emplace(job_id, &signal);
+  Condition signal;
+  const auto listener = listeners_.emplace(name, &signal);
   bool reached = false;
   while (!(reached = done(meshes_)) && MonotonicNow() < give_up) {
     lock.Wait(signal, give_up - MonotonicNow());
@@ -101,7 +101,7 @@ bool LighthouseEngine::AwaitMesh(const std::string& job_id, absl::Duration limit
 void LighthouseEngine::Stop() {
   const Lock lock(mu_);
   stopping_.Raise();
-  view_changed_.notify_all();
+  view_changed_.WakeAll();
 }
 
 }  // namespace regatta

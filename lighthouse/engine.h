@@ -1,6 +1,5 @@
 #pragma once
 
-#include <condition_variable>
 #include <functional>
 #include <map>
 #include <optional>
@@ -52,7 +51,7 @@ class LighthouseEngine {
   // The view, once it is past `seen` (which is updated) or after `limit`. Nothing after Stop.
   std::optional<v1::View> AwaitView(uint64_t& seen, absl::Duration limit);
   // Waits at most `limit` for `done`, which it asks whenever the job's mesh changes.
-  bool AwaitMesh(const std::string& job_id, absl::Duration limit,
+  bool AwaitMesh(const std::string& name, absl::Duration limit,
                  const std::function<bool(Meshes&)>& done);
   // Ends every AwaitView, for good.
   void Stop();
@@ -62,7 +61,7 @@ class LighthouseEngine {
     ReplicaFeed feed;
     std::set<Subscriber*> subscribers;
   };
-  // A job's id and a term.
+  // A QuorumName and a term.
   using AudienceKey = std::pair<std::string, uint64_t>;
 
   void Settle(uint64_t seen, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -71,8 +70,8 @@ class LighthouseEngine {
   Mutex mu_;
   Membership membership_ ABSL_GUARDED_BY(mu_);
   Meshes meshes_ ABSL_GUARDED_BY(mu_);
-  std::condition_variable view_changed_;
-  std::multimap<std::string, std::condition_variable*> listeners_ ABSL_GUARDED_BY(mu_);
+  Condition view_changed_;
+  std::multimap<std::string, Condition*> listeners_ ABSL_GUARDED_BY(mu_);
   std::map<AudienceKey, Audience> audiences_ ABSL_GUARDED_BY(mu_);
   absl::Time repeated_ ABSL_GUARDED_BY(mu_);
   Latch stopping_;

@@ -39,8 +39,8 @@ absl::Status Serve(Flags flags) {
     return absl::InvalidArgumentError(
         "--quorum_tick_ms must be from 1 to a quarter of the heartbeat timeout.");
   }
+  PrepareGrpc();
   StopSignals signals;
-  QuietenGrpc();
   ASSIGN_OR_RETURN(const std::unique_ptr<Guard> guard, Guard::Open(ports.credentials.token_file));
   LighthouseService own(timeout, *guard);
   TorchftService torchft({.min = std::max(flags.min_replicas.value_or(1), 1U),

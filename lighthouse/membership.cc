@@ -6,6 +6,7 @@
 #include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/traits.h"
 
 namespace regatta {
 namespace {
@@ -14,7 +15,8 @@ constexpr size_t kMaxMembers = 100000;
 constexpr size_t kMaxMemberBytes = 1024;
 
 bool SameClaim(const v1::JobClaim& a, const v1::JobClaim& b) {
-  return a.job_id() == b.job_id() && a.generation() == b.generation();
+  return a.job_id() == b.job_id() && a.generation() == b.generation() &&
+ a.generation_id() == b.generation_id() && a.key() == b.key();
 }
 
 }  // namespace
@@ -24,6 +26,11 @@ absl::Duration HeartbeatPeriod(absl::Duration timeout, size_t members) {
   // The longest is well within the time after which a proxy closes an idle stream.
   return std::min(timeout / kBeatsPerTimeout, std::clamp(absl::Milliseconds(10) * members,
                                                          absl::Seconds(1), absl::Seconds(15)));
+}
+
+std::string QuorumName(std::string_view job_id, std::string_view key) {
+  // The length keeps a job's id from passing for another's name.
+  return absl::StrCat(job_id.size(), "/", job_id, KeyDigest(key));
 }
 
 Membership::Membership(uint64_t incarnation, absl::Duration timeout, absl::Time now)
@@ -82,13 +89,13 @@ uint64_t Membership::FreshTerm() const {
   return std::stoull(digest.substr(0, 2 * sizeof(uint64_t)), nullptr, 16);
 }
 
-void Membership::EndTerm(const std::string& job_id) {
+void Membership::EndTerm(const std::string& name) {
   ++revision_;
-  quorums_.at(job_id).term = FreshTerm();
+  quorums_.at(name).term = FreshTerm();
 }
 
-const Membership::JobQuorum* Membership::FindQuorum(const std::string& job_id) const {
-  const auto quorum = quorums_.find(job_id);
+const Membership::JobQuorum* Membership::FindQuorum(const std::string& name) const {
+  const auto quorum = quorums_.find(name);
   return quorum == quorums_.end() ? nullptr : &quorum->second;
 }
 
@@ -97,10 +104,15 @@ v1::View Membership::View() const {
   view.set_incarnation(incarnation_);
   view.set_settled(settled_);
   *view.mutable_heartbeat_timeout() = ToProto(timeout_);
-  for (const auto& [id, entry] : entries_) *view.add_members() = entry.member;
-  for (const auto& [job_id, state] : quorums_) {
+  for (const auto& [id, entry] : entries_) {
+    v1::Member& member = *view.add_members() = entry.member;
+    if (member.has_claim()) member.mutable_claim()->clear_key();
+  }
+  for (const auto& [name, state] : quorums_) {
     v1::Quorum& quorum = *view.add_quorums();
-    quorum.set_job_id(job_id);
+    quorum.set_job_id(state.job_id);
+    quorum.set_key_digest(state.key_digest);
+    quorum.set_generation_id(state.generation_id);
     quorum.set_generation(state.generation);
     quorum.set_counter(state.counter);
     quorum.set_term(state.term);
@@ -122,14 +134,21 @@ void Membership::NoticePause(absl::Time now) {
 void Membership::Claim(const v1::Member& member) {
   const v1::JobClaim& claim = member.claim();
   if (claim.job_id().empty()) return;
-  JobQuorum& quorum = quorums_[claim.job_id()];
-  ++quorum.claims;
+  JobQuorum& quorum = quorums_[QuorumName(claim.job_id(), claim.key())];
+  if (++quorum.claims == 1) {
+    quorum.job_id = claim.job_id();
+    quorum.key_digest = KeyDigest(claim.key());
+    quorum.born = revision_;
+  }
   if (claim.generation() < quorum.generation) return;
-  if (claim.generation() > quorum.generation) {
+  // A coordinator that was restored from a backup repeats numbers. If the later claim is the stale
+  // one, it sees that and raises the number.
+  if (claim.generation() > quorum.generation || claim.generation_id() != quorum.generation_id) {
     quorum.members.clear();
     quorum.term = FreshTerm();
   }
   quorum.generation = claim.generation();
+  quorum.generation_id = claim.generation_id();
   quorum.min_members = claim.min_members();
   quorum.members[member.id()] = member.incarnation();
   quorum.counter = revision_;
@@ -138,7 +157,7 @@ void Membership::Claim(const v1::Member& member) {
 }
 
 void Membership::Release(const v1::Member& member, std::string_view how) {
-  const auto quorum = quorums_.find(member.claim().job_id());
+  const auto quorum = quorums_.find(QuorumName(member.claim().job_id(), member.claim().key()));
   if (quorum == quorums_.end()) return;
   if (quorum->second.members.erase(member.id()) > 0) {
     quorum->second.counter = revision_;

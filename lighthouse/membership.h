@@ -18,6 +18,10 @@ inline constexpr absl::Duration kDefaultHeartbeatTimeout = absl::Seconds(5);
 // staying alive the time that its rounds need.
 absl::Duration HeartbeatPeriod(absl::Duration timeout, size_t members);
 
+// Claims and replicas meet in one quorum only if they have the same job and the same key, which the
+// coordinator gives to that job's workers alone. So the lighthouse need not know who those are.
+std::string QuorumName(std::string_view job_id, std::string_view key);
+
 // Who is alive, and who is in each job's quorum. It reads no clock and takes no lock.
 //
 // Invariants: an id has at most one live incarnation. A quorum holds exactly the live members that
@@ -26,7 +30,12 @@ absl::Duration HeartbeatPeriod(absl::Duration timeout, size_t members);
 class Membership {
  public:
   struct JobQuorum {
+    std::string job_id;
+    std::string key_digest;
+    // The revision at which it was first claimed.
+    uint64_t born = 0;
     uint64_t generation = 0;
+    uint64_t generation_id = 0;
     uint64_t counter = 0;
     uint64_t term = 0;
     uint32_t min_members = 0;
@@ -51,12 +60,14 @@ class Membership {
   // lighthouse itself, after which everyone gets a full timeout.
   void Tick(absl::Time now);
 
-  // Gives the job's quorum a new term. It has one.
-  void EndTerm(const std::string& job_id);
+  // Gives a quorum a new term. These three go by QuorumName.
+  void EndTerm(const std::string& name);
+
+  // Null if no live member claims it.
+  const JobQuorum* FindQuorum(const std::string& name) const;
+  const std::map<std::string, JobQuorum>& quorums() const { return quorums_; }
 
   v1::View View() const;
-  // Null if no live member claims the job.
-  const JobQuorum* FindQuorum(const std::string& job_id) const;
   // Rises when the view changes in more than members' phases and progress.
   uint64_t revision() const { return revision_; }
   absl::Duration timeout() const { return timeout_; }

@@ -15,7 +15,7 @@ constexpr size_t kSharedKeysPerReplica = 16;
 constexpr size_t kEagerReplicas = 64;
 
 constexpr const char* kRemedy =
-    ". Start each worker with --insecure, and with --advertise HOST if the others know it by "
+    ". Start each worker with --open-mesh, and with --advertise HOST if the others know it by "
     R"(another address. Or use "transport": "hub", where workers only dial out.)";
 
 bool IsLoopback(const std::string& text) {

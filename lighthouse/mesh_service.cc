@@ -60,7 +60,7 @@ class ReplicaStream final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grp
     v1::ReplicateRequest request;
     RETURN_IF_ERROR(ParseRequest(heard_, request));
     const bool first = stream_.number == 0;
-    if (first) stream_ = {request.job_id(), request.term(), request.replica().worker(), number_};
+    if (first) stream_ = {QuorumName(request.job_id(), request.quorum_key()), request.term(), request.replica().worker(), number_};
     RETURN_IF_ERROR(guard_.CheckIs(context_, stream_.worker));
     RETURN_IF_ERROR(engine_.Update([&](Membership&, Meshes& meshes, absl::Time now) {
       return meshes.Hear(stream_, request, now);
@@ -92,8 +92,9 @@ grpc::Status MeshService::Share(grpc::ServerContext* context, const v1::ShareReq
                                 v1::ShareResponse* response) {
   const absl::StatusOr<Grant> caller = guard_.Caller(*context);
   if (!caller.ok()) return ToGrpc(caller.status());
+  const std::string name = QuorumName(request->job_id(), request->quorum_key());
   const auto is_member = [&](const Membership& membership, Meshes&, absl::Time) {
-    const Membership::JobQuorum* quorum = membership.FindQuorum(request->job_id());
+    const Membership::JobQuorum* quorum = membership.FindQuorum(name);
     return quorum != nullptr && std::ranges::any_of(quorum->members, [&](const auto& member) {
              return caller->Covers(member.first);
            });
@@ -106,7 +107,7 @@ grpc::Status MeshService::Share(grpc::ServerContext* context, const v1::ShareReq
     return !shared.ok() || shared->has_value();
   };
   if (!engine_.Update([&](Membership&, Meshes& meshes, absl::Time) { return answered(meshes); })) {
-    engine_.AwaitMesh(request->job_id(), kLongestWait, answered);
+    engine_.AwaitMesh(name, kLongestWait, answered);
   }
   if (shared.ok()) *response = *shared;
   return ToGrpc(shared.status());

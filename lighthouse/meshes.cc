@@ -15,80 +15,81 @@ absl::Status TermIsOver() { return absl::AbortedError("the term is over."); }
 
 }  // namespace
 
-const Mesh* Meshes::Find(const std::string& job_id, uint64_t term) const {
-  const auto mesh = meshes_.find(job_id);
+const Mesh* Meshes::Find(const std::string& name, uint64_t term) const {
+  const auto mesh = meshes_.find(name);
   return mesh != meshes_.end() && mesh->second.term() == term ? &mesh->second : nullptr;
 }
 
 absl::Status Meshes::Hear(const Stream& stream, const v1::ReplicateRequest& request,
                           absl::Time now) {
   RETURN_IF_ERROR(CheckId(stream.worker));
-  if (request.ByteSizeLong() > kMaxRequestBytes || request.job_id() != stream.job_id ||
+  if (request.ByteSizeLong() > kMaxRequestBytes || QuorumName(request.job_id(), request.quorum_key()) != stream.quorum ||
       request.term() != stream.term || request.replica().worker() != stream.worker) {
     return absl::InvalidArgumentError(
         "a stream carries one replica's requests, of 16 KiB at most.");
   }
-  const Membership::JobQuorum* quorum = membership_.FindQuorum(stream.job_id);
+  const Membership::JobQuorum* quorum = membership_.FindQuorum(stream.quorum);
   if (quorum == nullptr || quorum->term != stream.term) return TermIsOver();
   const auto member = quorum->members.find(stream.worker);
   if (member != quorum->members.end() && member->second != request.replica().incarnation()) {
     return absl::AbortedError("another incarnation is alive under its id.");
   }
-  Mesh& mesh = meshes_.try_emplace(stream.job_id, stream.term).first->second;
+  Mesh& mesh = meshes_.try_emplace(stream.quorum, stream.term).first->second;
   const uint64_t seen = mesh.revision();
   if (mesh.Hear(request, stream.number) || mesh.revision() != seen)
-    Decide(stream.job_id, seen, now);
+    Decide(stream.quorum, seen, now);
   return absl::OkStatus();
 }
 
 void Meshes::Disconnect(const Stream& stream, absl::Time now) {
-  if (Find(stream.job_id, stream.term) == nullptr) return;
-  Mesh& mesh = meshes_.at(stream.job_id);
+  if (Find(stream.quorum, stream.term) == nullptr) return;
+  Mesh& mesh = meshes_.at(stream.quorum);
   mesh.Disconnect(stream.worker, stream.number);
-  if (mesh.eager()) Decide(stream.job_id, mesh.revision(), now);
+  if (mesh.eager()) Decide(stream.quorum, mesh.revision(), now);
 }
 
 absl::StatusOr<v1::ShareResponse> Meshes::Share(const v1::ShareRequest& request) {
-  if (Find(request.job_id(), request.term()) == nullptr) return TermIsOver();
-  if (request.has_value()) changed_.insert(request.job_id());
-  return meshes_.at(request.job_id()).Share(request);
+  const std::string name = QuorumName(request.job_id(), request.quorum_key());
+  if (Find(name, request.term()) == nullptr) return TermIsOver();
+  if (request.has_value()) changed_.insert(name);
+  return meshes_.at(name).Share(request);
 }
 
 void Meshes::FollowMembership(absl::Time now) {
   for (auto next = meshes_.begin(); next != meshes_.end();) {
-    const auto& [job_id, mesh] = *next++;
-    const Membership::JobQuorum* quorum = membership_.FindQuorum(job_id);
+    const auto& [name, mesh] = *next++;
+    const Membership::JobQuorum* quorum = membership_.FindQuorum(name);
     if (mesh.eager() || quorum == nullptr || quorum->term != mesh.term())
-      Decide(std::string(job_id), mesh.revision(), now);
+      Decide(std::string(name), mesh.revision(), now);
   }
 }
 
 void Meshes::Tick(absl::Time now) {
   for (auto next = meshes_.begin(); next != meshes_.end();) {
-    const auto& [job_id, mesh] = *next++;
-    Decide(std::string(job_id), mesh.revision(), now);
+    const auto& [name, mesh] = *next++;
+    Decide(std::string(name), mesh.revision(), now);
   }
 }
 
-void Meshes::Decide(const std::string& job_id, uint64_t seen, absl::Time now) {
-  Mesh& mesh = meshes_.at(job_id);
-  const Membership::JobQuorum* quorum = membership_.FindQuorum(job_id);
+void Meshes::Decide(const std::string& name, uint64_t seen, absl::Time now) {
+  Mesh& mesh = meshes_.at(name);
+  const Membership::JobQuorum* quorum = membership_.FindQuorum(name);
   const bool current = quorum != nullptr && quorum->term == mesh.term();
   if (current) mesh.Decide(*quorum, kJoinTimeouts * membership_.timeout(), now);
-  if (mesh.lost()) membership_.EndTerm(job_id);
+  if (mesh.lost()) membership_.EndTerm(name);
   const bool over = !current || mesh.lost();
-  if (over || mesh.revision() != seen) changed_.insert(job_id);
-  if (over) meshes_.erase(job_id);
+  if (over || mesh.revision() != seen) changed_.insert(name);
+  if (over) meshes_.erase(name);
 }
 
 Mesh::Standing Meshes::StandingOf(const Stream& stream) const {
-  const Mesh* mesh = Find(stream.job_id, stream.term);
+  const Mesh* mesh = Find(stream.quorum, stream.term);
   return mesh == nullptr ? Mesh::Standing{.over = true}
                          : mesh->StandingOf(stream.worker, stream.number);
 }
 
 uint64_t Meshes::Revision(const Stream& stream) const {
-  const Mesh* mesh = Find(stream.job_id, stream.term);
+  const Mesh* mesh = Find(stream.quorum, stream.term);
   return mesh == nullptr ? 0 : mesh->revision();
 }
 

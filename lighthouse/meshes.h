@@ -18,7 +18,8 @@ class Meshes {
  public:
   // What stays the same throughout one replica's connection.
   struct Stream {
-    std::string job_id;
+    // Its QuorumName, which is also what `name` is below.
+    std::string quorum;
     uint64_t term = 0;
     std::string worker;
     // Rises with each new connection.
@@ -40,15 +41,15 @@ class Meshes {
   Mesh::Standing StandingOf(const Stream& stream) const;
   // Changes when that may have. Zero once the term is over.
   uint64_t Revision(const Stream& stream) const;
-  // The jobs whose responses or shared values may have changed since the last call.
+  // The meshes whose responses or shared values may have changed since the last call.
   std::set<std::string> TakeChanged() { return std::exchange(changed_, {}); }
-  // By job.
+  // By name.
   const std::map<std::string, Mesh>& all() const { return meshes_; }
 
  private:
-  const Mesh* Find(const std::string& job_id, uint64_t term) const;
+  const Mesh* Find(const std::string& name, uint64_t term) const;
   // `seen` is the mesh's revision before the event.
-  void Decide(const std::string& job_id, uint64_t seen, absl::Time now);
+  void Decide(const std::string& name, uint64_t seen, absl::Time now);
 
   Membership& membership_;
   std::map<std::string, Mesh> meshes_;

@@ -69,22 +69,27 @@ absl::Status CheckHeartbeatTimeout(absl::Duration timeout) {
 
 void LighthouseService::Collect(Metrics& metrics) {
   engine_.Update([&](const Membership& membership, const Meshes& meshes, absl::Time) {
-    const v1::View view = membership.View();
-    metrics.Add("regatta_lighthouse_members", "Live members.", view.members_size());
-    for (const v1::Quorum& quorum : view.quorums()) {
-      metrics.Add("regatta_quorum_changes_total", "Members that joined or left a job.",
-                  membership.FindQuorum(quorum.job_id())->changes, {{"job_id", quorum.job_id()}});
-      metrics.Add("regatta_quorum_size", "Live members of a job.", quorum.members_size(),
-                  {{"job_id", quorum.job_id()}});
+    metrics.Add("regatta_lighthouse_members", "Live members.", membership.View().members_size());
+    // A label must be unique, so of the quorums that claim one job only the oldest is shown.
+    std::map<std::string_view, std::string> shown;
+    for (const auto& [name, quorum] : membership.quorums()) {
+      std::string& oldest = shown[quorum.job_id];
+      if (oldest.empty() || quorum.born < membership.FindQuorum(oldest)->born) oldest = name;
     }
-    for (const auto& [job_id, mesh] : meshes.all()) {
+    for (const auto& [job_id, name] : shown) {
+      const Metrics::Labels of_job = {{"job_id", job_id}};
+      const Membership::JobQuorum& quorum = *membership.FindQuorum(name);
+      metrics.Add("regatta_quorum_changes_total", "Members that joined or left a job.",
+                  quorum.changes, of_job);
+      metrics.Add("regatta_quorum_size", "Live members of a job.", quorum.members.size(), of_job);
+      if (!meshes.all().contains(name)) continue;
+      const Mesh& mesh = meshes.all().at(name);
       metrics.Add("regatta_mesh_commits_total", "Attempts committed in this generation.",
-                  mesh.commits(), {{"job_id", job_id}});
+                  mesh.commits(), of_job);
       metrics.Add("regatta_mesh_heals_total",
-                  "Replicas told to heal from a peer in this generation.", mesh.heals(),
-                  {{"job_id", job_id}});
+                  "Replicas told to heal from a peer in this generation.", mesh.heals(), of_job);
       metrics.Add("regatta_mesh_aborts_total", "Attempts aborted in this generation.",
-                  mesh.aborts(), {{"job_id", job_id}});
+                  mesh.aborts(), of_job);
     }
   });
 }

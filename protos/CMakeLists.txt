@@ -3,12 +3,14 @@ set(services regatta/v1/coordinator.proto regatta/v1/hub.proto regatta/v1/lighth
              regatta/v1/mesh.proto regatta/internal/peer.proto
              grpc/health/v1/health.proto torchft/lighthouse.proto)
 
-add_library(regatta_protos STATIC)
+add_library(regatta_protos STATIC request_limits.cc)
 protobuf_generate(TARGET regatta_protos PROTOS ${schemas} IMPORT_DIRS ${CMAKE_CURRENT_SOURCE_DIR})
 protobuf_generate(TARGET regatta_protos PROTOS ${services} IMPORT_DIRS ${CMAKE_CURRENT_SOURCE_DIR}
                   LANGUAGE grpc GENERATE_EXTENSIONS .grpc.pb.h .grpc.pb.cc
-                  PLUGIN "protoc-gen-grpc=\$<TARGET_FILE:gRPC::grpc_cpp_plugin>")
+                  PLUGIN "protoc-gen-grpc=\$<TARGET_FILE:gRPC::grpc_cpp_plugin>"
+                  PLUGIN_OPTIONS additional_header_includes=protos/request_limits.h)
 target_include_directories(regatta_protos SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(regatta_protos PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(regatta_protos PUBLIC protobuf::libprotobuf gRPC::grpc++)
 
 # Most of a generated file's time goes into the libraries' headers. So the services are compiled as

@@ -19,6 +19,8 @@
 #include "worker/daemon/training_flags.h"
 #include "worker/launch/command.h"
 #include "worker/mesh/beacon.h"
+#include <sys/stat.h>
+#include "worker/daemon/site_flags.h"
 
 namespace regatta {
 namespace {
@@ -30,12 +32,11 @@ struct Flags {
   std::string coordinator = kDefaultCoordinator;
   std::string id;
   std::optional<uint32_t> local_rank;
-  std::string data_dir = ".";
-  bool allow_any_path = false;
-  bool allow_torchscript = false;
+  SiteFlags site;
   std::string state_dir = UserFolder("XDG_STATE_HOME", ".local/state") / "worker";
   std::vector<std::string> labels;
   std::string advertise;
+  bool open_mesh = false;
   TrainingFlags training;
   absl::Duration grace = absl::Seconds(25);
   absl::Duration exit_when_idle = absl::InfiniteDuration();
@@ -51,7 +52,7 @@ absl::StatusOr<v1::WorkerInfo> DescribeSelf(const Flags& flags) {
   self.set_incarnation(UniqueNumber());
   self.set_version(REGATTA_VERSION);
   for (const std::string& capability : KnownCapabilities()) {
-    if (flags.allow_torchscript || capability != "model:torchscript")
+    if (flags.site.allow_torchscript || capability != "model:torchscript")
       self.add_capabilities(capability);
   }
   for (const std::string& label : flags.labels) {
@@ -70,7 +71,8 @@ absl::StatusOr<v1::WorkerInfo> DescribeSelf(const Flags& flags) {
 
 // Empty for the address that faces the lighthouse.
 absl::StatusOr<std::string> HostForPeers(const Flags& flags) {
-  if (flags.advertise.empty()) return flags.ports.insecure ? "" : "127.0.0.1";
+  const bool open = flags.open_mesh || flags.ports.insecure;
+  if (flags.advertise.empty()) return open ? "" : "127.0.0.1";
   const std::string text = Address{flags.advertise, 0}.ToString();
   // A bracketed host may hold colons, so one with a port would pass for IPv6.
   if (!ParseAddress("", text).ok() || std::ranges::count(flags.advertise, ':') == 1 ||
@@ -78,9 +80,9 @@ absl::StatusOr<std::string> HostForPeers(const Flags& flags) {
     return absl::InvalidArgumentError("--advertise: " + Quoted(flags.advertise) +
                                       " is not a name or address of one host, without a port.");
   }
-  if (!Address{flags.advertise, 0}.IsLoopback() && !flags.ports.insecure) {
+  if (!Address{flags.advertise, 0}.IsLoopback() && !open) {
     return absl::InvalidArgumentError(
-        "--advertise: a mesh's gradients are neither encrypted nor authenticated. Add --insecure "
+        "--advertise: a mesh's gradients are neither encrypted nor authenticated. Add --open-mesh "
         "if you trust the network, or use hub jobs.");
   }
   const absl::Status own = Beacon::Open(flags.advertise, "").status();
@@ -95,7 +97,7 @@ absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
   ASSIGN_OR_RETURN(config.self, DescribeSelf(flags));
   internal::TrainerConfig& trainer = config.trainer;
   ASSIGN_OR_RETURN(
-      trainer, flags.training.Resolve(flags.data_dir, flags.local_rank.value_or(0), UsableCores()));
+      trainer, flags.training.Resolve(flags.site.data_dir, flags.local_rank.value_or(0), UsableCores()));
   *config.self.mutable_device() = trainer.device();
   trainer.set_coordinator(flags.coordinator);
   ASSIGN_OR_RETURN(const Credentials own, flags.credentials.Resolve());
@@ -107,19 +109,22 @@ absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
   trainer.set_worker(config.self.id());
   trainer.set_incarnation(config.self.incarnation());
   ASSIGN_OR_RETURN(*trainer.mutable_advertise(), HostForPeers(flags));
-  trainer.set_allow_any_path(flags.allow_any_path);
-  trainer.set_allow_torchscript(flags.allow_torchscript);
   trainer.set_snapshot_path(Path(flags.state_dir) / (flags.id + ".snapshot"));
   trainer.set_private_dir(Path(flags.state_dir) / (flags.id + ".private"));
+  flags.site.ApplyTo({flags.state_dir, flags.credentials.folder}, trainer);
+  // Format 1 left these to the umask.
+  for (const std::string& own : {trainer.snapshot_path(), trainer.private_dir()}) MakePrivate(own);
   return config;
 }
 
 absl::Status Serve(Flags flags) {
+  // Its trainers inherit this.
+  umask(S_IRWXG | S_IRWXO);
+  PrepareGrpc();
   StopSignals signals;
-  QuietenGrpc();
   if (flags.quiet) SetLogThreshold(Severity::kError);
   DefaultId fallback;
-  if (flags.id.empty()) flags.id = (fallback = ClaimDefaultId()).id;
+  if (flags.id.empty()) flags.id = (fallback = ClaimDefaultId(flags.state_dir, flags.site.data_dir)).id;
   ASSIGN_OR_RETURN(DaemonConfig config, Configure(flags));
   ASSIGN_OR_RETURN(const ListenOptions ports, flags.ports.Resolve());
   SetLogFields({.worker = flags.id});
@@ -149,7 +154,7 @@ int Main(int argc, char** argv) {
   Command command(
       "worker", "Trains a coordinator's jobs on one device, one after the other.",
       "  worker --data-dir /srv/data\n"
-      "  worker --coordinator hub.example.org:29520 --id clinic-a --credentials keys\n"
+      "  worker --coordinator hub.example.org:29520 --credentials keys --data-dir records\n"
       "  worker check              (whether this machine can train, and how fast)\n"
       "  worker launch job.json    (one rank under srun, mpirun or torchrun; see its --help)\n"
       "  worker predict RESULTS    (a trained model on new data)\n"
@@ -158,20 +163,19 @@ int Main(int argc, char** argv) {
   command.AddSetting("--coordinator", &flags.coordinator, "The coordinator's HOST:PORT")
       .AddSetting("--id", &flags.id, "A name that stays across restarts (default: HOST-N)")
       .AddSetting("--local-rank", &flags.local_rank, "Which GPU auto takes, modulo their number")
-      .AddSetting("--data-dir", &flags.data_dir, "Where jobs' data paths start")
-      .AddSetting("--allow-any-path", &flags.allow_any_path, "Let data paths leave --data-dir")
-      .AddSetting("--allow-torchscript", &flags.allow_torchscript,
-                  "Run the code of jobs' TorchScript modules")
       .AddSetting("--state-dir", &flags.state_dir,
                   "The folder for private tensors, and the snapshot of a task")
       .AddSetting("--label", &flags.labels, "KEY=VALUE, for workers.labels; may be repeated")
       .AddSetting("--advertise", &flags.advertise,
                   "The address of this machine for mesh peers (default: loopback, or with "
-                  "--insecure the one that faces the lighthouse)")
+                  "--open-mesh the one that faces the lighthouse)")
+      .AddSetting("--open-mesh", &flags.open_mesh,
+                  "Listen beyond loopback for a mesh's tensors, which anyone there can read or alter")
       .AddSetting("--grace", &flags.grace, "How long a task may go on after SIGTERM")
       .AddSetting("--exit-when-idle", &flags.exit_when_idle,
                   "Exit after this long without a job or a coordinator")
       .AddSetting("--quiet", &flags.quiet, "Log only errors");
+  flags.site.AddTo(command);
   flags.training.AddTo(command);
   flags.ports.AddTo(command);
   flags.credentials.AddTo(command);

@@ -16,7 +16,7 @@ int Print(absl::Duration time) {
 
 int Main(int argc, char** argv) {
   StopSignals signals;
-  QuietenGrpc();
+  PrepareGrpc();
   SetLogThreshold(Severity::kError);
   std::string address;
   std::optional<uint32_t> count;

@@ -12,7 +12,7 @@
 #include "common/rpc/client.h"
 #include "common/rpc/listeners.h"
 #include "regatta/v1/hub.grpc.pb.h"
-#include "worker/mesh/sockets.h"
+#include "common/rpc/sockets.h"
 
 #include <fcntl.h>
 

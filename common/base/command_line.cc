@@ -8,6 +8,7 @@
 #include "absl/strings/str_replace.h"
 #include "common/base/log.h"
 #include "common/base/text.h"
+#include <csignal>
 
 namespace regatta {
 namespace {
@@ -99,6 +100,8 @@ Command& Command::AddLogFormat() {
 }
 
 int Command::Run(int argc, char** argv, const std::function<int()>& action) {
+  // A write past `ulimit -f` then fails with a message. Trainers inherit this.
+  std::signal(SIGXFSZ, SIG_IGN);
   const auto& actions = shared_->actions;
   if (!actions.empty() && argc > 1 && argv[1][0] != '-' && !actions.contains(argv[1])) {
     std::vector<std::string> names;

@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include <algorithm>
 
 namespace regatta {
 
@@ -20,6 +21,8 @@ absl::Status FileError(int error, std::string_view action, const Path& path) {
   const std::string message = absl::StrCat("cannot ", action, " ", Printable(path.string()), ": ",
                                            std::generic_category().message(error));
   if (error == ENOSPC || error == EDQUOT) return absl::ResourceExhaustedError(message);
+  if (error == EMFILE || error == ENFILE || error == ENOMEM || error == EAGAIN)
+    return absl::UnavailableError(message);
   if (error == ENOENT) return absl::NotFoundError(message);
   return absl::InternalError(message);
 }
@@ -28,8 +31,8 @@ Descriptor::~Descriptor() {
   if (valid()) close(fd_);
 }
 
-absl::StatusOr<File> File::Open(const Path& path, int flags) {
-  Descriptor fd(open(path.c_str(), flags | O_CLOEXEC, 0666));
+absl::StatusOr<File> File::Open(const Path& path, int flags, unsigned mode) {
+  Descriptor fd(open(path.c_str(), flags | O_CLOEXEC, mode));
   if (!fd.valid()) return FileError(errno, (flags & O_CREAT) != 0 ? "write" : "read", path);
   return File(std::move(fd), path);
 }
@@ -38,6 +41,10 @@ absl::StatusOr<File> File::OpenToRead(const Path& path) { return Open(path, O_RD
 
 absl::StatusOr<File> File::Create(const Path& path) {
   return Open(path, O_WRONLY | O_CREAT | O_TRUNC);
+}
+
+absl::StatusOr<File> File::CreatePrivate(const Path& path) {
+  return Open(path, O_WRONLY | O_CREAT | O_EXCL, S_IRUSR | S_IWUSR);
 }
 
 absl::StatusOr<File> File::OpenLocked(const Path& path, bool wait) {
@@ -83,6 +90,13 @@ absl::StatusOr<uint64_t> File::Size() const {
   return facts.st_size;
 }
 
+bool File::InPlace() const {
+  struct stat held{};
+  struct stat named{};
+  return fstat(fd_.get(), &held) == 0 && stat(path_.c_str(), &named) == 0 &&
+         held.st_dev == named.st_dev && held.st_ino == named.st_ino;
+}
+
 ScratchPath::~ScratchPath() { Discard(path_); }
 
 absl::StatusOr<std::string> ReadWholeFile(const Path& path, size_t limit) {
@@ -108,6 +122,44 @@ absl::Status MakeFolders(const Path& path) {
   std::error_code error;
   std::filesystem::create_directories(path, error);
   return error ? FileError(error.value(), "create the folder", path) : absl::OkStatus();
+}
+
+absl::Status MakePrivateFolders(const Path& path) {
+  Path so_far;
+  for (const Path& part : path) {
+    so_far /= part;
+    if (!Exists(so_far) && mkdir(so_far.c_str(), S_IRWXU) != 0 && errno != EEXIST)
+      return FileError(errno, "create the folder", so_far);
+  }
+  return MakeFolders(path);
+}
+
+void MakePrivate(const Path& path) {
+  using std::filesystem::perms;
+  // Not every file system has permissions.
+  std::error_code ignored;
+  std::filesystem::permissions(path, perms::group_all | perms::others_all,
+                               std::filesystem::perm_options::remove, ignored);
+}
+
+std::vector<Path> EntriesOf(const Path& folder) {
+  std::vector<Path> entries;
+  std::error_code error;
+  for (std::filesystem::directory_iterator next(folder, error);
+       !error && next != std::default_sentinel; next.increment(error))
+    entries.push_back(next->path());
+  std::ranges::sort(entries);
+  return entries;
+}
+
+bool SameFile(const Path& a, const Path& b) {
+  std::error_code absent;
+  return std::filesystem::equivalent(a, b, absent);
+}
+
+bool LiesWithin(const Path& path, const Path& folder) {
+  const Path relative = path.lexically_relative(folder);
+  return !relative.empty() && *relative.begin() != "..";
 }
 
 absl::Status Rename(const Path& from, const Path& to) {

@@ -1,5 +1,5 @@
 // Files, with errors that name the path. A full disk or quota is ResourceExhausted, and nothing
-// else here is.
+// else here is. A shortage of open files or of memory is Unavailable.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include <vector>
 
 namespace regatta {
 
@@ -33,6 +34,8 @@ class Descriptor {
 
   int get() const { return fd_; }
   bool valid() const { return fd_ >= 0; }
+  // The caller is to close it.
+  int Release() { return std::exchange(fd_, -1); }
 
  private:
   int fd_ = -1;
@@ -43,6 +46,8 @@ class File {
   static absl::StatusOr<File> OpenToRead(const Path& path);
   // Truncates what is there.
   static absl::StatusOr<File> Create(const Path& path);
+  // A new file, which nobody but its owner can open at any time.
+  static absl::StatusOr<File> CreatePrivate(const Path& path);
   // Holds an exclusive lock until destroyed. Unless `wait`, a held lock is FailedPrecondition.
   static absl::StatusOr<File> OpenLocked(const Path& path, bool wait);
 
@@ -53,11 +58,13 @@ class File {
   absl::Status Reserve(uint64_t bytes);
   absl::StatusOr<uint64_t> Size() const;
 
+  // Whether its path still leads to it.
+  bool InPlace() const;
   const Path& path() const { return path_; }
   int descriptor() const { return fd_.get(); }
 
  private:
-  static absl::StatusOr<File> Open(const Path& path, int flags);
+  static absl::StatusOr<File> Open(const Path& path, int flags, unsigned mode = 0666);
   File(Descriptor fd, Path path) : fd_(std::move(fd)), path_(std::move(path)) {}
 
   Descriptor fd_;
@@ -82,6 +89,16 @@ class ScratchPath {
 absl::StatusOr<std::string> ReadWholeFile(const Path& path, size_t limit);
 absl::Status WriteWholeFile(const Path& path, std::string_view contents);
 absl::Status MakeFolders(const Path& path);
+// The same, and only their owner may enter those that it makes.
+absl::Status MakePrivateFolders(const Path& path);
+// Takes from a file or folder all that others may do with it.
+void MakePrivate(const Path& path);
+// Sorted. Empty if the folder cannot be read.
+std::vector<Path> EntriesOf(const Path& folder);
+// Whether both exist, and are one file or folder.
+bool SameFile(const Path& a, const Path& b);
+// Whether `path` is `folder` or below it, as both are spelt.
+bool LiesWithin(const Path& path, const Path& folder);
 absl::Status Rename(const Path& from, const Path& to);
 // Flushes a file, or a folder's entries, to the disk.
 absl::Status Sync(const Path& path);

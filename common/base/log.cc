@@ -2,7 +2,6 @@
 
 #include <array>
 #include <atomic>
-#include <cstdio>
 
 #include <nlohmann/json.hpp>
 #include "absl/strings/ascii.h"
@@ -10,6 +9,7 @@
 #include "absl/time/clock.h"
 #include "common/base/sync.h"
 #include "common/base/text.h"
+#include "common/base/detached_stderr.h"
 
 namespace regatta {
 namespace {
@@ -50,7 +50,7 @@ void WriteLog(Severity severity, std::string_view text, const LogFields& fields)
   const std::string line =
       as_json ? record.dump()
               : absl::StrCat(time, " ", absl::AsciiStrToUpper(level), " ", about, message);
-  std::fputs((line + "\n").c_str(), stderr);
+  WriteToStderr(line + "\n");
 }
 
 void WriteLog(Severity severity, std::string_view text) {

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <pwd.h>
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -20,6 +21,8 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "common/base/detached_stderr.h"
 #include "absl/time/clock.h"
 
 #ifdef __SANITIZE_ADDRESS__
@@ -126,6 +129,18 @@ void Child::Signal(int signal) const {
   if (!status_.has_value()) kill(pid_, signal);
 }
 
+bool Child::IsWorking() {
+  const std::string stat = ReadWholeFile(absl::StrCat("/proc/", pid_, "/stat"), 4096).value_or("");
+  // After the name come the state, six other fields, four counts of page faults and two times.
+  const std::vector<std::string_view> fields =
+      absl::StrSplit(std::string_view(stat).substr(stat.rfind(')') + 1), ' ', absl::SkipEmpty());
+  if (fields.size() < 13) return true;
+  const std::string usage = absl::StrCat(fields[7], " ", fields[9], " ", fields[11], " ", fields[12]);
+  const bool advanced = usage != usage_;
+  usage_ = usage;
+  return advanced || fields[0] == "R" || fields[0] == "D";
+}
+
 std::string DescribeExit(int wait_status) {
   if (WIFEXITED(wait_status)) return absl::StrCat("exited with code ", WEXITSTATUS(wait_status));
   return absl::StrCat("was killed by signal ", WTERMSIG(wait_status), " (",
@@ -133,6 +148,7 @@ std::string DescribeExit(int wait_status) {
 }
 
 void FlushAndExit(int code) {
+  FlushStderr();
   std::cout.flush();
   std::fflush(nullptr);
 #ifdef __SANITIZE_ADDRESS__
@@ -152,6 +168,14 @@ std::string HostName() {
   return name.data();
 }
 
+std::string UserName() {
+  passwd entry{};
+  passwd* found = nullptr;
+  std::array<char, 16384> strings{};
+  getpwuid_r(geteuid(), &entry, strings.data(), strings.size(), &found);
+  return found != nullptr ? entry.pw_name : absl::StrCat("uid-", geteuid());
+}
+
 unsigned UsableCores() {
   cpu_set_t cores;
   if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
@@ -169,6 +193,7 @@ StopSignals::StopSignals() {
   pthread_sigmask(SIG_BLOCK, &stops, nullptr);
   fd_ = Descriptor(signalfd(-1, &stops, SFD_CLOEXEC | SFD_NONBLOCK));
   RaiseLimits();
+  DetachStderr();
 }
 
 int StopSignals::Await(absl::Duration limit) {

@@ -39,6 +39,8 @@ class Child {
   // Its wait status, if it has ended or does so within `limit`.
   std::optional<int> Await(absl::Duration limit);
   void Signal(int signal) const;
+  // Whether it is running or waiting for a disk, or has run since the last call.
+  bool IsWorking();
   pid_t pid() const { return pid_; }
 
  private:
@@ -46,6 +48,7 @@ class Child {
 
   pid_t pid_;
   std::optional<int> status_;
+  std::string usage_;
 };
 
 // "exited with code 1", "was killed by SIGKILL".
@@ -59,12 +62,14 @@ std::string DescribeExit(int wait_status);
 Path ProgramFolder();
 
 std::string HostName();
+// The login name of this process's user.
+std::string UserName();
 
 // The cores that this process may use.
 unsigned UsableCores();
 
-// Turns SIGINT and SIGTERM into something to wait for, ignores SIGPIPE, and makes room for many
-// open files and threads. Create it before any thread.
+// Turns SIGINT and SIGTERM into something to wait for, ignores SIGPIPE, detaches stderr, and makes
+// room for many open files and threads. Create it before any thread.
 class StopSignals {
  public:
   StopSignals();

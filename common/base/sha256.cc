@@ -5,6 +5,8 @@
 
 #include "absl/log/absl_check.h"
 #include "absl/strings/escaping.h"
+#include <openssl/hmac.h>
+#include <array>
 
 namespace regatta {
 
@@ -22,6 +24,13 @@ std::string Sha256::Finish() {
   auto* out = reinterpret_cast<unsigned char*>(digest.data());
   ABSL_CHECK_EQ(EVP_DigestFinal_ex(hash_.get(), out, nullptr), 1);
   return absl::BytesToHexString(digest);
+}
+
+std::string HmacHex(std::string_view key, std::string_view bytes) {
+  std::array<unsigned char, 32> digest{};
+  HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()),
+       reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(), digest.data(), nullptr);
+  return absl::BytesToHexString({reinterpret_cast<const char*>(digest.data()), digest.size()});
 }
 
 }  // namespace regatta

@@ -22,4 +22,7 @@ class Sha256 {
 
 inline std::string Sha256Hex(std::string_view bytes) { return Sha256().Add(bytes).Finish(); }
 
+// HMAC-SHA256, in hexadecimal.
+std::string HmacHex(std::string_view key, std::string_view bytes);
+
 }  // namespace regatta

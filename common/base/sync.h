@@ -2,10 +2,10 @@
 // absl::Mutex is invisible to the sanitizer, and libstdc++'s mutex to the analysis.
 #pragma once
 
-#include <chrono>
-#include <condition_variable>
+#include <pthread.h>
+#include <algorithm>
+#include <ctime>
 #include <mutex>
-
 #include "absl/base/thread_annotations.h"
 #include "absl/time/time.h"
 
@@ -17,14 +17,46 @@ class ABSL_LOCKABLE Mutex {
   std::mutex mutex_;
 };
 
+// A condition variable that times its waits by the monotonic clock. Where libstdc++ was built for
+// an old glibc, its own use the wall clock, and last an hour longer when that is set back an hour.
+class Condition {
+ public:
+  Condition() {
+    pthread_condattr_t settings;
+    pthread_condattr_init(&settings);
+    pthread_condattr_setclock(&settings, CLOCK_MONOTONIC);
+    pthread_cond_init(&condition_, &settings);
+    pthread_condattr_destroy(&settings);
+  }
+  Condition(const Condition&) = delete;
+  Condition& operator=(const Condition&) = delete;
+  ~Condition() { pthread_cond_destroy(&condition_); }
+
+  void WakeOne() { pthread_cond_signal(&condition_); }
+  void WakeAll() { pthread_cond_broadcast(&condition_); }
+
+  // The time that its waits go by.
+  static absl::Duration Clock() {
+    timespec now{};
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return absl::DurationFromTimespec(now);
+  }
+
+ private:
+  friend class Lock;
+  pthread_cond_t condition_{};
+};
+
 class ABSL_SCOPED_LOCKABLE Lock {
  public:
   explicit Lock(Mutex& mutex) ABSL_EXCLUSIVE_LOCK_FUNCTION(mutex) : lock_(mutex.mutex_) {}
   ~Lock() ABSL_UNLOCK_FUNCTION() {}  // NOLINT(modernize-use-equals-default): annotated.
 
-  // Releases the lock until `signal` is notified or `limit` passes. It may wake early.
-  void Wait(std::condition_variable& signal, absl::Duration limit) {
-    signal.wait_for(lock_, absl::ToChronoMicroseconds(limit));
+  // Releases the lock until `signal` wakes it or `limit` passes. It may wake early.
+  void Wait(Condition& signal, absl::Duration limit) {
+    const timespec end =
+        absl::ToTimespec(Condition::Clock() + std::clamp(limit, {}, absl::Hours(24)));
+    pthread_cond_timedwait(&signal.condition_, lock_.mutex()->native_handle(), &end);
   }
 
  private:
@@ -35,26 +67,28 @@ class ABSL_SCOPED_LOCKABLE Lock {
 class Latch {
  public:
   void Raise() {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mu_);
     raised_ = true;
-    signal_.notify_all();
+    signal_.WakeAll();
   }
 
   // Whether the flag is up, after waiting at most `limit` for it.
   bool Await(absl::Duration limit) const {
-    std::unique_lock lock(mutex_);
-    return signal_.wait_for(lock, absl::ToChronoMicroseconds(limit), [this] { return raised_; });
+    const absl::Duration end = Condition::Clock() + limit;
+    Lock lock(mu_);
+    while (!raised_ && Condition::Clock() < end) lock.Wait(signal_, end - Condition::Clock());
+    return raised_;
   }
 
   bool raised() const {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mu_);
     return raised_;
   }
 
  private:
-  mutable std::mutex mutex_;
-  mutable std::condition_variable signal_;
-  bool raised_ = false;
+  mutable Mutex mu_;
+  mutable Condition signal_;
+  bool raised_ ABSL_GUARDED_BY(mu_) = false;
 };
 
 }  // namespace regatta

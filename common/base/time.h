@@ -5,6 +5,7 @@
 #include "absl/time/time.h"
 #include "google/protobuf/duration.pb.h"
 #include "google/protobuf/timestamp.pb.h"
+#include <algorithm>
 
 namespace regatta {
 
@@ -47,8 +48,25 @@ class PauseDetector {
     return gap > threshold && gap != absl::InfiniteDuration() ? gap : absl::ZeroDuration();
   }
 
+  // Whether Observe would now find a pause.
+  bool Overdue(absl::Time now, absl::Duration threshold) const { return now - last_ > threshold; }
+
  private:
   absl::Time last_ = absl::InfinitePast();
+};
+
+// The pauses between tries: each is twice the one before, up to a limit.
+class Backoff {
+ public:
+  Backoff(absl::Duration first, absl::Duration longest) : first_(first), longest_(longest) {}
+
+  absl::Duration Next() { return last_ = std::clamp(2 * last_, first_, longest_); }
+  void Reset() { last_ = absl::ZeroDuration(); }
+
+ private:
+  absl::Duration first_;
+  absl::Duration longest_;
+  absl::Duration last_;
 };
 
 }  // namespace regatta

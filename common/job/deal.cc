@@ -71,14 +71,15 @@ std::vector<double> WeightsOf(std::vector<double> speeds) {
 }
 
 Deal DealRound(const v1::JobSpec& job, uint64_t epoch_size, const v1::DataPosition& from,
-               const std::vector<double>& speeds) {
+               const std::vector<double>& speeds, bool owed_only) {
   const std::vector<double> weights =
       IsBalanced(job) ? WeightsOf(speeds) : std::vector<double>(speeds.size(), 1);
   // A worker that steps alone should not take a whole step on a scrap of a batch.
   const uint64_t unit = IsBalanced(job) && SyncEvery(job) > 0 ? job.batch_size() : 1;
-  const uint64_t per_step = speeds.size() * job.batch_size();
+  const uint64_t per_step =
+ (StepsTogether(job) ? job.workers().count() : speeds.size()) * job.batch_size();
   Deal deal{.shares = std::vector<Ranges>(speeds.size()), .next = from};
-  for (uint64_t steps = WorkPerRound(job).steps; steps > 0;) {
+  for (uint64_t steps = WorkPerRound(job).steps; steps > 0 && !(owed_only && deal.next.owed().empty());) {
     const v1::SampleRange run = Take(deal.next, epoch_size, steps * per_step);
     steps -= DivideRoundingUp(SizeOf(run), per_step);
     const Ranges parts = Split(run, weights, unit);

@@ -32,9 +32,9 @@ struct Deal {
 };
 
 // One round of `local_sgd` or `diloco`, or one step of `ddp`, for workers of the given speeds. Each
-// step takes a batch per worker, or what is left of the epoch. Under `balanced` that is shared out
-// by speed, and otherwise evenly.
+// local step takes a batch per worker, or what is left of the epoch. A step of `ddp` takes one per
+// slot, whoever is there. Under `balanced` that is shared out by speed, and otherwise evenly.
 Deal DealRound(const v1::JobSpec& job, uint64_t epoch_size, const v1::DataPosition& from,
-               const std::vector<double>& speeds);
+               const std::vector<double>& speeds, bool owed_only = false);
 
 }  // namespace regatta

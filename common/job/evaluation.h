@@ -8,6 +8,7 @@
 #include <vector>
 #include "regatta/v1/job.pb.h"
 #include "regatta/v1/status.pb.h"
+#include "regatta/v1/hub.pb.h"
 
 namespace regatta {
 
@@ -16,6 +17,8 @@ struct EvaluationSums {
   double loss = 0;
   std::optional<uint64_t> correct;
   std::vector<v1::ClientResult> clients;
+  // The clients whose loss is NaN or infinite, and which are in none of the sums.
+  uint32_t unsound = 0;
 
   // `Part` is a TaskResult or a Contribution.
   template <typename Part>
@@ -28,10 +31,24 @@ struct EvaluationSums {
   }
   void Add(const v1::JobSpec& job, uint32_t shard, const std::string& worker,
            const EvaluationSums& part);
+  bool empty() const { return samples == 0 && unsound == 0; }
 };
 
-// There must be samples.
+// `sums` is not empty. The loss is NaN if more clients' are than `workers.min` lets the job spare.
 v1::EvalResult ResultOf(const v1::JobSpec& job, const EvaluationSums& sums, uint64_t round);
+
+// Whether `eval` is of trained weights, and has a lower loss than `best`, which may be empty.
+bool IsBetter(const v1::EvalResult& eval, const v1::EvalResult& best);
+
+// Whether a mesh has stored this round only for being its best so far.
+bool IsUnscheduled(const v1::JobSpec& job, const v1::MeshProgress& progress);
+
+// Why a job with this last evaluation has not succeeded. Empty if it has.
+std::string WhyUnsound(const v1::EvalResult& eval);
+
+// What the job's result lacks, such as "shard 1 (clinic-b) had no part in 3 rounds". Empty if
+// nothing.
+std::string DescribeLeftOut(const v1::JobStatus& status);
 
 // "accuracy 98.50%" or "perplexity 12.30".
 std::string DescribeScore(const v1::EvalResult& eval);

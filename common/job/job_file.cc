@@ -8,13 +8,13 @@
 #include "common/job/resolve.h"
 #include "common/json/read_message.h"
 #include "google/protobuf/descriptor.h"
+#include "protos/request_limits.h"
 
 namespace regatta {
 namespace {
 
 using google::protobuf::FieldDescriptor;
 
-constexpr size_t kMaxJobFileBytes = 1 << 20;
 
 // Makes `object` hold `field` under its snake-case name and none of the alternatives to it, so
 // that setting optimizer.sgd.lr replaces the file's optimizer.adam.
@@ -99,7 +99,7 @@ absl::StatusOr<v1::JobSpec> ParseJob(std::string_view bytes,
 
 absl::StatusOr<v1::JobSpec> LoadJobFile(const Path& path,
                                         const std::vector<std::string>& overrides) {
-  const absl::StatusOr<std::string> bytes = ReadWholeFile(path, kMaxJobFileBytes);
+  const absl::StatusOr<std::string> bytes = ReadWholeFile(path, kMaxJobBytes);
   if (!bytes.ok()) return absl::InvalidArgumentError(bytes.status().message());
   absl::StatusOr<v1::JobSpec> job = ParseJob(*bytes, overrides);
   if (!job.ok()) return Prefixed(path.string(), job.status());

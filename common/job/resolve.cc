@@ -11,6 +11,7 @@
 #include "common/job/schedule.h"
 #include "common/job/section.h"
 #include "common/job/traits.h"
+#include "protos/request_limits.h"
 
 namespace regatta {
 namespace {
@@ -262,6 +263,9 @@ absl::Status ResolveJob(v1::JobSpec& job) {
   ResolveTimeouts(root.Enter("timeouts"), job);
   ResolveCheckpoint(root.Enter("checkpoint"), job);
   ResolveEvaluation(root.Enter("evaluation"), job);
+  if (error.ok()) CheckModelSize(root, job);
+  if (error.ok() && job.ByteSizeLong() > kMaxJobBytes)
+    return absl::InvalidArgumentError("a job may have at most 1 MiB. Shorten its lists.");
   return error;
 }
 

@@ -11,32 +11,24 @@ namespace regatta {
 namespace {
 
 constexpr int kMaxLayers = 256;
-// With three tensors of optimiser state for each, a checkpoint stays within 1 TiB.
-constexpr double kMaxParameters = 6e10;
 constexpr Bounds kVocabulary{.low = 2, .high = 1 << 24};
 constexpr size_t kMaxHubNameBytes = 200;
-constexpr std::string_view kTooLarge =
-    "would have over 60 billion parameters. Make it narrower or shallower.";
 
 void ResolveGpt2(const Section& gpt2, const v1::Model::Gpt2& config) {
-  const double vocabulary = gpt2.Number("vocab_size", 50257, kVocabulary);
-  const double positions = gpt2.Number("n_positions", 1024, kSize);
+  gpt2.Number("vocab_size", 50257, kVocabulary);
+  gpt2.Number("n_positions", 1024, kSize);
   const double width = gpt2.Number("n_embd", 768, kSize);
-  const double layers = gpt2.Number("n_layer", 12, {.low = 1, .high = kMaxLayers});
+  gpt2.Number("n_layer", 12, {.low = 1, .high = kMaxLayers});
   gpt2.Number("n_head", 12, kSize);
   gpt2.Require(config.n_head() == 0 || config.n_embd() % config.n_head() == 0, "n_head",
                absl::StrCat("must divide n_embd, which is ", config.n_embd(), ", but is ",
                             config.n_head(), "."));
-  const double inner =
-      gpt2.Number("n_inner", 4 * std::min(width, kSize.high), {.low = 1, .high = 4 * kSize.high});
+  gpt2.Number("n_inner", 4 * std::min(width, kSize.high), {.low = 1, .high = 4 * kSize.high});
   for (const char* name : {"resid_pdrop", "embd_pdrop", "attn_pdrop"}) {
     gpt2.Number(name, 0.1, kBelowOne);
   }
   gpt2.Number("layer_norm_epsilon", 1e-5, kPositive);
   gpt2.Number("initializer_range", 0.02, kNotNegative);
-  gpt2.Require(
-      width * (vocabulary + positions + layers * (4 * width + 2 * inner)) <= kMaxParameters, "",
-      kTooLarge);
 }
 
 void ResolveRopeScaling(const Section& scaling) {
@@ -47,10 +39,10 @@ void ResolveRopeScaling(const Section& scaling) {
 }
 
 void ResolveLlama(const Section& llama, const v1::Model::Llama& config) {
-  const double vocabulary = llama.Number("vocab_size", 32000, kVocabulary);
+  llama.Number("vocab_size", 32000, kVocabulary);
   const double width = llama.Number("hidden_size", 4096, kSize);
-  const double inner = llama.Number("intermediate_size", 11008, kSize);
-  const double layers = llama.Number("num_hidden_layers", 32, {.low = 1, .high = kMaxLayers});
+  llama.Number("intermediate_size", 11008, kSize);
+  llama.Number("num_hidden_layers", 32, {.low = 1, .high = kMaxLayers});
   const double heads = std::max(1.0, llama.Number("num_attention_heads", 32, kSize));
   llama.Number("num_key_value_heads", heads, kSize);
   llama.Require(config.num_key_value_heads() == 0 ||
@@ -69,9 +61,6 @@ void ResolveLlama(const Section& llama, const v1::Model::Llama& config) {
     llama.Flag(name, false);
   llama.Number("attention_dropout", 0, kBelowOne);
   llama.Number("initializer_range", 0.02, kNotNegative);
-  llama.Require(
-      width * (2 * vocabulary + layers * (4 * heads * head + 3 * inner)) <= kMaxParameters, "",
-      kTooLarge);
 }
 
 // It becomes part of an address and of a path.

@@ -17,4 +17,7 @@ void ResolvePersonalized(const Section& root, const v1::JobSpec& job);
 // Of a language model's fields, these alone may differ from its pretrained checkpoint's.
 bool IsDropoutField(std::string_view name);
 
+// Once all else is resolved: whether a round could be stored, as far as the job alone tells.
+void CheckModelSize(const Section& root, const v1::JobSpec& job);
+
 }  // namespace regatta

@@ -11,7 +11,6 @@ StepSpan StepsOf(const v1::JobSpec& job, const Mileage& so_far, uint64_t to_roun
   const auto real = [](uint64_t count) { return static_cast<double>(count); };
   const uint64_t size = so_far.epoch_size;
   if (EpochsTogether(job) > 0) {
-    // With workers missing, an epoch takes more steps.
     const uint64_t per_step = uint64_t{job.batch_size()} * job.workers().count();
     const uint64_t per_epoch = DivideRoundingUp(size, per_step);
     const double step =
@@ -22,8 +21,10 @@ StepSpan StepsOf(const v1::JobSpec& job, const Mileage& so_far, uint64_t to_roun
   const RoundWork work = WorkPerRound(job);
   const double per_round =
       real(work.steps + work.epochs * DivideRoundingUp(shard_size, job.batch_size()));
-  return {real(so_far.round) * per_round, real(to_round) * per_round,
-          real(TotalRounds(job)) * per_round};
+  // A round for samples that are owed at the end goes by the last one's rates.
+  const uint64_t total = TotalRounds(job);
+  return {real(std::min(so_far.round, total - 1)) * per_round,
+          real(std::min(to_round, total)) * per_round, real(total) * per_round};
 }
 
 double PeakRate(const v1::Optimizer& optimizer) {

@@ -13,13 +13,14 @@
 #include "common/job/encoding.h"
 #include "common/numeric/codec.h"
 #include "google/protobuf/descriptor.h"
+#include "common/base/sha256.h"
 
 namespace regatta {
 
 std::string DescribeEntry(const v1::LogEntry& entry) {
   if (entry.kind() == kOutputKind) return absl::StrCat(entry.worker(), " | ", entry.text());
   return absl::StrCat(entry.worker(), entry.worker().empty() ? "" : " ", entry.kind(), ": ",
-                      entry.text());
+                      entry.text(), entry.actor().empty() ? "" : " (by " + entry.actor() + ")");
 }
 
 std::string StateName(v1::JobState state) {
@@ -68,9 +69,10 @@ uint64_t TotalRounds(const v1::JobSpec& job, const Mileage& so_far) {
   if (strategy.has_single()) return std::max(strategy.single().epochs(), strategy.single().steps());
   const uint64_t epochs = EpochsTogether(job);
   if (epochs == 0) {
-    return std::max({strategy.fedavg().rounds(), strategy.personalized().rounds(),
-                     strategy.local_sgd().rounds(), strategy.diloco().rounds(),
-                     strategy.ddp().steps(), strategy.fsdp().steps()});
+    const uint64_t rounds = std::max({strategy.fedavg().rounds(), strategy.personalized().rounds(),
+                                      strategy.local_sgd().rounds(), strategy.diloco().rounds(),
+                                      strategy.ddp().steps(), strategy.fsdp().steps()});
+    return std::max(rounds, so_far.round + (so_far.owes ? 1 : 0));
   }
   const uint64_t size = so_far.epoch_size;
   if (size == 0 || so_far.samples / size >= epochs) return so_far.round;
@@ -84,6 +86,26 @@ uint64_t EvaluationLimit(const v1::JobSpec& job) {
   return job.evaluation().has_max_batches()
              ? uint64_t{job.evaluation().max_batches()} * job.batch_size()
              : std::numeric_limits<uint64_t>::max();
+}
+
+std::vector<std::string> DataPathsOf(const v1::JobSpec& job) {
+  std::vector<std::string> paths = {job.model().pretrained().path(),
+                                    job.strategy().personalized().trust().predictions().path()};
+  const auto* kind = v1::Data::descriptor()->FindFieldByName(KindOf(job.data()));
+  if (kind != nullptr && kind->message_type() != nullptr) {
+    const google::protobuf::Message& source =
+        v1::Data::GetReflection()->GetMessage(job.data(), kind);
+    for (const char* name : {"path", "test_path"}) {
+      if (const auto* field = kind->message_type()->FindFieldByName(name))
+        paths.push_back(source.GetReflection()->GetString(source, field));
+    }
+  }
+  std::erase(paths, "");
+  return paths;
+}
+
+std::string KeyDigest(std::string_view quorum_key) {
+  return quorum_key.empty() ? "" : Sha256Hex(quorum_key);
 }
 
 std::string_view KindOf(const google::protobuf::Message& choice) {
@@ -167,6 +189,9 @@ absl::Status CheckAgreement(const v1::JobSpec& job, const v1::DataSummary& agree
 absl::StatusOr<v1::DataSummary> CombineData(
     const v1::JobSpec& job, const std::vector<std::pair<std::string, v1::DataSummary>>& workers) {
   v1::DataSummary agreed = workers[0].second;
+  // These are each site's own.
+  agreed.clear_fingerprint();
+  agreed.clear_evaluation_withheld();
   for (size_t i = 1; IsLocal(job) && i < workers.size(); ++i) {
     const v1::DataSummary& own = workers[i].second;
     agreed.set_classes(std::max(agreed.classes(), own.classes()));
@@ -183,6 +208,13 @@ absl::StatusOr<v1::DataSummary> CombineData(
     return absl::FailedPreconditionError("every shard is empty: there are no training samples.");
   }
   return agreed;
+}
+
+absl::Status CheckSameData(uint32_t earlier, uint32_t fingerprint) {
+  if (earlier == 0 || fingerprint == 0 || earlier == fingerprint) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "its local data has changed since this shard trained on it. Put that data back, or start a "
+      "new job from this one's model with model.init_from.");
 }
 
 }  // namespace regatta

@@ -28,10 +28,11 @@ inline constexpr uint64_t kEvaluationBatch = 128;
 inline constexpr std::string_view kOutputKind = "output";
 
 inline bool SameTask(const v1::TaskRef& a, const v1::TaskRef& b) {
-  return a.number() == b.number() && a.generation() == b.generation() && a.job_id() == b.job_id();
+  return a.number() == b.number() && a.generation() == b.generation() &&
+ a.generation_id() == b.generation_id() && a.job_id() == b.job_id();
 }
 
-// "worker-1 joined: slot 1, on CPU".
+// "worker-1 joined: slot 1, on CPU", or "paused: a user paused it (by ada)".
 std::string DescribeEntry(const v1::LogEntry& entry);
 
 // "queued".
@@ -117,15 +118,22 @@ struct Mileage {
   uint64_t epoch_size = 0;
   uint64_t round = 0;
   uint64_t samples = 0;
+  // Whether samples that were dealt to a lost worker have yet to be trained.
+  bool owes = false;
 };
 
-// The value of the `round` counter at which the job ends. Only for EpochsTogether does that depend
-// on the job so far: it is as if every slot were filled from now on, and zero before the data is
-// known.
+// The value of the `round` counter at which the job ends. For EpochsTogether that is zero before the
+// data is known. A job that owes samples after its last round takes another for them.
 uint64_t TotalRounds(const v1::JobSpec& job, const Mileage& so_far = {});
 
 // How many test samples are evaluated at most (at each site, for local data).
 uint64_t EvaluationLimit(const v1::JobSpec& job);
+
+// The files and folders that the job names for its workers to read, as it spells them.
+std::vector<std::string> DataPathsOf(const v1::JobSpec& job);
+
+// What the lighthouse's views show of a job's `quorum_key`.
+std::string KeyDigest(std::string_view quorum_key);
 
 // The name of the field that is set in the message's one `oneof`: "cnn" for a job's model.
 std::string_view KindOf(const google::protobuf::Message& choice);
@@ -144,5 +152,8 @@ absl::Status CheckAgreement(const v1::JobSpec& job, const v1::DataSummary& agree
 // disagrees.
 absl::StatusOr<v1::DataSummary> CombineData(
     const v1::JobSpec& job, const std::vector<std::pair<std::string, v1::DataSummary>>& workers);
+
+// FailedPrecondition if two fingerprints of a shard's local data are both known, and differ.
+absl::Status CheckSameData(uint32_t earlier, uint32_t fingerprint);
 
 }  // namespace regatta

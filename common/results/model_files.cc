@@ -15,7 +15,6 @@ namespace regatta {
 namespace {
 
 constexpr const char* kConfigMark = "regatta_version";
-constexpr size_t kMaxConfigBytes = 1 << 16;
 
 // What transformers' from_pretrained reads.
 Json TransformersConfig(const v1::Model& model) {
@@ -62,11 +61,6 @@ absl::Status WriteAdapter(TensorReader model, const Path& path) {
 
 bool NeedsConfig(const v1::JobSpec& job) { return IsLanguageModel(job) && !job.model().has_lora(); }
 
-bool HasOurConfig(const Path& folder) {
-  const absl::StatusOr<std::string> text = ReadWholeFile(folder / kConfigFile, kMaxConfigBytes);
-  return text.ok() && absl::StrContains(*text, kConfigMark);
-}
-
 absl::Status AddModelForms(const ModelSource& source, const Path& folder) {
   ASSIGN_OR_RETURN(TensorReader model, TensorReader::OpenStored(folder / kModelFile));
   RETURN_IF_ERROR(WriteTorchArchive(model, folder / "model.pt"));
@@ -79,19 +73,6 @@ absl::Status AddModelForms(const ModelSource& source, const Path& folder) {
   RETURN_IF_ERROR(WriteAdapter(std::move(model), folder / kAdapterFile));
   return WriteWholeFile(folder / kAdapterConfigFile,
                         PeftConfig(source.job.model(), source.client).dump(2) + "\n");
-}
-
-absl::Status ReplaceFile(const Path& staging, const Path& folder, const char* name) {
-  if (Exists(staging / name)) return Publish(staging / name, folder / name);
-  Discard(folder / name);
-  return absl::OkStatus();
-}
-
-absl::Status MoveModelFiles(const Path& staging, const Path& folder) {
-  if (Exists(staging / kConfigFile) || HasOurConfig(folder))
-    RETURN_IF_ERROR(ReplaceFile(staging, folder, kConfigFile));
-  for (const char* name : kModelFiles) RETURN_IF_ERROR(ReplaceFile(staging, folder, name));
-  return absl::OkStatus();
 }
 
 }  // namespace regatta

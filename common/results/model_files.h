@@ -16,7 +16,6 @@ inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
 // The model comes last, as it marks a folder as complete.
 inline constexpr std::array kModelFiles = {"model.pt", kAdapterFile, kAdapterConfigFile,
                                            kModelFile};
-// Users have files of this name too, so ours carry a mark.
 inline constexpr const char* kConfigFile = "config.json";
 inline constexpr std::string_view kPeftPrefix = "base_model.model.";
 
@@ -31,12 +30,6 @@ struct ModelSource {
 
 // `folder` holds kModelFile. This adds model.pt, and the files for transformers or PEFT.
 absl::Status AddModelForms(const ModelSource& source, const Path& folder);
-// Puts those in place of an earlier model's.
-absl::Status MoveModelFiles(const Path& staging, const Path& folder);
-// Moves one file there, or if `staging` lacks it removes the earlier one.
-absl::Status ReplaceFile(const Path& staging, const Path& folder, const char* name);
-
 bool NeedsConfig(const v1::JobSpec& job);
-bool HasOurConfig(const Path& folder);
 
 }  // namespace regatta

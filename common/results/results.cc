@@ -18,12 +18,9 @@
 namespace regatta {
 namespace {
 
-// The summary comes first, as it marks a folder as ours.
-constexpr std::array kDescriptionFiles = {kSummaryFile, kMetricsFile, kJobFile, kPreprocessFile};
-
-absl::Status WouldReplace(const Path& path) {
-  return absl::InvalidArgumentError(
-      absl::StrCat("--out: the results would replace ", path.string(), ". Choose another folder."));
+bool HasPreprocessing(const v1::JobSpec& job) {
+  return !IsLanguageModel(job) && !job.model().has_external() &&
+         (!job.data().has_synthetic() || job.data().has_normalize());
 }
 
 // How a raw sample becomes the model's input: (x / divide_by - mean) / std.
@@ -50,8 +47,7 @@ std::string Preprocessing(const v1::DownloadHeader& header) {
 absl::Status WriteDescriptions(const v1::DownloadHeader& header, const Path& folder) {
   const v1::JobSpec& job = header.job();
   RETURN_IF_ERROR(WriteWholeFile(folder / kJobFile, PrintMessage(job, JsonStyle::kSettings)));
-  if (!IsLanguageModel(job) && !job.model().has_external() &&
-      (!job.data().has_synthetic() || job.data().has_normalize())) {
+  if (HasPreprocessing(job)) {
     RETURN_IF_ERROR(WriteWholeFile(folder / kPreprocessFile, Preprocessing(header)));
   }
   return WriteWholeFile(folder / kSummaryFile, PrintMessage(header.status(), JsonStyle::kReport));
@@ -74,19 +70,6 @@ absl::Status SplitClients(const v1::JobSpec& job, const v1::Model& architecture,
   return absl::OkStatus();
 }
 
-// An earlier run may have had more of them.
-absl::Status MoveClients(const Path& staging, const Path& folder) {
-  for (uint32_t client = 0;; ++client) {
-    const Path from = staging / ClientName(client);
-    const Path to = folder / ClientName(client);
-    if (!Exists(from) && !Exists(to / kModelFile)) return absl::OkStatus();
-    RETURN_IF_ERROR(MakeFolders(to));
-    RETURN_IF_ERROR(MoveModelFiles(from, to));
-    std::error_code unless_empty;
-    std::filesystem::remove(to, unless_empty);
-  }
-}
-
 // "Client 0: perplexity 31.20, from 80.11".
 std::string DescribeClients(const v1::JobStatus& status) {
   std::string text;
@@ -102,57 +85,28 @@ std::string DescribeClients(const v1::JobStatus& status) {
 
 }  // namespace
 
-absl::Status CheckResultsFolder(const Path& folder, const v1::JobSpec& job, const Path& init_from) {
-  if (std::error_code missing; Exists(folder) && !std::filesystem::is_directory(folder, missing)) {
-    return absl::InvalidArgumentError("--out: " + folder.string() + " is not a folder.");
-  }
-  std::vector<Path> places = {folder};
-  for (uint32_t i = 0; Exists(folder / ClientName(i) / kModelFile) ||
-                       (IsPersonalized(job) && i < job.workers().count());
-       ++i)
-    places.push_back(folder / ClientName(i));
-  const bool ours = Exists(folder / kSummaryFile);
-  if (job.model().has_torchscript() && !ours && Exists(folder / kModuleFile))
-    return WouldReplace(folder / kModuleFile);
-  for (const Path& place : places) {
-    if (NeedsConfig(job) && Exists(place / kConfigFile) && !HasOurConfig(place))
-      return WouldReplace(place / kConfigFile);
-    for (const char* name : kModelFiles) {
-      if (!ours && Exists(place / name)) return WouldReplace(place / name);
-      if (std::error_code absent; std::filesystem::equivalent(init_from, place / name, absent))
-        return WouldReplace(job.model().has_torchscript() ? "model.torchscript"
-                                                          : "model.init_from");
+std::vector<Path> ResultNames(const v1::JobSpec& job) {
+  std::vector<Path> names = {kSummaryFile, kMetricsFile, kJobFile};
+  if (HasPreprocessing(job)) names.emplace_back(kPreprocessFile);
+  if (job.model().has_torchscript()) names.emplace_back(kModuleFile);
+  for (uint32_t client = 0; client < (IsPersonalized(job) ? job.workers().count() : 1); ++client) {
+    const Path place = IsPersonalized(job) ? ClientName(client) : "";
+    for (const std::string_view name : kModelFiles) {
+      if (job.model().has_lora() || !name.starts_with("adapter_")) names.push_back(place / name);
     }
+    if (NeedsConfig(job)) names.push_back(place / kConfigFile);
   }
-  for (const char* name : kDescriptionFiles) {
-    if (!ours && Exists(folder / name)) return WouldReplace(folder / name);
-  }
-  return absl::OkStatus();
+  return names;
 }
 
-bool HasModel(const Path& folder) {
-  return Exists(folder / kModelFile) || Exists(folder / ClientName(0) / kModelFile);
-}
-
-absl::Status PublishResults(const v1::DownloadHeader& header, const Path& staging,
-                            const Path& folder) {
+absl::Status CompleteResults(const v1::DownloadHeader& header, const Path& folder) {
   const v1::JobSpec& job = header.job();
-  RETURN_IF_ERROR(CheckResultsFolder(folder, job));
   const v1::Model& architecture =
       header.data().has_architecture() ? header.data().architecture() : job.model();
-  if (job.model().has_torchscript()) RETURN_IF_ERROR(TakeModuleOut(staging));
-  RETURN_IF_ERROR(IsPersonalized(job) ? SplitClients(job, architecture, staging)
-                                      : AddModelForms({job, architecture}, staging));
-  RETURN_IF_ERROR(WriteDescriptions(header, staging));
-  for (const char* name : kDescriptionFiles) RETURN_IF_ERROR(ReplaceFile(staging, folder, name));
-  if (job.model().has_torchscript()) RETURN_IF_ERROR(ReplaceFile(staging, folder, kModuleFile));
-  RETURN_IF_ERROR(MoveClients(staging, folder));
-  return MoveModelFiles(staging, folder);
-}
-
-absl::Status WriteSummaryAlone(const v1::JobStatus& status, const Path& folder) {
-  if (HasModel(folder)) return absl::OkStatus();
-  return WriteWholeFile(folder / kSummaryFile, PrintMessage(status, JsonStyle::kReport));
+  if (job.model().has_torchscript()) RETURN_IF_ERROR(TakeModuleOut(folder));
+  RETURN_IF_ERROR(IsPersonalized(job) ? SplitClients(job, architecture, folder)
+                                      : AddModelForms({job, architecture}, folder));
+  return WriteDescriptions(header, folder);
 }
 
 std::string DescribeResults(const v1::JobSpec& job, const v1::JobStatus& status,
@@ -166,6 +120,10 @@ std::string DescribeResults(const v1::JobSpec& job, const v1::JobStatus& status,
   text.insert(0, DescribeClients(status));
   const Path first = IsPersonalized(job) ? folder / ClientName(0) : folder;
   const std::string others = IsPersonalized(job) ? ", and so on for each client" : "";
+  if (Exists(folder / kBestFolder / kSummaryFile)) {
+    absl::StrAppend(&text, "Lowest loss, in ", (folder / kBestFolder).string(), ": ",
+                    DescribeEvaluation(status.best_eval()), "\n");
+  }
   if (Exists(first / kAdapterFile)) {
     return absl::StrCat(text, "Adapter for PEFT or `worker merge`: ", first.string(), others, "\n");
   }

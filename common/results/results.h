@@ -1,4 +1,4 @@
-// The folder of results that `run`, `download` and `launch` write.
+// The files of results that `run`, `download` and `launch` write.
 #pragma once
 
 #include <string>
@@ -7,6 +7,7 @@
 #include "common/base/file.h"
 #include "common/results/model_files.h"
 #include "regatta/v1/coordinator.pb.h"
+#include <vector>
 
 namespace regatta {
 
@@ -15,21 +16,14 @@ inline constexpr const char* kSummaryFile = "summary.json";
 inline constexpr const char* kJobFile = "job.json";
 inline constexpr const char* kPreprocessFile = "preprocess.json";
 
-// InvalidArgument if writing results into `folder` would replace a file that is not an earlier
-// result, such as the user's own job.json, or the job's `init_from`. Without the job, it checks the
-// files that all jobs have.
-absl::Status CheckResultsFolder(const Path& folder, const v1::JobSpec& job = {},
-                                const Path& init_from = {});
+// Within the results, those of the best round, if that is not the last.
+inline constexpr const char* kBestFolder = "best";
 
-bool HasModel(const Path& folder);
+// The files that the job's results may have, from their folder.
+std::vector<Path> ResultNames(const v1::JobSpec& job);
 
-// `staging` holds the model file and the metrics. This adds the other files, and only then moves
-// them all into `folder`.
-absl::Status PublishResults(const v1::DownloadHeader& header, const Path& staging,
-                            const Path& folder);
-
-// For a job that has not succeeded. An earlier run's summary stays with its model.
-absl::Status WriteSummaryAlone(const v1::JobStatus& status, const Path& folder);
+// `folder` holds the model file and the metrics. This adds the other files.
+absl::Status CompleteResults(const v1::DownloadHeader& header, const Path& folder);
 
 // The last lines of a run: its score, and where the model is.
 std::string DescribeResults(const v1::JobSpec& job, const v1::JobStatus& status,

@@ -15,6 +15,8 @@
 #include "absl/time/clock.h"
 #include "common/base/status_macros.h"
 #include "common/security/credentials.h"
+#include "common/rpc/address.h"
+#include <atomic>
 
 namespace regatta {
 namespace {
@@ -59,10 +61,21 @@ std::shared_ptr<grpc::ChannelCredentials> OwnCredentials() {
       grpc::MetadataCredentialsFromPlugin(std::make_unique<TokenSource>(own->files)));
 }
 
-grpc::ChannelArguments UsualArguments() {
+// The variable that names gRPC's proxy. Null if none does.
+const char* ProxyVariable() {
+  for (const char* name : {"grpc_proxy", "https_proxy", "http_proxy"}) {
+    if (const char* value = std::getenv(name)) return *value == '\0' ? nullptr : name;
+  }
+  return nullptr;
+}
+
+// Whether any channel has been allowed to use it.
+std::atomic<bool> may_have_used_proxy = false;
+
+grpc::ChannelArguments UsualArguments(Traffic traffic, bool by_proxy) {
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, by_proxy ? 1 : 0);
   // gRPC would otherwise keep a copy of what it sends, to retry with. We retry ourselves.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
@@ -71,8 +84,8 @@ grpc::ChannelArguments UsualArguments() {
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 5000);
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 5000);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 10000);
-  arguments.SetInt("grpc.http2.ping_timeout_ms", 10000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, PingTimeoutMilliseconds(traffic));
+  arguments.SetInt("grpc.http2.ping_timeout_ms", PingTimeoutMilliseconds(traffic));
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
   return arguments;
@@ -80,13 +93,16 @@ grpc::ChannelArguments UsualArguments() {
 
 }  // namespace
 
-std::shared_ptr<grpc::Channel> Dial(const std::string& address) {
-  return grpc::CreateCustomChannel("dns:///" + address, OwnCredentials(), UsualArguments());
+std::shared_ptr<grpc::Channel> Dial(const std::string& address, Traffic traffic) {
+  const bool by_proxy = !ParseAddress("", address).value_or(Address()).IsLoopback();
+  if (by_proxy) may_have_used_proxy = true;
+  return grpc::CreateCustomChannel("dns:///" + address, OwnCredentials(),
+                                   UsualArguments(traffic, by_proxy));
 }
 
 std::shared_ptr<grpc::Channel> DialPinned(const std::string& address,
                                           const std::string& certificate, const std::string& name) {
-  grpc::ChannelArguments arguments = UsualArguments();
+  grpc::ChannelArguments arguments = UsualArguments(Traffic::kTensors, /*by_proxy=*/false);
   arguments.SetSslTargetNameOverride(name);
   return grpc::CreateCustomChannel("dns:///" + address, grpc::SslCredentials({certificate, "", ""}),
                                    arguments);
@@ -122,6 +138,10 @@ std::string ExplainFailure(const absl::Status& status) {
         "`coordinator credentials --host`.");
   if (has("wrong version number"))
     return with("The server does not use TLS. Leave out the credentials.");
+  if (const char* proxy = ProxyVariable(); proxy != nullptr && may_have_used_proxy) {
+    return with(absl::StrCat("Calls go through the proxy in ", proxy,
+                             ". To go straight to this host, list it in no_proxy."));
+  }
   const bool hung_up = has("socket closed") || has("reset by peer") || has("broken pipe") ||
                        has("handshake") || has("settings frame") || has("alert");
   if (!hung_up || !has("failed to connect")) return std::string(status.message());
@@ -162,7 +182,9 @@ void Canceller::Cancel() {
   if (current_ != nullptr) current_->TryCancel();
 }
 
-void QuietenGrpc() {
+void PrepareGrpc() {
+  // Its own resolver knows nothing of names from mDNS, LDAP or NIS.
+  setenv("GRPC_DNS_RESOLVER", "native", /*replace=*/0);
   absl::InitializeLog();
   const bool wanted = std::getenv("GRPC_VERBOSITY") != nullptr;
   absl::SetStderrThreshold(wanted ? absl::LogSeverityAtLeast::kInfo

@@ -17,15 +17,24 @@ namespace regatta {
 inline constexpr int kMaxMessageBytes = 40 << 20;
 // For a call that carries no tensors.
 inline constexpr absl::Duration kCallTimeout = absl::Seconds(30);
-// For one that does. A dead or silent peer ends it much sooner, through keepalive.
+// For one that does. A dead or silent peer ends it sooner, through keepalive.
 inline constexpr absl::Duration kTransferTimeout = absl::Hours(12);
 // Between attempts to reach a server.
 inline constexpr absl::Duration kRetryPause = absl::Milliseconds(100);
 
+enum class Traffic { kCalls, kTensors };
+
+// How long a ping may go unanswered. Behind a slow relay, one waits for all the tensors that were
+// sent before it.
+inline int PingTimeoutMilliseconds(Traffic traffic) {
+  return traffic == Traffic::kTensors ? 600'000 : 10'000;
+}
+
 // A connection of its own, so that heartbeats never queue behind tensors. It notices a silent peer
-// within 15 s, and tries to reconnect at least once a second.
-std::shared_ptr<grpc::Channel> Dial(const std::string& address);
-// The same, to a server that has the name `name` in exactly this certificate.
+// within 15 s unless it is for tensors, and tries to reconnect at least once a second. Except to
+// loopback, it goes through the proxy that grpc_proxy, https_proxy or http_proxy names.
+std::shared_ptr<grpc::Channel> Dial(const std::string& address, Traffic traffic = Traffic::kCalls);
+// For tensors, straight to a server that has the name `name` in exactly this certificate.
 std::shared_ptr<grpc::Channel> DialPinned(const std::string& address,
                                           const std::string& certificate, const std::string& name);
 
@@ -35,7 +44,7 @@ struct Credentials;
 // it before the first.
 absl::Status DialAs(const Credentials& credentials);
 
-// A failed call's message, with the remedy if TLS may be the cause.
+// A failed call's message, with the remedy if TLS or a proxy may be the cause.
 std::string ExplainFailure(const absl::Status& status);
 
 void SetTimeout(grpc::ClientContext& context, absl::Duration timeout);
@@ -96,7 +105,8 @@ class Canceller {
   grpc::ClientContext* current_ ABSL_GUARDED_BY(mu_) = nullptr;
 };
 
-// Keeps gRPC's own logging, which repeats what we report, off the terminal.
-void QuietenGrpc();
+// Keeps gRPC's own logging, which repeats what we report, off the terminal, and has it look names
+// up as other programs do. Call it before any other thread starts.
+void PrepareGrpc();
 
 }  // namespace regatta

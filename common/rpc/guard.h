@@ -17,10 +17,14 @@ class ServerContextBase;
 
 namespace regatta {
 
+inline constexpr std::string_view kOwnerOnly =
+    "without credentials, this server admits only the user who started it. To share it, give it "
+    "--credentials from `coordinator credentials`.";
+
 // A server's list of tokens, which follows its file. Thread-safe.
 class Guard {
  public:
-  // With an empty path, anyone may do anything.
+  // With an empty path, whoever gets in may do anything.
   static absl::StatusOr<std::unique_ptr<Guard>> Open(const Path& path);
   static Guard& None();
 

@@ -1,15 +1,20 @@
 #include "common/rpc/http_server.h"
 
 #define CPPHTTPLIB_OPENSSL_SUPPORT
+// With the usual five, a burst of connections would make a probe wait a second to be accepted.
+#define CPPHTTPLIB_LISTEN_BACKLOG 4096
 #include <httplib.h>
 
 #include "absl/strings/str_cat.h"
 #include "common/security/roles.h"
+#include "common/rpc/peer_user.h"
 
 namespace regatta {
 namespace {
 
-constexpr size_t kThreads = 16;
+// A connection holds a thread until it has sent its request, so more are started as needed.
+constexpr size_t kThreads = 2;
+constexpr size_t kMaxThreads = 4096;
 constexpr size_t kMaxBodyBytes = 1024;
 
 using httplib::Request;
@@ -61,7 +66,10 @@ void AddRoutes(httplib::Server& server, const Probes& probes, const HttpAccess& 
   if (!probes.page) return;
   const auto serve_page = [probes, access](const Request& request, Response& response) {
     if (!Admit(access.guard, request, response)) return;
-    if (access.local_pages && !NamesLoopback(request.get_header_value("Host"))) {
+    if (access.local_pages && !IsOwnUser({request.remote_addr, request.remote_port},
+                                         {request.local_addr, request.local_port})) {
+      Refuse(403, kOwnerOnly, response);
+    } else if (access.local_pages && !NamesLoopback(request.get_header_value("Host"))) {
       Refuse(403, "Open this page as localhost, or give the coordinator --credentials.", response);
     } else if (absl::StatusOr<Page> page = probes.page(request.path); page.ok()) {
       response.set_content(std::move(page->body), page->type);
@@ -92,7 +100,7 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Address address, c
                                                               const HttpAccess& access) {
   std::unique_ptr<HttpServer> self(new HttpServer(access.tls));
   httplib::Server& server = *self->server_;
-  server.new_task_queue = [] { return new httplib::ThreadPool(kThreads); };
+  server.new_task_queue = [] { return new httplib::ThreadPool(kThreads, kMaxThreads); };
   server.set_payload_max_length(kMaxBodyBytes);
   server.set_keep_alive_max_count(1);
   // The library's default is SO_REUSEPORT, under which two programs share a port unnoticed.

@@ -37,7 +37,7 @@ struct HttpAccess {
   Guard& guard;
   // /metrics needs no token.
   bool public_metrics = false;
-  // Pages are for this machine's browser, and for no site that points its own name at loopback.
+  // Pages are for this user's browser here, and for no site that points its own name at loopback.
   bool local_pages = false;
 };
 

@@ -10,6 +10,9 @@
 #include "common/base/status_macros.h"
 #include "common/rpc/client.h"
 #include "common/rpc/health_service.h"
+#include <grpcpp/generic/callback_generic_service.h>
+#include <grpcpp/passive_listener.h>
+#include "common/rpc/sockets.h"
 
 namespace regatta {
 namespace {
@@ -19,6 +22,7 @@ constexpr int kReceiveWindowBytes = 8 << 20;
 constexpr int kMaxStreamsPerConnection = 128;
 // Each open call has one.
 constexpr int kMaxThreads = 1 << 16;
+constexpr int kMaxStrangersThreads = 16;
 
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> Secure(const ListenOptions& options,
                                                                 const std::optional<KeyPair>& pair,
@@ -34,11 +38,12 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> Secure(const ListenOpti
   return credentials;
 }
 
-void SetLimits(grpc::ServerBuilder& builder) {
+void SetLimits(grpc::ServerBuilder& builder, bool carries_tensors) {
+  const int patience = PingTimeoutMilliseconds(carries_tensors ? Traffic::kTensors : Traffic::kCalls);
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 5000);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 10000);
-  builder.AddChannelArgument("grpc.http2.ping_timeout_ms", 10000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, patience);
+  builder.AddChannelArgument("grpc.http2.ping_timeout_ms", patience);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
   // Left to itself, gRPC lets each upload run some 60 MiB ahead of the disk.
@@ -73,7 +78,7 @@ void ListenOptions::AddTo(Command& command) {
       .AddSetting("--http", &http, "HOST:PORT for /metrics, /healthz and /readyz")
       .AddSetting("--public-metrics", &public_metrics,
                   "Serve /metrics without a token, on any address")
-      .AddSetting("--insecure", &insecure, "Listen beyond loopback without TLS and tokens");
+      .AddSetting("--insecure", &insecure, "Admit everyone, on any address, without TLS and tokens");
 }
 
 void ListenOptions::AddSecurityTo(Command& command) {
@@ -104,34 +109,84 @@ absl::StatusOr<ListenOptions> ListenOptions::Resolve() const {
   return found;
 }
 
+// A second server, for the connections of other users. It tells them why they get nothing.
+class Listeners::Strangers final : public grpc::CallbackGenericService {
+ public:
+  explicit Strangers(const std::shared_ptr<grpc::ServerCredentials>& credentials) {
+    grpc::ServerBuilder builder;
+    SetLimits(builder, /*carries_tensors=*/false);
+    builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxStrangersThreads));
+    builder.experimental().AddPassiveListener(credentials, connections_);
+    builder.RegisterService(health_.get()).RegisterCallbackGenericService(this);
+    server_ = builder.BuildAndStart();
+  }
+  ~Strangers() override { server_->Shutdown(std::chrono::system_clock::now()); }
+
+  void Take(int connection) { connections_->AcceptConnectedFd(connection).IgnoreError(); }
+
+  grpc::ServerGenericBidiReactor* CreateReactor(
+      grpc::GenericCallbackServerContext* /*context*/) override {
+    struct Refuser final : grpc::ServerGenericBidiReactor {
+      Refuser() { Finish({grpc::StatusCode::PERMISSION_DENIED, std::string(kOwnerOnly)}); }
+      void OnDone() override { delete this; }
+    };
+    return new Refuser;
+  }
+
+ private:
+  std::shared_ptr<grpc::Service> health_ = MakeHealthService();
+  std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<grpc::experimental::PassiveListener> connections_;
+};
+
 Listeners::Listeners() : health_(MakeHealthService()) {}
+
+absl::Status Listeners::StartGrpc(const ListenOptions& options,
+                                  const std::vector<grpc::Service*>& services,
+                                  const std::optional<KeyPair>& pair, Guard& guard) {
+  ASSIGN_OR_RETURN(address_, ParseAddress("--listen", options.listen));
+  // The name has two addresses, and gRPC would be content to get the port on one of them.
+  if (address_.host == "localhost") address_.host = "127.0.0.1";
+  ASSIGN_OR_RETURN(const auto credentials, Secure(options, pair, guard));
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  SetLimits(builder, options.carries_tensors);
+  int port = 0;
+  Descriptor listener;
+  if (options.OwnerOnly()) {
+    listener = Listen(address_);
+    if (listener.valid()) port = LocalEnd(listener).port;
+    builder.experimental().AddPassiveListener(credentials, own_connections_);
+  } else {
+    builder.AddListeningPort(address_.ToString(), credentials, &port);
+  }
+  builder.RegisterService(health_.get());
+  for (grpc::Service* service : services) builder.RegisterService(service);
+  grpc_ = builder.BuildAndStart();
+  if (grpc_ == nullptr || port == 0) {
+    return absl::UnavailableError(absl::StrCat("cannot listen on ", address_.ToString(),
+                                               ": the port is taken, or the address is not this "
+                                               "machine's. Choose another with --listen."));
+  }
+  address_.port = port;
+  if (!listener.valid()) return absl::OkStatus();
+  gate_ = std::make_unique<OwnerGate>(std::move(listener), [=, this](int connection, bool own) {
+    if (own) return own_connections_->AcceptConnectedFd(connection).IgnoreError();
+    if (strangers_ == nullptr) strangers_ = std::make_unique<Strangers>(credentials);
+    strangers_->Take(connection);
+  });
+  return absl::OkStatus();
+}
 
 absl::StatusOr<std::unique_ptr<Listeners>> Listeners::Start(
     const ListenOptions& options, const std::vector<grpc::Service*>& services, const Probes& probes,
     Guard& guard) {
   std::unique_ptr<Listeners> self(new Listeners);
-  Address& address = self->address_;
-  ASSIGN_OR_RETURN(address, ParseAddress("--listen", options.listen));
+  const Address& address = self->address_;
   ASSIGN_OR_RETURN(const Address http, ParseAddress("--http", options.http));
-  // The name has two addresses, and gRPC would be content to get the port on one of them.
-  if (address.host == "localhost") address.host = "127.0.0.1";
   ASSIGN_OR_RETURN(const std::optional<KeyPair> pair, options.credentials.ReadPair());
-  ASSIGN_OR_RETURN(const auto credentials, Secure(options, pair, guard));
+  RETURN_IF_ERROR(self->StartGrpc(options, services, pair, guard));
 
-  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  grpc::ServerBuilder builder;
-  SetLimits(builder);
-  int port = 0;
-  builder.AddListeningPort(address.ToString(), credentials, &port);
-  builder.RegisterService(self->health_.get());
-  for (grpc::Service* service : services) builder.RegisterService(service);
-  self->grpc_ = builder.BuildAndStart();
-  if (self->grpc_ == nullptr || port == 0) {
-    return absl::UnavailableError(absl::StrCat("cannot listen on ", address.ToString(),
-                                               ": the port is taken, or the address is not this "
-                                               "machine's. Choose another with --listen."));
-  }
-  address.port = port;
   Probes served = Completed(probes, pair, guard);
   const bool unguarded = !guard.enabled() && !options.insecure;
   if (unguarded && !http.IsLoopback()) served.page = nullptr;
@@ -148,6 +203,7 @@ absl::StatusOr<std::unique_ptr<Listeners>> Listeners::Start(
 }
 
 Listeners::~Listeners() {
+  gate_.reset();
   if (grpc_ != nullptr) grpc_->Shutdown(std::chrono::system_clock::now());
 }
 

@@ -9,6 +9,11 @@
 #include "common/rpc/address.h"
 #include "common/rpc/http_server.h"
 #include "common/security/credentials.h"
+#include "common/rpc/owner_gate.h"
+
+namespace grpc_core::experimental {
+class PassiveListener;
+}
 
 namespace grpc {
 class Channel;
@@ -26,15 +31,20 @@ struct ListenOptions {
   // Its token file lists those to accept.
   Credentials credentials = {};
   bool mutual_tls = false;
+  // Whether tensors pass through the gRPC port.
+  bool carries_tensors = false;
 
   void AddTo(Command& command);
-  // For the last two fields.
+  // For `credentials` and `mutual_tls`.
   void AddSecurityTo(Command& command);
   // With the files found. InvalidArgument if that leaves a port open to other machines unasked.
   absl::StatusOr<ListenOptions> Resolve() const;
+  // Once resolved: whether nothing but a caller's user id says who it is.
+  bool OwnerOnly() const { return !insecure && !mutual_tls && credentials.token_file.empty(); }
 };
 
 // A program's two ports: gRPC, with health and reflection beside the given services, and HTTP.
+// Without credentials, only this process's user gets more than health, probes and metrics.
 // Destroying it cancels the calls in progress and waits for their handlers.
 class Listeners {
  public:
@@ -51,10 +61,17 @@ class Listeners {
   std::shared_ptr<grpc::Channel> DialWithin() const;
 
  private:
+  class Strangers;
+
   Listeners();
+  absl::Status StartGrpc(const ListenOptions& options, const std::vector<grpc::Service*>& services,
+                         const std::optional<KeyPair>& pair, Guard& guard);
 
   std::shared_ptr<grpc::Service> health_;
   std::unique_ptr<grpc::Server> grpc_;
+  std::unique_ptr<grpc_core::experimental::PassiveListener> own_connections_;
+  std::unique_ptr<Strangers> strangers_;
+  std::unique_ptr<OwnerGate> gate_;
   std::unique_ptr<HttpServer> http_;
   Address address_;
 };

@@ -1,6 +1,5 @@
 #include "common/security/credentials.h"
 
-#include <sys/stat.h>
 
 #include <algorithm>
 
@@ -107,8 +106,8 @@ absl::StatusOr<std::string> ReadSecretFile(const Path& path) {
 
 absl::Status WriteSecretFile(const Path& path, std::string_view contents) {
   const ScratchPath fresh(path.string() + ".new");
-  ASSIGN_OR_RETURN(File file, File::Create(fresh.path()));
-  if (fchmod(file.descriptor(), S_IRUSR | S_IWUSR) != 0) return FileError(errno, "protect", path);
+  Discard(fresh.path());
+  ASSIGN_OR_RETURN(File file, File::CreatePrivate(fresh.path()));
   RETURN_IF_ERROR(file.WriteAt(0, contents));
   return Publish(fresh.path(), path);
 }

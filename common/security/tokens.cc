@@ -21,7 +21,7 @@ namespace regatta {
 namespace {
 
 // In the order of Role.
-constexpr std::array<std::string_view, 3> kRoleNames = {"worker", "user", "viewer"};
+constexpr std::array<std::string_view, 4> kRoleNames = {"worker", "user", "viewer", "admin"};
 constexpr std::string_view kTokenPrefix = "rgt_";
 constexpr std::string_view kDigestPrefix = "sha256:";
 using Bytes = std::array<unsigned char, 32>;
@@ -41,7 +41,7 @@ absl::Status AddGrant(const std::vector<std::string>& words, Grants& grants) {
   }
   const auto* role = std::ranges::find(kRoleNames, absl::AsciiStrToLower(words[0]));
   if (role == kRoleNames.end())
-    return absl::InvalidArgumentError("the role must be worker, user or viewer.");
+    return absl::InvalidArgumentError("the role must be worker, user, viewer or admin.");
   Grant grant{static_cast<Role>(role - kRoleNames.begin()), words[1]};
   if (!CheckHolderName(grant.role, grant.name).ok()) {
     return absl::InvalidArgumentError(

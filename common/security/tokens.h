@@ -10,7 +10,7 @@
 
 namespace regatta {
 
-enum class Role { kWorker, kUser, kViewer };
+enum class Role { kWorker, kUser, kViewer, kAdmin };
 
 std::string_view RoleName(Role role);
 

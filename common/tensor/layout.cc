@@ -11,7 +11,6 @@
 namespace regatta {
 namespace {
 
-constexpr size_t kMaxTensors = 1 << 16;
 constexpr size_t kMaxDimensions = 16;
 constexpr size_t kMaxNameBytes = 1024;
 constexpr double kMaxBytes = 0x1p40;

@@ -10,6 +10,8 @@
 
 namespace regatta {
 
+inline constexpr size_t kMaxTensors = 1 << 16;
+
 // One tensor, without its values.
 struct TensorInfo {
   std::string name;

@@ -18,11 +18,14 @@ using nlohmann::json;
 
 constexpr int kFormatVersion = 1;
 constexpr int kMaxDepth = 4;
+// Parsing takes about a hundred bytes for each. A tensor of four dimensions has twelve.
+constexpr size_t kMaxValues = 20 * kMaxTensors;
 constexpr const char* kMetadata = "__metadata__";
 
 absl::StatusOr<json> ParseShallow(std::string_view text) {
   // Brackets within strings do not nest.
   int depth = 0;
+  size_t values = 0;
   bool quoted = false;
   for (size_t i = 0; i < text.size(); ++i) {
     const char c = text[i];
@@ -31,6 +34,10 @@ absl::StatusOr<json> ParseShallow(std::string_view text) {
     if (!quoted)
       depth += static_cast<int>(c == '[' || c == '{') - static_cast<int>(c == ']' || c == '}');
     if (depth > kMaxDepth) return absl::InvalidArgumentError("its header is nested too deeply.");
+    if (!quoted && (c == ',' || c == '[' || c == '{') && ++values > kMaxValues) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("its header has more in it than the limit of ", kMaxTensors, " tensors."));
+    }
   }
   json parsed = json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!parsed.is_object()) return absl::InvalidArgumentError("its header is not a JSON object.");

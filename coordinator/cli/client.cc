@@ -51,7 +51,8 @@ absl::StatusOr<Submission> LoadSubmission(const Path& job_file,
 }
 
 Client::Client(const std::string& address)
-    : address_(address), stub_(v1::CoordinatorService::NewStub(Dial(address))) {}
+    : address_(address), stub_(v1::CoordinatorService::NewStub(Dial(address))),
+ tensor_stub_(v1::CoordinatorService::NewStub(Dial(address, Traffic::kTensors))) {}
 
 absl::Status Client::Retry(const std::function<absl::Status()>& attempt) const {
   const absl::Time give_up = MonotonicNow() + kCallPatience;
@@ -81,7 +82,7 @@ absl::StatusOr<std::string> Client::Submit(Submission& submission,
   RETURN_IF_ERROR(Retry([&] {
     grpc::ClientContext context;
     SetTimeout(context, uploads ? kTransferTimeout : kCallTimeout);
-    const auto writer = stub_->SubmitJob(&context, &response);
+    const auto writer = (uploads ? tensor_stub_ : stub_)->SubmitJob(&context, &response);
     v1::SubmitJobRequest request;
     *request.mutable_job() = submission.spec;
     request.set_request_id(request_id);

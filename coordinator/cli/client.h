@@ -72,10 +72,13 @@ class Client {
                                       const std::function<void(const v1::JobStatus&)>& show) const;
 
   Stub& stub() const { return *stub_; }
+  // For calls that carry tensors.
+  Stub& tensor_stub() const { return *tensor_stub_; }
 
  private:
   std::string address_;
   std::unique_ptr<Stub> stub_;
+  std::unique_ptr<Stub> tensor_stub_;
 };
 
 }  // namespace regatta

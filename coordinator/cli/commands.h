@@ -25,6 +25,7 @@ struct Arguments {
   std::string out;
   std::optional<uint32_t> round;
   bool best = false;
+  bool overwrite = false;
 };
 
 // What is asked for goes to stdout, and progress to stderr.

@@ -54,7 +54,8 @@ absl::StatusOr<std::vector<Holder>> HoldersOf(const CredentialsOptions& options)
       options.token_days == 0 ? absl::InfiniteFuture() : DaysFromNow(options.token_days);
   for (const auto& [role, names] : {std::pair(Role::kWorker, &options.workers),
                                     {Role::kUser, &options.users},
-                                    {Role::kViewer, &options.viewers}}) {
+                                    {Role::kAdmin, &options.admins},
+{Role::kViewer, &options.viewers}}) {
     const std::string kind(RoleName(role));
     for (const std::string& name : std::set(names->begin(), names->end())) {
       RETURN_IF_ERROR(Prefixed("--" + kind, CheckHolderName(role, name)));
@@ -120,7 +121,7 @@ absl::Status MakeCredentials(const CredentialsOptions& options) {
   ASSIGN_OR_RETURN(const std::vector<Holder> holders, HoldersOf(options));
   if (holders.empty() && options.revoked.empty()) {
     return absl::InvalidArgumentError(options.folder +
-                                      " has its authority already. Name a --host, --worker, --user "
+                                      " has its authority already. Name a --host, --worker, --user, --admin "
                                       "or --viewer, or one to --revoke.");
   }
   umask(S_IRWXG | S_IRWXO);

@@ -14,6 +14,7 @@ struct CredentialsOptions {
   std::vector<std::string> hosts;
   std::vector<std::string> workers;
   std::vector<std::string> users;
+  std::vector<std::string> admins;
   std::vector<std::string> viewers;
   std::vector<std::string> revoked;
   // Of what is made now. Zero for tokens is for ever.

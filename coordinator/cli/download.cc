@@ -3,7 +3,6 @@
 #include <iostream>
 
 #include "absl/strings/str_cat.h"
-#include "common/base/random.h"
 #include "common/base/text.h"
 #include "common/json/print_message.h"
 #include "common/results/results.h"
@@ -35,7 +34,7 @@ absl::Status Receive(const Client& client, const v1::DownloadRequest& request, c
                      v1::DownloadHeader& header) {
   grpc::ClientContext context;
   SetTimeout(context, kTransferTimeout);
-  const auto reader = client.stub().Download(&context, request);
+  const auto reader = client.tensor_stub().Download(&context, request);
   absl::Status received = absl::UnavailableError("the download has no header.");
   if (v1::DownloadResponse first; reader->Read(&first)) {
     header = first.header();
@@ -46,21 +45,29 @@ absl::Status Receive(const Client& client, const v1::DownloadRequest& request, c
 
 }  // namespace
 
-absl::StatusOr<v1::JobStatus> DownloadResults(const Client& client,
-                                              const v1::DownloadRequest& request,
-                                              const Path& folder) {
-  RETURN_IF_ERROR(CheckResultsFolder(folder));
-  RETURN_IF_ERROR(client.CallForJob(&Client::Stub::GetJob, request.job_id()).status());
-  const ScratchPath staging(folder / absl::StrCat(".download-", absl::Hex(UniqueNumber())));
-  RETURN_IF_ERROR(MakeFolders(staging.path()));
+absl::StatusOr<v1::DownloadHeader> StageResults(const Client& client,
+                                                const v1::DownloadRequest& request,
+                                                const Path& folder) {
   v1::DownloadHeader header;
-  RETURN_IF_ERROR(client.Retry([&] { return Receive(client, request, staging.path(), header); }));
+  RETURN_IF_ERROR(client.Retry([&] { return Receive(client, request, folder, header); }));
+  RETURN_IF_ERROR(CompleteResults(header, folder));
   for (const std::string& warning : header.warnings()) {
     std::cerr << "warning: " << Printable(warning) << ". This is round " << header.status().round()
               << ".\n";
   }
-  RETURN_IF_ERROR(PublishResults(header, staging.path(), folder));
-  return header.status();
+  const uint64_t best_round = header.best_round();
+  if (request.has_round() || request.best() || best_round == 0 || best_round >= header.status().round())
+    return header;
+  v1::DownloadRequest of_best = request;
+  of_best.set_round(best_round);
+  RETURN_IF_ERROR(MakeFolders(folder / kBestFolder));
+  const absl::Status best = StageResults(client, of_best, folder / kBestFolder).status();
+  // It is damaged, or a running job has done better meanwhile.
+  if (!absl::IsDataLoss(best) && !absl::IsNotFound(best)) RETURN_IF_ERROR(best);
+  if (best.ok()) return header;
+  Discard(folder / kBestFolder);
+  std::cerr << "warning: there is no best/ beside it: " << Printable(best.message()) << '\n';
+  return header;
 }
 
 }  // namespace regatta

@@ -4,10 +4,10 @@
 
 namespace regatta {
 
-// Writes a job's results into `folder`, and gives the status of the round that they are of. Files
-// that are there already are replaced only once all the new ones are whole.
-absl::StatusOr<v1::JobStatus> DownloadResults(const Client& client,
-                                              const v1::DownloadRequest& request,
-                                              const Path& folder);
+// Puts a job's results together in `folder`, which exists. If the request names no round, the best
+// one goes into best/ unless it is the latest.
+absl::StatusOr<v1::DownloadHeader> StageResults(const Client& client,
+                                                const v1::DownloadRequest& request,
+                                                const Path& folder);
 
 }  // namespace regatta

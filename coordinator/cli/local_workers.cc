@@ -29,7 +29,7 @@ LocalWorkers::LocalWorkers(const v1::JobSpec& spec, const Options& options) {
     slot.options.own_group = true;
     // These would be meant for another cluster, or for this process's own supervisor.
     slot.options.environment = {"REGATTA_CREDENTIALS=", "REGATTA_TLS_CA=",     "REGATTA_TLS_CERT=",
-                                "REGATTA_TLS_KEY=",     "REGATTA_TOKEN_FILE=", "NOTIFY_SOCKET="};
+                                "REGATTA_TLS_KEY=",     "REGATTA_TOKEN_FILE=", "NOTIFY_SOCKET=", "REGATTA_INSECURE=0", "REGATTA_OPEN_MESH=0"};
     slot.options.command = {ProgramFolder() / "worker",
                             "--coordinator=" + options.coordinator,
                             "--id=" + slot.id,
@@ -40,7 +40,8 @@ LocalWorkers::LocalWorkers(const v1::JobSpec& spec, const Options& options) {
                             "--listen=127.0.0.1:0",
                             "--http=127.0.0.1:0",
                             "--advertise=127.0.0.1",
-                            "--grace=0s",
+                            "--min-rows=0",
+                            "--lend-hub-login",
                             "--allow-any-path",
                             "--allow-torchscript",
                             "--quiet"};
@@ -55,7 +56,10 @@ LocalWorkers::LocalWorkers(const v1::JobSpec& spec, const Options& options) {
 // A worker that is asked to go waits for its trainer to end; one that is killed cannot.
 LocalWorkers::~LocalWorkers() {
   std::erase_if(slots_, [](const Slot& slot) { return slot.child == nullptr; });
-  for (const Slot& slot : slots_) slot.child->Signal(SIGTERM);
+  // The second signal ends its task.
+  for (const int signal : {SIGTERM, SIGINT}) {
+    for (const Slot& slot : slots_) slot.child->Signal(signal);
+  }
   const absl::Time give_up = MonotonicNow() + kExitPatience;
   for (const Slot& slot : slots_) slot.child->Await(give_up - MonotonicNow());
 }

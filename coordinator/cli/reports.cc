@@ -105,6 +105,7 @@ std::string FormatStatus(const v1::JobStatus& status) {
     if (!value.empty()) rows.push_back({name, std::move(value)});
   };
   add("job", status.id());
+  add("owner", status.owner());
   add("state", StateName(status.state()));
   add("reason", status.reason());
   add("waiting for", status.waiting_for());
@@ -118,13 +119,20 @@ std::string FormatStatus(const v1::JobStatus& status) {
   }
   if (status.bytes_sent() > 0) add("sent", FormatBytes(status.bytes_sent()) + " of updates");
   if (status.has_eval()) add("evaluation", DescribeEvaluation(status.eval()));
+  if (status.has_best_eval() && status.best_eval().round() != status.eval().round())
+    add("best", DescribeEvaluation(status.best_eval()));
   if (status.omitted_shards() > 0) add("omitted", Counted(status.omitted_shards(), "shard"));
   add("rejected", FormatPairs(status.rejected_updates()));
   add("quorum", status.quorum().reason());
   add("advice", status.advice());
   return FormatTable(std::move(rows)) +
          (status.workers().empty() ? "" : "\n" + FormatCrew(status)) +
-         FormatClients(status.eval()) + FormatTrust(status);
+         FormatClients(status.eval()) + FormatTrust(status) + FormatLeftOut(status);
+}
+
+std::string FormatLeftOut(const v1::JobStatus& status) {
+  const std::string lacks = DescribeLeftOut(status);
+  return lacks.empty() ? "" : "Left out: " + Printable(lacks, 4000) + ".\n";
 }
 
 std::string FormatJobs(const v1::ListJobsResponse& jobs) {

@@ -12,6 +12,8 @@ std::string FormatJobs(const v1::ListJobsResponse& jobs);
 std::string FormatWorkers(const v1::ListWorkersResponse& workers);
 // A line for each reason for which GPUs take the plain path, with the workers that give it.
 std::string FormatPlainReasons(const v1::ListWorkersResponse& workers);
+// A line on the shards and evaluations that the job's result lacks. Empty if it lacks none.
+std::string FormatLeftOut(const v1::JobStatus& status);
 std::string FormatEntry(const v1::LogEntry& entry);
 
 // What the job is doing, in one line without a newline: "round 2 of 3: training 45%".

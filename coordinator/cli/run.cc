@@ -19,6 +19,10 @@
 #include "coordinator/core/placement.h"
 #include "coordinator/service/server.h"
 #include "lighthouse/membership.h"
+#include "common/base/detached_stderr.h"
+#include "common/base/sha256.h"
+#include "common/results/private_files.h"
+#include "common/results/results_folder.h"
 
 namespace regatta {
 namespace {
@@ -30,16 +34,9 @@ constexpr absl::Duration kStartPatience = absl::Minutes(10);
 constexpr absl::Duration kQuietStart = absl::Seconds(5);
 constexpr uint32_t kMaxLocalWorkers = 256;
 
-// runs/NAME, or runs/NAME-2 and so on, so that an earlier model is never overwritten unasked.
-Path DefaultOut(const v1::JobSpec& spec) {
-  const std::string name = Slug(spec.name());
-  Path out = Path("runs") / name;
-  for (int n = 2; HasModel(out); ++n) out = Path("runs") / absl::StrCat(name, "-", n);
-  return out;
-}
-
-// The same for two runs exactly when the second may go on from the first.
-absl::StatusOr<std::string> Fingerprint(Submission& submission, const Path& data_dir) {
+// The same for two runs exactly when the second may go on from the first, wherever their files are.
+// The name of a state folder of format 1 had `data_dir` in it too.
+absl::StatusOr<std::string> Fingerprint(Submission& submission, const Path& data_dir = {}) {
   uint32_t crc = Crc32(PrintMessage(submission.spec, JsonStyle::kSettings) + data_dir.string());
   if (!submission.module.empty()) crc = Crc32(submission.module, crc);
   if (submission.init) {
@@ -49,13 +46,18 @@ absl::StatusOr<std::string> Fingerprint(Submission& submission, const Path& data
   return absl::StrFormat("%08x", crc);
 }
 
-void MentionOtherStates(const Path& state) {
-  std::error_code missing;
-  for (const auto& entry : std::filesystem::directory_iterator(state.parent_path(), missing)) {
-    if (entry.path() == state || !entry.path().filename().string().starts_with(".state-")) continue;
-    std::cerr << "An unfinished run with other settings is left alone in " << entry.path().string()
-              << ".\n";
+// Takes over the job's state of format 1, and says what other jobs have left.
+absl::Status ReviewStates(Submission& submission, const Path& data_dir, const Path& state) {
+  for (const Path& other : EntriesOf(state.parent_path())) {
+    if (other == state || !other.filename().string().starts_with(kRunStatePrefix)) continue;
+    ASSIGN_OR_RETURN(const std::string earlier, Fingerprint(submission, data_dir));
+    if (!Exists(state) && other.filename() == absl::StrCat(kRunStatePrefix, earlier)) {
+      RETURN_IF_ERROR(Rename(other, state));
+    } else {
+      std::cerr << "An unfinished run with other settings is in " << other.string() << ".\n";
+    }
   }
+  return absl::OkStatus();
 }
 
 void WarnUnlessDevicesFit(v1::JobSpec& spec, const v1::ListWorkersResponse& started) {
@@ -97,19 +99,17 @@ class LocalRun {
     ASSIGN_OR_RETURN(const v1::ListWorkersResponse started, AwaitWorkers(submission.spec));
     MentionPlainPath(submission.spec, started);
     WarnUnlessDevicesFit(submission.spec, started);
-    // The state folder holds this one job, if it holds any.
-    ASSIGN_OR_RETURN(const std::string id, client_.Submit(submission, "run"));
-    ASSIGN_OR_RETURN(const v1::GetJobResponse job, client_.CallForJob(&Stub::GetJob, id));
-    if (job.status().round() > 0)
-      std::cerr << "Going on from round " << job.status().round() << ".\n";
-    if (job.status().state() == v1::JOB_STATE_FAILED) {
-      RETURN_IF_ERROR(client_.CallForJob(&Stub::ResumeJob, id).status());
-    }
+    ASSIGN_OR_RETURN(const std::string id, SubmitOrResume(submission));
     Canceller canceller;
     auto last = std::async(std::launch::async, [&] { return FollowJob(client_, id, canceller); });
     absl::Status status;
     while (status.ok() && last.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
       status = Step(/*starting=*/false);
+    }
+    // The hub has stored every round, and its workers have snapshots of the next.
+    if (absl::IsCancelled(status) && IsMesh(submission.spec)) {
+      std::cerr << "Storing a checkpoint. Ctrl-C again stops without one.\n";
+      Pause(id);
     }
     canceller.Cancel();
     last.wait();
@@ -120,6 +120,37 @@ class LocalRun {
   int signal() const { return signal_; }
 
  private:
+  // The state folder holds this one job, if it holds any.
+  absl::StatusOr<std::string> SubmitOrResume(Submission& submission) {
+    ASSIGN_OR_RETURN(const v1::ListJobsResponse stored, client_.Call(&Stub::ListJobs, v1::ListJobsRequest()));
+    if (stored.jobs().empty()) return client_.Submit(submission, "run");
+    const v1::JobStatus& job = stored.jobs(0);
+    if (job.round() > 0) std::cerr << "Going on from round " << job.round() << ".\n";
+    if (job.state() == v1::JOB_STATE_SUCCEEDED) return job.id();
+    // It is refused only if the last run ended while the job was pausing.
+    if (client_.CallForJob(&Stub::ResumeJob, job.id()).ok()) return job.id();
+    Pause(job.id());
+    RETURN_IF_ERROR(client_.CallForJob(&Stub::ResumeJob, job.id()).status());
+    return job.id();
+  }
+
+  // Until the mesh has stored what it has trained, or a second signal comes.
+  void Pause(const std::string& id) {
+    Canceller canceller;
+    auto paused = std::async(std::launch::async, [&] {
+      v1::PauseJobRequest request;
+      request.set_job_id(id);
+      v1::PauseJobResponse response;
+      while (client_.stub().PauseJob(Canceller::Call(canceller).context(), request, &response).ok()) {
+        const absl::StatusOr<v1::GetJobResponse> job = client_.CallForJob(&Stub::GetJob, id);
+        if (!job.ok() || job->status().state() != v1::JOB_STATE_RUNNING) return;
+      }
+    });
+    while (paused.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
+      if (signals_.Await(kPoll) != 0) canceller.Cancel();
+    }
+  }
+
   absl::Status Step(bool starting) {
     RETURN_IF_ERROR(workers_.Tend(starting));
     signal_ = signals_.Await(kPoll);
@@ -147,38 +178,64 @@ class LocalRun {
   int signal_ = 0;
 };
 
+// The workers' folders hold the only copy of the clients' private tensors. Gives what to say of it.
+absl::StatusOr<std::string> StagePrivateTensors(Server& server, const std::string& id,
+                                                const Path& state, const Path& staging, const Path& out) {
+  std::string text;
+  for (const Path& worker : EntriesOf(state / "workers")) {
+    const std::string name = worker.filename();
+    const Path own = worker / (name + ".private") / id;
+    for (const v1::JobRelease& release : server.Releases(name, id)) ApplyRelease(own, release);
+    if (EntriesOf(own).empty()) continue;
+    RETURN_IF_ERROR(CopyOwnModels(own, staging / "private" / name));
+    if (text.empty()) {
+      text = absl::StrCat("Those lack the private tensors. Each worker's whole model is in ",
+                          (out / "private").string(), "\n");
+    }
+    if (Exists(own / kModelFile)) continue;
+    absl::StrAppend(&text, name, " missed the last evaluation, so it has only its private tensors, in ",
+                    (out / "private" / name).string(), "\n");
+  }
+  return text;
+}
+
 // Writes what there is to write of a job that has ended, and says so.
-absl::Status Conclude(const Client& client, const v1::JobSpec& spec, const v1::JobStatus& status,
-                      const Path& out) {
+absl::Status Conclude(Server& server, const v1::JobStatus& status, const Path& state,
+                      ResultsFolder& results) {
   if (status.state() != v1::JOB_STATE_SUCCEEDED) {
-    RETURN_IF_ERROR(WriteSummaryAlone(status, out));
+    RETURN_IF_ERROR(results.WriteSummaryAlone(status));
     return OutcomeOf(status);
   }
   v1::DownloadRequest request;
   request.set_job_id(status.id());
-  RETURN_IF_ERROR(DownloadResults(client, request, out).status());
-  std::cout << DescribeResults(spec, status, out);
+  ASSIGN_OR_RETURN(const Path staging, results.Stage());
+  ASSIGN_OR_RETURN(const v1::DownloadHeader header, StageResults(Client(server.address()), request, staging));
+  ASSIGN_OR_RETURN(const std::string of_private,
+                   StagePrivateTensors(server, status.id(), state, staging, results.path()));
+  RETURN_IF_ERROR(results.PublishStaged(Sha256Hex(header.data().SerializeAsString())));
+  FlushStderr();
+  std::cout << DescribeResults(header.job(), status, results.path()) << of_private << FormatLeftOut(status);
   return absl::OkStatus();
 }
 
-// The workers' folders may hold the only copy of the clients' private tensors, so they stay.
-absl::Status KeepPrivateTensors(const v1::JobSpec& spec, const std::string& id, const Path& state,
-                                const Path& out) {
-  bool any = false;
-  for (uint32_t client = 0; client < spec.workers().count(); ++client)
-    any |= KeepsTensorsBack(spec, client);
-  if (!any) return absl::OkStatus();
-  std::error_code missing;
-  for (const auto& worker : std::filesystem::directory_iterator(state / "workers", missing)) {
-    const Path name = worker.path().filename();
-    const Path own = worker.path() / (name.string() + ".private") / id;
-    if (!Exists(own / kModelFile)) continue;
-    RETURN_IF_ERROR(MakeFolders(out / "private" / name));
-    RETURN_IF_ERROR(MoveModelFiles(own, out / "private" / name));
-  }
-  std::cout << "Those lack the private tensors. Each worker's whole model is in "
-            << (out / "private").string() << "\n";
-  return absl::OkStatus();
+// Gives the job's last status.
+absl::StatusOr<v1::JobStatus> TrainLocally(const Server& server, Submission& submission,
+                                           const LocalWorkers::Options& options,
+                                           StopSignals& signals, int& signal) {
+  const Client client(server.address());
+  LocalWorkers workers(submission.spec, options);
+  LocalRun run(signals, client, workers);
+  absl::StatusOr<v1::JobStatus> last = run.Train(submission);
+  signal = run.signal();
+  return last;
+}
+
+// The round that the state folder's job has stored.
+uint64_t StoredRound(const Server& server) {
+  const auto stored = Client(server.address()).Call(&Stub::ListJobs, v1::ListJobsRequest());
+  // What cannot be asked about may be worth keeping.
+  if (!stored.ok()) return 1;
+  return stored->jobs().empty() ? 0 : stored->jobs(0).round();
 }
 
 absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
@@ -196,45 +253,46 @@ absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
   const Path data_dir = options.data_dir.empty()
                             ? std::filesystem::absolute(options.job_file).parent_path()
                             : std::filesystem::absolute(options.data_dir);
-  const Path out = options.out.empty() ? DefaultOut(submission.spec) : Path(options.out);
   if (std::error_code missing; !std::filesystem::is_directory(data_dir, missing)) {
     return absl::InvalidArgumentError("--data-dir: there is no folder " + data_dir.string() + ".");
   }
-  RETURN_IF_ERROR(CheckResultsFolder(
-      out, submission.spec, Path(options.job_file).parent_path() / UploadOf(submission.spec)));
-  ASSIGN_OR_RETURN(const std::string fingerprint, Fingerprint(submission, data_dir));
-  const Path state = std::filesystem::absolute(out / (".state-" + fingerprint));
-  MentionOtherStates(state);
-
+  ASSIGN_OR_RETURN(const std::string fingerprint, Fingerprint(submission));
+  const Claimant claimant{"run:" + fingerprint, submission.spec,
+                          InputsOf(submission.spec, options.job_file, data_dir), options.overwrite};
+  ASSIGN_OR_RETURN(const std::unique_ptr<ResultsFolder> results,
+                   ResultsFolder::Open(options.out.empty() ? ResultsFolder::Default(claimant, /*unfinished=*/true)
+                                                           : Path(options.out), claimant));
+  const Path state = std::filesystem::absolute(results->path() / absl::StrCat(kRunStatePrefix, fingerprint));
+  RETURN_IF_ERROR(ReviewStates(submission, data_dir, state));
+  RETURN_IF_ERROR(MakePrivateFolders(state));
+  MakePrivate(state);
   ASSIGN_OR_RETURN(std::unique_ptr<Server> server,
                    Server::Start({.ports = {},
                                   .state_dir = state,
                                   .lighthouse = "",
                                   .heartbeat_timeout = kDefaultHeartbeatTimeout}));
-  const Client client(server->address());
-  absl::StatusOr<v1::JobStatus> last;
-  {
-    LocalWorkers workers(submission.spec,
-                         {.coordinator = server->address(),
-                          .threads = options.threads.value_or(std::max(1U, UsableCores() / count)),
-                          .device = options.device,
-                          .plain = options.plain,
-                          .data_dir = data_dir.lexically_normal(),
-                          .state_dir = state / "workers"});
-    LocalRun run(signals, client, workers);
-    last = run.Train(submission);
-    signal = run.signal();
-  }
-  RETURN_IF_ERROR(last.status());
-  absl::Status outcome = Conclude(client, submission.spec, *last, out);
-  if (outcome.ok()) outcome = KeepPrivateTensors(submission.spec, last->id(), state, out);
+  RETURN_IF_ERROR(results->Claim());
+  const absl::StatusOr<v1::JobStatus> last =
+      TrainLocally(*server, submission,
+                   {.coordinator = server->address(),
+                    .threads = options.threads.value_or(std::max(1U, UsableCores() / count)),
+                    .device = options.device,
+                    .plain = options.plain,
+                    .data_dir = data_dir.lexically_normal(),
+                    .state_dir = state / "workers"},
+                   signals, signal);
+  // Snapshots may hold much of a first round.
+  if (absl::IsCancelled(last.status())) return last.status();
+  absl::Status outcome = last.ok() ? Conclude(*server, *last, state, *results) : last.status();
+  const uint64_t round = outcome.ok() ? 0 : StoredRound(*server);
   server.reset();
-  if (outcome.ok() || last->round() == 0) {
-    Discard(state);
-  } else {
-    std::cerr << "Round " << last->round() << " is kept in " << state.string()
+  if (round > 0) {
+    std::cerr << "Round " << round << " is kept in " << state.string()
               << ". The same command goes on from there; remove that folder to start afresh.\n";
+    return outcome;
   }
+  Discard(state);
+  if (!outcome.ok()) results->Abandon();
   return outcome;
 }
 

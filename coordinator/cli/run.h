@@ -17,6 +17,7 @@ struct RunOptions {
   bool plain = false;
   std::string data_dir;
   std::string out;
+  bool overwrite = false;
 };
 
 // `coordinator run`: a whole cluster on this machine, for one job. Its state stays in the output

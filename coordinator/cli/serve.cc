@@ -7,6 +7,7 @@
 #include "common/base/time.h"
 #include "coordinator/service/server.h"
 #include "lighthouse/membership.h"
+#include <sys/stat.h>
 
 namespace regatta {
 
@@ -16,6 +17,7 @@ absl::Status Serve(const ServeOptions& options) {
     return absl::InvalidArgumentError(
         "with --lighthouse, set --heartbeat-timeout on that program.");
   }
+  umask(S_IRWXG | S_IRWXO);
   StopSignals signals;
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server,
                    Server::Start({.ports = options.ports,

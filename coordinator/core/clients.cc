@@ -32,8 +32,37 @@ void AddState(uint32_t name, uint32_t kept_checkpoints, internal::ClientStates& 
 }  // namespace
 
 void NamePrivateStates(const Progress& progress, uint32_t client, v1::Task& task) {
-  if (std::cmp_less(client, progress.clients_size()))
-    *task.mutable_private_states() = progress.clients(static_cast<int>(client)).names();
+  if (std::cmp_greater_equal(client, progress.clients_size())) return;
+  const internal::ClientStates& states = progress.clients(static_cast<int>(client));
+  if (states.has_best()) task.set_best_private_state(states.best());
+  if (states.has_best() && std::ranges::count(states.names(), states.best()) == 0)
+    task.add_private_states(states.best());
+  task.mutable_private_states()->MergeFrom(states.names());
+}
+
+void MarkBest(const Progress& best, Progress& progress) {
+  *progress.mutable_best_eval() = best.eval();
+  progress.mutable_best_eval()->clear_clients();
+  for (int i = 0; i < std::min(best.clients_size(), progress.clients_size()); ++i) {
+    const auto& names = best.clients(i).names();
+    if (!names.empty()) progress.mutable_clients(i)->set_best(*names.rbegin());
+  }
+}
+
+std::optional<v1::JobRelease> ReleaseOf(const v1::JobSpec& spec, const Progress& last,
+                                        const std::string& worker) {
+  v1::JobRelease release;
+  const auto client = static_cast<int>(std::ranges::find(last.owners(), worker) - last.owners().begin());
+  if (IsPersonalized(spec) && client == last.owners_size()) return std::nullopt;
+  if (client >= last.clients_size() || last.clients(client).names().empty() ||
+      !KeepsTensorsBack(spec, client)) {
+    release.set_everything(true);
+    return release;
+  }
+  const internal::ClientStates& states = last.clients(client);
+  release.set_last_private_state(*states.names().rbegin());
+  if (states.has_best()) release.set_best_private_state(states.best());
+  return release;
 }
 
 absl::Status CheckScores(const v1::JobSpec& spec, const v1::Task& task,

@@ -11,6 +11,13 @@ namespace regatta {
 // Tells a client's task which private states it has as of `progress`.
 void NamePrivateStates(const Progress& progress, uint32_t client, v1::Task& task);
 
+// Makes `best`, which may be `progress` itself, the best round as of `progress`.
+void MarkBest(const Progress& best, Progress& progress);
+
+// What a worker may remove of a job that has succeeded with `last`. Nothing if that is not known.
+std::optional<v1::JobRelease> ReleaseOf(const v1::JobSpec& spec, const Progress& last,
+                                        const std::string& worker);
+
 // A Refusal unless the scores and predictions in the result could be of this task.
 absl::Status CheckScores(const v1::JobSpec& spec, const v1::Task& task,
                          const v1::TaskResult& result);

@@ -6,6 +6,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/traits.h"
+#include "coordinator/core/clients.h"
 
 namespace regatta {
 namespace {
@@ -13,10 +14,7 @@ namespace {
 constexpr size_t kMaxWorkers = 20000;
 constexpr size_t kMaxWorkerInfoBytes = 64 << 10;
 
-absl::Status NoSuchJob(const std::string& id) {
-  return absl::NotFoundError(
-      absl::StrCat("there is no job ", Quoted(id), ". `coordinator list` shows the ids."));
-}
+constexpr absl::Duration kReportSilence = absl::Seconds(15);
 
 // A heartbeat may be older than the task, so it is believed only about what the task does not say.
 std::string PhaseOf(const Member& member, const v1::Member* pulse) {
@@ -30,10 +28,20 @@ std::string PhaseOf(const Member& member, const v1::Member* pulse) {
 
 }  // namespace
 
+absl::Status Cluster::NoSuchJob(const std::string& id) const {
+  if (damaged_.contains(id)) {
+    return absl::DataLossError(absl::StrCat(
+        "the record of job ", id, " is damaged. Its checkpoints are in jobs/", id,
+        " of the state folder, for model.init_from. An admin may delete the job."));
+  }
+  return absl::NotFoundError(
+      absl::StrCat("there is no job ", Quoted(id), ". `coordinator list` shows the ids."));
+}
+
 void Cluster::AddJob(JobRecord record, std::optional<Progress> progress) {
   const std::string id = record.id();
   if (jobs_.contains(id)) return;
-  jobs_[id] = std::make_unique<Job>(std::move(record), std::move(progress), outbox_);
+  jobs_[id] = std::make_unique<Job>(std::move(record), std::move(progress), seed_, outbox_);
   active_[id] = jobs_[id].get();
 }
 
@@ -44,12 +52,15 @@ absl::StatusOr<Job*> Cluster::FindJob(const std::string& id) {
 }
 
 absl::Status Cluster::Delete(const std::string& id) {
-  ASSIGN_OR_RETURN(const Job* job, FindJob(id));
-  if (job->queued() || job->running()) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("job ", id, " is ", StateName(job->record().state()), ". Cancel it first."));
+  if (damaged_.erase(id) == 0) {
+    ASSIGN_OR_RETURN(const Job* job, FindJob(id));
+    if (job->queued() || job->running()) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("job ", id, " is ", StateName(job->record().state()), ". Cancel it first."));
+    }
   }
   outbox_.push_back({.job_id = id, .action = DeleteJob{}});
+  deleted_.insert(id);
   active_.erase(id);
   jobs_.erase(id);
   FindSeats();
@@ -83,6 +94,8 @@ absl::Status Cluster::Attach(const v1::AttendRequest& request) {
     worker.last_slot = request.slot();
     worker.draining = std::ranges::count(dismissed_, info.incarnation()) > 0;
   }
+  worker.reports_regularly = request.reports_regularly();
+  worker.heard = absl::InfiniteFuture();
   ++worker.connections;
   return absl::OkStatus();
 }
@@ -96,6 +109,7 @@ void Cluster::Detach(uint64_t incarnation, absl::Time now) {
 void Cluster::OnReport(const v1::ReportRequest& report) {
   const auto worker = workers_.find(report.incarnation());
   if (worker == workers_.end()) return;
+  worker->second.heard = absl::InfiniteFuture();
   worker->second.draining |= report.draining();
   if (const absl::StatusOr<Job*> job = FindJob(report.job_id());
       job.ok() && !report.output().empty()) {
@@ -106,12 +120,37 @@ void Cluster::OnReport(const v1::ReportRequest& report) {
   }
 }
 
-absl::Status Cluster::Dismiss(const std::string& worker_id, bool at_once) {
+std::vector<v1::JobRelease> Cluster::Releases(const std::string& worker_id,
+                                              const std::vector<std::string>& job_ids) const {
+  std::vector<v1::JobRelease> releases;
+  for (const std::string& id : job_ids) {
+    std::optional<v1::JobRelease> release;
+    if (const auto found = jobs_.find(id); found != jobs_.end()) {
+      const Job& job = *found->second;
+      const std::optional<Progress>& last = job.progress();
+      if (job.record().state() == v1::JOB_STATE_SUCCEEDED && last && IsFinal(job.spec(), *last))
+        release = ReleaseOf(job.spec(), *last, worker_id);
+    } else if (deleted_.contains(id)) {
+      release.emplace().set_everything(true);
+    }
+    if (release) releases.emplace_back(*release).set_job_id(id);
+  }
+  return releases;
+}
+
+bool Cluster::IsSilent(uint64_t incarnation, absl::Time now) const {
+  const Worker& worker = workers_.at(incarnation);
+  return worker.reports_regularly && !pause_.Overdue(now, heartbeat_timeout_ / 2) &&
+         now - worker.heard >= std::max(kReportSilence, heartbeat_timeout_);
+}
+
+absl::Status Cluster::Dismiss(const std::string& worker_id, bool at_once, const std::string& actor) {
   bool found = false;
   for (auto& [incarnation, worker] : workers_) {
     if (worker.info.id() != worker_id) continue;
     worker.draining = found = true;
     worker.evicted |= at_once;
+    worker.dismissed_by = actor;
   }
   if (found) return absl::OkStatus();
   return absl::NotFoundError(absl::StrCat("there is no worker ", Quoted(worker_id),
@@ -134,7 +173,7 @@ void Cluster::OnView(const v1::View& view) {
   alive_ = unconfirmed_;
   for (const v1::Member& member : view.members()) alive_[member.id()] = member;
   quorums_.clear();
-  for (const v1::Quorum& quorum : view.quorums()) quorums_[quorum.job_id()] = quorum;
+  for (const v1::Quorum& quorum : view.quorums()) quorums_[{quorum.job_id(), quorum.key_digest()}] = quorum;
 }
 
 const v1::Member* Cluster::Pulse(const Worker& worker) const {
@@ -145,13 +184,13 @@ const v1::Member* Cluster::Pulse(const Worker& worker) const {
 }
 
 const v1::Quorum& Cluster::QuorumOf(const Job& job) const {
-  const auto quorum = quorums_.find(job.id());
+  const auto quorum = quorums_.find({job.id(), job.key_digest()});
   return quorum == quorums_.end() ? v1::Quorum::default_instance() : quorum->second;
 }
 
 void Cluster::NoticePause(absl::Time now) {
   if (pause_.Observe(now, heartbeat_timeout_ / 2) == absl::ZeroDuration()) return;
-  for (auto& [incarnation, worker] : workers_) worker.detached = now;
+  for (auto& [incarnation, worker] : workers_) worker.detached = worker.heard = now;
   for (const auto& [id, job] : active_) job->ForgiveDelay(now);
 }
 
@@ -169,16 +208,19 @@ void Cluster::FindSeats() {
 void Cluster::DropLostWorkers(absl::Time now) {
   for (auto next = workers_.begin(); next != workers_.end();) {
     Worker& worker = next->second;
-    const bool dead = Pulse(worker) == nullptr;
+    const v1::Member* pulse = Pulse(worker);
+    const bool dead = pulse == nullptr;
+    worker.heard = std::min(worker.heard, now);
+    if (worker.job != nullptr && !dead) worker.job->Observe(worker.slot, *pulse);
     const bool out_of_reach =
         worker.connections == 0 && now - worker.detached >= heartbeat_timeout_;
-    if (worker.job != nullptr && worker.draining) worker.job->Drain(worker.slot);
+    if (worker.job != nullptr && worker.draining) worker.job->Drain(worker.slot, worker.dismissed_by);
     if (worker.job != nullptr && (dead || out_of_reach || worker.evicted)) {
       std::string_view why = dead ? "the lighthouse lost it" : "it cannot reach the coordinator";
       if (worker.evicted) why = "it was evicted";
       worker.last_job = worker.job->id();
       worker.last_slot = worker.slot;
-      std::exchange(worker.job, nullptr)->Unseat(worker.slot, why, now);
+      std::exchange(worker.job, nullptr)->Unseat(worker.slot, why, now, worker.evicted ? worker.dismissed_by : "");
     }
     const bool gone = out_of_reach || (dead && worker.connections == 0);
     if (gone && worker.draining) dismissed_.push_back(next->first);
@@ -239,14 +281,15 @@ Cluster::Effects Cluster::Settle(absl::Time now) {
 }
 
 Cluster::Fingerprint Cluster::FingerprintOf(const Worker& worker) const {
-  if (worker.job == nullptr) return {Pulse(worker) != nullptr, worker.draining, "", 0, 0, 0};
+  if (worker.job == nullptr) return {Pulse(worker) != nullptr, worker.draining, "", 0, 0, 0, false};
   const auto& task = worker.job->crew().members().at(worker.slot).task;
   return {true,
           worker.draining,
           worker.job->id(),
           worker.slot,
           worker.job->record().generation(),
-          task ? task->ref().number() : 0};
+          task ? task->ref().number() : 0,
+ worker.job->stopping()};
 }
 
 std::optional<v1::Assignment> Cluster::AssignmentOf(uint64_t incarnation) const {
@@ -275,7 +318,7 @@ v1::JobStatus Cluster::Describe(const Job& job, const std::vector<Offer>& offers
   if (status.state() != v1::JOB_STATE_QUEUED && status.state() != v1::JOB_STATE_RUNNING) {
     return status;
   }
-  if (job.crew().size() < job.spec().workers().min()) {
+  if (job.crew().size() < job.spec().workers().min() && !job.stopping()) {
     status.set_waiting_for(scheduler_.Explain(job, offers, now));
   }
   if (!lighthouse_reachable_ && (IsMesh(job.spec()) || !status.waiting_for().empty())) {

@@ -15,6 +15,7 @@
 #include "coordinator/core/scheduler.h"
 #include "coordinator/core/timelines.h"
 #include "regatta/v1/coordinator.pb.h"
+#include <set>
 
 namespace regatta {
 
@@ -31,8 +32,15 @@ class Cluster {
     std::vector<uint64_t> reassigned;
   };
 
+  // `seed` is random, and new in each process.
+  explicit Cluster(uint64_t seed) : seed_(seed) {}
+
   // The record is on disk already.
   void AddJob(JobRecord record, std::optional<Progress> progress);
+  // A job whose record cannot be read. It can only be deleted.
+  void AddDamaged(const std::string& id) { damaged_.insert(id); }
+  // One whose files workers may still have.
+  void AddDeleted(const std::string& id) { deleted_.insert(id); }
   // To tell it of an event. NotFound says how to find the ids.
   absl::StatusOr<Job*> FindJob(const std::string& id);
   absl::Status Delete(const std::string& id);
@@ -42,8 +50,13 @@ class Cluster {
   absl::Status Attach(const v1::AttendRequest& request);
   void Detach(uint64_t incarnation, absl::Time now);
   void OnReport(const v1::ReportRequest& report);
+  // Of those jobs, the ones that need the worker's files no more.
+  std::vector<v1::JobRelease> Releases(const std::string& worker_id,
+                                       const std::vector<std::string>& job_ids) const;
+  // Whether a worker that reports regularly has stopped, so that its connection should be closed.
+  bool IsSilent(uint64_t incarnation, absl::Time now) const;
   // `at_once` evicts it; otherwise it finishes its task.
-  absl::Status Dismiss(const std::string& worker_id, bool at_once);
+  absl::Status Dismiss(const std::string& worker_id, bool at_once, const std::string& actor);
 
   void OnView(const v1::View& view);
   // Until the next view, the last one stands.
@@ -64,6 +77,9 @@ class Cluster {
   uint64_t AssignmentRevision(uint64_t incarnation) const {
     return workers_.at(incarnation).revision;
   }
+  bool IsStopping(const std::string& id) const {
+    return jobs_.contains(id) && jobs_.at(id)->stopping();
+  }
   absl::StatusOr<v1::GetJobResponse> GetJob(const std::string& id, absl::Time now) const;
   // Oldest first. With `active_only`, only the queued and the running.
   std::vector<v1::JobStatus> ListJobs(bool active_only, absl::Time now) const;
@@ -81,8 +97,8 @@ class Cluster {
   bool Quiet() const;
 
  private:
-  // Alive, draining, job, slot, generation, task.
-  using Fingerprint = std::tuple<bool, bool, std::string, uint32_t, uint64_t, uint64_t>;
+  // Alive, draining, job, slot, generation, task, pausing.
+  using Fingerprint = std::tuple<bool, bool, std::string, uint32_t, uint64_t, uint64_t, bool>;
 
   struct Worker {
     v1::WorkerInfo info;
@@ -92,6 +108,10 @@ class Cluster {
     absl::Time detached;
     bool draining = false;
     bool evicted = false;
+    std::string dismissed_by;
+    bool reports_regularly = false;
+    // The first Settle since its last call. Infinite until then.
+    absl::Time heard = absl::InfiniteFuture();
     // Derived from the jobs' crews by FindSeats.
     Job* job = nullptr;
     uint32_t slot = 0;
@@ -102,6 +122,7 @@ class Cluster {
   // What the lighthouse says of this incarnation; null if it is not alive.
   const v1::Member* Pulse(const Worker& worker) const;
   const v1::Quorum& QuorumOf(const Job& job) const;
+  absl::Status NoSuchJob(const std::string& id) const;
   void NoticePause(absl::Time now);
   void DropLostWorkers(absl::Time now);
   void FindSeats();
@@ -110,10 +131,13 @@ class Cluster {
   Fingerprint FingerprintOf(const Worker& worker) const;
   v1::JobStatus Describe(const Job& job, const std::vector<Offer>& offers, absl::Time now) const;
 
+  uint64_t seed_;
   std::vector<DiskOp> outbox_;
   std::map<std::string, std::unique_ptr<Job>> jobs_;
   // The jobs that may not be dormant.
   std::map<std::string, Job*> active_;
+  std::set<std::string> damaged_;
+  std::set<std::string> deleted_;
   // By incarnation.
   std::map<uint64_t, Worker> workers_;
   // Incarnations that went out of reach before they heard that they were dismissed.
@@ -128,7 +152,8 @@ class Cluster {
   std::map<std::string, v1::Member> alive_;
   // Alive under an earlier lighthouse, and still counted so until the new one has settled.
   std::map<std::string, v1::Member> unconfirmed_;
-  std::map<std::string, v1::Quorum> quorums_;
+  // By job id and key digest.
+  std::map<std::pair<std::string, std::string>, v1::Quorum> quorums_;
 };
 
 }  // namespace regatta

@@ -25,11 +25,21 @@ struct Member {
   // A replica's failure can end the generation before its report arrives, and must still count.
   v1::TaskRef overtaken;
   bool draining = false;
+  // The user who asked for that, if one did.
+  std::string drained_by;
   // Tasks that it has failed in a row.
   int strikes = 0;
+  // Failures in a row that were put down to a shortage, and so were no strikes.
+  int shortages = 0;
+  // After a failure: how long it is to wait for its next task, and once that has begun, until when.
+  absl::Duration rest;
+  std::optional<absl::Time> rest_ends;
+  // As the lighthouse last heard it.
+  uint64_t claimed_generation = 0;
 
+  bool resting() const { return rest > absl::ZeroDuration(); }
   bool ready() const { return data.has_value(); }
-  bool available() const { return ready() && !task && !draining; }
+  bool available() const { return ready() && !task && !draining && !resting(); }
 };
 
 // A job's members, and what is known of the workers that are or recently were among them.
@@ -53,6 +63,8 @@ class Crew {
   // Those that can take a task now, fastest first.
   std::vector<Member*> Available();
 
+  // Whether the worker is a member, or recently was.
+  bool Knows(const std::string& id) const { return tallies_.contains(id); }
   // Samples per second; zero if unknown.
   double Speed(const std::string& id) const;
   // Empty if unknown.

@@ -23,7 +23,13 @@ inline bool IsCheckpoint(const Progress& progress) {
 }
 
 inline Mileage MileageOf(const Progress& progress) {
-  return {progress.data().train_samples(), progress.round(), progress.samples()};
+  return {progress.data().train_samples(), progress.round(), progress.samples(),
+ !progress.position().owed().empty()};
+}
+
+// Whether all of the job has been trained and evaluated.
+inline bool IsFinal(const v1::JobSpec& spec, const Progress& progress) {
+  return progress.round() == TotalRounds(spec, MileageOf(progress)) && !progress.evaluation_due();
 }
 
 // The path of an upload that has fully arrived and passed its checks. Whoever made the pointer
@@ -43,11 +49,20 @@ struct SaveJob {
   JobRecord record;
 };
 
+// A client that has lost its latest private state, and the earlier ones that it still has.
+struct IntactStates {
+  uint32_t client = 0;
+  std::vector<uint32_t> names;
+};
+
 // Stores the record, then rolls the job back to its latest intact round, if it has one.
+// FailedPrecondition, changing no round, if the job's files are not there or no round suits.
 struct Restore {
   JobRecord record;
   // Fail with ResourceExhausted unless this many bytes are free.
   uint64_t room = 0;
+  // The round must have one of these.
+  std::optional<IntactStates> intact = {};
 };
 
 // Combines the updates into the model of `progress.round()`, and stores it, whole or not at all.
@@ -85,7 +100,7 @@ struct DiskOp {
 };
 
 // After Restore, Commit and SaveEvaluation: the job's latest stored round, if any.
-// ResourceExhausted means a full disk, and DataLoss a damaged file.
+// ResourceExhausted means a full disk, Unavailable another shortage, and DataLoss a damaged file.
 using DiskResult = absl::StatusOr<std::optional<Progress>>;
 
 }  // namespace regatta

@@ -10,6 +10,8 @@ namespace {
 // No worker restarts in less.
 constexpr absl::Duration kShortestKeep = absl::Seconds(1);
 constexpr absl::Duration kLongestKeep = absl::Seconds(10);
+// A worker that keeps coming and going then gives way to one that stays.
+constexpr int kMostLosses = 3;
 
 }  // namespace
 
@@ -31,7 +33,7 @@ std::vector<size_t> FixedStage::Waiting(const Crew& crew) const {
 bool FixedStage::Suits(const State& state, const Member& member, const Crew& crew, absl::Time now) {
   if (state.worker != member.id) return now >= state.kept_until;
   // The last try goes to another worker, if there is one, to tell a bad piece from a bad machine.
-  return state.failures < 2 ||
+  return (state.failures < 2 && state.losses < kMostLosses) ||
          std::ranges::none_of(
              crew.members(),
              [&](const auto& entry) { return entry.first != member.slot && entry.second.ready(); });
@@ -49,6 +51,7 @@ void FixedStage::Deal(Crew& crew, const Assign& assign, absl::Time now) {
         if (state.held || !matches(state, *member)) continue;
         if (!rules_.bound && !Suits(state, *member, crew, now)) continue;
         state.held = true;
+        if (state.worker != member->id) state.losses = 0;
         state.worker = member->id;
         holdings_[member->slot] = index;
         assign(*member, state.piece.task);
@@ -70,7 +73,9 @@ FixedStage::State& FixedStage::Release(const Member& member) {
 void FixedStage::Lose(const Member& member, absl::Time now) {
   State& state = Release(member);
   state.worked += now - member.task_start;
-  if (state.piece.task.has_train() && !member.draining && state.worked / 2 >= kShortestKeep) {
+  if (++state.losses >= kMostLosses) {
+    state.kept_until = absl::InfinitePast();
+  } else if (state.piece.task.has_train() && !member.draining && state.worked / 2 >= kShortestKeep) {
     state.kept_until = now + std::min(state.worked / 2, kLongestKeep);
   }
 }

@@ -43,6 +43,8 @@ class FixedStage final : public Stage {
     Piece piece;
     bool held = false;
     int failures = 0;
+    // How often its latest holder has been lost with it.
+    int losses = 0;
     // Its latest holder, who may have a snapshot of it. Nobody else gets it before `kept_until`.
     std::string worker = {};
     absl::Time kept_until = absl::InfinitePast();

@@ -13,11 +13,9 @@
 namespace regatta {
 namespace {
 
-// Beyond the round's files, for the database and so that a job does not flap.
-constexpr uint64_t kSpareRoom = 1 << 20;
-// A job that kills whole workers, as running out of memory in a container does, must end too.
-constexpr absl::Duration kEarlyInTask = absl::Minutes(5);
-constexpr uint32_t kFewestFatalLosses = 10;
+// A worker that has missed more generations than this has nothing worth keeping.
+constexpr int kGenerationsRemembered = 16;
+constexpr const char* kPausedByUser = "a user paused it";
 
 absl::Status Impossible(const JobRecord& record, std::string_view action) {
   return absl::FailedPreconditionError(absl::StrCat("job ", record.id(), " cannot be ", action,
@@ -27,17 +25,28 @@ absl::Status Impossible(const JobRecord& record, std::string_view action) {
 
 }  // namespace
 
-Job::Job(JobRecord record, std::optional<Progress> progress, std::vector<DiskOp>& outbox)
+Job::Job(JobRecord record, std::optional<Progress> progress, uint64_t seed, std::vector<DiskOp>& outbox)
     : record_(std::move(record)),
       progress_(std::move(progress)),
+      seed_(seed),
       outbox_(outbox),
+      key_digest_(KeyDigest(record_.quorum_key())),
       crew_(spec().workers().count(), progress_),
       owners_(spec().workers().ids().begin(), spec().workers().ids().end()) {
   if (HasOwners(spec()) && progress_) {
     owners_.assign(progress_->owners().begin(), progress_->owners().end());
   }
   if (HasOwners(spec())) owners_.resize(spec().workers().count());
+  if (progress_)
+    fingerprints_.assign(progress_->fingerprints().begin(), progress_->fingerprints().end());
+  if (IsLocal(spec())) fingerprints_.resize(spec().workers().count());
   if (running()) Restart("the coordinator restarted");
+  if (running() && record_.has_paused_by())
+    stop_ = {v1::JOB_STATE_PAUSED, kPausedByUser, record_.paused_by()};
+}
+
+uint64_t Job::generation_id() const {
+  return record_.generation_ids().empty() ? 0 : *record_.generation_ids().rbegin();
 }
 
 bool Job::quiet() const {
@@ -61,8 +70,11 @@ v1::LogEntry Job::Entry(std::string_view kind, std::string_view worker,
   return entry;
 }
 
-void Job::Note(std::string_view kind, std::string_view worker, std::string_view text) {
-  Send(AppendLog{{Entry(kind, worker, text)}});
+void Job::Note(std::string_view kind, std::string_view worker, std::string_view text,
+               std::string_view actor) {
+  v1::LogEntry entry = Entry(kind, worker, text);
+  entry.set_actor(actor);
+  Send(AppendLog{{std::move(entry)}});
 }
 
 void Job::Save() {
@@ -70,9 +82,13 @@ void Job::Save() {
   Send(SaveJob{record_});
 }
 
-absl::Status Job::Pause() {
+void Job::NoteSubmission() { Note("submitted", "", "a user submitted it", record_.owner()); }
+
+absl::Status Job::Pause(const std::string& actor) {
   if (queued() || running()) {
-    Stop(v1::JOB_STATE_PAUSED, "a user paused it");
+    record_.set_paused_by(actor);
+    StopAfterCheckpoint({v1::JOB_STATE_PAUSED, kPausedByUser, actor});
+    if (stopping()) Save();
   } else if (record_.state() == v1::JOB_STATE_PAUSED) {
     Save();
   } else {
@@ -81,29 +97,33 @@ absl::Status Job::Pause() {
   return absl::OkStatus();
 }
 
-absl::Status Job::Resume() {
+absl::Status Job::Resume(const std::string& actor) {
+  if (record_.has_paused_by()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("job ", id(), " is storing a checkpoint. Resume it once it is paused."));
+  }
   if (record_.state() == v1::JOB_STATE_SUCCEEDED) return Impossible(record_, "resumed");
   if (!queued() && !running()) {
     record_.set_state(v1::JOB_STATE_QUEUED);
     record_.clear_reason();
     barred_.clear();
     disk_failures_ = 0;
-    losses_ = 0;
+    NoteAdvance();
     furthest_round_ = 0;
-    Note("queued", "", "a user resumed it");
+    Note("queued", "", "a user resumed it", actor);
   }
   Save();
   return absl::OkStatus();
 }
 
-absl::Status Job::Cancel() {
+absl::Status Job::Cancel(const std::string& actor) {
   if (record_.state() == v1::JOB_STATE_SUCCEEDED || record_.state() == v1::JOB_STATE_FAILED) {
     return Impossible(record_, "cancelled");
   }
   if (record_.state() == v1::JOB_STATE_CANCELLED) {
     Save();
   } else {
-    Stop(v1::JOB_STATE_CANCELLED, "a user cancelled it");
+    Stop(v1::JOB_STATE_CANCELLED, "a user cancelled it", actor);
   }
   return absl::OkStatus();
 }
@@ -124,23 +144,22 @@ void Job::Start() {
 }
 
 void Job::Requeue() {
-  Stop(v1::JOB_STATE_QUEUED, "it has too few workers, and other jobs are waiting");
+  if (stopping()) return;
+  StopAfterCheckpoint({v1::JOB_STATE_QUEUED, "it has too few workers, and other jobs are waiting", ""});
 }
 
 void Job::Seat(uint32_t slot, const v1::WorkerInfo& worker) {
   crew_.Seat(slot, worker);
+  // It was only cut off.
+  lost_.erase(worker.incarnation());
   Note("joined", worker.id(), absl::StrCat("slot ", slot, ", on ", worker.device().name()));
 }
 
-void Job::Unseat(uint32_t slot, std::string_view why, absl::Time now) {
-  const Member& member = crew_.members().at(slot);
-  if (member.task && !member.task->has_describe()) stage_->Lose(member, now);
-  Note("left", member.id, why);
-  if (member.task && !member.draining && now - member.task_start < kEarlyInTask) ++losses_;
-  crew_.Unseat(slot);
+void Job::Drain(uint32_t slot, const std::string& actor) {
+  Member& member = crew_.members().at(slot);
+  member.draining = true;
+  member.drained_by = actor;
 }
-
-void Job::Drain(uint32_t slot) { crew_.members().at(slot).draining = true; }
 
 void Job::DropStage() {
   stage_.reset();
@@ -158,7 +177,11 @@ void Job::NextGeneration() {
     member.task.reset();
   }
   record_.set_generation(record_.generation() + 1);
+  auto& ids = *record_.mutable_generation_ids();
+  if (ids.size() == kGenerationsRemembered) ids.erase(ids.begin());
+  ids.Add(seed_ + record_.generation());
   tasks_made_ = 0;
+  if (stop_ && !IsSharded(spec())) stop_->had_replicas = false;
   storing_ = false;
 }
 
@@ -168,71 +191,82 @@ void Job::Restart(std::string_view why) {
   restore_at_ = absl::InfinitePast();
 }
 
-void Job::Stop(v1::JobState state, std::string_view reason) {
+void Job::Stop(v1::JobState state, std::string_view reason, std::string_view actor) {
   const bool has_reason = state != v1::JOB_STATE_SUCCEEDED && state != v1::JOB_STATE_QUEUED;
   record_.set_state(state);
   record_.set_reason(has_reason ? reason : "");
-  Note(StateName(state), "", reason);
+  Note(StateName(state), "", reason, actor);
+  // So a worker that misses this, and is seated again, starts afresh like the others.
+  record_.clear_generation_ids();
+  record_.clear_paused_by();
+  stop_.reset();
+  intact_.reset();
+  term_.reset();
   stage_.reset();
   unscored_.reset();
   live_.reset();
   while (crew_.size() > 0) crew_.Unseat(crew_.members().begin()->first);
-  disk_full_.clear();
+  shortage_.clear();
   room_ = 0;
   restore_at_ = absl::InfiniteFuture();
   Save();
 }
 
+void Job::Conclude() {
+  const v1::JobStatus status = Status({});
+  if (const std::string why = WhyUnsound(status.eval()); !why.empty())
+    return Stop(v1::JOB_STATE_FAILED, why);
+  const std::string lacks = DescribeLeftOut(status);
+  Stop(v1::JOB_STATE_SUCCEEDED,
+       absl::StrCat("the last round is stored", lacks.empty() ? "" : ", but ", lacks));
+}
+
+// Replicas act on the lighthouse's quorum, so for a mesh that must be ours. On the hub it is enough
+// that the members have heard of this generation.
 bool Job::Quorate(const v1::Quorum& quorum) const {
-  return crew_.size() >= spec().workers().min() && quorum.formed() &&
-         quorum.generation() == record_.generation();
+  const uint32_t least = spec().workers().min();
+  if (IsMesh(spec())) {
+    return crew_.size() >= least && quorum.formed() &&
+           quorum.generation() == record_.generation() && quorum.generation_id() == generation_id();
+  }
+  const auto current = [this](const auto& entry) {
+    return entry.second.claimed_generation == record_.generation();
+  };
+  return std::cmp_greater_equal(std::ranges::count_if(crew_.members(), current), least);
 }
 
 void Job::Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
   if (now >= save_at_) Save();
-  LiftBars(now);
+  EndWaits(now);
+  if (running()) CheckLosses();
   if (!running()) return;
-  // One lost worker says nothing about the job, so this limit is wider than for failed tasks.
-  if (losses_ >= std::max(kFewestFatalLosses, kMaxTries * spec().workers().count())) {
-    Stop(v1::JOB_STATE_FAILED,
-         absl::StrCat(losses_,
-                      " workers in a row were lost soon after starting a task. If they ran out of "
-                      "memory, lower micro_batch_size or use fsdp."));
-    return;
-  }
   for (auto next = crew_.members().begin(); next != crew_.members().end();) {
     const Member& member = (next++)->second;
-    if (member.draining && !member.task) Unseat(member.slot, "it was drained", now);
+    if (member.draining && !member.task)
+      Unseat(member.slot, "it was drained", now, member.drained_by);
   }
-  if (quorum.generation() > record_.generation()) {
-    // Workers heard of a generation that never reached the disk.
-    record_.set_generation(quorum.generation());
-    Restart("the lighthouse knows a later generation");
-  }
-  if (term_ && quorum.generation() == record_.generation() && quorum.term() != *term_) {
-    Restart(IsSharded(spec()) ? "its workers changed, and shard the last checkpoint anew"
-                              : "the mesh lost every replica that had its latest round");
-  }
+  if (IsMesh(spec())) FollowQuorum(quorum);
   if (now >= restore_at_) {
     restore_at_ = absl::InfiniteFuture();
     storing_ = true;
-    Send(Restore{record_, room_});
+    Send(Restore{record_, room_, intact_});
   }
-  if (storing_ || !disk_full_.empty()) return;
-  if (progress_ && progress_->round() == TotalRounds(spec(), MileageOf(*progress_)) &&
-      !progress_->evaluation_due()) {
-    Stop(v1::JOB_STATE_SUCCEEDED, "the last round is stored");
-    return;
-  }
+  const bool waiting = storing_ || restore_at_ != absl::InfiniteFuture();
+  if (!waiting && progress_ && IsFinal(spec(), *progress_)) return Conclude();
+  StopIfStored(now);
+  if (running() && !waiting) AdvanceStage(quorum, may_begin, now);
+}
 
+void Job::AdvanceStage(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
   v1::Task describe;
   describe.mutable_describe();
   for (auto& [slot, member] : crew_.members()) {
-    if (!member.ready() && !member.task) Assign(member, describe, now);
+    if (!member.ready() && !member.task && !member.resting()) Assign(member, describe, now);
   }
   const bool quorate = Quorate(quorum);
   if (stage_ == nullptr && quorate && may_begin) OpenStage(quorum.term(), now);
-  if (stage_ == nullptr) return;
+  // Replicas that have stopped for a pause are not started again.
+  if (stage_ == nullptr || (stop_ && stop_->had_replicas)) return;
   if (quorate) {
     stage_->Deal(
         crew_, [&](Member& member, const v1::Task& task) { Assign(member, task, now); }, now);
@@ -241,7 +275,7 @@ void Job::Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
   }
   if (stage_->Whole() || (quorate && stage_->MayOmitRest(crew_, now - patience_from_))) {
     CloseStage(now);
-    if (stage_ != nullptr) Advance(quorum, may_begin, now);
+    if (stage_ != nullptr) AdvanceStage(quorum, may_begin, now);
   }
 }
 
@@ -279,8 +313,13 @@ Commit Job::CommitOfStage(absl::Time now) {
                       ? CommitOfTraining(spec(), *progress_, *stage_, crew_, now - stage_start_,
                                          now - last_checkpoint_)
                       : CommitOfInitialization(spec(), data_.value_or(v1::DataSummary()), *stage_);
-  commit.progress.mutable_owners()->Assign(owners_.begin(), owners_.end());
+  NameShards(commit.progress);
   return commit;
+}
+
+void Job::NameShards(Progress& progress) const {
+  progress.mutable_owners()->Assign(owners_.begin(), owners_.end());
+  progress.mutable_fingerprints()->Assign(fingerprints_.begin(), fingerprints_.end());
 }
 
 void Job::CloseStage(absl::Time now) {
@@ -313,10 +352,11 @@ void Job::OnDiskDone(const DiskOp& op, const DiskResult& result, absl::Time now)
   storing_ = false;
   if (!result.ok()) {
     OnDiskError(op.generation, result.status(), 0, now);
-  } else if (!disk_full_.empty() && std::holds_alternative<Restore>(op.action)) {
-    disk_full_.clear();
+  } else if (std::holds_alternative<Restore>(op.action)) {
+    if (!shortage_.empty()) Note("running", "", room_ > 0 ? "the disk has room again" : "trying again");
+    shortage_.clear();
     room_ = 0;
-    Note("running", "", "the disk has room again");
+    intact_.reset();
   }
 }
 
@@ -324,7 +364,10 @@ void Job::OnStored(const DiskOp& op, absl::Time now) {
   data_ = progress_ ? std::optional(progress_->data()) : std::nullopt;
   if (const auto* commit = std::get_if<Commit>(&op.action)) {
     // Round 0 is no progress: it is all that a disk that damages every file would ever store.
-    if (commit->base) disk_failures_ = 0;
+    if (commit->base) {
+      disk_failures_ = 0;
+      disk_backoff_.Reset();
+    }
     if (IsCheckpoint(commit->progress)) last_checkpoint_ = now;
     if (commit->base && IsMesh(spec())) {
       Note("checkpointed", "", absl::StrCat("round ", commit->progress.round(), " is stored"));
@@ -337,29 +380,6 @@ void Job::OnStored(const DiskOp& op, absl::Time now) {
     }
   } else {
     last_checkpoint_ = now;
-  }
-}
-
-void Job::OnDiskError(uint64_t generation, const absl::Status& error, uint64_t file_bytes,
-                      absl::Time now) {
-  if (!running() || generation != record_.generation()) return;
-  if (absl::IsResourceExhausted(error)) {
-    if (disk_full_.empty()) {
-      // Each worker's upload, and the model that they make, with up to three times as much state.
-      file_bytes = std::max(file_bytes, progress_ ? progress_->file_bytes() : 0);
-      const uint64_t merged = OuterOptimizerOf(spec()) != nullptr ? 4 : 1;
-      // A personalized round is as large as all its uploads together.
-      const uint64_t uploads = IsPersonalized(spec()) ? 1 : spec().workers().count();
-      room_ = (IsMesh(spec()) ? 1 : uploads + merged) * file_bytes + kSpareRoom;
-      disk_full_ = absl::StrCat("the coordinator's disk is full (", error.message(), ")");
-      NextGeneration();
-      Note("paused", "", disk_full_);
-    }
-    restore_at_ = now + kRetryPeriod;
-  } else if (absl::IsInvalidArgument(error) || ++disk_failures_ >= kMaxTries) {
-    Stop(v1::JOB_STATE_FAILED, error.message());
-  } else {
-    Restart(error.message());
   }
 }
 

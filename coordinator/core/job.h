@@ -15,12 +15,15 @@
 #include "coordinator/core/disk_op.h"
 #include "coordinator/core/placement.h"
 #include "coordinator/core/stage.h"
+#include <set>
+#include "common/base/time.h"
 
 namespace regatta {
 
 // The state machine of one job: from queued to ended, a stage at a time. It does no I/O; what it
 // wants stored goes to `outbox`. job.cc has its life cycle, job_tasks.cc its workers' calls,
-// job_mesh.cc its replicas' reports, and job_status.cc what users see.
+// job_failures.cc what follows when they fail, job_mesh.cc its replicas' reports and their last
+// checkpoint, and job_status.cc what users see.
 //
 // Invariants:
 // - `progress_` is only ever what the disk reported, so a hub round shows once it is stored.
@@ -28,26 +31,31 @@ namespace regatta {
 // - Anything that casts doubt on a stage raises the generation and restores from the disk.
 class Job {
  public:
-  // A job that was running starts a new generation.
-  Job(JobRecord record, std::optional<Progress> progress, std::vector<DiskOp>& outbox);
+  // A job that was running starts a new generation. `seed` is random, and new in each process.
+  Job(JobRecord record, std::optional<Progress> progress, uint64_t seed,
+      std::vector<DiskOp>& outbox);
 
   const std::string& id() const { return record_.id(); }
   const v1::JobSpec& spec() const { return record_.spec(); }
   const JobRecord& record() const { return record_; }
   const std::optional<Progress>& progress() const { return progress_; }
   const Crew& crew() const { return crew_; }
+  const std::string& key_digest() const { return key_digest_; }
   bool queued() const { return record_.state() == v1::JOB_STATE_QUEUED; }
   // Also while it is paused for a full disk.
   bool running() const { return record_.state() == v1::JOB_STATE_RUNNING; }
+  // It is storing a checkpoint, and then stops running.
+  bool stopping() const { return stop_.has_value(); }
   // Nothing happens to it until a user asks.
   bool dormant() const { return !queued() && !running() && save_at_ == absl::InfiniteFuture(); }
   // Neither a worker nor the disk is doing anything for it that needs the coordinator.
   bool quiet() const;
 
   // From users. FailedPrecondition if the state does not allow it.
-  absl::Status Pause();
-  absl::Status Resume();
-  absl::Status Cancel();
+  void NoteSubmission();
+  absl::Status Pause(const std::string& actor);
+  absl::Status Resume(const std::string& actor);
+  absl::Status Cancel(const std::string& actor);
 
   // From the scheduler.
   Demand demand() const { return {spec(), owners_, barred_}; }
@@ -55,9 +63,11 @@ class Job {
   void Start();
   void Requeue();
   void Seat(uint32_t slot, const v1::WorkerInfo& worker);
-  void Unseat(uint32_t slot, std::string_view why, absl::Time now);
+  void Unseat(uint32_t slot, std::string_view why, absl::Time now, std::string_view actor = "");
+  // What the lighthouse says of a member.
+  void Observe(uint32_t slot, const v1::Member& pulse);
   // The member gets no more tasks, and is unseated once it has none.
-  void Drain(uint32_t slot);
+  void Drain(uint32_t slot, const std::string& actor);
   // Abandons the stage in flight.
   void Restart(std::string_view why);
   // The coordinator itself was stopped for a while, which is not the workers' fault.
@@ -107,12 +117,36 @@ class Job {
     absl::Status status;
   };
 
+  // A stop that waits for a mesh's checkpoint.
+  struct PendingStop {
+    v1::JobState state;
+    std::string reason;
+    std::string actor;
+    // When the wait began, and when a member was last a replica.
+    std::optional<absl::Time> since = {};
+    absl::Time replica_seen = {};
+    // Whether any member has been a replica meanwhile, and the round at which one has stopped.
+    bool had_replicas = false;
+    std::optional<uint64_t> round = {};
+  };
+
+  uint64_t generation_id() const;
   void Send(decltype(DiskOp::action) action);
   v1::LogEntry Entry(std::string_view kind, std::string_view worker, std::string_view text) const;
-  void Note(std::string_view kind, std::string_view worker, std::string_view text);
+  void Note(std::string_view kind, std::string_view worker, std::string_view text,
+ std::string_view actor = "");
   void Save();
   // Leaves the running or queued state, and lets the workers go.
-  void Stop(v1::JobState state, std::string_view reason);
+  void Stop(v1::JobState state, std::string_view reason, std::string_view actor = "");
+  // The same, once a mesh has stored what it has trained.
+  void StopAfterCheckpoint(PendingStop stop);
+  void StopIfStored(absl::Time now);
+  // For a job whose last round is stored.
+  void Conclude();
+  void FollowQuorum(const v1::Quorum& quorum);
+  void AdvanceStage(const v1::Quorum& quorum, bool may_begin, absl::Time now);
+  // Adds what commits with every round.
+  void NameShards(Progress& progress) const;
   void DropStage();
   void NextGeneration();
   std::string_view Phase(const v1::Quorum& quorum) const;
@@ -129,15 +163,25 @@ class Job {
   void AcceptData(Member& member, const v1::DataSummary& data);
   void Fail(Member& member, const std::string& error, bool permanent);
   void Strike(Member& member, const std::string& error, bool permanent, int piece_failures);
-  void LiftBars(absl::Time now);
+  bool WaitOutShortage(Member& member, const std::string& error);
+  // Ends the members' rests and the bars that are over.
+  void EndWaits(absl::Time now);
+  // Fails a job that seems to kill its workers.
+  void CheckLosses();
+  void NoteAdvance();
+  // Of the data that the slot's shard has trained on. Zero if it has yet to.
+  uint32_t FingerprintOf(uint32_t slot) const;
   bool CanSpare(const Member& member, bool permanent) const;
   void Follow(Progress reported, absl::Time now);
 
   JobRecord record_;
   std::optional<Progress> progress_;
+  uint64_t seed_;
   std::vector<DiskOp>& outbox_;
+  std::string key_digest_;
   Crew crew_;
   std::vector<std::string> owners_;
+  std::vector<uint32_t> fingerprints_;
   std::map<uint64_t, std::string> barred_;
   // A mesh drops workers for faults of the network too, which pass. By incarnation: how long it was
   // last barred for, and until when.
@@ -175,10 +219,18 @@ class Job {
   // A Restore, Commit or SaveEvaluation of this generation is unanswered.
   bool storing_ = false;
   int disk_failures_ = 0;
-  // Workers lost early in a task since the last result.
-  uint32_t losses_ = 0;
-  // Set while the disk is full: the error, the room to wait for, and when to look again.
-  std::string disk_full_;
+  // Since the job last advanced: the incarnations that were lost early in a task and are not back.
+  std::set<uint64_t> lost_;
+  // By slot: the furthest that a task has got since the last result.
+  std::map<uint32_t, double> furthest_in_task_;
+  std::optional<PendingStop> stop_;
+  // For the next Restore.
+  std::optional<IntactStates> intact_;
+
+  // Set while the disk is full, or something else is short: the error, the room to wait for if any,
+  // and when to look again.
+  std::string shortage_;
+  Backoff disk_backoff_{kRetryPeriod, absl::Seconds(30)};
   uint64_t room_ = 0;
   absl::Time restore_at_ = absl::InfiniteFuture();
   // When the record is next saved, if it has changed.

@@ -2,12 +2,13 @@
 #include "common/base/text.h"
 #include "coordinator/core/job.h"
 #include "coordinator/core/ledger.h"
+#include <algorithm>
 
 namespace regatta {
 
 std::string_view Job::Phase(const v1::Quorum& quorum) const {
   if (!running()) return "";
-  if (!disk_full_.empty()) return "waiting";
+  if (!shortage_.empty()) return "waiting";
   if (storing_ && !term_) return "storing";
   if (!Quorate(quorum)) return "waiting";
   if (stage_ == nullptr || !progress_) return "loading";
@@ -24,6 +25,8 @@ void Job::Account(const v1::Quorum& quorum, absl::Time now) {
 v1::JobStatus Job::Status(const v1::Quorum& quorum) const {
   v1::JobStatus status;
   status.set_id(id());
+  status.set_owner(record_.owner());
+  *status.mutable_evaluation_withheld() = record_.evaluation_withheld();
   status.set_name(spec().name());
   status.set_state(record_.state());
   status.set_reason(record_.reason());
@@ -43,12 +46,19 @@ v1::JobStatus Job::Status(const v1::Quorum& quorum) const {
   status.mutable_workers()->Assign(workers.begin(), workers.end());
   if (!running()) return status;
   *status.mutable_quorum() = quorum;
-  if (!disk_full_.empty()) {
+  const auto resting = [](const auto& entry) { return entry.second.resting(); };
+  if (room_ > 0) {
     status.set_state(v1::JOB_STATE_PAUSED);
-    status.set_reason(disk_full_);
+    status.set_reason(shortage_);
     status.set_waiting_for(FormatBytes(room_) + " of free space in the state folder");
+  } else if (stopping()) {
+    status.set_waiting_for("its replicas to store a checkpoint, before it stops");
+  } else if (restore_at_ != absl::InfiniteFuture()) {
+    status.set_waiting_for(shortage_.empty() ? "the state folder to be tried again" : "an end to this: " + shortage_);
   } else if (!Quorate(quorum)) {
     status.set_waiting_for("the lighthouse to confirm the quorum");
+  } else if (quiet() && !term_ && std::ranges::any_of(crew_.members(), resting)) {
+    status.set_waiting_for("a failed task to be tried again");
   } else if (quiet() && !term_) {
     status.set_waiting_for(stage_ != nullptr ? "a lost worker to come back and finish its task"
                                              : "the coordinator to restart");

@@ -14,8 +14,6 @@ namespace regatta {
 namespace {
 
 constexpr size_t kMaxOutputLines = 200;
-constexpr size_t kMaxBarred = 1000;
-constexpr absl::Duration kFirstBar = absl::Seconds(30);
 // Far above any real data set, and low enough that sums and products of them cannot overflow.
 constexpr uint64_t kMaxSamples = uint64_t{1} << 40;
 constexpr int kMaxSampleDimensions = 16;
@@ -51,6 +49,7 @@ void Job::Assign(Member& member, v1::Task task, absl::Time now) {
   v1::TaskRef& ref = *task.mutable_ref();
   ref.set_job_id(id());
   ref.set_generation(record_.generation());
+  ref.set_generation_id(generation_id());
   ref.set_number(++tasks_made_);
   if (task.has_train() && progress_) {
     const auto& workers = progress_->workers();
@@ -70,6 +69,10 @@ v1::Assignment Job::AssignmentOf(uint32_t slot) const {
   *assignment.mutable_job() = spec();
   assignment.set_slot(slot);
   assignment.set_draining(crew_.members().at(slot).draining);
+  assignment.set_quorum_key(record_.quorum_key());
+  *assignment.mutable_generation_ids() = record_.generation_ids();
+  assignment.set_pausing(stopping());
+  assignment.set_fingerprint(FingerprintOf(slot));
   if (data_) *assignment.mutable_data() = *data_;
   if (const auto& task = crew_.members().at(slot).task) *assignment.mutable_task() = *task;
   return assignment;
@@ -144,8 +147,8 @@ absl::Status Job::Accept(const v1::TaskResult& result, Upload upload, absl::Time
     return absl::OkStatus();
   }
   member.task.reset();
-  member.strikes = 0;
-  losses_ = 0;
+  member.strikes = member.shortages = 0;
+  NoteAdvance();
   if (task.has_train() && result.samples_per_second() > 0) {
     crew_.NotePrecision(member.id, Printable(result.precision(), 16));
     // Under `balanced`, leases have measured it already.
@@ -154,16 +157,30 @@ absl::Status Job::Accept(const v1::TaskResult& result, Upload upload, absl::Time
   return absl::OkStatus();
 }
 
+uint32_t Job::FingerprintOf(uint32_t slot) const {
+  if (!progress_ || slot >= fingerprints_.size()) return 0;
+  const auto& workers = (live_ ? *live_ : *progress_).workers();
+  const auto owner = std::ranges::find(workers, owners_[slot], &v1::JobWorker::id);
+  // Until then, a site may still correct its data.
+  return owner != workers.end() && owner->samples() > 0 ? fingerprints_[slot] : 0;
+}
+
 void Job::AcceptData(Member& member, const v1::DataSummary& data) {
-  if (const absl::Status fit = data_ ? CheckAgreement(spec(), *data_, data) : absl::OkStatus();
-      !fit.ok()) {
-    Fail(member, std::string(fit.message()), /*permanent=*/true);
-    return;
-  }
+  absl::Status fit = data_ ? CheckAgreement(spec(), *data_, data) : absl::OkStatus();
+  fit.Update(CheckSameData(FingerprintOf(member.slot), data.fingerprint()));
+  if (!fit.ok()) return Fail(member, std::string(fit.message()), /*permanent=*/true);
   member.task.reset();
-  member.strikes = 0;
+  member.strikes = member.shortages = 0;
   member.data = data;
   if (HasOwners(spec())) owners_[member.slot] = member.id;
+  if (IsLocal(spec())) fingerprints_[member.slot] = data.fingerprint();
+  if (IsLocal(spec()) && data.evaluation_withheld() &&
+      std::ranges::count(record_.evaluation_withheld(), member.id) == 0) {
+    record_.add_evaluation_withheld(member.id);
+    Note("withheld", member.id,
+         "it has fewer test or validation rows than its --min-rows, so it sends no figures of them");
+    Save();
+  }
 }
 
 absl::Status Job::Reject(const v1::TaskRef& ref, const absl::Status& refusal, absl::Time now) {
@@ -181,68 +198,8 @@ absl::Status Job::Reject(const v1::TaskRef& ref, const absl::Status& refusal, ab
   return refusal;
 }
 
-void Job::OnFailure(const v1::TaskFailure& failure) {
-  if (Member* member = HolderOf(failure.ref())) {
-    Fail(*member, Printable(failure.error()), failure.permanent());
-    return;
-  }
-  for (auto& [slot, member] : crew_.members()) {
-    if (!SameTask(member.overtaken, failure.ref())) continue;
-    member.overtaken.Clear();
-    Strike(member, Printable(failure.error()), failure.permanent(), 0);
-    return;
-  }
-}
-
-// Whether the fault seems to be this worker's rather than the job's.
-bool Job::CanSpare(const Member& member, bool permanent) const {
-  const bool others_work = std::ranges::any_of(crew_.members(), [&](const auto& entry) {
-    return entry.first != member.slot && entry.second.strikes == 0;
-  });
-  const bool enough_remain = crew_.size() > spec().workers().min();
-  if (!permanent) return others_work && enough_remain;
-  // Bad data on a first member is the job's fault. On a later one, it ends the job only if the job
-  // needs that very worker.
-  const bool replaceable = owners_.empty() || owners_[member.slot].empty();
-  return others_work && progress_.has_value() && (enough_remain || replaceable);
-}
-
-void Job::Fail(Member& member, const std::string& error, bool permanent) {
-  const bool holds_piece = member.task && !member.task->has_describe();
-  const int piece_failures = holds_piece ? stage_->Fail(member) : 0;
-  member.task.reset();
-  Strike(member, error, permanent, piece_failures);
-}
-
-void Job::Strike(Member& member, const std::string& error, bool permanent, int piece_failures) {
-  crew_.NoteError(member.id, error);
-  Note("task_failed", member.id, error);
-  const bool out = ++member.strikes >= kMaxTries || permanent;
-  if (out && CanSpare(member, permanent)) {
-    if (barred_.size() >= kMaxBarred) barred_.erase(barred_.begin());
-    barred_[member.incarnation] = error;
-    if (IsMesh(spec()) && !permanent) {
-      if (passing_bars_.size() >= kMaxBarred) passing_bars_.erase(passing_bars_.begin());
-      Bar& bar = passing_bars_[member.incarnation];
-      bar = {std::max(kFirstBar, 2 * bar.length), std::nullopt};
-    }
-    Note("left", member.id, "it was dropped from the job");
-    crew_.Unseat(member.slot);
-  } else if (out || piece_failures >= kMaxTries) {
-    Stop(v1::JOB_STATE_FAILED, absl::StrCat(permanent ? "" : "three tries failed, the last on ",
-                                            "worker ", member.id, ": ", error));
-  }
-}
-
-void Job::LiftBars(absl::Time now) {
-  for (auto& [incarnation, bar] : passing_bars_) {
-    const absl::Time until = bar.until.value_or(now + bar.length);
-    bar.until = now < until ? until : absl::InfiniteFuture();
-    if (now >= until) barred_.erase(incarnation);
-  }
-}
-
 void Job::OnOutput(const std::string& worker, const std::vector<std::string>& lines) {
+  if (!crew_.Knows(worker)) return;
   AppendLog log;
   for (size_t i = 0; i < std::min(lines.size(), kMaxOutputLines); ++i) {
     log.entries.push_back(Entry(kOutputKind, worker, Printable(lines[i])));

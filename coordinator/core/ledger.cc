@@ -120,6 +120,10 @@ Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Sta
   next.set_train_seconds(base.train_seconds() + seconds);
   next.set_train_loss(commit.metrics.train_loss());
   next.set_omitted_shards(base.omitted_shards() + omitted.size());
+  for (const uint32_t shard : omitted) {
+    next.mutable_omissions()->Resize(static_cast<int>(spec.workers().count()), 0);
+    ++(*next.mutable_omissions())[static_cast<int>(shard)];
+  }
   next.set_outer_steps(base.outer_steps() + (commit.updates.empty() ? 0 : 1));
   const std::vector<v1::JobWorker> workers = crew.Report(base);
   next.mutable_workers()->Assign(workers.begin(), workers.end());
@@ -143,8 +147,10 @@ Progress WithEvaluation(const v1::JobSpec& spec, Progress progress, const Stage&
   for (const Outcome& outcome : stage.Outcomes())
     sums.Add(spec, outcome.shard, outcome.worker, outcome.result);
   progress.set_evaluation_due(false);
-  if (sums.samples > 0) *progress.mutable_eval() = ResultOf(spec, sums, progress.round());
-  if (sums.samples > 0 && progress.round() == 0) *progress.mutable_initial_eval() = progress.eval();
+  if (sums.empty()) return progress;
+  *progress.mutable_eval() = ResultOf(spec, sums, progress.round());
+  if (progress.round() == 0) *progress.mutable_initial_eval() = progress.eval();
+  if (IsBetter(progress.eval(), progress.best_eval())) MarkBest(progress, progress);
   return progress;
 }
 
@@ -164,7 +170,17 @@ void DescribeProgress(const v1::JobSpec& spec, const Progress& progress, v1::Job
   if (progress.round() > 0) *status.mutable_last_commit_time() = progress.commit_time();
   if (progress.has_eval()) *status.mutable_eval() = progress.eval();
   if (progress.has_initial_eval()) *status.mutable_initial_eval() = progress.initial_eval();
+  status.clear_best_eval();
+  if (progress.has_best_eval()) *status.mutable_best_eval() = progress.best_eval();
   *status.mutable_trust() = progress.trust();
+  status.clear_left_out();
+  for (int shard = 0; shard < progress.omissions_size(); ++shard) {
+    if (progress.omissions(shard) == 0) continue;
+    v1::OmittedShard& omitted = *status.add_left_out();
+    omitted.set_shard(shard);
+    omitted.set_rounds(progress.omissions(shard));
+    if (HasOwners(spec) && shard < progress.owners_size()) omitted.set_worker(progress.owners(shard));
+  }
 }
 
 std::string DescribeCommit(const Commit& commit) {

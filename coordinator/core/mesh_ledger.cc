@@ -6,6 +6,8 @@
 #include "common/base/text.h"
 #include "common/tensor/stream.h"
 #include "coordinator/core/ledger.h"
+#include <numeric>
+#include "common/job/evaluation.h"
 
 namespace regatta {
 namespace {
@@ -41,6 +43,9 @@ void CopyFigures(const From& from, To& to) {
   to.set_train_seconds(from.train_seconds());
   to.set_train_loss(from.train_loss());
   if (from.has_eval()) *to.mutable_eval() = from.eval();
+  if (from.has_best_eval()) *to.mutable_best_eval() = from.best_eval();
+  to.set_evaluation_due(from.evaluation_due());
+  *to.mutable_omissions() = from.omissions();
   *to.mutable_workers() = from.workers();
   *to.mutable_commit_time() = from.commit_time();
 }
@@ -55,14 +60,18 @@ v1::MeshProgress ToMeshProgress(const Progress& progress) {
 
 Progress WithReport(const v1::JobSpec& spec, Progress stored, const v1::MeshProgress& report) {
   CopyFigures(report, stored);
+  stored.set_omitted_shards(
+      std::accumulate(report.omissions().begin(), report.omissions().end(), uint64_t{0}));
   stored.set_advice(AdviseMesh(spec, report));
   return stored;
 }
 
 absl::Status CheckReport(const v1::JobSpec& spec, const v1::MeshProgress& report) {
   const auto named = [](const v1::JobWorker& worker) { return CheckId(worker.id()).ok(); };
-  const bool too_far = EpochsTogether(spec) == 0 && report.round() > TotalRounds(spec);
-  if (too_far || report.ByteSizeLong() > kMaxReportBytes ||
+  // Only samples that are owed take a job past its last round.
+  const bool open_ended = EpochsTogether(spec) > 0 || (SyncEvery(spec) > 0 && !IsLocal(spec));
+  if ((!open_ended && report.round() > TotalRounds(spec)) ||
+      std::cmp_greater(report.omissions_size(), spec.workers().count()) || report.ByteSizeLong() > kMaxReportBytes ||
       !std::ranges::all_of(report.workers(), named)) {
     return Refusal(Rejection::kInvalid, "its figures are impossible.");
   }
@@ -90,6 +99,7 @@ absl::StatusOr<Commit> CommitOfCheckpoint(const v1::JobSpec& spec, const Progres
   commit.metrics = std::move(commit.earlier.back());
   commit.earlier.pop_back();
   commit.progress.set_checkpoint_round(round);
+  commit.progress.set_unscheduled(IsUnscheduled(spec, request.progress()));
   return commit;
 }
 

@@ -85,7 +85,7 @@ void Scheduler::Place(std::vector<Job*> jobs, const std::vector<Offer>& offers, 
     }
   }
   for (Job* job : jobs) {
-    if (job->running()) Seat(*job, SeatsFor(*job, free), free);
+    if (job->running() && !job->stopping()) Seat(*job, SeatsFor(*job, free), free);
   }
 
   const Workers everyone = Select(offers, [](const Offer&) { return true; });

@@ -4,6 +4,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/traits.h"
+#include "common/base/random.h"
 
 namespace regatta {
 namespace {
@@ -18,9 +19,9 @@ void LogEvents(const std::string& job_id, const AppendLog& log) {
   for (const v1::LogEntry& entry : log.entries) {
     if (entry.kind() == kOutputKind) continue;
     const bool bad =
-        entry.kind().ends_with("failed") || entry.kind() == "rejected" || entry.kind() == "paused";
+        entry.kind().ends_with("failed") || entry.kind() == "rejected" || entry.kind() == "paused" || entry.kind() == "retrying" || entry.kind() == "rolled_back";
     WriteLog(bad ? Severity::kWarning : Severity::kInfo,
-             absl::StrCat(entry.kind(), ": ", entry.text()),
+             absl::StrCat(entry.kind(), ": ", entry.text(), entry.actor().empty() ? "" : " (by " + entry.actor() + ")"),
              {job_id, entry.worker(), entry.round()});
   }
 }
@@ -28,7 +29,7 @@ void LogEvents(const std::string& job_id, const AppendLog& log) {
 }  // namespace
 
 Engine::Engine(Store& store)
-    : store_(store), disk_(kDiskThreads), ticker_([this] { RunTicker(); }) {}
+    : store_(store), disk_(kDiskThreads), cluster_(UniqueNumber()), ticker_([this] { RunTicker(); }) {}
 
 Engine::~Engine() {
   Interrupt();
@@ -51,7 +52,7 @@ void Engine::SettleSoon(absl::Time now) {
   if (now >= rested_ || !cluster_.MaySettleLater()) {
     Settle(now);
   } else if (std::exchange(due_, rested_) != rested_) {
-    due_sooner_.notify_one();
+    due_sooner_.WakeOne();
   }
 }
 
@@ -71,7 +72,7 @@ void Engine::Settle(absl::Time now, const std::string& job_id, Receipt receipt) 
   }
   for (const uint64_t incarnation : effects.reassigned) {
     const auto [first, last] = listeners_.equal_range(incarnation);
-    for (auto listener = first; listener != last; ++listener) listener->second->notify_one();
+    for (auto listener = first; listener != last; ++listener) listener->second->WakeOne();
   }
 }
 
@@ -81,7 +82,7 @@ void Engine::Execute(const DiskOp& op, const Receipt& receipt) {
   if (!std::holds_alternative<AppendLog>(op.action)) {
     Update([&](Cluster& cluster, absl::Time now) { cluster.OnDiskDone(op, result, now); });
   }
-  stored_.notify_all();
+  stored_.WakeAll();
   if (receipt != nullptr) receipt->set_value(result.status());
 }
 
@@ -107,7 +108,7 @@ void Engine::Flush(const std::string& job_id) {
 bool Engine::AwaitAssignment(uint64_t incarnation, uint64_t& seen, absl::Duration limit) {
   Lock lock(mu_);
   if (cluster_.AssignmentRevision(incarnation) == seen && !interrupted()) {
-    std::condition_variable signal;
+    Condition signal;
     const auto listener = listeners_.emplace(incarnation, &signal);
     lock.Wait(signal, limit);
     listeners_.erase(listener);
@@ -124,9 +125,9 @@ void Engine::AwaitStorage(absl::Duration limit) {
 void Engine::Interrupt() {
   const Lock lock(mu_);
   interrupted_.Raise();
-  due_sooner_.notify_one();
-  stored_.notify_all();
-  for (const auto& [incarnation, signal] : listeners_) signal->notify_one();
+  due_sooner_.WakeOne();
+  stored_.WakeAll();
+  for (const auto& [incarnation, signal] : listeners_) signal->WakeOne();
 }
 
 Upload Engine::NewUpload() {

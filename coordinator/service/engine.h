@@ -1,6 +1,5 @@
 #pragma once
 
-#include <condition_variable>
 #include <functional>
 #include <future>
 #include <map>
@@ -76,9 +75,9 @@ class Engine {
   // When the next event may be settled, and when the ticker settles if nothing has.
   absl::Time rested_ ABSL_GUARDED_BY(mu_);
   absl::Time due_ ABSL_GUARDED_BY(mu_);
-  std::condition_variable due_sooner_;
-  std::multimap<uint64_t, std::condition_variable*> listeners_ ABSL_GUARDED_BY(mu_);
-  std::condition_variable stored_;
+  Condition due_sooner_;
+  std::multimap<uint64_t, Condition*> listeners_ ABSL_GUARDED_BY(mu_);
+  Condition stored_;
   Latch interrupted_;
   std::thread ticker_;
 };

@@ -67,16 +67,19 @@ grpc::Status HubService::Attend(grpc::ServerContext* context, const v1::AttendRe
     if (!changed && MonotonicNow() - sent < period) continue;
     standing = guard_.CheckIs(*context, about.worker);
     if (!standing.ok()) break;
+    bool silent = false;
     v1::AttendResponse response;
     response.set_lighthouse(lighthouse_);
-    engine_.Read([&](const Cluster& cluster, absl::Time) {
+    engine_.Read([&](const Cluster& cluster, absl::Time now) {
+      silent = cluster.IsSilent(incarnation, now);
       period = RepeatPeriod(cluster);
       *response.mutable_heartbeat_timeout() = ToProto(cluster.heartbeat_timeout());
       if (std::optional<v1::Assignment> assignment = cluster.AssignmentOf(incarnation)) {
         *response.mutable_assignment() = *std::move(assignment);
       }
     });
-    if (!writer->Write(response)) break;
+    if (silent) standing = absl::UnavailableError("the worker has not reported for too long.");
+    if (silent || !writer->Write(response)) break;
     sent = MonotonicNow();
   }
   engine_.Update([&](Cluster& cluster, absl::Time now) { cluster.Detach(incarnation, now); });
@@ -86,7 +89,7 @@ grpc::Status HubService::Attend(grpc::ServerContext* context, const v1::AttendRe
 }
 
 grpc::Status HubService::Report(grpc::ServerContext* context, const v1::ReportRequest* request,
-                                v1::ReportResponse* /*response*/) {
+                                v1::ReportResponse* response) {
   const std::string id = engine_.Read(
       [&](const Cluster& cluster, absl::Time) { return cluster.IdOf(request->incarnation()); });
   if (id.empty()) return grpc::Status::OK;
@@ -96,7 +99,11 @@ grpc::Status HubService::Report(grpc::ServerContext* context, const v1::ReportRe
       report.has_failure() ? CheckOwner(*context, report.failure().ref()) : absl::OkStatus();
   if (!owner.ok() && !absl::IsAborted(owner)) return ToGrpc(owner);
   if (!owner.ok()) report.clear_failure();
-  engine_.Update([&](Cluster& cluster, absl::Time) { cluster.OnReport(report); });
+  const std::vector<v1::JobRelease> releases = engine_.Update([&](Cluster& cluster, absl::Time) {
+    cluster.OnReport(report);
+    return cluster.Releases(id, {report.stored_jobs().begin(), report.stored_jobs().end()});
+  });
+  response->mutable_releases()->Assign(releases.begin(), releases.end());
   return grpc::Status::OK;
 }
 
@@ -238,7 +245,7 @@ grpc::Status HubService::Submit(grpc::ServerContext* context,
                                 v1::SubmitResponse* /*response*/) {
   v1::SubmitRequest first;
   if (!reader->Read(&first) || !first.has_result()) {
-    return {grpc::StatusCode::INVALID_ARGUMENT, "the first request must hold the result."};
+    return {grpc::StatusCode::INVALID_ARGUMENT, "the first request must hold the result, with at most 2,000,000 values."};
   }
   const v1::TaskRef& ref = first.result().ref();
   if (const absl::Status own = CheckOwner(*context, ref); !own.ok()) return ToGrpc(own);
@@ -256,7 +263,7 @@ grpc::Status HubService::Record(grpc::ServerContext* context,
                                 v1::RecordResponse* response) {
   v1::RecordRequest first;
   if (!reader->Read(&first) || !first.has_progress()) {
-    return {grpc::StatusCode::INVALID_ARGUMENT, "the first request must hold the progress."};
+    return {grpc::StatusCode::INVALID_ARGUMENT, "the first request must hold the progress, with at most 2,000,000 values."};
   }
   if (const absl::Status own = CheckOwner(*context, first.ref()); !own.ok()) return ToGrpc(own);
   const absl::Status recorded =

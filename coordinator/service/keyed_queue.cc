@@ -14,14 +14,14 @@ void KeyedQueue::Post(const std::string& key, std::function<void()> work) {
   lane->second.push_back(std::move(work));
   if (!is_new) return;
   ready_.push_back(key);
-  posted_.notify_one();
+  posted_.WakeOne();
 }
 
 void KeyedQueue::Finish() {
   {
     const Lock lock(mu_);
     finishing_ = true;
-    posted_.notify_all();
+    posted_.WakeAll();
   }
   for (std::thread& thread : std::exchange(threads_, {})) thread.join();
 }

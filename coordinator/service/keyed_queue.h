@@ -1,6 +1,5 @@
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <map>
@@ -26,7 +25,7 @@ class KeyedQueue {
   void Work();
 
   Mutex mu_;
-  std::condition_variable posted_;
+  Condition posted_;
   // A key is here while it has work waiting or running.
   std::map<std::string, std::deque<std::function<void()>>> lanes_ ABSL_GUARDED_BY(mu_);
   // The keys with work waiting and none running.

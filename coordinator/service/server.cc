@@ -11,6 +11,7 @@
 #include "coordinator/service/status_page.h"
 #include "coordinator/service/user_service.h"
 #include "lighthouse/service.h"
+#include "common/base/process.h"
 
 namespace regatta {
 namespace {
@@ -44,7 +45,7 @@ class RunningServer final : public Server {
         guard_(std::move(guard)),
         engine_(*store_),
         hub_(engine_, *guard_, options.lighthouse),
-        users_(engine_, *guard_),
+        users_(engine_, *guard_, options.ports.OwnerOnly() ? UserName() : ""),
         page_(engine_) {
     if (options.lighthouse.empty()) lighthouse_.emplace(options.heartbeat_timeout, *guard_);
   }
@@ -60,9 +61,18 @@ class RunningServer final : public Server {
 
   absl::Status Serve(const ServerOptions& options) {
     ASSIGN_OR_RETURN(std::vector<Catalog::StoredJob> jobs, store_->catalog().LoadJobs());
+    ASSIGN_OR_RETURN(const std::vector<std::string> deleted, store_->catalog().DeletedJobs());
     engine_.Update([&](Cluster& cluster, absl::Time) {
-      for (Catalog::StoredJob& job : jobs)
-        cluster.AddJob(std::move(job.record), std::move(job.progress));
+      for (const std::string& id : deleted) cluster.AddDeleted(id);
+      for (Catalog::StoredJob& job : jobs) {
+        // Format 1 had none. It is stored before any task goes out.
+        if (job.record.quorum_key().empty()) job.record.set_quorum_key(NewToken());
+        if (job.damaged) {
+          cluster.AddDamaged(job.record.id());
+        } else {
+          cluster.AddJob(std::move(job.record), std::move(job.progress));
+        }
+      }
     });
     std::vector<grpc::Service*> services;
     if (lighthouse_) services = lighthouse_->services();
@@ -87,8 +97,14 @@ class RunningServer final : public Server {
     return engine_.Read([](const Cluster& cluster, absl::Time) { return cluster.Quiet(); });
   }
 
+  std::vector<v1::JobRelease> Releases(const std::string& worker_id, const std::string& job_id) override {
+    return engine_.Read(
+        [&](const Cluster& cluster, absl::Time) { return cluster.Releases(worker_id, {job_id}); });
+  }
+
  private:
   absl::Status Ready() {
+    RETURN_IF_ERROR(store_->CheckInPlace());
     return engine_.Read([](const Cluster& cluster, absl::Time) {
       return cluster.lighthouse_reachable()
                  ? absl::OkStatus()
@@ -137,6 +153,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
     return absl::InvalidArgumentError("--lighthouse-token-file needs --lighthouse.");
   }
   ASSIGN_OR_RETURN(options.ports, options.ports.Resolve());
+  options.ports.carries_tensors = true;
   ASSIGN_OR_RETURN(std::unique_ptr<Guard> guard, Guard::Open(options.ports.credentials.token_file));
   RETURN_IF_ERROR(options.lighthouse.empty()
                       ? CheckHeartbeatTimeout(options.heartbeat_timeout)

@@ -7,6 +7,8 @@
 #include "absl/time/time.h"
 #include "common/base/file.h"
 #include "common/rpc/listeners.h"
+#include "regatta/v1/hub.pb.h"
+#include <vector>
 
 namespace regatta {
 
@@ -31,6 +33,8 @@ class Server {
   virtual void BeginShutdown() = 0;
   // Whether stopping now would lose no work.
   virtual bool Quiet() = 0;
+  // What it would tell a worker that has files of this job.
+  virtual std::vector<v1::JobRelease> Releases(const std::string& worker_id, const std::string& job_id) = 0;
 };
 
 }  // namespace regatta

@@ -12,6 +12,10 @@
 #include "common/tensor/splice.h"
 #include "common/tensor/stream.h"
 #include "coordinator/core/ledger.h"
+#include <sys/resource.h>
+#include "common/base/log.h"
+#include "common/security/roles.h"
+#include "common/security/tokens.h"
 
 namespace regatta {
 namespace {
@@ -20,6 +24,40 @@ constexpr size_t kMaxActiveJobs = 10000;
 constexpr size_t kMaxRequestIdBytes = 128;
 constexpr absl::Duration kWatchPeriod = absl::Milliseconds(500);
 constexpr absl::Duration kWatchSpacing = absl::Milliseconds(20);
+
+// Well within a client's deadline for the call.
+constexpr absl::Duration kPausePatience = absl::Seconds(20);
+// For the database, the listeners and a few connections.
+constexpr uint64_t kOtherOpenFiles = 48;
+
+// A merge reads every shard's update at once.
+absl::Status CheckOpenFiles(const v1::JobSpec& job) {
+  const uint64_t needed = job.workers().count() + kOtherOpenFiles;
+  rlimit files{};
+  if (IsMesh(job) || getrlimit(RLIMIT_NOFILE, &files) != 0 || needed <= files.rlim_cur)
+    return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "workers.count: merging so many updates takes ", needed,
+      " open files, and three more for each connected worker, but the coordinator may have ",
+      files.rlim_cur, ". Raise its `ulimit -Hn`, or lower the count."));
+}
+
+// The latest round is only given if it is what a user who asks for no round would expect.
+absl::Status CheckLatest(const v1::GetJobResponse& job, const Progress& latest) {
+  const v1::JobStatus& status = job.status();
+  std::string problem;
+  if (latest.round() == 0) {
+    problem = "has only its untrained weights";
+  } else if (status.state() == v1::JOB_STATE_FAILED) {
+    problem = absl::StrCat("failed (", status.reason(), ")");
+  } else if (status.state() == v1::JOB_STATE_SUCCEEDED && !IsFinal(job.job(), latest)) {
+    problem = "has lost its last round";
+  }
+  if (problem.empty()) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat("job ", status.id(), " ", problem,
+                                                    ". To download what it has, ask for --round ",
+                                                    latest.round(), "."));
+}
 
 template <typename Message>
 grpc::Status Answer(absl::StatusOr<Message> result, Message& response) {
@@ -30,12 +68,28 @@ grpc::Status Answer(absl::StatusOr<Message> result, Message& response) {
 
 }  // namespace
 
-absl::StatusOr<std::string> UserService::Create(grpc::ServerReader<v1::SubmitJobRequest>& reader) {
+absl::StatusOr<Grant> UserService::Caller(const Context& context) {
+  return guard_.enabled() ? guard_.Caller(context) : Grant{Role::kAdmin, sole_user_};
+}
+
+absl::StatusOr<std::string> UserService::Permit(const Context& context, const std::string& job_id) {
+  ASSIGN_OR_RETURN(const Grant caller, Caller(context));
+  if (caller.role == Role::kAdmin) return caller.name;
+  ASSIGN_OR_RETURN(const v1::GetJobResponse job, Describe(job_id));
+  RETURN_IF_ERROR(CheckMayUse(caller, job_id, job.status().owner()));
+  return caller.name;
+}
+
+absl::StatusOr<std::string> UserService::Create(const Context& context,
+                                                grpc::ServerReader<v1::SubmitJobRequest>& reader) {
+  ASSIGN_OR_RETURN(const Grant caller, Caller(context));
   v1::SubmitJobRequest request;
-  if (!reader.Read(&request)) return absl::InvalidArgumentError("the request holds no job.");
+  if (!reader.Read(&request))
+    return absl::InvalidArgumentError("the request holds no job, or one past the limit of 1 MiB.");
   JobRecord record;
   *record.mutable_spec() = request.job();
   RETURN_IF_ERROR(ResolveJob(*record.mutable_spec()));
+  RETURN_IF_ERROR(CheckOpenFiles(record.spec()));
   if (request.request_id().size() > kMaxRequestIdBytes) {
     return absl::InvalidArgumentError("request_id is longer than 128 bytes.");
   }
@@ -50,6 +104,8 @@ absl::StatusOr<std::string> UserService::Create(grpc::ServerReader<v1::SubmitJob
   }
   record.set_id(absl::StrFormat("%s-%08x", Slug(record.spec().name()), UniqueNumber() >> 32));
   record.set_request_id(request.request_id());
+  record.set_owner(caller.name);
+  record.set_quorum_key(NewToken());
   record.set_state(v1::JOB_STATE_QUEUED);
   *record.mutable_submit_time() = ToProto(absl::Now());
 
@@ -65,15 +121,18 @@ absl::StatusOr<std::string> UserService::Create(grpc::ServerReader<v1::SubmitJob
   }
   ASSIGN_OR_RETURN(std::string id, engine_.store().CreateJob(record, init));
   if (id == record.id()) {
-    engine_.Update([&](Cluster& cluster, absl::Time) { cluster.AddJob(record, std::nullopt); });
+    engine_.Update([&](Cluster& cluster, absl::Time) {
+ cluster.AddJob(record, std::nullopt);
+ (*cluster.FindJob(id))->NoteSubmission();
+});
   }
   return id;
 }
 
-grpc::Status UserService::SubmitJob(Context* /*context*/,
+grpc::Status UserService::SubmitJob(Context* context,
                                     grpc::ServerReader<v1::SubmitJobRequest>* reader,
                                     v1::SubmitJobResponse* response) {
-  return Answer(Create(*reader), *response->mutable_job_id());
+  return Answer(Create(*context, *reader), *response->mutable_job_id());
 }
 
 absl::StatusOr<v1::GetJobResponse> UserService::Describe(const std::string& job_id) {
@@ -121,32 +180,48 @@ grpc::Status UserService::ListJobs(Context* /*context*/, const v1::ListJobsReque
   return grpc::Status::OK;
 }
 
-grpc::Status UserService::Control(const std::string& job_id, absl::Status (Job::*action)()) {
-  return ToGrpc(engine_.UpdateDurably(job_id, [&](Cluster& cluster) -> absl::Status {
+absl::Status UserService::Control(const Context& context, const std::string& job_id,
+                                  absl::Status (Job::*action)(const std::string& actor)) {
+  ASSIGN_OR_RETURN(const std::string actor, Permit(context, job_id));
+  return engine_.UpdateDurably(job_id, [&](Cluster& cluster) -> absl::Status {
     ASSIGN_OR_RETURN(Job * job, cluster.FindJob(job_id));
-    return (job->*action)();
-  }));
+    return (job->*action)(actor);
+  });
 }
 
-grpc::Status UserService::PauseJob(Context* /*context*/, const v1::PauseJobRequest* request,
+grpc::Status UserService::PauseJob(Context* context, const v1::PauseJobRequest* request,
                                    v1::PauseJobResponse* /*response*/) {
-  return Control(request->job_id(), &Job::Pause);
+  const std::string& id = request->job_id();
+  if (const absl::Status asked = Control(*context, id, &Job::Pause); !asked.ok()) return ToGrpc(asked);
+  const auto stopping = [&](const Cluster& cluster, absl::Time) { return cluster.IsStopping(id); };
+  const absl::Time give_up = MonotonicNow() + kPausePatience;
+  while (engine_.Read(stopping) && MonotonicNow() < give_up && !engine_.interrupted())
+    engine_.AwaitStorage(kWatchPeriod);
+  engine_.Flush(id);
+  return grpc::Status::OK;
 }
 
-grpc::Status UserService::ResumeJob(Context* /*context*/, const v1::ResumeJobRequest* request,
+grpc::Status UserService::ResumeJob(Context* context, const v1::ResumeJobRequest* request,
                                     v1::ResumeJobResponse* /*response*/) {
-  return Control(request->job_id(), &Job::Resume);
+  return ToGrpc(Control(*context, request->job_id(), &Job::Resume));
 }
 
-grpc::Status UserService::CancelJob(Context* /*context*/, const v1::CancelJobRequest* request,
+grpc::Status UserService::CancelJob(Context* context, const v1::CancelJobRequest* request,
                                     v1::CancelJobResponse* /*response*/) {
-  return Control(request->job_id(), &Job::Cancel);
+  return ToGrpc(Control(*context, request->job_id(), &Job::Cancel));
 }
 
-grpc::Status UserService::DeleteJob(Context* /*context*/, const v1::DeleteJobRequest* request,
+grpc::Status UserService::DeleteJob(Context* context, const v1::DeleteJobRequest* request,
                                     v1::DeleteJobResponse* /*response*/) {
   const std::string& id = request->job_id();
-  return ToGrpc(engine_.UpdateDurably(id, [&](Cluster& cluster) { return cluster.Delete(id); }));
+  const absl::StatusOr<std::string> actor = Permit(*context, id);
+  if (!actor.ok()) return ToGrpc(actor.status());
+  const absl::Status deleted =
+      engine_.UpdateDurably(id, [&](Cluster& cluster) { return cluster.Delete(id); });
+  // The job's own log has gone with it.
+  if (deleted.ok())
+    WriteLog(Severity::kInfo, actor->empty() ? "deleted" : "deleted (by " + *actor + ")", {id});
+  return ToGrpc(deleted);
 }
 
 grpc::Status UserService::ReadLog(Context* /*context*/, const v1::ReadLogRequest* request,
@@ -161,6 +236,8 @@ absl::Status UserService::Send(const v1::DownloadRequest& request,
                                grpc::ServerWriter<v1::DownloadResponse>& writer) {
   ASSIGN_OR_RETURN(const v1::GetJobResponse job, Describe(request.job_id()));
   ASSIGN_OR_RETURN(Store::OpenRound round, engine_.store().OpenForDownload(request));
+  const bool latest = !request.has_round() && !request.best();
+  if (latest) RETURN_IF_ERROR(CheckLatest(job, round.progress));
   Splice tensors;
   tensors.Add(std::move(round.reader),
               [](const TensorInfo& tensor) { return !Exported({tensor}).empty(); });
@@ -181,7 +258,9 @@ absl::Status UserService::Send(const v1::DownloadRequest& request,
   *header.mutable_input_shape() = round.progress.data().shape();
   header.set_classes(round.progress.data().classes());
   *header.mutable_data() = round.progress.data();
-  header.mutable_warnings()->Assign(round.warnings.begin(), round.warnings.end());
+  header.set_best_round(round.best_round);
+  if (latest && job.status().state() != v1::JOB_STATE_SUCCEEDED)
+    header.add_warnings("the job is " + StateName(job.status().state()) + ", and not finished");
   writer.Write(response);
 
   for (uint64_t after = 0; after < round.progress.round();) {
@@ -200,9 +279,10 @@ absl::Status UserService::Send(const v1::DownloadRequest& request,
                      [&] { return writer.Write(response); });
 }
 
-grpc::Status UserService::Download(Context* /*context*/, const v1::DownloadRequest* request,
+grpc::Status UserService::Download(Context* context, const v1::DownloadRequest* request,
                                    grpc::ServerWriter<v1::DownloadResponse>* writer) {
-  return ToGrpc(Send(*request, *writer));
+  const absl::Status permitted = Permit(*context, request->job_id()).status();
+  return ToGrpc(permitted.ok() ? Send(*request, *writer) : permitted);
 }
 
 grpc::Status UserService::ListWorkers(Context* /*context*/,
@@ -214,18 +294,20 @@ grpc::Status UserService::ListWorkers(Context* /*context*/,
   return grpc::Status::OK;
 }
 
-grpc::Status UserService::DrainWorker(Context* /*context*/, const v1::DrainWorkerRequest* request,
-                                      v1::DrainWorkerResponse* /*response*/) {
-  return ToGrpc(engine_.Update([&](Cluster& cluster, absl::Time) {
-    return cluster.Dismiss(request->worker_id(), /*at_once=*/false);
-  }));
+absl::Status UserService::Dismiss(const Context& context, const std::string& worker_id, bool at_once) {
+  ASSIGN_OR_RETURN(const Grant caller, Caller(context));
+  return engine_.Update(
+      [&](Cluster& cluster, absl::Time) { return cluster.Dismiss(worker_id, at_once, caller.name); });
 }
 
-grpc::Status UserService::EvictWorker(Context* /*context*/, const v1::EvictWorkerRequest* request,
+grpc::Status UserService::DrainWorker(Context* context, const v1::DrainWorkerRequest* request,
+                                      v1::DrainWorkerResponse* /*response*/) {
+  return ToGrpc(Dismiss(*context, request->worker_id(), /*at_once=*/false));
+}
+
+grpc::Status UserService::EvictWorker(Context* context, const v1::EvictWorkerRequest* request,
                                       v1::EvictWorkerResponse* /*response*/) {
-  return ToGrpc(engine_.Update([&](Cluster& cluster, absl::Time) {
-    return cluster.Dismiss(request->worker_id(), /*at_once=*/true);
-  }));
+  return ToGrpc(Dismiss(*context, request->worker_id(), /*at_once=*/true));
 }
 
 }  // namespace regatta

@@ -9,7 +9,9 @@ namespace regatta {
 // The RPCs of coordinator.proto.
 class UserService final : public v1::CoordinatorService::Service {
  public:
-  UserService(Engine& engine, Guard& guard) : engine_(engine), guard_(guard) {}
+  // Without tokens, whoever gets in is an admin of the name `sole_user`, which may be empty.
+  UserService(Engine& engine, Guard& guard, std::string sole_user)
+      : engine_(engine), guard_(guard), sole_user_(std::move(sole_user)) {}
 
   using Context = grpc::ServerContext;
 
@@ -41,14 +43,20 @@ class UserService final : public v1::CoordinatorService::Service {
                            v1::EvictWorkerResponse* response) override;
 
  private:
-  absl::StatusOr<std::string> Create(grpc::ServerReader<v1::SubmitJobRequest>& reader);
+  absl::StatusOr<Grant> Caller(const Context& context);
+  // The caller's name, if it may download, change and delete the job.
+  absl::StatusOr<std::string> Permit(const Context& context, const std::string& job_id);
+  absl::Status Dismiss(const Context& context, const std::string& worker_id, bool at_once);
+  absl::StatusOr<std::string> Create(const Context& context, grpc::ServerReader<v1::SubmitJobRequest>& reader);
   absl::StatusOr<v1::GetJobResponse> Describe(const std::string& job_id);
-  grpc::Status Control(const std::string& job_id, absl::Status (Job::*action)());
+  absl::Status Control(const Context& context, const std::string& job_id,
+ absl::Status (Job::*action)(const std::string& actor));
   absl::Status Send(const v1::DownloadRequest& request,
                     grpc::ServerWriter<v1::DownloadResponse>& writer);
 
   Engine& engine_;
   Guard& guard_;
+  std::string sole_user_;
 };
 
 }  // namespace regatta

@@ -20,14 +20,18 @@ class Catalog {
   struct StoredJob {
     JobRecord record;
     std::optional<Progress> progress;
+    // Then the record has only its id.
+    bool damaged = false;
   };
 
-  // FailedPrecondition if a newer Regatta wrote it.
+  // It brings one of format 1 up to date. FailedPrecondition if a newer Regatta wrote it.
   static absl::StatusOr<std::unique_ptr<Catalog>> Open(const Path& path);
 
   absl::StatusOr<std::vector<StoredJob>> LoadJobs();
-  // The id of the job that `request_id` created; empty if there is none.
-  absl::StatusOr<std::string> FindRequest(const std::string& request_id);
+  // The latest 100,000.
+  absl::StatusOr<std::vector<std::string>> DeletedJobs();
+  // The jobs that were submitted with it.
+  absl::StatusOr<std::vector<JobRecord>> FindRequest(const std::string& request_id);
   absl::Status InsertJob(const JobRecord& record);
   absl::Status UpdateJob(const JobRecord& record);
   absl::Status DeleteJob(const std::string& job_id);
@@ -37,7 +41,7 @@ class Catalog {
                         const v1::RoundMetrics& metrics,
                         const std::vector<v1::RoundMetrics>& earlier);
   absl::Status AddEvaluation(const std::string& job_id, const Progress& progress);
-  // The rounds whose tensors are kept, newest first.
+  // The rounds whose tensors are kept, newest first. It warns of a damaged one, and leaves it out.
   absl::StatusOr<std::vector<Progress>> KeptRounds(const std::string& job_id);
   // Keeps only the round's metrics.
   absl::Status ForgetTensors(const std::string& job_id, uint64_t round);

@@ -6,9 +6,24 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
+#include "common/tensor/dtype.h"
 
 namespace regatta {
 namespace {
+
+constexpr size_t kCrcBytes = sizeof(uint32_t);
+
+std::string Sealed(std::string_view bytes) {
+  const uint32_t crc = Crc32(bytes);
+  return absl::StrCat(bytes, std::string_view(reinterpret_cast<const char*>(&crc), kCrcBytes));
+}
+
+void SealInSql(sqlite3_context* call, int /*count*/, sqlite3_value** values) {
+  if (sqlite3_value_type(*values) == SQLITE_NULL) return;
+  const auto* start = static_cast<const char*>(sqlite3_value_blob(*values));
+  const std::string bytes = Sealed({start, static_cast<size_t>(sqlite3_value_bytes(*values))});
+  sqlite3_result_blob64(call, bytes.data(), bytes.size(), SQLITE_TRANSIENT);
+}
 
 int Bind(sqlite3_stmt* statement, int index, const Database::Value& value) {
   if (const auto* number = std::get_if<int64_t>(&value)) {
@@ -19,7 +34,7 @@ int Bind(sqlite3_stmt* statement, int index, const Database::Value& value) {
     return sqlite3_bind_text64(statement, index, text->empty() ? "" : text->data(), text->size(),
                                SQLITE_STATIC, SQLITE_UTF8);
   }
-  const std::string bytes = std::get<2>(value)->SerializeAsString();
+  const std::string bytes = Sealed(std::get<2>(value)->SerializeAsString());
   return sqlite3_bind_blob64(statement, index, bytes.data(), bytes.size(), SQLITE_TRANSIENT);
 }
 
@@ -35,7 +50,10 @@ std::string_view Database::Row::Bytes(int column) const {
 }
 
 absl::Status Database::Row::Read(int column, google::protobuf::MessageLite& message) const {
-  if (message.ParseFromString(Bytes(column))) return absl::OkStatus();
+  const std::string_view sealed = Bytes(column);
+  const std::string_view bytes = sealed.substr(0, sealed.size() - kCrcBytes);
+  if (Sealed(bytes) == sealed && message.ParseFromString(bytes)) return absl::OkStatus();
+  message.Clear();
   return absl::DataLossError(absl::StrCat("the database holds a damaged ", message.GetTypeName()));
 }
 
@@ -44,6 +62,8 @@ absl::StatusOr<std::unique_ptr<Database>> Database::Open(const Path& path) {
   if (const int code = sqlite3_open(path.c_str(), &database->connection_); code != SQLITE_OK) {
     return database->Error(code);
   }
+  sqlite3_create_function(database->connection_, "seal", 1, SQLITE_UTF8, nullptr, SealInSql, nullptr,
+                          nullptr);
   // Exclusive locking keeps the log's index in memory, rather than in a mapped file. Without
   // vacuuming, or with a long log, deleting jobs would give no space back.
   for (const char* pragma : {"PRAGMA locking_mode = EXCLUSIVE", "PRAGMA auto_vacuum = FULL",
@@ -58,10 +78,12 @@ Database::~Database() { sqlite3_close(connection_); }
 
 absl::Status Database::Error(int code) const {
   const std::string message = absl::StrCat(path_.string(), ": ", sqlite3_errmsg(connection_));
-  const int cause = code == SQLITE_IOERR ? sqlite3_system_errno(connection_) : 0;
+  const int cause = code == SQLITE_IOERR || code == SQLITE_CANTOPEN ? sqlite3_system_errno(connection_) : 0;
   if (code == SQLITE_FULL || cause == ENOSPC || cause == EDQUOT) {
     return absl::ResourceExhaustedError(message);
   }
+  if (code == SQLITE_NOMEM || cause == EMFILE || cause == ENFILE)
+    return absl::UnavailableError(message);
   return absl::InternalError(message);
 }
 

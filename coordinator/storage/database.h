@@ -21,7 +21,8 @@ namespace regatta {
 // ResourceExhausted. Not thread-safe.
 class Database {
  public:
-  // A message is stored serialised.
+  // A message is stored serialised, and followed by its CRC-32. The SQL function seal(blob) adds
+  // that too.
   using Value = std::variant<int64_t, std::string_view, const google::protobuf::MessageLite*>;
 
   class Row {
@@ -29,7 +30,7 @@ class Database {
     explicit Row(sqlite3_stmt* statement) : statement_(statement) {}
     int64_t Integer(int column) const;
     std::string_view Bytes(int column) const;
-    // DataLoss if it does not parse.
+    // DataLoss if it fails its checksum, or does not parse.
     absl::Status Read(int column, google::protobuf::MessageLite& message) const;
 
    private:

@@ -1,16 +1,17 @@
 #include "coordinator/storage/retention.h"
 
-#include <cmath>
+#include "common/job/evaluation.h"
+#include <ranges>
 
 namespace regatta {
 
 const Progress* BestRound(const std::vector<Progress>& rounds) {
   const Progress* best = nullptr;
-  for (const Progress& round : rounds) {
-    const bool candidate = IsCheckpoint(round) && round.has_eval() &&
-                           round.eval().round() == round.round() &&
-                           std::isfinite(round.eval().loss());
-    if (candidate && (best == nullptr || round.eval().loss() < best->eval().loss())) best = &round;
+  // Of two with the same loss, the earlier was the best when it was evaluated.
+  for (const Progress& round : std::views::reverse(rounds)) {
+    if (round.eval().round() == round.round() &&
+        IsBetter(round.eval(), best == nullptr ? v1::EvalResult() : best->eval()))
+      best = &round;
   }
   return best;
 }
@@ -20,7 +21,7 @@ std::vector<uint64_t> ExpiredRounds(const std::vector<Progress>& rounds, uint32_
   std::vector<uint64_t> expired;
   uint32_t checkpoints = 0;
   for (const Progress& round : rounds) {
-    const bool recent = IsCheckpoint(round) && ++checkpoints <= keep;
+    const bool recent = IsCheckpoint(round) && !round.unscheduled() && ++checkpoints <= keep;
     if (!recent && &round != best && &round != rounds.data()) expired.push_back(round.round());
   }
   return expired;

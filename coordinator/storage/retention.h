@@ -8,7 +8,7 @@
 
 namespace regatta {
 
-// The checkpoint with the lowest evaluation loss; null if none was evaluated.
+// The trained round with the lowest evaluation loss; null if none was evaluated.
 const Progress* BestRound(const std::vector<Progress>& rounds);
 
 // All but the latest round, the last `keep` checkpoints and the best one.

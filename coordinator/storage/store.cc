@@ -11,6 +11,8 @@
 #include "common/base/time.h"
 #include "coordinator/aggregation/merge.h"
 #include "coordinator/storage/retention.h"
+#include "common/json/print_message.h"
+#include "coordinator/core/clients.h"
 
 namespace regatta {
 namespace {
@@ -31,18 +33,26 @@ absl::Status Allocate(const Path& path, uint64_t bytes) {
 
 // Whatever in `folder` is not `wanted`.
 std::vector<Path> Others(const Path& folder, const std::set<Path>& wanted) {
-  std::error_code ignored;
-  std::vector<Path> strays;
-  for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
-    if (!wanted.contains(entry.path())) strays.push_back(entry.path());
-  }
+  std::vector<Path> strays = EntriesOf(folder);
+  std::erase_if(strays, [&](const Path& path) { return wanted.contains(path); });
   return strays;
+}
+
+bool HasIntactState(const Progress& round, const IntactStates& intact) {
+  if (std::cmp_greater_equal(intact.client, round.clients_size())) return false;
+  const auto& names = round.clients(static_cast<int>(intact.client)).names();
+  return !names.empty() && std::ranges::count(intact.names, *names.rbegin()) > 0;
+}
+
+std::optional<uint32_t> DigestOfUpload(const Path& path) {
+  const absl::StatusOr<TensorReader> reader = TensorReader::OpenStored(path);
+  return reader.ok() ? std::optional(reader->digest()) : std::nullopt;
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Store>> Store::Open(const Path& folder) {
-  RETURN_IF_ERROR(MakeFolders(folder));
+  RETURN_IF_ERROR(MakePrivateFolders(folder));
   absl::StatusOr<File> lock = File::OpenLocked(folder / "lock", /*wait=*/false);
   if (absl::IsFailedPrecondition(lock.status())) {
     return absl::FailedPreconditionError(absl::StrCat(
@@ -60,30 +70,45 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const Path& folder) {
   ASSIGN_OR_RETURN(store->catalog_, Catalog::Open(folder / "regatta.db"));
   RETURN_IF_ERROR(MakeFolders(folder / "jobs"));
   RETURN_IF_ERROR(MakeFolders(folder / "spool"));
+  // The folder itself may be one that others need.
+  for (const char* own : {"regatta.db", "regatta.db-wal", "jobs", "spool", "lock"}) MakePrivate(folder / own);
   RETURN_IF_ERROR(Sync(folder));
-  RETURN_IF_ERROR(store->RemoveStrays());
+  std::ranges::for_each(EntriesOf(folder / "spool"), Discard);
+  RETURN_IF_ERROR(store->ReportStrays());
   store->TakeReserve();
   return store;
 }
 
-// What a crash left behind.
-absl::Status Store::RemoveStrays() {
-  std::ranges::for_each(Others(folder_ / "spool", {}), Discard);
+// The database may be an old one, or a volume not mounted, so these are for a person to judge.
+absl::Status Store::ReportStrays() {
   ASSIGN_OR_RETURN(const std::vector<Catalog::StoredJob> jobs, catalog_->LoadJobs());
   std::set<Path> folders;
   for (const Catalog::StoredJob& job : jobs) {
     const std::string& id = job.record.id();
-    ASSIGN_OR_RETURN(const std::vector<Progress> rounds, catalog_->KeptRounds(id));
-    std::set<Path> files = {InitPath(id)};
-    for (const Progress& round : rounds) files.insert(RoundPath(id, round.round()));
-    std::ranges::for_each(Others(JobFolder(id), files), Discard);
     folders.insert(JobFolder(id));
+    if (job.damaged) {
+      LogWarning("the record of job ", id, " is damaged. ", JobFolder(id).string(), " is left alone.");
+      continue;
+    }
+    std::set<Path> files = {InitPath(id)};
+    for (const Progress& round : catalog_->KeptRounds(id).value_or(std::vector<Progress>())) {
+      const Path path = *files.insert(RoundPath(id, round.round())).first;
+      if (!Exists(path)) LogWarning(path.string(), " is missing, though the database lists it.");
+    }
+    for (const Path& stray : Others(JobFolder(id), files))
+      LogWarning(stray.string(), " is not in the database, and is left alone.");
   }
-  // The database may be what was lost, so these are for a person to judge.
   for (const Path& stray : Others(folder_ / "jobs", folders)) {
     LogWarning(stray.string(), " belongs to no job. Remove it if you do not need it.");
   }
   return absl::OkStatus();
+}
+
+absl::Status Store::CheckInPlace() const {
+  if (lock_.InPlace() && Exists(folder_ / "regatta.db")) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "the state folder ", folder_.string(),
+      " has been removed or replaced, so nothing can be stored. Restart the coordinator."));
 }
 
 // As much of it as there is room for.
@@ -102,11 +127,25 @@ Path Store::RoundPath(const std::string& job_id, uint64_t round) const {
   return JobFolder(job_id) / absl::StrFormat("round-%06d.safetensors", round);
 }
 
+absl::StatusOr<std::string> Store::FindRepeated(const JobRecord& record,
+                                                const std::optional<Path>& init) {
+  ASSIGN_OR_RETURN(const std::vector<JobRecord> earlier, catalog_->FindRequest(record.request_id()));
+  for (const JobRecord& other : earlier) {
+    if ((other.owner().empty() || other.owner() == record.owner()) &&
+        PrintMessage(other.spec(), JsonStyle::kSettings) ==
+            PrintMessage(record.spec(), JsonStyle::kSettings) &&
+        (!init || DigestOfUpload(*init) == DigestOfUpload(InitPath(other.id()))))
+      return other.id();
+  }
+  return "";
+}
+
 absl::StatusOr<std::string> Store::CreateJob(const JobRecord& record,
                                              const std::optional<Path>& init) {
+  RETURN_IF_ERROR(CheckInPlace());
   if (init) RETURN_IF_ERROR(Sync(*init));
   const Lock lock(creating_);
-  ASSIGN_OR_RETURN(std::string earlier, catalog_->FindRequest(record.request_id()));
+  ASSIGN_OR_RETURN(std::string earlier, FindRepeated(record, init));
   if (!earlier.empty()) return earlier;
   if (Exists(JobFolder(record.id()))) return absl::UnavailableError("the job's id is taken.");
   absl::Status status = MakeFolders(JobFolder(record.id()));
@@ -119,6 +158,7 @@ absl::StatusOr<std::string> Store::CreateJob(const JobRecord& record,
 }
 
 DiskResult Store::Execute(const DiskOp& op) {
+  RETURN_IF_ERROR(CheckInPlace());
   const auto run = [&] {
     return std::visit([&](const auto& action) { return Do(op.job_id, action); }, op.action);
   };
@@ -133,7 +173,13 @@ DiskResult Store::Execute(const DiskOp& op) {
   return result;
 }
 
-DiskResult Store::Do(const std::string& /*job_id*/, const SaveJob& save) {
+DiskResult Store::Do(const std::string& job_id, const SaveJob& save) {
+  // A job that stops keeps its latest round through a power cut, even if that is no checkpoint.
+  if (save.record.state() != v1::JOB_STATE_RUNNING) {
+    const auto rounds = catalog_->KeptRounds(job_id).value_or(std::vector<Progress>());
+    if (!rounds.empty() && !IsCheckpoint(rounds[0]) && Sync(RoundPath(job_id, rounds[0].round())).ok())
+      Sync(JobFolder(job_id)).IgnoreError();
+  }
   return Done(catalog_->UpdateJob(save.record));
 }
 
@@ -157,24 +203,65 @@ DiskResult Store::Do(const std::string& job_id, const Restore& restore) {
     RETURN_IF_ERROR(Allocate(ScratchPath(NewSpoolPath()).path(), restore.room));
   }
   RETURN_IF_ERROR(catalog_->UpdateJob(restore.record));
+  ASSIGN_OR_RETURN(std::vector<Progress> rounds, catalog_->KeptRounds(job_id));
+  const auto there = [&](const Progress& round) { return Exists(RoundPath(job_id, round.round())); };
+  if (!rounds.empty() && std::ranges::none_of(rounds, there)) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "none of its stored rounds is there, such as ", RoundPath(job_id, rounds[0].round()).string(),
+        ". If a volume is not mounted, or the database is an old one, put that right and resume it. "
+        "Nothing has been removed."));
+  }
   RETURN_IF_ERROR(MakeFolders(JobFolder(job_id)));
-  ASSIGN_OR_RETURN(const std::vector<Progress> rounds, catalog_->KeptRounds(job_id));
-  for (size_t i = 0; i < rounds.size(); ++i) {
-    absl::Status intact = OpenIntact(job_id, rounds[i]).status();
-    if (intact.ok()) return rounds[i];
+  std::vector<std::string> reasons;
+  for (const Progress& round : rounds) {
+    const absl::Status intact = restore.intact && !HasIntactState(round, *restore.intact)
+                                    ? absl::DataLossError("a client's private tensors are gone")
+                                    : OpenIntact(job_id, round).status();
+    if (intact.ok()) break;
     if (!absl::IsDataLoss(intact)) return intact;
-    const bool last = i + 1 == rounds.size();
-    RETURN_IF_ERROR(catalog_->DropRoundsFrom(job_id, last ? 0 : rounds[i + 1].round() + 1));
-    Discard(RoundPath(job_id, rounds[i].round()));
+    reasons.emplace_back(intact.message());
+  }
+  const size_t kept = reasons.size();
+  if (restore.intact && kept == rounds.size()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the private tensors of client ", restore.intact->client,
+                     " are lost for every stored round. Start its worker with the --state-dir "
+                     "that it had, and resume the job."));
+  }
+  RETURN_IF_ERROR(GoBack(job_id, rounds, kept, reasons));
+  if (kept == rounds.size()) return std::nullopt;
+  rounds.erase(rounds.begin(), rounds.begin() + static_cast<ptrdiff_t>(kept));
+  // The round that was the best then may since have given way to one that is lost now.
+  Progress latest = rounds[0];
+  latest.clear_best_eval();
+  if (const Progress* best = BestRound(rounds)) MarkBest(*best, latest);
+  return latest;
+}
+
+absl::Status Store::GoBack(const std::string& job_id, const std::vector<Progress>& rounds,
+                           size_t kept, const std::vector<std::string>& reasons) {
+  const bool to_start = kept == rounds.size();
+  RETURN_IF_ERROR(catalog_->DropRoundsFrom(job_id, to_start ? 0 : rounds[kept].round() + 1));
+  for (size_t i = 0; i < kept; ++i) {
     v1::LogEntry entry;
     entry.set_kind("rolled_back");
-    entry.set_text(absl::StrCat(
-        "round ", rounds[i].round(), " is lost: ", intact.message(), ". Going back to ",
-        last ? "the start" : absl::StrCat("round ", rounds[i + 1].round()), "."));
+    entry.set_text(absl::StrCat("round ", rounds[i].round(), " is lost: ", reasons[i],
+                                ". Going back to ",
+                                to_start ? "the start" : absl::StrCat("round ", rounds[kept].round()), "."));
     LogWarning("job ", job_id, ": ", entry.text());
     catalog_->AppendLog(job_id, {entry}).IgnoreError();
   }
-  return std::nullopt;
+  return absl::OkStatus();
+}
+
+// One with the same digest holds the same model, or a damaged copy of it.
+absl::Status Store::SetAsideUnlisted(const Path& path, uint32_t digest) {
+  if (!Exists(path) || DigestOfUpload(path) == digest) return absl::OkStatus();
+  Path aside;
+  for (int n = 1; aside.empty() || Exists(aside); ++n)
+    aside = absl::StrCat(path.string(), ".unlisted-", n);
+  LogWarning(path.string(), " was not in the database. It is now ", aside.string());
+  return Rename(path, aside);
 }
 
 absl::StatusOr<Mixed> Store::WriteModel(const std::string& job_id, const Commit& commit,
@@ -217,6 +304,7 @@ DiskResult Store::Do(const std::string& job_id, const Commit& commit) {
   }
   progress.set_file_bytes(std::filesystem::file_size(fresh.path(), ignored));
   const Path path = RoundPath(job_id, progress.round());
+  RETURN_IF_ERROR(SetAsideUnlisted(path, model.digest));
   RETURN_IF_ERROR(IsCheckpoint(progress) ? Publish(fresh.path(), path)
                                          : Rename(fresh.path(), path));
   v1::RoundMetrics metrics = commit.metrics;
@@ -230,6 +318,10 @@ DiskResult Store::Do(const std::string& job_id, const Commit& commit) {
 }
 
 DiskResult Store::Do(const std::string& job_id, const SaveEvaluation& save) {
+  if (save.progress.best_eval().round() == save.progress.round() && !IsCheckpoint(save.progress)) {
+    RETURN_IF_ERROR(Sync(RoundPath(job_id, save.progress.round())));
+    RETURN_IF_ERROR(Sync(JobFolder(job_id)));
+  }
   RETURN_IF_ERROR(catalog_->AddEvaluation(job_id, save.progress));
   Prune(job_id, save.keep);
   return save.progress;
@@ -256,36 +348,32 @@ DiskResult Store::Do(const std::string& job_id, const DeleteJob& /*removal*/) {
 
 absl::StatusOr<Store::OpenRound> Store::OpenForDownload(const v1::DownloadRequest& request) {
   const std::string& id = request.job_id();
-  ASSIGN_OR_RETURN(std::vector<Progress> rounds, catalog_->KeptRounds(id));
+  ASSIGN_OR_RETURN(const std::vector<Progress> rounds, catalog_->KeptRounds(id));
   if (rounds.empty()) return absl::FailedPreconditionError("job " + id + " has no model yet.");
-  if (request.best()) {
-    const Progress* best = BestRound(rounds);
-    if (best == nullptr) {
-      return absl::FailedPreconditionError("no checkpoint of job " + id + " has been evaluated.");
-    }
-    rounds = {*best};
-  } else if (request.has_round()) {
-    const auto wanted = std::ranges::find(rounds, request.round(), &Progress::round);
-    if (wanted == rounds.end()) {
-      const auto number = [](std::string* out, const Progress& p) {
-        absl::StrAppend(out, p.round());
-      };
-      return absl::NotFoundError(
-          absl::StrCat("round ", request.round(),
-                       " is not stored. These are: ", absl::StrJoin(rounds, ", ", number), "."));
-    }
-    rounds = {*wanted};
+  const Progress* best = BestRound(rounds);
+  const Progress* wanted = request.best() ? best : rounds.data();
+  if (request.has_round()) {
+    const auto found = std::ranges::find(rounds, request.round(), &Progress::round);
+    wanted = found == rounds.end() ? nullptr : &*found;
   }
-  std::vector<std::string> warnings;
-  absl::Status error;
-  for (Progress& round : rounds) {
-    absl::StatusOr<TensorReader> reader = OpenIntact(id, round);
-    if (reader.ok()) return OpenRound{std::move(round), *std::move(reader), std::move(warnings)};
-    error = reader.status();
-    if (!absl::IsDataLoss(error)) break;
-    warnings.push_back(absl::StrCat("round ", round.round(), " is lost: ", error.message()));
+  const std::string stored = absl::StrJoin(
+      rounds, ", ", [](std::string* out, const Progress& p) { absl::StrAppend(out, p.round()); });
+  if (wanted == nullptr && request.best()) {
+    return absl::FailedPreconditionError(
+        "no stored round of job " + id + " has been evaluated with a finite loss.");
   }
-  return error;
+  if (wanted == nullptr) {
+    return absl::NotFoundError(
+        absl::StrCat("round ", request.round(), " is not stored. These are: ", stored, "."));
+  }
+  absl::StatusOr<TensorReader> reader = OpenIntact(id, *wanted);
+  if (absl::IsDataLoss(reader.status())) {
+    return absl::DataLossError(absl::StrCat("round ", wanted->round(), " is lost: ",
+                                            reader.status().message(),
+                                            ". Ask for another with --round: ", stored, "."));
+  }
+  RETURN_IF_ERROR(reader.status());
+  return OpenRound{*wanted, *std::move(reader), best == nullptr ? 0 : best->round()};
 }
 
 }  // namespace regatta

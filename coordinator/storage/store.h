@@ -22,15 +22,16 @@ namespace regatta {
 //   lock, reserve
 //
 // Invariant: a checkpoint's file is synced, renamed and its folder synced before the catalog names
-// it, and the catalog forgets a file before it is removed. Thread-safe, given that one job's
+// it, and the catalog forgets a file before it is removed. A file that the catalog does not list is
+// never removed, except with its job. Thread-safe, given that one job's
 // operations come one at a time.
 class Store {
  public:
   struct OpenRound {
     Progress progress;
     TensorReader reader;
-    // One for each damaged round that was passed over.
-    std::vector<std::string> warnings;
+    // Zero if none was evaluated.
+    uint64_t best_round = 0;
   };
 
   // FailedPrecondition if another coordinator has the folder.
@@ -38,13 +39,16 @@ class Store {
 
   Catalog& catalog() { return *catalog_; }
   const Path& folder() const { return folder_; }
+  // An error if the folder has been removed or replaced since it was opened.
+  absl::Status CheckInPlace() const;
+
   // A name in the spool that is never given out again.
   Path NewSpoolPath();
   Path InitPath(const std::string& job_id) const;
   Path RoundPath(const std::string& job_id, uint64_t round) const;
 
-  // Stores a new job, with its spooled `init_from` if any. Gives its id: an earlier job's, if the
-  // request id has been seen before.
+  // Stores a new job, with its spooled `init_from` if any. Gives its id: an earlier job's, if its
+  // owner has submitted the same job with the same request id before.
   absl::StatusOr<std::string> CreateJob(const JobRecord& record, const std::optional<Path>& init);
   DiskResult Execute(const DiskOp& op);
   // The round that the request asks for, checked through.
@@ -56,7 +60,14 @@ class Store {
   Path JobFolder(const std::string& job_id) const { return folder_ / "jobs" / job_id; }
   absl::StatusOr<TensorReader> OpenIntact(const std::string& job_id,
                                           const Progress& progress) const;
-  absl::Status RemoveStrays();
+  absl::Status ReportStrays();
+  // The job that a submission repeats. Empty if none.
+  absl::StatusOr<std::string> FindRepeated(const JobRecord& record, const std::optional<Path>& init);
+  // Drops the rounds after `rounds[kept]`, which may be past their end.
+  absl::Status GoBack(const std::string& job_id, const std::vector<Progress>& rounds, size_t kept,
+                      const std::vector<std::string>& reasons);
+  // Makes way for a round's file.
+  static absl::Status SetAsideUnlisted(const Path& path, uint32_t digest);
   void TakeReserve();
   void Prune(const std::string& job_id, uint32_t keep);
   absl::StatusOr<Mixed> WriteModel(const std::string& job_id, const Commit& commit,

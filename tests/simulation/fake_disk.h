@@ -44,6 +44,8 @@ class FakeDisk {
   DiskResult Execute(const DiskOp& op);
 
   std::map<std::string, StoredJob> jobs;
+  // A copy of `jobs` as they once were.
+  std::optional<std::map<std::string, StoredJob>> backup;
   // On the workers' disks, by job and worker id.
   std::map<std::string, std::set<uint32_t>> private_states;
   bool full = false;

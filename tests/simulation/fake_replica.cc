@@ -13,6 +13,7 @@ void FakeReplica::Begin(const v1::Assignment& assignment) {
   request_.Clear();
   request_.set_job_id(assignment.job_id());
   request_.set_term(orders.term());
+  request_.set_quorum_key(assignment.quorum_key());
   *request_.mutable_checkpoint() = orders.checkpoint().version();
   request_.set_keep_deals(!StepsTogether(assignment.job()));
   request_.set_sharded(IsSharded(assignment.job()));
@@ -34,10 +35,11 @@ void FakeReplica::Cut(absl::Duration notice) {
 }
 
 void FakeReplica::Tick() {
-  if (task_ && draining_ && !heard_.has_attempt()) Leave();
+  if (task_ && pausing_ && !request_.sharded()) StoreForPause();
+  if (task_ && (draining_ || pausing_) && !heard_.has_attempt()) Leave();
   if (!task_ || (connection_ != nullptr && connection_->open())) return;
   connection_ = std::make_shared<Connection>(host_.loop, host_.process, host_.lighthouse.process);
-  stream_ = {request_.job_id(), request_.term(), host_.worker, host_.lighthouse.Accept()};
+  stream_ = {QuorumName(request_.job_id(), request_.quorum_key()), request_.term(), host_.worker, host_.lighthouse.Accept()};
   connection_->on_close = [&to = host_.lighthouse, stream = stream_] { to.Hangup(stream); };
   Send();
 }
@@ -135,7 +137,7 @@ void FakeReplica::Work() {
     request_.mutable_vote()->Clear();
     request_.mutable_vote()->set_attempt(attempt().number());
     Send();
-    if (draining_) Leave();
+    if (draining_ || pausing_) Leave();
     return;
   }
   if (course.reviewing()) {
@@ -173,8 +175,9 @@ void FakeReplica::Work() {
 }
 
 void FakeReplica::Vote(v1::Contribution part) {
-  part.set_wants_checkpoint(course_.value().CheckpointIsLate() || draining_);
-  part.set_leaving(draining_);
+  part.set_wants_checkpoint(course_.value().CheckpointIsLate() || draining_ || pausing_);
+  part.set_leaving(draining_ || pausing_);
+  part.set_pausing(pausing_ && course_.value().state().evaluation_due());
   part.set_checkpoint_round(stored_round_);
   request_.mutable_vote()->set_attempt(attempt().number());
   *request_.mutable_vote()->mutable_contribution() = std::move(part);
@@ -193,11 +196,38 @@ void FakeReplica::Commit(const v1::Verdict& verdict) {
   const auto meaning =
       std::tuple(model_, course.progress().round(), course.progress().position().cursor());
   const auto version =
-      std::tuple(request_.job_id(), verdict.version().generation(), verdict.version().commits());
+      std::tuple(request_.job_id(), task_.value().task().ref().generation_id(), verdict.version().commits());
   Require(host_.wire.versions.try_emplace(version, meaning).first->second == meaning,
           "equal version, equal bytes");
   if (rank_ == 0) Record(checkpoint && stored_round_ < course.progress().round());
   if (checkpoint && draining_ && !request_.sharded()) Leave();
+}
+
+void FakeReplica::StoreForPause() {
+  if (!course_) return Leave();
+  course_->CloseLine();
+  v1::TaskResult result;
+  *result.mutable_ref() = task_.value().task().ref();
+  v1::RecordRequest request;
+  *request.mutable_ref() = result.ref();
+  *request.mutable_progress() = course_->progress();
+  request.mutable_progress()->set_paused(true);
+  *request.mutable_metrics() = course_->state().lines();
+  const Upload upload = std::make_shared<std::string>(absl::StrCat(model_));
+  End();
+  SendUntilStored(host_, request, upload, result);
+}
+
+void FakeReplica::SendUntilStored(const Host& host, const v1::RecordRequest& request, const Upload& upload,
+                                  const v1::TaskResult& result) {
+  host.call(request.ref(), [=](Job& job) -> Action {
+    const absl::Status status = job.Record(request, upload, host.loop.now());
+    Require(!absl::IsInvalidArgument(status), "a sound checkpoint is accepted");
+    if (absl::IsUnavailable(status)) return [=] { SendUntilStored(host, request, upload, result); };
+    if (status.ok()) ++host.wire.tally["a mesh was stored for a pause"];
+    job.Accept(result, nullptr, host.loop.now()).IgnoreError();
+    return nullptr;
+  });
 }
 
 void FakeReplica::Record(bool checkpoint) {

@@ -51,7 +51,10 @@ class FakeReplica : public std::enable_shared_from_this<FakeReplica> {
   // Any earlier task ends, and the state stays.
   void Begin(const v1::Assignment& assignment);
   void End();
-  void SetDraining(bool draining) { draining_ = draining; }
+  void Heed(const v1::Assignment& assignment) {
+ draining_ = assignment.draining();
+ pausing_ = assignment.pausing();
+}
   // Connects, if it is not connected.
   void Tick();
   void Cut(absl::Duration notice);
@@ -70,6 +73,9 @@ class FakeReplica : public std::enable_shared_from_this<FakeReplica> {
   void Vote(v1::Contribution part);
   void Commit(const v1::Verdict& verdict);
   void Record(bool checkpoint);
+  void StoreForPause();
+  // And then ends the task with `result`.
+  static void SendUntilStored(const Host& host, const v1::RecordRequest& request, const Upload& upload, const v1::TaskResult& result);
   void Leave();
 
   Host host_;
@@ -77,6 +83,7 @@ class FakeReplica : public std::enable_shared_from_this<FakeReplica> {
   uint32_t model_ = 0;
   std::optional<v1::Assignment> task_;
   bool draining_ = false;
+  bool pausing_ = false;
   uint64_t stored_round_ = 0;
   v1::ReplicateRequest request_;
   Meshes::Stream stream_;

@@ -70,6 +70,9 @@ void FakeWorker::Beat() {
   member.set_incarnation(incarnation_);
   member.mutable_claim()->set_job_id(assignment_.job_id());
   member.mutable_claim()->set_generation(assignment_.generation());
+  member.mutable_claim()->set_key(assignment_.quorum_key());
+  if (!assignment_.generation_ids().empty())
+    member.mutable_claim()->set_generation_id(*assignment_.generation_ids().rbegin());
   member.mutable_claim()->set_min_members(assignment_.job().workers().min());
   heartbeat_->ToServer([this, member, stream = stream_] {
     // A refused twin keeps trying, which is harder on the others than its exit would be.
@@ -102,10 +105,12 @@ void FakeWorker::Attend() {
 
 void FakeWorker::Follow(const v1::Assignment& assignment) {
   const bool new_task = assignment.has_task() && !Wanted(assignment.task().ref());
-  if (assignment.job_id() != assignment_.job_id() || assignment.task().has_initialize())
+  if (assignment.job_id() != assignment_.job_id() || assignment.task().has_initialize() ||
+ std::ranges::count(assignment.generation_ids(), generation_id_) == 0)
     DropReplica();
+  if (assignment.has_task()) generation_id_ = assignment.task().ref().generation_id();
   if (replica_ != nullptr && !Wanted(assignment.task().ref())) replica_->End();
-  if (replica_ != nullptr) replica_->SetDraining(assignment.draining());
+  if (replica_ != nullptr) replica_->Heed(assignment);
   assignment_ = assignment;
   Beat();
   if (assignment.dismissed()) {
@@ -160,6 +165,7 @@ void FakeWorker::Replicate() {
         around_.loop, process, around_.lighthouse, around_.wire, id_, incarnation_, pace_,
         std::bind_front(&FakeWorker::Call, this), std::bind_front(&FakeWorker::ReadLatest, this)});
   }
+  replica_->Heed(assignment_);
   replica_->Begin(assignment_);
 }
 
@@ -169,7 +175,8 @@ void FakeWorker::UsePrivateStates(const v1::Task& task) {
   Require(names.empty() || stored.contains(*names.rbegin()),
           "a client has the private state that its task names");
   if (!task.has_train()) return;
-  std::erase_if(stored, [&](uint32_t name) { return std::ranges::count(names, name) == 0; });
+  // With a backup about, a job may go back further than its kept rounds.
+  if (!around_.disk.backup) std::erase_if(stored, [&](uint32_t name) { return std::ranges::count(names, name) == 0; });
   stored.insert(Trained(task.model_digest(), task.train().round(), task.train().shard()));
 }
 

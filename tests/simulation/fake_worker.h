@@ -61,6 +61,8 @@ class FakeWorker {
   absl::Duration pace_;
   uint64_t incarnation_ = 0;
   v1::Assignment assignment_;
+  // Of its last task.
+  uint64_t generation_id_ = 0;
   std::shared_ptr<Connection> session_;
   std::shared_ptr<Connection> heartbeat_;
   uint64_t stream_ = 0;

@@ -54,7 +54,7 @@ void Lighthouse::Respond() {
   for (auto& [number, listener] : listeners_) {
     const uint64_t revision = meshes_->Revision(listener.stream);
     if (listener.revision == revision) continue;
-    Require(!listener.revision || changed.contains(listener.stream.job_id), "no change is silent");
+    Require(!listener.revision || changed.contains(listener.stream.quorum), "no change is silent");
     listener.revision = revision;
     const v1::ReplicateResponse response =
         ResponseTo(*meshes_, listener.stream, membership_->timeout());
@@ -73,14 +73,17 @@ void Lighthouse::Check(const v1::View& view) {
   for (const v1::Quorum& quorum : view.quorums()) {
     std::vector<std::string> claimants;
     for (const v1::Member& member : view.members()) {
-      if (member.claim().job_id() != quorum.job_id()) continue;
+      Require(member.claim().key().empty(), "no view shows a key");
+      const bool intruder = member.id() == kIntruder;
+      if (member.claim().job_id() != quorum.job_id() || intruder != (quorum.key_digest() != KeyDigest(kQuorumKey))) continue;
       Require(member.claim().generation() <= quorum.generation(),
               "a quorum has the top generation");
-      if (member.claim().generation() == quorum.generation()) claimants.push_back(member.id());
+      if (member.claim().generation() == quorum.generation() && member.claim().generation_id() == quorum.generation_id()) claimants.push_back(member.id());
     }
     const std::string members = absl::StrJoin(quorum.members(), ",");
-    Require(members == absl::StrJoin(claimants, ","),
-            "a quorum is its generation's live claimants");
+    // Where two generations have one number, a claim of either displaces those of the other.
+    Require(std::ranges::includes(claimants, quorum.members()),
+            "a quorum has only its generation's live claimants");
     const auto id = std::tuple(quorum.job_id(), quorum.generation(), quorum.counter());
     Require(quorums_.try_emplace(id, members).first->second == members,
             "a quorum id has one meaning");
@@ -89,7 +92,7 @@ void Lighthouse::Check(const v1::View& view) {
 
 void Coordinator::Start() {
   Boot(process);
-  cluster_ = std::make_unique<Cluster>();
+  cluster_ = std::make_unique<Cluster>(loop_.random().Next());
   sessions_.clear();
   disk_queue_.clear();
   Update([&](Cluster& cluster) {
@@ -166,7 +169,7 @@ void Coordinator::Announce(uint64_t incarnation) {
     const v1::TaskRef& ref = assignment->task().ref();
     Require(ref.generation() <= disk_.jobs[ref.job_id()].record.generation(),
             "no task goes out before its generation is stored");
-    const auto key = std::tuple(ref.job_id(), ref.generation(), ref.number());
+    const auto key = std::tuple(ref.job_id(), ref.generation_id(), ref.number());
     Require(tasks_.try_emplace(key, incarnation).first->second == incarnation,
             "a TaskRef is never reused");
   }

@@ -16,6 +16,10 @@ namespace regatta::simulation {
 inline constexpr absl::Duration kTimeout = absl::Seconds(1);
 inline constexpr absl::Duration kTick = absl::Milliseconds(200);
 
+inline constexpr const char* kQuorumKey = "key";
+// A member that claims jobs which it was never given.
+inline constexpr const char* kIntruder = "intruder";
+
 class Lighthouse {
  public:
   explicit Lighthouse(EventLoop& loop) : loop_(loop) {}
@@ -99,7 +103,7 @@ class Coordinator {
   uint64_t updates_ = 0;
   // By job. The first one is running.
   std::map<std::string, std::deque<DiskOp>> disk_queue_;
-  // Over all lives: the incarnation that each (job, generation, number) went to.
+  // Over all lives: the incarnation that each (job, generation id, number) went to.
   std::map<std::tuple<std::string, uint64_t, uint64_t>, uint64_t> tasks_;
 };
 

@@ -20,6 +20,7 @@ namespace regatta::simulation {
 namespace {
 
 constexpr absl::Duration kStormLength = absl::Seconds(10);
+constexpr uint64_t kIntrudersGeneration = 1000000;
 constexpr absl::Duration kCalmLimit = absl::Seconds(120);
 
 // How often each fault or outcome occurred, over all seeds.
@@ -35,6 +36,7 @@ class World {
     for (uint64_t jobs = 1 + loop_.random().Below(2); jobs > 0; --jobs) AddJob(workers);
     lighthouse_.Start();
     coordinator_.Start();
+    if (loop_.Chance(0.3)) loop_.After(loop_.Within(kStormLength / 3), [this] { disk_.backup = disk_.jobs; });
     weather_ = {.loss = 0.1 * loop_.random().Uniform(),
                 .duplication = 0.3,
                 .task_failure = loop_.Chance(0.1) ? 0.3 : 0.03};
@@ -90,6 +92,7 @@ class World {
     const std::string id = absl::StrCat("job-", disk_.jobs.size());
     JobRecord& record = disk_.jobs[id].record;
     record.set_id(id);
+    record.set_quorum_key(kQuorumKey);
     record.set_state(v1::JOB_STATE_QUEUED);
     *record.mutable_spec() = *ParseJob(R"({"model": {"mlp": {}}, "data": {"synthetic": {}},
         "batch_size": 12, "strategy": {"fedavg": {"rounds": 5}}, "timeouts": {"join": "1s"}})",
@@ -110,6 +113,40 @@ class World {
   // Does it if the coordinator is there to be asked.
   void AsUser(const std::function<void(Cluster&)>& request) {
     loop_.After({}, coordinator_.process, [this, request] { coordinator_.Update(request); });
+  }
+
+  // It is killed, and starts again, `times` times in quick succession.
+  void Flap(FakeWorker& worker, int times) {
+    if (times == 0 || retired_.contains(&worker)) return;
+    worker.Kill();
+    loop_.After(kTick / 4, [this, &worker] {
+      if (!worker.process.up && !retired_.contains(&worker)) worker.Start();
+    });
+    loop_.After(kTick + loop_.Within(2 * kTick), [this, &worker, times] { Flap(worker, times - 1); });
+  }
+
+  void Intrude(const std::string& job_id) {
+    v1::Member member;
+    member.set_id(kIntruder);
+    member.set_incarnation(1);
+    member.mutable_claim()->set_job_id(job_id);
+    member.mutable_claim()->set_generation(kIntrudersGeneration);
+    member.mutable_claim()->set_key("a guess");
+    loop_.After({}, lighthouse_.process, [this, member] {
+      lighthouse_.Update([&](Membership& membership) {
+        membership.Heartbeat(member, lighthouse_.Accept(), loop_.now()).IgnoreError();
+      });
+    });
+  }
+
+  // The workers and the lighthouse live on, with what they know of a future that is now lost.
+  void RestoreBackup() {
+    if (!disk_.backup || !coordinator_.process.up) return;
+    Crash(coordinator_);
+    for (auto& [id, job] : disk_.jobs) {
+      if (job.rounds.size() > disk_.backup->at(id).rounds.size()) ++tally_["a backup undid stored rounds"];
+      job = disk_.backup->at(id);
+    }
   }
 
   void Strike() {
@@ -136,6 +173,10 @@ class World {
         {"cut a worker from the coordinator", [&] { worker.Cut(false, true, length); }},
         {"cut the coordinator from the lighthouse", [&] { coordinator_.CutLighthouse(); }},
         {"start a worker's twin", [&] { AddWorker(worker.id()); }},
+        {"make a worker flap", [&] { Flap(worker, 12); }},
+        {"claim a job as an intruder", [&] { Intrude(job.first); }},
+        {"take a backup", [&] { disk_.backup = disk_.jobs; }},
+        {"restore the backup", [&] { RestoreBackup(); }},
         {"fill the disk",
          [&] {
            disk_.full = true;
@@ -147,11 +188,11 @@ class World {
          }},
         {"pause a job",
          [&] {
-           AsUser([id = job.first](Cluster& c) { (*c.FindJob(id))->Pause().IgnoreError(); });
+           AsUser([id = job.first](Cluster& c) { (*c.FindJob(id))->Pause("ada").IgnoreError(); });
          }},
         {"drain or evict a worker", [&] {
            AsUser([id = worker.id(), at_once = loop_.Chance(0.5)](Cluster& cluster) {
-             cluster.Dismiss(id, at_once).IgnoreError();
+             cluster.Dismiss(id, at_once, "ada").IgnoreError();
            });
          }}};
     const auto& [name, strike] = Pick(faults);
@@ -188,7 +229,7 @@ class World {
                   "only repeated failures fail a job");
           ++tally_["a job failed"];
         }
-        if (!job.queued() && !job.running()) job.Resume().IgnoreError();
+        if (!job.queued() && !job.running()) job.Resume("ada").IgnoreError();
       }
     });
   }
@@ -214,13 +255,17 @@ class World {
     Require(
         last.round() == TotalRounds(spec, MileageOf(last)) && last.eval().round() == last.round(),
         "a job succeeds only once its last round is stored and evaluated");
+    Require(job.record.generation() < kIntrudersGeneration, "an intruder touches no job's quorum");
+    Require(last.position().owed().empty(), "a job succeeds only once no sample is owed");
+    if (last.round() > TotalRounds(spec) && SyncEvery(spec) > 0) ++tally_["owed samples took another round"];
     for (const auto& [reason, count] : job.record.rejected_updates())
       ++tally_["rejected as " + reason];
     if (last.omitted_shards() > 0) ++tally_["a shard was omitted"];
     if (last.clients_size() > 1) ++tally_["clients were mixed"];
     if (StepsTogether(spec) && !IsLocal(spec)) {
-      Require(last.samples() == 6 * kSamples && last.position().owed().empty(),
-              "ddp and fsdp train whole epochs");
+      Require(last.samples() == 6 * kSamples, "ddp and fsdp train whole epochs");
+      Require(last.round() == 6 * DivideRoundingUp(kSamples, uint64_t{spec.batch_size()} * spec.workers().count()),
+              "ddp and fsdp keep the joined batch, whoever is present");
     }
     if (last.omitted_shards() > 0 || SharesOneStream(spec) || IsMesh(spec)) return;
     uint32_t undisturbed = kFirstModel;
@@ -270,7 +315,7 @@ TEST(Simulation, InvariantsHoldThroughSeededFaults) {
        {"a job failed", "a shard was omitted", "rejected as stale", "rejected as repeated",
         "rejected as non_finite", "compared with an undisturbed run", "a replica healed",
         "a mesh rolled back", "shards were dealt anew", "clients were mixed",
-        "work outlived an aborted attempt", "only one replica was told of a commit"}) {
+        "work outlived an aborted attempt", "only one replica was told of a commit", "a backup undid stored rounds", "owed samples took another round", "a mesh was stored for a pause"}) {
     EXPECT_GT(tally[outcome], 0) << "No seed reached: " << outcome;
   }
 }

@@ -12,8 +12,9 @@ namespace {
 
 // Keeps the parts of a collective apart from what Send sends.
 constexpr int kPartTag = 1;
-// Nothing is ever sent with it.
+// Nothing is ever sent with these.
 constexpr int kWatchTag = 2;
+constexpr int kAbortTag = 3;
 // A wait that times out closes every connection.
 constexpr std::chrono::hours kWatchTime(24 * 365 * 10);
 
@@ -66,6 +67,18 @@ class GlooTransport final : public Transport {
       });
     }
     return lost_peer_;
+  }
+  // Gloo has no call for this, but closes them all when any wait times out.
+  void Abort() override {
+    // With a peer whose connection is closed already, it throws before it waits.
+    for (int turn = 1; turn < size_; ++turn) {
+      try {
+        std::vector<at::Tensor> never = {at::empty({1})};
+        backend_->recv(never, Behind(turn), kAbortTag)->wait(std::chrono::milliseconds(1));
+      } catch (const std::exception&) {
+        lost_peer_ = true;
+      }
+    }
   }
 
  private:

@@ -10,11 +10,13 @@
 #include "common/base/status_macros.h"
 #include "common/base/sync.h"
 #include "common/base/time.h"
+#include "absl/time/clock.h"
 
 namespace regatta {
 namespace {
 
 constexpr absl::Duration kPoll = absl::Milliseconds(5);
+constexpr absl::Duration kTimeToFinish = absl::Seconds(1);
 constexpr absl::Duration kGpuPoll = absl::Microseconds(20);
 // How many operations Follow lets the host get ahead of the GPU. With many more, CUDA's queue would
 // fill behind a frozen peer, and block the host where it cannot give up.
@@ -41,8 +43,8 @@ struct Group::Queue {
   };
 
   Mutex mu;
-  std::condition_variable posted;
-  std::condition_variable advanced;
+  Condition posted;
+  Condition advanced;
   // Those that have yet to start.
   std::deque<Operation> waiting ABSL_GUARDED_BY(mu);
   // Those that are queued on the GPU. They come straight after the ones that are done.
@@ -50,6 +52,7 @@ struct Group::Queue {
   Ticket done ABSL_GUARDED_BY(mu) = 0;
   absl::Status failure ABSL_GUARDED_BY(mu);
   bool abandoned ABSL_GUARDED_BY(mu) = false;
+  std::weak_ptr<Transport> host ABSL_GUARDED_BY(mu);
   std::weak_ptr<GpuTransport> gpu ABSL_GUARDED_BY(mu);
 };
 
@@ -66,7 +69,7 @@ class Group::Server {
       // The links are still up, since taking NCCL down can be slow.
       const Lock lock(queue_.mu);
       queue_.failure = AsUnavailable(error);
-      queue_.advanced.notify_one();
+      queue_.advanced.WakeOne();
     }
   }
 
@@ -78,6 +81,7 @@ class Group::Server {
     Operation next;
     {
       Lock lock(queue_.mu);
+      queue_.host = links_->WeakHost();
       queue_.gpu = links_->gpu();
       if (!queue_.abandoned && !CanStart())
         lock.Wait(queue_.posted, queue_.in_flight.empty() ? absl::Hours(1) : kGpuPoll);
@@ -96,7 +100,7 @@ class Group::Server {
     } else {
       queue_.in_flight.push_back(std::move(next));
     }
-    queue_.advanced.notify_one();
+    queue_.advanced.WakeOne();
     return true;
   }
 
@@ -131,7 +135,7 @@ class Group::Server {
       const Lock lock(queue_.mu);
       queue_.in_flight.pop_front();
       ++queue_.done;
-      queue_.advanced.notify_one();
+      queue_.advanced.WakeOne();
     }
   }
 
@@ -169,8 +173,15 @@ Group::~Group() {
   {
     const Lock lock(queue_->mu);
     queue_->abandoned = true;
-    queue_->posted.notify_one();
+    queue_->posted.WakeOne();
     gpu = queue_->gpu.lock();
+    // Its thread may be waiting for a frozen peer. Peers that are merely behind get time to finish.
+    if (queue_->done < posted_) {
+      std::thread([host = queue_->host] {
+        absl::SleepFor(kTimeToFinish);
+        if (const std::shared_ptr<Transport> stuck = host.lock()) stuck->Abort();
+      }).detach();
+    }
   }
   // A kernel that waits for a dead peer would keep the whole GPU from being synchronised.
   if (gpu != nullptr) gpu->Abort();
@@ -189,7 +200,7 @@ void Group::Post(Action action, c10::Device device) {
   ++posted_;
   const Lock lock(queue_->mu);
   queue_->waiting.push_back(std::move(operation));
-  queue_->posted.notify_one();
+  queue_->posted.WakeOne();
 }
 
 absl::Status Group::Wait(Ticket ticket, bool on_host) {

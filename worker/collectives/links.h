@@ -14,6 +14,7 @@ class Links {
   explicit Links(const GroupOptions& options);
 
   Transport& host() { return *host_; }
+  std::weak_ptr<Transport> WeakHost() const { return host_; }
   // Null without NCCL.
   const std::shared_ptr<GpuTransport>& gpu() const { return gpu_; }
 
@@ -27,7 +28,7 @@ class Links {
 
  private:
   absl::Duration timeout_;
-  std::unique_ptr<Transport> host_;
+  std::shared_ptr<Transport> host_;
   std::shared_ptr<GpuTransport> gpu_;
 };
 

@@ -40,7 +40,7 @@ class Collectives {
   virtual void ReduceScatter(at::Tensor whole) = 0;
 };
 
-// For tensors on the host. A call blocks until it is done, and cannot be interrupted.
+// For tensors on the host. A call blocks until it is done.
 class Transport : public Collectives {
  public:
   // Rank r's part of each rank's `parts` goes to rank r, in rank order.
@@ -50,6 +50,8 @@ class Transport : public Collectives {
   // Whether the rank before this one has closed its connections, as a dead process does. The first
   // call starts to watch for that.
   virtual bool LostPeer() = 0;
+  // From any thread. It closes every connection, so that a call that waits for a frozen peer throws.
+  virtual void Abort() = 0;
 };
 
 // For tensors on the GPU. A call only queues its work on the current stream.

@@ -8,7 +8,7 @@
 #include <c10/util/env.h>
 #include "worker/collectives/rendezvous_store.h"
 #include "worker/collectives/transport.h"
-#include "worker/mesh/sockets.h"
+#include "common/rpc/sockets.h"
 
 namespace regatta {
 namespace {

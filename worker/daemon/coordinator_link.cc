@@ -4,12 +4,17 @@
 
 #include "common/base/log.h"
 #include "common/base/text.h"
+#include "common/base/time.h"
+#include <algorithm>
 
 namespace regatta {
 namespace {
 
 // The coordinator keeps 200 lines of a report, and one may be needed to count the rest.
 constexpr int kMaxWaitingLines = 199;
+// With nothing new to say. A worker that has files of jobs asks about those more often.
+constexpr absl::Duration kReportPeriod = absl::Seconds(5);
+constexpr absl::Duration kStoredPeriod = absl::Seconds(2);
 constexpr absl::Duration kOutputSpacing = absl::Milliseconds(20);
 
 }  // namespace
@@ -19,6 +24,7 @@ CoordinatorLink::CoordinatorLink(std::string address, v1::WorkerInfo self)
       stub_(v1::HubService::NewStub(Dial(address_))),
       wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   report_.set_incarnation(self.incarnation());
+  hello_.set_reports_regularly(true);
   *hello_.mutable_worker() = std::move(self);
   attender_ = std::thread([this] { Attend(); });
   reporter_ = std::thread([this] { SendReports(); });
@@ -29,7 +35,7 @@ CoordinatorLink::~CoordinatorLink() {
   reporting_.Cancel();
   {
     const Lock lock(mu_);
-    due_.notify_one();
+    due_.WakeOne();
   }
   attender_.join();
   reporter_.join();
@@ -58,8 +64,8 @@ void CoordinatorLink::OnResponse(v1::AttendResponse response) {
   if (!std::exchange(connected_, true)) {
     LogInfo("connected to the coordinator at ", address_);
     // It may have restarted, or have forgotten us.
-    report_due_ |= report_.draining() || report_.has_failure();
-    due_.notify_one();
+    report_due_ |= report_.draining() || report_.has_failure() || !report_.stored_jobs().empty();
+    due_.WakeOne();
   }
   if (response.has_assignment()) {
     hello_.set_job_id(response.assignment().job_id());
@@ -99,14 +105,27 @@ void CoordinatorLink::ReportFailure(const v1::TaskFailure& failure) {
   const Lock lock(mu_);
   *report_.mutable_failure() = failure;
   report_due_ = true;
-  due_.notify_one();
+  due_.WakeOne();
 }
 
 void CoordinatorLink::ReportDraining() {
   const Lock lock(mu_);
   report_.set_draining(true);
   report_due_ = true;
-  due_.notify_one();
+  due_.WakeOne();
+}
+
+void CoordinatorLink::ReportStored(const std::vector<std::string>& job_ids) {
+  const Lock lock(mu_);
+  if (std::ranges::equal(job_ids, report_.stored_jobs())) return;
+  report_.mutable_stored_jobs()->Assign(job_ids.begin(), job_ids.end());
+  report_due_ = true;
+  due_.WakeOne();
+}
+
+std::vector<v1::JobRelease> CoordinatorLink::TakeReleases() {
+  const Lock lock(mu_);
+  return std::exchange(releases_, {});
 }
 
 void CoordinatorLink::ReportOutput(const std::string& job_id,
@@ -123,14 +142,15 @@ void CoordinatorLink::ReportOutput(const std::string& job_id,
     }
   }
   report_due_ = true;
-  due_.notify_one();
+  due_.WakeOne();
 }
 
 std::optional<v1::ReportRequest> CoordinatorLink::NextReport() {
   Lock lock(mu_);
-  while (!(report_due_ && connected_)) {
+  const absl::Time next = MonotonicNow() + (report_.stored_jobs().empty() ? kReportPeriod : kStoredPeriod);
+  while (!connected_ || (!report_due_ && MonotonicNow() < next)) {
     if (reporting_.cancelled()) return std::nullopt;
-    lock.Wait(due_, absl::Hours(1));
+    lock.Wait(due_, connected_ ? next - MonotonicNow() : absl::Hours(1));
   }
   report_due_ = false;
   v1::ReportRequest report = report_;
@@ -149,6 +169,7 @@ void CoordinatorLink::SendReports() {
     if (!reporting_.Pause(sent ? kOutputSpacing : kRetryPause)) return;
     const Lock lock(mu_);
     report_due_ |= !sent;
+    releases_.assign(response.releases().begin(), response.releases().end());
   }
 }
 

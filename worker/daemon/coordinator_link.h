@@ -1,6 +1,5 @@
 #pragma once
 
-#include <condition_variable>
 #include <memory>
 #include <optional>
 #include <string>
@@ -30,6 +29,9 @@ class CoordinatorLink {
 
   void ReportFailure(const v1::TaskFailure& failure);
   void ReportDraining();
+  // The jobs that the worker has files of. The answers come through TakeReleases.
+  void ReportStored(const std::vector<std::string>& job_ids);
+  std::vector<v1::JobRelease> TakeReleases();
   // Lines beyond a few hundred that wait to be sent are dropped, and counted in a line.
   void ReportOutput(const std::string& job_id, const std::vector<std::string>& lines);
 
@@ -45,13 +47,14 @@ class CoordinatorLink {
   Canceller attending_;
   Canceller reporting_;
   mutable Mutex mu_;
-  std::condition_variable due_;
+  Condition due_;
   v1::AttendRequest hello_ ABSL_GUARDED_BY(mu_);
   std::optional<v1::AttendResponse> response_ ABSL_GUARDED_BY(mu_);
   bool connected_ ABSL_GUARDED_BY(mu_) = false;
   absl::Status refusal_ ABSL_GUARDED_BY(mu_);
   // The last failure and the wish to drain stay in it, as repeating them does no harm.
   v1::ReportRequest report_ ABSL_GUARDED_BY(mu_);
+  std::vector<v1::JobRelease> releases_ ABSL_GUARDED_BY(mu_);
   bool report_due_ ABSL_GUARDED_BY(mu_) = false;
   size_t dropped_lines_ ABSL_GUARDED_BY(mu_) = 0;
   std::thread attender_;

@@ -13,6 +13,7 @@ namespace regatta {
 namespace {
 
 constexpr int kPollMilliseconds = 100;
+constexpr absl::Duration kListingPeriod = absl::Seconds(2);
 // A new token may reach a worker a moment before its servers.
 constexpr absl::Duration kTokenPatience = absl::Seconds(2);
 
@@ -25,7 +26,7 @@ std::optional<uint64_t> RoundOf(const v1::Task& task) {
 }  // namespace
 
 Daemon::Daemon(DaemonConfig config)
-    : config_(std::move(config)), device_(config_.self.device()), meter_(device_) {}
+    : config_(std::move(config)), device_(config_.self.device()), meter_(device_), files_(config_.trainer) {}
 
 absl::Status Daemon::Run(const v1::Device& proven, StopSignals& signals) {
   *config_.self.mutable_device() = *config_.trainer.mutable_device() = proven;
@@ -46,6 +47,7 @@ absl::Status Daemon::Run(const v1::Device& proven, StopSignals& signals) {
       Follow(*response);
     }
     TendTrainer(link, now);
+    TendFiles(link, now);
     if (heartbeat_ != nullptr) heartbeat_->Update(Describe());
     RETURN_IF_ERROR(CheckStanding(link, now));
     reason = ReasonToExit(link.connected(), now);
@@ -81,10 +83,14 @@ void Daemon::Follow(const v1::AttendResponse& response) {
   if (next.job_id() != assignment_.job_id()) {
     trainer_.reset();
     // A worker that is sent away may be back in time to use its snapshot.
-    if (!assignment_.job_id().empty() && !next.dismissed())
-      Discard(config_.trainer.snapshot_path());
+    if (!next.dismissed()) files_.SwitchTo(next.job_id());
+    files_listed_ = absl::InfinitePast();
     LogInfo(next.job_id().empty() ? "idle" : "working on job ", next.job_id());
   }
+  // The job was stopped meanwhile, or restored from a backup: what the trainer holds never happened.
+  if (trainer_ != nullptr && std::ranges::count(next.generation_ids(), trainer_generation_id_) == 0)
+    trainer_.reset();
+  if (next.has_task()) trainer_generation_id_ = next.task().ref().generation_id();
   assignment_ = next;
   if (next.has_task())
     last_replica_task_ = next.task().has_replicate() ? next.task().ref() : v1::TaskRef();
@@ -105,8 +111,32 @@ void Daemon::Fail(CoordinatorLink& link, const v1::TaskFailure& failure) {
   ++vitals_.task_failures;
 }
 
+void Daemon::TendFiles(CoordinatorLink& link, absl::Time now) {
+  for (const v1::JobRelease& release : link.TakeReleases()) {
+    if (release.job_id() != assignment_.job_id()) files_.Release(release);
+  }
+  if (now - files_listed_ < kListingPeriod) return;
+  files_listed_ = now;
+  std::vector<std::string> stored = files_.List();
+  std::erase(stored, assignment_.job_id());
+  link.ReportStored(stored);
+}
+
+bool Daemon::Abandoned(bool connected, absl::Time now) {
+  // A mesh trains on without the coordinator, for as long as it has its lighthouse.
+  const bool in_mesh = assignment_.task().has_replicate() && heartbeat_->standing().ok();
+  cut_off_since_ = connected || in_mesh ? absl::InfiniteFuture() : std::min(cut_off_since_, now);
+  return now - cut_off_since_ >= FromProto(assignment_.job().timeouts().stall());
+}
+
 void Daemon::TendTrainer(CoordinatorLink& link, absl::Time now) {
+  if (Abandoned(link.connected(), now)) {
+    if (trainer_ != nullptr) LogWarning("ending the trainer, as the coordinator has been gone for timeouts.stall");
+    trainer_.reset();
+    return;
+  }
   TrainerProcess::News news;
+  bool short_of_resources = false;
   const absl::Duration stall = FromProto(assignment_.job().timeouts().stall());
   if (trainer_ != nullptr) {
     news = trainer_->Poll(HasWork(), {.silence = heartbeat_timeout_, .stall = stall}, now);
@@ -120,6 +150,7 @@ void Daemon::TendTrainer(CoordinatorLink& link, absl::Time now) {
       ++vitals_.trainer_starts;
     } else {
       news.end = started.status().message();
+      short_of_resources = absl::IsUnavailable(started.status());
     }
   }
   for (const std::string& line : news.output) LogInfo("trainer: ", line);
@@ -130,6 +161,7 @@ void Daemon::TendTrainer(CoordinatorLink& link, absl::Time now) {
     v1::TaskFailure failure;
     *failure.mutable_ref() = assignment_.has_task() ? assignment_.task().ref() : last_replica_task_;
     failure.set_error(*news.end);
+    failure.set_transient(short_of_resources);
     if (!news.failure) Fail(link, failure);
   }
 }
@@ -145,6 +177,8 @@ v1::Member Daemon::Describe() const {
     v1::JobClaim& claim = *member.mutable_claim();
     claim.set_job_id(assignment_.job_id());
     claim.set_generation(assignment_.generation());
+    claim.set_key(assignment_.quorum_key());
+    if (!assignment_.generation_ids().empty()) claim.set_generation_id(*assignment_.generation_ids().rbegin());
     claim.set_min_members(assignment_.job().workers().min());
   }
   return member;

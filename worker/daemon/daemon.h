@@ -11,6 +11,7 @@
 #include "worker/daemon/gpu_meter.h"
 #include "worker/daemon/heartbeat.h"
 #include "worker/daemon/trainer_process.h"
+#include "worker/daemon/job_files.h"
 
 namespace regatta {
 
@@ -46,6 +47,9 @@ class Daemon {
 
   void Sleep(const StopSignals& signals, const CoordinatorLink& link) const;
   void Follow(const v1::AttendResponse& response);
+  void TendFiles(CoordinatorLink& link, absl::Time now);
+  // Whether it has been out of touch with the cluster for the job's `timeouts.stall`.
+  bool Abandoned(bool connected, absl::Time now);
   void TendTrainer(CoordinatorLink& link, absl::Time now);
   void Fail(CoordinatorLink& link, const v1::TaskFailure& failure);
   // Whether there is a task that has not failed here.
@@ -59,7 +63,12 @@ class Daemon {
   // For other threads to read.
   const v1::Device device_;
   const GpuMeter meter_;
+  const JobFiles files_;
+  absl::Time files_listed_ = absl::InfinitePast();
   v1::Assignment assignment_;
+  // Of the last task that the trainer was given.
+  uint64_t trainer_generation_id_ = 0;
+  absl::Time cut_off_since_ = absl::InfiniteFuture();
   v1::TaskRef failed_task_;
   // A trainer's death can end a mesh's generation, and take this task away, before it is noticed.
   v1::TaskRef last_replica_task_;

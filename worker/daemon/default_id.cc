@@ -8,21 +8,51 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/process.h"
 #include "common/base/text.h"
+#include "common/base/sha256.h"
+#include <climits>
+#include <optional>
+#include <vector>
 
 namespace regatta {
 
-DefaultId ClaimDefaultId() {
-  const std::string name = HostName();
-  const std::string host = CheckId(name).ok() ? name : Slug(name);
-  // A name in the abstract socket namespace is a lock that needs no writable folder.
+namespace {
+
+// A name in the abstract socket namespace is a lock that needs no writable folder. Nothing if another
+// process has it.
+std::optional<Descriptor> Hold(const std::string& id) {
   Descriptor claim(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  for (int number = 0;; ++number) {
-    sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
-    absl::StrCat("regatta-worker-", number).copy(&address.sun_path[1], sizeof address.sun_path - 1);
-    if (bind(claim.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0 ||
-        errno != EADDRINUSE) {
-      return {absl::StrCat(host, "-", number), std::move(claim)};
-    }
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  absl::StrCat("regatta-worker-", Sha256Hex(id)).copy(&address.sun_path[1], sizeof address.sun_path - 1);
+  const bool taken = bind(claim.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 &&
+                     errno == EADDRINUSE;
+  if (taken) return std::nullopt;
+  return claim;
+}
+
+}  // namespace
+
+DefaultId ClaimDefaultId(const Path& state_dir, const Path& data_dir) {
+  const Path remembered = state_dir / "default-ids";
+  std::error_code ignored;
+  const std::string own = data_dir.empty() ? "" : std::filesystem::canonical(data_dir, ignored).string();
+  // Those of this data folder come first, and then those whose folder may have moved here.
+  std::vector<std::string> ids;
+  std::vector<std::string> moved;
+  for (const Path& note : EntriesOf(remembered)) {
+    const std::string served = ReadWholeFile(note, PATH_MAX).value_or("");
+    if (served == own) ids.push_back(note.filename());
+    if (!own.empty() && !served.empty() && !Exists(served)) moved.push_back(note.filename());
+  }
+  ids.insert(ids.end(), moved.begin(), moved.end());
+  const std::string host = CheckId(HostName()).ok() ? HostName() : Slug(HostName());
+  for (size_t i = 0;; ++i) {
+    const bool fresh = i >= ids.size();
+    const std::string id = fresh ? absl::StrCat(host, "-", i - ids.size()) : ids[i];
+    if (fresh && Exists(remembered / id)) continue;
+    std::optional<Descriptor> claim = Hold(id);
+    if (!claim) continue;
+    if (MakePrivateFolders(remembered).ok()) WriteWholeFile(remembered / id, own).IgnoreError();
+    return {id, *std::move(claim)};
   }
 }
 

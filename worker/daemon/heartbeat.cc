@@ -13,7 +13,7 @@ Heartbeat::~Heartbeat() {
   {
     const Lock lock(mu_);
     urgent_ = true;
-    hurry_.notify_one();
+    hurry_.WakeOne();
   }
   thread_.join();
 }
@@ -22,7 +22,7 @@ void Heartbeat::Update(const v1::Member& member) {
   const Lock lock(mu_);
   if (member.claim().SerializeAsString() != member_.claim().SerializeAsString()) {
     urgent_ = true;
-    hurry_.notify_one();
+    hurry_.WakeOne();
   }
   member_ = member;
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <condition_variable>
 #include <string>
 #include <thread>
 
@@ -31,7 +30,7 @@ class Heartbeat {
   const std::string address_;
   Canceller canceller_;
   mutable Mutex mu_;
-  std::condition_variable hurry_;
+  Condition hurry_;
   v1::Member member_ ABSL_GUARDED_BY(mu_);
   bool urgent_ ABSL_GUARDED_BY(mu_) = false;
   absl::Status standing_ ABSL_GUARDED_BY(mu_) =

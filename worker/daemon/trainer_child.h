@@ -31,6 +31,7 @@ class TrainerChild {
   MessageSocket& socket() { return socket_; }
   // There is something to read when one of them is readable.
   std::vector<int> descriptors() const { return {socket_.descriptor(), output_.get()}; }
+  bool IsWorking() { return child_->IsWorking(); }
   // The lines that it has written since the last call. Does not block.
   std::vector<std::string> ReadOutput();
 

@@ -11,6 +11,7 @@ namespace regatta {
 TrainerProcess::TrainerProcess(TrainerChild child, absl::Time now)
     : child_(std::move(child)), watchdog_(now) {
   pulse_.set_phase("starting");
+  watchdog_.OnSignOfLife(now);
 }
 
 absl::StatusOr<std::unique_ptr<TrainerProcess>> TrainerProcess::Start(
@@ -39,9 +40,11 @@ TrainerProcess::News TrainerProcess::Poll(bool has_task, Watchdog::Limits limits
   News news;
   news.output = child_.ReadOutput();
   while (child_.socket().Receive(pulse_)) {
+    has_pulsed_ = true;
     watchdog_.OnPulse(pulse_.ticks(), now);
     if (pulse_.has_failure()) news.failure = pulse_.failure();
   }
+  if (!has_pulsed_ && child_.IsWorking()) watchdog_.OnSignOfLife(now);
   if (pulse_.last()) {
     news.end = pulse_.failure().error();
     return news;

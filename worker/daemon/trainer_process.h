@@ -39,6 +39,7 @@ class TrainerProcess {
   TrainerChild child_;
   Watchdog watchdog_;
   internal::Pulse pulse_;
+  bool has_pulsed_ = false;
 };
 
 }  // namespace regatta

@@ -15,13 +15,16 @@ namespace regatta {
 class Watchdog {
  public:
   struct Limits {
-    // For its pulses, once they have begun. Loading LibTorch from a cold disk takes longer.
+    // For its pulses, or before those begin for any sign that it is loading.
     absl::Duration silence;
     // For its progress.
     absl::Duration stall;
   };
 
   explicit Watchdog(absl::Time now) : progressed_(now) { pause_.Observe(now, {}); }
+
+  // Loading LibTorch from a cold disk takes long, and the trainer cannot speak meanwhile.
+  void OnSignOfLife(absl::Time now) { heard_ = now; }
 
   void OnPulse(uint64_t ticks, absl::Time now) {
     heard_ = now;

@@ -16,6 +16,8 @@
 #include "worker/data/cells.h"
 #include "worker/data/partition.h"
 #include "worker/data/table_survey.h"
+#include "worker/text/withheld.h"
+#include "worker/data/site_floor.h"
 
 namespace regatta {
 namespace {
@@ -101,7 +103,7 @@ class TableReader final : public SampleReader {
 
 absl::Status CellError(const TableColumn& column, std::string_view cell, std::string_view problem) {
   return absl::InvalidArgumentError(
-      absl::StrCat(Quoted(Trimmed(cell)), " in column ", Quoted(column.name), " ", problem));
+      absl::StrCat(FromData(Quoted(Trimmed(cell))), " in column ", Quoted(column.name), " ", problem));
 }
 
 absl::StatusOr<double> ValueOf(std::string_view cell, char mark, bool is_label,
@@ -126,6 +128,7 @@ absl::StatusOr<double> ValueOf(std::string_view cell, char mark, bool is_label,
     return CellError(column, cell,
                      is_label ? "is not in data.csv.classes. Correct it, or add it there."
                               : "is not in its data.csv.categories. Correct it, or add it there.");
+  ++vocabulary.rows[*number];
   if (vocabulary.words.size() > kMaxClasses)
     return CellError(column, cell, "is one too many different values. Check the column.");
   const std::optional<double> real = is_label && !vocabulary.closed
@@ -233,7 +236,7 @@ void NoteLoneClass(const Samples& samples, const Vocabulary& classes) {
   const auto lone = std::ranges::find(rows, 1);
   if (lone == rows.end()) return;
   std::cerr << "warning: only one row has the class "
-            << Quoted(classes.words[lone - rows.begin()].spelling())
+            << FromData(Quoted(classes.words[lone - rows.begin()].spelling()))
             << ". If it is a total or a misspelling, remove or correct it\n";
 }
 
@@ -248,13 +251,13 @@ void AddNumber(double value, v1::Column& column) {
                       (gap * (value - column.mean()) - column.variance()) / count);
 }
 
-v1::Table Describe(const Cells& cells, const Samples& train, const TableColumn& label) {
+v1::Table Describe(const Cells& cells, const Samples& train, const TableColumn& label, uint32_t min_rows) {
   v1::Table table;
   for (const TableColumn& own : cells.columns) {
     v1::Column& column = *table.add_columns();
     column.set_name(own.name);
     column.set_identifier(own.kind == Kind::kIdentifiers);
-    for (const v1::ClassName& word : own.vocabulary.words) column.add_categories(word.key());
+    NameCategories(own, min_rows, column);
     if (!own.vocabulary.closed) std::ranges::sort(*column.mutable_categories());
     if (column.identifier()) {
       std::cerr << "leaving out the column " << Quoted(own.name)
@@ -280,6 +283,8 @@ absl::StatusOr<Dataset> LoadCsv(const v1::JobSpec& spec, const DataContext& cont
   ASSIGN_OR_RETURN(const Path path, context.ResolveFile(settings.path()));
   absl::StatusOr<TablePlan> plan = PlanTable(path, settings);
   RETURN_IF_ERROR(Prefixed(path.string(), plan.status()));
+  if (context.min_rows > 0)
+    RETURN_IF_ERROR(Prefixed(path.string(), CheckHasHeader(path, settings, *plan, context)));
   ASSIGN_OR_RETURN(Stored train, ReadTable(path, settings, /*decide=*/true, context, *plan));
   if (plan->label) NoteLoneClass(train.samples, plan->label->vocabulary);
   Dataset data{.train = std::move(train.samples), .test = {}, .crc = train.crc};
@@ -292,7 +297,8 @@ absl::StatusOr<Dataset> LoadCsv(const v1::JobSpec& spec, const DataContext& cont
     HoldOut(spec, data);
   }
   const TableColumn label = plan->label.value_or(TableColumn());
-  data.table = Describe(*train.cells, data.train, label);
+  RETURN_IF_ERROR(Prefixed(path.string(), CheckClassNames(label, context.min_rows)));
+  data.table = Describe(*train.cells, data.train, label, context.min_rows);
   data.targets = label.kind == Kind::kNumbers ? 1 : 0;
   data.class_names = label.vocabulary.words;
   data.classes = data.class_names.size();

@@ -90,6 +90,7 @@ struct SavedSample {
 
 // What a worker allows and offers a job's data source.
 struct DataContext {
+  // Empty if a job may name no path.
   Path data_dir;
   bool allow_any_path = false;
   Path cache_dir;
@@ -103,8 +104,13 @@ struct DataContext {
   // It takes LibTorch, so only a trainer has one.
   absl::StatusOr<SavedSample> (*decode_sample)(std::string_view bytes) = nullptr;
 
-  // `path` from the data folder. Unless any path is allowed, PermissionDenied if that leads outside
-  // it, through symbolic links too.
+  // These three are as in TrainerConfig.
+  std::vector<Path> secret_paths = {};
+  uint32_t min_rows = 0;
+  bool public_models_only = false;
+
+  // `path` from the data folder. PermissionDenied if that leads to a secret, or unless any path is
+  // allowed outside the folder, through symbolic links too.
   absl::StatusOr<Path> Resolve(const Path& path) const;
   // The same for a job's data path, in which "{shard}" stands for the slot.
   absl::StatusOr<Path> ResolveForShard(const std::string& path) const;

@@ -13,6 +13,7 @@
 #include "common/tensor/dtype.h"
 #include "worker/data/labels.h"
 #include "worker/data/partition.h"
+#include "worker/data/watched_files.h"
 
 namespace regatta {
 namespace {
@@ -216,6 +217,7 @@ absl::Status ReadArrays(const v1::JobSpec& spec, const std::string& name,
                         const DataContext& context, Dataset& data, Samples& part) {
   const v1::Data::Hdf5& settings = spec.data().hdf5();
   ASSIGN_OR_RETURN(const Path path, context.ResolveFile(name));
+  RETURN_IF_ERROR(WatchFile(path));
   ASSIGN_OR_RETURN(const auto inputs,
                    Array::Open(path, settings.inputs(), "inputs", !context.allow_any_path));
   ASSIGN_OR_RETURN(const auto labels,

@@ -11,6 +11,7 @@
 #include "worker/data/folders.h"
 #include "worker/data/images.h"
 #include "worker/data/partition.h"
+#include "worker/data/watched_files.h"
 
 namespace regatta {
 namespace {
@@ -37,7 +38,7 @@ class ImageReader final : public SampleReader {
  public:
   ImageReader(const std::vector<Path>& files, v1::Data::ImageFolder settings, size_t height,
               size_t width)
-      : files_(files.begin(), files.end()),
+      : files_(files),
         settings_(std::move(settings)),
         height_(height),
         width_(width) {}
@@ -45,6 +46,7 @@ class ImageReader final : public SampleReader {
   absl::Status Read(uint32_t row, std::optional<uint64_t> seed,
                     std::span<float> out) const override {
     ASSIGN_OR_RETURN(const Image image, ReadImage(files_[row], settings_));
+    RETURN_IF_ERROR(files_.Check(row));
     if (settings_.has_crop() ? image.height < height_ || image.width < width_
                              : image.height != height_ || image.width != width_) {
       return absl::InvalidArgumentError(absl::StrCat(
@@ -72,8 +74,7 @@ class ImageReader final : public SampleReader {
   }
 
  private:
-  // A Path takes several times the memory of its text.
-  std::vector<std::string> files_;
+  StampedFiles files_;
   v1::Data::ImageFolder settings_;
   size_t height_;
   size_t width_;

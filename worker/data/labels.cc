@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/job/encoding.h"
+#include "worker/text/withheld.h"
 
 namespace regatta {
 
@@ -30,7 +31,7 @@ absl::Status AddLabel(const v1::JobSpec& spec, std::span<const double> label, bo
     return absl::OkStatus();
   }
   if (label[0] < 0 || label[0] >= kMaxClasses) {
-    return absl::InvalidArgumentError(absl::StrCat("its class is ", label[0],
+    return absl::InvalidArgumentError(absl::StrCat("its class is ", FromData(absl::StrCat(label[0])),
                                                    ". Number the classes from 0 to at most ",
                                                    kMaxClasses - 1, "."));
   }

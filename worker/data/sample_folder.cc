@@ -9,6 +9,7 @@
 #include "worker/data/folders.h"
 #include "worker/data/labels.h"
 #include "worker/data/partition.h"
+#include "worker/data/watched_files.h"
 
 namespace regatta {
 namespace {
@@ -18,7 +19,7 @@ constexpr size_t kMaxFileBytes = 1 << 30;
 class FileReader final : public SampleReader {
  public:
   FileReader(const std::vector<Path>& files, const DataContext& context)
-      : files_(files.begin(), files.end()), decode_(context.decode_sample) {}
+      : files_(files), decode_(context.decode_sample) {}
 
   // The first file sets the shape of the others.
   absl::StatusOr<std::vector<uint32_t>> FindShape() {
@@ -28,6 +29,7 @@ class FileReader final : public SampleReader {
 
   absl::StatusOr<SavedSample> Decode(uint32_t row) const {
     ASSIGN_OR_RETURN(const std::string bytes, ReadWholeFile(files_[row], kMaxFileBytes));
+    RETURN_IF_ERROR(files_.Check(row));
     absl::StatusOr<SavedSample> sample = decode_(bytes);
     RETURN_IF_ERROR(Prefixed(files_[row], sample.status()));
     if (shape_.empty() || sample->shape == shape_) return sample;
@@ -44,7 +46,7 @@ class FileReader final : public SampleReader {
   }
 
  private:
-  std::vector<std::string> files_;
+  StampedFiles files_;
   decltype(DataContext::decode_sample) decode_;
   std::vector<uint32_t> shape_;
 };

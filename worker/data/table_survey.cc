@@ -9,6 +9,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "worker/data/cells.h"
+#include "worker/text/withheld.h"
 
 namespace regatta {
 namespace {
@@ -22,9 +23,10 @@ constexpr size_t kMaxWordBytes = 256;
 struct Example {
   uint64_t line = 0;
   std::string text;
+  bool has_comma = false;
 
   void Note(uint64_t at, std::string_view cell) {
-    if (line == 0) *this = {at, Quoted(Trimmed(cell))};
+    if (line == 0) *this = {at, FromData(Quoted(Trimmed(cell))), cell.find(',') != std::string_view::npos};
   }
   void Note(const Example& other) {
     if (other.line > 0 && (line == 0 || other.line < line)) *this = other;
@@ -76,7 +78,7 @@ absl::StatusOr<char> ChooseDecimalMark(const Tally& all, const std::string& decl
   if (all.comma.line > 0) return ',';
   // Those who write a decimal comma separate cells by semicolons.
   const bool doubtful =
-      all.either.text.find(',') != std::string::npos || (all.either.line > 0 && delimiter == ';');
+      all.either.has_comma || (all.either.line > 0 && delimiter == ';');
   if (all.point.line > 0 || !doubtful) return '.';
   return LineError(
       all.either.line,
@@ -126,6 +128,7 @@ std::optional<int32_t> Vocabulary::NumberOf(std::string_view cell) {
   std::string key = CategoryKey(cell);
   if (const auto found = numbers.find(key); found != numbers.end()) return found->second;
   if (closed) return std::nullopt;
+  rows.push_back(0);
   v1::ClassName& word = words.emplace_back();
   word.set_key(key);
   word.set_spelling(Trimmed(cell));
@@ -205,6 +208,28 @@ absl::Status SurveyTable(const Path& path, const v1::Data::Csv& settings, bool d
   ASSIGN_OR_RETURN(plan.decimal_mark,
                    ChooseDecimalMark(all, settings.decimal(), table.delimiter()));
   return absl::OkStatus();
+}
+
+absl::Status CheckHasHeader(const Path& path, const v1::Data::Csv& settings, const TablePlan& plan,
+                            const DataContext& context) {
+  if (!settings.features().empty() || !plan.label) return absl::OkStatus();
+  const std::string& label = plan.label->name;
+  ASSIGN_OR_RETURN(CsvReader table, OpenTable(path, plan));
+  ASSIGN_OR_RETURN(const size_t index, FindColumn(table, PlacesOf(table), label));
+  // pandas names columns by their numbers, which give nothing away.
+  bool numbered = true;
+  for (size_t i = 0; const std::string& name : table.names())
+    numbered &= name == absl::StrCat(i++) || name.empty() || name == absl::StrCat(i) || (i > 1 && name == absl::StrCat(i - 2));
+  if (numbered) return absl::OkStatus();
+  bool is_a_cell = ParseNumber(label, '.') || ParseNumber(label, ',');
+  for (std::vector<std::string> row; !is_a_cell; context.tick()) {
+    ASSIGN_OR_RETURN(const bool found, table.Next(row));
+    if (!found) return absl::OkStatus();
+    is_a_cell = Folded(row[index]) == label;
+  }
+  return absl::InvalidArgumentError(
+      "its first line looks like a row, and would leave the site as the columns' names. Give the "
+      "file one header, or list the columns in data.csv.features.");
 }
 
 }  // namespace regatta

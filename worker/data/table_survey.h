@@ -18,6 +18,8 @@ inline constexpr size_t kMaxCategories = 256;
 struct Vocabulary {
   std::vector<v1::ClassName> words;
   std::map<std::string, int32_t> numbers;
+  // By word: the rows that have it.
+  std::vector<uint64_t> rows;
   // It was declared, or is a trained model's.
   bool closed = false;
 
@@ -55,5 +57,10 @@ absl::StatusOr<TablePlan> PlanTable(const Path& path, const v1::Data::Csv& setti
 // kinds.
 absl::Status SurveyTable(const Path& path, const v1::Data::Csv& settings, bool decide,
                          const DataContext& context, TablePlan& plan);
+
+// For a site: InvalidArgument if the label's name is a number or one of its own cells, unless the job
+// has named every column.
+absl::Status CheckHasHeader(const Path& path, const v1::Data::Csv& settings, const TablePlan& plan,
+                            const DataContext& context);
 
 }  // namespace regatta

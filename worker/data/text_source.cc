@@ -10,6 +10,7 @@
 #include "worker/data/tokens.h"
 #include "worker/text/documents.h"
 #include "worker/text/tokenizer.h"
+#include "worker/text/withheld.h"
 
 namespace regatta {
 namespace {
@@ -22,7 +23,7 @@ absl::Status Append(const std::vector<uint32_t>& ids, uint32_t vocabulary, Text&
   for (const uint32_t id : ids) {
     if (id >= vocabulary) {
       return absl::InvalidArgumentError(
-          absl::StrCat("the tokenizer gives the id ", id, ", but the model's vocab_size is ",
+          absl::StrCat("the tokenizer gives the id ", FromData(absl::StrCat(id)), ", but the model's vocab_size is ",
                        vocabulary, ". Use the tokenizer that belongs to the model."));
     }
     bytes.append(reinterpret_cast<const char*>(&id), text.width);

@@ -12,6 +12,8 @@
 #include "common/base/text.h"
 #include "common/job/traits.h"
 #include "common/tensor/dtype.h"
+#include "worker/text/withheld.h"
+#include "worker/data/watched_files.h"
 
 namespace regatta {
 namespace {
@@ -53,9 +55,9 @@ absl::Status CheckIds(const v1::JobSpec& spec, const File& file, Text& text) {
     text.crc = Crc32(piece, text.crc);
     if (const uint32_t largest = largest_of(piece); largest >= vocabulary) {
       return absl::InvalidArgumentError(absl::StrFormat(
-          "%s holds the token %d, but the model's vocab_size is %d. Raise that, or set "
+          "%s holds the token %s, but the model's vocab_size is %d. Raise that, or set "
           "data.tokens.dtype if the ids are not %s.",
-          file.path().string(), largest, vocabulary, spec.data().tokens().dtype()));
+          file.path().string(), FromData(absl::StrCat(largest)), vocabulary, spec.data().tokens().dtype()));
     }
   }
   return absl::OkStatus();
@@ -90,6 +92,7 @@ absl::StatusOr<Text> MapText(const v1::JobSpec& spec, const DataContext& context
   if (std::error_code missing; Exists(path) && !std::filesystem::is_regular_file(path, missing)) {
     return absl::InvalidArgumentError(path.string() + " is not a file of tokens.");
   }
+  RETURN_IF_ERROR(WatchFile(path));
   ASSIGN_OR_RETURN(const File file, File::OpenToRead(path));
   ASSIGN_OR_RETURN(const uint64_t bytes, file.Size());
   RETURN_IF_ERROR(Prefixed(path.string(), CheckSize(spec, file, bytes)));
@@ -122,6 +125,13 @@ absl::StatusOr<TokenFiles> FilesInFolder(const v1::JobSpec& spec, Path folder, u
     return absl::InvalidArgumentError(
         folder.string() +
         R"( has the files of several clients. Set "partition": {"local": {}} in "data", or name one file.)");
+  }
+  if (Exists(file("train", clients))) {
+    uint32_t found = clients;
+    while (Exists(file("train", found))) ++found;
+    return absl::InvalidArgumentError(absl::StrCat(
+        folder.string(), " has the files of ", found, " clients, but workers.count is ", clients,
+        ", so some would be left out. Set it to ", found, "."));
   }
   TokenFiles files{file("train", shard)};
   if (Exists(file("test", shard))) files.test = file("test", shard);

@@ -13,6 +13,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "worker/huggingface/snapshot.h"
+#include "common/base/sha256.h"
 
 namespace regatta {
 namespace {
@@ -137,9 +138,36 @@ std::optional<Path> FromCache(const Snapshots& cache, const std::string& revisio
   return folder;
 }
 
+// `settings` has no token. `note` is the file that remembers a yes.
+absl::Status CheckPublic(const HubSettings& settings, const std::string& repository,
+                         const std::string& revision, const Path& note, const std::function<void()>& tick) {
+  absl::Status answer = absl::FailedPreconditionError(
+      settings.offline_by + " is set, so the hub cannot say that it is public.");
+  if (settings.offline_by.empty()) {
+    const absl::StatusOr<RemoteFile> config = Remote(settings, repository, tick).Describe(revision, kConfig);
+    answer = config.status();
+    if (config.ok() && config->etag.empty()) {
+      answer = absl::FailedPreconditionError(
+          absl::StrCat("the hub has no ", kConfig, " for it at revision ", Quoted(revision),
+                       ". Check both names, and that it is a model."));
+    }
+    if (absl::IsFailedPrecondition(answer)) Discard(note);
+  }
+  if (answer.ok() && MakeFolders(note.parent_path()).ok()) WriteWholeFile(note, repository).IgnoreError();
+  if (answer.ok() || Exists(note)) return absl::OkStatus();
+  return {answer.code(),
+          absl::StrCat(answer.message(), " A worker uses its own login, and models that only its "
+                                         "cache has, only with --lend-hub-login.")};
+}
+
 absl::StatusOr<Path> Fetch(const std::string& repository, const std::string& revision,
-                           Wanted wanted, const std::function<void()>& tick) {
-  const HubSettings settings = ReadHubSettings();
+                           Wanted wanted, const std::function<void()>& tick, const Path& public_list) {
+  HubSettings settings = ReadHubSettings();
+  if (!public_list.empty()) {
+    settings.token.clear();
+    const Path note = public_list / Sha256Hex(absl::StrCat(settings.endpoint, " ", repository, " ", revision));
+    RETURN_IF_ERROR(CheckPublic(settings, repository, revision, note, tick));
+  }
   const Snapshots cache(settings.cache, repository);
   if (!settings.offline_by.empty()) {
     if (std::optional<Path> copy = FromCache(cache, revision, wanted)) return *std::move(copy);
@@ -162,10 +190,10 @@ absl::StatusOr<Path> Fetch(const std::string& repository, const std::string& rev
 }  // namespace
 
 absl::StatusOr<Path> FetchFromHub(const std::string& repository, const std::string& revision,
-                                  Wanted wanted, const std::function<void()>& tick) {
+                                  Wanted wanted, const std::function<void()>& tick, const Path& public_list) {
   const std::string named = revision.empty() ? "main" : revision;
   RETURN_IF_ERROR(CheckNames(repository, named));
-  absl::StatusOr<Path> folder = Fetch(repository, named, wanted, tick);
+  absl::StatusOr<Path> folder = Fetch(repository, named, wanted, tick, public_list);
   RETURN_IF_ERROR(Prefixed(repository, folder.status()));
   return folder;
 }

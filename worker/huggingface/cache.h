@@ -15,9 +15,13 @@ enum class Wanted { kTokenizer, kEverything };
 // for kEverything the safetensors weights. `revision` is a branch, a tag or a commit; empty means
 // "main". If the hub cannot be asked, the cache's last copy serves. `tick` is called often.
 //
+// Given `public_list`, it shows no token, and takes from the cache only repositories that the hub
+// gives to anybody. That folder remembers which those are, for when the hub cannot be asked.
+//
 // Unavailable may pass by itself. InvalidArgument: a malformed name. FailedPrecondition: the model
 // is missing, gated, without safetensors, or not cached while offline.
 absl::StatusOr<Path> FetchFromHub(const std::string& repository, const std::string& revision,
-                                  Wanted wanted, const std::function<void()>& tick);
+                                  Wanted wanted, const std::function<void()>& tick,
+ const Path& public_list = {});
 
 }  // namespace regatta

@@ -47,7 +47,7 @@ Path Expanded(std::string path) {
   return path;
 }
 
-std::string FindToken(const Path& home) {
+std::string FindToken(const Path& file) {
   if (IsTrue("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return "";
   const auto cleaned = [](std::string token) {
     std::erase_if(token, [](char c) { return c == '\r' || c == '\n'; });
@@ -55,7 +55,6 @@ std::string FindToken(const Path& home) {
   };
   std::string token = cleaned(Variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}));
   if (!token.empty()) return token;
-  const Path file = Expanded(Variable({"HF_TOKEN_PATH"}, (home / "token").string()));
   return cleaned(ReadWholeFile(file, kMaxTokenBytes).value_or(""));
 }
 
@@ -77,7 +76,8 @@ HubSettings ReadHubSettings() {
   while (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
   settings.cache =
       Expanded(Variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, (home / "hub").string()));
-  settings.token = FindToken(home);
+  settings.token_file = Expanded(Variable({"HF_TOKEN_PATH"}, (home / "token").string()));
+  settings.token = FindToken(settings.token_file);
   const char* offline =
       Variable({"HF_HUB_OFFLINE"}).empty() ? "TRANSFORMERS_OFFLINE" : "HF_HUB_OFFLINE";
   if (IsTrue(offline)) settings.offline_by = offline;

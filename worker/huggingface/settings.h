@@ -14,6 +14,8 @@ struct HubSettings {
   Path cache;
   // May be empty. A secret: it belongs in no message.
   std::string token;
+  // Where a login leaves it.
+  Path token_file;
   // The variable that forbids using the network, if one does.
   std::string offline_by;
   // How long the hub may be silent when asked about a file, and when sending one.

@@ -13,6 +13,9 @@
 #include "common/results/results.h"
 #include "common/tensor/splice.h"
 #include "google/protobuf/util/message_differencer.h"
+#include "common/base/sha256.h"
+#include "common/job/evaluation.h"
+#include <ranges>
 
 namespace regatta {
 namespace {
@@ -52,9 +55,15 @@ std::string Difference(const Record& stored, const Record& own) {
     differencer.Compare(Essence(stored.job()), Essence(own.job()));
   }
   if (!report.empty()) return Printable(report.substr(0, report.find('\n')), 200);
-  if (stored.data().SerializeAsString() != own.data().SerializeAsString())
-    return "its data differs";
+  v1::DataSummary data = own.data();
+  // Format 1 has no fingerprint of local data.
+  if (stored.data().fingerprint() == 0) data.clear_fingerprint();
+  if (stored.data().SerializeAsString() != data.SerializeAsString()) return "its data differs";
   return stored.init_crc() == own.init_crc() ? "" : "its model.init_from differs";
+}
+
+bool HasRecord(const Path& folder) {
+  return std::ranges::any_of(EntriesOf(folder), [](const Path& file) { return file.extension() == ".record"; });
 }
 
 absl::Status CopyModel(TensorReader& from, const Path& path) {
@@ -82,18 +91,23 @@ absl::StatusOr<uint64_t> WriteLines(const Path& path, uint64_t bytes, const Line
 
 }  // namespace
 
+Claimant ClaimantOf(const internal::LaunchOrder& order) {
+  const std::string settings = PrintMessage(Essence(order.job()), JsonStyle::kSettings);
+  return {"launch:" + Sha256Hex(settings).substr(0, 16), order.job(),
+          {order.inputs().begin(), order.inputs().end()}, order.overwrite()};
+}
+
 absl::StatusOr<CheckpointFolder> CheckpointFolder::Open(const Path& out) {
-  const Path folder = out / "checkpoints";
-  RETURN_IF_ERROR(MakeFolders(folder));
-  absl::StatusOr<File> lock = File::OpenLocked(folder / "lock", /*wait=*/false);
-  if (absl::IsFailedPrecondition(lock.status())) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "another launch is using ", out.string(),
-        ". If both are ranks of one job, their launcher has not told them so. Otherwise choose "
-        "another --out."));
+  const Path folder = out / kCheckpointsFolder;
+  if (!EntriesOf(folder).empty() && !Exists(folder / "lock") && !HasRecord(folder)) {
+    return absl::InvalidArgumentError("--out: " + folder.string() +
+                                      " holds files that Regatta did not write. Choose another folder.");
   }
-  RETURN_IF_ERROR(lock.status());
-  return CheckpointFolder(folder, *std::move(lock));
+  RETURN_IF_ERROR(MakePrivateFolders(folder));
+  MakePrivate(folder);
+  // It marks the folder as a launch's.
+  RETURN_IF_ERROR(WriteWholeFile(folder / "lock", ""));
+  return CheckpointFolder(folder);
 }
 
 Path CheckpointFolder::PathOf(uint64_t round, const char* extension) const {
@@ -134,7 +148,7 @@ absl::StatusOr<TensorReader> CheckpointFolder::Verify(const Record& record) cons
 }
 
 absl::StatusOr<std::optional<CheckpointFolder::Checkpoint>> CheckpointFolder::Resume(
-    const Record& own) {
+    const Record& own, bool overwrite) {
   for (const uint64_t round : Rounds()) {
     const absl::StatusOr<Record> record = ReadRecord(round);
     if (record.ok() && record->format() != kFormat) {
@@ -142,9 +156,13 @@ absl::StatusOr<std::optional<CheckpointFolder::Checkpoint>> CheckpointFolder::Re
                                         ". Upgrade this one.");
     }
     if (const std::string other = record.ok() ? Difference(*record, own) : ""; !other.empty()) {
+      if (overwrite) {
+        RemoveLaunchCheckpoints(folder_);
+        return std::nullopt;
+      }
       return absl::InvalidArgumentError(
           absl::StrCat("--out: ", folder_.string(), " holds a different job's checkpoint (", other,
-                       "). Choose another folder, or remove that one."));
+                       "). Choose another folder, or add --overwrite."));
     }
     absl::StatusOr<TensorReader> tensors = record.ok() ? Verify(*record) : record.status();
     if (tensors.ok()) {
@@ -186,29 +204,39 @@ void CheckpointFolder::Remove(uint64_t round) const {
   for (const char* extension : {"record", "safetensors"}) Discard(PathOf(round, extension));
 }
 
-void CheckpointFolder::Prune() const {
+std::optional<Record> CheckpointFolder::Best() const {
+  std::optional<Record> best;
   const std::vector<uint64_t> rounds = Rounds();
-  std::optional<v1::EvalResult> best;
-  for (const uint64_t round : rounds) {
-    const v1::EvalResult eval = ReadRecord(round).value_or(Record()).course().progress().eval();
-    if (eval.samples() > 0 && eval.round() == round && (!best || eval.loss() < best->loss()))
-      best = eval;
+  for (const uint64_t round : std::views::reverse(rounds)) {
+    Record record = ReadRecord(round).value_or(Record());
+    const v1::EvalResult& eval = record.course().progress().eval();
+    if (eval.round() == round && IsBetter(eval, best ? best->course().progress().eval() : v1::EvalResult()))
+      best = std::move(record);
   }
-  for (size_t i = latest_.job().checkpoint().keep(); i < rounds.size(); ++i) {
-    if (!best || best->round() != rounds[i]) Remove(rounds[i]);
+  return best;
+}
+
+void CheckpointFolder::Prune() const {
+  const uint64_t best = RoundOf(Best().value_or(Record()));
+  uint32_t scheduled = 0;
+  for (const uint64_t round : Rounds()) {
+    const Record record = ReadRecord(round).value_or(Record());
+    const bool recent = !IsUnscheduled(record.job(), record.course().progress()) &&
+                        ++scheduled <= latest_.job().checkpoint().keep();
+    if (!recent && round != best && round != RoundOf(latest_)) Remove(round);
   }
 }
 
-absl::Status CheckpointFolder::Export(const Path& staging) const {
-  ASSIGN_OR_RETURN(
-      TensorReader tensors,
-      TensorReader::OpenStored(PathOf(RoundOf(latest_), "safetensors"), latest_.digest()));
+absl::Status CheckpointFolder::Export(const Record& record, const Path& staging) const {
+  ASSIGN_OR_RETURN(TensorReader tensors,
+                   TensorReader::OpenStored(PathOf(RoundOf(record), "safetensors"), record.digest()));
   RETURN_IF_ERROR(CopyModel(tensors, staging / kModelFile));
+  // The log may have been lost since.
+  const uint64_t log_bytes = std::min(record.log_bytes(), latest_.log_bytes());
   std::error_code error;
-  if (latest_.log_bytes() > 0)
-    std::filesystem::copy_file(folder_ / kMetricsFile, staging / kMetricsFile, error);
+  if (log_bytes > 0) std::filesystem::copy_file(folder_ / kMetricsFile, staging / kMetricsFile, error);
   if (error) return FileError(error.value(), "write", staging / kMetricsFile);
-  return WriteLines(staging / kMetricsFile, latest_.log_bytes(), latest_.course().lines()).status();
+  return WriteLines(staging / kMetricsFile, log_bytes, record.course().lines()).status();
 }
 
 }  // namespace regatta

@@ -6,8 +6,12 @@
 #include "absl/status/statusor.h"
 #include "common/tensor/tensor_file.h"
 #include "regatta/internal/launch.pb.h"
+#include "common/results/results_folder.h"
 
 namespace regatta {
+
+// Two launches are of one job if the second may go on from the first, given the same data.
+Claimant ClaimantOf(const internal::LaunchOrder& order);
 
 // The checkpoints of a launch, in `checkpoints/` of its results folder. Only rank 0 has one.
 //
@@ -20,23 +24,28 @@ class CheckpointFolder {
     TensorReader tensors;
   };
 
-  // FailedPrecondition if another launch is using it.
+  // The caller holds the results folder. InvalidArgument if the checkpoints there are no launch's.
   static absl::StatusOr<CheckpointFolder> Open(const Path& out);
 
   // Makes the latest intact checkpoint the one to go on from, with a warning for each damaged one.
-  // InvalidArgument if they are not of the job, data and starting weights in `own`.
-  absl::StatusOr<std::optional<Checkpoint>> Resume(const internal::LaunchRecord& own);
+  // InvalidArgument if they are not of the job, data and starting weights in `own`, unless it may
+  // `overwrite` them.
+  absl::StatusOr<std::optional<Checkpoint>> Resume(const internal::LaunchRecord& own, bool overwrite);
 
   // Where the next checkpoint's tensors are to be written.
   Path Scratch() const { return folder_ / "next.part"; }
   // `lines` are those before the record's own that have not been added yet.
   absl::Status Add(internal::LaunchRecord record, const std::vector<v1::RoundMetrics>& lines);
 
-  // Writes the model and the metrics of the latest checkpoint into `staging`.
-  absl::Status Export(const Path& staging) const;
+  const internal::LaunchRecord& latest() const { return latest_; }
+  // The checkpoint with the lowest evaluation loss, if any was evaluated.
+  std::optional<internal::LaunchRecord> Best() const;
+  bool empty() const { return Rounds().empty(); }
+  // Writes a checkpoint's model and metrics into `staging`.
+  absl::Status Export(const internal::LaunchRecord& record, const Path& staging) const;
 
  private:
-  CheckpointFolder(Path folder, File lock) : folder_(std::move(folder)), lock_(std::move(lock)) {}
+  explicit CheckpointFolder(Path folder) : folder_(std::move(folder)) {}
 
   Path PathOf(uint64_t round, const char* extension) const;
   // Latest first.
@@ -47,7 +56,6 @@ class CheckpointFolder {
   void Prune() const;
 
   Path folder_;
-  File lock_;
   internal::LaunchRecord latest_;
 };
 

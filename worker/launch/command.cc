@@ -14,11 +14,13 @@
 #include "common/job/job_file.h"
 #include "common/job/resolve.h"
 #include "common/job/traits.h"
-#include "common/results/results.h"
 #include "worker/check/proof.h"
 #include "worker/daemon/trainer_child.h"
 #include "worker/daemon/training_flags.h"
 #include "worker/launch/place.h"
+#include "worker/launch/checkpoint_folder.h"
+#include "worker/launch/secret.h"
+#include "common/results/results_folder.h"
 
 namespace regatta {
 namespace {
@@ -33,7 +35,10 @@ struct Flags {
   std::vector<std::string> backends;
   PlaceOverrides place;
   std::string advertise;
+  bool open_mesh = false;
+  std::string secret_file;
   bool insecure = false;
+  bool overwrite = false;
   absl::Duration max_time = absl::InfiniteDuration();
   std::string profile;
   TrainingFlags training;
@@ -72,6 +77,11 @@ absl::StatusOr<v1::JobSpec> LoadJob(const Flags& flags, uint32_t ranks) {
         "launch runs single, ddp, fsdp, and local_sgd or diloco on a mesh. This job needs a "
         "coordinator: use `coordinator run`.");
   }
+  if (const uint32_t sites = job.workers().count(); IsLocal(job) && sites > 1 && sites != ranks) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "workers.count: the job has local data at ", sites, " sites, and each takes a rank, but the launch has ", ranks,
+        ". Start ", sites, ", or change the job."));
+  }
   job.clear_workers();
   job.mutable_workers()->set_count(ranks);
   job.mutable_workers()->set_min(ranks);
@@ -96,17 +106,26 @@ absl::StatusOr<Order> MakeOrder(const Flags& flags) {
     return absl::InvalidArgumentError(
         "--backend: nccl needs a GPU, and this rank has none. Use gloo.");
   }
-  if (!flags.advertise.empty() && !flags.insecure) {
-    return absl::InvalidArgumentError("--advertise is for several machines. Add --insecure.");
+  order.set_open_mesh(flags.open_mesh || flags.insecure);
+  if (!flags.advertise.empty() && !order.open_mesh()) {
+    return absl::InvalidArgumentError("--advertise is for several machines. Add --open-mesh.");
   }
   order.mutable_config()->set_advertise(flags.advertise);
-  order.set_insecure(flags.insecure);
-  order.set_out(flags.out.empty() ? (Path("runs") / Slug(order.job().name())).string() : flags.out);
   order.set_profile(flags.profile);
   if (flags.max_time != absl::InfiniteDuration())
     *order.mutable_max_time() = ToProto(flags.max_time);
   if (!UploadOf(order.job()).empty()) order.set_init_from(beside / UploadOf(order.job()));
-  RETURN_IF_ERROR(CheckResultsFolder(order.out(), order.job(), order.init_from()));
+  order.set_overwrite(flags.overwrite);
+  for (const Path& input : InputsOf(order.job(), flags.job_file, order.config().data_dir())) order.add_inputs(input);
+  const Claimant claimant = ClaimantOf(order);
+  order.set_out(flags.out.empty() ? ResultsFolder::Default(claimant, /*unfinished=*/false).string() : flags.out);
+  RETURN_IF_ERROR(ResultsFolder::CheckOwner(order.out(), claimant));
+  if (!flags.secret_file.empty()) {
+    RETURN_IF_ERROR(Prefixed("--secret-file", ReadLaunchSecret(flags.secret_file).status()));
+    order.set_secret_file(flags.secret_file);
+  } else if (!flags.insecure) {
+    order.set_secret_file(Path(order.out()) / kSecretFile);
+  }
   return order;
 }
 
@@ -144,7 +163,7 @@ int Launch(int argc, char** argv) {
       "Trains as one rank of a job, with no coordinator. It goes on from its checkpoint.",
       "  torchrun --nproc-per-node 4 --no-python worker launch job.json\n"
       "  mpirun -n 4 worker launch job.json --out runs/gpt2\n"
-      "  srun worker launch job.json --insecure --max-time 3h50m");
+      "  srun worker launch job.json --open-mesh --max-time 3h50m");
   command.Add("job", &flags.job_file, "The job file")
       .Add("--set", &flags.overrides, "FIELD=VALUE, to change the job; may be repeated")
       .AddSetting("--data-dir", &flags.data_dir,
@@ -159,7 +178,12 @@ int Launch(int argc, char** argv) {
                   "The port on which the ranks meet there")
       .AddSetting("--advertise", &flags.advertise,
                   "The address of this machine for the other ranks")
-      .AddSetting("--insecure", &flags.insecure, "Allow ranks on several machines")
+      .AddSetting("--open-mesh", &flags.open_mesh,
+                  "Allow ranks on several machines, whose tensors anyone there can read or alter")
+      .AddSetting("--secret-file", &flags.secret_file,
+                  "A file of mode 0600 that is the same for all ranks, where they share no --out")
+      .AddSetting("--insecure", &flags.insecure, "Admit any rank, from any machine, with no secret")
+      .Add("--overwrite", &flags.overwrite, "Replace another job's results and checkpoints in --out")
       .AddSetting("--max-time", &flags.max_time, "Checkpoint and exit with 75 after this long")
       .AddSetting("--profile", &flags.profile,
                   "A folder for each rank's step times and peak memory");

@@ -13,7 +13,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
-#include "worker/mesh/sockets.h"
+#include "common/rpc/sockets.h"
 
 namespace regatta {
 namespace {
@@ -81,7 +81,7 @@ absl::Status Visit(const Order& order, Meeting& meeting) {
   }
   return absl::UnavailableError(absl::StrCat(
       "it waited in vain for ", what,
-      ". Ranks on several machines need --insecure, and --master-addr unless they share --out."));
+      ". Ranks on several machines need --open-mesh, and --master-addr unless they share --out."));
 }
 
 }  // namespace
@@ -98,12 +98,11 @@ absl::StatusOr<Meeting> Meet(const Order& order) {
   const bool all_here =
       place.local_size() == place.size() && (named.empty() || place.store_is_served());
   const bool local = all_here || (IsLoopback(*master) && !SpansMachines(order) &&
-                                  (!order.insecure() || IsLoopback(named)));
-  if (!local && !order.insecure()) {
+                                  (!order.open_mesh() || IsLoopback(named)));
+  if (!local && !order.open_mesh()) {
     return absl::InvalidArgumentError(
-        "ranks on several machines listen beyond loopback, with no encryption or authentication. "
-        "Add "
-        "--insecure if you trust the network.");
+        "ranks on several machines listen beyond loopback, where anyone can read or alter their "
+        "tensors. Add --open-mesh if you trust the network.");
   }
   Meeting meeting{.master = {*master, static_cast<int>(place.master_port())}};
   const bool hosting = place.rank() == 0 && !place.store_is_served();

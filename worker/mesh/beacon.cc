@@ -11,7 +11,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
-#include "worker/mesh/sockets.h"
+#include "common/rpc/sockets.h"
 
 namespace regatta {
 namespace {

@@ -17,7 +17,7 @@ constexpr int kDepartedRemembered = 16;
 constexpr double kSpeedSeconds = 1;
 constexpr double kSpeedCommits = 20;
 
-size_t EntriesOf(const v1::RoundMetrics& line) {
+size_t EntriesIn(const v1::RoundMetrics& line) {
   size_t entries = 1 + line.ranges_size();
   for (const v1::UpdateMetrics& update : line.updates()) entries += 1 + update.ranges_size();
   return entries;
@@ -48,7 +48,7 @@ bool IsMultiple(uint64_t round, uint64_t every) { return every > 0 && round % ev
 Course::Course(v1::JobSpec spec, v1::DataSummary data, internal::CourseState state)
     : spec_(std::move(spec)), data_(std::move(data)), state_(std::move(state)) {
   for (int i = 0; i < state_.lines_size() - (state_.line_open() ? 1 : 0); ++i) {
-    backlog_ += EntriesOf(state_.lines(i));
+    backlog_ += EntriesIn(state_.lines(i));
   }
 }
 
@@ -56,6 +56,7 @@ internal::CourseState Course::StateAt(const v1::MeshProgress& checkpoint) {
   internal::CourseState state;
   *state.mutable_progress() = checkpoint;
   state.set_stored_round(checkpoint.round());
+  state.set_evaluation_due(checkpoint.evaluation_due());
   return state;
 }
 
@@ -66,13 +67,19 @@ bool Course::Suits(const v1::Assignment& assignment) const {
   if (progress().version().generation() == task.ref().generation()) return true;
   // After a damaged checkpoint, the lines that would lead on from the one before it are gone.
   const v1::MeshProgress& checkpoint = task.replicate().checkpoint();
+  // And a peer that stopped for a pause may have stored one in the middle of a line.
+  const int closed = state_.lines_size() - (state_.line_open() ? 1 : 0);
+  const bool ends_a_line = std::any_of(state_.lines().begin(), state_.lines().begin() + closed,
+                                       [&](const auto& line) { return line.round() == checkpoint.round(); });
   return OrderOf(progress().version()) >= OrderOf(checkpoint.version()) &&
-         state_.stored_round() <= checkpoint.round();
+         (state_.stored_round() == checkpoint.round() ||
+          (state_.stored_round() < checkpoint.round() && ends_a_line));
 }
 
 bool Course::finished() const {
   return progress().round() ==
-         TotalRounds(spec_, {data_.train_samples(), progress().round(), progress().samples()});
+         TotalRounds(spec_, {data_.train_samples(), progress().round(), progress().samples(),
+ !progress().position().owed().empty()});
 }
 
 bool Course::halted() const { return finished() || state_.regrouping() || backlog_ >= kMaxBacklog; }
@@ -85,7 +92,7 @@ std::vector<v1::RoundMetrics> Course::TakeEarlierLines() {
   auto& lines = *state_.mutable_lines();
   const int count = std::max(0, lines.size() - 1);
   std::vector<v1::RoundMetrics> earlier(lines.begin(), lines.begin() + count);
-  for (const v1::RoundMetrics& line : earlier) backlog_ -= EntriesOf(line);
+  for (const v1::RoundMetrics& line : earlier) backlog_ -= EntriesIn(line);
   lines.DeleteSubrange(0, count);
   return earlier;
 }
@@ -103,7 +110,8 @@ double Course::SpeedOf(const std::string& worker) const {
 Deal Course::DealFor(const v1::Attempt& attempt) const {
   std::vector<double> speeds;
   for (const std::string& worker : attempt.dealt()) speeds.push_back(SpeedOf(worker));
-  return DealRound(spec_, data_.train_samples(), progress().position(), speeds);
+  return DealRound(spec_, data_.train_samples(), progress().position(), speeds,
+ /*owed_only=*/SyncEvery(spec_) > 0 && progress().round() >= TotalRounds(spec_));
 }
 
 Ranges Course::ShareOf(const v1::Attempt& attempt, const std::string& worker) const {
@@ -139,19 +147,17 @@ bool Course::Commit(const v1::Attempt& attempt, const v1::Verdict& verdict, absl
   }
   int stored = 0;
   while (stored < state_.lines_size() && state_.lines(stored).round() <= state_.stored_round()) {
-    backlog_ -= EntriesOf(state_.lines(stored++));
+    backlog_ -= EntriesIn(state_.lines(stored++));
   }
   state_.mutable_lines()->DeleteSubrange(0, stored);
 
   v1::MeshProgress& progress = *state_.mutable_progress();
   *progress.mutable_version() = verdict.version();
+  if (review) checkpoint |= CommitReview(attempt, verdict);
   state_.set_checkpoint_due(checkpoint && !at_hand);
   state_.set_seconds_since_checkpoint(
       checkpoint && at_hand ? 0 : state_.seconds_since_checkpoint() + seconds);
-  if (review) {
-    CommitReview(attempt, verdict);
-    return checkpoint && at_hand;
-  }
+  if (review) return checkpoint && at_hand;
   v1::RoundMetrics& line =
       state_.line_open() ? *state_.mutable_lines()->rbegin() : *state_.add_lines();
   line.set_seconds(line.seconds() + seconds);
@@ -159,6 +165,11 @@ bool Course::Commit(const v1::Attempt& attempt, const v1::Verdict& verdict, absl
   *line.mutable_time() = *progress.mutable_commit_time() = ToProto(date);
   CommitRound(attempt, verdict, line);
   return false;
+}
+
+void Course::CloseLine() {
+  if (state_.line_open()) backlog_ += EntriesIn(*state_.lines().rbegin());
+  state_.set_line_open(false);
 }
 
 void Course::AddLateLoss(double loss_sum, absl::Duration elapsed) {
@@ -185,7 +196,7 @@ void Course::CommitRound(const v1::Attempt& attempt, const v1::Verdict& verdict,
     progress.set_bytes_sent(progress.bytes_sent() + part.bytes_sent());
   }
   // The deal follows the speeds, so they change after it.
-  if (!IsLocal(spec_)) Advance(attempt, line);
+  IsLocal(spec_) ? NoteOmissions(attempt, line) : Advance(attempt, line);
   Credit(attempt, verdict);
   const uint64_t round = progress.round() + 1;
   progress.set_round(round);
@@ -198,11 +209,12 @@ void Course::CommitRound(const v1::Attempt& attempt, const v1::Verdict& verdict,
   const bool evaluate =
       finished() || (steps && every == 1 ? epoch_ended : IsMultiple(round, every));
   state_.set_evaluation_due(evaluate && data_.test_samples() > 0);
+  progress.set_evaluation_due(state_.evaluation_due());
   if (finished() || IsMultiple(round, spec_.checkpoint().every_rounds())) {
     state_.set_checkpoint_due(true);
   }
   state_.set_line_open(steps && !reviewing() && !epoch_ended && !IsMultiple(round, kStepsPerLine));
-  if (!state_.line_open()) backlog_ += EntriesOf(line);
+  if (!state_.line_open()) backlog_ += EntriesIn(line);
 }
 
 void Course::Advance(const v1::Attempt& attempt, v1::RoundMetrics& line) {
@@ -221,6 +233,22 @@ void Course::Advance(const v1::Attempt& attempt, v1::RoundMetrics& line) {
     for (const v1::SampleRange& range : share) AppendRange(range, trained);
   }
   *state_.mutable_progress()->mutable_position() = std::move(deal.next);
+}
+
+void Course::NoteOmissions(const v1::Attempt& attempt, v1::RoundMetrics& line) {
+  const auto count = static_cast<int>(spec_.workers().count());
+  if (attempt.participants_size() >= count) return;
+  std::vector<bool> present(count);
+  for (const v1::Participant& participant : attempt.participants()) {
+    if (participant.replica().slot() < present.size()) present[participant.replica().slot()] = true;
+  }
+  auto& omissions = *state_.mutable_progress()->mutable_omissions();
+  omissions.Resize(count, 0);
+  for (int shard = 0; shard < count; ++shard) {
+    if (present[shard]) continue;
+    ++omissions[shard];
+    if (std::ranges::count(line.omitted_shards(), shard) == 0) line.add_omitted_shards(shard);
+  }
 }
 
 void Course::Credit(const v1::Attempt& attempt, const v1::Verdict& verdict) {
@@ -251,7 +279,9 @@ void Course::Credit(const v1::Attempt& attempt, const v1::Verdict& verdict) {
   }
 }
 
-void Course::CommitReview(const v1::Attempt& attempt, const v1::Verdict& verdict) {
+bool Course::CommitReview(const v1::Attempt& attempt, const v1::Verdict& verdict) {
+  // The evaluation is still due then.
+  if (std::ranges::any_of(verdict.contributions(), &v1::Contribution::pausing)) return false;
   v1::RoundMetrics already_stored;
   v1::RoundMetrics& line =
       state_.lines().empty() ? already_stored : *state_.mutable_lines()->rbegin();
@@ -263,9 +293,14 @@ void Course::CommitReview(const v1::Attempt& attempt, const v1::Verdict& verdict
     sums.Add(spec_, replica.slot(), replica.worker(), part);
   }
   state_.set_evaluation_due(false);
-  if (sums.samples == 0) return;
-  *line.mutable_eval() = *state_.mutable_progress()->mutable_eval() =
-      ResultOf(spec_, sums, progress().round());
+  v1::MeshProgress& progress = *state_.mutable_progress();
+  progress.clear_evaluation_due();
+  if (sums.empty()) return false;
+  *line.mutable_eval() = *progress.mutable_eval() = ResultOf(spec_, sums, progress.round());
+  if (!IsBetter(progress.eval(), progress.best_eval())) return false;
+  *progress.mutable_best_eval() = progress.eval();
+  progress.mutable_best_eval()->clear_clients();
+  return true;
 }
 
 }  // namespace regatta

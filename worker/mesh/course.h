@@ -27,7 +27,7 @@ class Course {
   // Whether a Replicate task can go on from here, rather than from its checkpoint.
   bool Suits(const v1::Assignment& assignment) const;
 
-  // Whether the last round has been trained.
+  // Whether the last round has been trained, and no sample is owed.
   bool finished() const;
   // Nothing more is trained until the coordinator has a checkpoint: the job has ended, its shards
   // are to be dealt anew, or too many lines wait to be stored.
@@ -47,6 +47,8 @@ class Course {
   // `elapsed` is the deal's time. Gives whether the new state should be checkpointed.
   bool Commit(const v1::Attempt& attempt, const v1::Verdict& verdict, absl::Duration elapsed,
               absl::Time date);
+  // Ends the last line of metrics here, so that this round can be stored.
+  void CloseLine();
   // For a course of one replica: loss that the last line's steps committed without, and the time
   // that it took to learn it.
   void AddLateLoss(double loss_sum, absl::Duration elapsed);
@@ -59,7 +61,9 @@ class Course {
   void CommitRound(const v1::Attempt& attempt, const v1::Verdict& verdict, v1::RoundMetrics& line);
   void Advance(const v1::Attempt& attempt, v1::RoundMetrics& line);
   void Credit(const v1::Attempt& attempt, const v1::Verdict& verdict);
-  void CommitReview(const v1::Attempt& attempt, const v1::Verdict& verdict);
+  void NoteOmissions(const v1::Attempt& attempt, v1::RoundMetrics& line);
+  // Gives whether the round is the best so far.
+  bool CommitReview(const v1::Attempt& attempt, const v1::Verdict& verdict);
 
   v1::JobSpec spec_;
   v1::DataSummary data_;

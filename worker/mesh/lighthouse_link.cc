@@ -93,7 +93,7 @@ absl::Status LighthouseLink::Converse() {
 void LighthouseLink::Publish(v1::ReplicateResponse response) {
   const Lock lock(mu_);
   latest_ = std::make_shared<v1::ReplicateResponse>(std::move(response));
-  arrived_.notify_one();
+  arrived_.WakeOne();
 }
 
 void LighthouseLink::Send(const v1::ReplicateRequest& request) {
@@ -120,6 +120,7 @@ std::shared_ptr<Rendezvous> LighthouseLink::RendezvousOf(uint64_t group) const {
   request.set_job_id(request_.job_id());
   request.set_term(request_.term());
   request.set_group(group);
+  request.set_quorum_key(request_.quorum_key());
   return std::make_shared<LighthouseRendezvous>(stub_, std::move(request));
 }
 

@@ -1,7 +1,6 @@
 // A replica's calls to the lighthouse.
 #pragma once
 
-#include <condition_variable>
 #include <memory>
 #include <string>
 #include <thread>
@@ -41,7 +40,7 @@ class LighthouseLink {
   v1::ReplicateRequest request_ ABSL_GUARDED_BY(writing_);
   Stream* stream_ ABSL_GUARDED_BY(writing_) = nullptr;
   mutable Mutex mu_;
-  mutable std::condition_variable arrived_;
+  mutable Condition arrived_;
   Response latest_ ABSL_GUARDED_BY(mu_) = std::make_shared<v1::ReplicateResponse>();
   std::thread thread_;
 };

@@ -15,6 +15,7 @@
 #include "common/job/deal.h"
 #include "common/results/model_files.h"
 #include "worker/training/state.h"
+#include "common/results/private_files.h"
 
 namespace regatta {
 namespace {
@@ -113,6 +114,7 @@ absl::StatusOr<State> Client::StartOfAll(const v1::DataSummary& data) const {
 State Client::PrivateState() const { return Joined(private_, learner_.InnerState()); }
 
 absl::Status Client::LoadPrivate(const v1::Task& task) {
+  intact_.clear();
   if (!task.private_states().empty()) {
     const uint32_t name = *task.private_states().rbegin();
     if (std::exchange(held_, std::nullopt) == name) {
@@ -123,9 +125,11 @@ absl::Status Client::LoadPrivate(const v1::Task& task) {
     if (loaded.ok()) held_ = name;
     if (!absl::IsDataLoss(loaded)) return loaded;
     if (!private_.empty()) {
+      std::ranges::copy_if(task.private_states(), std::back_inserter(intact_),
+                           [&](uint32_t other) { return other != name && folder_.IsIntact(other); });
       return absl::FailedPreconditionError(
           absl::StrCat("its private tensors are lost: ", loaded.message(),
-                       ". Start it with the --state-dir that it had, and resume the job."));
+                       intact_.empty() ? ". Start it with the --state-dir that it had, and resume the job." : ""));
     }
     if (task.has_train()) std::cerr << "its optimiser starts afresh: " << loaded.message() << '\n';
   }
@@ -225,7 +229,7 @@ absl::StatusOr<v1::TaskResult> Client::Score(const v1::Task& task, const Bundle&
       Subset(all, source.stream.Slice(
                       begin, begin + std::min<uint64_t>(all.size(), batches * spec_.batch_size())));
   v1::TaskResult result;
-  if (samples.size() == 0) return result;
+  if (samples.size() == 0 || workload_.withholds_scores) return result;
   LoopControl overall = control;
   overall.on_batch = [&](double progress, absl::Duration rest) {
     return control.on_batch((result.losses_size() + progress) / task.score().clients_size(), rest);
@@ -240,14 +244,15 @@ absl::StatusOr<v1::TaskResult> Client::Score(const v1::Task& task, const Bundle&
   return result;
 }
 
-absl::Status Client::WriteOwnModel() const {
+absl::Status Client::WriteOwnModel(const v1::Task& task) const {
   if (!KeepsTensorsBack(spec_, index_)) return absl::OkStatus();
   ASSIGN_OR_RETURN(Path path, folder_.NewScratch());
   const ScratchPath staging(std::move(path));
   RETURN_IF_ERROR(MakeFolders(staging.path()));
   RETURN_IF_ERROR(WriteState(learner_.model_state(), staging.path() / kModelFile).status());
   RETURN_IF_ERROR(AddModelForms({spec_, spec_.model(), index_, /*whole=*/true}, staging.path()));
-  return MoveModelFiles(staging.path(), folder_.path());
+  return ReplaceOwnModel(staging.path(), folder_.path(), held_.value_or(0),
+                         task.has_best_private_state() ? std::optional(task.best_private_state()) : std::nullopt);
 }
 
 }  // namespace regatta

@@ -23,6 +23,9 @@ class Client {
   // Makes the learner what a Train or Evaluate task starts from. FailedPrecondition if private
   // tensors have been lost.
   absl::Status Load(const v1::Task& task, const State& fetched);
+  // After that failure: the task's other private states that it still has.
+  const std::vector<uint32_t>& intact_states() const { return intact_; }
+
   // After Load. Gives the step to train with.
   decltype(TrainingWork::step) BeginRound();
   // Stores the private state, completes `result`, and gives the tensors to submit with it.
@@ -36,7 +39,7 @@ class Client {
                                        const LoopControl& control);
 
   // After Load. If only this worker has the whole model, it writes that into its folder.
-  absl::Status WriteOwnModel() const;
+  absl::Status WriteOwnModel(const v1::Task& task) const;
 
  private:
   State PrivateState() const;
@@ -53,6 +56,7 @@ class Client {
   State private_at_start_;
   // The name of the private state that the learner holds, if it holds one.
   std::optional<uint32_t> held_;
+  std::vector<uint32_t> intact_;
   SampleSource router_samples_;
   // Under `hetlora`: the adapters that shrink, and their tails as the round began.
   std::vector<Adapter> shrinking_;

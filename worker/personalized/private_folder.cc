@@ -8,14 +8,11 @@
 #include "common/base/random.h"
 #include "common/base/status_macros.h"
 #include "worker/training/bundle.h"
+#include "common/results/private_files.h"
 
 namespace regatta {
 
 namespace {
-
-bool IsNamed(const Path& file, uint32_t name) {
-  return file.stem() == absl::StrFormat("state-%08x", name);
-}
 
 // Zero for what a crash has left half written.
 uint64_t RoundOf(const Path& file) {
@@ -24,25 +21,12 @@ uint64_t RoundOf(const Path& file) {
                                                                                            : 0;
 }
 
-std::vector<Path> StatesIn(const Path& folder) {
-  std::vector<Path> files;
-  std::error_code missing;
-  for (const auto& entry : std::filesystem::directory_iterator(folder, missing)) {
-    if (entry.path().filename().string().starts_with("state-")) files.push_back(entry.path());
-  }
-  return files;
-}
-
 }  // namespace
 
 absl::Status PrivateFolder::Prepare() const {
   if (Exists(folder_)) return absl::OkStatus();
   const Path parent = std::filesystem::absolute(folder_).parent_path();
-  RETURN_IF_ERROR(MakeFolders(parent));
-  // Not every file system has permissions.
-  std::error_code ignored;
-  std::filesystem::permissions(parent, std::filesystem::perms::owner_all, ignored);
-  RETURN_IF_ERROR(MakeFolders(folder_));
+  RETURN_IF_ERROR(MakePrivateFolders(folder_));
   RETURN_IF_ERROR(Sync(parent));
   return Sync(parent.parent_path());
 }
@@ -57,23 +41,32 @@ absl::StatusOr<uint32_t> PrivateFolder::Save(const State& state, uint64_t round)
   const ScratchPath fresh(std::move(path));
   ASSIGN_OR_RETURN(const uint32_t name, WriteState(state, fresh.path()));
   RETURN_IF_ERROR(
-      Publish(fresh.path(), folder_ / absl::StrFormat("state-%08x.round-%d", name, round)));
+      Publish(fresh.path(), folder_ / PrivateStateName(name, round)));
   return name;
 }
 
 absl::Status PrivateFolder::Load(uint32_t name, const State& into) const {
-  for (const Path& path : StatesIn(folder_)) {
-    if (!IsNamed(path, name)) continue;
+  for (const Path& path : PrivateStatesIn(folder_)) {
+    if (!IsPrivateState(path, name)) continue;
     ASSIGN_OR_RETURN(TensorReader file, TensorReader::OpenStored(path, name));
     return LoadState(BundleOf(std::move(file)), into);
   }
   return absl::DataLossError(absl::StrFormat("%s has no state-%08x", folder_.string(), name));
 }
 
+bool PrivateFolder::IsIntact(uint32_t name) const {
+  for (const Path& path : PrivateStatesIn(folder_)) {
+    if (!IsPrivateState(path, name)) continue;
+    absl::StatusOr<TensorReader> file = TensorReader::OpenStored(path, name);
+    return file.ok() && file->Verify().ok();
+  }
+  return false;
+}
+
 void PrivateFolder::KeepOnly(std::span<const uint32_t> names, uint64_t up_to_round) const {
-  for (const Path& path : StatesIn(folder_)) {
+  for (const Path& path : PrivateStatesIn(folder_)) {
     const bool wanted =
-        std::ranges::any_of(names, [&](uint32_t name) { return IsNamed(path, name); });
+        std::ranges::any_of(names, [&](uint32_t name) { return IsPrivateState(path, name); });
     if (!wanted && RoundOf(path) <= up_to_round) Discard(path);
   }
 }

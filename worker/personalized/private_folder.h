@@ -23,6 +23,7 @@ class PrivateFolder {
   absl::StatusOr<uint32_t> Save(const State& state, uint64_t round) const;
   // DataLoss if it is missing or damaged, after which `into` is of no use.
   absl::Status Load(uint32_t name, const State& into) const;
+  bool IsIntact(uint32_t name) const;
   // Later states stay, since the caller may be a worker that was frozen, and has been superseded.
   void KeepOnly(std::span<const uint32_t> names, uint64_t up_to_round) const;
 

@@ -12,6 +12,7 @@
 #include "common/base/text.h"
 #include "worker/huggingface/cache.h"
 #include "worker/pretrained/config.h"
+#include "worker/data/watched_files.h"
 
 namespace regatta {
 namespace {
@@ -71,7 +72,8 @@ absl::StatusOr<TensorReader> Converted(TensorReader& file, uint32_t crc,
                                        const DataContext& context) {
   const Path folder = context.cache_dir / "weights";
   const Path path = folder / absl::StrFormat("%08x%08x.safetensors", file.digest(), crc);
-  RETURN_IF_ERROR(MakeFolders(folder));
+  RETURN_IF_ERROR(MakeFolders(context.cache_dir));
+  RETURN_IF_ERROR(MakePrivateFolders(folder));
   ASSIGN_OR_RETURN(const File lock, File::OpenLocked(path.string() + ".lock", /*wait=*/true));
   if (auto cached = TensorReader::OpenStored(path); cached.ok() && cached->Verify().ok())
     return cached;
@@ -84,8 +86,10 @@ absl::StatusOr<TensorReader> Converted(TensorReader& file, uint32_t crc,
 }  // namespace
 
 absl::StatusOr<Path> LocatePretrained(const v1::Pretrained& source, const DataContext& context) {
-  if (source.has_hub())
-    return FetchFromHub(source.hub(), source.revision(), Wanted::kEverything, context.tick);
+  if (source.has_hub()) {
+    return FetchFromHub(source.hub(), source.revision(), Wanted::kEverything, context.tick,
+                        context.public_models_only ? context.cache_dir / "public-models" : Path());
+  }
   ASSIGN_OR_RETURN(Path folder, context.Resolve(source.path()));
   std::error_code error;
   for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
@@ -119,6 +123,7 @@ absl::StatusOr<PretrainedWeights> PretrainedWeights::Map(const Path& folder,
   ASSIGN_OR_RETURN(std::vector<TensorReader> files, OpenWeightFiles(folder));
   PretrainedWeights weights;
   for (TensorReader& file : files) {
+    RETURN_IF_ERROR(WatchFile(file.path()));
     ASSIGN_OR_RETURN(const uint32_t crc, file.Verify());
     weights.digest_ = JoinCrc32(weights.digest_, crc, TotalBytes(file.layout()));
     context.tick();

@@ -132,10 +132,10 @@ class Ddp final : public MeshStrategy {
     for (; launched_ < buckets_.size() && buckets_[launched_].missing == 0; ++launched_) {
       const at::Tensor& values = buckets_[launched_].values;
       if (weight_ != 1) values.mul_(weight_);
-      if (group.size() > 1) own_total_.add_(values.sum());
+      if (group.size() > 1) own_total_.add_(values.dot(values));
       group.AllReduce(values);
       group.Then(values.device(), [values, total = totals_[static_cast<int64_t>(launched_)]] {
-        total.copy_(values.sum(), /*non_blocking=*/true);
+        total.copy_(values.dot(values), /*non_blocking=*/true);
       });
     }
   }
@@ -151,7 +151,8 @@ class Ddp final : public MeshStrategy {
   std::vector<Place> places_;
   size_t launched_ = 0;
   double weight_ = 1;
-  // A sum is finite only if all its terms are, and is the quickest way to ask.
+  // Of the squares, which an optimiser takes too. A sum is finite only if all its terms are, and is
+  // the quickest way to ask.
   at::Tensor own_total_;
   // On the host: the same of each bucket, once it is summed over the ranks.
   at::Tensor totals_;

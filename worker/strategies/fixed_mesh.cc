@@ -73,7 +73,12 @@ absl::StatusOr<FixedMesh::Outcome> FixedMesh::Advance(const std::function<bool()
   std::optional<v1::Contribution> own;
   group_.TakeBytesSent();
   if (review) {
-    ASSIGN_OR_RETURN(own, state_.Review(attempt_, data_.test, control_, group_));
+    bool cut = false;
+    LoopControl until_stopped = control_;
+    until_stopped.cut_short = [&] { return cut = stopping(); };
+    ASSIGN_OR_RETURN(v1::Contribution part, state_.Review(attempt_, data_.test, until_stopped, group_));
+    part.set_pausing(cut);
+    own = std::move(part);
   } else {
     ASSIGN_OR_RETURN(own, TrainShare([&] { return droppable && stopping(); }));
   }

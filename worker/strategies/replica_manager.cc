@@ -17,12 +17,15 @@ namespace {
 constexpr absl::Duration kPoll = absl::Milliseconds(20);
 // Between the reviews of a course that waits for its checkpoint to be stored.
 constexpr absl::Duration kHaltedPause = absl::Milliseconds(200);
+constexpr absl::Duration kTurnToStore = absl::Seconds(5);
 constexpr int kMaxFailures = 3;
-// A peer that has just died looks unreachable too, until the lighthouse says so.
+// A peer that has just died looks unreachable too, until the lighthouse says so. And one whose
+// gradient has spoilt the sum needs a moment to own up.
 constexpr absl::Duration kBenefitOfDoubt = absl::Milliseconds(500);
-// Each holds threads, sockets and tensors until its peer wakes or it times out. Survivors gather
-// them at the same rate, so each slot has a few more, and they do not all give up at once.
-constexpr uint32_t kMaxGroups = 8;
+// A group that is abandoned while it connects holds threads and sockets until its peer wakes or it
+// times out. Survivors gather them at the same rate, so each slot has a few more, and they do not
+// all give up at once.
+constexpr uint32_t kMaxGroups = 32;
 
 // Within an attempt, Cancelled means that the lighthouse has moved on, and Unavailable that this
 // replica should vote against it.
@@ -37,25 +40,50 @@ class Manager {
         link_(task.lighthouse, request_) {}
 
   absl::Status Run() {
-    while (!leaving_) {
-      task_.enter("joining");
-      ASSIGN_OR_RETURN(heard_, AwaitResponse([&](const v1::ReplicateResponse& response) {
-                         return response.attempt().number() > attempt().number() ||
-                                (!response.has_attempt() && task_.draining());
-                       }));
-      if (!heard_->has_attempt()) break;
-      absl::Status status = Attempt();
+    while (!leaving_ && !StopsAlone()) {
+      absl::Status status = JoinAttempt();
       if (absl::IsUnavailable(status)) status = VoteAgainst(status);
       if (!absl::IsCancelled(status)) RETURN_IF_ERROR(status);
     }
-    return absl::OkStatus();
+    return StopsAlone() ? StoreForPause() : absl::OkStatus();
   }
 
  private:
   const v1::Attempt& attempt() const { return heard_->attempt(); }
   const Course& course() const { return *state_.course(); }
   const v1::Task::Replicate& orders() const { return task_.assignment.task().replicate(); }
-  absl::Status Tick(absl::Duration rest = {}) const { return task_.control.on_batch(0, rest); }
+  // Every replica that is not sharded has the whole of the last commit, so for a pause it drops
+  // whatever it is doing, and needs no vote.
+  bool StopsAlone() const { return task_.pausing() && !IsSharded(spec_); }
+  bool WantsToLeave() const { return task_.draining() || task_.pausing(); }
+
+  absl::Status Tick(absl::Duration rest = {}) const {
+    RETURN_IF_ERROR(task_.control.on_batch(0, rest));
+    return StopsAlone() ? absl::CancelledError() : absl::OkStatus();
+  }
+
+  absl::Status JoinAttempt() {
+    task_.enter("joining");
+    ASSIGN_OR_RETURN(heard_, AwaitResponse([&](const v1::ReplicateResponse& response) {
+                       return response.attempt().number() > attempt().number() ||
+                              (!response.has_attempt() && WantsToLeave());
+                     }));
+    leaving_ = !heard_->has_attempt();
+    return leaving_ ? absl::OkStatus() : Attempt();
+  }
+
+  // The first rank stores it. The others wait their turns, in case it cannot.
+  absl::Status StoreForPause() {
+    if (state_.course() == nullptr) return absl::OkStatus();
+    task_.enter("sending");
+    RETURN_IF_ERROR(task_.control.on_batch(0, kTurnToStore * (group_ == nullptr ? 0 : group_->rank())));
+    state_.CloseLine();
+    internal::CourseState last = course().state();
+    last.mutable_progress()->set_paused(true);
+    const bool offered = task_.archive.standing().offered_round >= last.progress().round();
+    task_.archive.Store(last, offered ? Bundle() : BundleOf(CopyToHost(state_.strategy().Committed())));
+    return absl::OkStatus();
+  }
 
   v1::ReplicateRequest FirstRequest() {
     if (IsSharded(spec_) || (state_.course() != nullptr && !course().Suits(task_.assignment))) {
@@ -64,6 +92,7 @@ class Manager {
     v1::ReplicateRequest request;
     request.set_job_id(task_.assignment.job_id());
     request.set_term(orders().term());
+    request.set_quorum_key(task_.assignment.quorum_key());
     *request.mutable_checkpoint() = orders().checkpoint().version();
     request.set_sharded(IsSharded(spec_));
     request.set_keep_deals(state_.strategy().TrainsAlone());
@@ -105,7 +134,7 @@ class Manager {
       return absl::UnavailableError("the lighthouse took it for up to date");
     }
     if (course().Disbands()) {
-      leaving_ = task_.draining();
+      leaving_ = WantsToLeave();
       BeginVote();
       link_.Send(request_);
       return absl::OkStatus();
@@ -119,8 +148,8 @@ class Manager {
     }
     ASSIGN_OR_RETURN(v1::Contribution part, course().reviewing() ? Review() : TrainShare());
     const Archive::Standing standing = task_.archive.standing();
-    part.set_wants_checkpoint(course().CheckpointIsLate() || task_.draining());
-    part.set_leaving(task_.draining());
+    part.set_wants_checkpoint(course().CheckpointIsLate() || WantsToLeave());
+    part.set_leaving(WantsToLeave());
     part.set_checkpoint_round(standing.stored_round);
     part.set_muted(standing.muted);
     *BeginVote().mutable_contribution() = std::move(part);
@@ -220,8 +249,11 @@ class Manager {
       RETURN_IF_ERROR(task_.control.on_batch(progress, rest));
       return IsOpen(*link_.Latest()) ? absl::OkStatus() : absl::CancelledError();
     };
+    bool cut = false;
+    while_open.cut_short = [&] { return cut = task_.pausing(); };
     ASSIGN_OR_RETURN(v1::Contribution part,
                      state_.Review(attempt(), task_.data.test, while_open, *group_));
+    part.set_pausing(cut);
 
     RETURN_IF_ERROR(BeginSync());
     if (IsSharded(spec_) && course().WantsCheckpoint()) RETURN_IF_ERROR(GatherShards());
@@ -246,7 +278,7 @@ class Manager {
     stepped_ = true;
     // The next attempt may keep the deal, and then goes on from the next batch.
     const BatchPlan while_open = [this] {
-      return IsOpen(*link_.Latest()) ? plan_() : std::nullopt;
+      return IsOpen(*link_.Latest()) && !StopsAlone() ? plan_() : std::nullopt;
     };
     RETURN_IF_ERROR(state_.Train(source_, while_open, task_.control, *group_, work_));
     RETURN_IF_ERROR(BeginSync());
@@ -284,8 +316,7 @@ class Manager {
       if (absl::Status probed = ProbePeers(); !absl::IsUnavailable(probed)) RETURN_IF_ERROR(probed);
     }
     const std::vector<size_t> accused = std::exchange(unreachable_, {});
-    const bool doubt = !accused.empty() || IsSharded(spec_);
-    for (absl::Duration waited; doubt && waited < kBenefitOfDoubt; waited += kPoll) {
+    for (absl::Duration waited; waited < kBenefitOfDoubt; waited += kPoll) {
       RETURN_IF_ERROR(Tick(kPoll));
       RETURN_IF_ERROR(CheckOpen());
     }
@@ -320,6 +351,10 @@ class Manager {
     const bool speaks = (speaker == parts.end() ? 0 : speaker - parts.begin()) == group_->rank();
     const Archive::Standing standing = task_.archive.standing();
     if (speaks || standing.muted) task_.archive.Report(course().progress());
+    // The task's checkpoint was stored before its evaluation.
+    if (speaks && orders().checkpoint().evaluation_due() && !course().state().evaluation_due() &&
+        course().progress().round() == orders().checkpoint().round())
+      task_.archive.Store(course().state(), {});
     if (!checkpoint || standing.offered_round >= course().progress().round())
       return absl::OkStatus();
     if (gathered_.read) {

@@ -29,8 +29,10 @@ class Archive {
 
   // The tensors of the task's checkpoint.
   virtual absl::StatusOr<Bundle> Fetch() = 0;
-  // Each replaces one of its kind that is still waiting to be sent.
+  // It replaces a report that is still waiting to be sent.
   virtual void Report(const v1::MeshProgress& progress) = 0;
+  // Likewise for a checkpoint, unless that is of the best round. Without tensors, it is a report
+  // that must arrive.
   virtual void Store(const internal::CourseState& course, Bundle tensors) = 0;
   virtual Standing standing() const = 0;
 };
@@ -52,10 +54,11 @@ struct ReplicaTask {
   LoopControl control;
   std::function<void(std::string_view phase)> enter;
   std::function<bool()> draining;
+  std::function<bool()> pausing = [] { return false; };
 };
 
 // The replica manager of every mesh strategy: it follows mesh.proto, attempt after attempt. OK: the
-// worker is draining, and has left at a checkpoint. Aborted: the task was taken back. Internal: the
+// worker is draining or the job pausing, and it has left at a checkpoint. Aborted: the task was taken back. Internal: the
 // process should end. Anything else fails the task.
 absl::Status RunReplica(ReplicaState& state, const ReplicaTask& task);
 

@@ -14,6 +14,9 @@
 namespace regatta {
 namespace {
 
+// Its square is the largest float.
+constexpr double kLargestLoss = 1.8e19;
+
 uint32_t CrcOf(const State& state) {
   uint32_t crc = 0;
   for (const NamedTensor& tensor : state) {
@@ -121,7 +124,9 @@ absl::Status ReplicaState::Train(SampleSource& source, BatchPlan plan, const Loo
   TrainingWork share{source, std::move(plan), steps};
   share.gather_ahead = StepsTogether(spec_) && !lone_;
   ASSIGN_OR_RETURN(const v1::TaskResult done, strategy_->Train(std::move(share), control, group));
-  if (!std::isfinite(done.loss_sum())) return NotFinite(/*own_fault=*/true);
+  // A gradient overflows an optimiser long before the loss does. Under `fsdp`, only the loss tells
+  // whose samples did that.
+  if (!std::isfinite(done.loss_sum()) || std::abs(done.loss_sum()) > kLargestLoss) return NotFinite(/*own_fault=*/true);
   work.set_samples(work.samples() + done.samples());
   work.set_loss_sum(work.loss_sum() + done.loss_sum());
   work.set_precision(done.precision());

@@ -27,6 +27,8 @@ class ReplicaState {
   // The checkpoint of round 0, before anything is loaded. With `weights`, FailedPrecondition unless
   // they are the model's. It reads from this object.
   absl::StatusOr<Bundle> Beginning(const std::optional<Bundle>& weights);
+  // It holds a course.
+  void CloseLine() { course_->CloseLine(); }
   void Forget() { course_.reset(); }
   // FailedPrecondition if the tensors are not this job's.
   absl::Status Load(const Bundle& tensors, internal::CourseState course, Group& group);

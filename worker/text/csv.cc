@@ -10,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "worker/text/withheld.h"
 
 namespace regatta {
 namespace {
@@ -94,6 +95,10 @@ void FindHeader(const std::vector<Row>& rows, const Row& expected, Layout& layou
     return !expected.empty() && (single || row.size() > 1) &&
            std::ranges::all_of(expected, [&](const auto& name) { return !!FindName(row, name); });
   });
+  // A job could otherwise name one cell of a row, and be sent the others as the columns' names.
+  const auto as_wide = [&](const Row& row) { return Filled(row) >= Filled(*header); };
+  const bool follows_a_row = header != top && !single && std::any_of(rows.begin(), header, as_wide);
+  if (follows_a_row && DataIsWithheld()) header = top;
   layout.has_expected = header != top;
   if (header == top && !single) {
     header = std::find_if(rows.begin(), top, [](const Row& row) { return Filled(row) > 1; });
@@ -173,10 +178,11 @@ absl::StatusOr<CsvReader> CsvReader::Open(TextFile file, bool has_header,
 
 std::string CsvReader::Choices() const {
   if (names_.empty()) return absl::StrCat("1 to ", width_);
-  return Printable(
+  // Only its place makes a line the header, so it may be data.
+  return FromData(Printable(
       absl::StrJoin(names_, ", ",
                     [](std::string* out, const std::string& name) { *out += Quoted(name); }),
-      500);
+      500));
 }
 
 absl::StatusOr<size_t> CsvReader::FindColumn(std::string_view column) const {

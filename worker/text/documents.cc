@@ -8,6 +8,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "worker/text/csv.h"
+#include "worker/text/withheld.h"
 
 namespace regatta {
 namespace {
@@ -103,7 +104,7 @@ absl::StatusOr<std::string> ValueOf(const json& record, const std::string& key) 
     const std::optional<size_t> index = FindName(keys, key);
     if (!index) {
       return absl::InvalidArgumentError(absl::StrCat("there is no key ", Quoted(key), ". ",
-                                                     Printable(SuggestChoice(key, keys), 500)));
+                                                     FromData(Printable(SuggestChoice(key, keys), 500))));
     }
     value = record.find(keys[*index]);
   }
@@ -124,7 +125,7 @@ absl::StatusOr<json> ParseRecord(std::string_view line) {
     std::string_view what = error.what();
     if (const size_t at = what.find(" - "); at != what.npos) what.remove_prefix(at + 3);
     return absl::InvalidArgumentError(absl::StrCat(
-        "this is not JSON: ", Printable(what.substr(0, what.find("; last read")), 200), kRemedy));
+        "this is not JSON: ", FromData(Printable(what.substr(0, what.find("; last read")), 200)), kRemedy));
   }
 }
 
@@ -136,7 +137,7 @@ absl::Status ReadJsonLine(std::string_view line, const DocumentOptions& options,
   if (keys.empty()) {
     keys = KeysOf(record);
     if (keys.size() > 1 && !FindName(keys, kDefaultColumn)) {
-      return NoDefault(options, Printable(absl::StrJoin(keys, ", "), 500));
+      return NoDefault(options, FromData(Printable(absl::StrJoin(keys, ", "), 500)));
     }
     if (keys.size() > 1) keys = {kDefaultColumn};
   }

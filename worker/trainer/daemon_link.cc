@@ -38,11 +38,12 @@ void DaemonLink::Run() {
 void DaemonLink::OnOrder(const internal::Order& order) {
   const v1::Assignment& assignment = order.assignment();
   draining_ = assignment.draining();
+  pausing_ = assignment.pausing();
   if (SameTask(assignment.task().ref(), current_.assignment.task().ref())) return;
   if (current_.canceller != nullptr) current_.canceller->Cancel();
   current_ = {assignment, order.lighthouse(), std::make_shared<Canceller>()};
   taken_ = !assignment.has_task();
-  assigned_.notify_one();
+  assigned_.WakeOne();
 }
 
 DaemonLink::Work DaemonLink::Next() {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -32,6 +31,8 @@ class DaemonLink {
   Work Next();
   // Whether the worker is to leave after its task.
   bool draining() const { return draining_; }
+  // Whether a mesh is to stop, and store a checkpoint.
+  bool pausing() const { return pausing_; }
   // Each call counts as progress.
   void Tick(std::string_view phase, double progress = 0);
   // With `fatal`, the process exits once the daemon has been told.
@@ -43,12 +44,13 @@ class DaemonLink {
 
   internal::TrainerConfig config_;
   Mutex mu_;
-  std::condition_variable assigned_;
+  Condition assigned_;
   MessageSocket socket_ ABSL_GUARDED_BY(mu_);
   internal::Pulse pulse_ ABSL_GUARDED_BY(mu_);
   Work current_ ABSL_GUARDED_BY(mu_);
   bool taken_ ABSL_GUARDED_BY(mu_) = true;
   std::atomic<bool> draining_ = false;
+  std::atomic<bool> pausing_ = false;
   std::thread thread_;
 };
 

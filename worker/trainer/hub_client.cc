@@ -4,11 +4,14 @@
 #include "common/base/text.h"
 #include "common/base/time.h"
 #include "worker/training/state.h"
+#include <iostream>
 
 namespace regatta {
 namespace {
 
 constexpr int kMaxDamagedTransfers = 3;
+// Longer than an attempt to connect may take.
+constexpr absl::Duration kLongTransfer = absl::Seconds(6);
 
 }  // namespace
 
@@ -16,16 +19,23 @@ absl::Status HubClient::Retry(absl::Duration timeout,
                               const std::function<absl::Status(grpc::ClientContext&)>& attempt) {
   absl::Time give_up = absl::InfiniteFuture();
   int damaged = 0;
+  int cut = 0;
+  Backoff backoff(kRetryPause, absl::Seconds(1));
   do {
     tick_();
+    const absl::Time start = MonotonicNow();
     absl::Status status = attempt(*Canceller::Call(canceller_, timeout).context());
     if (absl::IsDataLoss(status) ? ++damaged == kMaxDamagedTransfers : !MayPass(status)) {
       return status;
     }
+    if (MonotonicNow() - start > kLongTransfer && !canceller_.cancelled() && ++cut > 1) {
+      std::cerr << absl::StrCat("a transfer has been cut ", cut, " times, and starts again: ",
+                                ExplainFailure(status), "\n");
+    }
     give_up = std::min(give_up, MonotonicNow() + patience_);
     if (MonotonicNow() > give_up)
       return Prefixed("the trainer cannot reach the coordinator", status);
-  } while (canceller_.Pause(kRetryPause));
+  } while (canceller_.Pause(backoff.Next()));
   return absl::AbortedError("the task was taken back.");
 }
 

@@ -12,6 +12,7 @@
 #include "worker/launch/command.h"
 #include "worker/trainer/launched_rank.h"
 #include "worker/training/runtime.h"
+#include "common/base/detached_stderr.h"
 
 namespace regatta {
 namespace {
@@ -37,6 +38,7 @@ void RunLaunchedRank(const char* descriptor) {
     _exit(ExitCode(absl::InvalidArgumentError("only `worker launch` starts this program so.")));
   }
   std::signal(SIGPIPE, SIG_IGN);
+  DetachStderr();
   // Gloo announces its group there.
   std::cout.setstate(std::ios::failbit);
   PrepareRuntime(static_cast<int>(order.config().threads()));
@@ -45,6 +47,8 @@ void RunLaunchedRank(const char* descriptor) {
   std::thread([&] { WatchSignals(rank, signal); }).detach();
 
   absl::Status status = Catching([&] { return rank.Run(); });
+  rank.LetGoOfResults();
+  FlushStderr();
   std::cout.clear();
   std::cout << rank.last_words() << std::flush;
   // Threads of LibTorch and of the group may still be running, so nothing is destroyed.
@@ -52,7 +56,9 @@ void RunLaunchedRank(const char* descriptor) {
   if (!status.ok() && order.place().size() > 1) {
     status = Prefixed(absl::StrCat("rank ", order.place().rank()), status);
   }
-  _exit(ExitCode(status));
+  const int code = ExitCode(status);
+  FlushStderr();
+  _exit(code);
 }
 
 }  // namespace regatta

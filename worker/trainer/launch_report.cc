@@ -27,6 +27,7 @@ v1::JobStatus StatusOfLaunch(const v1::JobSpec& running, const internal::LaunchR
   status.set_train_loss(progress.train_loss());
   if (progress.has_commit_time()) *status.mutable_last_commit_time() = progress.commit_time();
   if (progress.has_eval()) *status.mutable_eval() = progress.eval();
+  if (progress.has_best_eval()) *status.mutable_best_eval() = progress.best_eval();
   *status.mutable_workers() = progress.workers();
   for (size_t rank = 0; v1::JobWorker& worker : *status.mutable_workers()) {
     worker.set_phase("left");

@@ -16,6 +16,8 @@
 #include "worker/launch/meeting.h"
 #include "worker/strategies/fixed_mesh.h"
 #include "worker/training/runtime.h"
+#include "common/base/sha256.h"
+#include "worker/launch/secret.h"
 
 namespace regatta {
 namespace {
@@ -71,8 +73,11 @@ bool LaunchedRank::Stop() {
 
 absl::Status LaunchedRank::Run() {
   if (first()) {
+    ASSIGN_OR_RETURN(results_, ResultsFolder::Open(order_.out(), ClaimantOf(order_)));
     ASSIGN_OR_RETURN(CheckpointFolder folder, CheckpointFolder::Open(order_.out()));
     folder_ = std::make_unique<CheckpointFolder>(std::move(folder));
+    // Checkpoints without a claim are of format 1, and may turn out to be another job's.
+    if (folder_->empty()) RETURN_IF_ERROR(results_->Claim());
   }
   RETURN_IF_ERROR(Connect());
   RETURN_IF_ERROR(AsFailure(LoadData()));
@@ -97,6 +102,11 @@ absl::Status LaunchedRank::Run() {
   return done ? absl::OkStatus() : absl::CancelledError();
 }
 
+void LaunchedRank::LetGoOfResults() {
+  if (results_ != nullptr && folder_ != nullptr && folder_->empty()) results_->Abandon();
+  results_.reset();
+}
+
 absl::Status LaunchedRank::Connect() {
   const internal::LaunchPlace& place = order_.place();
   GroupOptions options{.rank = static_cast<int>(place.rank()),
@@ -109,9 +119,10 @@ absl::Status LaunchedRank::Connect() {
   Meeting meeting;
   if (place.size() > 1) {
     ASSIGN_OR_RETURN(meeting, Meet(order_));
+    ASSIGN_OR_RETURN(const std::string secret, ObtainLaunchSecret(order_));
     options.host = meeting.host;
     ASSIGN_OR_RETURN(options.rendezvous,
-                     OpenTcpRendezvous(meeting.master, meeting.listener, options));
+                     OpenTcpRendezvous(meeting.master, meeting.listener, options, secret));
   }
   group_ = std::make_unique<Group>(options, absl::OkStatus);
   ASSIGN_OR_RETURN(devices_, FromAllRanks(order_.config().device().name().substr(0, 200), *group_));
@@ -132,7 +143,7 @@ absl::Status LaunchedRank::LoadData() {
     ASSIGN_OR_RETURN(workload_.module, ReadModule(order_.init_from()));
     workload_.summary.set_weights_digest(Crc32(workload_.module));
   }
-  const std::string own = workload_.PublicSummary().SerializeAsString();
+  const std::string own = workload_.PublicSummary("").SerializeAsString();
   ASSIGN_OR_RETURN(const int64_t longest, Largest(std::ssize(own), *group_));
   ASSIGN_OR_RETURN(const std::vector<std::string> all, FromAllRanks(own, *group_, longest));
   std::vector<std::pair<std::string, v1::DataSummary>> ranks(all.size());
@@ -143,6 +154,10 @@ absl::Status LaunchedRank::LoadData() {
   }
   *record_.mutable_job() = order_.job();
   ASSIGN_OR_RETURN(*record_.mutable_data(), CombineData(spec_, ranks));
+  for (const auto& [name, summary] : ranks) {
+    const uint32_t so_far = record_.data().fingerprint();
+    if (IsLocal(spec_)) record_.mutable_data()->set_fingerprint(Crc32(absl::StrCat(summary.fingerprint()), so_far) | 1);
+  }
   workload_.Adopt(record_.data());
   return absl::OkStatus();
 }
@@ -157,7 +172,9 @@ absl::StatusOr<Bundle> LaunchedRank::FindStart() {
     record_.set_init_crc(crc);
     given = BundleOf(*std::move(reader));
   }
-  ASSIGN_OR_RETURN(std::optional<CheckpointFolder::Checkpoint> stored, folder_->Resume(record_));
+  ASSIGN_OR_RETURN(std::optional<CheckpointFolder::Checkpoint> stored, folder_->Resume(record_, order_.overwrite()));
+  RETURN_IF_ERROR(results_->CheckData(DataDigest()));
+  RETURN_IF_ERROR(results_->Claim());
   if (stored) {
     *record_.mutable_course() = stored->record.course();
     std::cerr << "Going on from round " << record_.course().progress().round() << ".\n";
@@ -248,29 +265,52 @@ absl::Status LaunchedRank::Checkpoint() {
   return first() ? folder_->Add(record_, lines) : absl::OkStatus();
 }
 
-absl::Status LaunchedRank::Conclude(bool done) {
+std::string LaunchedRank::DataDigest() const {
+  return Sha256Hex(absl::StrCat(record_.init_crc(), " ", record_.data().SerializeAsString()));
+}
+
+absl::Status LaunchedRank::Stage(const internal::LaunchRecord& record, const Path& folder) const {
   v1::DownloadHeader header;
-  v1::JobStatus& status = *header.mutable_status() = StatusOfLaunch(spec_, record_, devices_);
+  *header.mutable_status() = StatusOfLaunch(spec_, record, devices_);
+  header.mutable_status()->set_state(v1::JOB_STATE_SUCCEEDED);
+  *header.mutable_job() = order_.job();
+  *header.mutable_input_shape() = record.data().shape();
+  header.set_classes(record.data().classes());
+  *header.mutable_data() = record.data();
+  RETURN_IF_ERROR(MakeFolders(folder));
+  RETURN_IF_ERROR(folder_->Export(record, folder));
+  if (!workload_.module.empty()) RETURN_IF_ERROR(WriteWholeFile(folder / kModuleFile, workload_.module));
+  return CompleteResults(header, folder);
+}
+
+absl::Status LaunchedRank::Conclude(bool done) {
+  v1::JobStatus status = StatusOfLaunch(spec_, record_, devices_);
   if (!done) {
     status.set_state(v1::JOB_STATE_PAUSED);
     status.set_reason(stopping_ || !order_.has_max_time() ? "a signal stopped it"
                                                           : "its --max-time is over");
     std::cerr << absl::StrCat("Stopped at round ", status.round(), ", as ", status.reason(),
                               ". The same command goes on from there.\n");
-    return WriteSummaryAlone(status, order_.out());
+    return results_->WriteSummaryAlone(status);
   }
-  status.set_state(v1::JOB_STATE_SUCCEEDED);
-  *header.mutable_job() = order_.job();
-  *header.mutable_input_shape() = record_.data().shape();
-  header.set_classes(record_.data().classes());
-  *header.mutable_data() = record_.data();
-  const ScratchPath staging(Path(order_.out()) / ".results");
-  Discard(staging.path());
-  RETURN_IF_ERROR(MakeFolders(staging.path()));
-  RETURN_IF_ERROR(folder_->Export(staging.path()));
-  if (!workload_.module.empty())
-    RETURN_IF_ERROR(WriteWholeFile(staging.path() / kModuleFile, workload_.module));
-  RETURN_IF_ERROR(PublishResults(header, staging.path(), order_.out()));
+  if (const std::string why = WhyUnsound(status.eval()); !why.empty()) {
+    status.set_state(v1::JOB_STATE_FAILED);
+    status.set_reason(why);
+    RETURN_IF_ERROR(results_->WriteSummaryAlone(status));
+    return absl::FailedPreconditionError(why);
+  }
+  ASSIGN_OR_RETURN(const Path staging, results_->Stage());
+  RETURN_IF_ERROR(Stage(folder_->latest(), staging));
+  if (const auto best = folder_->Best(); best && best->course().progress().round() < status.round()) {
+    const absl::Status staged = Stage(*best, staging / kBestFolder);
+    if (!absl::IsDataLoss(staged)) RETURN_IF_ERROR(staged);
+    if (!staged.ok()) {
+      Discard(staging / kBestFolder);
+      std::cerr << absl::StrCat("warning: there is no best/ beside it: ", staged.message(), "\n");
+    }
+    *status.mutable_best_eval() = best->course().progress().eval();
+  }
+  RETURN_IF_ERROR(results_->PublishStaged(DataDigest()));
   last_words_ = DescribeResults(order_.job(), status, order_.out());
   return absl::OkStatus();
 }

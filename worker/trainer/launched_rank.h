@@ -19,6 +19,8 @@ class LaunchedRank {
 
   // Cancelled: it has checkpointed, and the job is not done. LibTorch's exceptions pass through.
   absl::Status Run();
+  // Once Run has ended, in any way.
+  void LetGoOfResults();
   // From any thread. False if training has not begun, so that there is nothing to wait for.
   bool Stop();
   // For stdout.
@@ -37,6 +39,10 @@ class LaunchedRank {
   void ShowEvaluation() const;
   void ShowProgress() const;
   absl::Status Checkpoint();
+  // A digest of the data and of the starting weights.
+  std::string DataDigest() const;
+  // Puts the results of one checkpoint together in `folder`.
+  absl::Status Stage(const internal::LaunchRecord& record, const Path& folder) const;
   absl::Status Conclude(bool done);
 
   const internal::LaunchOrder& order_;
@@ -46,6 +52,7 @@ class LaunchedRank {
   std::atomic<bool> training_ = false;
   std::atomic<bool> stopping_ = false;
   // On rank 0.
+  std::unique_ptr<ResultsFolder> results_;
   std::unique_ptr<CheckpointFolder> folder_;
   std::unique_ptr<Group> group_;
   std::vector<std::string> devices_;

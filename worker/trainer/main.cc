@@ -14,6 +14,7 @@
 #include "worker/trainer/predict.h"
 #include "worker/trainer/task_runner.h"
 #include "worker/training/runtime.h"
+#include "worker/text/withheld.h"
 
 namespace regatta {
 namespace {
@@ -25,6 +26,10 @@ void Attempt(TaskRunner& runner, DaemonLink& daemon, const DaemonLink::Work& wor
   *failure.mutable_ref() = work.assignment.task().ref();
   failure.set_error(Printable(status.message()));
   failure.set_permanent(absl::IsFailedPrecondition(status));
+  failure.set_transient(runner.IsShortage(status));
+  if (failure.permanent()) {
+    for (const uint32_t name : runner.IntactPrivateStates()) failure.add_intact_states(name);
+  }
   daemon.Fail(failure, /*fatal=*/absl::IsInternal(status));
 }
 
@@ -35,7 +40,7 @@ int Main() {
   }
   // These may be sent to the whole process group, and what to do about them is the daemon's choice.
   for (const int signal : {SIGINT, SIGTERM, SIGPIPE}) std::signal(signal, SIG_IGN);
-  QuietenGrpc();
+  PrepareGrpc();
   // Gloo announces each new group there. Our own lines go to stderr.
   std::cout.setstate(std::ios::failbit);
   DaemonLink daemon;
@@ -46,6 +51,7 @@ int Main() {
                                      .token_file = config.token_file()});
   // The daemon's thread cannot be joined.
   if (!known.ok()) FlushAndExit(ExitCode(known));
+  if (config.min_rows() > 0) WithholdData();
   PrepareRuntime(static_cast<int>(config.threads()));
   TaskRunner runner(daemon);
   while (true) Attempt(runner, daemon, daemon.Next());

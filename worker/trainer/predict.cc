@@ -24,6 +24,7 @@
 #include "worker/training/saved_sample.h"
 #include "worker/training/state.h"
 #include "worker/training/trained_model.h"
+#include "absl/strings/strip.h"
 
 namespace regatta {
 namespace {
@@ -93,11 +94,29 @@ bool NeedsMark(const v1::DataSummary& data, const Inputs& inputs) {
                               [&](const v1::ClassName& name) { return ascii(name.spelling()); });
 }
 
+// Whether the file is absent, empty, no regular file, or has the header that this command writes.
+bool MayReplace(const Path& path) {
+  if (std::error_code absent; !std::filesystem::is_regular_file(path, absent)) return true;
+  std::string start(64, '\0');
+  std::ifstream file(path);
+  start.resize(file.read(start.data(), std::ssize(start)).gcount());
+  std::string_view header = absl::StripPrefix(start, "\uFEFF");
+  if (start.empty()) return file.eof();
+  return (absl::ConsumePrefix(&header, "row,") || absl::ConsumePrefix(&header, "file,")) &&
+         (header.starts_with("prediction") || header.starts_with("probability"));
+}
+
 absl::Status WritePredictions(TrainedModel& model, const Inputs& inputs, std::ostream& out) {
   const Columns columns(model);
   const auto predict = [&](const Selection& batch) -> absl::StatusOr<Learner::Score> {
     const at::Tensor outputs = model.learner->Predict(batch);
     const at::Tensor values = columns.Values(outputs.flatten(1)).to(at::kFloat).contiguous();
+    for (int64_t i = 0; const uint32_t index : batch.indices) {
+      if (std::ranges::all_of(FloatsOf(values[i++]), [](float value) { return std::isfinite(value); })) continue;
+      return absl::FailedPreconditionError(absl::StrCat(
+          "the model gives NaN or infinity for ", inputs.names.empty() ? absl::StrCat("row ", index + 1) : inputs.names[index],
+          ". Look for huge values in it."));
+    }
     if (batch.indices[0] == 0)
       out << (NeedsMark(model.data, inputs) ? "\uFEFF" : "")
           << (inputs.names.empty() ? "row" : "file") << columns.Header(values.size(1)) << '\n';
@@ -118,8 +137,13 @@ absl::Status Run(const internal::PredictOrder& order) {
   if (std::error_code absent; std::filesystem::equivalent(order.input(), order.out(), absent)) {
     return absl::InvalidArgumentError("--out would replace --input. Choose another file.");
   }
+  // /dev/stdout may lead to a file that the shell appends to.
+  if (!order.out().starts_with("/dev/") && !MayReplace(order.out())) {
+    return absl::InvalidArgumentError("--out would replace " + order.out() +
+                                      ", which does not hold predictions. Choose another file.");
+  }
   ASSIGN_OR_RETURN(TrainedModel model,
-                   LoadTrainedModel(order.results(), config.device(), config.threads()));
+                   LoadTrainedModel(order.results(), config));
   const DataContext context{.data_dir = ".",
                             .allow_any_path = true,
                             .cache_dir = config.cache_dir(),

@@ -1,6 +1,8 @@
 #include "worker/trainer/recorder.h"
 
 #include "absl/strings/str_cat.h"
+#include "common/base/time.h"
+#include <algorithm>
 
 namespace regatta {
 namespace {
@@ -22,7 +24,7 @@ Recorder::~Recorder() {
   canceller_.Cancel();
   {
     const Lock lock(mu_);
-    due_.notify_one();
+    due_.WakeOne();
   }
   thread_.join();
 }
@@ -41,25 +43,33 @@ void Recorder::Report(const v1::MeshProgress& progress) {
 
 void Recorder::Store(const internal::CourseState& course, Bundle tensors) {
   const std::shared_ptr<Parcel> parcel = Wrap(course.progress());
-  *parcel->first.mutable_metrics() = course.lines();
-  *parcel->first.mutable_layout() = ToProto(tensors.layout);
+  const bool has_tensors = !tensors.layout.empty();
+  if (has_tensors) {
+    *parcel->first.mutable_metrics() = course.lines();
+    *parcel->first.mutable_layout() = ToProto(tensors.layout);
+  }
   parcel->tensors = std::move(tensors);
   const Lock lock(mu_);
-  checkpoint_ = parcel;
-  due_.notify_one();
+  const uint64_t best = course.progress().best_eval().round();
+  std::erase_if(checkpoints_, [&](const auto& earlier) {
+    return has_tensors && earlier->first.has_layout() && earlier->first.progress().round() != best;
+  });
+  checkpoints_.push_back(parcel);
+  due_.WakeOne();
 }
 
 Archive::Standing Recorder::standing() const {
   const Lock lock(mu_);
   Standing standing = standing_;
-  standing.offered_round =
-      checkpoint_ == nullptr ? standing.stored_round : checkpoint_->first.progress().round();
+  standing.offered_round = standing.stored_round;
+  for (const auto& parcel : checkpoints_)
+    standing.offered_round = std::max(standing.offered_round, parcel->first.progress().round());
   return standing;
 }
 
 bool Recorder::storing() const {
   const Lock lock(mu_);
-  return checkpoint_ != nullptr;
+  return !checkpoints_.empty();
 }
 
 absl::Status Recorder::Send(const Parcel& parcel, v1::RecordResponse& response) {
@@ -77,17 +87,19 @@ absl::Status Recorder::Send(const Parcel& parcel, v1::RecordResponse& response) 
 }
 
 void Recorder::Run() {
-  for (bool failed = false; canceller_.Pause(failed ? kRetryPause : absl::ZeroDuration());) {
+  Backoff backoff(kRetryPause, absl::Seconds(1));
+  for (bool failed = false; canceller_.Pause(failed ? backoff.Next() : absl::ZeroDuration());) {
     std::shared_ptr<const Parcel> parcel;
     {
       Lock lock(mu_);
-      if (checkpoint_ == nullptr && !canceller_.cancelled()) lock.Wait(due_, kReportPeriod);
-      parcel = checkpoint_ == nullptr ? report_ : checkpoint_;
+      if (checkpoints_.empty() && !canceller_.cancelled()) lock.Wait(due_, kReportPeriod);
+      parcel = checkpoints_.empty() ? report_ : checkpoints_.front();
     }
     if (parcel == nullptr) continue;
     v1::RecordResponse response;
     const absl::Status status = Send(*parcel, response);
     failed = !status.ok();
+    if (!failed) backoff.Reset();
     const Lock lock(mu_);
     standing_.muted = failed;
     standing_.stored_round = std::max(standing_.stored_round, response.checkpoint_round());
@@ -96,7 +108,7 @@ void Recorder::Run() {
       standing_.refusal = absl::InvalidArgumentError(
           absl::StrCat("the coordinator refused its checkpoint: ", status.message()));
     }
-    if (parcel == checkpoint_) checkpoint_.reset();
+    std::erase(checkpoints_, parcel);
     if (parcel == report_) report_.reset();
   }
 }

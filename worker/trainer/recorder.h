@@ -1,11 +1,11 @@
 #pragma once
 
-#include <condition_variable>
 #include <memory>
 #include <thread>
 
 #include "worker/strategies/replica_manager.h"
 #include "worker/trainer/hub_client.h"
+#include <deque>
 
 namespace regatta {
 
@@ -40,10 +40,10 @@ class Recorder final : public Archive {
   const Path spool_;
   Canceller canceller_;
   mutable Mutex mu_;
-  std::condition_variable due_;
+  Condition due_;
   // Until they are delivered or replaced.
   std::shared_ptr<const Parcel> report_ ABSL_GUARDED_BY(mu_);
-  std::shared_ptr<const Parcel> checkpoint_ ABSL_GUARDED_BY(mu_);
+  std::deque<std::shared_ptr<const Parcel>> checkpoints_ ABSL_GUARDED_BY(mu_);
   Standing standing_ ABSL_GUARDED_BY(mu_);
   std::thread thread_;
 };

@@ -13,28 +13,54 @@ namespace {
 
 // A long rest is taken in slices, so that it does not look like a stall.
 constexpr absl::Duration kRestSlice = absl::Milliseconds(200);
+// A call that is taken back after a longer wait may have been on a dead connection.
+constexpr absl::Duration kLiveWait = absl::Seconds(1);
 
 }  // namespace
 
-TaskRunner::TaskRunner(DaemonLink& daemon)
-    : daemon_(daemon), stub_(v1::HubService::NewStub(Dial(daemon.config().coordinator()))) {}
+TaskRunner::TaskRunner(DaemonLink& daemon) : daemon_(daemon) {}
 
 void TaskRunner::Enter(std::string_view phase) { daemon_.Tick(phase_ = phase, progress_ = 0); }
 
 absl::Status TaskRunner::Run(const DaemonLink::Work& work) {
+  const v1::TaskRef& ref = work.assignment.task().ref();
+  // A connection for tensors is slow to notice that its other end has gone, as it may have after
+  // any upset.
+  if (stub_ == nullptr || !last_task_ended_ || ref.generation_id() != last_task_.generation_id())
+    stub_ = v1::HubService::NewStub(Dial(daemon_.config().coordinator(), Traffic::kTensors));
+  last_task_ = ref;
+  absl::Status status = Do(work);
+  // A result can be accepted, and the next task given, before the answer to it arrives.
+  last_task_ended_ = status.ok() || (absl::IsAborted(status) && MonotonicNow() - ticked_ < kLiveWait);
+  return status;
+}
+
+bool TaskRunner::IsShortage(const absl::Status& failure) const {
+  // Once it has loaded, Unavailable is about its peers.
+  return (absl::IsResourceExhausted(failure) || (absl::IsUnavailable(failure) && phase_ == "loading"));
+}
+
+std::vector<uint32_t> TaskRunner::IntactPrivateStates() const {
+  return client_ == nullptr ? std::vector<uint32_t>() : client_->intact_states();
+}
+
+absl::Status TaskRunner::Do(const DaemonLink::Work& work) {
   const v1::Assignment& assignment = work.assignment;
   const v1::Task& task = assignment.task();
   HubClient hub(*stub_, task.ref(), *work.canceller, FromProto(assignment.job().timeouts().stall()),
-                [this] { daemon_.Tick(phase_, progress_); });
+                [this] {
+ ticked_ = MonotonicNow();
+ daemon_.Tick(phase_, progress_); });
   Enter("loading");
   RETURN_IF_ERROR(LoadData(assignment, hub));
   if (task.has_describe()) {
     v1::TaskResult result;
-    *result.mutable_data() = workload_.PublicSummary();
+    *result.mutable_data() = workload_.PublicSummary(assignment.job_id());
     return hub.Submit(result, {});
   }
   // A restarted trainer may have found other files than the ones that it described.
   RETURN_IF_ERROR(CheckAgreement(assignment.job(), assignment.data(), workload_.summary));
+  RETURN_IF_ERROR(CheckSameData(assignment.fingerprint(), workload_.PublicSummary(assignment.job_id()).fingerprint()));
   if (task.has_initialize()) return Initialize(assignment, hub);
   if (learner_ == nullptr || learner_data_ != assignment.data().SerializeAsString()) {
     RETURN_IF_ERROR(BuildLearner(assignment));
@@ -52,7 +78,7 @@ absl::Status TaskRunner::LoadData(const v1::Assignment& assignment, HubClient& h
   if (data_slot_ == slot) return absl::OkStatus();
   absl::StatusOr<Workload> loaded =
       LoadWorkload(assignment.job(), daemon_.config(), slot, [this] { daemon_.Tick(phase_); });
-  if (absl::IsUnavailable(loaded.status())) return loaded.status();
+  if (IsShortage(loaded.status())) return loaded.status();
   if (!loaded.ok()) return absl::FailedPreconditionError(loaded.status().message());
   if (assignment.job().model().has_torchscript()) {
     if (!daemon_.config().allow_torchscript())
@@ -128,7 +154,7 @@ absl::StatusOr<Path> TaskRunner::SpoolFor(const v1::JobSpec& spec) const {
   if (!IsSharded(spec)) return Path();
   // A mesh takes no snapshots, and the daemon removes that file when the job ends.
   Path spool = daemon_.config().snapshot_path();
-  RETURN_IF_ERROR(MakeFolders(spool.parent_path()));
+  RETURN_IF_ERROR(MakePrivateFolders(spool.parent_path()));
   return spool;
 }
 
@@ -196,7 +222,7 @@ absl::Status TaskRunner::ScoreClients(const DaemonLink::Work& work, HubClient& h
 
 absl::Status TaskRunner::EvaluateRange(const DaemonLink::Work& work, HubClient& hub) {
   const v1::Task::Evaluate& task = work.assignment.task().evaluate();
-  if (client_ != nullptr && task.round() > 0) RETURN_IF_ERROR(client_->WriteOwnModel());
+  if (client_ != nullptr && task.round() > 0) RETURN_IF_ERROR(client_->WriteOwnModel(work.assignment.task()));
   ASSIGN_OR_RETURN(const v1::TaskResult result,
                    Evaluate(*learner_, {workload_.data.test, task.range()},
                             ControlFor("evaluating", *work.canceller)));
@@ -225,7 +251,8 @@ absl::Status TaskRunner::Replicate(const DaemonLink::Work& work, HubClient& hub)
                                          .archive = recorder,
                                          .control = ControlFor("joining", *work.canceller),
                                          .enter = [this](std::string_view phase) { Enter(phase); },
-                                         .draining = [this] { return daemon_.draining(); }}));
+                                         .draining = [this] { return daemon_.draining(); },
+ .pausing = [this] { return daemon_.pausing(); }}));
   do {
     Enter("sending");
   } while (recorder.storing() && work.canceller->Pause(kRetryPause));

@@ -25,7 +25,13 @@ class TaskRunner {
   // LibTorch's exceptions pass through.
   absl::Status Run(const DaemonLink::Work& work);
 
+  // Whether Run's failure was for want of something that may soon be back.
+  bool IsShortage(const absl::Status& failure) const;
+  // If it failed because its private state is lost: the earlier ones that it still has.
+  std::vector<uint32_t> IntactPrivateStates() const;
+
  private:
+  absl::Status Do(const DaemonLink::Work& work);
   absl::Status LoadData(const v1::Assignment& assignment, HubClient& hub);
   absl::Status BuildLearner(const v1::Assignment& assignment);
   // The file that checkpoints pass through. Empty if the job can hold one in memory.
@@ -43,6 +49,11 @@ class TaskRunner {
 
   DaemonLink& daemon_;
   std::unique_ptr<v1::HubService::Stub> stub_;
+  // The task before this one.
+  v1::TaskRef last_task_;
+  bool last_task_ended_ = true;
+  // When a call to the coordinator last began or moved a chunk.
+  absl::Time ticked_;
   std::string_view phase_;
   double progress_ = 0;
   Workload workload_;

@@ -11,6 +11,7 @@
 #include "common/job/traits.h"
 #include "worker/training/duty_cycle.h"
 #include "worker/training/snapshot.h"
+#include "worker/data/watched_files.h"
 
 namespace regatta {
 namespace {
@@ -123,6 +124,7 @@ absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
     if (next && !on_disk && work.gather_ahead && !learner.device().is_cpu())
       learner.GatherAhead({work.source.samples, next_indices()});
     ++*steps_taken.data_ptr<int64_t>();
+    RETURN_IF_ERROR(CheckWatchedFiles());
     if (snapshot) snapshot->SaveIfDue();
     RETURN_IF_ERROR(pacer.AfterBatch(batch->progress, loss_sum));
   }
@@ -144,6 +146,7 @@ absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const EvaluationWork& 
   Pacer pacer(control, learner.device());
   v1::TaskResult result;
   for (uint64_t begin = range.begin(); begin < end; begin += kEvaluationBatch) {
+    if (control.cut_short && control.cut_short()) break;
     const std::vector<uint32_t> indices = EvaluationBatch(begin, end);
     learner.Prefetch({work.samples, EvaluationBatch(begin + kEvaluationBatch, end)},
                      /*training=*/false);
@@ -151,6 +154,7 @@ absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const EvaluationWork& 
     ASSIGN_OR_RETURN(const Learner::Score score,
                      work.score ? work.score(batch)
                                 : learner.Evaluate(batch, learner.PassesFor(batch), nullptr));
+    RETURN_IF_ERROR(CheckWatchedFiles());
     result.set_samples(result.samples() + indices.size());
     result.set_loss_sum(result.loss_sum() + score.loss_sum);
     if (score.correct) result.set_correct(result.correct() + *score.correct);

@@ -16,6 +16,8 @@ struct LoopControl {
   // Called after each batch, with the task's progress from 0 to 1 and how long to rest for. An
   // error ends the loop.
   std::function<absl::Status(double progress, absl::Duration rest)> on_batch;
+  // If it is set and gives true, an evaluation ends early, with the sums so far.
+  std::function<bool()> cut_short = nullptr;
 };
 
 // One shard's samples, in the order that the job gives them. A client's Workload has no others.

@@ -10,6 +10,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "worker/training/state.h"
+#include "worker/text/withheld.h"
 
 namespace regatta {
 namespace {
@@ -91,7 +92,7 @@ absl::StatusOr<SavedSample> DecodeSample(std::string_view bytes) {
   } catch (const std::exception& error) {
     const std::string_view text = error.what();
     return Unusable(absl::StrCat("it holds more than tensors, or is damaged (",
-                                 Printable(text.substr(0, text.find('\n')), 150), ")"));
+                                 FromData(Printable(text.substr(0, text.find('\n')), 150)), ")"));
   }
 }
 

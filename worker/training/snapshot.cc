@@ -46,7 +46,7 @@ void Snapshot::Restore() {
 }
 
 absl::Status Snapshot::Save() const {
-  RETURN_IF_ERROR(MakeFolders(path_.parent_path()));
+  RETURN_IF_ERROR(MakePrivateFolders(path_.parent_path()));
   const ScratchPath fresh(path_.string() + ".new");
   RETURN_IF_ERROR(WriteState(live_, fresh.path()).status());
   // Renaming over a file makes ext4 write it out. This way, most snapshots never leave memory.

@@ -35,8 +35,7 @@ absl::StatusOr<v1::DataSummary> ReadEncoding(const v1::JobSpec& spec, const Path
 
 }  // namespace
 
-absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder, const v1::Device& device,
-                                              uint32_t loader_threads) {
+absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder, const internal::TrainerConfig& config) {
   const Path results = Exists(folder / kJobFile) ? folder : folder / "..";
   if (!Exists(folder / kModelFile) || !Exists(results / kJobFile)) {
     return absl::InvalidArgumentError(
@@ -55,14 +54,19 @@ absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder, const v1::Devi
   ASSIGN_OR_RETURN(model.data, ReadEncoding(spec, results / kPreprocessFile));
   std::string module;
   if (spec.model().has_torchscript()) {
+    if (!config.allow_torchscript()) {
+      return absl::InvalidArgumentError(
+          (results / kModuleFile).string() +
+          " is code, which can read and write your files. Add --allow-torchscript if you trust it.");
+    }
     ASSIGN_OR_RETURN(module, ReadModule(results / kModuleFile));
   }
   // Nothing is sharded or trained here.
   spec.mutable_strategy()->mutable_single();
   spec.mutable_optimizer()->mutable_sgd()->Clear();
   spec.set_precision("fp32");
-  spec.mutable_data()->set_loader_threads(loader_threads);
-  ASSIGN_OR_RETURN(model.learner, Learner::Create(spec, model.data, device, {.module = module}));
+  spec.mutable_data()->set_loader_threads(config.threads());
+  ASSIGN_OR_RETURN(model.learner, Learner::Create(spec, model.data, config.device(), {.module = module}));
   ASSIGN_OR_RETURN(TensorReader weights, TensorReader::OpenGiven(folder / kModelFile));
   RETURN_IF_ERROR(Prefixed((folder / kModelFile).string(),
                            LoadState(BundleOf(std::move(weights)), model.learner->model_state())));

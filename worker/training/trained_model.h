@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "worker/training/learner.h"
+#include "regatta/internal/trainer.pb.h"
 
 namespace regatta {
 
@@ -14,7 +15,6 @@ struct TrainedModel {
 };
 
 // `folder` may be a client's within the results. LibTorch's exceptions pass through.
-absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder, const v1::Device& device,
-                                              uint32_t loader_threads);
+absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder, const internal::TrainerConfig& config);
 
 }  // namespace regatta

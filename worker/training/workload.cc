@@ -12,6 +12,11 @@
 #include "worker/data/sources.h"
 #include "worker/pretrained/config.h"
 #include "worker/training/saved_sample.h"
+#include "common/base/sha256.h"
+#include "worker/data/site_floor.h"
+#include "worker/data/watched_files.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/match.h"
 
 namespace regatta {
 namespace {
@@ -85,11 +90,43 @@ void KeepOwnSamples(const v1::JobSpec& spec, uint32_t client, Dataset& data) {
   data.train = Subset(data.train, std::span(order).subspan(held));
 }
 
+// `workers.count` is 1 by default, which would leave out every shard but the first.
+absl::Status CheckNoOtherShard(const v1::JobSpec& spec, DataContext context) {
+  context.slot = 1;
+  for (const std::string& path : DataPathsOf(spec)) {
+    if (spec.workers().count() > 1 || !absl::StrContains(path, kShardPlaceholder)) continue;
+    const absl::StatusOr<Path> second = context.ResolveForShard(path);
+    if (!second.ok() || !Exists(*second)) continue;
+    return absl::InvalidArgumentError(absl::StrCat(
+        second->string(), " would be left out, as the job has one shard. Set workers.count, or to ",
+        "train on one site alone name its file without ", kShardPlaceholder, "."));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ApplyFloor(uint32_t min_rows, Workload& workload) {
+  const v1::JobSpec& spec = workload.spec;
+  Dataset& data = workload.data;
+  RETURN_IF_ERROR(CheckRowFloor(spec, data, min_rows));
+  const v1::Trust& trust = spec.strategy().personalized().trust();
+  workload.withholds_scores =
+      trust.has_validation() &&
+      IsTooFew(data.validation, uint64_t{trust.validation().batches()} * spec.batch_size(), min_rows);
+  const bool withholds_test = IsTooFew(data.test, EvaluationLimit(spec), min_rows);
+  workload.summary.set_evaluation_withheld(withholds_test || workload.withholds_scores);
+  if (!withholds_test) return absl::OkStatus();
+  data.test = Subset(data.test, {});
+  workload.summary.clear_test_samples();
+  return absl::OkStatus();
+}
+
 }  // namespace
 
-v1::DataSummary Workload::PublicSummary() const {
+v1::DataSummary Workload::PublicSummary(std::string_view salt) const {
   v1::DataSummary shown = summary;
-  if (IsLocal(spec)) shown.clear_digest();
+  if (!IsLocal(spec)) return shown;
+  shown.clear_digest();
+  shown.set_fingerprint(Crc32(HmacHex(salt, absl::StrCat(summary.digest()))) | 1);
   return shown;
 }
 
@@ -107,7 +144,12 @@ absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
                       .mirror = config.data_mirror(),
                       .slot = IsLocal(spec) ? slot : 0,
                       .tick = tick,
-                      .decode_sample = DecodeSample};
+                      .decode_sample = DecodeSample,
+ .secret_paths = {config.secret_paths().begin(), config.secret_paths().end()},
+ .min_rows = config.min_rows(),
+ .public_models_only = config.public_models_only()};
+  ForgetWatchedFiles();
+  RETURN_IF_ERROR(CheckNoOtherShard(spec, context));
   Workload workload;
   workload.spec = spec;
   if (spec.model().has_pretrained())
@@ -125,6 +167,7 @@ absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
     workload.summary.set_reference_digest(Summarize({workload.reference, {}}).digest());
   }
   if (IsPersonalized(spec)) KeepOwnSamples(spec, slot, workload.data);
+  if (IsLocal(spec)) RETURN_IF_ERROR(ApplyFloor(config.min_rows(), workload));
   return workload;
 }
 

@@ -23,8 +23,11 @@ struct Workload {
   // The digest of local data is in it, and must not leave the worker.
   v1::DataSummary summary;
 
-  // What others may see.
-  v1::DataSummary PublicSummary() const;
+  // The site has too few validation rows to send their losses.
+  bool withholds_scores = false;
+
+  // What others may see. `salt` goes into the fingerprint of local data.
+  v1::DataSummary PublicSummary(std::string_view salt) const;
   // Gives the samples the job's encoding. The summary must have passed CheckAgreement.
   void Adopt(const v1::DataSummary& agreed);
   ModelFiles files() const { return {pretrained ? &*pretrained : nullptr, module}; }

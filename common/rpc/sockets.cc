@@ -1,4 +1,4 @@
-#include "worker/mesh/sockets.h"
+#include "common/rpc/sockets.h"
 
 #include <ifaddrs.h>
 #include <net/if.h>
@@ -119,6 +119,12 @@ Address LocalEnd(const Descriptor& socket) {
   Endpoint own;
   getsockname(socket.get(), own.get(), &own.size);
   return Numeric(own.get(), own.size);
+}
+
+Address RemoteEnd(const Descriptor& socket) {
+  Endpoint far;
+  getpeername(socket.get(), far.get(), &far.size);
+  return Numeric(far.get(), far.size);
 }
 
 Descriptor BeginConnecting(const Address& address) {

@@ -1,4 +1,4 @@
-// The little of plain TCP that peers need to find one another.
+// The little of plain TCP that peers need to find one another, and servers to know their callers.
 #pragma once
 
 #include <optional>
@@ -22,6 +22,7 @@ std::optional<std::string> InterfaceOf(const std::string& host);
 Descriptor Listen(const Address& address);
 // Numeric.
 Address LocalEnd(const Descriptor& socket);
+Address RemoteEnd(const Descriptor& socket);
 // To a numeric address, without waiting. Invalid if it has failed already.
 Descriptor BeginConnecting(const Address& address);
 

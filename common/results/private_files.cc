@@ -1,0 +1,94 @@
+#include "common/results/private_files.h"
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/base/status_macros.h"
+#include "common/results/results.h"
+
+namespace regatta {
+namespace {
+
+// Names the private state that the model beside it was made from. Format 1 had none.
+constexpr const char* kSourceFile = ".private-state";
+
+std::optional<uint32_t> SourceOfModel(const Path& folder) {
+  uint32_t name = 0;
+  const bool known = absl::SimpleAtoi(ReadWholeFile(folder / kSourceFile, 64).value_or(""), &name);
+  return known ? std::optional(name) : std::nullopt;
+}
+
+void RemoveOwnModel(const Path& folder) {
+  Discard(folder / kSourceFile);
+  for (const char* name : kModelFiles) Discard(folder / name);
+}
+
+absl::Status MoveOwnModel(const Path& from, const Path& to, uint32_t source) {
+  RETURN_IF_ERROR(MakePrivateFolders(to));
+  RemoveOwnModel(to);
+  Discard(from / kSourceFile);
+  for (const char* name : kModelFiles) {
+    if (Exists(from / name)) RETURN_IF_ERROR(Publish(from / name, to / name));
+  }
+  return WriteWholeFile(to / kSourceFile, absl::StrCat(source));
+}
+
+}  // namespace
+
+Path PrivateStateName(uint32_t name, uint64_t round) {
+  return absl::StrFormat("state-%08x.round-%d", name, round);
+}
+
+std::vector<Path> PrivateStatesIn(const Path& folder) {
+  std::vector<Path> files = EntriesOf(folder);
+  std::erase_if(files,
+                [](const Path& file) { return !file.filename().string().starts_with("state-"); });
+  return files;
+}
+
+bool IsPrivateState(const Path& file, uint32_t name) {
+  return file.stem() == PrivateStateName(name, 0).stem();
+}
+
+absl::Status ReplaceOwnModel(const Path& staging, const Path& folder, uint32_t name,
+                             std::optional<uint32_t> best) {
+  if (best && SourceOfModel(folder) == best)
+    RETURN_IF_ERROR(MoveOwnModel(folder, folder / kBestFolder, *best));
+  return MoveOwnModel(staging, folder, name);
+}
+
+void ApplyRelease(const Path& folder, const v1::JobRelease& release) {
+  if (release.everything()) return Discard(folder);
+  const uint32_t last = release.last_private_state();
+  const uint32_t best = release.has_best_private_state() ? release.best_private_state() : last;
+  const std::optional<uint32_t> source = SourceOfModel(folder);
+  bool last_is_safe = source == last || Exists(folder / kPrivateTensorsFile);
+  for (const Path& state : PrivateStatesIn(folder)) {
+    if (!last_is_safe && IsPrivateState(state, last))
+      last_is_safe = Publish(state, folder / kPrivateTensorsFile).ok();
+  }
+  // Whatever is here may then be all that is left.
+  if (!last_is_safe) return;
+  for (const Path& state : PrivateStatesIn(folder)) Discard(state);
+  if (source && source != last) {
+    if (source == best && !MoveOwnModel(folder, folder / kBestFolder, best).ok()) return;
+    RemoveOwnModel(folder);
+  }
+  if (best == last || SourceOfModel(folder / kBestFolder) != best) Discard(folder / kBestFolder);
+}
+
+absl::Status CopyOwnModels(const Path& folder, const Path& to) {
+  RETURN_IF_ERROR(MakePrivateFolders(to));
+  for (const Path& entry : EntriesOf(folder)) {
+    std::error_code error;
+    if (entry.filename() == kBestFolder) {
+      RETURN_IF_ERROR(CopyOwnModels(entry, to / kBestFolder));
+    } else if (entry.filename() != kSourceFile && std::filesystem::is_regular_file(entry, error)) {
+      std::filesystem::copy_file(entry, to / entry.filename(), error);
+    }
+    if (error) return FileError(error.value(), "write", to / entry.filename());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace regatta

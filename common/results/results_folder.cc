@@ -1,0 +1,278 @@
+#include "common/results/results_folder.h"
+
+#include <algorithm>
+#include <csignal>
+#include <utility>
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/job/traits.h"
+#include "common/json/print_message.h"
+#include "common/results/results.h"
+
+namespace regatta {
+namespace {
+
+constexpr const char* kFolderLock = ".regatta-lock";
+constexpr const char* kStaging = ".regatta-staging";
+
+absl::Status WouldReplace(const Path& path, std::string_view what) {
+  return absl::InvalidArgumentError(absl::StrCat("--out: the results would replace ", path.string(),
+                                                 ", ", what, ". Choose another folder."));
+}
+
+// A link that leads nowhere is somebody's too.
+bool IsTaken(const Path& path) {
+  std::error_code absent;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, absent));
+}
+
+// Its holder removes the file, so one that has been waited for may be the lock no more.
+absl::StatusOr<File> LockFolder(const Path& folder) {
+  while (true) {
+    absl::StatusOr<File> lock = File::OpenLocked(folder / kFolderLock, /*wait=*/false);
+    if (absl::IsFailedPrecondition(lock.status())) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "another launch, run or download is using ", folder.string(),
+          ". If both are ranks of one job, their launcher has not told them so. Otherwise choose "
+          "another --out."));
+    }
+    if (!lock.ok() || lock->InPlace()) return lock;
+  }
+}
+
+bool HoldsResults(const Path& folder, const Manifest& manifest) {
+  return !manifest.results_of.empty() &&
+         std::ranges::any_of(manifest.files, [&](const auto& file) { return Exists(folder / file.first); });
+}
+
+bool HoldsCheckpoints(const Path& folder) {
+  const auto any_starts = [](const Path& parent, std::string_view start) {
+    return std::ranges::any_of(EntriesOf(parent), [&](const Path& entry) {
+      return entry.filename().string().starts_with(start);
+    });
+  };
+  return any_starts(folder, kRunStatePrefix) || any_starts(folder / kCheckpointsFolder, "round-");
+}
+
+// Below `root`, from there.
+std::vector<Path> FilesBelow(const Path& root, const Path& inner = {}) {
+  std::vector<Path> names;
+  for (const Path& entry : EntriesOf(root / inner)) {
+    const Path name = inner / entry.filename();
+    std::error_code absent;
+    const std::vector<Path> below =
+        std::filesystem::is_directory(entry, absent) ? FilesBelow(root, name) : std::vector{name};
+    names.insert(names.end(), below.begin(), below.end());
+  }
+  return names;
+}
+
+// With its folders, as far as they are empty then.
+void RemoveFile(const Path& folder, Path name) {
+  std::error_code unless_empty;
+  while (!name.empty() && std::filesystem::remove(folder / name, unless_empty))
+    name = name.parent_path();
+}
+
+// Its folders are made as private as they were.
+absl::Status MoveFile(const Path& from, const Path& to, const Path& name) {
+  Path inner;
+  for (const Path& part : name.parent_path()) {
+    inner /= part;
+    std::error_code error;
+    std::filesystem::create_directory(to / inner, from / inner, error);
+    if (error) return FileError(error.value(), "create the folder", to / inner);
+    if (part == "private") MakePrivate(to / inner);
+  }
+  return Rename(from / name, to / name);
+}
+
+}  // namespace
+
+std::vector<Path> InputsOf(const v1::JobSpec& job, const Path& job_file, const Path& data_dir) {
+  std::vector<Path> inputs = {job_file};
+  if (!UploadOf(job).empty()) inputs.push_back(job_file.parent_path() / UploadOf(job));
+  for (const std::string& path : DataPathsOf(job)) inputs.push_back(data_dir / path);
+  return inputs;
+}
+
+void RemoveLaunchCheckpoints(const Path& folder) {
+  for (const Path& file : EntriesOf(folder)) {
+    const bool of_round = file.filename().string().starts_with("round-") &&
+                          (file.extension() == ".record" || file.extension() == ".safetensors");
+    if (of_round || file.filename() == kMetricsFile || file.filename() == "next.part") Discard(file);
+  }
+}
+
+Path ResultsFolder::Default(const Claimant& claimant, bool unfinished) {
+  const std::string name = Slug(claimant.job.name());
+  for (int n = 1;; ++n) {
+    Path folder = Path("runs") / (n == 1 ? name : absl::StrCat(name, "-", n));
+    const absl::StatusOr<Manifest> manifest = Manifest::Read(folder);
+    if (!manifest.ok()) continue;
+    const bool own = manifest->claimed_by == claimant.key &&
+                     !(unfinished && manifest->results_of == claimant.key);
+    const bool free = manifest->claimed_by.empty() && !Exists(folder / kModelFile);
+    if (own || free || claimant.overwrite) return folder;
+  }
+}
+
+absl::Status ResultsFolder::CheckOwner(const Path& folder, const Claimant& claimant) {
+  if (std::error_code absent; Exists(folder) && !std::filesystem::is_directory(folder, absent))
+    return absl::InvalidArgumentError("--out: " + folder.string() + " is not a folder.");
+  ASSIGN_OR_RETURN(const Manifest manifest, Manifest::Read(folder));
+  // A job that has left nothing, and does not hold the lock, has nothing to lose.
+  if (claimant.overwrite || manifest.claimed_by.empty() || manifest.claimed_by == claimant.key ||
+      !(HoldsResults(folder, manifest) || HoldsCheckpoints(folder)))
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "--out: ", folder.string(), " holds ",
+      manifest.results_of.empty() ? "a different job's checkpoint" : "another job's results",
+      ". Choose another folder, or add --overwrite to replace what is there."));
+}
+
+ResultsFolder::ResultsFolder(Path folder, Claimant claimant, File lock, bool made)
+    : folder_(std::move(folder)), claimant_(std::move(claimant)), lock_(std::move(lock)), made_(made) {}
+
+absl::StatusOr<std::unique_ptr<ResultsFolder>> ResultsFolder::Open(const Path& folder,
+                                                                   Claimant claimant) {
+  const bool made = !Exists(folder);
+  if (std::error_code absent; !made && !std::filesystem::is_directory(folder, absent))
+    return CheckOwner(folder, claimant);
+  RETURN_IF_ERROR(MakeFolders(folder));
+  ASSIGN_OR_RETURN(File lock, LockFolder(folder));
+  std::unique_ptr<ResultsFolder> self(
+      new ResultsFolder(folder, std::move(claimant), std::move(lock), made));
+  RETURN_IF_ERROR(CheckOwner(folder, self->claimant_));
+  ASSIGN_OR_RETURN(self->manifest_, Manifest::Read(folder));
+  self->earlier_claim_ = self->manifest_.claimed_by;
+  std::vector<Path> names = ResultNames(self->claimant_.job);
+  for (const Path& name : ResultNames(self->claimant_.job)) names.push_back(kBestFolder / name);
+  RETURN_IF_ERROR(self->CheckFiles(names));
+  return self;
+}
+
+ResultsFolder::~ResultsFolder() {
+  Discard(folder_ / kStaging);
+  Discard(lock_.path());
+  if (std::error_code unless_empty; made_) std::filesystem::remove(folder_, unless_empty);
+}
+
+absl::Status ResultsFolder::CheckFiles(const std::vector<Path>& names) const {
+  std::vector<Path> touched = names;
+  for (const auto& [name, signature] : manifest_.files) touched.emplace_back(name);
+  for (const Path& name : touched) {
+    const Path path = folder_ / name;
+    // A pretrained model is a folder of such files.
+    const auto reads_it = [&](const Path& input) {
+      return SameFile(input, path) ||
+             (name.extension() == ".safetensors" && Exists(path) &&
+              claimant_.job.model().pretrained().has_path() && SameFile(input, path.parent_path()));
+    };
+    if (std::ranges::any_of(claimant_.inputs, reads_it))
+      return WouldReplace(path, "which the job reads");
+  }
+  for (const Path& name : names) {
+    if (IsTaken(folder_ / name) && !manifest_.Wrote(folder_, name))
+      return WouldReplace(folder_ / name, "which Regatta did not write, or which has changed since");
+    for (Path above = name.parent_path(); !above.empty(); above = above.parent_path()) {
+      if (std::error_code absent;
+          IsTaken(folder_ / above) && !std::filesystem::is_directory(folder_ / above, absent))
+        return WouldReplace(folder_ / above, "which Regatta did not write");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ResultsFolder::Claim() {
+  manifest_.claimed_by = claimant_.key;
+  return manifest_.Write(folder_);
+}
+
+void ResultsFolder::Abandon() {
+  const bool was_others = earlier_claim_ != claimant_.key;
+  manifest_.claimed_by = was_others ? earlier_claim_ : manifest_.results_of;
+  manifest_.Write(folder_).IgnoreError();
+}
+
+absl::Status ResultsFolder::CheckData(const std::string& data) const {
+  if (claimant_.overwrite || manifest_.results_of != claimant_.key || manifest_.data == data ||
+ !HoldsResults(folder_, manifest_))
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "--out: " + folder_.string() +
+      " holds this job's results on other data. Add --overwrite to replace them.");
+}
+
+absl::StatusOr<Path> ResultsFolder::Stage() const {
+  Discard(folder_ / kStaging);
+  RETURN_IF_ERROR(MakeFolders(folder_ / kStaging));
+  return folder_ / kStaging;
+}
+
+absl::Status ResultsFolder::Swap(Manifest next) {
+  const Path staging = folder_ / kStaging;
+  std::vector<Path> names = FilesBelow(staging);
+  RETURN_IF_ERROR(CheckFiles(names));
+  for (const Path& name : names) {
+    RETURN_IF_ERROR(Sync(staging / name));
+    RETURN_IF_ERROR(next.Add(staging, name));
+  }
+  std::vector<Path> old;
+  for (const auto& [name, signature] : manifest_.files) {
+    if (manifest_.Wrote(folder_, name)) old.emplace_back(name);
+  }
+  // The summary goes first and comes last.
+  const auto is_summary = [](const Path& name) { return name == kSummaryFile; };
+  std::ranges::stable_partition(old, is_summary);
+  std::ranges::stable_partition(names, std::not_fn(is_summary));
+
+  // What is left takes moments, so Ctrl-C can wait.
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const absl::Cleanup unblock = [&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); };
+  manifest_.claimed_by = next.claimed_by;
+  manifest_.files.insert(next.files.begin(), next.files.end());
+  RETURN_IF_ERROR(manifest_.Write(folder_));
+  for (const Path& name : old) RemoveFile(folder_, name);
+  for (const Path& name : names) RETURN_IF_ERROR(MoveFile(staging, folder_, name));
+  for (const Path& name : names) {
+    if (name.has_parent_path()) RETURN_IF_ERROR(Sync(folder_ / name.parent_path()));
+  }
+  manifest_ = std::move(next);
+  return manifest_.Write(folder_);
+}
+
+void ResultsFolder::RemoveOthersCheckpoints() const {
+  const Path checkpoints = folder_ / kCheckpointsFolder;
+  if (!claimant_.key.starts_with("launch:") && Exists(checkpoints / "lock")) {
+    RemoveLaunchCheckpoints(checkpoints);
+    RemoveFile(folder_, Path(kCheckpointsFolder) / "lock");
+  }
+  for (const Path& state : EntriesOf(folder_)) {
+    const std::string name = state.filename();
+    if (name.starts_with(kRunStatePrefix) && Exists(state / "regatta.db") &&
+        claimant_.key != "run:" + name.substr(kRunStatePrefix.size()))
+      Discard(state);
+  }
+}
+
+absl::Status ResultsFolder::PublishStaged(const std::string& data) {
+  RETURN_IF_ERROR(CheckData(data));
+  RETURN_IF_ERROR(Swap({claimant_.key, claimant_.key, data, {}}));
+  if (claimant_.overwrite) RemoveOthersCheckpoints();
+  return absl::OkStatus();
+}
+
+absl::Status ResultsFolder::WriteSummaryAlone(const v1::JobStatus& status) {
+  if (!manifest_.results_of.empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Path staging, Stage());
+  RETURN_IF_ERROR(WriteWholeFile(staging / kSummaryFile, PrintMessage(status, JsonStyle::kReport)));
+  return Swap({manifest_.claimed_by, "", "", {}});
+}
+
+}  // namespace regatta

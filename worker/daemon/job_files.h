@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+#include <vector>
+#include "common/base/file.h"
+#include "regatta/internal/trainer.pb.h"
+
+namespace regatta {
+
+// What jobs leave in a worker's state folder: one snapshot, and a folder for each `personalized` job.
+class JobFiles {
+ public:
+  explicit JobFiles(const internal::TrainerConfig& config)
+      : snapshot_(config.snapshot_path()), folders_(config.private_dir()) {}
+
+  // The worker's job is now this one, or none. Another's snapshot goes.
+  void SwitchTo(const std::string& job_id) const;
+  // The jobs that it has files of.
+  std::vector<std::string> List() const;
+  void Release(const v1::JobRelease& release) const;
+
+ private:
+  // Holds the id of the snapshot's job.
+  Path Label() const { return folders_ / ".snapshot-job"; }
+  std::string JobOfSnapshot() const;
+
+  Path snapshot_;
+  Path folders_;
+};
+
+}  // namespace regatta

@@ -1,0 +1,58 @@
+#include "worker/daemon/site_flags.h"
+
+#include "common/base/file.h"
+#include "worker/huggingface/settings.h"
+
+namespace regatta {
+namespace {
+
+constexpr uint32_t kDefaultMinRows = 10;
+
+Path Canonical(const Path& path) {
+  std::error_code ignored;
+  Path full = std::filesystem::weakly_canonical(std::filesystem::absolute(path, ignored), ignored);
+  return full.has_filename() ? full : full.parent_path();
+}
+
+}  // namespace
+
+void SiteFlags::AddTo(Command& command) {
+  command
+      .AddSetting("--data-dir", &data_dir,
+                  "The folder that jobs may read, and where their paths start (default: none)")
+      .AddSetting("--allow-any-path", &allow_any_path, "Let data paths leave --data-dir")
+      .AddSetting("--allow-torchscript", &allow_torchscript, "Run the code of jobs' TorchScript modules")
+      .AddSetting("--lend-hub-login", &lend_hub_login,
+                  "Let jobs use your Hugging Face token, and every model in your cache")
+      .AddSetting("--min-rows", &min_rows,
+                  "The fewest rows that anything a job learns may be about (default: 10). With 0, "
+                  "messages may also quote the data");
+}
+
+void SiteFlags::ApplyTo(const std::vector<std::string>& own_folders, internal::TrainerConfig& config) const {
+  config.set_data_dir(data_dir.empty() && allow_any_path ? "." : data_dir);
+  config.set_allow_any_path(allow_any_path);
+  config.set_allow_torchscript(allow_torchscript);
+  config.set_public_models_only(!lend_hub_login);
+  config.set_min_rows(min_rows.value_or(kDefaultMinRows));
+
+  const HubSettings hub = ReadHubSettings();
+  // /proc has this process's variables, and the files that it has open.
+  std::vector<Path> secrets = {config.tls_key(), config.tls_cert(), config.token_file(),
+                               config.snapshot_path(), config.private_dir(), hub.token_file,
+                               hub.token_file.parent_path() / "stored_tokens", "/proc"};
+  std::vector<Path> folders(own_folders.begin(), own_folders.end());
+  if (!lend_hub_login) folders.insert(folders.end(), {hub.cache, Path(config.cache_dir()) / "weights"});
+  // Other workers' and a coordinator's state is there by default.
+  folders.push_back(UserFolder("XDG_STATE_HOME", ".local/state"));
+  for (const Path& folder : folders) {
+    // One that was named as the data folder too keeps only the files above secret.
+    if (folder.empty() || config.data_dir().empty()) continue;
+    if (!LiesWithin(Canonical(config.data_dir()), Canonical(folder))) secrets.push_back(folder);
+  }
+  for (const Path& secret : secrets) {
+    if (!secret.empty()) config.add_secret_paths(Canonical(secret));
+  }
+}
+
+}  // namespace regatta

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include "common/base/command_line.h"
+#include "regatta/internal/trainer.pb.h"
+#include <vector>
+
+namespace regatta {
+
+// The flags by which a daemon's owner says what jobs may have of the site.
+struct SiteFlags {
+  std::string data_dir;
+  bool allow_any_path = false;
+  bool allow_torchscript = false;
+  bool lend_hub_login = false;
+  std::optional<uint32_t> min_rows;
+
+  void AddTo(Command& command);
+  // `config` has its credentials and its folders already. `own_folders` are the daemon's state and
+  // credentials folders.
+  void ApplyTo(const std::vector<std::string>& own_folders, internal::TrainerConfig& config) const;
+};
+
+}  // namespace regatta
