@@ -2,13 +2,16 @@ package main
 
 import (
 	"context"
+	"crypto/rand"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"hash/crc32"
 	"os"
+	"os/signal"
 	"path/filepath"
+	"syscall"
 )
 
 var elementBytes = map[string]uint64{
@@ -65,22 +68,45 @@ func (w *modelWriter) finish() error {
 	if len(w.starts) == 0 || w.written != w.starts[len(w.starts)-1] {
 		return errDamaged
 	}
-	return errors.Join(w.file.Chmod(0o644), w.file.Sync())
+	return errors.Join(w.file.Sync(), w.file.Close())
+}
+
+func checkFree(path string) error {
+	if _, err := os.Lstat(path); err == nil {
+		return fmt.Errorf("%s exists. Remove it, or name another file", path)
+	}
+	return nil
+}
+
+// publish gives a finished file its name. Unlike a rename, a link never replaces a file that has
+// appeared meanwhile.
+func publish(finished, path string) error {
+	if os.Link(finished, path) == nil {
+		return nil
+	}
+	if err := checkFree(path); err != nil {
+		return err
+	}
+	return os.Rename(finished, path) // This file system has no links.
 }
 
 // download writes the job's latest model. The file appears whole or not at all.
 func download(c *connection, jobID, path string) error {
-	if _, err := os.Lstat(path); err == nil {
-		return fmt.Errorf("%s exists. Remove it, or name another file", path)
+	if err := checkFree(path); err != nil {
+		return err
 	}
-	file, err := os.CreateTemp(filepath.Dir(path), ".download-")
+	// A signal ends the call, so that the unfinished file is removed.
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	unfinished := filepath.Join(filepath.Dir(path), ".download-"+rand.Text())
+	file, err := os.OpenFile(unfinished, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
 	if err != nil {
 		return err
 	}
 	defer os.Remove(file.Name())
 	defer file.Close()
 	writer := modelWriter{file: file}
-	err = c.stream(context.Background(), coordinatorService+"Download", appendBytes(nil, 1, jobID), func(part message) error {
+	err = c.stream(ctx, coordinatorService+"Download", appendBytes(nil, 1, jobID), func(part message) error {
 		const header, chunk = 1, 3 // Of DownloadResponse.
 		const layout, warnings = 3, 6
 		switch {
@@ -94,11 +120,14 @@ func download(c *connection, jobID, path string) error {
 		}
 		return nil
 	})
+	if ctx.Err() != nil {
+		return errors.New("the download was interrupted")
+	}
 	if err != nil {
 		return err
 	}
 	if err := writer.finish(); err != nil {
 		return err
 	}
-	return os.Rename(file.Name(), path)
+	return publish(unfinished, path)
 }

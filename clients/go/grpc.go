@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"net/url"
 	"time"
@@ -35,13 +34,19 @@ type connection struct {
 	transport *http.Transport
 }
 
-func dial(address string, identity *credentials) *connection {
+// dial notices a silent peer within 15 s, unless the connection is for tensors: behind a slow relay,
+// the answer to a ping waits for all that were sent before it.
+func dial(address string, identity *credentials, tensors bool) *connection {
+	pingTimeout := 10 * time.Second
+	if tensors {
+		pingTimeout = 10 * time.Minute
+	}
 	transport := &http.Transport{
 		Protocols:           new(http.Protocols),
 		TLSClientConfig:     identity.tls.Clone(),
 		TLSHandshakeTimeout: 5 * time.Second,
-		DialContext:         (&net.Dialer{Timeout: 5 * time.Second}).DialContext,
-		HTTP2:               &http.HTTP2Config{SendPingTimeout: 5 * time.Second, PingTimeout: 10 * time.Second},
+		DialContext:         connect,
+		HTTP2:               &http.HTTP2Config{SendPingTimeout: 5 * time.Second, PingTimeout: pingTimeout},
 	}
 	if identity.tls == nil {
 		transport.Protocols.SetUnencryptedHTTP2(true)
@@ -119,5 +124,9 @@ func (c *connection) outcome(response *http.Response) error {
 }
 
 func (c *connection) unreachable(cause error) error {
+	if variable := proxyVariable(c.address); variable != "" {
+		return fmt.Errorf("%w at %s through the proxy in %s. To go straight to this host, list it in no_proxy. (%w)",
+			errUnreachable, c.address, variable, cause)
+	}
 	return fmt.Errorf("%w at %s. Start one, or name it with -coordinator. (%w)", errUnreachable, c.address, cause)
 }

@@ -20,8 +20,12 @@ const (
 	statusTrainLoss   = 13
 )
 
-// How long watch waits for a coordinator that has gone away.
-const watchPatience = 10 * time.Minute
+// How long watch waits for a coordinator that has gone away, and between its attempts.
+const (
+	watchPatience = 10 * time.Minute
+	firstPause    = 100 * time.Millisecond
+	longestPause  = time.Second
+)
 
 var stateNames = map[uint64]string{1: "queued", 2: "running", 3: "paused", 4: "succeeded", 5: "failed", 6: "cancelled"}
 
@@ -61,10 +65,10 @@ func watch(c *connection, jobID string) error {
 	var status message
 	var shown string
 	var heard time.Time
-	mayRenew := false
+	mayRenew, pause := false, firstPause
 	for {
 		err := c.stream(context.Background(), coordinatorService+"WatchJob", appendBytes(nil, 1, jobID), func(response message) error {
-			status, heard, mayRenew = response.child(1), time.Now(), true
+			status, heard, mayRenew, pause = response.child(1), time.Now(), true, firstPause
 			if line := describe(status); line != shown {
 				shown = line
 				fmt.Println(line)
@@ -77,7 +81,8 @@ func watch(c *connection, jobID string) error {
 			continue
 		}
 		if errors.Is(err, errUnreachable) && time.Since(heard) < watchPatience {
-			time.Sleep(200 * time.Millisecond)
+			time.Sleep(pause)
+			pause = min(2*pause, longestPause)
 			continue
 		}
 		if state := stateNames[status.number(statusState)]; err == nil && state != "succeeded" {

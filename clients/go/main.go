@@ -35,9 +35,9 @@ func main() {
 		fmt.Fprintln(os.Stderr, "error:", err)
 		os.Exit(2)
 	}
-	c := dial(*address, identity)
+	c := dial(*address, identity, flag.Arg(0) == "download")
 	if err := run(c, flag.Arg(0), flag.NArg()-1); err != nil {
-		if errors.Is(err, errUnreachable) {
+		if errors.Is(err, errUnreachable) && proxyVariable(*address) == "" {
 			err = cmp.Or(identity.explain(*address), err)
 		}
 		fmt.Fprintln(os.Stderr, "error:", err)

@@ -10,15 +10,19 @@ from typing import Any, TypeVar
 
 from regatta._chunks import DamagedStream, chunks_of
 from regatta._credentials import Credentials, Location
+from regatta._disk import discard
 from regatta._errors import CallFailed, InvalidJob, JobFailed, Unreachable
 from regatta._handshake import explain
 from regatta._job_file import Job, load_job
-from regatta._results import write_results
+from regatta._proxy import proxy_variable
+from regatta._results import BEST, write_results
+from regatta._results_folder import replacing_results
 from regatta._rpc import (
     CALL_ERRORS,
     CALL_TIMEOUT,
     RETRY_PAUSE,
     TRANSFER_TIMEOUT,
+    Backoff,
     Canceller,
     coordinator_address,
     dial,
@@ -31,6 +35,7 @@ from regatta.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 from regatta.v1.status_pb2 import (
     JOB_STATE_CANCELLED,
     JOB_STATE_FAILED,
+    JOB_STATE_RUNNING,
     JOB_STATE_SUCCEEDED,
     JobStatus,
     LogEntry,
@@ -69,6 +74,8 @@ class Client:
         self._credentials = Credentials(credentials, tls_ca, tls_cert, tls_key, token_file)
         self._channel = dial(self.coordinator, self._credentials)
         self._stub: Any = CoordinatorServiceStub(self._channel)
+        self._tensor_channel = dial(self.coordinator, self._credentials, tensors=True)
+        self._tensor_stub: Any = CoordinatorServiceStub(self._tensor_channel)
 
     def __enter__(self) -> "Client":
         return self
@@ -78,12 +85,13 @@ class Client:
 
     def close(self) -> None:
         hang_up(self._channel)
+        hang_up(self._tensor_channel)
 
     def submit(self, job: Job, *, request_id: str | None = None) -> str:
         """Gives the id of the job, which is on the coordinator's disk by then.
 
-        `job` is a dict, a JobSpec or the path of a job file. Repeating a `request_id` gives the job
-        that it first created. Raises InvalidJob.
+        `job` is a dict, a JobSpec or the path of a job file. A user who repeats a `request_id` with
+        the same job and upload gets the job that it first created. Raises InvalidJob.
         """
         spec, init = load_job(job)
         first = pb.SubmitJobRequest(job=spec, request_id=request_id or uuid.uuid4().hex)
@@ -97,9 +105,10 @@ class Client:
                 for chunk in chunks_of(init.layout, init.read):
                     yield pb.SubmitJobRequest(chunk=chunk)
 
+        stub = self._tensor_stub if init else self._stub
         timeout = TRANSFER_TIMEOUT if init else CALL_TIMEOUT
         try:
-            return str(self._retry(lambda: self._stub.SubmitJob(requests(), timeout)).job_id)
+            return str(self._retry(lambda: stub.SubmitJob(requests(), timeout)).job_id)
         except CallFailed as error:
             if error.code == "INVALID_ARGUMENT":
                 raise InvalidJob(str(error)) from None
@@ -119,7 +128,7 @@ class Client:
         status = self.status(job_id)
         heard, problem = time.monotonic(), "it closed the stream"
         request = pb.WatchJobRequest(job_id=job_id)
-        refused = False
+        refused, backoff = False, Backoff()
         while time.monotonic() < heard + max(_WATCH_PATIENCE, self._patience):
             # However little time is left, one more status may tell that the job has ended.
             left = None if deadline is None else max(deadline - time.monotonic(), RETRY_PAUSE)
@@ -131,6 +140,7 @@ class Client:
                         if status.state in _ENDED:
                             return
                         heard, refused = time.monotonic(), False
+                        backoff.reset()
             except CALL_ERRORS as error:
                 code, problem = outcome(error)
                 if code == "UNAUTHENTICATED" and not refused:
@@ -142,7 +152,7 @@ class Client:
                 raise TimeoutError(
                     f"job {job_id} is at round {status.round} after {timeout:g} s.{waiting}"
                 )
-            time.sleep(RETRY_PAUSE)
+            _sleep(backoff.next(), deadline)
         problem = explain(self.coordinator, self._credentials) or problem
         raise Unreachable(f"gave up on the coordinator at {self.coordinator}: {problem}")
 
@@ -159,7 +169,12 @@ class Client:
         self._call(self._stub.CancelJob, pb.CancelJobRequest(job_id=job_id))
 
     def pause(self, job_id: str) -> None:
-        self._call(self._stub.PauseJob, pb.PauseJobRequest(job_id=job_id))
+        """Returns once the job has stopped, with its checkpoint stored."""
+        # The call returns after 20 s, even if a mesh is still storing it.
+        while True:
+            self._call(self._stub.PauseJob, pb.PauseJobRequest(job_id=job_id))
+            if self.status(job_id).state != JOB_STATE_RUNNING:
+                return
 
     def resume(self, job_id: str) -> None:
         """Queues a paused, failed or cancelled job again, to go on from its last round."""
@@ -179,33 +194,55 @@ class Client:
         *,
         round: int | None = None,
         best: bool = False,
+        overwrite: bool = False,
     ) -> JobStatus:
         """Writes the results into the folder `out`, and gives the status as of their round.
 
-        That is the latest intact one, `round`, or the `best` by evaluation loss. Earlier results
-        are replaced. FileExistsError: something else would be.
+        That is `round`, the `best` by evaluation loss, or else the latest, with the best in best/
+        if that is an earlier one. Only `overwrite` replaces another job's results, and nothing
+        replaces a file that Regatta did not write or that the job reads: FileExistsError.
         """
         if best and round is not None:
             raise ValueError("round and best exclude each other. Keep one of them.")
         request = pb.DownloadRequest(job_id=job_id, round=round, best=best or None)
+        found = self._call(self._stub.GetJob, pb.GetJobRequest(job_id=job_id))
+        with replacing_results(Path(out), found.status.id, found.job, overwrite) as staging:
+            header = self._receive(request, staging)
+            if round is None and not best and 0 < header.best_round < header.status.round:
+                request.round = header.best_round
+                self._receive_best(request, staging / BEST)
+        return header.status
 
-        def receive() -> pb.DownloadHeader:
-            with Canceller().guard(self._stub.Download(request, TRANSFER_TIMEOUT)) as responses:
-                return write_results(responses, Path(out))
+    def _receive_best(self, request: pb.DownloadRequest, staging: Path) -> None:
+        staging.mkdir()
+        try:
+            self._receive(request, staging)
+        except CallFailed as error:
+            # It is damaged, or a running job has done better meanwhile.
+            if error.code not in ("DATA_LOSS", "NOT_FOUND"):
+                raise
+            discard(staging)
+            _log.warning("there is no best/ beside it: %s", error)
+
+    def _receive(self, request: pb.DownloadRequest, staging: Path) -> pb.DownloadHeader:
+        def attempt() -> pb.DownloadHeader:
+            call = self._tensor_stub.Download(request, TRANSFER_TIMEOUT)
+            with Canceller().guard(call) as responses:
+                return write_results(responses, staging)
 
         try:
-            header = self._retry(receive)
+            header = self._retry(attempt)
         except DamagedStream as error:
             raise CallFailed("DATA_LOSS", f"{error} Download it again.") from None
         for warning in header.warnings:
             _log.warning("%s. This is round %d.", warning, header.status.round)
-        return header.status
+        return header
 
     def _call(self, method: Any, request: object) -> Any:
         return self._retry(lambda: method(request, CALL_TIMEOUT))
 
     def _retry(self, attempt: Callable[[], _T]) -> _T:
-        give_up = None
+        give_up, backoff = None, Backoff()
         while True:
             try:
                 return attempt()
@@ -216,9 +253,17 @@ class Client:
             give_up = give_up or time.monotonic() + self._patience
             if time.monotonic() >= give_up:
                 if cause := explain(self.coordinator, self._credentials):
-                    raise Unreachable(f"cannot use the coordinator at {self.coordinator}: {cause}.")
+                    # Only gRPC knows what a proxy answered.
+                    detail = f" ({message})" if proxy_variable(self.coordinator) else ""
+                    raise Unreachable(
+                        f"cannot use the coordinator at {self.coordinator}: {cause}.{detail}"
+                    )
                 raise Unreachable(
                     f"no coordinator answers at {self.coordinator}. Start one with `coordinator "
                     f"serve`, or name it with Client(address) or REGATTA_COORDINATOR. ({message})"
                 )
-            time.sleep(RETRY_PAUSE)
+            _sleep(backoff.next(), give_up)
+
+
+def _sleep(seconds: float, deadline: float | None) -> None:
+    time.sleep(seconds if deadline is None else max(0, min(seconds, deadline - time.monotonic())))

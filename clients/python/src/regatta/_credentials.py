@@ -1,6 +1,5 @@
 """The files with which a client or a worker proves who it is, and knows its servers."""
 
-import logging
 import os
 import re
 import ssl
@@ -9,10 +8,11 @@ from typing import Any
 
 import grpc
 
+from regatta._log import log
+
 Location = str | os.PathLike[str] | None
 
 _MAX_TOKEN_FILE = 4096
-_log = logging.getLogger("regatta")
 
 
 class Credentials:
@@ -72,7 +72,7 @@ class _Bearer:
             self._token, self._warned = _read_token(self._path), False
         except ValueError as error:
             if not self._warned:
-                _log.warning("%s The last token is used meanwhile.", error)
+                log.warning("%s The last token is used meanwhile.", error)
             self._warned = True
         callback([("authorization", f"Bearer {self._token}")], None)
 

@@ -13,7 +13,7 @@ class InvalidJob(RegattaError):
 
 
 class Unreachable(RegattaError):
-    """No coordinator answered in time, or TLS with it failed. The message says which."""
+    """No coordinator answered in time, or TLS or a proxy failed. The message says which."""
 
 
 class CallFailed(RegattaError):

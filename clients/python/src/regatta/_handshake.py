@@ -1,10 +1,11 @@
-"""Tells why TLS fails. To gRPC, every such failure is a server that is not there."""
+"""Tells why TLS or a proxy fails. To gRPC, every such failure is a server that is not there."""
 
 import socket
 import ssl
 import time
 
 from regatta._credentials import Credentials
+from regatta._proxy import host_of, proxy_variable
 
 # In seconds.
 _TIMEOUT = 2.0
@@ -13,9 +14,13 @@ _NEXT_LOOK = 5.0
 
 
 def explain(address: str, credentials: Credentials) -> str | None:
-    """Shakes hands once, and sends nothing. None if TLS is not what stands in the way."""
-    host, _, port = address.rpartition(":")
-    host = host.strip("[]")
+    """Shakes hands once, and sends nothing. None if neither TLS nor a proxy stands in the way."""
+    if variable := proxy_variable(address):
+        return (
+            f"calls go through the proxy in {variable}. To go straight to this host, list it in "
+            "no_proxy"
+        )
+    host, port = host_of(address), address.rpartition(":")[2]
     secure = credentials.for_channel is not None
     uses_tls = "it uses TLS. Name your folder with credentials or REGATTA_CREDENTIALS"
     try:

@@ -31,11 +31,7 @@ def load_job(job: Job) -> tuple[JobSpec, TensorFile | None]:
     elif isinstance(job, Mapping):
         spec = _parse(job)
     else:
-        folder = Path(job).parent
-        try:
-            spec = _parse(_read(Path(job)))
-        except (OSError, ValueError, RecursionError, InvalidJob) as error:
-            raise InvalidJob(f"{job}: {error}") from None
+        folder, spec = Path(job).parent, read_job(Path(job))
     if spec.model.torchscript.path:
         field, kind, read = "torchscript.path", "TorchScript", open_module
         path = folder / spec.model.torchscript.path
@@ -50,6 +46,13 @@ def load_job(job: Job) -> tuple[JobSpec, TensorFile | None]:
         raise InvalidJob(f"model.{field}: {error}") from None
     except ValueError as error:
         raise InvalidJob(f"model.{field}: {path} is not {kind}: {error}") from None
+
+
+def read_job(path: Path) -> JobSpec:
+    try:
+        return _parse(_read(path))
+    except (OSError, ValueError, RecursionError, InvalidJob) as error:
+        raise InvalidJob(f"{path}: {error}") from None
 
 
 def _read(path: Path) -> Mapping[str, Any]:

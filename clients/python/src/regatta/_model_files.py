@@ -16,19 +16,12 @@ from regatta.v1.model_pb2 import Model
 MODEL = "model.safetensors"
 _ADAPTER = "adapter_model.safetensors"
 _ADAPTER_CONFIG = "adapter_config.json"
-# The model comes last, as it marks a folder as complete.
 MODEL_FILES = ("model.pt", _ADAPTER, _ADAPTER_CONFIG, MODEL)
-# Users have files of this name too, so ours carry a mark.
 CONFIG = "config.json"
-_CONFIG_MARK = "regatta_version"
 
 
 def needs_config(job: JobSpec) -> bool:
     return job.model.WhichOneof("kind") in ("gpt2", "llama") and not job.model.HasField("lora")
-
-
-def has_our_config(folder: Path) -> bool:
-    return (folder / CONFIG).is_file() and _CONFIG_MARK.encode() in (folder / CONFIG).read_bytes()
 
 
 def write_json(path: Path, content: object) -> None:
@@ -59,7 +52,7 @@ def _transformers_config(model: Model) -> dict[str, Any]:
         config["bos_token_id"] = config["eos_token_id"] = None
     if model.llama.HasField("rope_scaling"):
         config["rope_scaling"]["rope_type"] = "llama3"
-    return config | {_CONFIG_MARK: __version__}
+    return config | {"regatta_version": __version__}
 
 
 def _of_client(values: Sequence[int], client: int) -> int:

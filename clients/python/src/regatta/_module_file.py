@@ -31,4 +31,6 @@ def take_module_out(download: TensorFile) -> TensorFile:
     with path.with_name(MODULE).open("wb") as file:
         file.writelines(download.read([info.name for info in download.layout].index(_TENSOR)))
     whole = TensorFile(path.rename(path.with_suffix(".whole")), download.layout, download.starts)
-    return write_selection(path, whole, lambda name: None if name == _TENSOR else name)
+    rest = write_selection(path, whole, lambda name: None if name == _TENSOR else name)
+    whole.path.unlink()
+    return rest

@@ -2,10 +2,7 @@
 
 import itertools
 import json
-import os
-import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +12,6 @@ from regatta._model_files import (
     MODEL,
     MODEL_FILES,
     add_forms,
-    has_our_config,
     needs_config,
     write_json,
 )
@@ -25,43 +21,48 @@ from regatta._safetensors import TensorFile, write_file, write_selection
 from regatta.v1.coordinator_pb2 import DownloadHeader, DownloadResponse
 from regatta.v1.job_pb2 import JobSpec
 
-_SUMMARY = "summary.json"
-# The summary comes first, as it marks a folder as ours.
-_DESCRIPTIONS = (_SUMMARY, "metrics.jsonl", "job.json", "preprocess.json")
+SUMMARY = "summary.json"
+METRICS = "metrics.jsonl"
+JOB = "job.json"
+_PREPROCESS = "preprocess.json"
+# Within the results, those of the best round, if that is not the last.
+BEST = "best"
 
 
-def write_results(responses: Iterator[DownloadResponse], folder: Path) -> DownloadHeader:
-    """No file in `folder` changes until the whole stream has arrived intact."""
+def result_names(job: JobSpec) -> list[str]:
+    """The files that the job's results may have, from their folder."""
+    names = [SUMMARY, METRICS, JOB]
+    if _has_preprocessing(job):
+        names.append(_PREPROCESS)
+    if job.model.HasField("torchscript"):
+        names.append(MODULE)
+    own = [n for n in MODEL_FILES if job.model.HasField("lora") or not n.startswith("adapter_")]
+    if needs_config(job):
+        own.append(CONFIG)
+    places = [f"client_{client}/" for client in range(_clients(job))] or [""]
+    return names + [place + name for place in places for name in own]
+
+
+def write_results(responses: Iterator[DownloadResponse], staging: Path) -> DownloadHeader:
+    """Writes into a folder that has nothing else, but perhaps what an earlier try left."""
     first = next(responses, None)
     if first is None or not first.HasField("header"):
         raise DamagedStream("the download has no header.")
     header, job = first.header, first.header.job
-    places = _model_places(folder, job)
-    _check_folder(folder, places, job)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".download-", dir=folder) as scratch:
-        staging = Path(scratch)
-        model = _receive_body(header, responses, staging)
-        if job.model.HasField("torchscript"):
-            model = take_module_out(model)
-        for client in range(_clients(job)):
-            add_forms(_split_off(model, f"client_{client}"), header, client)
-        if _clients(job):
-            model.path.unlink()
-        else:
-            add_forms(model, header)
-        for name, content in _describe(header).items():
-            write_json(staging / name, content)
-        for name in _companions(job):
-            _replace(staging / name, folder / name)
-        for place in places:
-            _move_model(staging / place, folder / place)
+    model = _receive_body(header, responses, staging)
+    if job.model.HasField("torchscript"):
+        model = take_module_out(model)
+    for client in range(_clients(job)):
+        add_forms(_split_off(model, f"client_{client}"), header, client)
+    if _clients(job):
+        model.path.unlink()
+    else:
+        add_forms(model, header)
+    write_json(staging / JOB, as_settings(job))
+    if _has_preprocessing(job):
+        write_json(staging / _PREPROCESS, _preprocessing(header))
+    write_json(staging / SUMMARY, as_dict(header.status))
     return header
-
-
-def _companions(job: JobSpec) -> tuple[str, ...]:
-    """The files that go with all the job's models."""
-    return (*_DESCRIPTIONS, MODULE) if job.model.HasField("torchscript") else _DESCRIPTIONS
 
 
 def _clients(job: JobSpec) -> int:
@@ -69,32 +70,10 @@ def _clients(job: JobSpec) -> int:
     return job.workers.count if job.strategy.HasField("personalized") else 0
 
 
-def _model_places(folder: Path, job: JobSpec) -> list[str]:
-    """Where these results or earlier ones have a model, within `folder`."""
-    places: list[str] = []
-    while len(places) < _clients(job) or (folder / f"client_{len(places)}" / MODEL).exists():
-        places.append(f"client_{len(places)}")
-    return [*places, "."]
-
-
-def _check_folder(folder: Path, places: list[str], job: JobSpec) -> None:
-    """Results may replace earlier results, and nothing else."""
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is not a folder.")
-    foreign = []
-    if not (folder / _SUMMARY).exists():
-        foreign += [folder / name for name in _companions(job)]
-        foreign += [folder / place / name for place in places for name in MODEL_FILES]
-    if needs_config(job):
-        foreign += [folder / p / CONFIG for p in places if not has_our_config(folder / p)]
-    for path in filter(Path.exists, foreign):
-        raise FileExistsError(f"the results would replace {path}. Choose another folder.")
-
-
 def _receive_body(
     header: DownloadHeader, responses: Iterator[DownloadResponse], folder: Path
 ) -> TensorFile:
-    with (folder / "metrics.jsonl").open("w", encoding="utf-8") as lines:
+    with (folder / METRICS).open("w", encoding="utf-8") as lines:
         while (response := next(responses, None)) is not None and response.HasField("metrics"):
             line = json.dumps(as_dict(response.metrics), separators=(",", ":"), ensure_ascii=False)
             lines.write(line + "\n")
@@ -113,14 +92,9 @@ def _split_off(everyone: TensorFile, client: str) -> TensorFile:
     return write_selection(folder / MODEL, everyone, own_name)
 
 
-def _describe(header: DownloadHeader) -> dict[str, Any]:
-    """The JSON files, by name."""
-    job = header.job
-    files = {_SUMMARY: as_dict(header.status), "job.json": as_settings(job)}
+def _has_preprocessing(job: JobSpec) -> bool:
     raw = job.data.HasField("synthetic") and not job.data.HasField("normalize")
-    if not raw and job.model.WhichOneof("kind") not in ("gpt2", "llama", "external"):
-        files["preprocess.json"] = _preprocessing(header)
-    return files
+    return not raw and job.model.WhichOneof("kind") not in ("gpt2", "llama", "external")
 
 
 def _preprocessing(header: DownloadHeader) -> dict[str, Any]:
@@ -140,22 +114,3 @@ def _preprocessing(header: DownloadHeader) -> dict[str, Any]:
     if agreed.HasField("table"):
         steps["table"] = as_settings(agreed.table)
     return steps
-
-
-def _move_model(staging: Path, folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    if (staging / CONFIG).exists() or has_our_config(folder):
-        _replace(staging / CONFIG, folder / CONFIG)
-    for name in MODEL_FILES:
-        _replace(staging / name, folder / name)
-    with suppress(OSError):
-        folder.rmdir()  # If it was only an earlier job's client's.
-
-
-def _replace(fresh: Path, old: Path) -> None:
-    if not fresh.exists():
-        old.unlink(missing_ok=True)
-        return
-    with fresh.open("rb+") as file:
-        os.fsync(file.fileno())
-    fresh.replace(old)

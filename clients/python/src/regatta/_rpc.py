@@ -10,17 +10,24 @@ from typing import Any
 import grpc
 
 from regatta._credentials import Credentials
+from regatta._proxy import is_loopback
+
+# gRPC's own resolver knows nothing of names from mDNS, LDAP or NIS. It reads this once, for the
+# whole process.
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
 
 # In seconds. For a call that carries no tensors.
 CALL_TIMEOUT = 30.0
-# For one that does. A dead or silent peer ends it much sooner, through keepalive.
+# For one that does. A dead or silent peer ends it sooner, through keepalive.
 TRANSFER_TIMEOUT = 12 * 3600.0
+# The first between attempts to reach a server.
 RETRY_PAUSE = 0.1
+# The longest for a worker's standing calls, which must be back within a heartbeat timeout.
+STANDING_PAUSE = 0.4
 _CLOSE_PATIENCE = 2.0
 
 _OPTIONS = {
     "grpc.use_local_subchannel_pool": 1,
-    "grpc.enable_http_proxy": 0,
     # gRPC would otherwise keep a copy of what it sends, to retry with. We retry ourselves.
     "grpc.enable_retries": 0,
     "grpc.initial_reconnect_backoff_ms": 100,
@@ -34,6 +41,13 @@ _OPTIONS = {
     "grpc.http2.max_pings_without_data": 0,
     "grpc.max_receive_message_length": 40 << 20,
 }
+_OPTIONS_FOR_TENSORS = _OPTIONS | {
+    # Behind a slow relay, a ping waits for all the tensors that were sent before it.
+    "grpc.keepalive_timeout_ms": 600_000,
+    "grpc.http2.ping_timeout_ms": 600_000,
+    # So a connection that died unused would hold up the next transfer for that long.
+    "grpc.client_idle_timeout_ms": 30_000,
+}
 
 
 def coordinator_address(given: str | None) -> str:
@@ -46,10 +60,13 @@ def coordinator_address(given: str | None) -> str:
     return address
 
 
-def dial(address: str, credentials: Credentials) -> Any:
+def dial(address: str, credentials: Credentials, *, tensors: bool = False) -> Any:
     """A connection of its own, so that heartbeats never queue behind tensors. It notices a silent
-    peer within 15 s, and tries to reconnect at least once a second."""
-    target, options = f"dns:///{address}", list(_OPTIONS.items())
+    peer within 15 s unless it is for `tensors`, and tries to reconnect at least once a second.
+    Except to loopback, it goes through the proxy in grpc_proxy, https_proxy or http_proxy."""
+    target = f"dns:///{address}"
+    options = list((_OPTIONS_FOR_TENSORS if tensors else _OPTIONS).items())
+    options.append(("grpc.enable_http_proxy", int(not is_loopback(address))))
     if credentials.for_channel is None:
         return grpc.insecure_channel(target, options)
     return grpc.secure_channel(target, credentials.for_channel, options)
@@ -97,6 +114,21 @@ def outcome(error: Any) -> tuple[str, str]:
 CALL_ERRORS: tuple[type[Exception], ...] = (grpc.RpcError, grpc.FutureCancelledError)
 
 
+class Backoff:
+    """Pauses between attempts, each twice the one before, up to `longest` seconds."""
+
+    def __init__(self, longest: float = 1.0) -> None:
+        self._longest = longest
+        self._last = 0.0
+
+    def next(self) -> float:
+        self._last = min(max(2 * self._last, RETRY_PAUSE), self._longest)
+        return self._last
+
+    def reset(self) -> None:
+        self._last = 0.0
+
+
 class Canceller:
     """Lets one thread end the calls that another makes, one after the other."""
 
@@ -114,7 +146,7 @@ class Canceller:
         if (call := self._call) is not None:
             call.cancel()
 
-    def pause(self, seconds: float = RETRY_PAUSE) -> bool:
+    def pause(self, seconds: float) -> bool:
         """Sleeps. False, at once, if cancelled."""
         return not self._cancelled.wait(seconds)
 

@@ -7,6 +7,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,18 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from regatta._credentials import Credentials, Location
-from regatta._rpc import connection, coordinator_address
+from regatta._log import flush_log, log
+from regatta._rpc import coordinator_address, dial
 from regatta._worker import identity
 from regatta._worker.coordinator_link import CoordinatorLink
-from regatta._worker.data import length_of
+from regatta._worker.data import length_of, tag_of
 from regatta._worker.device import choose_device
+from regatta._worker.floor import choose_floor
 from regatta._worker.objective import EvalStep, LossFn, Objective, TrainStep
+from regatta._worker.snapshot import SnapshotFile
 from regatta._worker.supervisor import Settings, Supervisor
 from regatta._worker.trainer import INTERRUPT, Trainer
 from regatta._worker.workload import Samples, Workload, model_source
-from regatta.v1.hub_pb2_grpc import HubServiceStub
 
 _log = logging.getLogger("regatta")
 
@@ -44,6 +47,9 @@ class Worker:
         test_dataset: Without it, the job's `evaluation.holdout` of `dataset` is evaluated on.
         collate_fn: Makes a batch of a list of samples, as for a DataLoader.
         data_version: Workers compare this, and do not read all their data to compare it.
+        min_rows: The fewest of its samples that a job on `local` data may train on, or be told the
+            evaluation of. By default REGATTA_MIN_ROWS, or 10. Only with 0 do the texts of
+            exceptions, which may quote a sample, leave the worker.
         coordinator: HOST:PORT. By default REGATTA_COORDINATOR, or localhost:29520.
         credentials: A folder that `coordinator credentials` made. By default REGATTA_CREDENTIALS.
         tls_ca: The authority to trust. By default REGATTA_TLS_CA, or that folder's ca.crt.
@@ -71,6 +77,7 @@ class Worker:
         test_dataset: Samples | None = None,
         collate_fn: Callable[[list[Any]], Any] = default_collate,
         data_version: str | None = None,
+        min_rows: int | None = None,
         coordinator: str | None = None,
         credentials: Location = None,
         tls_ca: Location = None,
@@ -111,6 +118,7 @@ class Worker:
             test_dataset=test_dataset,
             collate=collate_fn,
             data_version=data_version,
+            min_rows=choose_floor(min_rows),
             device=place,
         )
 
@@ -125,21 +133,20 @@ class Worker:
         """
         with ExitStack() as stack:
             stack.enter_context(_visible_log())
+            stack.callback(flush_log)
             stack.callback(setattr, self, "_stop_requests", 0)
             worker_id = self._id or stack.enter_context(
-                identity.claim_default_id(self._name, self._state_dir)
+                identity.claim_default_id(self._name, tag_of(self._workload), self._state_dir)
             )
             device = self._workload.device
             if device.type == "cuda":
                 stack.enter_context(torch.cuda.device(device))
             info = identity.describe_worker(worker_id, self._name, device, self._labels)
-            _log.info("worker %s for %r on %s", worker_id, self._name, info.device.name)
-            stub = HubServiceStub(
-                stack.enter_context(connection(self._coordinator, self._credentials))
-            )
+            log.info("worker %s for %r on %s", worker_id, self._name, info.device.name)
             link = CoordinatorLink(self._coordinator, self._credentials, info)
-            snapshot = self._state_dir / f"{worker_id}.snapshot.pt"
-            trainer = Trainer(self._workload, snapshot, stub, link)
+            snapshot = SnapshotFile(self._state_dir, worker_id)
+            connect = partial(dial, self._coordinator, self._credentials, tensors=True)
+            trainer = Trainer(self._workload, snapshot, connect, link)
             if trainer.on_main_thread:
                 stack.enter_context(_handling(signal.SIGTERM, lambda *_: self.stop()))
                 stack.enter_context(_handling(signal.SIGINT, lambda *_: self.stop()))

@@ -1,12 +1,22 @@
 """A worker's standing calls to the coordinator."""
 
-import logging
 import threading
 from typing import Any
 
 from regatta._credentials import Credentials
 from regatta._handshake import Outage
-from regatta._rpc import CALL_ERRORS, CALL_TIMEOUT, Canceller, dial, hang_up, is_refusal, outcome
+from regatta._log import log
+from regatta._rpc import (
+    CALL_ERRORS,
+    CALL_TIMEOUT,
+    STANDING_PAUSE,
+    Backoff,
+    Canceller,
+    dial,
+    hang_up,
+    is_refusal,
+    outcome,
+)
 from regatta.v1 import hub_pb2 as pb
 from regatta.v1.hub_pb2_grpc import HubServiceStub
 from regatta.v1.status_pb2 import WorkerInfo
@@ -16,7 +26,8 @@ _MAX_LINES = 200
 _MAX_LINE_LENGTH = 2000
 # How long the last report may hold up an exit, in seconds.
 _LAST_REPORT = 2.0
-_log = logging.getLogger("regatta")
+# With nothing new to say. The coordinator expects a report every 5 s.
+_REPORT_PERIOD = 3.0
 
 
 class CoordinatorLink:
@@ -28,12 +39,14 @@ class CoordinatorLink:
         # The status code and message, while the coordinator objects to who we are.
         self.refusal: tuple[str, str] | None = None
         self.failed_task = pb.TaskRef()
+        # The job of `report_stored`, once it has succeeded or been deleted.
+        self.released_job = ""
         self._address = address
         self._outage = Outage(address, credentials)
         self._channel = dial(address, credentials)
         self._stub: Any = HubServiceStub(self._channel)
         self._changed = threading.Condition()
-        self._hello = pb.AttendRequest(worker=info)
+        self._hello = pb.AttendRequest(worker=info, reports_regularly=True)
         self._response: pb.AttendResponse | None = None
         self._report = pb.ReportRequest(incarnation=info.incarnation)
         self._report_due = False
@@ -65,20 +78,30 @@ class CoordinatorLink:
             response, self._response = self._response, None
             return response
 
-    def report_failure(self, task: pb.TaskRef, error: str, permanent: bool = False) -> None:
+    def report_failure(
+        self, task: pb.TaskRef, error: str, permanent: bool = False, transient: bool = False
+    ) -> None:
         """Only the first failure of a task counts."""
         with self._changed:
             if task == self.failed_task:
                 return
             self.failed_task = task
-            failure = pb.TaskFailure(ref=task, error=_sendable(error), permanent=permanent)
+            failure = pb.TaskFailure(
+                ref=task, error=_sendable(error), permanent=permanent, transient=transient
+            )
             self._report.failure.CopyFrom(failure)
             self._mark_due()
-        _log.warning("job %s: %s", task.job_id, error)
+        log.warning("job %s: %s", task.job_id, error)
 
     def report_draining(self) -> None:
         with self._changed:
             self._report.draining = True
+            self._mark_due()
+
+    def report_stored(self, job_id: str) -> None:
+        """The job that the worker has a snapshot of and does not work on, or none."""
+        with self._changed:
+            self._report.stored_jobs[:] = [job_id] if job_id else []
             self._mark_due()
 
     def report_output(self, job_id: str, lines: list[str]) -> None:
@@ -96,6 +119,7 @@ class CoordinatorLink:
         self._changed.notify_all()
 
     def _attend(self) -> None:
+        backoff = Backoff(STANDING_PAUSE)
         while True:
             code, problem = "UNAVAILABLE", "it closed the stream"
             try:
@@ -103,6 +127,7 @@ class CoordinatorLink:
                     for response in responses:
                         self._on_response(response)
                         self._outage.end()
+                        backoff.reset()
                         self.refusal = None
             except CALL_ERRORS as error:
                 code, problem = outcome(error)
@@ -110,11 +135,11 @@ class CoordinatorLink:
                 self.connected = False
                 self._changed.notify_all()
             self.refusal = (code, problem) if is_refusal(code) else None
-            if not self._attending.pause():
+            if not self._attending.pause(backoff.next()):
                 return
             if news := self._outage.news(code, problem):
                 lead = "refused by the coordinator" if self.refusal else "no coordinator"
-                _log.warning("%s at %s (%s); retrying", lead, self._address, news)
+                log.warning("%s at %s (%s); retrying", lead, self._address, news)
 
     def _on_response(self, response: pb.AttendResponse) -> None:
         if response.HasField("assignment"):
@@ -122,19 +147,21 @@ class CoordinatorLink:
             self._hello.slot = response.assignment.slot
         with self._changed:
             if not self.connected:
-                _log.info("connected to the coordinator at %s", self._address)
+                log.info("connected to the coordinator at %s", self._address)
                 self.connected = True
                 # It may have restarted, or have forgotten us.
-                self._report_due |= self._report.draining or self._report.HasField("failure")
+                self._report_due = True
             self._response = response
             self._changed.notify_all()
 
     def _send_reports(self) -> None:
+        backoff = Backoff()
         while True:
             with self._changed:
                 self._changed.wait_for(
-                    lambda: self._reporting.cancelled or (self._report_due and self.connected)
+                    lambda: self._reporting.cancelled or self._report_due, _REPORT_PERIOD
                 )
+                self._changed.wait_for(lambda: self._reporting.cancelled or self.connected)
                 if self._reporting.cancelled:
                     return
                 report = pb.ReportRequest()
@@ -144,9 +171,11 @@ class CoordinatorLink:
             lost = False
             try:
                 with self._reporting.guard(self._stub.Report.future(report, CALL_TIMEOUT)) as call:
-                    call.result()
+                    for release in call.result().releases:
+                        self.released_job = release.job_id
+                backoff.reset()
             except CALL_ERRORS:
-                lost = self._reporting.pause()
+                lost = self._reporting.pause(backoff.next())
             with self._changed:
                 self._report_due |= lost
                 self._sending = False

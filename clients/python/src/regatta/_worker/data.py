@@ -3,6 +3,7 @@
 import dataclasses
 import zlib
 from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import suppress
 from typing import Any
 
 import numpy
@@ -11,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 from regatta._worker.device import move, seed_generators
 from regatta._worker.errors import Unfit
+from regatta._worker.floor import check_training, withholds_evaluation
 from regatta._worker.order import SampleStream, hold_out
 from regatta._worker.plan import is_local, shares_one_stream
 from regatta._worker.tensors import bytes_of
@@ -57,6 +59,9 @@ class JobData:
         if job.data.HasField("limit"):
             train = train[: job.data.limit]
         self.train = Split(workload, workload.dataset, train)
+        floor = workload.min_rows if is_local(job) else 0
+        check_training(job, len(train), floor)
+        self.evaluation_withheld = withholds_evaluation(job, len(test), floor)
 
     def stream(self, shard: int) -> SampleStream:
         job, indices = self._job, self.train.indices
@@ -82,11 +87,20 @@ class JobData:
                 try:
                     sample = split.dataset[index]
                 except Exception as error:
-                    raise Unfit(
-                        f"sample {index} cannot be read: {type(error).__name__}: {error}"
-                    ) from error
+                    raise Unfit(f"sample {index} cannot be read") from error
                 digest, done = _digest(sample, digest), done + 1
         return digest
+
+
+def tag_of(workload: Workload) -> str:
+    """Tells most datasets apart, without reading them through."""
+    if workload.data_version is not None:
+        return f"{_digest(workload.data_version, 0):08x}"
+    digest = _digest(length_of(workload.dataset), 0)
+    seed_generators(0, workload.device)
+    with suppress(Exception):  # A job tells what is wrong with a sample.
+        digest = _digest(workload.dataset[0], digest)
+    return f"{digest:08x}"
 
 
 def _digest(value: Any, digest: int) -> int:

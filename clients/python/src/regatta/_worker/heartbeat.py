@@ -1,17 +1,15 @@
 """Tells a lighthouse that the worker is alive."""
 
-import logging
 import queue
 import threading
 from typing import Any
 
 from regatta._credentials import Credentials
 from regatta._handshake import Outage
-from regatta._rpc import CALL_ERRORS, Canceller, connection, outcome
+from regatta._log import log
+from regatta._rpc import CALL_ERRORS, STANDING_PAUSE, Backoff, Canceller, connection, outcome
 from regatta.v1.lighthouse_pb2 import HeartbeatRequest, Member
 from regatta.v1.lighthouse_pb2_grpc import LighthouseServiceStub
-
-_log = logging.getLogger("regatta")
 
 
 class Heartbeat:
@@ -26,6 +24,7 @@ class Heartbeat:
         self._outage = Outage(address, credentials)
         self._member = member
         self._hurry = threading.Event()
+        self._backoff = Backoff(STANDING_PAUSE)
         self._canceller = Canceller()
         self._thread = threading.Thread(target=self._run, name="regatta-heartbeat", daemon=True)
         self._thread.start()
@@ -49,7 +48,7 @@ class Heartbeat:
                     self._stand("UNAVAILABLE", "it closed the stream")
                 except CALL_ERRORS as error:
                     self._stand(*outcome(error))
-                if not self._canceller.pause():
+                if not self._canceller.pause(self._backoff.next()):
                     return
 
     def _beat(self, stub: Any) -> None:
@@ -59,6 +58,7 @@ class Heartbeat:
             with self._canceller.guard(stub.Heartbeat(iter(requests.get, None))) as responses:
                 for response in responses:
                     self._stand("OK", "alive")
+                    self._backoff.reset()
                     self._hurry.wait(response.period.ToTimedelta().total_seconds())
                     self._hurry.clear()
                     requests.put(HeartbeatRequest(member=self._member))
@@ -71,7 +71,7 @@ class Heartbeat:
             return
         if code != "OK":
             if news := self._outage.news(code, message):
-                _log.warning("lighthouse %s: %s", self.address, news)
+                log.warning("lighthouse %s: %s", self.address, news)
         elif before != "OK":
             self._outage.end()
-            _log.info("lighthouse %s: %s", self.address, message)
+            log.info("lighthouse %s: %s", self.address, message)

@@ -9,12 +9,13 @@ from regatta._rpc import (
     CALL_ERRORS,
     CALL_TIMEOUT,
     TRANSFER_TIMEOUT,
+    Backoff,
     Canceller,
     is_connection_error,
     outcome,
 )
 from regatta._worker import tensors
-from regatta._worker.errors import Rejected, TakenBack
+from regatta._worker.errors import CutOff, Rejected, TakenBack
 from regatta.v1 import hub_pb2 as pb
 from regatta.v1.tensor_pb2 import TensorChunk
 
@@ -24,7 +25,7 @@ _MAX_DAMAGED_TRANSFERS = 3
 
 class Hub:
     """Repeats a call that was lost, or whose token has run out, for `patience` seconds, and one
-    that was damaged twice. Raises TakenBack or Rejected. `tick` hears of every sign of life."""
+    that was damaged twice. Raises TakenBack, Rejected or CutOff. `tick` hears of signs of life."""
 
     def __init__(
         self,
@@ -83,7 +84,7 @@ class Hub:
 
     def _retry(self, attempt: Callable[[], _T]) -> _T:
         give_up = None
-        damaged = 0
+        damaged, backoff = 0, Backoff()
         while True:
             self._tick()
             try:
@@ -97,11 +98,11 @@ class Hub:
             if code == "DATA_LOSS":
                 damaged += 1
                 if damaged == _MAX_DAMAGED_TRANSFERS:
-                    raise ConnectionError(f"{damaged} transfers were damaged: {message}")
+                    raise CutOff(f"{damaged} transfers were damaged: {message}")
             elif not is_connection_error(code) and code != "UNAUTHENTICATED":
                 raise Rejected(message)
-            if not self._canceller.pause():
+            if not self._canceller.pause(backoff.next()):
                 raise TakenBack
             give_up = give_up or time.monotonic() + self._patience
             if time.monotonic() > give_up:
-                raise ConnectionError(f"the worker cannot reach the coordinator: {message}")
+                raise CutOff(f"the worker cannot reach the coordinator: {message}")

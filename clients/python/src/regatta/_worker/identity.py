@@ -1,17 +1,20 @@
 """How a worker presents itself."""
 
-import fcntl
+import errno
+import hashlib
 import itertools
 import os
 import re
 import secrets
 import socket
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
 
+from regatta._disk import make_private_folders, open_private, try_lock
 from regatta._errors import WorkerFailed
 from regatta._version import __version__
 from regatta._worker.device import describe_device
@@ -24,6 +27,8 @@ _CAPABILITIES = [
 ]
 _MAX_LABELS = 64
 _MAX_LABEL_BYTES = 256
+# Of sun_path. The zeros that fill it are part of an abstract name.
+_SOCKET_NAME_BYTES = 108
 
 
 def check_id(argument: str, text: str) -> str:
@@ -51,26 +56,41 @@ def default_state_dir() -> Path:
 
 
 @contextmanager
-def claim_default_id(name: str, state_dir: Path) -> Iterator[str]:
-    """HOST-NAME-N, with the lowest N that no running worker has. So a restarted worker gets its
-    id back, and with it its snapshot."""
+def claim_default_id(name: str, data_tag: str, state_dir: Path) -> Iterator[str]:
+    """HOST-NAME-N. A local shard belongs to an id, so the state folder remembers which data each
+    has served, and a worker that restarts gets its own back in any order. A new one gets the lowest
+    N that is neither remembered nor held by a worker on this machine."""
+    # `worker` would take the ids in its own default-ids/ for its own.
+    notes, own = state_dir / "python-ids", f"{name} {data_tag}".encode()
     host = re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname()).lstrip("._-") or "host"
-    for number in itertools.count():
-        worker_id = f"{host[:64]}-{name[:50]}-{number}"
+    numbered = (notes / f"{host[:64]}-{name[:50]}-{n}" for n in itertools.count())
+    with ExitStack() as claim:
         try:
-            state_dir.mkdir(parents=True, exist_ok=True)
-            with (state_dir / f"{worker_id}.lock").open("w") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                lock = os.dup(file.fileno())
-        except BlockingIOError:
-            continue
+            make_private_folders(notes)
+            served = [note for note in sorted(notes.iterdir()) if note.read_bytes() == own]
+            for note in itertools.chain(served, (n for n in numbered if not n.exists())):
+                if _hold_name(note.name, claim):
+                    file = claim.enter_context(open(note, "ab", 0, opener=open_private))
+                    if try_lock(file.fileno()):
+                        file.write(b"" if file.tell() else own)
+                        break
+                claim.close()
         except OSError as error:
             raise WorkerFailed(f"cannot choose an id: {error}. Give id or state_dir.") from None
+        yield note.name
+
+
+def _hold_name(worker_id: str, claim: ExitStack) -> bool:
+    """Takes the lock that `worker` takes too, whatever its state folder: a name in Linux's abstract
+    socket namespace."""
+    if sys.platform == "linux":
+        name = f"\0regatta-worker-{hashlib.sha256(worker_id.encode()).hexdigest()}"
+        lock = claim.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         try:
-            yield worker_id
-        finally:
-            os.close(lock)
-        return
+            lock.bind(name.encode().ljust(_SOCKET_NAME_BYTES, b"\0"))
+        except OSError as error:
+            return error.errno != errno.EADDRINUSE
+    return True
 
 
 def describe_worker(

@@ -67,8 +67,8 @@ def evaluate(
         if correct is not None:
             if not 0 <= correct <= len(indices):
                 raise Unfit(
-                    f"eval_step counted {correct} right among {len(indices)} samples. Count "
-                    "samples, not tokens or pixels."
+                    "eval_step counted more right than the batch has samples, or fewer than none. "
+                    "Count samples, not tokens or pixels."
                 )
             result.correct += correct
         on_batch(result.samples / (end - samples.begin))

@@ -40,10 +40,15 @@ def _divide_up(count: int, by: int) -> int:
     return -(-count // by)
 
 
-def _steps_per_round(job: JobSpec, shard_size: int) -> int:
+def steps_per_round(job: JobSpec, shard_size: int) -> int:
     fedavg = job.strategy.fedavg
     per_epoch = _divide_up(shard_size, job.batch_size)
     return sync_every(job) + fedavg.local_steps + fedavg.local_epochs * per_epoch
+
+
+def total_rounds(job: JobSpec) -> int:
+    strategy = job.strategy
+    return max(strategy.fedavg.rounds, strategy.local_sgd.rounds, strategy.diloco.rounds)
 
 
 def plan_batches(
@@ -77,7 +82,7 @@ def _dealt(batch_size: int, ranges: Iterable[SampleRange]) -> Iterator[PlannedBa
 
 
 def _own_shard(job: JobSpec, task: Task.Train, size: int) -> Iterator[PlannedBatch]:
-    per_round = _steps_per_round(job, size) if size else 0
+    per_round = steps_per_round(job, size) if size else 0
     steps = range(task.from_round * per_round, task.round * per_round)
     for done, step in enumerate(steps):
         epoch, batch = divmod(step, _divide_up(size, job.batch_size))
@@ -88,9 +93,9 @@ def _own_shard(job: JobSpec, task: Task.Train, size: int) -> Iterator[PlannedBat
 
 def rate_at(job: JobSpec, task: Task.Train, epoch_size: int, progress: float) -> float:
     """Steps are those of a worker with an equal share, counted over the whole job."""
-    optimizer, strategy = job.optimizer, job.strategy
+    optimizer = job.optimizer
     share = _divide_up(epoch_size, job.workers.count) if is_balanced(job) else epoch_size
-    per_round = _steps_per_round(job, share)
+    per_round = steps_per_round(job, share)
     step = per_round * (task.from_round + progress * (task.round - task.from_round))
     peak = max(optimizer.sgd.lr, optimizer.adam.lr, optimizer.adamw.lr)
     warmup = max(optimizer.schedule.constant.warmup_steps, optimizer.schedule.cosine.warmup_steps)
@@ -98,7 +103,6 @@ def rate_at(job: JobSpec, task: Task.Train, epoch_size: int, progress: float) ->
         return peak * step / warmup
     if not optimizer.schedule.HasField("cosine"):
         return peak
-    rounds = max(strategy.fedavg.rounds, strategy.local_sgd.rounds, strategy.diloco.rounds)
-    fallen = min(1.0, (step - warmup) / max(1, rounds * per_round - warmup))
+    fallen = min(1.0, (step - warmup) / max(1, total_rounds(job) * per_round - warmup))
     floor = optimizer.schedule.cosine.min_lr
     return floor + (peak - floor) * (1 + math.cos(math.pi * fallen)) / 2

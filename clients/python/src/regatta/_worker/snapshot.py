@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from regatta._disk import discard, make_private_folders, open_private
 from regatta._worker.learner import Learner
 
 _VERSION = 1
@@ -17,9 +18,32 @@ _PERIOD_OVER_COST = 50
 _ASSUMED_BYTES_PER_SECOND = 3e8
 
 
-def discard(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()
+class SnapshotFile:
+    """A worker's one snapshot, with a label that says which job it is of."""
+
+    def __init__(self, state_dir: Path, worker_id: str) -> None:
+        self.path = state_dir / f"{worker_id}.snapshot.pt"
+        self._label = state_dir / f"{worker_id}.snapshot.job"
+        with suppress(OSError):
+            self.path.chmod(0o600)  # Earlier versions left it to the umask.
+
+    def job_id(self) -> str:
+        with suppress(OSError, ValueError):
+            return self._label.read_text("ascii")
+        return ""
+
+    def switch_to(self, job_id: str) -> None:
+        """The worker's job is now this one, or none. Another's snapshot goes."""
+        # One without a label has its key to tell whether it is of use.
+        if self.job_id() not in ("", job_id):
+            for path in (self.path, _unfinished(self.path), self._label):
+                discard(path)
+        if job_id:
+            # A folder that cannot be written has no snapshot either.
+            with suppress(OSError):
+                make_private_folders(self._label.parent)
+                with open(self._label, "w", opener=open_private) as label:
+                    label.write(job_id)
 
 
 class Snapshot:
@@ -61,9 +85,11 @@ class Snapshot:
             "model": self._learner.model.travelling().values,
             "inner": self._learner.inner_state(),
         }
-        fresh = self._path.with_name(f"{self._path.name}.new")
+        fresh = _unfinished(self._path)
         try:
-            fresh.parent.mkdir(parents=True, exist_ok=True)
+            make_private_folders(fresh.parent)
+            discard(fresh)
+            fresh.touch(0o600)
             torch.save(stored, fresh)
             # Renaming over a file makes ext4 write it out. This way, most never leave memory.
             discard(self._path)
@@ -74,6 +100,10 @@ class Snapshot:
             self._note(f"no snapshot, so a restart would repeat this task: {error}")
         else:
             self._due = _next_due(time.monotonic() - start)
+
+
+def _unfinished(path: Path) -> Path:
+    return path.with_name(f"{path.name}.new")
 
 
 def _next_due(cost: float) -> float:

@@ -1,6 +1,5 @@
 """The half of a worker that never runs the user's code, and so stays responsive."""
 
-import logging
 import math
 import os
 import time
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 
 from regatta._credentials import Credentials
 from regatta._errors import WorkerFailed
+from regatta._log import flush_log, log
 from regatta._worker.coordinator_link import CoordinatorLink
 from regatta._worker.heartbeat import Heartbeat
 from regatta._worker.trainer import Trainer
@@ -23,7 +23,6 @@ _POLL = 0.1
 _UNWIND = 5.0
 # How long the servers may take to read of a new token.
 _TOKEN_PATIENCE = 2.0
-_log = logging.getLogger("regatta")
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ class Supervisor:
         try:
             while not self._dismissed:
                 if reason := self._turn():
-                    _log.info("exiting: %s", reason)
+                    log.info("exiting: %s", reason)
                     break
         except Exception as error:
             self.error = error
@@ -93,7 +92,7 @@ class Supervisor:
             grace = self._settings.grace if requests == 1 else 0
             self._leave_by = now + grace
             if grace:
-                _log.info("leaving after this task, or in %g s; signal again to leave now", grace)
+                log.info("leaving after this task, or in %g s; signal again to leave now", grace)
             self._link.report_draining()
         self._tend_trainer(now)
         if self._heartbeat:
@@ -117,7 +116,7 @@ class Supervisor:
         if self._assignment.draining and not before.draining:
             self._link.report_draining()
         if (job_id := self._assignment.job_id) != before.job_id:
-            _log.info("%s", f"working on job {job_id}" if job_id else "idle")
+            log.info("%s", f"working on job {job_id}" if job_id else "idle")
         self._trainer.follow(self._assignment)
 
     def _has_work(self) -> bool:
@@ -151,6 +150,8 @@ class Supervisor:
             job_id=assignment.job_id,
             generation=assignment.generation,
             min_members=assignment.job.workers.min,
+            key=assignment.quorum_key,
+            generation_id=assignment.generation_ids[-1] if assignment.generation_ids else 0,
         )
         return Member(
             id=info.id,
@@ -197,6 +198,7 @@ class Supervisor:
             if since is None:
                 return
             if time.monotonic() - since > _UNWIND:
-                _log.error("ending the process: %s", self.error or "its task does not stop.")
+                log.error("ending the process: %s", self.error or "its task does not stop.")
+                flush_log()
                 os._exit(1)
             time.sleep(_POLL)

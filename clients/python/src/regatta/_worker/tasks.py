@@ -1,9 +1,12 @@
 """Does the tasks of one job."""
 
+import hmac
+import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from regatta._disk import discard
 from regatta._worker.data import JobData
 from regatta._worker.errors import Rejected, Unfit
 from regatta._worker.hub import Hub
@@ -11,7 +14,7 @@ from regatta._worker.learner import Learner
 from regatta._worker.loops import Training, evaluate, train
 from regatta._worker.plan import is_local, plan_batches, rate_at
 from regatta._worker.rounds import Rounds
-from regatta._worker.snapshot import Snapshot, discard
+from regatta._worker.snapshot import Snapshot
 from regatta._worker.tensors import Tensors
 from regatta._worker.workload import Workload
 from regatta.v1.hub_pb2 import Assignment, DataSummary, Task, TaskResult
@@ -43,10 +46,14 @@ class TaskRunner:
         self._start_afresh()
         self._summary = DataSummary(
             train_samples=len(self._data.train.indices),
-            test_samples=len(self._data.test.indices),
+            test_samples=0 if self._data.evaluation_withheld else len(self._data.test.indices),
             digest=0 if is_local(self._job) else self._digest,
             weights_digest=self._learner.model.frozen_digest(),
+            evaluation_withheld=self._data.evaluation_withheld,
         )
+        if is_local(self._job):
+            salted = hmac.new(self._job_id.encode(), str(self._digest).encode(), "sha256")
+            self._summary.fingerprint = zlib.crc32(salted.hexdigest().encode()) | 1
 
     def run(self, assignment: Assignment, hub: Hub) -> None:
         task = assignment.task
@@ -54,10 +61,17 @@ class TaskRunner:
             hub.submit(TaskResult(data=self._summary))
             return
         self._check_agreement(assignment.data)
+        if assignment.fingerprint not in (0, self._summary.fingerprint):
+            raise Unfit(
+                "its local data has changed since this shard trained on it. Put that data back, or "
+                "start a new job from this one's model with model.init_from."
+            )
         if task.HasField("initialize"):
             self._initialize(hub)
         elif task.HasField("train"):
             self._train(task, hub)
+        elif task.HasField("evaluate") and self._data.evaluation_withheld:
+            hub.submit(TaskResult())
         elif task.HasField("evaluate"):
             self._load_model(task, hub)
             on_batch = partial(self._pulse, "evaluating")

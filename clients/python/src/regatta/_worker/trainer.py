@@ -1,31 +1,34 @@
 """The half of a worker that runs the user's code, on the thread that called `run`."""
 
-import logging
 import signal
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from regatta._errors import WorkerFailed
-from regatta._rpc import Canceller
+from regatta._log import log
+from regatta._rpc import Canceller, hang_up
 from regatta._worker.coordinator_link import CoordinatorLink
 from regatta._worker.device import is_usable
-from regatta._worker.errors import Rejected, TakenBack, Unfit
+from regatta._worker.errors import CutOff, Rejected, TakenBack, Unfit, is_shortage
+from regatta._worker.floor import tell, tell_traceback
 from regatta._worker.hub import Hub
-from regatta._worker.snapshot import discard
+from regatta._worker.snapshot import SnapshotFile
 from regatta._worker.tasks import TaskRunner
 from regatta._worker.workload import Workload
 from regatta.v1.hub_pb2 import Assignment
+from regatta.v1.hub_pb2_grpc import HubServiceStub
 
 # Few programs use it, and it is ignored by default, so one that comes late does no harm.
 INTERRUPT = signal.SIGURG
 # Python handles signals on the main thread, and does not wake it for one that another thread got.
 _SIGNAL_POLL = 0.1
-_log = logging.getLogger("regatta")
+# A call that is taken back after a longer wait, in seconds, may have been on a dead connection.
+_LIVE_WAIT = 1.0
 
 
 class _Interrupted(BaseException):
@@ -43,7 +46,11 @@ class Trainer:
     """`serve` and `on_interrupt` run on the thread that made it, and the rest on any other."""
 
     def __init__(
-        self, workload: Workload, snapshot: Path, stub: Any, link: CoordinatorLink
+        self,
+        workload: Workload,
+        snapshot: SnapshotFile,
+        dial: Callable[[], Any],
+        link: CoordinatorLink,
     ) -> None:
         self.phase = "idle"
         self.progress = 0.0
@@ -53,13 +60,17 @@ class Trainer:
         self._thread = threading.get_ident()
         self._workload = workload
         self._snapshot = snapshot
-        self._stub = stub
+        self._dial = dial
+        self._channel: Any = None
+        self._channel_is_sound = False
+        self._ticked_at = 0.0
         self._link = link
         self._changed = threading.Condition()
         self._wanted = _Work(Assignment())
         self._closed = False
         self._running: _Work | None = None
         self._job_id = ""
+        self._generation_id = 0
         self._runner: TaskRunner | None = None
 
     @property
@@ -104,16 +115,29 @@ class Trainer:
         return traceback.extract_stack(sys._current_frames()[self._thread])
 
     def serve(self) -> None:
+        try:
+            self._serve()
+        finally:
+            self._hang_up()
+
+    def _serve(self) -> None:
         work = self._wanted
+        # An earlier process may have left a snapshot, of a job that may come back.
+        stored = self._snapshot.job_id()
+        self._link.report_stored(stored)
         while True:
             with self._changed:
                 while self._wanted is work and not self._closed:
+                    if stored and self._link.released_job == stored:
+                        self._snapshot.switch_to(stored := "")
+                        self._link.report_stored("")
                     self._changed.wait(_SIGNAL_POLL)
                 work, closed = self._wanted, self._closed
             if work.assignment.job_id != self._job_id:
                 # A worker that is sent away may be back in time to use its snapshot.
-                if self._job_id and not work.assignment.dismissed:
-                    discard(self._snapshot)
+                if not work.assignment.dismissed:
+                    self._snapshot.switch_to(work.assignment.job_id)
+                    self._link.report_stored(stored := "")
                 self._job_id, self._runner = work.assignment.job_id, None
             if closed:
                 return
@@ -132,16 +156,28 @@ class Trainer:
     def _attempt(self, work: _Work) -> None:
         assignment = work.assignment
         patience = assignment.job.timeouts.stall.ToTimedelta().total_seconds()
-        hub = Hub(self._stub, assignment.task.ref, work.canceller, patience, self._tick)
+        # The job was stopped meanwhile, or restored from a backup: what it holds never happened.
+        if self._generation_id not in assignment.generation_ids:
+            self._runner = None
+        # A connection for tensors is slow to notice that its other end has gone, as it may have
+        # after any upset.
+        if not self._channel_is_sound or assignment.task.ref.generation_id != self._generation_id:
+            self._hang_up()
+            self._channel = self._dial()
+        self._generation_id, self._channel_is_sound = assignment.task.ref.generation_id, False
+        stub = HubServiceStub(self._channel)
+        hub = Hub(stub, assignment.task.ref, work.canceller, patience, self._tick)
         try:
             self._pulse("loading", 0)
             if self._runner is None:
                 self._runner = TaskRunner(
-                    assignment, self._workload, self._snapshot, self._pulse, self._note
+                    assignment, self._workload, self._snapshot.path, self._pulse, self._note
                 )
             self._runner.run(assignment, hub)
+            self._channel_is_sound = True
         except TakenBack:
-            return
+            # A result can be accepted, and the next task given, before the answer to it arrives.
+            self._channel_is_sound = time.monotonic() - self._ticked_at < _LIVE_WAIT
         except Exception as error:
             self._report(assignment, error)
             if not is_usable(self._workload.device):
@@ -149,15 +185,28 @@ class Trainer:
                     f"{self._workload.device} is lost to this process. Start the worker again."
                 ) from error
 
+    def _hang_up(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            hang_up(channel)
+
     def _report(self, assignment: Assignment, error: Exception) -> None:
-        ours = isinstance(error, Unfit | Rejected)
-        if not ours or error.__cause__:
-            self._note("".join(traceback.format_exception(error)))
-        text = str(error) if ours else f"{type(error).__name__}: {error}"
-        self._link.report_failure(assignment.task.ref, text, permanent=isinstance(error, Unfit))
+        """The worker's own log gets all of it, and the job's what the floor lets out."""
+        floor, cause = self._workload.min_rows, error.__cause__
+        ours = isinstance(error, Unfit | Rejected | CutOff)
+        if not ours or cause:
+            log.info("%s", "".join(traceback.format_exception(error)).rstrip())
+            self._link.report_output(self._job_id, tell_traceback(error, floor))
+        text = str(error) if ours else tell(error, floor)
+        if ours and cause:
+            text += f": {tell(cause, floor)}"
+        short = is_shortage(error)
+        permanent = isinstance(error, Unfit) and not short
+        self._link.report_failure(assignment.task.ref, text, permanent, transient=short)
 
     def _tick(self) -> None:
         self.ticks += 1
+        self._ticked_at = time.monotonic()
 
     def _pulse(self, phase: str, progress: float) -> None:
         self.phase, self.progress = phase, progress
@@ -166,5 +215,5 @@ class Trainer:
             raise TakenBack
 
     def _note(self, text: str) -> None:
-        _log.info("%s", text.rstrip())
+        log.info("%s", text.rstrip())
         self._link.report_output(self._job_id, text.splitlines())

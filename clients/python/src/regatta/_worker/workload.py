@@ -30,6 +30,7 @@ class Workload:
     test_dataset: Samples | None
     collate: Callable[[list[Any]], Any]
     data_version: str | None
+    min_rows: int
     device: torch.device
 
 
