@@ -42,7 +42,10 @@ x-worker-environment: &worker-environment
   REGATTA_CREDENTIALS: /etc/regatta/credentials
   REGATTA_HTTP: 0.0.0.0:29531
   REGATTA_PUBLIC_METRICS: "true"
-  REGATTA_INSECURE: "true"  # For meshes, whose traffic stays on this project's network.
+  REGATTA_OPEN_MESH: "true"  # A mesh's tensors stay on this project's network.
+  REGATTA_MIN_ROWS: ${WORKER_MIN_ROWS:-10}
+  REGATTA_LEND_HUB_LOGIN: ${WORKER_LEND_HUB_LOGIN:-false}
+  HF_TOKEN: ${WORKER_HF_TOKEN:-}
   REGATTA_THREADS: ${WORKER_THREADS:-2}
 
 services:

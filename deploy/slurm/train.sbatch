@@ -12,8 +12,9 @@
 #SBATCH --signal=USR1@120
 # For GPUs, add --gpus-per-node=4. Each rank takes the one of its local rank.
 
-# --insecure lets the ranks listen beyond loopback, unencrypted, as NCCL and Gloo always do.
-srun --kill-on-bad-exit worker launch "$1" --out "$2" --insecure "${@:3}"
+# --open-mesh lets the ranks listen beyond loopback for tensors, which NCCL and Gloo do not encrypt.
+# To join, a rank must know the secret that rank 0 keeps in OUT, so every node must see that folder.
+srun --kill-on-bad-exit worker launch "$1" --out "$2" --open-mesh "${@:3}"
 code=$?
 
 # 75: it has checkpointed, and the same command goes on from there.

@@ -56,6 +56,14 @@ def test_nothing_runs_as_root_or_is_open_to_other_machines(services):
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
 
 
+def test_only_workers_open_a_mesh_and_they_keep_their_rows_and_login(services):
+    for name, service in services.items():
+        env = service.get("environment", {})
+        assert ("REGATTA_OPEN_MESH" in env) == name.startswith("worker")
+        if name.startswith("worker"):
+            assert (env["REGATTA_MIN_ROWS"], env["REGATTA_LEND_HUB_LOGIN"]) == ("10", "false")
+
+
 def test_only_the_setup_service_sees_the_authority(services):
     whole = [
         name
@@ -124,7 +132,7 @@ def engine(services, tmp_path):
         fresh = Engine(sandbox)
         options = documented("docker compose run --rm credentials --host")[5:]
         run(*fresh.command(services["credentials"], options))
-        sandbox.use(fresh.volumes["credentials"] / "users/admin")
+        sandbox.use(fresh.volumes["credentials"] / "admins/admin")
         for name in ("lighthouse", "coordinator"):
             sandbox.address(name)
             sandbox.cluster.start(name, *fresh.command(services[name])).addresses()

@@ -94,6 +94,7 @@ def test_the_chart_passes_lint_and_has_our_version(tmp_path):
         ({"pools": {"cpu": {"replicas": 1, "dataPerWorker": True}}}, "no volume"),
         ({"worker": {"resources": {"requests": {"cpu": None}}}}, "cpu"),
         ({"lighthouse": {"heartbeatTimeout": "5"}}, "heartbeatTimeout"),
+        ({"worker": {"minRows": -1}}, "minRows"),
         ({"mesh": True}, "mesh"),
     ],
 )
@@ -122,9 +123,24 @@ def test_a_pool_overrides_what_workers_have_in_common(tmp_path):
 def test_only_a_mesh_opens_ports_and_then_behind_a_policy(tmp_path):
     for enabled in (False, True):
         manifests = render(tmp_path, {"mesh": {"enabled": enabled}, "worker": {"replicas": 1}})
-        assert ("--insecure" in pod_of(manifests, "t4")["containers"][0]["args"]) == enabled
+        assert ("--open-mesh" in pod_of(manifests, "t4")["containers"][0]["args"]) == enabled
         assert (("NetworkPolicy", "regatta-worker") in manifests) == enabled
-        assert "--insecure" not in pod_of(manifests, "coordinator")["containers"][0]["args"]
+        assert "--open-mesh" not in pod_of(manifests, "coordinator")["containers"][0]["args"]
+
+
+def test_a_site_keeps_its_floor_and_its_login_unless_its_pool_says_otherwise(tmp_path):
+    pools = {"cpu": {"minRows": 0, "lendHubLogin": True}, "a100": {"minRows": 1000000}}
+    manifests = render(tmp_path, {"worker": {"replicas": 1}, "pools": pools})
+    for name, floor in (("t4", 10), ("cpu", 0), ("a100", 1000000)):
+        arguments = pod_of(manifests, name)["containers"][0]["args"]
+        assert {f"--min-rows={floor}", "--data-dir=/data"} <= set(arguments)
+        assert ("--lend-hub-login" in arguments) == (name == "cpu")
+
+
+def test_a_lighthouse_on_a_lost_node_leaves_its_service(tmp_path):
+    manifests = render(tmp_path)
+    assert "publishNotReadyAddresses" not in manifests["Service", "regatta-lighthouse"]["spec"]
+    assert manifests["Service", "regatta-coordinator"]["spec"]["publishNotReadyAddresses"]
 
 
 @pytest.mark.long
@@ -229,7 +245,7 @@ def test_the_pods_pass_their_probes_train_and_are_scraped(release, tmp_path):
         cluster = sandbox.cluster
         options = documented("coordinator credentials credentials --host regatta")[3:]
         cluster.cli("credentials", tmp_path / "credentials", *options)
-        sandbox.use(tmp_path / "credentials/users/admin")
+        sandbox.use(tmp_path / "credentials/admins/admin")
         folders = {}
         for name in ("regatta-server", "regatta-worker", "regatta-viewer"):
             source = documented(f"kubectl create secret generic {name}")[-1]

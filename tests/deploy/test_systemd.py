@@ -45,6 +45,13 @@ def test_systemd_rates_the_exposure_below_two_of_ten(name, tmp_path):
     assert float(re.search(r"Overall exposure level for \S+: (\S+)", report)[1]) < 2
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_program_can_learn_which_user_calls_it(name):
+    text = (UNITS / f"{name}.service").read_text()
+    assert "AF_NETLINK" in re.search(r"^RestrictAddressFamilies=(.*)", text, re.M)[1].split()
+    assert "ProcSubset=" not in text
+
+
 def test_every_worker_makes_the_same_device_files(tmp_path):
     """With -u, any minor but 0 would replace /dev/nvidia-uvm for the whole machine."""
     spy = tmp_path / "nvidia-modprobe"
@@ -166,7 +173,7 @@ def machine(tmp_path):
         options = documented("coordinator credentials credentials --host hub")[3:]
         sandbox.cluster.cli("credentials", credentials, *options)
         sandbox.address("hub.example.org")
-        sandbox.use(credentials / "users/admin")
+        sandbox.use(credentials / "admins/admin")
         fresh.install(credentials / "server", "server", "regatta")
         fresh.install(credentials / f"workers/{HOST}-any", "worker", "regatta-worker")
         yield fresh
@@ -178,8 +185,9 @@ def test_the_units_train_and_take_new_tokens_without_a_restart(machine, tmp_path
     machine.configure("lighthouse.env", "REGATTA_HEARTBEAT_TIMEOUT", "REGATTA_MUTUAL_TLS")
     machine.configure(
         "worker.env",
-        *("REGATTA_DEVICE", "REGATTA_LABEL", "REGATTA_INSECURE", "REGATTA_LOG_FORMAT"),
+        *("REGATTA_DEVICE", "REGATTA_LABEL", "REGATTA_OPEN_MESH", "REGATTA_LOG_FORMAT"),
         *("HTTP_HOST", "REGATTA_PUBLIC_METRICS"),
+        *("REGATTA_MIN_ROWS", "REGATTA_LEND_HUB_LOGIN", "HF_TOKEN_PATH"),
     )
     for number in (0, 10):
         (machine.etc / f"worker-{number}.env").write_text("REGATTA_THREADS=1\n")
@@ -202,6 +210,12 @@ def test_the_units_train_and_take_new_tokens_without_a_restart(machine, tmp_path
     machine.install(credentials / f"workers/{HOST}-any", "worker", "regatta-worker")
     machine.sandbox.wait(lambda: cluster.cli("list", code=None).returncode == 0, "the new token")
     assert cluster.train(mesh_job("diloco", 2, count=2)).summary["round"] == 2
+    assert "needs an admin's" in cluster.cli("drain", f"{HOST}-10", code=1).stderr
+    machine.sandbox.use(credentials / "admins/admin")
+    cluster.cli("drain", f"{HOST}-10")
+    drained, notices = services.pop(1)
+    with notices:
+        assert drained.wait(30) == 0
 
     for service in services:
         machine.stop(*service)

@@ -16,8 +16,8 @@ logFormat: json
 # How long work in flight may go on after SIGTERM. Kubernetes waits five seconds more.
 graceSeconds: 25
 
-# Lets workers connect to one another, for `ddp`, `fsdp`, `local_sgd` and `diloco`. That traffic is
-# neither encrypted nor authenticated.
+# Lets workers connect to one another, for `ddp`, `fsdp`, `local_sgd` and `diloco`. Peers prove that they
+# belong to the job, but their tensors are neither encrypted nor authenticated.
 mesh:
   enabled: false
   networkPolicy: true  # Admits only this release's workers to those ports.
@@ -63,6 +63,8 @@ worker:
   secret: ""  # By default RELEASE-worker.
   labels: {}  # For a job's workers.labels. Each worker also has pool=NAME.
   allowTorchScript: false
+  minRows: 10  # The fewest of a worker's rows that a job on `local` data may learn about.
+  lendHubLogin: false  # Lets every job use an HF_TOKEN in `env`, and the private models in the cache.
   # Snapshots, and the private tensors of `personalized` jobs. Unless persistent, they go with the pod.
   state:
     persistent: true

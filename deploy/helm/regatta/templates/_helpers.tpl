@@ -114,7 +114,7 @@ spec:
       storage: {{ .storage.size }}
 {{- end }}
 
-{{/* A server's Service, with gRPC on `port` and HTTP on the next. */}}
+{{/* A server's Service, with gRPC on `port` and HTTP on the next. With `whileNotReady`, it leads to pods that are not ready too. */}}
 {{- define "regatta.service" -}}
 apiVersion: v1
 kind: Service
@@ -126,8 +126,9 @@ metadata:
   {{- end }}
 spec:
   type: {{ .settings.service.type }}
-  {{- /* There is no other pod to turn to, and a coordinator without its lighthouse still runs its jobs. */}}
+  {{- if .whileNotReady }}
   publishNotReadyAddresses: true
+  {{- end }}
   selector:
     {{- include "regatta.selector" . | nindent 4 }}
   ports:

@@ -53,4 +53,5 @@ spec:
     - {{- include "regatta.claim" (dict "storage" $settings.storage) | nindent 6 }}
   {{- end }}
 ---
-{{ include "regatta.service" $self }}
+{{- /* There is no other pod to turn to, and a coordinator without its lighthouse still runs its jobs. */}}
+{{ include "regatta.service" (merge (dict "whileNotReady" true) $self) }}

@@ -41,4 +41,5 @@ spec:
       volumes:
         - {{- include "regatta.credentials" (dict "root" . "secret" .Values.serverSecret "holder" "server") | nindent 10 }}
 ---
+{{- /* Only a ready pod: one on a lost node stays terminating, beside the one that replaces it. */}}
 {{ include "regatta.service" $self }}

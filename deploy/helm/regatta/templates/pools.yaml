@@ -48,6 +48,7 @@ spec:
             - --device={{ $pool.device }}
             - --threads=$(POD_CPUS)
             - --data-dir=/data
+            - --min-rows={{ int $pool.minRows }}
             - --state-dir=/var/lib/regatta/worker
             - --http=0.0.0.0:29531
             - --public-metrics
@@ -59,8 +60,11 @@ spec:
             {{- if $pool.allowTorchScript }}
             - --allow-torchscript
             {{- end }}
+            {{- if $pool.lendHubLogin }}
+            - --lend-hub-login
+            {{- end }}
             {{- if $.Values.mesh.enabled }}
-            - --insecure
+            - --open-mesh
             - --advertise=$(POD_IP)
             {{- end }}
           env:
