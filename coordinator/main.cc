@@ -28,7 +28,7 @@ void AddRun(Command& root, RunOptions& options) {
       .Add("--plain", &options.plain, "On a GPU, use neither graphs nor our fused kernels")
       .Add("--data-dir", &options.data_dir, "Where data paths start (default: the job's folder)")
       .Add("--out", &options.out, "The folder for the results (default: runs/NAME)")
-.Add("--overwrite", &options.overwrite, kOverwriteHelp);
+      .Add("--overwrite", &options.overwrite, kOverwriteHelp);
 }
 
 void AddServe(Command& root, ServeOptions& options) {
@@ -55,7 +55,7 @@ void AddCredentials(Command& root, CredentialsOptions& options) {
       .Add("--host", &options.hosts, "A name or address of the coordinator or the lighthouse")
       .Add("--worker", &options.workers, "A worker's id, or the start of several and a *")
       .Add("--user", &options.users, "One who runs jobs of their own")
-.Add("--admin", &options.admins, "One who may also change anybody's job, and drain or evict")
+      .Add("--admin", &options.admins, "One who may also change anybody's job, and drain or evict")
       .Add("--viewer", &options.viewers, "One who only looks, such as Prometheus")
       .Add("--revoke", &options.revoked, "End this holder's tokens")
       .Add("--days", &options.days, "How long the new certificates last")
@@ -111,7 +111,7 @@ void AddClientCommands(Command& root, Arguments& arguments) {
   of_job("delete", commands::Delete, "Remove a job that is not queued or running, with its files");
   of_job("download", commands::Download, "Write a job's model, metrics and summary")
       .Add("--out", &arguments.out, "The folder to write to (required)")
-.Add("--overwrite", &arguments.overwrite, kOverwriteHelp)
+      .Add("--overwrite", &arguments.overwrite, kOverwriteHelp)
       .Add("--round", &arguments.round, "A stored round other than the latest")
       .Add("--best", &arguments.best, "The stored round with the lowest evaluation loss");
   root.Subcommand("tensorboard", "Write a results folder's metrics for TensorBoard too",
@@ -128,12 +128,13 @@ void AddClientCommands(Command& root, Arguments& arguments) {
 int Main(int argc, char** argv) {
   PrepareGrpc();
   TuneHeapForServing();
-  Command root("coordinator", "Queues training jobs, and combines the workers' updates.",
-               "  coordinator run examples/quickstart.json\n"
-               "  coordinator credentials keys --host hub.example.org --worker 'gpu-*' --admin ada\n"
-               "  coordinator serve --listen 0.0.0.0:29520 --credentials keys/server\n"
-               "  coordinator submit job.json --set strategy.fedavg.rounds=10 --wait\n"
-               "  coordinator download JOB --out results");
+  Command root(
+      "coordinator", "Queues training jobs, and combines the workers' updates.",
+      "  coordinator run examples/quickstart.json\n"
+      "  coordinator credentials keys --host hub.example.org --worker 'gpu-*' --admin ada\n"
+      "  coordinator serve --listen 0.0.0.0:29520 --credentials keys/server\n"
+      "  coordinator submit job.json --set strategy.fedavg.rounds=10 --wait\n"
+      "  coordinator download JOB --out results");
   RunOptions run;
   ServeOptions serve;
   Arguments arguments;

@@ -16,7 +16,7 @@ constexpr size_t kMaxMemberBytes = 1024;
 
 bool SameClaim(const v1::JobClaim& a, const v1::JobClaim& b) {
   return a.job_id() == b.job_id() && a.generation() == b.generation() &&
- a.generation_id() == b.generation_id() && a.key() == b.key();
+         a.generation_id() == b.generation_id() && a.key() == b.key();
 }
 
 }  // namespace

@@ -60,7 +60,9 @@ class ReplicaStream final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grp
     v1::ReplicateRequest request;
     RETURN_IF_ERROR(ParseRequest(heard_, request));
     const bool first = stream_.number == 0;
-    if (first) stream_ = {QuorumName(request.job_id(), request.quorum_key()), request.term(), request.replica().worker(), number_};
+    if (first)
+      stream_ = {QuorumName(request.job_id(), request.quorum_key()), request.term(),
+                 request.replica().worker(), number_};
     RETURN_IF_ERROR(guard_.CheckIs(context_, stream_.worker));
     RETURN_IF_ERROR(engine_.Update([&](Membership&, Meshes& meshes, absl::Time now) {
       return meshes.Hear(stream_, request, now);

@@ -23,7 +23,8 @@ const Mesh* Meshes::Find(const std::string& name, uint64_t term) const {
 absl::Status Meshes::Hear(const Stream& stream, const v1::ReplicateRequest& request,
                           absl::Time now) {
   RETURN_IF_ERROR(CheckId(stream.worker));
-  if (request.ByteSizeLong() > kMaxRequestBytes || QuorumName(request.job_id(), request.quorum_key()) != stream.quorum ||
+  if (request.ByteSizeLong() > kMaxRequestBytes ||
+      QuorumName(request.job_id(), request.quorum_key()) != stream.quorum ||
       request.term() != stream.term || request.replica().worker() != stream.worker) {
     return absl::InvalidArgumentError(
         "a stream carries one replica's requests, of 16 KiB at most.");

@@ -111,7 +111,9 @@ class Cluster:
         # On a machine with GPUs, the workers take them in turn.
         flags = (f"--local-rank={len(self.processes)}", *flags)
         command = [f"--id={name}", "--threads=1", f"--data-dir={data or self.folder}", *flags]
-        return self.start(name, BIN / "worker", *command, *(["--insecure"] if self.network else []))
+        return self.start(
+            name, BIN / "worker", *command, *(["--open-mesh"] if self.network else [])
+        )
 
     def start_workers(self, count: int, *flags: str, data: Path | None = None) -> list[Process]:
         workers = [self.start_worker(f"w{i}", *flags, data=data) for i in range(count)]

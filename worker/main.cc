@@ -1,3 +1,4 @@
+#include <sys/stat.h>
 #include <map>
 #include "absl/strings/str_split.h"
 #include "common/base/command_line.h"
@@ -16,11 +17,10 @@
 #include "worker/commands/tokenize.h"
 #include "worker/daemon/daemon.h"
 #include "worker/daemon/default_id.h"
+#include "worker/daemon/site_flags.h"
 #include "worker/daemon/training_flags.h"
 #include "worker/launch/command.h"
 #include "worker/mesh/beacon.h"
-#include <sys/stat.h>
-#include "worker/daemon/site_flags.h"
 
 namespace regatta {
 namespace {
@@ -96,8 +96,8 @@ absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
       .self = {}, .trainer = {}, .grace = flags.grace, .exit_when_idle = flags.exit_when_idle};
   ASSIGN_OR_RETURN(config.self, DescribeSelf(flags));
   internal::TrainerConfig& trainer = config.trainer;
-  ASSIGN_OR_RETURN(
-      trainer, flags.training.Resolve(flags.site.data_dir, flags.local_rank.value_or(0), UsableCores()));
+  ASSIGN_OR_RETURN(trainer, flags.training.Resolve(flags.site.data_dir,
+                                                   flags.local_rank.value_or(0), UsableCores()));
   *config.self.mutable_device() = trainer.device();
   trainer.set_coordinator(flags.coordinator);
   ASSIGN_OR_RETURN(const Credentials own, flags.credentials.Resolve());
@@ -124,7 +124,8 @@ absl::Status Serve(Flags flags) {
   StopSignals signals;
   if (flags.quiet) SetLogThreshold(Severity::kError);
   DefaultId fallback;
-  if (flags.id.empty()) flags.id = (fallback = ClaimDefaultId(flags.state_dir, flags.site.data_dir)).id;
+  if (flags.id.empty())
+    flags.id = (fallback = ClaimDefaultId(flags.state_dir, flags.site.data_dir)).id;
   ASSIGN_OR_RETURN(DaemonConfig config, Configure(flags));
   ASSIGN_OR_RETURN(const ListenOptions ports, flags.ports.Resolve());
   SetLogFields({.worker = flags.id});
@@ -169,8 +170,9 @@ int Main(int argc, char** argv) {
       .AddSetting("--advertise", &flags.advertise,
                   "The address of this machine for mesh peers (default: loopback, or with "
                   "--open-mesh the one that faces the lighthouse)")
-      .AddSetting("--open-mesh", &flags.open_mesh,
-                  "Listen beyond loopback for a mesh's tensors, which anyone there can read or alter")
+      .AddSetting(
+          "--open-mesh", &flags.open_mesh,
+          "Listen beyond loopback for a mesh's tensors, which anyone there can read or alter")
       .AddSetting("--grace", &flags.grace, "How long a task may go on after SIGTERM")
       .AddSetting("--exit-when-idle", &flags.exit_when_idle,
                   "Exit after this long without a job or a coordinator")

@@ -11,8 +11,8 @@
 #include "common/base/time.h"
 #include "common/rpc/client.h"
 #include "common/rpc/listeners.h"
-#include "regatta/v1/hub.grpc.pb.h"
 #include "common/rpc/sockets.h"
+#include "regatta/v1/hub.grpc.pb.h"
 
 #include <fcntl.h>
 

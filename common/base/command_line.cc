@@ -4,11 +4,11 @@
 #include <iostream>
 #include <map>
 
+#include <csignal>
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "common/base/log.h"
 #include "common/base/text.h"
-#include <csignal>
 
 namespace regatta {
 namespace {

@@ -10,10 +10,10 @@
 #include <cstdlib>
 #include <system_error>
 
+#include <algorithm>
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include <algorithm>
 
 namespace regatta {
 

@@ -9,9 +9,9 @@
 #include <string_view>
 #include <utility>
 
+#include <vector>
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include <vector>
 
 namespace regatta {
 

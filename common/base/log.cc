@@ -7,9 +7,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
+#include "common/base/detached_stderr.h"
 #include "common/base/sync.h"
 #include "common/base/text.h"
-#include "common/base/detached_stderr.h"
 
 namespace regatta {
 namespace {

@@ -22,8 +22,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "common/base/detached_stderr.h"
 #include "absl/time/clock.h"
+#include "common/base/detached_stderr.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/lsan_interface.h>
@@ -135,7 +135,8 @@ bool Child::IsWorking() {
   const std::vector<std::string_view> fields =
       absl::StrSplit(std::string_view(stat).substr(stat.rfind(')') + 1), ' ', absl::SkipEmpty());
   if (fields.size() < 13) return true;
-  const std::string usage = absl::StrCat(fields[7], " ", fields[9], " ", fields[11], " ", fields[12]);
+  const std::string usage =
+      absl::StrCat(fields[7], " ", fields[9], " ", fields[11], " ", fields[12]);
   const bool advanced = usage != usage_;
   usage_ = usage;
   return advanced || fields[0] == "R" || fields[0] == "D";

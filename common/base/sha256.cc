@@ -3,10 +3,10 @@
 #include <openssl/evp.h>
 #include <openssl/sha.h>
 
-#include "absl/log/absl_check.h"
-#include "absl/strings/escaping.h"
 #include <openssl/hmac.h>
 #include <array>
+#include "absl/log/absl_check.h"
+#include "absl/strings/escaping.h"
 
 namespace regatta {
 

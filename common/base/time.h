@@ -2,10 +2,10 @@
 
 #include <chrono>
 
+#include <algorithm>
 #include "absl/time/time.h"
 #include "google/protobuf/duration.pb.h"
 #include "google/protobuf/timestamp.pb.h"
-#include <algorithm>
 
 namespace regatta {
 

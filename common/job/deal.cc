@@ -77,9 +77,10 @@ Deal DealRound(const v1::JobSpec& job, uint64_t epoch_size, const v1::DataPositi
   // A worker that steps alone should not take a whole step on a scrap of a batch.
   const uint64_t unit = IsBalanced(job) && SyncEvery(job) > 0 ? job.batch_size() : 1;
   const uint64_t per_step =
- (StepsTogether(job) ? job.workers().count() : speeds.size()) * job.batch_size();
+      (StepsTogether(job) ? job.workers().count() : speeds.size()) * job.batch_size();
   Deal deal{.shares = std::vector<Ranges>(speeds.size()), .next = from};
-  for (uint64_t steps = WorkPerRound(job).steps; steps > 0 && !(owed_only && deal.next.owed().empty());) {
+  for (uint64_t steps = WorkPerRound(job).steps;
+       steps > 0 && !(owed_only && deal.next.owed().empty());) {
     const v1::SampleRange run = Take(deal.next, epoch_size, steps * per_step);
     steps -= DivideRoundingUp(SizeOf(run), per_step);
     const Ranges parts = Split(run, weights, unit);

@@ -2,11 +2,11 @@
 
 #include <cmath>
 
+#include <algorithm>
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "common/base/text.h"
 #include "common/job/traits.h"
-#include "absl/strings/str_join.h"
-#include <algorithm>
 
 namespace regatta {
 
@@ -107,7 +107,8 @@ std::string DescribeScore(const v1::EvalResult& eval) { return Describe(eval); }
 std::string DescribeScore(const v1::ClientResult& client) { return Describe(client); }
 
 std::string DescribeEvaluation(const v1::EvalResult& eval) {
-  const bool scored = (eval.has_perplexity() || eval.has_accuracy()) && std::isfinite(eval.loss());
+  if (!std::isfinite(eval.loss())) return absl::StrCat("round ", eval.round(), ": loss NaN");
+  const bool scored = eval.has_perplexity() || eval.has_accuracy();
   return absl::StrFormat("round %d: %sloss %.4f on %s", eval.round(),
                          scored ? DescribeScore(eval) + ", " : "", eval.loss(),
                          Counted(eval.samples(), "test sample"));

@@ -6,9 +6,9 @@
 
 #include <optional>
 #include <vector>
+#include "regatta/v1/hub.pb.h"
 #include "regatta/v1/job.pb.h"
 #include "regatta/v1/status.pb.h"
-#include "regatta/v1/hub.pb.h"
 
 namespace regatta {
 

@@ -15,7 +15,6 @@ namespace {
 
 using google::protobuf::FieldDescriptor;
 
-
 // Makes `object` hold `field` under its snake-case name and none of the alternatives to it, so
 // that setting optimizer.sgd.lr replaces the file's optimizer.adam.
 Json& Select(Json& object, const FieldDescriptor& field) {

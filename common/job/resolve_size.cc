@@ -30,8 +30,8 @@ ModelSize SizeOfModel(const v1::Model& model) {
   if (model.has_llama()) {
     const v1::Model::Llama& llama = model.llama();
     const double layers = llama.num_hidden_layers();
-    const double block = 4.0 * llama.num_attention_heads() * llama.head_dim() +
-                         3.0 * llama.intermediate_size();
+    const double block =
+        4.0 * llama.num_attention_heads() * llama.head_dim() + 3.0 * llama.intermediate_size();
     const double biases = (llama.attention_bias() ? 4 : 0) + (llama.mlp_bias() ? 3 : 0);
     return {llama.hidden_size() * (2.0 * llama.vocab_size() + layers * block),
             (llama.tie_word_embeddings() ? 2 : 3) + (9 + biases) * layers};

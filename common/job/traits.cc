@@ -8,12 +8,12 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/encoding.h"
 #include "common/numeric/codec.h"
 #include "google/protobuf/descriptor.h"
-#include "common/base/sha256.h"
 
 namespace regatta {
 

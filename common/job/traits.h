@@ -29,7 +29,7 @@ inline constexpr std::string_view kOutputKind = "output";
 
 inline bool SameTask(const v1::TaskRef& a, const v1::TaskRef& b) {
   return a.number() == b.number() && a.generation() == b.generation() &&
- a.generation_id() == b.generation_id() && a.job_id() == b.job_id();
+         a.generation_id() == b.generation_id() && a.job_id() == b.job_id();
 }
 
 // "worker-1 joined: slot 1, on CPU", or "paused: a user paused it (by ada)".
@@ -122,8 +122,8 @@ struct Mileage {
   bool owes = false;
 };
 
-// The value of the `round` counter at which the job ends. For EpochsTogether that is zero before the
-// data is known. A job that owes samples after its last round takes another for them.
+// The value of the `round` counter at which the job ends. For EpochsTogether that is zero before
+// the data is known. A job that owes samples after its last round takes another for them.
 uint64_t TotalRounds(const v1::JobSpec& job, const Mileage& so_far = {});
 
 // How many test samples are evaluated at most (at each site, for local data).

@@ -75,8 +75,11 @@ absl::Status Manifest::Write(const Path& folder) const {
     Discard(folder / kManifestFile);
     return absl::OkStatus();
   }
-  Json json = {{"format", kManifestFormat}, {"claimed_by", claimed_by}, {"results_of", results_of},
-               {"data", data}, {"files", Json::object()}};
+  Json json = {{"format", kManifestFormat},
+               {"claimed_by", claimed_by},
+               {"results_of", results_of},
+               {"data", data},
+               {"files", Json::object()}};
   for (const auto& [name, signature] : files) json["files"][name].push_back(signature);
   const ScratchPath fresh(folder / ".regatta-manifest");
   RETURN_IF_ERROR(WriteWholeFile(fresh.path(), json.dump(2) + "\n"));

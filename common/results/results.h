@@ -3,11 +3,11 @@
 
 #include <string>
 
+#include <vector>
 #include "absl/status/status.h"
 #include "common/base/file.h"
 #include "common/results/model_files.h"
 #include "regatta/v1/coordinator.pb.h"
-#include <vector>
 
 namespace regatta {
 

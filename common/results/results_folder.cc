@@ -43,8 +43,9 @@ absl::StatusOr<File> LockFolder(const Path& folder) {
 }
 
 bool HoldsResults(const Path& folder, const Manifest& manifest) {
-  return !manifest.results_of.empty() &&
-         std::ranges::any_of(manifest.files, [&](const auto& file) { return Exists(folder / file.first); });
+  return !manifest.results_of.empty() && std::ranges::any_of(manifest.files, [&](const auto& file) {
+    return Exists(folder / file.first);
+  });
 }
 
 bool HoldsCheckpoints(const Path& folder) {
@@ -102,7 +103,8 @@ void RemoveLaunchCheckpoints(const Path& folder) {
   for (const Path& file : EntriesOf(folder)) {
     const bool of_round = file.filename().string().starts_with("round-") &&
                           (file.extension() == ".record" || file.extension() == ".safetensors");
-    if (of_round || file.filename() == kMetricsFile || file.filename() == "next.part") Discard(file);
+    if (of_round || file.filename() == kMetricsFile || file.filename() == "next.part")
+      Discard(file);
   }
 }
 
@@ -134,7 +136,10 @@ absl::Status ResultsFolder::CheckOwner(const Path& folder, const Claimant& claim
 }
 
 ResultsFolder::ResultsFolder(Path folder, Claimant claimant, File lock, bool made)
-    : folder_(std::move(folder)), claimant_(std::move(claimant)), lock_(std::move(lock)), made_(made) {}
+    : folder_(std::move(folder)),
+      claimant_(std::move(claimant)),
+      lock_(std::move(lock)),
+      made_(made) {}
 
 absl::StatusOr<std::unique_ptr<ResultsFolder>> ResultsFolder::Open(const Path& folder,
                                                                    Claimant claimant) {
@@ -176,7 +181,8 @@ absl::Status ResultsFolder::CheckFiles(const std::vector<Path>& names) const {
   }
   for (const Path& name : names) {
     if (IsTaken(folder_ / name) && !manifest_.Wrote(folder_, name))
-      return WouldReplace(folder_ / name, "which Regatta did not write, or which has changed since");
+      return WouldReplace(folder_ / name,
+                          "which Regatta did not write, or which has changed since");
     for (Path above = name.parent_path(); !above.empty(); above = above.parent_path()) {
       if (std::error_code absent;
           IsTaken(folder_ / above) && !std::filesystem::is_directory(folder_ / above, absent))
@@ -199,7 +205,7 @@ void ResultsFolder::Abandon() {
 
 absl::Status ResultsFolder::CheckData(const std::string& data) const {
   if (claimant_.overwrite || manifest_.results_of != claimant_.key || manifest_.data == data ||
- !HoldsResults(folder_, manifest_))
+      !HoldsResults(folder_, manifest_))
     return absl::OkStatus();
   return absl::InvalidArgumentError(
       "--out: " + folder_.string() +

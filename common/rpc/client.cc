@@ -6,6 +6,7 @@
 
 #include <cstdlib>
 
+#include <atomic>
 #include "absl/base/no_destructor.h"
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
@@ -14,9 +15,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/base/status_macros.h"
-#include "common/security/credentials.h"
 #include "common/rpc/address.h"
-#include <atomic>
+#include "common/security/credentials.h"
 
 namespace regatta {
 namespace {

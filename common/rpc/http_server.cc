@@ -5,16 +5,17 @@
 #define CPPHTTPLIB_LISTEN_BACKLOG 4096
 #include <httplib.h>
 
+#include <future>
+#include <list>
 #include "absl/strings/str_cat.h"
-#include "common/security/roles.h"
+#include "common/base/sync.h"
 #include "common/rpc/peer_user.h"
+#include "common/security/roles.h"
 
 namespace regatta {
 namespace {
 
-// A connection holds a thread until it has sent its request, so more are started as needed.
-constexpr size_t kThreads = 2;
-constexpr size_t kMaxThreads = 4096;
+constexpr size_t kMaxConnections = 4096;
 constexpr size_t kMaxBodyBytes = 1024;
 
 using httplib::Request;
@@ -24,6 +25,35 @@ using httplib::Response;
 constexpr const char* kPolicy =
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
     "frame-ancestors 'none'";
+
+// A connection holds its thread until it has sent a request, so in the library's pool a probe would
+// wait behind silent ones.
+class ThreadPerConnection final : public httplib::TaskQueue {
+ public:
+  bool enqueue(std::function<void()> serve) override {
+    const Lock lock(mu_);
+    threads_.remove_if([](const std::future<void>& thread) {
+      return thread.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    });
+    if (threads_.size() == kMaxConnections) return false;
+    try {
+      threads_.push_back(std::async(std::launch::async, std::move(serve)));
+    } catch (const std::system_error&) {
+      return false;
+    }
+    return true;
+  }
+
+  void shutdown() override {
+    const Lock lock(mu_);
+    threads_.clear();
+  }
+
+ private:
+  Mutex mu_;
+  // Destroying one waits for it.
+  std::list<std::future<void>> threads_ ABSL_GUARDED_BY(mu_);
+};
 
 void Refuse(int code, std::string_view why, Response& response) {
   response.status = code;
@@ -100,7 +130,7 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Address address, c
                                                               const HttpAccess& access) {
   std::unique_ptr<HttpServer> self(new HttpServer(access.tls));
   httplib::Server& server = *self->server_;
-  server.new_task_queue = [] { return new httplib::ThreadPool(kThreads, kMaxThreads); };
+  server.new_task_queue = [] { return new ThreadPerConnection; };
   server.set_payload_max_length(kMaxBodyBytes);
   server.set_keep_alive_max_count(1);
   // The library's default is SO_REUSEPORT, under which two programs share a port unnoticed.

@@ -6,12 +6,12 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include <grpcpp/generic/callback_generic_service.h>
+#include <grpcpp/passive_listener.h>
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/rpc/client.h"
 #include "common/rpc/health_service.h"
-#include <grpcpp/generic/callback_generic_service.h>
-#include <grpcpp/passive_listener.h>
 #include "common/rpc/sockets.h"
 
 namespace regatta {
@@ -39,7 +39,8 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> Secure(const ListenOpti
 }
 
 void SetLimits(grpc::ServerBuilder& builder, bool carries_tensors) {
-  const int patience = PingTimeoutMilliseconds(carries_tensors ? Traffic::kTensors : Traffic::kCalls);
+  const int patience =
+      PingTimeoutMilliseconds(carries_tensors ? Traffic::kTensors : Traffic::kCalls);
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 5000);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, patience);
@@ -78,7 +79,8 @@ void ListenOptions::AddTo(Command& command) {
       .AddSetting("--http", &http, "HOST:PORT for /metrics, /healthz and /readyz")
       .AddSetting("--public-metrics", &public_metrics,
                   "Serve /metrics without a token, on any address")
-      .AddSetting("--insecure", &insecure, "Admit everyone, on any address, without TLS and tokens");
+      .AddSetting("--insecure", &insecure,
+                  "Admit everyone, on any address, without TLS and tokens");
 }
 
 void ListenOptions::AddSecurityTo(Command& command) {

@@ -8,8 +8,8 @@
 #include "common/base/command_line.h"
 #include "common/rpc/address.h"
 #include "common/rpc/http_server.h"
-#include "common/security/credentials.h"
 #include "common/rpc/owner_gate.h"
+#include "common/security/credentials.h"
 
 namespace grpc_core::experimental {
 class PassiveListener;

@@ -1,6 +1,5 @@
 #include "common/security/credentials.h"
 
-
 #include <algorithm>
 
 #include "absl/strings/ascii.h"

@@ -40,7 +40,8 @@ absl::Status CheckRole(const Grant& grant, std::string_view method) {
   const auto among = [&](const auto& methods) { return std::ranges::count(methods, method) > 0; };
   const Role needed = among(kOfWorkers)   ? Role::kWorker
                       : among(kOfViewers) ? Role::kViewer
-                      : among(kOfUsers) ? Role::kUser : Role::kAdmin;
+                      : among(kOfUsers)   ? Role::kUser
+                                          : Role::kAdmin;
   if (needed == Role::kAdmin && !among(kOfAdmins)) {
     return absl::PermissionDeniedError(absl::StrCat("no role may call ", Quoted(method), "."));
   }
@@ -55,9 +56,9 @@ absl::Status CheckRole(const Grant& grant, std::string_view method) {
 
 absl::Status CheckMayUse(const Grant& grant, std::string_view job_id, std::string_view owner) {
   if (grant.role == Role::kAdmin || owner.empty() || owner == grant.name) return absl::OkStatus();
-  return absl::PermissionDeniedError(
-      absl::StrCat("job ", job_id, " belongs to ", owner, ". Only its owner or an admin may ",
-                   "download, change or delete it, and this is the token of user ", grant.name, "."));
+  return absl::PermissionDeniedError(absl::StrCat(
+      "job ", job_id, " belongs to ", owner, ". Only its owner or an admin may ",
+      "download, change or delete it, and this is the token of user ", grant.name, "."));
 }
 
 }  // namespace regatta

@@ -16,8 +16,8 @@ bool IsPublic(std::string_view method);
 // PermissionDenied unless the role may call the method. Nobody may call one that is not listed.
 absl::Status CheckRole(const Grant& grant, std::string_view method);
 
-// PermissionDenied unless a user or an admin may download, change and delete a job of `owner`. A job
-// without one belongs to every user.
+// PermissionDenied unless a user or an admin may download, change and delete a job of `owner`. A
+// job without one belongs to every user.
 absl::Status CheckMayUse(const Grant& grant, std::string_view job_id, std::string_view owner);
 
 }  // namespace regatta

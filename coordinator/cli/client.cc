@@ -51,8 +51,9 @@ absl::StatusOr<Submission> LoadSubmission(const Path& job_file,
 }
 
 Client::Client(const std::string& address)
-    : address_(address), stub_(v1::CoordinatorService::NewStub(Dial(address))),
- tensor_stub_(v1::CoordinatorService::NewStub(Dial(address, Traffic::kTensors))) {}
+    : address_(address),
+      stub_(v1::CoordinatorService::NewStub(Dial(address))),
+      tensor_stub_(v1::CoordinatorService::NewStub(Dial(address, Traffic::kTensors))) {}
 
 absl::Status Client::Retry(const std::function<absl::Status()>& attempt) const {
   const absl::Time give_up = MonotonicNow() + kCallPatience;

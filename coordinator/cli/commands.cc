@@ -6,12 +6,12 @@
 #include "common/base/random.h"
 #include "common/base/text.h"
 #include "common/job/adapters.h"
+#include "common/job/traits.h"
 #include "common/json/print_message.h"
+#include "common/results/results_folder.h"
 #include "coordinator/cli/download.h"
 #include "coordinator/cli/follow.h"
 #include "coordinator/cli/reports.h"
-#include "common/results/results_folder.h"
-#include "common/job/traits.h"
 
 namespace regatta::commands {
 namespace {
@@ -43,7 +43,8 @@ void MentionExports(const v1::JobSpec& spec) {
   if (!unmergeable.empty())
     std::cerr << "note: model.lora.experts: " << unmergeable << ". That needs one expert.\n";
   if (kept_back)
-    std::cerr << "note: private tensors stay in each worker's --state-dir, until the job is deleted. To download whole "
+    std::cerr << "note: private tensors stay in each worker's --state-dir, until the job is "
+                 "deleted. To download whole "
                  "models, set strategy.personalized.export_private.\n";
 }
 
@@ -156,9 +157,11 @@ absl::Status Pause(const Arguments& arguments) {
   // The call returns after 20 s, even if a mesh is still storing its checkpoint.
   for (bool said = false;; said = true) {
     RETURN_IF_ERROR(client.CallForJob(&Stub::PauseJob, arguments.subject).status());
-    ASSIGN_OR_RETURN(const v1::GetJobResponse job, client.CallForJob(&Stub::GetJob, arguments.subject));
+    ASSIGN_OR_RETURN(const v1::GetJobResponse job,
+                     client.CallForJob(&Stub::GetJob, arguments.subject));
     if (job.status().state() != v1::JOB_STATE_RUNNING) {
-      std::cerr << "Job " << arguments.subject << " is " << StateName(job.status().state()) << ".\n";
+      std::cerr << "Job " << arguments.subject << " is " << StateName(job.status().state())
+                << ".\n";
       return absl::OkStatus();
     }
     if (!said) std::cerr << "The job is " << FormatActivity(job.status()) << ".\n";
@@ -187,17 +190,20 @@ absl::Status Download(const Arguments& arguments) {
   if (arguments.best) request.set_best(true);
   if (arguments.round) request.set_round(*arguments.round);
   const Client client(arguments.coordinator);
-  ASSIGN_OR_RETURN(const v1::GetJobResponse job, client.CallForJob(&Stub::GetJob, arguments.subject));
+  ASSIGN_OR_RETURN(const v1::GetJobResponse job,
+                   client.CallForJob(&Stub::GetJob, arguments.subject));
   // Where the job's file was is not known here, so its paths are tried from this folder.
-  ASSIGN_OR_RETURN(const std::unique_ptr<ResultsFolder> results,
-                   ResultsFolder::Open(arguments.out, {"job:" + job.status().id(), job.job(),
-                                                       InputsOf(job.job(), "", "."), arguments.overwrite}));
+  ASSIGN_OR_RETURN(
+      const std::unique_ptr<ResultsFolder> results,
+      ResultsFolder::Open(arguments.out, {"job:" + job.status().id(), job.job(),
+                                          InputsOf(job.job(), "", "."), arguments.overwrite}));
   ASSIGN_OR_RETURN(const Path staging, results->Stage());
   ASSIGN_OR_RETURN(const v1::DownloadHeader header, StageResults(client, request, staging));
   RETURN_IF_ERROR(results->PublishStaged(""));
   const v1::JobStatus& status = header.status();
   std::cerr << "Round " << status.round() << " of job " << status.id() << " is in " << arguments.out
-            << ".\n" << FormatLeftOut(status);
+            << ".\n"
+            << FormatLeftOut(status);
   return absl::OkStatus();
 }
 

@@ -55,7 +55,7 @@ absl::StatusOr<std::vector<Holder>> HoldersOf(const CredentialsOptions& options)
   for (const auto& [role, names] : {std::pair(Role::kWorker, &options.workers),
                                     {Role::kUser, &options.users},
                                     {Role::kAdmin, &options.admins},
-{Role::kViewer, &options.viewers}}) {
+                                    {Role::kViewer, &options.viewers}}) {
     const std::string kind(RoleName(role));
     for (const std::string& name : std::set(names->begin(), names->end())) {
       RETURN_IF_ERROR(Prefixed("--" + kind, CheckHolderName(role, name)));
@@ -120,9 +120,10 @@ absl::Status MakeCredentials(const CredentialsOptions& options) {
   }
   ASSIGN_OR_RETURN(const std::vector<Holder> holders, HoldersOf(options));
   if (holders.empty() && options.revoked.empty()) {
-    return absl::InvalidArgumentError(options.folder +
-                                      " has its authority already. Name a --host, --worker, --user, --admin "
-                                      "or --viewer, or one to --revoke.");
+    return absl::InvalidArgumentError(
+        options.folder +
+        " has its authority already. Name a --host, --worker, --user, --admin "
+        "or --viewer, or one to --revoke.");
   }
   umask(S_IRWXG | S_IRWXO);
   RETURN_IF_ERROR(MakeFolders(options.folder));

@@ -56,7 +56,8 @@ absl::StatusOr<v1::DownloadHeader> StageResults(const Client& client,
               << ".\n";
   }
   const uint64_t best_round = header.best_round();
-  if (request.has_round() || request.best() || best_round == 0 || best_round >= header.status().round())
+  if (request.has_round() || request.best() || best_round == 0 ||
+      best_round >= header.status().round())
     return header;
   v1::DownloadRequest of_best = request;
   of_best.set_round(best_round);

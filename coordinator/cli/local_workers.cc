@@ -28,8 +28,9 @@ LocalWorkers::LocalWorkers(const v1::JobSpec& spec, const Options& options) {
     slot.id = wanted.ids().empty() ? absl::StrFormat("worker-%0*d", digits, i) : wanted.ids(i);
     slot.options.own_group = true;
     // These would be meant for another cluster, or for this process's own supervisor.
-    slot.options.environment = {"REGATTA_CREDENTIALS=", "REGATTA_TLS_CA=",     "REGATTA_TLS_CERT=",
-                                "REGATTA_TLS_KEY=",     "REGATTA_TOKEN_FILE=", "NOTIFY_SOCKET=", "REGATTA_INSECURE=0", "REGATTA_OPEN_MESH=0"};
+    slot.options.environment = {
+        "REGATTA_CREDENTIALS=", "REGATTA_TLS_CA=", "REGATTA_TLS_CERT=",  "REGATTA_TLS_KEY=",
+        "REGATTA_TOKEN_FILE=",  "NOTIFY_SOCKET=",  "REGATTA_INSECURE=0", "REGATTA_OPEN_MESH=0"};
     slot.options.command = {ProgramFolder() / "worker",
                             "--coordinator=" + options.coordinator,
                             "--id=" + slot.id,

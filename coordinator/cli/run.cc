@@ -5,13 +5,17 @@
 #include <numeric>
 
 #include "absl/strings/str_format.h"
+#include "common/base/detached_stderr.h"
 #include "common/base/log.h"
+#include "common/base/sha256.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
 #include "common/job/adapters.h"
 #include "common/job/traits.h"
 #include "common/json/print_message.h"
+#include "common/results/private_files.h"
 #include "common/results/results.h"
+#include "common/results/results_folder.h"
 #include "coordinator/cli/download.h"
 #include "coordinator/cli/follow.h"
 #include "coordinator/cli/local_workers.h"
@@ -19,10 +23,6 @@
 #include "coordinator/core/placement.h"
 #include "coordinator/service/server.h"
 #include "lighthouse/membership.h"
-#include "common/base/detached_stderr.h"
-#include "common/base/sha256.h"
-#include "common/results/private_files.h"
-#include "common/results/results_folder.h"
 
 namespace regatta {
 namespace {
@@ -122,7 +122,8 @@ class LocalRun {
  private:
   // The state folder holds this one job, if it holds any.
   absl::StatusOr<std::string> SubmitOrResume(Submission& submission) {
-    ASSIGN_OR_RETURN(const v1::ListJobsResponse stored, client_.Call(&Stub::ListJobs, v1::ListJobsRequest()));
+    ASSIGN_OR_RETURN(const v1::ListJobsResponse stored,
+                     client_.Call(&Stub::ListJobs, v1::ListJobsRequest()));
     if (stored.jobs().empty()) return client_.Submit(submission, "run");
     const v1::JobStatus& job = stored.jobs(0);
     if (job.round() > 0) std::cerr << "Going on from round " << job.round() << ".\n";
@@ -141,7 +142,8 @@ class LocalRun {
       v1::PauseJobRequest request;
       request.set_job_id(id);
       v1::PauseJobResponse response;
-      while (client_.stub().PauseJob(Canceller::Call(canceller).context(), request, &response).ok()) {
+      while (
+          client_.stub().PauseJob(Canceller::Call(canceller).context(), request, &response).ok()) {
         const absl::StatusOr<v1::GetJobResponse> job = client_.CallForJob(&Stub::GetJob, id);
         if (!job.ok() || job->status().state() != v1::JOB_STATE_RUNNING) return;
       }
@@ -180,7 +182,8 @@ class LocalRun {
 
 // The workers' folders hold the only copy of the clients' private tensors. Gives what to say of it.
 absl::StatusOr<std::string> StagePrivateTensors(Server& server, const std::string& id,
-                                                const Path& state, const Path& staging, const Path& out) {
+                                                const Path& state, const Path& staging,
+                                                const Path& out) {
   std::string text;
   for (const Path& worker : EntriesOf(state / "workers")) {
     const std::string name = worker.filename();
@@ -193,7 +196,8 @@ absl::StatusOr<std::string> StagePrivateTensors(Server& server, const std::strin
                           (out / "private").string(), "\n");
     }
     if (Exists(own / kModelFile)) continue;
-    absl::StrAppend(&text, name, " missed the last evaluation, so it has only its private tensors, in ",
+    absl::StrAppend(&text, name,
+                    " missed the last evaluation, so it has only its private tensors, in ",
                     (out / "private" / name).string(), "\n");
   }
   return text;
@@ -209,12 +213,14 @@ absl::Status Conclude(Server& server, const v1::JobStatus& status, const Path& s
   v1::DownloadRequest request;
   request.set_job_id(status.id());
   ASSIGN_OR_RETURN(const Path staging, results.Stage());
-  ASSIGN_OR_RETURN(const v1::DownloadHeader header, StageResults(Client(server.address()), request, staging));
+  ASSIGN_OR_RETURN(const v1::DownloadHeader header,
+                   StageResults(Client(server.address()), request, staging));
   ASSIGN_OR_RETURN(const std::string of_private,
                    StagePrivateTensors(server, status.id(), state, staging, results.path()));
   RETURN_IF_ERROR(results.PublishStaged(Sha256Hex(header.data().SerializeAsString())));
   FlushStderr();
-  std::cout << DescribeResults(header.job(), status, results.path()) << of_private << FormatLeftOut(status);
+  std::cout << DescribeResults(header.job(), status, results.path()) << of_private
+            << FormatLeftOut(status);
   return absl::OkStatus();
 }
 
@@ -260,9 +266,12 @@ absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
   const Claimant claimant{"run:" + fingerprint, submission.spec,
                           InputsOf(submission.spec, options.job_file, data_dir), options.overwrite};
   ASSIGN_OR_RETURN(const std::unique_ptr<ResultsFolder> results,
-                   ResultsFolder::Open(options.out.empty() ? ResultsFolder::Default(claimant, /*unfinished=*/true)
-                                                           : Path(options.out), claimant));
-  const Path state = std::filesystem::absolute(results->path() / absl::StrCat(kRunStatePrefix, fingerprint));
+                   ResultsFolder::Open(options.out.empty()
+                                           ? ResultsFolder::Default(claimant, /*unfinished=*/true)
+                                           : Path(options.out),
+                                       claimant));
+  const Path state =
+      std::filesystem::absolute(results->path() / absl::StrCat(kRunStatePrefix, fingerprint));
   RETURN_IF_ERROR(ReviewStates(submission, data_dir, state));
   RETURN_IF_ERROR(MakePrivateFolders(state));
   MakePrivate(state);

@@ -1,5 +1,6 @@
 #include "coordinator/cli/serve.h"
 
+#include <sys/stat.h>
 #include "common/base/log.h"
 #include "common/base/process.h"
 #include "common/base/status_macros.h"
@@ -7,7 +8,6 @@
 #include "common/base/time.h"
 #include "coordinator/service/server.h"
 #include "lighthouse/membership.h"
-#include <sys/stat.h>
 
 namespace regatta {
 

@@ -52,7 +52,8 @@ void MarkBest(const Progress& best, Progress& progress) {
 std::optional<v1::JobRelease> ReleaseOf(const v1::JobSpec& spec, const Progress& last,
                                         const std::string& worker) {
   v1::JobRelease release;
-  const auto client = static_cast<int>(std::ranges::find(last.owners(), worker) - last.owners().begin());
+  const auto client =
+      static_cast<int>(std::ranges::find(last.owners(), worker) - last.owners().begin());
   if (IsPersonalized(spec) && client == last.owners_size()) return std::nullopt;
   if (client >= last.clients_size() || last.clients(client).names().empty() ||
       !KeepsTensorsBack(spec, client)) {

@@ -30,9 +30,9 @@ std::string PhaseOf(const Member& member, const v1::Member* pulse) {
 
 absl::Status Cluster::NoSuchJob(const std::string& id) const {
   if (damaged_.contains(id)) {
-    return absl::DataLossError(absl::StrCat(
-        "the record of job ", id, " is damaged. Its checkpoints are in jobs/", id,
-        " of the state folder, for model.init_from. An admin may delete the job."));
+    return absl::DataLossError(
+        absl::StrCat("the record of job ", id, " is damaged. Its checkpoints are in jobs/", id,
+                     " of the state folder, for model.init_from. An admin may delete the job."));
   }
   return absl::NotFoundError(
       absl::StrCat("there is no job ", Quoted(id), ". `coordinator list` shows the ids."));
@@ -144,7 +144,8 @@ bool Cluster::IsSilent(uint64_t incarnation, absl::Time now) const {
          now - worker.heard >= std::max(kReportSilence, heartbeat_timeout_);
 }
 
-absl::Status Cluster::Dismiss(const std::string& worker_id, bool at_once, const std::string& actor) {
+absl::Status Cluster::Dismiss(const std::string& worker_id, bool at_once,
+                              const std::string& actor) {
   bool found = false;
   for (auto& [incarnation, worker] : workers_) {
     if (worker.info.id() != worker_id) continue;
@@ -173,7 +174,8 @@ void Cluster::OnView(const v1::View& view) {
   alive_ = unconfirmed_;
   for (const v1::Member& member : view.members()) alive_[member.id()] = member;
   quorums_.clear();
-  for (const v1::Quorum& quorum : view.quorums()) quorums_[{quorum.job_id(), quorum.key_digest()}] = quorum;
+  for (const v1::Quorum& quorum : view.quorums())
+    quorums_[{quorum.job_id(), quorum.key_digest()}] = quorum;
 }
 
 const v1::Member* Cluster::Pulse(const Worker& worker) const {
@@ -214,13 +216,15 @@ void Cluster::DropLostWorkers(absl::Time now) {
     if (worker.job != nullptr && !dead) worker.job->Observe(worker.slot, *pulse);
     const bool out_of_reach =
         worker.connections == 0 && now - worker.detached >= heartbeat_timeout_;
-    if (worker.job != nullptr && worker.draining) worker.job->Drain(worker.slot, worker.dismissed_by);
+    if (worker.job != nullptr && worker.draining)
+      worker.job->Drain(worker.slot, worker.dismissed_by);
     if (worker.job != nullptr && (dead || out_of_reach || worker.evicted)) {
       std::string_view why = dead ? "the lighthouse lost it" : "it cannot reach the coordinator";
       if (worker.evicted) why = "it was evicted";
       worker.last_job = worker.job->id();
       worker.last_slot = worker.slot;
-      std::exchange(worker.job, nullptr)->Unseat(worker.slot, why, now, worker.evicted ? worker.dismissed_by : "");
+      std::exchange(worker.job, nullptr)
+          ->Unseat(worker.slot, why, now, worker.evicted ? worker.dismissed_by : "");
     }
     const bool gone = out_of_reach || (dead && worker.connections == 0);
     if (gone && worker.draining) dismissed_.push_back(next->first);
@@ -289,7 +293,7 @@ Cluster::Fingerprint Cluster::FingerprintOf(const Worker& worker) const {
           worker.slot,
           worker.job->record().generation(),
           task ? task->ref().number() : 0,
- worker.job->stopping()};
+          worker.job->stopping()};
 }
 
 std::optional<v1::Assignment> Cluster::AssignmentOf(uint64_t incarnation) const {

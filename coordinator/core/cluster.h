@@ -9,13 +9,13 @@
 #include <tuple>
 #include <vector>
 
+#include <set>
 #include "absl/status/statusor.h"
 #include "common/base/time.h"
 #include "coordinator/core/job.h"
 #include "coordinator/core/scheduler.h"
 #include "coordinator/core/timelines.h"
 #include "regatta/v1/coordinator.pb.h"
-#include <set>
 
 namespace regatta {
 

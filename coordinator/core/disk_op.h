@@ -24,7 +24,7 @@ inline bool IsCheckpoint(const Progress& progress) {
 
 inline Mileage MileageOf(const Progress& progress) {
   return {progress.data().train_samples(), progress.round(), progress.samples(),
- !progress.position().owed().empty()};
+          !progress.position().owed().empty()};
 }
 
 // Whether all of the job has been trained and evaluated.

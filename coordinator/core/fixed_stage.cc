@@ -34,9 +34,9 @@ bool FixedStage::Suits(const State& state, const Member& member, const Crew& cre
   if (state.worker != member.id) return now >= state.kept_until;
   // The last try goes to another worker, if there is one, to tell a bad piece from a bad machine.
   return (state.failures < 2 && state.losses < kMostLosses) ||
-         std::ranges::none_of(
-             crew.members(),
-             [&](const auto& entry) { return entry.first != member.slot && entry.second.ready(); });
+         std::ranges::none_of(crew.members(), [&](const auto& entry) {
+           return entry.first != member.slot && entry.second.ready();
+         });
 }
 
 void FixedStage::Deal(Crew& crew, const Assign& assign, absl::Time now) {
@@ -75,7 +75,8 @@ void FixedStage::Lose(const Member& member, absl::Time now) {
   state.worked += now - member.task_start;
   if (++state.losses >= kMostLosses) {
     state.kept_until = absl::InfinitePast();
-  } else if (state.piece.task.has_train() && !member.draining && state.worked / 2 >= kShortestKeep) {
+  } else if (state.piece.task.has_train() && !member.draining &&
+             state.worked / 2 >= kShortestKeep) {
     state.kept_until = now + std::min(state.worked / 2, kLongestKeep);
   }
 }

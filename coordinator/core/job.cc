@@ -25,7 +25,8 @@ absl::Status Impossible(const JobRecord& record, std::string_view action) {
 
 }  // namespace
 
-Job::Job(JobRecord record, std::optional<Progress> progress, uint64_t seed, std::vector<DiskOp>& outbox)
+Job::Job(JobRecord record, std::optional<Progress> progress, uint64_t seed,
+         std::vector<DiskOp>& outbox)
     : record_(std::move(record)),
       progress_(std::move(progress)),
       seed_(seed),
@@ -145,7 +146,8 @@ void Job::Start() {
 
 void Job::Requeue() {
   if (stopping()) return;
-  StopAfterCheckpoint({v1::JOB_STATE_QUEUED, "it has too few workers, and other jobs are waiting", ""});
+  StopAfterCheckpoint(
+      {v1::JOB_STATE_QUEUED, "it has too few workers, and other jobs are waiting", ""});
 }
 
 void Job::Seat(uint32_t slot, const v1::WorkerInfo& worker) {
@@ -353,7 +355,8 @@ void Job::OnDiskDone(const DiskOp& op, const DiskResult& result, absl::Time now)
   if (!result.ok()) {
     OnDiskError(op.generation, result.status(), 0, now);
   } else if (std::holds_alternative<Restore>(op.action)) {
-    if (!shortage_.empty()) Note("running", "", room_ > 0 ? "the disk has room again" : "trying again");
+    if (!shortage_.empty())
+      Note("running", "", room_ > 0 ? "the disk has room again" : "trying again");
     shortage_.clear();
     room_ = 0;
     intact_.reset();

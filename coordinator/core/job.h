@@ -9,14 +9,14 @@
 #include <string_view>
 #include <vector>
 
+#include <set>
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "common/base/time.h"
 #include "coordinator/core/crew.h"
 #include "coordinator/core/disk_op.h"
 #include "coordinator/core/placement.h"
 #include "coordinator/core/stage.h"
-#include <set>
-#include "common/base/time.h"
 
 namespace regatta {
 
@@ -134,7 +134,7 @@ class Job {
   void Send(decltype(DiskOp::action) action);
   v1::LogEntry Entry(std::string_view kind, std::string_view worker, std::string_view text) const;
   void Note(std::string_view kind, std::string_view worker, std::string_view text,
- std::string_view actor = "");
+            std::string_view actor = "");
   void Save();
   // Leaves the running or queued state, and lets the workers go.
   void Stop(v1::JobState state, std::string_view reason, std::string_view actor = "");

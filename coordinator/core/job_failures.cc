@@ -35,7 +35,8 @@ void Job::Unseat(uint32_t slot, std::string_view why, absl::Time now, std::strin
 void Job::Observe(uint32_t slot, const v1::Member& pulse) {
   Member& member = crew_.members().at(slot);
   member.claimed_generation = pulse.claim().job_id() == id() ? pulse.claim().generation() : 0;
-  const bool working = member.task && (pulse.phase() == "training" || pulse.phase() == "evaluating");
+  const bool working =
+      member.task && (pulse.phase() == "training" || pulse.phase() == "evaluating");
   // A round may take hours, and the job advances meanwhile.
   if (working && pulse.progress() > furthest_in_task_[slot]) {
     furthest_in_task_[slot] = pulse.progress();
@@ -162,7 +163,8 @@ void Job::OnDiskError(uint64_t generation, const absl::Status& error, uint64_t f
     }
     restore_at_ = now + kRetryPeriod;
   } else if (absl::IsUnavailable(error)) {
-    shortage_ = absl::StrCat("the coordinator is short of open files or memory (", error.message(), ")");
+    shortage_ =
+        absl::StrCat("the coordinator is short of open files or memory (", error.message(), ")");
     Restart(shortage_);
     restore_at_ = now + disk_backoff_.Next();
   } else if (absl::IsInvalidArgument(error) || absl::IsFailedPrecondition(error) ||

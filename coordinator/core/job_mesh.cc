@@ -31,6 +31,11 @@ absl::Status Job::Record(const v1::RecordRequest& request, Upload upload, absl::
   const bool stopped = stop_ && report.paused();
   if (report.version().generation() != record_.generation() && !stopped) return absl::OkStatus();
   const Progress base = *progress_;
+  // A peer that missed the last verdict may have stopped a step earlier, and within this one's last
+  // line. That checkpoint then stands.
+  if (stopped && upload != nullptr && report.round() > base.round() &&
+      !CommitOfCheckpoint(spec(), base, request, upload).ok())
+    return absl::OkStatus();
   Follow(WithReport(spec(), base, report), now);
   if (stop_ && stopped) stop_->round = std::max(stop_->round.value_or(0), report.round());
   // A checkpoint that was stored during its evaluation.
@@ -122,7 +127,9 @@ void Job::StopIfStored(absl::Time now) {
   if (storing_ || !(done || gone || late)) return;
   const PendingStop stop = *stop_;
   if (stored < reached)
-    Note("rolled_back", "", absl::StrCat("no replica could store round ", reached, ". Going back to round ", stored, "."));
+    Note("rolled_back", "",
+         absl::StrCat("no replica could store round ", reached, ". Going back to round ", stored,
+                      "."));
   Stop(stop.state, stop.reason, stop.actor);
 }
 

@@ -1,8 +1,8 @@
 // The part of Job that tells users how it is doing.
+#include <algorithm>
 #include "common/base/text.h"
 #include "coordinator/core/job.h"
 #include "coordinator/core/ledger.h"
-#include <algorithm>
 
 namespace regatta {
 
@@ -54,7 +54,8 @@ v1::JobStatus Job::Status(const v1::Quorum& quorum) const {
   } else if (stopping()) {
     status.set_waiting_for("its replicas to store a checkpoint, before it stops");
   } else if (restore_at_ != absl::InfiniteFuture()) {
-    status.set_waiting_for(shortage_.empty() ? "the state folder to be tried again" : "an end to this: " + shortage_);
+    status.set_waiting_for(shortage_.empty() ? "the state folder to be tried again"
+                                             : "an end to this: " + shortage_);
   } else if (!Quorate(quorum)) {
     status.set_waiting_for("the lighthouse to confirm the quorum");
   } else if (quiet() && !term_ && std::ranges::any_of(crew_.members(), resting)) {

@@ -177,8 +177,9 @@ void Job::AcceptData(Member& member, const v1::DataSummary& data) {
   if (IsLocal(spec()) && data.evaluation_withheld() &&
       std::ranges::count(record_.evaluation_withheld(), member.id) == 0) {
     record_.add_evaluation_withheld(member.id);
-    Note("withheld", member.id,
-         "it has fewer test or validation rows than its --min-rows, so it sends no figures of them");
+    Note(
+        "withheld", member.id,
+        "it has fewer test or validation rows than its --min-rows, so it sends no figures of them");
     Save();
   }
 }

@@ -179,7 +179,8 @@ void DescribeProgress(const v1::JobSpec& spec, const Progress& progress, v1::Job
     v1::OmittedShard& omitted = *status.add_left_out();
     omitted.set_shard(shard);
     omitted.set_rounds(progress.omissions(shard));
-    if (HasOwners(spec) && shard < progress.owners_size()) omitted.set_worker(progress.owners(shard));
+    if (HasOwners(spec) && shard < progress.owners_size())
+      omitted.set_worker(progress.owners(shard));
   }
 }
 

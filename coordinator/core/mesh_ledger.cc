@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include <numeric>
 #include "absl/strings/str_format.h"
 #include "common/base/text.h"
+#include "common/job/evaluation.h"
 #include "common/tensor/stream.h"
 #include "coordinator/core/ledger.h"
-#include <numeric>
-#include "common/job/evaluation.h"
 
 namespace regatta {
 namespace {
@@ -71,8 +71,8 @@ absl::Status CheckReport(const v1::JobSpec& spec, const v1::MeshProgress& report
   // Only samples that are owed take a job past its last round.
   const bool open_ended = EpochsTogether(spec) > 0 || (SyncEvery(spec) > 0 && !IsLocal(spec));
   if ((!open_ended && report.round() > TotalRounds(spec)) ||
-      std::cmp_greater(report.omissions_size(), spec.workers().count()) || report.ByteSizeLong() > kMaxReportBytes ||
-      !std::ranges::all_of(report.workers(), named)) {
+      std::cmp_greater(report.omissions_size(), spec.workers().count()) ||
+      report.ByteSizeLong() > kMaxReportBytes || !std::ranges::all_of(report.workers(), named)) {
     return Refusal(Rejection::kInvalid, "its figures are impossible.");
   }
   return absl::OkStatus();

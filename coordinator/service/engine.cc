@@ -1,10 +1,10 @@
 #include "coordinator/service/engine.h"
 
 #include "common/base/log.h"
+#include "common/base/random.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/traits.h"
-#include "common/base/random.h"
 
 namespace regatta {
 namespace {
@@ -18,10 +18,12 @@ constexpr absl::Duration kRestPerWorker = absl::Microseconds(40);
 void LogEvents(const std::string& job_id, const AppendLog& log) {
   for (const v1::LogEntry& entry : log.entries) {
     if (entry.kind() == kOutputKind) continue;
-    const bool bad =
-        entry.kind().ends_with("failed") || entry.kind() == "rejected" || entry.kind() == "paused" || entry.kind() == "retrying" || entry.kind() == "rolled_back";
+    const bool bad = entry.kind().ends_with("failed") || entry.kind() == "rejected" ||
+                     entry.kind() == "paused" || entry.kind() == "retrying" ||
+                     entry.kind() == "rolled_back";
     WriteLog(bad ? Severity::kWarning : Severity::kInfo,
-             absl::StrCat(entry.kind(), ": ", entry.text(), entry.actor().empty() ? "" : " (by " + entry.actor() + ")"),
+             absl::StrCat(entry.kind(), ": ", entry.text(),
+                          entry.actor().empty() ? "" : " (by " + entry.actor() + ")"),
              {job_id, entry.worker(), entry.round()});
   }
 }
@@ -29,7 +31,10 @@ void LogEvents(const std::string& job_id, const AppendLog& log) {
 }  // namespace
 
 Engine::Engine(Store& store)
-    : store_(store), disk_(kDiskThreads), cluster_(UniqueNumber()), ticker_([this] { RunTicker(); }) {}
+    : store_(store),
+      disk_(kDiskThreads),
+      cluster_(UniqueNumber()),
+      ticker_([this] { RunTicker(); }) {}
 
 Engine::~Engine() {
   Interrupt();

@@ -245,7 +245,8 @@ grpc::Status HubService::Submit(grpc::ServerContext* context,
                                 v1::SubmitResponse* /*response*/) {
   v1::SubmitRequest first;
   if (!reader->Read(&first) || !first.has_result()) {
-    return {grpc::StatusCode::INVALID_ARGUMENT, "the first request must hold the result, with at most 2,000,000 values."};
+    return {grpc::StatusCode::INVALID_ARGUMENT,
+            "the first request must hold the result, with at most 2,000,000 values."};
   }
   const v1::TaskRef& ref = first.result().ref();
   if (const absl::Status own = CheckOwner(*context, ref); !own.ok()) return ToGrpc(own);
@@ -263,7 +264,8 @@ grpc::Status HubService::Record(grpc::ServerContext* context,
                                 v1::RecordResponse* response) {
   v1::RecordRequest first;
   if (!reader->Read(&first) || !first.has_progress()) {
-    return {grpc::StatusCode::INVALID_ARGUMENT, "the first request must hold the progress, with at most 2,000,000 values."};
+    return {grpc::StatusCode::INVALID_ARGUMENT,
+            "the first request must hold the progress, with at most 2,000,000 values."};
   }
   if (const absl::Status own = CheckOwner(*context, first.ref()); !own.ok()) return ToGrpc(own);
   const absl::Status recorded =

@@ -4,6 +4,7 @@
 
 #include "absl/time/clock.h"
 #include "common/base/log.h"
+#include "common/base/process.h"
 #include "common/base/status_macros.h"
 #include "common/rpc/client.h"
 #include "coordinator/service/cluster_metrics.h"
@@ -11,7 +12,6 @@
 #include "coordinator/service/status_page.h"
 #include "coordinator/service/user_service.h"
 #include "lighthouse/service.h"
-#include "common/base/process.h"
 
 namespace regatta {
 namespace {
@@ -97,7 +97,8 @@ class RunningServer final : public Server {
     return engine_.Read([](const Cluster& cluster, absl::Time) { return cluster.Quiet(); });
   }
 
-  std::vector<v1::JobRelease> Releases(const std::string& worker_id, const std::string& job_id) override {
+  std::vector<v1::JobRelease> Releases(const std::string& worker_id,
+                                       const std::string& job_id) override {
     return engine_.Read(
         [&](const Cluster& cluster, absl::Time) { return cluster.Releases(worker_id, {job_id}); });
   }

@@ -3,12 +3,12 @@
 #include <memory>
 #include <string>
 
+#include <vector>
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/base/file.h"
 #include "common/rpc/listeners.h"
 #include "regatta/v1/hub.pb.h"
-#include <vector>
 
 namespace regatta {
 
@@ -34,7 +34,8 @@ class Server {
   // Whether stopping now would lose no work.
   virtual bool Quiet() = 0;
   // What it would tell a worker that has files of this job.
-  virtual std::vector<v1::JobRelease> Releases(const std::string& worker_id, const std::string& job_id) = 0;
+  virtual std::vector<v1::JobRelease> Releases(const std::string& worker_id,
+                                               const std::string& job_id) = 0;
 };
 
 }  // namespace regatta

@@ -1,7 +1,9 @@
 #include "coordinator/service/user_service.h"
 
+#include <sys/resource.h>
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
@@ -9,13 +11,11 @@
 #include "common/job/traits.h"
 #include "common/results/module_file.h"
 #include "common/rpc/client.h"
+#include "common/security/roles.h"
+#include "common/security/tokens.h"
 #include "common/tensor/splice.h"
 #include "common/tensor/stream.h"
 #include "coordinator/core/ledger.h"
-#include <sys/resource.h>
-#include "common/base/log.h"
-#include "common/security/roles.h"
-#include "common/security/tokens.h"
 
 namespace regatta {
 namespace {
@@ -122,9 +122,9 @@ absl::StatusOr<std::string> UserService::Create(const Context& context,
   ASSIGN_OR_RETURN(std::string id, engine_.store().CreateJob(record, init));
   if (id == record.id()) {
     engine_.Update([&](Cluster& cluster, absl::Time) {
- cluster.AddJob(record, std::nullopt);
- (*cluster.FindJob(id))->NoteSubmission();
-});
+      cluster.AddJob(record, std::nullopt);
+      (*cluster.FindJob(id))->NoteSubmission();
+    });
   }
   return id;
 }
@@ -192,7 +192,8 @@ absl::Status UserService::Control(const Context& context, const std::string& job
 grpc::Status UserService::PauseJob(Context* context, const v1::PauseJobRequest* request,
                                    v1::PauseJobResponse* /*response*/) {
   const std::string& id = request->job_id();
-  if (const absl::Status asked = Control(*context, id, &Job::Pause); !asked.ok()) return ToGrpc(asked);
+  if (const absl::Status asked = Control(*context, id, &Job::Pause); !asked.ok())
+    return ToGrpc(asked);
   const auto stopping = [&](const Cluster& cluster, absl::Time) { return cluster.IsStopping(id); };
   const absl::Time give_up = MonotonicNow() + kPausePatience;
   while (engine_.Read(stopping) && MonotonicNow() < give_up && !engine_.interrupted())
@@ -294,10 +295,12 @@ grpc::Status UserService::ListWorkers(Context* /*context*/,
   return grpc::Status::OK;
 }
 
-absl::Status UserService::Dismiss(const Context& context, const std::string& worker_id, bool at_once) {
+absl::Status UserService::Dismiss(const Context& context, const std::string& worker_id,
+                                  bool at_once) {
   ASSIGN_OR_RETURN(const Grant caller, Caller(context));
-  return engine_.Update(
-      [&](Cluster& cluster, absl::Time) { return cluster.Dismiss(worker_id, at_once, caller.name); });
+  return engine_.Update([&](Cluster& cluster, absl::Time) {
+    return cluster.Dismiss(worker_id, at_once, caller.name);
+  });
 }
 
 grpc::Status UserService::DrainWorker(Context* context, const v1::DrainWorkerRequest* request,

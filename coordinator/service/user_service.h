@@ -47,10 +47,11 @@ class UserService final : public v1::CoordinatorService::Service {
   // The caller's name, if it may download, change and delete the job.
   absl::StatusOr<std::string> Permit(const Context& context, const std::string& job_id);
   absl::Status Dismiss(const Context& context, const std::string& worker_id, bool at_once);
-  absl::StatusOr<std::string> Create(const Context& context, grpc::ServerReader<v1::SubmitJobRequest>& reader);
+  absl::StatusOr<std::string> Create(const Context& context,
+                                     grpc::ServerReader<v1::SubmitJobRequest>& reader);
   absl::StatusOr<v1::GetJobResponse> Describe(const std::string& job_id);
   absl::Status Control(const Context& context, const std::string& job_id,
- absl::Status (Job::*action)(const std::string& actor));
+                       absl::Status (Job::*action)(const std::string& actor));
   absl::Status Send(const v1::DownloadRequest& request,
                     grpc::ServerWriter<v1::DownloadResponse>& writer);
 

@@ -1,12 +1,12 @@
 #include "coordinator/storage/catalog.h"
 
+#include <cmath>
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
 #include "common/job/traits.h"
-#include "common/base/log.h"
-#include <cmath>
 
 namespace regatta {
 namespace {
@@ -134,7 +134,8 @@ absl::StatusOr<std::vector<Catalog::StoredJob>> Catalog::LoadJobs() {
   }));
   for (StoredJob& job : jobs) {
     // A job that runs meets this error again, and fails with it.
-    const std::vector<Progress> rounds = KeptRounds(job.record.id()).value_or(std::vector<Progress>());
+    const std::vector<Progress> rounds =
+        KeptRounds(job.record.id()).value_or(std::vector<Progress>());
     if (!rounds.empty()) job.progress = rounds.front();
   }
   return jobs;
@@ -151,18 +152,19 @@ absl::StatusOr<std::vector<std::string>> Catalog::DeletedJobs() {
 
 absl::StatusOr<std::vector<JobRecord>> Catalog::FindRequest(const std::string& request_id) {
   std::vector<JobRecord> records;
-  RETURN_IF_ERROR(
-      Read("SELECT id, record, spare FROM jobs WHERE request = ?", {request_id}, [&](const Row& row) {
-        if (!ReadRecord(row, records.emplace_back()).ok()) records.pop_back();
-        return absl::OkStatus();
-      }));
+  RETURN_IF_ERROR(Read("SELECT id, record, spare FROM jobs WHERE request = ?", {request_id},
+                       [&](const Row& row) {
+                         if (!ReadRecord(row, records.emplace_back()).ok()) records.pop_back();
+                         return absl::OkStatus();
+                       }));
   return records;
 }
 
 absl::Status Catalog::InsertJob(const JobRecord& record) {
   return Write(true, [&](Database& db) {
-    return db.Run("INSERT INTO jobs (id, request, record, spare) VALUES (?1, nullif(?2, ''), ?3, ?3)",
-                  {record.id(), record.request_id(), &record});
+    return db.Run(
+        "INSERT INTO jobs (id, request, record, spare) VALUES (?1, nullif(?2, ''), ?3, ?3)",
+        {record.id(), record.request_id(), &record});
   });
 }
 
@@ -209,16 +211,17 @@ absl::Status Catalog::AddEvaluation(const std::string& job_id, const Progress& p
 
 absl::StatusOr<std::vector<Progress>> Catalog::KeptRounds(const std::string& job_id) {
   std::vector<Progress> rounds;
-  RETURN_IF_ERROR(Read(
-      "SELECT progress, round FROM rounds INDEXED BY kept_rounds WHERE job = ? AND progress IS NOT NULL"
-      " ORDER BY round DESC",
-      {job_id}, [&](const Row& row) {
-        if (row.Read(0, rounds.emplace_back()).ok()) return absl::OkStatus();
-        rounds.pop_back();
-        LogWarning("job ", job_id, ": the record of round ", row.Integer(1),
-                   " is damaged. Its file is left alone.");
-        return absl::OkStatus();
-      }));
+  RETURN_IF_ERROR(
+      Read("SELECT progress, round FROM rounds INDEXED BY kept_rounds WHERE job = ? AND progress "
+           "IS NOT NULL"
+           " ORDER BY round DESC",
+           {job_id}, [&](const Row& row) {
+             if (row.Read(0, rounds.emplace_back()).ok()) return absl::OkStatus();
+             rounds.pop_back();
+             LogWarning("job ", job_id, ": the record of round ", row.Integer(1),
+                        " is damaged. Its file is left alone.");
+             return absl::OkStatus();
+           }));
   return rounds;
 }
 
@@ -257,8 +260,7 @@ absl::StatusOr<std::vector<v1::RoundMetrics>> Catalog::SampleMetrics(const std::
            " SELECT metrics, round FROM rounds WHERE job = ?1 AND round > 0 AND round IN"
            " (SELECT (SELECT min(round) FROM rounds WHERE job = ?1 AND round >= mark) FROM marks)"
            " ORDER BY round",
-           {job_id, int64_t{count}},
-           [&](const Row& row) { return ReadLine(row, rounds); }));
+           {job_id, int64_t{count}}, [&](const Row& row) { return ReadLine(row, rounds); }));
   return rounds;
 }
 
@@ -273,7 +275,8 @@ absl::StatusOr<std::vector<v1::LogEntry>> Catalog::LastEvents(const std::string&
                                                               int count) {
   std::vector<v1::LogEntry> events;
   RETURN_IF_ERROR(
-      Read("SELECT entry, sequence FROM log INDEXED BY log_positions WHERE job = ? AND output = 0 ORDER BY "
+      Read("SELECT entry, sequence FROM log INDEXED BY log_positions WHERE job = ? AND output = 0 "
+           "ORDER BY "
            "position DESC",
            {job_id}, [&](const Row& row) {
              if (std::ssize(events) == count) return absl::OkStatus();
@@ -294,9 +297,9 @@ absl::StatusOr<v1::ReadLogResponse> Catalog::ReadLog(const v1::ReadLogRequest& r
            {request.job_id(), Signed(request.after_sequence()),
             int64_t{request.events_only() ? 0 : 1}, request.worker()},
            [&](const Row& row) {
- ReadEntry(row, *response.add_entries());
- return absl::OkStatus();
-}));
+             ReadEntry(row, *response.add_entries());
+             return absl::OkStatus();
+           }));
   return response;
 }
 

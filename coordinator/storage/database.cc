@@ -62,8 +62,8 @@ absl::StatusOr<std::unique_ptr<Database>> Database::Open(const Path& path) {
   if (const int code = sqlite3_open(path.c_str(), &database->connection_); code != SQLITE_OK) {
     return database->Error(code);
   }
-  sqlite3_create_function(database->connection_, "seal", 1, SQLITE_UTF8, nullptr, SealInSql, nullptr,
-                          nullptr);
+  sqlite3_create_function(database->connection_, "seal", 1, SQLITE_UTF8, nullptr, SealInSql,
+                          nullptr, nullptr);
   // Exclusive locking keeps the log's index in memory, rather than in a mapped file. Without
   // vacuuming, or with a long log, deleting jobs would give no space back.
   for (const char* pragma : {"PRAGMA locking_mode = EXCLUSIVE", "PRAGMA auto_vacuum = FULL",
@@ -78,7 +78,8 @@ Database::~Database() { sqlite3_close(connection_); }
 
 absl::Status Database::Error(int code) const {
   const std::string message = absl::StrCat(path_.string(), ": ", sqlite3_errmsg(connection_));
-  const int cause = code == SQLITE_IOERR || code == SQLITE_CANTOPEN ? sqlite3_system_errno(connection_) : 0;
+  const int cause =
+      code == SQLITE_IOERR || code == SQLITE_CANTOPEN ? sqlite3_system_errno(connection_) : 0;
   if (code == SQLITE_FULL || cause == ENOSPC || cause == EDQUOT) {
     return absl::ResourceExhaustedError(message);
   }

@@ -1,7 +1,7 @@
 #include "coordinator/storage/retention.h"
 
-#include "common/job/evaluation.h"
 #include <ranges>
+#include "common/job/evaluation.h"
 
 namespace regatta {
 

@@ -9,10 +9,10 @@
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
-#include "coordinator/aggregation/merge.h"
-#include "coordinator/storage/retention.h"
 #include "common/json/print_message.h"
+#include "coordinator/aggregation/merge.h"
 #include "coordinator/core/clients.h"
+#include "coordinator/storage/retention.h"
 
 namespace regatta {
 namespace {
@@ -71,7 +71,8 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const Path& folder) {
   RETURN_IF_ERROR(MakeFolders(folder / "jobs"));
   RETURN_IF_ERROR(MakeFolders(folder / "spool"));
   // The folder itself may be one that others need.
-  for (const char* own : {"regatta.db", "regatta.db-wal", "jobs", "spool", "lock"}) MakePrivate(folder / own);
+  for (const char* own : {"regatta.db", "regatta.db-wal", "jobs", "spool", "lock"})
+    MakePrivate(folder / own);
   RETURN_IF_ERROR(Sync(folder));
   std::ranges::for_each(EntriesOf(folder / "spool"), Discard);
   RETURN_IF_ERROR(store->ReportStrays());
@@ -87,7 +88,8 @@ absl::Status Store::ReportStrays() {
     const std::string& id = job.record.id();
     folders.insert(JobFolder(id));
     if (job.damaged) {
-      LogWarning("the record of job ", id, " is damaged. ", JobFolder(id).string(), " is left alone.");
+      LogWarning("the record of job ", id, " is damaged. ", JobFolder(id).string(),
+                 " is left alone.");
       continue;
     }
     std::set<Path> files = {InitPath(id)};
@@ -129,7 +131,8 @@ Path Store::RoundPath(const std::string& job_id, uint64_t round) const {
 
 absl::StatusOr<std::string> Store::FindRepeated(const JobRecord& record,
                                                 const std::optional<Path>& init) {
-  ASSIGN_OR_RETURN(const std::vector<JobRecord> earlier, catalog_->FindRequest(record.request_id()));
+  ASSIGN_OR_RETURN(const std::vector<JobRecord> earlier,
+                   catalog_->FindRequest(record.request_id()));
   for (const JobRecord& other : earlier) {
     if ((other.owner().empty() || other.owner() == record.owner()) &&
         PrintMessage(other.spec(), JsonStyle::kSettings) ==
@@ -177,7 +180,8 @@ DiskResult Store::Do(const std::string& job_id, const SaveJob& save) {
   // A job that stops keeps its latest round through a power cut, even if that is no checkpoint.
   if (save.record.state() != v1::JOB_STATE_RUNNING) {
     const auto rounds = catalog_->KeptRounds(job_id).value_or(std::vector<Progress>());
-    if (!rounds.empty() && !IsCheckpoint(rounds[0]) && Sync(RoundPath(job_id, rounds[0].round())).ok())
+    if (!rounds.empty() && !IsCheckpoint(rounds[0]) &&
+        Sync(RoundPath(job_id, rounds[0].round())).ok())
       Sync(JobFolder(job_id)).IgnoreError();
   }
   return Done(catalog_->UpdateJob(save.record));
@@ -204,12 +208,16 @@ DiskResult Store::Do(const std::string& job_id, const Restore& restore) {
   }
   RETURN_IF_ERROR(catalog_->UpdateJob(restore.record));
   ASSIGN_OR_RETURN(std::vector<Progress> rounds, catalog_->KeptRounds(job_id));
-  const auto there = [&](const Progress& round) { return Exists(RoundPath(job_id, round.round())); };
+  const auto there = [&](const Progress& round) {
+    return Exists(RoundPath(job_id, round.round()));
+  };
   if (!rounds.empty() && std::ranges::none_of(rounds, there)) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "none of its stored rounds is there, such as ", RoundPath(job_id, rounds[0].round()).string(),
-        ". If a volume is not mounted, or the database is an old one, put that right and resume it. "
-        "Nothing has been removed."));
+    return absl::FailedPreconditionError(
+        absl::StrCat("none of its stored rounds is there, such as ",
+                     RoundPath(job_id, rounds[0].round()).string(),
+                     ". If a volume is not mounted, or the database is an old one, put that right "
+                     "and resume it. "
+                     "Nothing has been removed."));
   }
   RETURN_IF_ERROR(MakeFolders(JobFolder(job_id)));
   std::vector<std::string> reasons;
@@ -245,9 +253,9 @@ absl::Status Store::GoBack(const std::string& job_id, const std::vector<Progress
   for (size_t i = 0; i < kept; ++i) {
     v1::LogEntry entry;
     entry.set_kind("rolled_back");
-    entry.set_text(absl::StrCat("round ", rounds[i].round(), " is lost: ", reasons[i],
-                                ". Going back to ",
-                                to_start ? "the start" : absl::StrCat("round ", rounds[kept].round()), "."));
+    entry.set_text(
+        absl::StrCat("round ", rounds[i].round(), " is lost: ", reasons[i], ". Going back to ",
+                     to_start ? "the start" : absl::StrCat("round ", rounds[kept].round()), "."));
     LogWarning("job ", job_id, ": ", entry.text());
     catalog_->AppendLog(job_id, {entry}).IgnoreError();
   }
@@ -359,8 +367,8 @@ absl::StatusOr<Store::OpenRound> Store::OpenForDownload(const v1::DownloadReques
   const std::string stored = absl::StrJoin(
       rounds, ", ", [](std::string* out, const Progress& p) { absl::StrAppend(out, p.round()); });
   if (wanted == nullptr && request.best()) {
-    return absl::FailedPreconditionError(
-        "no stored round of job " + id + " has been evaluated with a finite loss.");
+    return absl::FailedPreconditionError("no stored round of job " + id +
+                                         " has been evaluated with a finite loss.");
   }
   if (wanted == nullptr) {
     return absl::NotFoundError(
@@ -368,8 +376,8 @@ absl::StatusOr<Store::OpenRound> Store::OpenForDownload(const v1::DownloadReques
   }
   absl::StatusOr<TensorReader> reader = OpenIntact(id, *wanted);
   if (absl::IsDataLoss(reader.status())) {
-    return absl::DataLossError(absl::StrCat("round ", wanted->round(), " is lost: ",
-                                            reader.status().message(),
+    return absl::DataLossError(absl::StrCat("round ", wanted->round(),
+                                            " is lost: ", reader.status().message(),
                                             ". Ask for another with --round: ", stored, "."));
   }
   RETURN_IF_ERROR(reader.status());

@@ -62,7 +62,8 @@ class Store {
                                           const Progress& progress) const;
   absl::Status ReportStrays();
   // The job that a submission repeats. Empty if none.
-  absl::StatusOr<std::string> FindRepeated(const JobRecord& record, const std::optional<Path>& init);
+  absl::StatusOr<std::string> FindRepeated(const JobRecord& record,
+                                           const std::optional<Path>& init);
   // Drops the rounds after `rounds[kept]`, which may be past their end.
   absl::Status GoBack(const std::string& job_id, const std::vector<Progress>& rounds, size_t kept,
                       const std::vector<std::string>& reasons);

@@ -1,3 +1,5 @@
+import shutil
+import subprocess
 import sys
 import threading
 
@@ -41,13 +43,17 @@ class Site(Cluster):
     def start_thread(self, model=None, dataset=None, **arguments):
         """Threads share the random generators, so the model has no dropout by default."""
         self.count += 1
-        defaults = {"name": "net", "id": f"t{self.count}", "device": "cpu"}
+        defaults = {
+            "name": "net",
+            "id": f"t{self.count}",
+            "device": "cpu",
+            "coordinator": self.address,
+        }
         if "train_step" not in arguments:
             defaults["loss_fn"] = focal_loss
         worker = regatta.Worker(
             Net(dropout=0) if model is None else model,
             make_data() if dataset is None else dataset,
-            coordinator=self.address,
             state_dir=self.folder / "workers",
             **defaults | arguments,
         )
@@ -85,6 +91,16 @@ class Site(Cluster):
 
     def output(self, job_id):
         return "\n".join(entry.text for entry in self.client.log(job_id))
+
+
+@pytest.fixture(scope="session")
+def go_client(tmp_path_factory):
+    if not shutil.which("go"):
+        pytest.skip("go not found; `./dev test` installs it")
+    program = tmp_path_factory.mktemp("go") / "regatta-go"
+    build = ["env", "GOTOOLCHAIN=local", "go", "build", "-C", ROOT / "clients/go", "-o", program]
+    subprocess.run(build, check=True, timeout=600)
+    return program
 
 
 @pytest.fixture

@@ -11,13 +11,15 @@ from safetensors.torch import save_file
 
 import regatta
 from regatta._results import write_results
+from regatta._results_folder import replacing_results
 from regatta._rpc import Canceller
 from regatta._worker.hub import Hub
 from regatta._worker.watchdog import Watchdog
 from regatta.v1 import coordinator_pb2, hub_pb2
+from regatta.v1.job_pb2 import JobSpec
 from tests.clients.conftest import Site
 from tests.clients.workload import job_for
-from tests.cluster.jobs import endless_job, small_job
+from tests.cluster.jobs import endless_job, mesh_job, small_job
 from tools.processes import free_port
 
 GPT2 = {"vocab_size": 40, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
@@ -47,6 +49,9 @@ def contents(folder):
     """Of every file, but for a zip file's own bytes and the way that JSON is spelt."""
 
     def read(path):
+        if path.name == "regatta.json":
+            manifest = json.loads(path.read_text())
+            return manifest | {"files": sorted(manifest["files"])}
         if path.name == "model.pt":
             state = torch.load(path, weights_only=True)
             return [(name, tensor.dtype, tensor.tolist()) for name, tensor in state.items()]
@@ -64,8 +69,8 @@ def test_downloads_equal_the_command_lines(served):
     def check(job, *names):
         job_id = served.client.submit(job)
         served.client.wait(job_id, timeout=120)
-        served.client.download(job_id, ours)
-        served.cli("download", job_id, "--out", theirs)
+        served.client.download(job_id, ours, overwrite=True)
+        served.cli("download", job_id, "--out", theirs, "--overwrite")
         assert contents(ours) == contents(theirs)
         assert set(names) <= contents(ours).keys()
         return job_id
@@ -131,6 +136,27 @@ def test_a_job_is_paused_resumed_and_cancelled(served):
     with pytest.raises(regatta.CallFailed) as refused:
         client.status("absent")
     assert refused.value.code == "NOT_FOUND"
+
+
+def test_pause_returns_once_a_mesh_has_stored_its_work(served):
+    job_id = served.client.submit(mesh_job("ddp", count=2))
+    seen = served.reach(job_id, 5)["round"]
+    served.client.pause(job_id)
+    status = served.status(job_id)
+    assert status["state"] == "paused" and status["checkpoint_round"] == status["round"] >= seen
+    served.client.cancel(job_id)
+
+
+def test_pause_asks_again_while_the_job_is_still_stopping(monkeypatch):
+    states = ["JOB_STATE_PAUSED", "JOB_STATE_RUNNING", "JOB_STATE_RUNNING"]
+    stub = SimpleNamespace(
+        PauseJob=lambda *_: None,
+        GetJob=lambda *_: coordinator_pb2.GetJobResponse(status={"state": states.pop()}),
+    )
+    with regatta.Client(f"127.0.0.1:{free_port()}") as client:
+        monkeypatch.setattr(client, "_stub", stub)
+        client.pause("a")
+    assert states == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
@@ -223,8 +249,11 @@ DAMAGED = {
 @pytest.mark.parametrize("message", DAMAGED)
 def test_a_damaged_download_leaves_nothing(tmp_path, message):
     parts = [{"header": {"layout": LAYOUT}}, *({"chunk": chunk} for chunk in DAMAGED[message])]
-    with pytest.raises(Exception, match=message):
-        write_results((coordinator_pb2.DownloadResponse(**part) for part in parts), tmp_path)
+    with (
+        pytest.raises(Exception, match=message),
+        replacing_results(tmp_path, "a", JobSpec(), overwrite=False) as staging,
+    ):
+        write_results((coordinator_pb2.DownloadResponse(**part) for part in parts), staging)
     assert list(tmp_path.iterdir()) == []
 
 

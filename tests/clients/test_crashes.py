@@ -64,7 +64,8 @@ def test_aborted_attempts_leave_no_trace_in_a_workers_optimizer(site):
     coordinator.restart()
     training_after(site, job_id, 2)
     (site.switches / "w1-throw").touch()
-    until(lambda: "OSError: the disk hiccupped" in site.output(job_id), "the failure")
+    until(lambda: "OSError: [withheld by the site]" in site.output(job_id), "the failure")
+    site.processes["w1"].expect("OSError: the disk hiccupped")
     (site.switches / "slow").unlink()
     assert site.finish(job_id).model_bytes() == calm.model_bytes()
 

@@ -12,10 +12,11 @@ import torch
 from safetensors.torch import load_file
 
 import regatta
+from regatta._log import flush_log
 from tests.clients.conftest import Site
 from tests.clients.test_languages import follow_recipe, need, run
 from tests.clients.workload import Net, focal_loss, job_for, make_data
-from tools.processes import ROOT, free_port, until
+from tools.processes import free_port, until
 
 FILES = {"tls_ca": "ca.crt", "tls_cert": "tls.crt", "tls_key": "tls.key", "token_file": "token"}
 HOLDERS = ["--host=localhost", "--worker=t*", "--worker=w0", "--user=me", "--viewer=screen"]
@@ -80,15 +81,6 @@ def strict(tmp_path_factory):
         site.start_coordinator("--mutual-tls")
         site.job_id = site.submit(job_for(model={"external": {"name": "nobody"}}))
         yield site
-
-
-@pytest.fixture(scope="module")
-def go_client(tmp_path_factory):
-    need("go")
-    program = tmp_path_factory.mktemp("go") / "regatta-go"
-    done = run("env", "GOTOOLCHAIN=local", "go", "build", "-C", ROOT / "clients/go", "-o", program)
-    assert done.returncode == 0, done.stderr
-    return program
 
 
 class Refused(Exception):
@@ -245,6 +237,7 @@ def test_a_token_file_that_is_being_rewritten_fails_no_call(strict, caplog):
     with regatta.Client(strict.address, credentials=strict.user, token_file=token) as client:
         token.write_text("")
         assert [client.status(strict.job_id).id for _ in range(2)] == [strict.job_id] * 2
+        flush_log()
         assert caplog.text.count("The last token is used") == 1
         shutil.copy(strict.expired, token)
         with pytest.raises(regatta.CallFailed, match="expired"):

@@ -28,7 +28,7 @@ ALONE = job_for(count=1)
 def test_sites_train_on_their_own_data(hub, strategy):
     sites = [make_data(40, seed=1), make_data(110, seed=2)]
     for name, data in zip("ab", sites, strict=True):
-        hub.start_thread(dataset=data, id=name)
+        hub.start_thread(dataset=data, id=name, min_rows=8)
     job = job_for(strategy, data={"partition": {"local": {}}})
     job["workers"]["ids"] = ["a", "b"]
     results = hub.train(job)
@@ -201,7 +201,8 @@ class Missing(Opaque):
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        ({"dataset": Missing()}, "cannot be read: FileNotFoundError: cat.png"),
+        ({"dataset": Missing(), "min_rows": 0}, "cannot be read: FileNotFoundError: cat.png"),
+        ({"dataset": Missing()}, "cannot be read: FileNotFoundError: [withheld by the site]"),
         ({"dataset": Opaque()}, "data_version="),
         ({"dataset": []}, "there are no training samples"),
         ({"dataset": [torch.ones(FEATURES)] * 9}, "give train_step(model, batch)"),
@@ -219,7 +220,7 @@ def test_a_bad_workload_fails_the_job_with_its_cause(hub, arguments, reason):
 
 
 def test_an_exception_is_tried_three_times_and_its_traceback_is_in_the_log(hub):
-    hub.start_thread(nn.Linear(FEATURES + 1, 3))
+    hub.start_thread(nn.Linear(FEATURES + 1, 3), min_rows=0)
     job_id = hub.submit(ALONE)
     with pytest.raises(regatta.JobFailed, match=r"three tries.*RuntimeError.*16x6 and 7x3"):
         hub.client.wait(job_id, timeout=60)
@@ -316,6 +317,7 @@ def masked():
         ({"coordinator": "127.0.0.1"}, "is not HOST:PORT"),
         ({"device": "cuda:99"}, "there is no cuda:99"),
         ({"labels": {"gpus": 2}}, "labels: give at most 64, as strings"),
+        ({"min_rows": -1}, "min_rows: -1 is not"),
         ({"grace": math.nan}, "grace must be"),
         ({"dataset": DataLoader(make_data())}, "a DataLoader cannot be dealt out by index"),
         ({"model": Net().requires_grad_(False)}, "nothing to train"),

@@ -21,7 +21,7 @@ std::vector<uint64_t> SizesOf(const Deal& deal) {
 }
 
 TEST(Deal, AnEpochsLastStepIsShortAndNothingIsPadded) {
-  const v1::JobSpec job = JobWith({"strategy.ddp={}", "batch_size=10"});
+  const v1::JobSpec job = JobWith({"strategy.ddp={}", "batch_size=10", "workers.count=3"});
   const Deal first = DealRound(job, 32, {}, {9, 1, 0});
   EXPECT_THAT(SizesOf(first), ElementsAre(10, 10, 10));
   const Deal last = DealRound(job, 32, first.next, {9, 1, 0});
@@ -29,9 +29,18 @@ TEST(Deal, AnEpochsLastStepIsShortAndNothingIsPadded) {
   EXPECT_EQ(last.next.cursor(), 32);
 }
 
+TEST(Deal, AStepTakenTogetherHasABatchForEachSlotWhoeverIsThere) {
+  for (const char* strategy : {"strategy.ddp={}", "strategy.fsdp={}"}) {
+    const v1::JobSpec job = JobWith({strategy, "batch_size=10", "workers.count=3"});
+    EXPECT_THAT(SizesOf(DealRound(job, 1000, {}, {0})), ElementsAre(30));
+    EXPECT_THAT(SizesOf(DealRound(job, 1000, {}, {0, 0})), ElementsAre(15, 15));
+  }
+}
+
 TEST(Deal, BalancedSharesFollowSpeedAndNobodyIsLeftUnmeasured) {
   const auto sizes = [](const char* strategy, const std::vector<double>& speeds) {
-    const v1::JobSpec job = JobWith({strategy, "batch_size=10", "data.partition.balanced={}"});
+    const v1::JobSpec job =
+        JobWith({strategy, "batch_size=10", "workers.count=3", "data.partition.balanced={}"});
     return SizesOf(DealRound(job, 1000, {}, speeds));
   };
   EXPECT_THAT(sizes("strategy.ddp={}", {1, 3, 0}), ElementsAre(5, 15, 10));

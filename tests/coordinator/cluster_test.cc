@@ -92,15 +92,20 @@ class ClusterTest : public testing::Test {
         v1::Member& member = *view.add_members();
         member.set_id(id);
         member.set_incarnation(info.incarnation());
-      }
-      for (const v1::JobStatus& job : cluster.ListJobs(true, At(now))) {
-        v1::Quorum& quorum = *view.add_quorums();
-        quorum.set_job_id(job.id());
-        quorum.set_generation(job.generation());
-        quorum.set_formed(true);
+        member.set_phase("training");
+        member.set_progress(progress[id]);
+        *member.mutable_claim() = claims[id];
       }
       cluster.OnView(view);
-      for (const DiskOp& op : cluster.Settle(At(now)).disk_ops) {
+      const Cluster::Effects effects = cluster.Settle(At(now));
+      for (const auto& [id, info] : workers) {
+        if (cluster.IdOf(info.incarnation()).empty()) continue;
+        const v1::Assignment assignment =
+            cluster.AssignmentOf(info.incarnation()).value_or(v1::Assignment());
+        claims[id].set_job_id(assignment.job_id());
+        claims[id].set_generation(assignment.generation());
+      }
+      for (const DiskOp& op : effects.disk_ops) {
         if (const auto* commit = std::get_if<Commit>(&op.action)) {
           stored[op.job_id] = commit->progress;
           metrics = commit->metrics;
@@ -125,12 +130,13 @@ class ClusterTest : public testing::Test {
     Settle();
   }
 
-  void Fail(const std::string& id, bool permanent = false) {
+  void Fail(const std::string& id, bool permanent = false, bool transient = false) {
     v1::ReportRequest report;
     report.set_incarnation(workers.at(id).incarnation());
     *report.mutable_failure()->mutable_ref() = AssignmentOf(id).task().ref();
     report.mutable_failure()->set_error("broken");
     report.mutable_failure()->set_permanent(permanent);
+    report.mutable_failure()->set_transient(transient);
     cluster.OnReport(report);
     Settle();
   }
@@ -149,7 +155,10 @@ class ClusterTest : public testing::Test {
     return cluster.GetJob(id, At(now))->status();
   }
 
-  Cluster cluster;
+  Cluster cluster{1};
+  // By worker: how far its task has got.
+  std::map<std::string, double> progress;
+  std::map<std::string, v1::JobClaim> claims;
   double now = 0;
   std::map<std::string, v1::WorkerInfo> workers;
   std::map<std::string, std::optional<Progress>> stored;
@@ -161,6 +170,7 @@ TEST_F(ClusterTest, ABrokenWorkerIsDroppedAndTheJobGoesOn) {
   Fail("b");
   Fail("b");
   EXPECT_FALSE(AssignmentOf("b").has_task()) << "the last try is for another worker";
+  Pass(3);
   Finish("a");
   Finish("a");
   EXPECT_EQ(Status().round(), 1);
@@ -186,6 +196,55 @@ TEST_F(ClusterTest, AJobThatKeepsKillingItsWorkerFails) {
     Join("a");
   }
   EXPECT_THAT(Status().reason(), HasSubstr("10 workers in a row were lost"));
+}
+
+TEST_F(ClusterTest, AWorkerThatFlapsFailsNoJobThatIsAdvancing) {
+  Begin(2, {"data.partition.local={}", "workers.min=1"});
+  for (int death = 1; death <= 40; ++death) {
+    Kill("b");
+    Join("b");
+    progress["a"] = death / 100.0;
+    Settle();
+  }
+  EXPECT_EQ(Status().state(), v1::JOB_STATE_RUNNING);
+}
+
+TEST_F(ClusterTest, AWorkerThatWasOnlyCutOffIsNoLoss) {
+  Begin(1, {});
+  for (int outage = 0; outage < 20; ++outage) {
+    cluster.Detach(workers["a"].incarnation(), At(now));
+    Pass(7);
+    Reconnect("a");
+    ASSERT_EQ(Status().state(), v1::JOB_STATE_RUNNING);
+  }
+}
+
+TEST_F(ClusterTest, AShortageIsWaitedOutWithGrowingPausesAndThenCounts) {
+  Begin(1, {});
+  for (const int rest : {1, 2, 4, 8, 16}) {
+    Fail("a", /*permanent=*/false, /*transient=*/true);
+    Pass(rest);
+    EXPECT_FALSE(AssignmentOf("a").has_task());
+    EXPECT_THAT(Status().waiting_for(), HasSubstr("tried again"));
+    Pass(1);
+    ASSERT_TRUE(AssignmentOf("a").has_task());
+  }
+  for (int strike = 0; strike < 3; ++strike) {
+    Fail("a", /*permanent=*/false, /*transient=*/true);
+    Pass(3);
+  }
+  EXPECT_THAT(Status().reason(), HasSubstr("three tries failed"));
+}
+
+TEST_F(ClusterTest, OnlyAJobThatWasDeletedIsReleasedAndNoneThatIsMerelyUnknown) {
+  Begin(1, {});
+  EXPECT_TRUE(cluster.Releases("a", {"job", "unknown"}).empty());
+  ASSERT_OK(cluster.FindJob("job").value()->Cancel("ada"));
+  EXPECT_TRUE(cluster.Releases("a", {"job"}).empty()) << "it can still be resumed";
+  ASSERT_OK(cluster.Delete("job"));
+  const std::vector<v1::JobRelease> releases = cluster.Releases("a", {"job", "unknown"});
+  ASSERT_EQ(releases.size(), 1);
+  EXPECT_TRUE(releases[0].everything());
 }
 
 TEST_F(ClusterTest, BadDataOnAWorkerThatCannotBeReplacedFailsTheJob) {
@@ -229,7 +288,7 @@ TEST_F(ClusterTest, TwoJobsThatEachHoldTooFewWorkersDoNotWaitForEver) {
 
 TEST_F(ClusterTest, AWorkerEvictedWhileCutOffHearsOfItWhenItReturns) {
   Begin(2, {});
-  ASSERT_OK(cluster.Dismiss("b", /*at_once=*/true));
+  ASSERT_OK(cluster.Dismiss("b", /*at_once=*/true, "ada"));
   cluster.Detach(workers["b"].incarnation(), At(now));
   Pass(20);
   Reconnect("b");

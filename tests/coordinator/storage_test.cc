@@ -28,7 +28,7 @@ TEST(Storage, AFloodOfOutputIsBoundedAndPushesNoEventOut) {
   EXPECT_EQ(page.entries(1).sequence(), 102);
 }
 
-TEST(Storage, ARestartClearsWhatACrashLeftButNoUnknownJob) {
+TEST(Storage, ARestartClearsTheSpoolAndLeavesWhatItDoesNotKnow) {
   const TempFolder folder;
   ASSERT_OK(Store::Open(folder.path()).value()->CreateJob(Record("job"), std::nullopt).status());
   const Path upload = folder.Write("spool/7", "x");
@@ -36,7 +36,7 @@ TEST(Storage, ARestartClearsWhatACrashLeftButNoUnknownJob) {
   const Path unknown = folder.Write("jobs/other/round-000001.safetensors", "x");
   ASSERT_OK(Store::Open(folder.path()).status());
   EXPECT_FALSE(Exists(upload));
-  EXPECT_FALSE(Exists(unnamed));
+  EXPECT_TRUE(Exists(unnamed));
   EXPECT_TRUE(Exists(unknown));
 }
 

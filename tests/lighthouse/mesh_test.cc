@@ -29,7 +29,7 @@ class MeshTest : public testing::Test {
 
   void Join(const std::string& id, const std::string& host = "10.0.0.1") {
     Claim(id);
-    Client& client = clients[id] = {{"job", Term(), id, ++streams}, {}};
+    Client& client = clients[id] = {{QuorumName("job", ""), Term(), id, ++streams}, {}};
     client.request.set_job_id("job");
     client.request.set_term(Term());
     client.request.set_keep_deals(true);
@@ -77,7 +77,7 @@ class MeshTest : public testing::Test {
   v1::ReplicateResponse To(const std::string& id) {
     return ResponseTo(meshes, clients[id].stream, membership.timeout());
   }
-  uint64_t Term() { return membership.FindQuorum("job")->term; }
+  uint64_t Term() { return membership.FindQuorum(QuorumName("job", ""))->term; }
 
   // "c<a" for one that heals from a.
   std::vector<std::string> Line(const std::string& id) {
@@ -96,6 +96,29 @@ class MeshTest : public testing::Test {
   std::map<std::string, Client> clients;
   uint64_t streams = 0;
 };
+
+TEST_F(MeshTest, AWorkerWithoutTheJobsKeyTouchesNeitherItsQuorumNorItsStore) {
+  Start({"a", "b"});
+  const v1::Attempt before = To("a").attempt();
+  v1::Member intruder;
+  intruder.set_id("c");
+  intruder.set_incarnation(1);
+  intruder.mutable_claim()->set_job_id("job");
+  intruder.mutable_claim()->set_generation(99);
+  intruder.mutable_claim()->set_key("a guess");
+  ASSERT_OK(membership.Heartbeat(intruder, 1, At(0)));
+  meshes.FollowMembership(At(0));
+  EXPECT_EQ(To("a").attempt().number(), before.number());
+  EXPECT_EQ(membership.FindQuorum(QuorumName("job", ""))->members.size(), 2);
+
+  v1::ShareRequest share;
+  share.set_job_id("job");
+  share.set_term(Term());
+  share.set_group(before.group());
+  ASSERT_OK(meshes.Share(share).status());
+  share.set_quorum_key("a guess");
+  EXPECT_TRUE(absl::IsAborted(meshes.Share(share).status()));
+}
 
 TEST_F(MeshTest, JoinersWaitForTheNextCommitAndSpreadOverTheSources) {
   Start({"a", "b"});
@@ -116,7 +139,7 @@ TEST_F(MeshTest, AJoinerThatDiesBeforeItsFirstQuorumIsNeverCounted) {
   Kill("c");
   for (const char* id : {"a", "b"}) Vote(id);
   EXPECT_THAT(Line("a"), ElementsAre("a", "b"));
-  EXPECT_EQ(meshes.all().at("job").aborts(), 0);
+  EXPECT_EQ(meshes.all().at(QuorumName("job", "")).aborts(), 0);
 }
 
 TEST_F(MeshTest, ALargeMeshAbortsOnceForAllThatDieWithinATick) {
@@ -128,8 +151,8 @@ TEST_F(MeshTest, ALargeMeshAbortsOnceForAllThatDieWithinATick) {
   for (size_t i = 80; i < ids.size(); ++i) Kill(ids[i]);
   meshes.Tick(At(0));
   EXPECT_EQ(Line("0").size(), 80);
-  EXPECT_EQ(meshes.all().at("job").commits(), 1);
-  EXPECT_EQ(meshes.all().at("job").aborts(), 1);
+  EXPECT_EQ(meshes.all().at(QuorumName("job", "")).commits(), 1);
+  EXPECT_EQ(meshes.all().at(QuorumName("job", "")).aborts(), 1);
 }
 
 TEST_F(MeshTest, TheSurvivorsKeepTheirDealWhileThereAreEnoughOfThem) {

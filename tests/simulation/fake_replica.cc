@@ -39,7 +39,8 @@ void FakeReplica::Tick() {
   if (task_ && (draining_ || pausing_) && !heard_.has_attempt()) Leave();
   if (!task_ || (connection_ != nullptr && connection_->open())) return;
   connection_ = std::make_shared<Connection>(host_.loop, host_.process, host_.lighthouse.process);
-  stream_ = {QuorumName(request_.job_id(), request_.quorum_key()), request_.term(), host_.worker, host_.lighthouse.Accept()};
+  stream_ = {QuorumName(request_.job_id(), request_.quorum_key()), request_.term(), host_.worker,
+             host_.lighthouse.Accept()};
   connection_->on_close = [&to = host_.lighthouse, stream = stream_] { to.Hangup(stream); };
   Send();
 }
@@ -125,6 +126,13 @@ void FakeReplica::Load(const Snapshot& snapshot) {
 }
 
 void FakeReplica::Work() {
+  // It gave its last attempt up, as its stream was refused, before it heard that it had committed.
+  if (course_ && request_.vote().has_contribution() &&
+      course_->progress().version().commits() + 1 == attempt().version().commits()) {
+    request_.mutable_vote()->Clear();
+    request_.mutable_vote()->set_attempt(attempt().number());
+    return Send();
+  }
   Require(course_ && OrderOf(course_->progress().version()) == OrderOf(attempt().version()),
           "every participant starts from the attempt's version");
   Require(
@@ -195,8 +203,8 @@ void FakeReplica::Commit(const v1::Verdict& verdict) {
   *request_.mutable_version() = verdict.version();
   const auto meaning =
       std::tuple(model_, course.progress().round(), course.progress().position().cursor());
-  const auto version =
-      std::tuple(request_.job_id(), task_.value().task().ref().generation_id(), verdict.version().commits());
+  const auto version = std::tuple(request_.job_id(), task_.value().task().ref().generation_id(),
+                                  verdict.version().commits());
   Require(host_.wire.versions.try_emplace(version, meaning).first->second == meaning,
           "equal version, equal bytes");
   if (rank_ == 0) Record(checkpoint && stored_round_ < course.progress().round());
@@ -218,8 +226,8 @@ void FakeReplica::StoreForPause() {
   SendUntilStored(host_, request, upload, result);
 }
 
-void FakeReplica::SendUntilStored(const Host& host, const v1::RecordRequest& request, const Upload& upload,
-                                  const v1::TaskResult& result) {
+void FakeReplica::SendUntilStored(const Host& host, const v1::RecordRequest& request,
+                                  const Upload& upload, const v1::TaskResult& result) {
   host.call(request.ref(), [=](Job& job) -> Action {
     const absl::Status status = job.Record(request, upload, host.loop.now());
     Require(!absl::IsInvalidArgument(status), "a sound checkpoint is accepted");

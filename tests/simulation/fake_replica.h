@@ -52,9 +52,9 @@ class FakeReplica : public std::enable_shared_from_this<FakeReplica> {
   void Begin(const v1::Assignment& assignment);
   void End();
   void Heed(const v1::Assignment& assignment) {
- draining_ = assignment.draining();
- pausing_ = assignment.pausing();
-}
+    draining_ = assignment.draining();
+    pausing_ = assignment.pausing();
+  }
   // Connects, if it is not connected.
   void Tick();
   void Cut(absl::Duration notice);
@@ -75,7 +75,8 @@ class FakeReplica : public std::enable_shared_from_this<FakeReplica> {
   void Record(bool checkpoint);
   void StoreForPause();
   // And then ends the task with `result`.
-  static void SendUntilStored(const Host& host, const v1::RecordRequest& request, const Upload& upload, const v1::TaskResult& result);
+  static void SendUntilStored(const Host& host, const v1::RecordRequest& request,
+                              const Upload& upload, const v1::TaskResult& result);
   void Leave();
 
   Host host_;

@@ -106,7 +106,7 @@ void FakeWorker::Attend() {
 void FakeWorker::Follow(const v1::Assignment& assignment) {
   const bool new_task = assignment.has_task() && !Wanted(assignment.task().ref());
   if (assignment.job_id() != assignment_.job_id() || assignment.task().has_initialize() ||
- std::ranges::count(assignment.generation_ids(), generation_id_) == 0)
+      std::ranges::count(assignment.generation_ids(), generation_id_) == 0)
     DropReplica();
   if (assignment.has_task()) generation_id_ = assignment.task().ref().generation_id();
   if (replica_ != nullptr && !Wanted(assignment.task().ref())) replica_->End();
@@ -176,7 +176,8 @@ void FakeWorker::UsePrivateStates(const v1::Task& task) {
           "a client has the private state that its task names");
   if (!task.has_train()) return;
   // With a backup about, a job may go back further than its kept rounds.
-  if (!around_.disk.backup) std::erase_if(stored, [&](uint32_t name) { return std::ranges::count(names, name) == 0; });
+  if (!around_.disk.backup)
+    std::erase_if(stored, [&](uint32_t name) { return std::ranges::count(names, name) == 0; });
   stored.insert(Trained(task.model_digest(), task.train().round(), task.train().shard()));
 }
 

@@ -75,10 +75,14 @@ void Lighthouse::Check(const v1::View& view) {
     for (const v1::Member& member : view.members()) {
       Require(member.claim().key().empty(), "no view shows a key");
       const bool intruder = member.id() == kIntruder;
-      if (member.claim().job_id() != quorum.job_id() || intruder != (quorum.key_digest() != KeyDigest(kQuorumKey))) continue;
+      if (member.claim().job_id() != quorum.job_id() ||
+          intruder != (quorum.key_digest() != KeyDigest(kQuorumKey)))
+        continue;
       Require(member.claim().generation() <= quorum.generation(),
               "a quorum has the top generation");
-      if (member.claim().generation() == quorum.generation() && member.claim().generation_id() == quorum.generation_id()) claimants.push_back(member.id());
+      if (member.claim().generation() == quorum.generation() &&
+          member.claim().generation_id() == quorum.generation_id())
+        claimants.push_back(member.id());
     }
     const std::string members = absl::StrJoin(quorum.members(), ",");
     // Where two generations have one number, a claim of either displaces those of the other.

@@ -36,7 +36,8 @@ class World {
     for (uint64_t jobs = 1 + loop_.random().Below(2); jobs > 0; --jobs) AddJob(workers);
     lighthouse_.Start();
     coordinator_.Start();
-    if (loop_.Chance(0.3)) loop_.After(loop_.Within(kStormLength / 3), [this] { disk_.backup = disk_.jobs; });
+    if (loop_.Chance(0.3))
+      loop_.After(loop_.Within(kStormLength / 3), [this] { disk_.backup = disk_.jobs; });
     weather_ = {.loss = 0.1 * loop_.random().Uniform(),
                 .duplication = 0.3,
                 .task_failure = loop_.Chance(0.1) ? 0.3 : 0.03};
@@ -122,7 +123,8 @@ class World {
     loop_.After(kTick / 4, [this, &worker] {
       if (!worker.process.up && !retired_.contains(&worker)) worker.Start();
     });
-    loop_.After(kTick + loop_.Within(2 * kTick), [this, &worker, times] { Flap(worker, times - 1); });
+    loop_.After(kTick + loop_.Within(2 * kTick),
+                [this, &worker, times] { Flap(worker, times - 1); });
   }
 
   void Intrude(const std::string& job_id) {
@@ -144,7 +146,8 @@ class World {
     if (!disk_.backup || !coordinator_.process.up) return;
     Crash(coordinator_);
     for (auto& [id, job] : disk_.jobs) {
-      if (job.rounds.size() > disk_.backup->at(id).rounds.size()) ++tally_["a backup undid stored rounds"];
+      if (job.rounds.size() > disk_.backup->at(id).rounds.size())
+        ++tally_["a backup undid stored rounds"];
       job = disk_.backup->at(id);
     }
   }
@@ -257,14 +260,16 @@ class World {
         "a job succeeds only once its last round is stored and evaluated");
     Require(job.record.generation() < kIntrudersGeneration, "an intruder touches no job's quorum");
     Require(last.position().owed().empty(), "a job succeeds only once no sample is owed");
-    if (last.round() > TotalRounds(spec) && SyncEvery(spec) > 0) ++tally_["owed samples took another round"];
+    if (last.round() > TotalRounds(spec) && SyncEvery(spec) > 0)
+      ++tally_["owed samples took another round"];
     for (const auto& [reason, count] : job.record.rejected_updates())
       ++tally_["rejected as " + reason];
     if (last.omitted_shards() > 0) ++tally_["a shard was omitted"];
     if (last.clients_size() > 1) ++tally_["clients were mixed"];
     if (StepsTogether(spec) && !IsLocal(spec)) {
       Require(last.samples() == 6 * kSamples, "ddp and fsdp train whole epochs");
-      Require(last.round() == 6 * DivideRoundingUp(kSamples, uint64_t{spec.batch_size()} * spec.workers().count()),
+      Require(last.round() == 6 * DivideRoundingUp(kSamples, uint64_t{spec.batch_size()} *
+                                                                 spec.workers().count()),
               "ddp and fsdp keep the joined batch, whoever is present");
     }
     if (last.omitted_shards() > 0 || SharesOneStream(spec) || IsMesh(spec)) return;
@@ -315,7 +320,9 @@ TEST(Simulation, InvariantsHoldThroughSeededFaults) {
        {"a job failed", "a shard was omitted", "rejected as stale", "rejected as repeated",
         "rejected as non_finite", "compared with an undisturbed run", "a replica healed",
         "a mesh rolled back", "shards were dealt anew", "clients were mixed",
-        "work outlived an aborted attempt", "only one replica was told of a commit", "a backup undid stored rounds", "owed samples took another round", "a mesh was stored for a pause"}) {
+        "work outlived an aborted attempt", "only one replica was told of a commit",
+        "a backup undid stored rounds", "owed samples took another round",
+        "a mesh was stored for a pause"}) {
     EXPECT_GT(tally[outcome], 0) << "No seed reached: " << outcome;
   }
 }

@@ -7,10 +7,10 @@
 #include <c10/core/StreamGuard.h>
 #include <optional>
 #include "absl/cleanup/cleanup.h"
+#include "absl/time/clock.h"
 #include "common/base/status_macros.h"
 #include "common/base/sync.h"
 #include "common/base/time.h"
-#include "absl/time/clock.h"
 
 namespace regatta {
 namespace {

@@ -7,8 +7,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/base/random.h"
-#include "common/base/time.h"
 #include "common/base/sha256.h"
+#include "common/base/time.h"
 
 namespace regatta {
 namespace {
@@ -78,9 +78,11 @@ std::string AgreeOnPrefix(SignedStore& store, const GroupOptions& group) {
   bool said = false;
   for (int rank = 1; rank < group.size; ++rank) {
     for (; !store.Find(absl::StrCat(fresh, "here/", rank)); absl::SleepFor(kArrivalPoll)) {
-      if (const std::optional<std::string> asked = store.Find(greeting(rank))) store.Set(*asked, fresh);
+      if (const std::optional<std::string> asked = store.Find(greeting(rank)))
+        store.Set(*asked, fresh);
       const absl::Duration waited = MonotonicNow() - start;
-      TORCH_CHECK(waited < group.timeout, "rank ", rank, " did not come. Check that it started, with this launch's secret.");
+      TORCH_CHECK(waited < group.timeout, "rank ", rank,
+                  " did not come. Check that it started, with this launch's secret.");
       if (waited > kSilentWait && !std::exchange(said, true)) {
         std::cerr << absl::StrCat("waiting for rank ", rank, " of ", group.size, "\n");
       }
@@ -120,7 +122,8 @@ class TcpRendezvous final : public Rendezvous {
 
 absl::StatusOr<std::shared_ptr<Rendezvous>> OpenTcpRendezvous(const Address& master,
                                                               const Descriptor& listener,
-                                                              const GroupOptions& group, const std::string& secret) try {
+                                                              const GroupOptions& group,
+                                                              const std::string& secret) try {
   c10d::TCPStoreOptions options;
   options.port = master.port;
   options.isServer = listener.valid();

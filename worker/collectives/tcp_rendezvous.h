@@ -15,6 +15,7 @@ namespace regatta {
 // believed without that.
 absl::StatusOr<std::shared_ptr<Rendezvous>> OpenTcpRendezvous(const Address& master,
                                                               const Descriptor& listener,
-                                                              const GroupOptions& group, const std::string& secret);
+                                                              const GroupOptions& group,
+                                                              const std::string& secret);
 
 }  // namespace regatta

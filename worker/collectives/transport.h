@@ -50,7 +50,8 @@ class Transport : public Collectives {
   // Whether the rank before this one has closed its connections, as a dead process does. The first
   // call starts to watch for that.
   virtual bool LostPeer() = 0;
-  // From any thread. It closes every connection, so that a call that waits for a frozen peer throws.
+  // From any thread. It closes every connection, so that a call that waits for a frozen peer
+  // throws.
   virtual void Abort() = 0;
 };
 

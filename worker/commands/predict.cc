@@ -9,7 +9,8 @@
 namespace regatta {
 namespace {
 
-absl::Status Start(internal::PredictOrder& order, const TrainingFlags& flags, bool allow_torchscript) {
+absl::Status Start(internal::PredictOrder& order, const TrainingFlags& flags,
+                   bool allow_torchscript) {
   if (order.input().empty() || order.out().empty())
     return absl::InvalidArgumentError("predict needs --input FILE and --out FILE.");
   ASSIGN_OR_RETURN(*order.mutable_config(), flags.Resolve(".", 0, UsableCores()));
@@ -30,7 +31,8 @@ int Predict(int argc, char** argv) {
       .Add("--input", order.mutable_input(),
            "A file or a folder, of the kind that the job trained on")
       .Add("--out", order.mutable_out(), "The CSV file to write")
-      .AddSetting("--allow-torchscript", &allow_torchscript, "Run the code of the results' module.pt")
+      .AddSetting("--allow-torchscript", &allow_torchscript,
+                  "Run the code of the results' module.pt")
       .AddSetting("--device", &flags.device, "auto, cpu, cuda or cuda:N")
       .AddSetting("--threads", &flags.threads, "Threads to compute with (default: every core)")
       .AddSetting("--cache-dir", &flags.cache_dir, "The folder for a table's cells meanwhile");

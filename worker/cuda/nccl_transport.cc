@@ -6,9 +6,9 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
 #include <c10/util/env.h>
+#include "common/rpc/sockets.h"
 #include "worker/collectives/rendezvous_store.h"
 #include "worker/collectives/transport.h"
-#include "common/rpc/sockets.h"
 
 namespace regatta {
 namespace {

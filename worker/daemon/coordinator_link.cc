@@ -2,10 +2,10 @@
 
 #include <sys/eventfd.h>
 
+#include <algorithm>
 #include "common/base/log.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
-#include <algorithm>
 
 namespace regatta {
 namespace {
@@ -147,7 +147,8 @@ void CoordinatorLink::ReportOutput(const std::string& job_id,
 
 std::optional<v1::ReportRequest> CoordinatorLink::NextReport() {
   Lock lock(mu_);
-  const absl::Time next = MonotonicNow() + (report_.stored_jobs().empty() ? kReportPeriod : kStoredPeriod);
+  const absl::Time next =
+      MonotonicNow() + (report_.stored_jobs().empty() ? kReportPeriod : kStoredPeriod);
   while (!connected_ || (!report_due_ && MonotonicNow() < next)) {
     if (reporting_.cancelled()) return std::nullopt;
     lock.Wait(due_, connected_ ? next - MonotonicNow() : absl::Hours(1));

@@ -26,7 +26,10 @@ std::optional<uint64_t> RoundOf(const v1::Task& task) {
 }  // namespace
 
 Daemon::Daemon(DaemonConfig config)
-    : config_(std::move(config)), device_(config_.self.device()), meter_(device_), files_(config_.trainer) {}
+    : config_(std::move(config)),
+      device_(config_.self.device()),
+      meter_(device_),
+      files_(config_.trainer) {}
 
 absl::Status Daemon::Run(const v1::Device& proven, StopSignals& signals) {
   *config_.self.mutable_device() = *config_.trainer.mutable_device() = proven;
@@ -87,7 +90,8 @@ void Daemon::Follow(const v1::AttendResponse& response) {
     files_listed_ = absl::InfinitePast();
     LogInfo(next.job_id().empty() ? "idle" : "working on job ", next.job_id());
   }
-  // The job was stopped meanwhile, or restored from a backup: what the trainer holds never happened.
+  // The job was stopped meanwhile, or restored from a backup: what the trainer holds never
+  // happened.
   if (trainer_ != nullptr && std::ranges::count(next.generation_ids(), trainer_generation_id_) == 0)
     trainer_.reset();
   if (next.has_task()) trainer_generation_id_ = next.task().ref().generation_id();
@@ -131,7 +135,8 @@ bool Daemon::Abandoned(bool connected, absl::Time now) {
 
 void Daemon::TendTrainer(CoordinatorLink& link, absl::Time now) {
   if (Abandoned(link.connected(), now)) {
-    if (trainer_ != nullptr) LogWarning("ending the trainer, as the coordinator has been gone for timeouts.stall");
+    if (trainer_ != nullptr)
+      LogWarning("ending the trainer, as the coordinator has been gone for timeouts.stall");
     trainer_.reset();
     return;
   }
@@ -178,7 +183,8 @@ v1::Member Daemon::Describe() const {
     claim.set_job_id(assignment_.job_id());
     claim.set_generation(assignment_.generation());
     claim.set_key(assignment_.quorum_key());
-    if (!assignment_.generation_ids().empty()) claim.set_generation_id(*assignment_.generation_ids().rbegin());
+    if (!assignment_.generation_ids().empty())
+      claim.set_generation_id(*assignment_.generation_ids().rbegin());
     claim.set_min_members(assignment_.job().workers().min());
   }
   return member;

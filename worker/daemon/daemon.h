@@ -10,8 +10,8 @@
 #include "worker/daemon/coordinator_link.h"
 #include "worker/daemon/gpu_meter.h"
 #include "worker/daemon/heartbeat.h"
-#include "worker/daemon/trainer_process.h"
 #include "worker/daemon/job_files.h"
+#include "worker/daemon/trainer_process.h"
 
 namespace regatta {
 

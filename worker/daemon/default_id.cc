@@ -5,26 +5,28 @@
 
 #include <cerrno>
 
-#include "absl/strings/str_cat.h"
-#include "common/base/process.h"
-#include "common/base/text.h"
-#include "common/base/sha256.h"
 #include <climits>
 #include <optional>
 #include <vector>
+#include "absl/strings/str_cat.h"
+#include "common/base/process.h"
+#include "common/base/sha256.h"
+#include "common/base/text.h"
 
 namespace regatta {
 
 namespace {
 
-// A name in the abstract socket namespace is a lock that needs no writable folder. Nothing if another
-// process has it.
+// A name in the abstract socket namespace is a lock that needs no writable folder. Nothing if
+// another process has it.
 std::optional<Descriptor> Hold(const std::string& id) {
   Descriptor claim(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
-  absl::StrCat("regatta-worker-", Sha256Hex(id)).copy(&address.sun_path[1], sizeof address.sun_path - 1);
-  const bool taken = bind(claim.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 &&
-                     errno == EADDRINUSE;
+  absl::StrCat("regatta-worker-", Sha256Hex(id))
+      .copy(&address.sun_path[1], sizeof address.sun_path - 1);
+  const bool taken =
+      bind(claim.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 &&
+      errno == EADDRINUSE;
   if (taken) return std::nullopt;
   return claim;
 }
@@ -34,7 +36,8 @@ std::optional<Descriptor> Hold(const std::string& id) {
 DefaultId ClaimDefaultId(const Path& state_dir, const Path& data_dir) {
   const Path remembered = state_dir / "default-ids";
   std::error_code ignored;
-  const std::string own = data_dir.empty() ? "" : std::filesystem::canonical(data_dir, ignored).string();
+  const std::string own =
+      data_dir.empty() ? "" : std::filesystem::canonical(data_dir, ignored).string();
   // Those of this data folder come first, and then those whose folder may have moved here.
   std::vector<std::string> ids;
   std::vector<std::string> moved;

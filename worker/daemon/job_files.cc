@@ -19,14 +19,16 @@ void JobFiles::SwitchTo(const std::string& job_id) const {
     for (const Path& path : {snapshot_, Path(snapshot_.string() + ".new"), Label()}) Discard(path);
   }
   // A state folder that cannot be written has no snapshot either.
-  if (!job_id.empty() && MakePrivateFolders(folders_).ok()) WriteWholeFile(Label(), job_id).IgnoreError();
+  if (!job_id.empty() && MakePrivateFolders(folders_).ok())
+    WriteWholeFile(Label(), job_id).IgnoreError();
 }
 
 std::vector<std::string> JobFiles::List() const {
   std::vector<std::string> ids;
   if (std::string id = JobOfSnapshot(); CheckId(id).ok()) ids.push_back(std::move(id));
   for (const Path& folder : EntriesOf(folders_)) {
-    if (ids.size() < kMaxListedJobs && CheckId(folder.filename().string()).ok()) ids.push_back(folder.filename());
+    if (ids.size() < kMaxListedJobs && CheckId(folder.filename().string()).ok())
+      ids.push_back(folder.filename());
   }
   return ids;
 }

@@ -7,7 +7,8 @@
 
 namespace regatta {
 
-// What jobs leave in a worker's state folder: one snapshot, and a folder for each `personalized` job.
+// What jobs leave in a worker's state folder: one snapshot, and a folder for each `personalized`
+// job.
 class JobFiles {
  public:
   explicit JobFiles(const internal::TrainerConfig& config)

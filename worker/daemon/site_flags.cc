@@ -21,7 +21,8 @@ void SiteFlags::AddTo(Command& command) {
       .AddSetting("--data-dir", &data_dir,
                   "The folder that jobs may read, and where their paths start (default: none)")
       .AddSetting("--allow-any-path", &allow_any_path, "Let data paths leave --data-dir")
-      .AddSetting("--allow-torchscript", &allow_torchscript, "Run the code of jobs' TorchScript modules")
+      .AddSetting("--allow-torchscript", &allow_torchscript,
+                  "Run the code of jobs' TorchScript modules")
       .AddSetting("--lend-hub-login", &lend_hub_login,
                   "Let jobs use your Hugging Face token, and every model in your cache")
       .AddSetting("--min-rows", &min_rows,
@@ -29,7 +30,8 @@ void SiteFlags::AddTo(Command& command) {
                   "messages may also quote the data");
 }
 
-void SiteFlags::ApplyTo(const std::vector<std::string>& own_folders, internal::TrainerConfig& config) const {
+void SiteFlags::ApplyTo(const std::vector<std::string>& own_folders,
+                        internal::TrainerConfig& config) const {
   config.set_data_dir(data_dir.empty() && allow_any_path ? "." : data_dir);
   config.set_allow_any_path(allow_any_path);
   config.set_allow_torchscript(allow_torchscript);
@@ -38,11 +40,17 @@ void SiteFlags::ApplyTo(const std::vector<std::string>& own_folders, internal::T
 
   const HubSettings hub = ReadHubSettings();
   // /proc has this process's variables, and the files that it has open.
-  std::vector<Path> secrets = {config.tls_key(), config.tls_cert(), config.token_file(),
-                               config.snapshot_path(), config.private_dir(), hub.token_file,
-                               hub.token_file.parent_path() / "stored_tokens", "/proc"};
+  std::vector<Path> secrets = {config.tls_key(),
+                               config.tls_cert(),
+                               config.token_file(),
+                               config.snapshot_path(),
+                               config.private_dir(),
+                               hub.token_file,
+                               hub.token_file.parent_path() / "stored_tokens",
+                               "/proc"};
   std::vector<Path> folders(own_folders.begin(), own_folders.end());
-  if (!lend_hub_login) folders.insert(folders.end(), {hub.cache, Path(config.cache_dir()) / "weights"});
+  if (!lend_hub_login)
+    folders.insert(folders.end(), {hub.cache, Path(config.cache_dir()) / "weights"});
   // Other workers' and a coordinator's state is there by default.
   folders.push_back(UserFolder("XDG_STATE_HOME", ".local/state"));
   for (const Path& folder : folders) {

@@ -2,9 +2,9 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 #include "common/base/command_line.h"
 #include "regatta/internal/trainer.pb.h"
-#include <vector>
 
 namespace regatta {
 

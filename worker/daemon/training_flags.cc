@@ -34,7 +34,8 @@ absl::StatusOr<internal::TrainerConfig> TrainingFlags::Resolve(const std::string
     return absl::InvalidArgumentError(
         absl::StrCat("--threads must be from 1 to ", kMaxThreads, "."));
   }
-  if (std::error_code missing; !data_dir.empty() && !std::filesystem::is_directory(data_dir, missing)) {
+  if (std::error_code missing;
+      !data_dir.empty() && !std::filesystem::is_directory(data_dir, missing)) {
     return absl::InvalidArgumentError("--data-dir: there is no folder " + data_dir + ".");
   }
   const Hardware hardware{.cpu = ProbeCpu(),

@@ -105,10 +105,11 @@ absl::StatusOr<Files> Fetch(const BuiltinSource& source, const DataContext& cont
     if (files.ok()) return files;
     failures.push_back(absl::StrCat(place, ": ", files.status().message()));
   }
-  return absl::UnavailableError(absl::StrCat("cannot get ", source.name, ". Put its four files in ",
-                                             context.data_dir.empty() ? source.name + " within a --data-dir" : (context.data_dir / source.name).string(),
-                                             ", or set --data-mirror (REGATTA_DATA_MIRROR). Tried ",
-                                             absl::StrJoin(failures, "; ")));
+  return absl::UnavailableError(absl::StrCat(
+      "cannot get ", source.name, ". Put its four files in ",
+      context.data_dir.empty() ? source.name + " within a --data-dir"
+                               : (context.data_dir / source.name).string(),
+      ", or set --data-mirror (REGATTA_DATA_MIRROR). Tried ", absl::StrJoin(failures, "; ")));
 }
 
 absl::StatusOr<Files> FromCache(const BuiltinSource& source, const DataContext& context) {
@@ -132,7 +133,9 @@ absl::StatusOr<Files> FromCache(const BuiltinSource& source, const DataContext& 
 }  // namespace
 
 absl::StatusOr<Dataset> LoadSource(const BuiltinSource& source, const DataContext& context) {
-  absl::StatusOr<Files> files = context.data_dir.empty() ? absl::NotFoundError("") : ReadChecked(source, context.data_dir / source.name);
+  absl::StatusOr<Files> files = context.data_dir.empty()
+                                    ? absl::NotFoundError("")
+                                    : ReadChecked(source, context.data_dir / source.name);
   if (absl::IsNotFound(files.status())) files = FromCache(source, context);
   RETURN_IF_ERROR(files.status());
   return AssembleIdx(*std::move(files));

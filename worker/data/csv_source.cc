@@ -15,9 +15,9 @@
 #include "common/tensor/dtype.h"
 #include "worker/data/cells.h"
 #include "worker/data/partition.h"
+#include "worker/data/site_floor.h"
 #include "worker/data/table_survey.h"
 #include "worker/text/withheld.h"
-#include "worker/data/site_floor.h"
 
 namespace regatta {
 namespace {
@@ -102,8 +102,8 @@ class TableReader final : public SampleReader {
 };
 
 absl::Status CellError(const TableColumn& column, std::string_view cell, std::string_view problem) {
-  return absl::InvalidArgumentError(
-      absl::StrCat(FromData(Quoted(Trimmed(cell))), " in column ", Quoted(column.name), " ", problem));
+  return absl::InvalidArgumentError(absl::StrCat(FromData(Quoted(Trimmed(cell))), " in column ",
+                                                 Quoted(column.name), " ", problem));
 }
 
 absl::StatusOr<double> ValueOf(std::string_view cell, char mark, bool is_label,
@@ -251,7 +251,8 @@ void AddNumber(double value, v1::Column& column) {
                       (gap * (value - column.mean()) - column.variance()) / count);
 }
 
-v1::Table Describe(const Cells& cells, const Samples& train, const TableColumn& label, uint32_t min_rows) {
+v1::Table Describe(const Cells& cells, const Samples& train, const TableColumn& label,
+                   uint32_t min_rows) {
   v1::Table table;
   for (const TableColumn& own : cells.columns) {
     v1::Column& column = *table.add_columns();

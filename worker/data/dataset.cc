@@ -52,16 +52,18 @@ size_t Samples::ValuesPerSample() const {
 
 absl::StatusOr<Path> DataContext::Resolve(const Path& path) const {
   if (data_dir.empty()) {
-    return absl::PermissionDeniedError(absl::StrCat(
-        "it was started without --data-dir, so it does not open ", path.string(),
-        " or any other path. Start it with the folder that jobs may read."));
+    return absl::PermissionDeniedError(
+        absl::StrCat("it was started without --data-dir, so it does not open ", path.string(),
+                     " or any other path. Start it with the folder that jobs may read."));
   }
   std::error_code error;
   const Path root = std::filesystem::weakly_canonical(std::filesystem::absolute(data_dir), error);
   Path full = std::filesystem::weakly_canonical(root / path, error);
   if (error) return FileError(error.value(), "read", root / path);
   // A hard link has another path.
-  const auto is_secret = [&](const Path& secret) { return LiesWithin(full, secret) || SameFile(full, secret); };
+  const auto is_secret = [&](const Path& secret) {
+    return LiesWithin(full, secret) || SameFile(full, secret);
+  };
   if (std::ranges::any_of(secret_paths, is_secret)) {
     return absl::PermissionDeniedError(
         path.string() + " is among the worker's own credentials or state, which no job may read.");

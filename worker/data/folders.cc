@@ -30,7 +30,8 @@ absl::StatusOr<std::vector<Path>> ListFiles(const Path& folder,
       return absl::InvalidArgumentError(path.string() +
                                         " lies too deep. Does a symbolic link lead in a circle?");
     std::error_code broken;
-    if (next->is_symlink(broken) || next->is_directory(broken)) RETURN_IF_ERROR(context.Resolve(path).status());
+    if (next->is_symlink(broken) || next->is_directory(broken))
+      RETURN_IF_ERROR(context.Resolve(path).status());
     if (std::ranges::count(extensions, absl::AsciiStrToLower(path.extension().string())) > 0 &&
         next->is_regular_file(broken))
       files.push_back(path);

@@ -38,10 +38,7 @@ class ImageReader final : public SampleReader {
  public:
   ImageReader(const std::vector<Path>& files, v1::Data::ImageFolder settings, size_t height,
               size_t width)
-      : files_(files),
-        settings_(std::move(settings)),
-        height_(height),
-        width_(width) {}
+      : files_(files), settings_(std::move(settings)), height_(height), width_(width) {}
 
   absl::Status Read(uint32_t row, std::optional<uint64_t> seed,
                     std::span<float> out) const override {

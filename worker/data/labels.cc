@@ -31,9 +31,9 @@ absl::Status AddLabel(const v1::JobSpec& spec, std::span<const double> label, bo
     return absl::OkStatus();
   }
   if (label[0] < 0 || label[0] >= kMaxClasses) {
-    return absl::InvalidArgumentError(absl::StrCat("its class is ", FromData(absl::StrCat(label[0])),
-                                                   ". Number the classes from 0 to at most ",
-                                                   kMaxClasses - 1, "."));
+    return absl::InvalidArgumentError(
+        absl::StrCat("its class is ", FromData(absl::StrCat(label[0])),
+                     ". Number the classes from 0 to at most ", kMaxClasses - 1, "."));
   }
   part.labels.push_back(static_cast<int32_t>(label[0]));
   data.classes = std::max<uint32_t>({data.classes, 2, static_cast<uint32_t>(label[0]) + 1});

@@ -34,7 +34,8 @@ absl::Status CheckFolderNames(const Dataset& data, uint32_t min_rows) {
   // An empty folder declares its class.
   if (std::ranges::none_of(rows, [&](uint64_t count) { return count > 0 && count < min_rows; }))
     return absl::OkStatus();
-  return BelowFloor("a class's folder would be named that has", min_rows, "Leave that folder empty");
+  return BelowFloor("a class's folder would be named that has", min_rows,
+                    "Leave that folder empty");
 }
 
 }  // namespace
@@ -46,8 +47,9 @@ void NameCategories(const TableColumn& own, uint32_t min_rows, v1::Column& colum
       column.add_categories(vocabulary.words[i].key());
   }
   if (const size_t rare = vocabulary.words.size() - column.categories_size(); rare > 0) {
-    std::cerr << absl::StrCat("column ", Quoted(own.name), ": leaving out ", Counted(rare, "value"),
-                              " that fewer than ", min_rows, " rows share. To use such values, list them in data.csv.categories\n");
+    std::cerr << absl::StrCat(
+        "column ", Quoted(own.name), ": leaving out ", Counted(rare, "value"), " that fewer than ",
+        min_rows, " rows share. To use such values, list them in data.csv.categories\n");
   }
 }
 

@@ -1,5 +1,5 @@
-// A site's floor: nothing leaves a daemon that is about fewer rows than its --min-rows. With a floor
-// of zero, everything here passes.
+// A site's floor: nothing leaves a daemon that is about fewer rows than its --min-rows. With a
+// floor of zero, everything here passes.
 #pragma once
 
 #include "worker/data/dataset.h"

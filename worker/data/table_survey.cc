@@ -26,7 +26,8 @@ struct Example {
   bool has_comma = false;
 
   void Note(uint64_t at, std::string_view cell) {
-    if (line == 0) *this = {at, FromData(Quoted(Trimmed(cell))), cell.find(',') != std::string_view::npos};
+    if (line == 0)
+      *this = {at, FromData(Quoted(Trimmed(cell))), cell.find(',') != std::string_view::npos};
   }
   void Note(const Example& other) {
     if (other.line > 0 && (line == 0 || other.line < line)) *this = other;
@@ -77,8 +78,7 @@ absl::StatusOr<char> ChooseDecimalMark(const Tally& all, const std::string& decl
   }
   if (all.comma.line > 0) return ',';
   // Those who write a decimal comma separate cells by semicolons.
-  const bool doubtful =
-      all.either.has_comma || (all.either.line > 0 && delimiter == ';');
+  const bool doubtful = all.either.has_comma || (all.either.line > 0 && delimiter == ';');
   if (all.point.line > 0 || !doubtful) return '.';
   return LineError(
       all.either.line,
@@ -219,7 +219,8 @@ absl::Status CheckHasHeader(const Path& path, const v1::Data::Csv& settings, con
   // pandas names columns by their numbers, which give nothing away.
   bool numbered = true;
   for (size_t i = 0; const std::string& name : table.names())
-    numbered &= name == absl::StrCat(i++) || name.empty() || name == absl::StrCat(i) || (i > 1 && name == absl::StrCat(i - 2));
+    numbered &= name == absl::StrCat(i++) || name.empty() || name == absl::StrCat(i) ||
+                (i > 1 && name == absl::StrCat(i - 2));
   if (numbered) return absl::OkStatus();
   bool is_a_cell = ParseNumber(label, '.') || ParseNumber(label, ',');
   for (std::vector<std::string> row; !is_a_cell; context.tick()) {

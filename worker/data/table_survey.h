@@ -58,8 +58,8 @@ absl::StatusOr<TablePlan> PlanTable(const Path& path, const v1::Data::Csv& setti
 absl::Status SurveyTable(const Path& path, const v1::Data::Csv& settings, bool decide,
                          const DataContext& context, TablePlan& plan);
 
-// For a site: InvalidArgument if the label's name is a number or one of its own cells, unless the job
-// has named every column.
+// For a site: InvalidArgument if the label's name is a number or one of its own cells, unless the
+// job has named every column.
 absl::Status CheckHasHeader(const Path& path, const v1::Data::Csv& settings, const TablePlan& plan,
                             const DataContext& context);
 

@@ -23,8 +23,9 @@ absl::Status Append(const std::vector<uint32_t>& ids, uint32_t vocabulary, Text&
   for (const uint32_t id : ids) {
     if (id >= vocabulary) {
       return absl::InvalidArgumentError(
-          absl::StrCat("the tokenizer gives the id ", FromData(absl::StrCat(id)), ", but the model's vocab_size is ",
-                       vocabulary, ". Use the tokenizer that belongs to the model."));
+          absl::StrCat("the tokenizer gives the id ", FromData(absl::StrCat(id)),
+                       ", but the model's vocab_size is ", vocabulary,
+                       ". Use the tokenizer that belongs to the model."));
     }
     bytes.append(reinterpret_cast<const char*>(&id), text.width);
   }

@@ -12,8 +12,8 @@
 #include "common/base/text.h"
 #include "common/job/traits.h"
 #include "common/tensor/dtype.h"
-#include "worker/text/withheld.h"
 #include "worker/data/watched_files.h"
+#include "worker/text/withheld.h"
 
 namespace regatta {
 namespace {
@@ -57,7 +57,8 @@ absl::Status CheckIds(const v1::JobSpec& spec, const File& file, Text& text) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "%s holds the token %s, but the model's vocab_size is %d. Raise that, or set "
           "data.tokens.dtype if the ids are not %s.",
-          file.path().string(), FromData(absl::StrCat(largest)), vocabulary, spec.data().tokens().dtype()));
+          file.path().string(), FromData(absl::StrCat(largest)), vocabulary,
+          spec.data().tokens().dtype()));
     }
   }
   return absl::OkStatus();

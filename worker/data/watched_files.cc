@@ -56,7 +56,8 @@ void OnBusError(int number) {
 absl::Status WatchFile(const Path& path) {
   ASSIGN_OR_RETURN(File file, File::OpenToRead(path));
   const uint64_t stamp = StampOf(file);
-  Watched().push_back({std::move(file), stamp, "error: " + std::string(HasChanged(path).message()) + "\n"});
+  Watched().push_back(
+      {std::move(file), stamp, "error: " + std::string(HasChanged(path).message()) + "\n"});
   std::signal(SIGBUS, OnBusError);
   return absl::OkStatus();
 }

@@ -9,8 +9,8 @@
 namespace regatta {
 
 // For a file that stays open or mapped. Call it before the file is first read. If a mapped one is
-// cut short, the process then ends with a message that names it, and not with a bare SIGBUS. That is
-// why the list is the whole process's. Only the main thread may call these three.
+// cut short, the process then ends with a message that names it, and not with a bare SIGBUS. That
+// is why the list is the whole process's. Only the main thread may call these three.
 absl::Status WatchFile(const Path& path);
 void ForgetWatchedFiles();
 // Internal, naming the file, if one has been written to since. The process must then load its data

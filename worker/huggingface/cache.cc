@@ -10,10 +10,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "common/base/log.h"
+#include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "worker/huggingface/snapshot.h"
-#include "common/base/sha256.h"
 
 namespace regatta {
 namespace {
@@ -140,11 +140,13 @@ std::optional<Path> FromCache(const Snapshots& cache, const std::string& revisio
 
 // `settings` has no token. `note` is the file that remembers a yes.
 absl::Status CheckPublic(const HubSettings& settings, const std::string& repository,
-                         const std::string& revision, const Path& note, const std::function<void()>& tick) {
+                         const std::string& revision, const Path& note,
+                         const std::function<void()>& tick) {
   absl::Status answer = absl::FailedPreconditionError(
       settings.offline_by + " is set, so the hub cannot say that it is public.");
   if (settings.offline_by.empty()) {
-    const absl::StatusOr<RemoteFile> config = Remote(settings, repository, tick).Describe(revision, kConfig);
+    const absl::StatusOr<RemoteFile> config =
+        Remote(settings, repository, tick).Describe(revision, kConfig);
     answer = config.status();
     if (config.ok() && config->etag.empty()) {
       answer = absl::FailedPreconditionError(
@@ -153,19 +155,22 @@ absl::Status CheckPublic(const HubSettings& settings, const std::string& reposit
     }
     if (absl::IsFailedPrecondition(answer)) Discard(note);
   }
-  if (answer.ok() && MakeFolders(note.parent_path()).ok()) WriteWholeFile(note, repository).IgnoreError();
+  if (answer.ok() && MakeFolders(note.parent_path()).ok())
+    WriteWholeFile(note, repository).IgnoreError();
   if (answer.ok() || Exists(note)) return absl::OkStatus();
-  return {answer.code(),
-          absl::StrCat(answer.message(), " A worker uses its own login, and models that only its "
-                                         "cache has, only with --lend-hub-login.")};
+  return {answer.code(), absl::StrCat(answer.message(),
+                                      " A worker uses its own login, and models that only its "
+                                      "cache has, only with --lend-hub-login.")};
 }
 
 absl::StatusOr<Path> Fetch(const std::string& repository, const std::string& revision,
-                           Wanted wanted, const std::function<void()>& tick, const Path& public_list) {
+                           Wanted wanted, const std::function<void()>& tick,
+                           const Path& public_list) {
   HubSettings settings = ReadHubSettings();
   if (!public_list.empty()) {
     settings.token.clear();
-    const Path note = public_list / Sha256Hex(absl::StrCat(settings.endpoint, " ", repository, " ", revision));
+    const Path note =
+        public_list / Sha256Hex(absl::StrCat(settings.endpoint, " ", repository, " ", revision));
     RETURN_IF_ERROR(CheckPublic(settings, repository, revision, note, tick));
   }
   const Snapshots cache(settings.cache, repository);
@@ -190,7 +195,8 @@ absl::StatusOr<Path> Fetch(const std::string& repository, const std::string& rev
 }  // namespace
 
 absl::StatusOr<Path> FetchFromHub(const std::string& repository, const std::string& revision,
-                                  Wanted wanted, const std::function<void()>& tick, const Path& public_list) {
+                                  Wanted wanted, const std::function<void()>& tick,
+                                  const Path& public_list) {
   const std::string named = revision.empty() ? "main" : revision;
   RETURN_IF_ERROR(CheckNames(repository, named));
   absl::StatusOr<Path> folder = Fetch(repository, named, wanted, tick, public_list);

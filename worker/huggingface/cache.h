@@ -22,6 +22,6 @@ enum class Wanted { kTokenizer, kEverything };
 // is missing, gated, without safetensors, or not cached while offline.
 absl::StatusOr<Path> FetchFromHub(const std::string& repository, const std::string& revision,
                                   Wanted wanted, const std::function<void()>& tick,
- const Path& public_list = {});
+                                  const Path& public_list = {});
 
 }  // namespace regatta

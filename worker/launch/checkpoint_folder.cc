@@ -4,18 +4,18 @@
 #include <fstream>
 #include <iostream>
 
+#include <ranges>
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
+#include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/evaluation.h"
 #include "common/json/print_message.h"
 #include "common/results/results.h"
 #include "common/tensor/splice.h"
 #include "google/protobuf/util/message_differencer.h"
-#include "common/base/sha256.h"
-#include "common/job/evaluation.h"
-#include <ranges>
 
 namespace regatta {
 namespace {
@@ -63,7 +63,8 @@ std::string Difference(const Record& stored, const Record& own) {
 }
 
 bool HasRecord(const Path& folder) {
-  return std::ranges::any_of(EntriesOf(folder), [](const Path& file) { return file.extension() == ".record"; });
+  return std::ranges::any_of(EntriesOf(folder),
+                             [](const Path& file) { return file.extension() == ".record"; });
 }
 
 absl::Status CopyModel(TensorReader& from, const Path& path) {
@@ -93,15 +94,18 @@ absl::StatusOr<uint64_t> WriteLines(const Path& path, uint64_t bytes, const Line
 
 Claimant ClaimantOf(const internal::LaunchOrder& order) {
   const std::string settings = PrintMessage(Essence(order.job()), JsonStyle::kSettings);
-  return {"launch:" + Sha256Hex(settings).substr(0, 16), order.job(),
-          {order.inputs().begin(), order.inputs().end()}, order.overwrite()};
+  return {"launch:" + Sha256Hex(settings).substr(0, 16),
+          order.job(),
+          {order.inputs().begin(), order.inputs().end()},
+          order.overwrite()};
 }
 
 absl::StatusOr<CheckpointFolder> CheckpointFolder::Open(const Path& out) {
   const Path folder = out / kCheckpointsFolder;
   if (!EntriesOf(folder).empty() && !Exists(folder / "lock") && !HasRecord(folder)) {
-    return absl::InvalidArgumentError("--out: " + folder.string() +
-                                      " holds files that Regatta did not write. Choose another folder.");
+    return absl::InvalidArgumentError(
+        "--out: " + folder.string() +
+        " holds files that Regatta did not write. Choose another folder.");
   }
   RETURN_IF_ERROR(MakePrivateFolders(folder));
   MakePrivate(folder);
@@ -210,7 +214,8 @@ std::optional<Record> CheckpointFolder::Best() const {
   for (const uint64_t round : std::views::reverse(rounds)) {
     Record record = ReadRecord(round).value_or(Record());
     const v1::EvalResult& eval = record.course().progress().eval();
-    if (eval.round() == round && IsBetter(eval, best ? best->course().progress().eval() : v1::EvalResult()))
+    if (eval.round() == round &&
+        IsBetter(eval, best ? best->course().progress().eval() : v1::EvalResult()))
       best = std::move(record);
   }
   return best;
@@ -228,13 +233,15 @@ void CheckpointFolder::Prune() const {
 }
 
 absl::Status CheckpointFolder::Export(const Record& record, const Path& staging) const {
-  ASSIGN_OR_RETURN(TensorReader tensors,
-                   TensorReader::OpenStored(PathOf(RoundOf(record), "safetensors"), record.digest()));
+  ASSIGN_OR_RETURN(
+      TensorReader tensors,
+      TensorReader::OpenStored(PathOf(RoundOf(record), "safetensors"), record.digest()));
   RETURN_IF_ERROR(CopyModel(tensors, staging / kModelFile));
   // The log may have been lost since.
   const uint64_t log_bytes = std::min(record.log_bytes(), latest_.log_bytes());
   std::error_code error;
-  if (log_bytes > 0) std::filesystem::copy_file(folder_ / kMetricsFile, staging / kMetricsFile, error);
+  if (log_bytes > 0)
+    std::filesystem::copy_file(folder_ / kMetricsFile, staging / kMetricsFile, error);
   if (error) return FileError(error.value(), "write", staging / kMetricsFile);
   return WriteLines(staging / kMetricsFile, log_bytes, record.course().lines()).status();
 }

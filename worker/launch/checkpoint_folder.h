@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/results/results_folder.h"
 #include "common/tensor/tensor_file.h"
 #include "regatta/internal/launch.pb.h"
-#include "common/results/results_folder.h"
 
 namespace regatta {
 
@@ -30,7 +30,8 @@ class CheckpointFolder {
   // Makes the latest intact checkpoint the one to go on from, with a warning for each damaged one.
   // InvalidArgument if they are not of the job, data and starting weights in `own`, unless it may
   // `overwrite` them.
-  absl::StatusOr<std::optional<Checkpoint>> Resume(const internal::LaunchRecord& own, bool overwrite);
+  absl::StatusOr<std::optional<Checkpoint>> Resume(const internal::LaunchRecord& own,
+                                                   bool overwrite);
 
   // Where the next checkpoint's tensors are to be written.
   Path Scratch() const { return folder_ / "next.part"; }

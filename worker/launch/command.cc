@@ -14,13 +14,13 @@
 #include "common/job/job_file.h"
 #include "common/job/resolve.h"
 #include "common/job/traits.h"
+#include "common/results/results_folder.h"
 #include "worker/check/proof.h"
 #include "worker/daemon/trainer_child.h"
 #include "worker/daemon/training_flags.h"
-#include "worker/launch/place.h"
 #include "worker/launch/checkpoint_folder.h"
+#include "worker/launch/place.h"
 #include "worker/launch/secret.h"
-#include "common/results/results_folder.h"
 
 namespace regatta {
 namespace {
@@ -78,9 +78,10 @@ absl::StatusOr<v1::JobSpec> LoadJob(const Flags& flags, uint32_t ranks) {
         "coordinator: use `coordinator run`.");
   }
   if (const uint32_t sites = job.workers().count(); IsLocal(job) && sites > 1 && sites != ranks) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "workers.count: the job has local data at ", sites, " sites, and each takes a rank, but the launch has ", ranks,
-        ". Start ", sites, ", or change the job."));
+    return absl::InvalidArgumentError(
+        absl::StrCat("workers.count: the job has local data at ", sites,
+                     " sites, and each takes a rank, but the launch has ", ranks, ". Start ", sites,
+                     ", or change the job."));
   }
   job.clear_workers();
   job.mutable_workers()->set_count(ranks);
@@ -116,9 +117,11 @@ absl::StatusOr<Order> MakeOrder(const Flags& flags) {
     *order.mutable_max_time() = ToProto(flags.max_time);
   if (!UploadOf(order.job()).empty()) order.set_init_from(beside / UploadOf(order.job()));
   order.set_overwrite(flags.overwrite);
-  for (const Path& input : InputsOf(order.job(), flags.job_file, order.config().data_dir())) order.add_inputs(input);
+  for (const Path& input : InputsOf(order.job(), flags.job_file, order.config().data_dir()))
+    order.add_inputs(input);
   const Claimant claimant = ClaimantOf(order);
-  order.set_out(flags.out.empty() ? ResultsFolder::Default(claimant, /*unfinished=*/false).string() : flags.out);
+  order.set_out(flags.out.empty() ? ResultsFolder::Default(claimant, /*unfinished=*/false).string()
+                                  : flags.out);
   RETURN_IF_ERROR(ResultsFolder::CheckOwner(order.out(), claimant));
   if (!flags.secret_file.empty()) {
     RETURN_IF_ERROR(Prefixed("--secret-file", ReadLaunchSecret(flags.secret_file).status()));
@@ -183,7 +186,8 @@ int Launch(int argc, char** argv) {
       .AddSetting("--secret-file", &flags.secret_file,
                   "A file of mode 0600 that is the same for all ranks, where they share no --out")
       .AddSetting("--insecure", &flags.insecure, "Admit any rank, from any machine, with no secret")
-      .Add("--overwrite", &flags.overwrite, "Replace another job's results and checkpoints in --out")
+      .Add("--overwrite", &flags.overwrite,
+           "Replace another job's results and checkpoints in --out")
       .AddSetting("--max-time", &flags.max_time, "Checkpoint and exit with 75 after this long")
       .AddSetting("--profile", &flags.profile,
                   "A folder for each rank's step times and peak memory");

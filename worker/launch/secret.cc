@@ -26,26 +26,30 @@ absl::StatusOr<std::string> ReadLaunchSecret(const std::string& path) {
   if (struct stat facts{}; stat(path.c_str(), &facts) != 0 || facts.st_uid != geteuid() ||
                            (facts.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
     return absl::InvalidArgumentError(
-        path + " must be yours and have mode 0600, or others could join the launch. Run `chmod 600` "
-               "on it, or name such a file with --secret-file.");
+        path +
+        " must be yours and have mode 0600, or others could join the launch. Run `chmod 600` "
+        "on it, or name such a file with --secret-file.");
   }
   absl::StripAsciiWhitespace(&secret);
   if (secret.size() >= kShortestSecret) return secret;
-  return absl::InvalidArgumentError(absl::StrCat(
-      path, " must hold at least ", kShortestSecret, " random characters, as from `openssl rand -hex 32`."));
+  return absl::InvalidArgumentError(
+      absl::StrCat(path, " must hold at least ", kShortestSecret,
+                   " random characters, as from `openssl rand -hex 32`."));
 }
 
 absl::StatusOr<std::string> ObtainLaunchSecret(const internal::LaunchOrder& order) {
   const std::string& path = order.secret_file();
   if (path.empty()) return "";
-  if (order.place().rank() == 0 && !Exists(path)) RETURN_IF_ERROR(WriteSecretFile(path, NewToken() + "\n"));
+  if (order.place().rank() == 0 && !Exists(path))
+    RETURN_IF_ERROR(WriteSecretFile(path, NewToken() + "\n"));
   const std::string remedy = ". Ranks that share no folder need --secret-file.";
   const absl::Time start = MonotonicNow();
   for (bool said = false; !Exists(path); absl::SleepFor(kSecretPoll)) {
     if (MonotonicNow() - start > FromProto(order.job().timeouts().stall()))
       return absl::UnavailableError("it waited in vain for rank 0's secret in " + path + remedy);
     if (MonotonicNow() - start > kQuietWaitForSecret && !std::exchange(said, true))
-      std::cerr << absl::StrCat("rank ", order.place().rank(), " is waiting for rank 0's secret in ", path, remedy, "\n");
+      std::cerr << absl::StrCat("rank ", order.place().rank(),
+                                " is waiting for rank 0's secret in ", path, remedy, "\n");
   }
   return ReadLaunchSecret(path);
 }

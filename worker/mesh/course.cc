@@ -69,8 +69,9 @@ bool Course::Suits(const v1::Assignment& assignment) const {
   const v1::MeshProgress& checkpoint = task.replicate().checkpoint();
   // And a peer that stopped for a pause may have stored one in the middle of a line.
   const int closed = state_.lines_size() - (state_.line_open() ? 1 : 0);
-  const bool ends_a_line = std::any_of(state_.lines().begin(), state_.lines().begin() + closed,
-                                       [&](const auto& line) { return line.round() == checkpoint.round(); });
+  const bool ends_a_line =
+      std::any_of(state_.lines().begin(), state_.lines().begin() + closed,
+                  [&](const auto& line) { return line.round() == checkpoint.round(); });
   return OrderOf(progress().version()) >= OrderOf(checkpoint.version()) &&
          (state_.stored_round() == checkpoint.round() ||
           (state_.stored_round() < checkpoint.round() && ends_a_line));
@@ -79,7 +80,7 @@ bool Course::Suits(const v1::Assignment& assignment) const {
 bool Course::finished() const {
   return progress().round() ==
          TotalRounds(spec_, {data_.train_samples(), progress().round(), progress().samples(),
- !progress().position().owed().empty()});
+                             !progress().position().owed().empty()});
 }
 
 bool Course::halted() const { return finished() || state_.regrouping() || backlog_ >= kMaxBacklog; }
@@ -111,7 +112,7 @@ Deal Course::DealFor(const v1::Attempt& attempt) const {
   std::vector<double> speeds;
   for (const std::string& worker : attempt.dealt()) speeds.push_back(SpeedOf(worker));
   return DealRound(spec_, data_.train_samples(), progress().position(), speeds,
- /*owed_only=*/SyncEvery(spec_) > 0 && progress().round() >= TotalRounds(spec_));
+                   /*owed_only=*/SyncEvery(spec_) > 0 && progress().round() >= TotalRounds(spec_));
 }
 
 Ranges Course::ShareOf(const v1::Attempt& attempt, const std::string& worker) const {

@@ -14,8 +14,8 @@
 #include "common/job/adapters.h"
 #include "common/job/deal.h"
 #include "common/results/model_files.h"
-#include "worker/training/state.h"
 #include "common/results/private_files.h"
+#include "worker/training/state.h"
 
 namespace regatta {
 namespace {
@@ -125,11 +125,13 @@ absl::Status Client::LoadPrivate(const v1::Task& task) {
     if (loaded.ok()) held_ = name;
     if (!absl::IsDataLoss(loaded)) return loaded;
     if (!private_.empty()) {
-      std::ranges::copy_if(task.private_states(), std::back_inserter(intact_),
-                           [&](uint32_t other) { return other != name && folder_.IsIntact(other); });
-      return absl::FailedPreconditionError(
-          absl::StrCat("its private tensors are lost: ", loaded.message(),
-                       intact_.empty() ? ". Start it with the --state-dir that it had, and resume the job." : ""));
+      std::ranges::copy_if(task.private_states(), std::back_inserter(intact_), [&](uint32_t other) {
+        return other != name && folder_.IsIntact(other);
+      });
+      return absl::FailedPreconditionError(absl::StrCat(
+          "its private tensors are lost: ", loaded.message(),
+          intact_.empty() ? ". Start it with the --state-dir that it had, and resume the job."
+                          : ""));
     }
     if (task.has_train()) std::cerr << "its optimiser starts afresh: " << loaded.message() << '\n';
   }
@@ -251,8 +253,9 @@ absl::Status Client::WriteOwnModel(const v1::Task& task) const {
   RETURN_IF_ERROR(MakeFolders(staging.path()));
   RETURN_IF_ERROR(WriteState(learner_.model_state(), staging.path() / kModelFile).status());
   RETURN_IF_ERROR(AddModelForms({spec_, spec_.model(), index_, /*whole=*/true}, staging.path()));
-  return ReplaceOwnModel(staging.path(), folder_.path(), held_.value_or(0),
-                         task.has_best_private_state() ? std::optional(task.best_private_state()) : std::nullopt);
+  return ReplaceOwnModel(
+      staging.path(), folder_.path(), held_.value_or(0),
+      task.has_best_private_state() ? std::optional(task.best_private_state()) : std::nullopt);
 }
 
 }  // namespace regatta

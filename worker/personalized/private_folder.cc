@@ -7,8 +7,8 @@
 #include "absl/strings/strip.h"
 #include "common/base/random.h"
 #include "common/base/status_macros.h"
-#include "worker/training/bundle.h"
 #include "common/results/private_files.h"
+#include "worker/training/bundle.h"
 
 namespace regatta {
 
@@ -40,8 +40,7 @@ absl::StatusOr<uint32_t> PrivateFolder::Save(const State& state, uint64_t round)
   ASSIGN_OR_RETURN(Path path, NewScratch());
   const ScratchPath fresh(std::move(path));
   ASSIGN_OR_RETURN(const uint32_t name, WriteState(state, fresh.path()));
-  RETURN_IF_ERROR(
-      Publish(fresh.path(), folder_ / PrivateStateName(name, round)));
+  RETURN_IF_ERROR(Publish(fresh.path(), folder_ / PrivateStateName(name, round)));
   return name;
 }
 

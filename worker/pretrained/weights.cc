@@ -10,9 +10,9 @@
 #include "absl/strings/str_format.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "worker/data/watched_files.h"
 #include "worker/huggingface/cache.h"
 #include "worker/pretrained/config.h"
-#include "worker/data/watched_files.h"
 
 namespace regatta {
 namespace {

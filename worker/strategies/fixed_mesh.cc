@@ -76,7 +76,8 @@ absl::StatusOr<FixedMesh::Outcome> FixedMesh::Advance(const std::function<bool()
     bool cut = false;
     LoopControl until_stopped = control_;
     until_stopped.cut_short = [&] { return cut = stopping(); };
-    ASSIGN_OR_RETURN(v1::Contribution part, state_.Review(attempt_, data_.test, until_stopped, group_));
+    ASSIGN_OR_RETURN(v1::Contribution part,
+                     state_.Review(attempt_, data_.test, until_stopped, group_));
     part.set_pausing(cut);
     own = std::move(part);
   } else {

@@ -24,8 +24,8 @@ class FixedMesh {
   FixedMesh(const v1::JobSpec& spec, const Dataset& data, ReplicaState& state, Group& group,
             double duty_cycle);
 
-  // Trains one round, or holds a review. Once `stopping` is true, an evaluation is left for later, and a round of several steps is
-  // dropped if it is `droppable`.
+  // Trains one round, or holds a review. Once `stopping` is true, an evaluation is left for later,
+  // and a round of several steps is dropped if it is `droppable`.
   absl::StatusOr<Outcome> Advance(const std::function<bool()>& stopping, bool droppable);
 
  private:

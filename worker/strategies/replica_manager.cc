@@ -76,12 +76,14 @@ class Manager {
   absl::Status StoreForPause() {
     if (state_.course() == nullptr) return absl::OkStatus();
     task_.enter("sending");
-    RETURN_IF_ERROR(task_.control.on_batch(0, kTurnToStore * (group_ == nullptr ? 0 : group_->rank())));
+    RETURN_IF_ERROR(
+        task_.control.on_batch(0, kTurnToStore * (group_ == nullptr ? 0 : group_->rank())));
     state_.CloseLine();
     internal::CourseState last = course().state();
     last.mutable_progress()->set_paused(true);
     const bool offered = task_.archive.standing().offered_round >= last.progress().round();
-    task_.archive.Store(last, offered ? Bundle() : BundleOf(CopyToHost(state_.strategy().Committed())));
+    task_.archive.Store(last,
+                        offered ? Bundle() : BundleOf(CopyToHost(state_.strategy().Committed())));
     return absl::OkStatus();
   }
 

@@ -58,8 +58,8 @@ struct ReplicaTask {
 };
 
 // The replica manager of every mesh strategy: it follows mesh.proto, attempt after attempt. OK: the
-// worker is draining or the job pausing, and it has left at a checkpoint. Aborted: the task was taken back. Internal: the
-// process should end. Anything else fails the task.
+// worker is draining or the job pausing, and it has left at a checkpoint. Aborted: the task was
+// taken back. Internal: the process should end. Anything else fails the task.
 absl::Status RunReplica(ReplicaState& state, const ReplicaTask& task);
 
 }  // namespace regatta

@@ -126,7 +126,8 @@ absl::Status ReplicaState::Train(SampleSource& source, BatchPlan plan, const Loo
   ASSIGN_OR_RETURN(const v1::TaskResult done, strategy_->Train(std::move(share), control, group));
   // A gradient overflows an optimiser long before the loss does. Under `fsdp`, only the loss tells
   // whose samples did that.
-  if (!std::isfinite(done.loss_sum()) || std::abs(done.loss_sum()) > kLargestLoss) return NotFinite(/*own_fault=*/true);
+  if (!std::isfinite(done.loss_sum()) || std::abs(done.loss_sum()) > kLargestLoss)
+    return NotFinite(/*own_fault=*/true);
   work.set_samples(work.samples() + done.samples());
   work.set_loss_sum(work.loss_sum() + done.loss_sum());
   work.set_precision(done.precision());

@@ -103,8 +103,9 @@ absl::StatusOr<std::string> ValueOf(const json& record, const std::string& key) 
     const Strings keys = KeysOf(record);
     const std::optional<size_t> index = FindName(keys, key);
     if (!index) {
-      return absl::InvalidArgumentError(absl::StrCat("there is no key ", Quoted(key), ". ",
-                                                     FromData(Printable(SuggestChoice(key, keys), 500))));
+      return absl::InvalidArgumentError(
+          absl::StrCat("there is no key ", Quoted(key), ". ",
+                       FromData(Printable(SuggestChoice(key, keys), 500))));
     }
     value = record.find(keys[*index]);
   }
@@ -125,7 +126,8 @@ absl::StatusOr<json> ParseRecord(std::string_view line) {
     std::string_view what = error.what();
     if (const size_t at = what.find(" - "); at != what.npos) what.remove_prefix(at + 3);
     return absl::InvalidArgumentError(absl::StrCat(
-        "this is not JSON: ", FromData(Printable(what.substr(0, what.find("; last read")), 200)), kRemedy));
+        "this is not JSON: ", FromData(Printable(what.substr(0, what.find("; last read")), 200)),
+        kRemedy));
   }
 }
 

@@ -1,10 +1,10 @@
 #include "worker/trainer/hub_client.h"
 
+#include <iostream>
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
 #include "worker/training/state.h"
-#include <iostream>
 
 namespace regatta {
 namespace {
@@ -29,8 +29,8 @@ absl::Status HubClient::Retry(absl::Duration timeout,
       return status;
     }
     if (MonotonicNow() - start > kLongTransfer && !canceller_.cancelled() && ++cut > 1) {
-      std::cerr << absl::StrCat("a transfer has been cut ", cut, " times, and starts again: ",
-                                ExplainFailure(status), "\n");
+      std::cerr << absl::StrCat("a transfer has been cut ", cut,
+                                " times, and starts again: ", ExplainFailure(status), "\n");
     }
     give_up = std::min(give_up, MonotonicNow() + patience_);
     if (MonotonicNow() > give_up)

@@ -8,11 +8,11 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/command_line.h"
+#include "common/base/detached_stderr.h"
 #include "common/base/text.h"
 #include "worker/launch/command.h"
 #include "worker/trainer/launched_rank.h"
 #include "worker/training/runtime.h"
-#include "common/base/detached_stderr.h"
 
 namespace regatta {
 namespace {

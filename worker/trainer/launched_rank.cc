@@ -4,6 +4,7 @@
 
 #include <limits>
 #include "absl/strings/str_format.h"
+#include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
@@ -14,10 +15,9 @@
 #include "worker/collectives/messages.h"
 #include "worker/collectives/tcp_rendezvous.h"
 #include "worker/launch/meeting.h"
+#include "worker/launch/secret.h"
 #include "worker/strategies/fixed_mesh.h"
 #include "worker/training/runtime.h"
-#include "common/base/sha256.h"
-#include "worker/launch/secret.h"
 
 namespace regatta {
 namespace {
@@ -156,7 +156,9 @@ absl::Status LaunchedRank::LoadData() {
   ASSIGN_OR_RETURN(*record_.mutable_data(), CombineData(spec_, ranks));
   for (const auto& [name, summary] : ranks) {
     const uint32_t so_far = record_.data().fingerprint();
-    if (IsLocal(spec_)) record_.mutable_data()->set_fingerprint(Crc32(absl::StrCat(summary.fingerprint()), so_far) | 1);
+    if (IsLocal(spec_))
+      record_.mutable_data()->set_fingerprint(Crc32(absl::StrCat(summary.fingerprint()), so_far) |
+                                              1);
   }
   workload_.Adopt(record_.data());
   return absl::OkStatus();
@@ -172,7 +174,8 @@ absl::StatusOr<Bundle> LaunchedRank::FindStart() {
     record_.set_init_crc(crc);
     given = BundleOf(*std::move(reader));
   }
-  ASSIGN_OR_RETURN(std::optional<CheckpointFolder::Checkpoint> stored, folder_->Resume(record_, order_.overwrite()));
+  ASSIGN_OR_RETURN(std::optional<CheckpointFolder::Checkpoint> stored,
+                   folder_->Resume(record_, order_.overwrite()));
   RETURN_IF_ERROR(results_->CheckData(DataDigest()));
   RETURN_IF_ERROR(results_->Claim());
   if (stored) {
@@ -279,7 +282,8 @@ absl::Status LaunchedRank::Stage(const internal::LaunchRecord& record, const Pat
   *header.mutable_data() = record.data();
   RETURN_IF_ERROR(MakeFolders(folder));
   RETURN_IF_ERROR(folder_->Export(record, folder));
-  if (!workload_.module.empty()) RETURN_IF_ERROR(WriteWholeFile(folder / kModuleFile, workload_.module));
+  if (!workload_.module.empty())
+    RETURN_IF_ERROR(WriteWholeFile(folder / kModuleFile, workload_.module));
   return CompleteResults(header, folder);
 }
 
@@ -301,7 +305,8 @@ absl::Status LaunchedRank::Conclude(bool done) {
   }
   ASSIGN_OR_RETURN(const Path staging, results_->Stage());
   RETURN_IF_ERROR(Stage(folder_->latest(), staging));
-  if (const auto best = folder_->Best(); best && best->course().progress().round() < status.round()) {
+  if (const auto best = folder_->Best();
+      best && best->course().progress().round() < status.round()) {
     const absl::Status staged = Stage(*best, staging / kBestFolder);
     if (!absl::IsDataLoss(staged)) RETURN_IF_ERROR(staged);
     if (!staged.ok()) {

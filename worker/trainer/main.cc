@@ -9,12 +9,12 @@
 #include "common/base/process.h"
 #include "common/base/text.h"
 #include "common/security/credentials.h"
+#include "worker/text/withheld.h"
 #include "worker/trainer/check.h"
 #include "worker/trainer/launch.h"
 #include "worker/trainer/predict.h"
 #include "worker/trainer/task_runner.h"
 #include "worker/training/runtime.h"
-#include "worker/text/withheld.h"
 
 namespace regatta {
 namespace {

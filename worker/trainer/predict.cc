@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "common/base/command_line.h"
 #include "common/base/random.h"
 #include "common/base/status_macros.h"
@@ -24,7 +25,6 @@
 #include "worker/training/saved_sample.h"
 #include "worker/training/state.h"
 #include "worker/training/trained_model.h"
-#include "absl/strings/strip.h"
 
 namespace regatta {
 namespace {
@@ -112,10 +112,13 @@ absl::Status WritePredictions(TrainedModel& model, const Inputs& inputs, std::os
     const at::Tensor outputs = model.learner->Predict(batch);
     const at::Tensor values = columns.Values(outputs.flatten(1)).to(at::kFloat).contiguous();
     for (int64_t i = 0; const uint32_t index : batch.indices) {
-      if (std::ranges::all_of(FloatsOf(values[i++]), [](float value) { return std::isfinite(value); })) continue;
-      return absl::FailedPreconditionError(absl::StrCat(
-          "the model gives NaN or infinity for ", inputs.names.empty() ? absl::StrCat("row ", index + 1) : inputs.names[index],
-          ". Look for huge values in it."));
+      if (std::ranges::all_of(FloatsOf(values[i++]),
+                              [](float value) { return std::isfinite(value); }))
+        continue;
+      return absl::FailedPreconditionError(
+          absl::StrCat("the model gives NaN or infinity for ",
+                       inputs.names.empty() ? absl::StrCat("row ", index + 1) : inputs.names[index],
+                       ". Look for huge values in it."));
     }
     if (batch.indices[0] == 0)
       out << (NeedsMark(model.data, inputs) ? "\uFEFF" : "")
@@ -142,8 +145,7 @@ absl::Status Run(const internal::PredictOrder& order) {
     return absl::InvalidArgumentError("--out would replace " + order.out() +
                                       ", which does not hold predictions. Choose another file.");
   }
-  ASSIGN_OR_RETURN(TrainedModel model,
-                   LoadTrainedModel(order.results(), config));
+  ASSIGN_OR_RETURN(TrainedModel model, LoadTrainedModel(order.results(), config));
   const DataContext context{.data_dir = ".",
                             .allow_any_path = true,
                             .cache_dir = config.cache_dir(),

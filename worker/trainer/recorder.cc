@@ -1,8 +1,8 @@
 #include "worker/trainer/recorder.h"
 
+#include <algorithm>
 #include "absl/strings/str_cat.h"
 #include "common/base/time.h"
-#include <algorithm>
 
 namespace regatta {
 namespace {

@@ -3,9 +3,9 @@
 #include <memory>
 #include <thread>
 
+#include <deque>
 #include "worker/strategies/replica_manager.h"
 #include "worker/trainer/hub_client.h"
-#include <deque>
 
 namespace regatta {
 

@@ -31,13 +31,15 @@ absl::Status TaskRunner::Run(const DaemonLink::Work& work) {
   last_task_ = ref;
   absl::Status status = Do(work);
   // A result can be accepted, and the next task given, before the answer to it arrives.
-  last_task_ended_ = status.ok() || (absl::IsAborted(status) && MonotonicNow() - ticked_ < kLiveWait);
+  last_task_ended_ =
+      status.ok() || (absl::IsAborted(status) && MonotonicNow() - ticked_ < kLiveWait);
   return status;
 }
 
 bool TaskRunner::IsShortage(const absl::Status& failure) const {
   // Once it has loaded, Unavailable is about its peers.
-  return (absl::IsResourceExhausted(failure) || (absl::IsUnavailable(failure) && phase_ == "loading"));
+  return (absl::IsResourceExhausted(failure) ||
+          (absl::IsUnavailable(failure) && phase_ == "loading"));
 }
 
 std::vector<uint32_t> TaskRunner::IntactPrivateStates() const {
@@ -49,8 +51,9 @@ absl::Status TaskRunner::Do(const DaemonLink::Work& work) {
   const v1::Task& task = assignment.task();
   HubClient hub(*stub_, task.ref(), *work.canceller, FromProto(assignment.job().timeouts().stall()),
                 [this] {
- ticked_ = MonotonicNow();
- daemon_.Tick(phase_, progress_); });
+                  ticked_ = MonotonicNow();
+                  daemon_.Tick(phase_, progress_);
+                });
   Enter("loading");
   RETURN_IF_ERROR(LoadData(assignment, hub));
   if (task.has_describe()) {
@@ -60,7 +63,8 @@ absl::Status TaskRunner::Do(const DaemonLink::Work& work) {
   }
   // A restarted trainer may have found other files than the ones that it described.
   RETURN_IF_ERROR(CheckAgreement(assignment.job(), assignment.data(), workload_.summary));
-  RETURN_IF_ERROR(CheckSameData(assignment.fingerprint(), workload_.PublicSummary(assignment.job_id()).fingerprint()));
+  RETURN_IF_ERROR(CheckSameData(assignment.fingerprint(),
+                                workload_.PublicSummary(assignment.job_id()).fingerprint()));
   if (task.has_initialize()) return Initialize(assignment, hub);
   if (learner_ == nullptr || learner_data_ != assignment.data().SerializeAsString()) {
     RETURN_IF_ERROR(BuildLearner(assignment));
@@ -222,7 +226,8 @@ absl::Status TaskRunner::ScoreClients(const DaemonLink::Work& work, HubClient& h
 
 absl::Status TaskRunner::EvaluateRange(const DaemonLink::Work& work, HubClient& hub) {
   const v1::Task::Evaluate& task = work.assignment.task().evaluate();
-  if (client_ != nullptr && task.round() > 0) RETURN_IF_ERROR(client_->WriteOwnModel(work.assignment.task()));
+  if (client_ != nullptr && task.round() > 0)
+    RETURN_IF_ERROR(client_->WriteOwnModel(work.assignment.task()));
   ASSIGN_OR_RETURN(const v1::TaskResult result,
                    Evaluate(*learner_, {workload_.data.test, task.range()},
                             ControlFor("evaluating", *work.canceller)));
@@ -252,7 +257,7 @@ absl::Status TaskRunner::Replicate(const DaemonLink::Work& work, HubClient& hub)
                                          .control = ControlFor("joining", *work.canceller),
                                          .enter = [this](std::string_view phase) { Enter(phase); },
                                          .draining = [this] { return daemon_.draining(); },
- .pausing = [this] { return daemon_.pausing(); }}));
+                                         .pausing = [this] { return daemon_.pausing(); }}));
   do {
     Enter("sending");
   } while (recorder.storing() && work.canceller->Pause(kRetryPause));

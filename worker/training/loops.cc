@@ -9,9 +9,9 @@
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
 #include "common/job/traits.h"
+#include "worker/data/watched_files.h"
 #include "worker/training/duty_cycle.h"
 #include "worker/training/snapshot.h"
-#include "worker/data/watched_files.h"
 
 namespace regatta {
 namespace {

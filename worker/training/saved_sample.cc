@@ -9,8 +9,8 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "worker/training/state.h"
 #include "worker/text/withheld.h"
+#include "worker/training/state.h"
 
 namespace regatta {
 namespace {

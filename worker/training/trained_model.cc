@@ -35,7 +35,8 @@ absl::StatusOr<v1::DataSummary> ReadEncoding(const v1::JobSpec& spec, const Path
 
 }  // namespace
 
-absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder, const internal::TrainerConfig& config) {
+absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder,
+                                              const internal::TrainerConfig& config) {
   const Path results = Exists(folder / kJobFile) ? folder : folder / "..";
   if (!Exists(folder / kModelFile) || !Exists(results / kJobFile)) {
     return absl::InvalidArgumentError(
@@ -55,9 +56,9 @@ absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder, const internal
   std::string module;
   if (spec.model().has_torchscript()) {
     if (!config.allow_torchscript()) {
-      return absl::InvalidArgumentError(
-          (results / kModuleFile).string() +
-          " is code, which can read and write your files. Add --allow-torchscript if you trust it.");
+      return absl::InvalidArgumentError((results / kModuleFile).string() +
+                                        " is code, which can read and write your files. Add "
+                                        "--allow-torchscript if you trust it.");
     }
     ASSIGN_OR_RETURN(module, ReadModule(results / kModuleFile));
   }
@@ -66,7 +67,8 @@ absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder, const internal
   spec.mutable_optimizer()->mutable_sgd()->Clear();
   spec.set_precision("fp32");
   spec.mutable_data()->set_loader_threads(config.threads());
-  ASSIGN_OR_RETURN(model.learner, Learner::Create(spec, model.data, config.device(), {.module = module}));
+  ASSIGN_OR_RETURN(model.learner,
+                   Learner::Create(spec, model.data, config.device(), {.module = module}));
   ASSIGN_OR_RETURN(TensorReader weights, TensorReader::OpenGiven(folder / kModelFile));
   RETURN_IF_ERROR(Prefixed((folder / kModelFile).string(),
                            LoadState(BundleOf(std::move(weights)), model.learner->model_state())));

@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "worker/training/learner.h"
 #include "regatta/internal/trainer.pb.h"
+#include "worker/training/learner.h"
 
 namespace regatta {
 
@@ -15,6 +15,7 @@ struct TrainedModel {
 };
 
 // `folder` may be a client's within the results. LibTorch's exceptions pass through.
-absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder, const internal::TrainerConfig& config);
+absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder,
+                                              const internal::TrainerConfig& config);
 
 }  // namespace regatta

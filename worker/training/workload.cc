@@ -3,20 +3,20 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "common/base/random.h"
+#include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/traits.h"
 #include "worker/data/partition.h"
+#include "worker/data/site_floor.h"
 #include "worker/data/sources.h"
+#include "worker/data/watched_files.h"
 #include "worker/pretrained/config.h"
 #include "worker/training/saved_sample.h"
-#include "common/base/sha256.h"
-#include "worker/data/site_floor.h"
-#include "worker/data/watched_files.h"
-#include "absl/strings/str_replace.h"
-#include "absl/strings/match.h"
 
 namespace regatta {
 namespace {
@@ -111,7 +111,8 @@ absl::Status ApplyFloor(uint32_t min_rows, Workload& workload) {
   const v1::Trust& trust = spec.strategy().personalized().trust();
   workload.withholds_scores =
       trust.has_validation() &&
-      IsTooFew(data.validation, uint64_t{trust.validation().batches()} * spec.batch_size(), min_rows);
+      IsTooFew(data.validation, uint64_t{trust.validation().batches()} * spec.batch_size(),
+               min_rows);
   const bool withholds_test = IsTooFew(data.test, EvaluationLimit(spec), min_rows);
   workload.summary.set_evaluation_withheld(withholds_test || workload.withholds_scores);
   if (!withholds_test) return absl::OkStatus();
@@ -145,9 +146,9 @@ absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
                       .slot = IsLocal(spec) ? slot : 0,
                       .tick = tick,
                       .decode_sample = DecodeSample,
- .secret_paths = {config.secret_paths().begin(), config.secret_paths().end()},
- .min_rows = config.min_rows(),
- .public_models_only = config.public_models_only()};
+                      .secret_paths = {config.secret_paths().begin(), config.secret_paths().end()},
+                      .min_rows = config.min_rows(),
+                      .public_models_only = config.public_models_only()};
   ForgetWatchedFiles();
   RETURN_IF_ERROR(CheckNoOtherShard(spec, context));
   Workload workload;
