@@ -3,10 +3,10 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <thread>
 
-#include <set>
 #include "absl/cleanup/cleanup.h"
 #include "common/base/sync.h"
 #include "lighthouse/meshes.h"

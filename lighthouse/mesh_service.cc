@@ -1,6 +1,7 @@
 #include "lighthouse/mesh_service.h"
 
 #include <algorithm>
+
 #include "common/base/status_macros.h"
 #include "common/rpc/client.h"
 #include "lighthouse/raw_request.h"

@@ -1,5 +1,7 @@
 #include <sys/stat.h>
+
 #include <map>
+
 #include "absl/strings/str_split.h"
 #include "common/base/command_line.h"
 #include "common/base/log.h"

@@ -1,5 +1,4 @@
-#include "common/tensor/stream.h"
-
+#include <fcntl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -12,9 +11,8 @@
 #include "common/rpc/client.h"
 #include "common/rpc/listeners.h"
 #include "common/rpc/sockets.h"
+#include "common/tensor/stream.h"
 #include "regatta/v1/hub.grpc.pb.h"
-
-#include <fcntl.h>
 
 namespace regatta {
 namespace {

@@ -1,10 +1,11 @@
 #include "common/base/command_line.h"
 
 #include <CLI/CLI.hpp>
+
+#include <csignal>
 #include <iostream>
 #include <map>
 
-#include <csignal>
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "common/base/log.h"

@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <csignal>
@@ -10,6 +11,7 @@
 #include <string>
 #include <thread>
 #include <utility>
+
 #include "absl/strings/str_cat.h"
 #include "common/base/log.h"
 #include "common/base/sync.h"

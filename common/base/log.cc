@@ -1,9 +1,10 @@
 #include "common/base/log.h"
 
+#include <nlohmann/json.hpp>
+
 #include <array>
 #include <atomic>
 
-#include <nlohmann/json.hpp>
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"

@@ -1,10 +1,11 @@
 #include "common/base/sha256.h"
 
 #include <openssl/evp.h>
+#include <openssl/hmac.h>
 #include <openssl/sha.h>
 
-#include <openssl/hmac.h>
 #include <array>
+
 #include "absl/log/absl_check.h"
 #include "absl/strings/escaping.h"
 

@@ -3,9 +3,11 @@
 #pragma once
 
 #include <pthread.h>
+
 #include <algorithm>
 #include <ctime>
 #include <mutex>
+
 #include "absl/base/thread_annotations.h"
 #include "absl/time/time.h"
 

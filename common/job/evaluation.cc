@@ -1,8 +1,8 @@
 #include "common/job/evaluation.h"
 
+#include <algorithm>
 #include <cmath>
 
-#include <algorithm>
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/base/text.h"

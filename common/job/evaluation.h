@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
-
 #include <optional>
+#include <string>
 #include <vector>
+
 #include "regatta/v1/hub.pb.h"
 #include "regatta/v1/job.pb.h"
 #include "regatta/v1/status.pb.h"

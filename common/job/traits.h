@@ -1,13 +1,13 @@
 // What follows from a resolved job, and must be worked out the same way by every program.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include <algorithm>
 #include "absl/status/statusor.h"
 #include "regatta/v1/hub.pb.h"
 #include "regatta/v1/job.pb.h"

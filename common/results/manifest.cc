@@ -1,10 +1,12 @@
 #include "common/results/manifest.h"
 
 #include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/base/status_macros.h"
 #include "common/job/job_file.h"
+#include "common/job/traits.h"
 #include "common/json/document.h"
 #include "common/results/results.h"
 #include "common/tensor/dtype.h"
@@ -46,6 +48,10 @@ Manifest OfFormat1Results(const Path& folder) {
   if (const absl::StatusOr<v1::JobSpec> job = LoadJobFile(folder / kJobFile, {});
       job.ok() && Exists(folder / kMetricsFile) && summary["id"].is_string()) {
     names = ResultNames(*job);
+    for (const Path& worker : EntriesOf(IsPersonalized(*job) ? folder / kPrivateFolder : "")) {
+      for (const char* name : kModelFiles)
+        names.push_back(kPrivateFolder / worker.filename() / name);
+    }
     manifest.claimed_by = manifest.results_of = "job:" + summary["id"].get<std::string>();
   }
   for (const Path& name : names) manifest.Add(folder, name).IgnoreError();

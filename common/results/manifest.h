@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+
 #include "common/base/file.h"
 
 namespace regatta {

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <vector>
+
 #include "common/base/file.h"
 #include "regatta/v1/hub.pb.h"
 

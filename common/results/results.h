@@ -2,8 +2,8 @@
 #pragma once
 
 #include <string>
-
 #include <vector>
+
 #include "absl/status/status.h"
 #include "common/base/file.h"
 #include "common/results/model_files.h"
@@ -16,8 +16,12 @@ inline constexpr const char* kSummaryFile = "summary.json";
 inline constexpr const char* kJobFile = "job.json";
 inline constexpr const char* kPreprocessFile = "preprocess.json";
 
+// Readers go by "tfevents" in the name, and Weights & Biases by the number after it too.
+inline constexpr const char* kEventFile = "events.out.tfevents.0.regatta";
 // Within the results, those of the best round, if that is not the last.
 inline constexpr const char* kBestFolder = "best";
+// Under `run`: a folder for each worker that has kept private tensors back.
+inline constexpr const char* kPrivateFolder = "private";
 
 // The files that the job's results may have, from their folder.
 std::vector<Path> ResultNames(const v1::JobSpec& job);

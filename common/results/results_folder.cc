@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 #include <utility>
+
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
@@ -85,7 +86,7 @@ absl::Status MoveFile(const Path& from, const Path& to, const Path& name) {
     std::error_code error;
     std::filesystem::create_directory(to / inner, from / inner, error);
     if (error) return FileError(error.value(), "create the folder", to / inner);
-    if (part == "private") MakePrivate(to / inner);
+    if (part == kPrivateFolder) MakePrivate(to / inner);
   }
   return Rename(from / name, to / name);
 }
@@ -230,6 +231,9 @@ absl::Status ResultsFolder::Swap(Manifest next) {
   for (const auto& [name, signature] : manifest_.files) {
     if (manifest_.Wrote(folder_, name)) old.emplace_back(name);
   }
+  // `coordinator tensorboard` adds this one later.
+  if (manifest_.results_of != next.results_of && Exists(folder_ / kEventFile))
+    old.emplace_back(kEventFile);
   // The summary goes first and comes last.
   const auto is_summary = [](const Path& name) { return name == kSummaryFile; };
   std::ranges::stable_partition(old, is_summary);

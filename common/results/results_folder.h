@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 #include <vector>
+
 #include "common/results/manifest.h"
 #include "regatta/v1/job.pb.h"
 #include "regatta/v1/status.pb.h"

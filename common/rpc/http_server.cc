@@ -7,6 +7,7 @@
 
 #include <future>
 #include <list>
+
 #include "absl/strings/str_cat.h"
 #include "common/base/sync.h"
 #include "common/rpc/peer_user.h"

@@ -1,13 +1,13 @@
 #include "common/rpc/listeners.h"
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/generic/callback_generic_service.h>
+#include <grpcpp/passive_listener.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
-#include <grpcpp/generic/callback_generic_service.h>
-#include <grpcpp/passive_listener.h>
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/rpc/client.h"

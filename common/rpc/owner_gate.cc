@@ -4,7 +4,9 @@
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <unistd.h>
+
 #include <utility>
+
 #include "common/rpc/peer_user.h"
 #include "common/rpc/sockets.h"
 

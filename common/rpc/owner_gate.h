@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <thread>
+
 #include "common/base/file.h"
 #include "common/base/sync.h"
 #include "common/rpc/address.h"

@@ -6,9 +6,11 @@
 #include <linux/sock_diag.h>
 #include <sys/socket.h>
 #include <unistd.h>
+
 #include <array>
 #include <fstream>
 #include <vector>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"

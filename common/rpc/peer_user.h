@@ -1,7 +1,9 @@
 #pragma once
 
 #include <sys/types.h>
+
 #include <optional>
+
 #include "common/rpc/address.h"
 
 namespace regatta {

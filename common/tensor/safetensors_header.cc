@@ -1,8 +1,9 @@
 #include "common/tensor/safetensors_header.h"
 
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 #include <cstring>
-#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "absl/strings/numbers.h"

@@ -190,15 +190,15 @@ absl::StatusOr<std::string> StagePrivateTensors(Server& server, const std::strin
     const Path own = worker / (name + ".private") / id;
     for (const v1::JobRelease& release : server.Releases(name, id)) ApplyRelease(own, release);
     if (EntriesOf(own).empty()) continue;
-    RETURN_IF_ERROR(CopyOwnModels(own, staging / "private" / name));
+    RETURN_IF_ERROR(CopyOwnModels(own, staging / kPrivateFolder / name));
     if (text.empty()) {
       text = absl::StrCat("Those lack the private tensors. Each worker's whole model is in ",
-                          (out / "private").string(), "\n");
+                          (out / kPrivateFolder).string(), "\n");
     }
     if (Exists(own / kModelFile)) continue;
     absl::StrAppend(&text, name,
                     " missed the last evaluation, so it has only its private tensors, in ",
-                    (out / "private" / name).string(), "\n");
+                    (out / kPrivateFolder / name).string(), "\n");
   }
   return text;
 }

@@ -1,6 +1,7 @@
 #include "coordinator/cli/serve.h"
 
 #include <sys/stat.h>
+
 #include "common/base/log.h"
 #include "common/base/process.h"
 #include "common/base/status_macros.h"

@@ -15,9 +15,6 @@
 namespace regatta {
 namespace {
 
-// Readers go by "tfevents" in the name, and Weights & Biases by the number after it too.
-constexpr const char* kEventFile = "events.out.tfevents.0.regatta";
-
 template <typename Number>
 std::string BytesOf(Number number) {
   return {reinterpret_cast<const char*>(&number), sizeof number};

@@ -203,6 +203,8 @@ void Cluster::FindSeats() {
       Worker& worker = workers_.at(member.incarnation);
       worker.job = job;
       worker.slot = slot;
+      worker.last_job = id;
+      worker.last_slot = slot;
     }
   }
 }
@@ -221,8 +223,6 @@ void Cluster::DropLostWorkers(absl::Time now) {
     if (worker.job != nullptr && (dead || out_of_reach || worker.evicted)) {
       std::string_view why = dead ? "the lighthouse lost it" : "it cannot reach the coordinator";
       if (worker.evicted) why = "it was evicted";
-      worker.last_job = worker.job->id();
-      worker.last_slot = worker.slot;
       std::exchange(worker.job, nullptr)
           ->Unseat(worker.slot, why, now, worker.evicted ? worker.dismissed_by : "");
     }
@@ -303,6 +303,8 @@ std::optional<v1::Assignment> Cluster::AssignmentOf(uint64_t incarnation) const 
   if (!worker.draining && (Pulse(worker) == nullptr || stopping_)) return std::nullopt;
   v1::Assignment idle;
   idle.set_dismissed(worker.draining);
+  const auto last = jobs_.find(worker.last_job);
+  idle.set_pausing(last != jobs_.end() && last->second->record().state() == v1::JOB_STATE_PAUSED);
   return idle;
 }
 

@@ -5,11 +5,11 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <tuple>
 #include <vector>
 
-#include <set>
 #include "absl/status/statusor.h"
 #include "common/base/time.h"
 #include "coordinator/core/job.h"

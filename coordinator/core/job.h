@@ -5,11 +5,11 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include <set>
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/base/time.h"

@@ -1,6 +1,7 @@
 // The part of Job that decides what follows when a worker, a task or the disk fails.
 
 #include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
 #include "common/job/traits.h"

@@ -1,5 +1,6 @@
 // The part of Job that tells users how it is doing.
 #include <algorithm>
+
 #include "common/base/text.h"
 #include "coordinator/core/job.h"
 #include "coordinator/core/ledger.h"

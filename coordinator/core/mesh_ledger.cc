@@ -1,8 +1,8 @@
 #include "coordinator/core/mesh_ledger.h"
 
 #include <algorithm>
-
 #include <numeric>
+
 #include "absl/strings/str_format.h"
 #include "common/base/text.h"
 #include "common/job/evaluation.h"

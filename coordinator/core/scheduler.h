@@ -13,7 +13,7 @@ namespace regatta {
 struct Offer {
   const v1::WorkerInfo* worker = nullptr;
   bool seated = false;
-  // Where it worked before it lost its connection.
+  // Where it last worked.
   std::string_view last_job;
   uint32_t last_slot = 0;
 };

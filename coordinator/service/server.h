@@ -2,8 +2,8 @@
 
 #include <memory>
 #include <string>
-
 #include <vector>
+
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/base/file.h"

@@ -1,6 +1,7 @@
 #include "coordinator/service/user_service.h"
 
 #include <sys/resource.h>
+
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "common/base/log.h"

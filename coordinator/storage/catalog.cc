@@ -1,6 +1,7 @@
 #include "coordinator/storage/catalog.h"
 
 #include <cmath>
+
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/base/log.h"

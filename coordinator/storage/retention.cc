@@ -1,6 +1,7 @@
 #include "coordinator/storage/retention.h"
 
 #include <ranges>
+
 #include "common/job/evaluation.h"
 
 namespace regatta {

@@ -1,7 +1,6 @@
-#include "common/job/deal.h"
-
 #include <cmath>
 
+#include "common/job/deal.h"
 #include "common/job/traits.h"
 #include "common/numeric/codec.h"
 #include "tests/support.h"

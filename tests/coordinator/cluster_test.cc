@@ -1,6 +1,5 @@
 // Stories that the seeded simulation reaches seldom or does not judge.
 #include "coordinator/core/cluster.h"
-
 #include "common/job/traits.h"
 #include "coordinator/core/plan.h"
 #include "tests/support.h"

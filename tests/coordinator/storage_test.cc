@@ -1,6 +1,5 @@
-#include "coordinator/storage/catalog.h"
-
 #include "common/job/traits.h"
+#include "coordinator/storage/catalog.h"
 #include "coordinator/storage/store.h"
 #include "tests/support.h"
 

@@ -2,11 +2,11 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
-#include <set>
 #include "coordinator/core/disk_op.h"
 
 namespace regatta::simulation {

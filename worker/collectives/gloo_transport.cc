@@ -1,8 +1,8 @@
 #include <ATen/ops/empty.h>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include <atomic>
 #include <thread>
-#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "worker/collectives/rendezvous_store.h"
 #include "worker/collectives/transport.h"

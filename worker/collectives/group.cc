@@ -1,11 +1,12 @@
 #include "worker/collectives/group.h"
 
+#include <c10/core/StreamGuard.h>
+
 #include <atomic>
 #include <deque>
+#include <optional>
 #include <thread>
 
-#include <c10/core/StreamGuard.h>
-#include <optional>
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "common/base/status_macros.h"

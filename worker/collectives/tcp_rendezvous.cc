@@ -1,9 +1,10 @@
 #include "worker/collectives/tcp_rendezvous.h"
 
 #include <fcntl.h>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <iostream>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/base/random.h"

@@ -1,11 +1,11 @@
 #include <c10/cuda/CUDAGuard.h>
-
-#include <atomic>
-#include <deque>
+#include <c10/util/env.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
-#include <c10/util/env.h>
+#include <atomic>
+#include <deque>
+
 #include "common/rpc/sockets.h"
 #include "worker/collectives/rendezvous_store.h"
 #include "worker/collectives/transport.h"

@@ -3,6 +3,7 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
+
 #include "common/base/log.h"
 #include "common/base/text.h"
 #include "common/base/time.h"

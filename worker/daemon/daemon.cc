@@ -85,8 +85,9 @@ void Daemon::Follow(const v1::AttendResponse& response) {
   SetLogFields({next.job_id(), config_.self.id(), RoundOf(next.task())});
   if (next.job_id() != assignment_.job_id()) {
     trainer_.reset();
-    // A worker that is sent away may be back in time to use its snapshot.
-    if (!next.dismissed()) files_.SwitchTo(next.job_id());
+    // A worker that is sent away may be back in time to use its snapshot, as may a paused job.
+    if (!next.job_id().empty() || !(next.dismissed() || next.pausing()))
+      files_.SwitchTo(next.job_id());
     files_listed_ = absl::InfinitePast();
     LogInfo(next.job_id().empty() ? "idle" : "working on job ", next.job_id());
   }

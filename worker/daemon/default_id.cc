@@ -4,10 +4,10 @@
 #include <sys/un.h>
 
 #include <cerrno>
-
 #include <climits>
 #include <optional>
 #include <vector>
+
 #include "absl/strings/str_cat.h"
 #include "common/base/process.h"
 #include "common/base/sha256.h"

@@ -2,6 +2,7 @@
 
 #include <string>
 #include <vector>
+
 #include "common/base/file.h"
 #include "regatta/internal/trainer.pb.h"
 

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 #include <vector>
+
 #include "common/base/command_line.h"
 #include "regatta/internal/trainer.pb.h"
 

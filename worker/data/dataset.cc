@@ -1,9 +1,9 @@
 #include "worker/data/dataset.h"
 
 #include <algorithm>
-
 #include <cmath>
 #include <numeric>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "common/base/random.h"

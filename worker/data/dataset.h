@@ -1,14 +1,14 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
-#include <string>
-#include <vector>
-
 #include <cstring>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
 #include "absl/status/statusor.h"
 #include "common/base/file.h"
 #include "regatta/v1/encoding.pb.h"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iostream>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"

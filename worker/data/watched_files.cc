@@ -2,7 +2,9 @@
 
 #include <sys/stat.h>
 #include <unistd.h>
+
 #include <csignal>
+
 #include "absl/base/no_destructor.h"
 #include "absl/hash/hash.h"
 #include "common/base/status_macros.h"

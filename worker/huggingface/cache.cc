@@ -1,7 +1,8 @@
 #include "worker/huggingface/cache.h"
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
+
+#include <algorithm>
 #include <set>
 #include <vector>
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <fstream>
 #include <iostream>
-
 #include <ranges>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"

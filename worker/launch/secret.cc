@@ -2,8 +2,10 @@
 
 #include <sys/stat.h>
 #include <unistd.h>
+
 #include <iostream>
 #include <utility>
+
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"

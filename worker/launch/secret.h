@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+
 #include "absl/status/statusor.h"
 #include "regatta/internal/launch.pb.h"
 

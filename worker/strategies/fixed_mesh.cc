@@ -1,6 +1,7 @@
 #include "worker/strategies/fixed_mesh.h"
 
 #include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/base/status_macros.h"

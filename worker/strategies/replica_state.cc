@@ -1,10 +1,10 @@
 #include "worker/strategies/replica_state.h"
 
 #include <algorithm>
-
 #include <cmath>
 #include <limits>
 #include <map>
+
 #include "absl/time/clock.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 #include <memory>
-
 #include <optional>
+
 #include "worker/mesh/course.h"
 #include "worker/mesh/healing.h"
 #include "worker/strategies/mesh_strategy.h"

@@ -1,6 +1,7 @@
 #include "worker/trainer/hub_client.h"
 
 #include <iostream>
+
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/time.h"

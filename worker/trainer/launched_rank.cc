@@ -1,8 +1,8 @@
 #include "worker/trainer/launched_rank.h"
 
 #include <iostream>
-
 #include <limits>
+
 #include "absl/strings/str_format.h"
 #include "common/base/sha256.h"
 #include "common/base/status_macros.h"

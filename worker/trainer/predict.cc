@@ -1,10 +1,11 @@
 #include "worker/trainer/predict.h"
 
+#include <ATen/ops/cat.h>
+
 #include <algorithm>
 #include <fstream>
 #include <iostream>
 
-#include <ATen/ops/cat.h>
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"

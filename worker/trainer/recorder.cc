@@ -1,6 +1,7 @@
 #include "worker/trainer/recorder.h"
 
 #include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "common/base/time.h"
 

@@ -1,9 +1,9 @@
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <thread>
 
-#include <deque>
 #include "worker/strategies/replica_manager.h"
 #include "worker/trainer/hub_client.h"
 
