@@ -100,12 +100,12 @@ def test_local_data_that_has_changed_is_refused(hub):
 
 
 def test_a_shortage_is_waited_out(hub):
-    troubles = [errno.ENOSPC, errno.EMFILE]
+    troubles, file = [errno.ENOSPC, errno.EMFILE], "ada.png"
 
     class Scarce(list):
         def __getitem__(self, index):
             if troubles:
-                raise OSError(troubles.pop(), "private", "ada.png")
+                raise OSError(troubles.pop(), "private", file)
             return super().__getitem__(index)
 
     hub.start_thread(dataset=Scarce(make_data()))
@@ -113,7 +113,7 @@ def test_a_shortage_is_waited_out(hub):
     waits = [event["text"] for event in hub.events(job_id, "retrying")]
     assert len(waits) == 2 and os.strerror(errno.EMFILE) in waits[0]
     assert hub.events(job_id, "task_failed") == []
-    assert "ada.png" not in hub.output(job_id)
+    assert file not in hub.output(job_id)
 
 
 def test_a_snapshot_is_private_and_goes_with_its_job(hub):

@@ -285,12 +285,16 @@ def test_the_pods_pass_their_probes_train_and_are_scraped(release, tmp_path):
             strategy={"personalized": {"rounds": 1, "local_steps": 1}},
             workers={"ids": ids, "labels": {"pool": "cpu", "site": "a"}},
         )
-        job_id = cluster.submit(local)
-        cluster.finish(job_id)
-        for name in ids:
-            assert any(
-                (kubelet.claims[f"state-{name}"] / f"worker/{name}.private/{job_id}").iterdir()
-            )
+        cluster.train(local)
+        # A job's private state is on its workers' claims, until the job is deleted.
+        endless = {"personalized": {"rounds": 10**6, "local_steps": 1}}
+        job_id = cluster.submit(local | {"strategy": endless})
+        cluster.reach(job_id, 1)
+        cluster.cli("cancel", job_id)
+        kept = [kubelet.claims[f"state-{it}"] / f"worker/{it}.private/{job_id}" for it in ids]
+        assert all(any(folder.iterdir()) for folder in kept)
+        cluster.cli("delete", job_id)
+        sandbox.wait(lambda: not any(folder.exists() for folder in kept), "its files to go")
         assert cluster.train(mesh_job("ddp", 5, count=2)).summary["samples"] > 0
 
         for pod in pods.values():
