@@ -113,6 +113,7 @@ def test_only_overwrite_replaces_another_job_and_then_all_of_it(done, download, 
         (earlier / "regatta.json").unlink()
         shutil.rmtree(earlier / "best")
     (earlier / "notes.txt").write_text("mine")
+    done.cli("tensorboard", earlier)
     before = everything(earlier)
     assert "holds another job's results" in download(done.plain, earlier)
     assert everything(earlier) == before

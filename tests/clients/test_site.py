@@ -139,6 +139,20 @@ def test_a_snapshot_is_private_and_goes_with_its_job(hub):
     until(lambda: not any(snapshot.parent.iterdir()), "the snapshot to go")
 
 
+def test_a_paused_job_goes_on_from_its_snapshot(hub):
+    [worker] = hub.start_pythons(1)
+    (hub.switches / "slow").touch()
+    job_id = hub.submit(job_for(steps(10**6, 1), 1))
+    until(snapshot_of(hub, "w0").exists, "a snapshot")
+    hub.client.pause(job_id)
+    worker.expect("idle")
+    hub.client.resume(job_id)
+    worker.expect("going on from this worker's snapshot")
+    hub.client.pause(job_id)
+    hub.cli("delete", job_id)
+    until(lambda: not snapshot_of(hub, "w0").exists(), "the snapshot to go")
+
+
 def test_default_ids_stay_with_their_data_in_any_order(tmp_path, monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: f"h{os.getpid()}")
 

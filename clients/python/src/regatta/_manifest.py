@@ -11,7 +11,7 @@ from typing import Any
 from regatta._disk import discard, sync
 from regatta._errors import InvalidJob
 from regatta._job_file import read_job
-from regatta._model_files import write_json
+from regatta._model_files import MODEL_FILES, write_json
 from regatta._results import JOB, METRICS, SUMMARY, result_names
 
 _MANIFEST = "regatta.json"
@@ -86,7 +86,11 @@ def _of_format_1(folder: Path) -> Manifest:
     # A job that had not succeeded left its summary alone, perhaps beside the user's own job file.
     if (folder / METRICS).exists() and isinstance(summary["id"], str):
         with suppress(InvalidJob):
-            names = result_names(read_job(folder / JOB))
+            job = read_job(folder / JOB)
+            names = result_names(job)
+            # `run` puts its workers' own models there.
+            for worker in folder.glob("private/*") if job.strategy.HasField("personalized") else ():
+                names += [f"private/{worker.name}/{name}" for name in MODEL_FILES]
             manifest.claimed_by = manifest.results_of = f"job:{summary['id']}"
     for name in names:
         with suppress(OSError):

@@ -14,6 +14,8 @@ from regatta.v1.job_pb2 import JobSpec
 
 _LOCK = ".regatta-lock"
 _STAGING = ".regatta-staging"
+# `coordinator tensorboard` adds this one later, so no manifest has it.
+_EVENTS = "events.out.tfevents.0.regatta"
 # Where `run` and `launch` keep what they go on from.
 _RUN_STATES = ".state-*"
 _CHECKPOINTS = "checkpoints"
@@ -131,6 +133,8 @@ def _swap(folder: Path, manifest: Manifest, job: JobSpec, key: str) -> None:
         sync(staging / name)
         fresh.add(staging, name)
     old = [name for name in sorted(manifest.files) if manifest.wrote(folder, name)]
+    if manifest.results_of != key:
+        old.append(_EVENTS)
     # The summary goes first and comes last.
     old.sort(key=lambda name: name != SUMMARY)
     names.sort(key=lambda name: name == SUMMARY)

@@ -134,11 +134,13 @@ class Trainer:
                     self._changed.wait(_SIGNAL_POLL)
                 work, closed = self._wanted, self._closed
             if work.assignment.job_id != self._job_id:
-                # A worker that is sent away may be back in time to use its snapshot.
-                if not work.assignment.dismissed:
-                    self._snapshot.switch_to(work.assignment.job_id)
-                    self._link.report_stored(stored := "")
                 self._job_id, self._runner = work.assignment.job_id, None
+                # A worker that is sent away may be back in time to use its snapshot, as may a
+                # paused job.
+                if self._job_id or not (work.assignment.dismissed or work.assignment.pausing):
+                    self._snapshot.switch_to(self._job_id)
+                stored = "" if self._job_id else self._snapshot.job_id()
+                self._link.report_stored(stored)
             if closed:
                 return
             if work.assignment.HasField("task"):
