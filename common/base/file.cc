@@ -23,6 +23,7 @@ absl::Status FileError(int error, std::string_view action, const Path& path) {
   if (error == ENOSPC || error == EDQUOT) return absl::ResourceExhaustedError(message);
   if (error == EMFILE || error == ENFILE || error == ENOMEM || error == EAGAIN)
     return absl::UnavailableError(message);
+  if (error == ENOSYS) return absl::UnimplementedError(message);
   if (error == ENOENT) return absl::NotFoundError(message);
   return absl::InternalError(message);
 }

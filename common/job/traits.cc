@@ -16,6 +16,12 @@
 #include "google/protobuf/descriptor.h"
 
 namespace regatta {
+namespace {
+
+// A mesh whose members claim their places with the job's key.
+constexpr const char* kMeshCapability = "transport:keyed_mesh";
+
+}  // namespace
 
 std::string DescribeEntry(const v1::LogEntry& entry) {
   if (entry.kind() == kOutputKind) return absl::StrCat(entry.worker(), " | ", entry.text());
@@ -123,13 +129,13 @@ std::vector<std::string> RequiredCapabilities(const v1::JobSpec& job) {
     required.push_back(absl::StrCat("model:", KindOf(job.model())));
     required.push_back(absl::StrCat("data:", KindOf(job.data())));
   }
-  if (IsMesh(job)) required.emplace_back("transport:mesh");
+  if (IsMesh(job)) required.emplace_back(kMeshCapability);
   if (CodecOf(job) != Codec::kNone) required.push_back("compression:" + job.compression());
   return required;
 }
 
 std::vector<std::string> KnownCapabilities() {
-  std::vector<std::string> known = {"transport:mesh", "compression:bf16", "compression:int8"};
+  std::vector<std::string> known = {kMeshCapability, "compression:bf16", "compression:int8"};
   for (const auto* type : {v1::Model::descriptor(), v1::Data::descriptor(),
                            v1::Partition::descriptor(), v1::Strategy::descriptor()}) {
     const auto& kinds = *type->real_oneof_decl(0);
@@ -183,6 +189,11 @@ absl::Status CheckAgreement(const v1::JobSpec& job, const v1::DataSummary& agree
         "Give every worker the same files, or use the local partition.",
         own.train_samples(), own.digest(), agreed.train_samples(), agreed.digest()));
   }
+  if (!IsLocal(job) && !CheckSameData(agreed.fingerprint(), own.fingerprint()).ok()) {
+    return absl::FailedPreconditionError(
+        "its data differs from the job's in the values of some samples. Give every worker the same "
+        "files, or use the local partition.");
+  }
   return absl::OkStatus();
 }
 
@@ -190,7 +201,7 @@ absl::StatusOr<v1::DataSummary> CombineData(
     const v1::JobSpec& job, const std::vector<std::pair<std::string, v1::DataSummary>>& workers) {
   v1::DataSummary agreed = workers[0].second;
   // These are each site's own.
-  agreed.clear_fingerprint();
+  if (IsLocal(job)) agreed.clear_fingerprint();
   agreed.clear_evaluation_withheld();
   for (size_t i = 1; IsLocal(job) && i < workers.size(); ++i) {
     const v1::DataSummary& own = workers[i].second;

@@ -39,6 +39,8 @@ absl::StatusOr<File> LockFolder(const Path& folder) {
           ". If both are ranks of one job, their launcher has not told them so. Otherwise choose "
           "another --out."));
     }
+    // Some network file systems have no locks, and results must be able to go there.
+    if (absl::IsUnimplemented(lock.status())) return File::Create(folder / kFolderLock);
     if (!lock.ok() || lock->InPlace()) return lock;
   }
 }
@@ -111,14 +113,17 @@ void RemoveLaunchCheckpoints(const Path& folder) {
 
 Path ResultsFolder::Default(const Claimant& claimant, bool unfinished) {
   const std::string name = Slug(claimant.job.name());
+  for (const Path& folder : EntriesOf("runs")) {
+    const Manifest manifest = Manifest::Read(folder).value_or(Manifest());
+    if (folder.filename().string().starts_with(name) && manifest.claimed_by == claimant.key &&
+        (claimant.overwrite || !unfinished || manifest.results_of != claimant.key))
+      return folder;
+  }
   for (int n = 1;; ++n) {
     Path folder = Path("runs") / (n == 1 ? name : absl::StrCat(name, "-", n));
     const absl::StatusOr<Manifest> manifest = Manifest::Read(folder);
-    if (!manifest.ok()) continue;
-    const bool own = manifest->claimed_by == claimant.key &&
-                     !(unfinished && manifest->results_of == claimant.key);
-    const bool free = manifest->claimed_by.empty() && !Exists(folder / kModelFile);
-    if (own || free || claimant.overwrite) return folder;
+    if (manifest.ok() && manifest->claimed_by.empty() && !Exists(folder / kModelFile))
+      return folder;
   }
 }
 

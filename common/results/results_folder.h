@@ -34,8 +34,8 @@ std::vector<Path> InputsOf(const v1::JobSpec& job, const Path& job_file, const P
 // Every refusal is InvalidArgument, and changes nothing.
 class ResultsFolder {
  public:
-  // runs/NAME, or else runs/NAME-2 and so on: the first that is free, or is this job's. With
-  // `unfinished`, not one that has the job's results already.
+  // runs/NAME, or else runs/NAME-2 and so on: this job's, or else the first that is free. With
+  // `unfinished`, only `overwrite` gives one that has the job's results already.
   static Path Default(const Claimant& claimant, bool unfinished);
   // Whether the folder is free, is this job's, or may be overwritten.
   static absl::Status CheckOwner(const Path& folder, const Claimant& claimant);

@@ -56,10 +56,12 @@ Client::Client(const std::string& address)
       tensor_stub_(v1::CoordinatorService::NewStub(Dial(address, Traffic::kTensors))) {}
 
 absl::Status Client::Retry(const std::function<absl::Status()>& attempt) const {
-  const absl::Time give_up = MonotonicNow() + kCallPatience;
   absl::Status status = attempt();
-  while (IsConnectionError(status) && MonotonicNow() < give_up) {
-    absl::SleepFor(kRetryPause);
+  // A transfer may have taken long before it was cut, so the patience begins here.
+  const absl::Time give_up = MonotonicNow() + kCallPatience;
+  for (Backoff backoff(kRetryPause, absl::Seconds(1));
+       IsConnectionError(status) && MonotonicNow() < give_up;) {
+    absl::SleepFor(backoff.Next());
     status = attempt();
   }
   if (!IsConnectionError(status)) return status;

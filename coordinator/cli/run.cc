@@ -7,7 +7,6 @@
 #include "absl/strings/str_format.h"
 #include "common/base/detached_stderr.h"
 #include "common/base/log.h"
-#include "common/base/sha256.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
 #include "common/job/adapters.h"
@@ -91,8 +90,13 @@ void MentionPlainPath(const v1::JobSpec& spec, v1::ListWorkersResponse started) 
 
 class LocalRun {
  public:
-  LocalRun(StopSignals& signals, const Client& client, LocalWorkers& workers)
-      : signals_(signals), client_(client), workers_(workers) {}
+  LocalRun(StopSignals& signals, Server& server, LocalWorkers& workers,
+           const ResultsFolder& results)
+      : signals_(signals),
+        server_(server),
+        client_(server.address()),
+        workers_(workers),
+        results_(results) {}
 
   // Cancelled: a signal arrived.
   absl::StatusOr<v1::JobStatus> Train(Submission& submission) {
@@ -105,6 +109,7 @@ class LocalRun {
     absl::Status status;
     while (status.ok() && last.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
       status = Step(/*starting=*/false);
+      status.Update(CheckDataOnce(id));
     }
     // The hub has stored every round, and its workers have snapshots of the next.
     if (absl::IsCancelled(status) && IsMesh(submission.spec)) {
@@ -114,12 +119,20 @@ class LocalRun {
     canceller.Cancel();
     last.wait();
     RETURN_IF_ERROR(status);
+    RETURN_IF_ERROR(CheckDataOnce(id));
     return last.get();
   }
 
   int signal() const { return signal_; }
 
  private:
+  // Results on other data are found to be in the way as soon as the job's own is known.
+  absl::Status CheckDataOnce(const std::string& id) {
+    if (!data_.empty()) return absl::OkStatus();
+    data_ = server_.DataDigest(id);
+    return data_.empty() ? absl::OkStatus() : results_.CheckData(data_);
+  }
+
   // The state folder holds this one job, if it holds any.
   absl::StatusOr<std::string> SubmitOrResume(Submission& submission) {
     ASSIGN_OR_RETURN(const v1::ListJobsResponse stored,
@@ -175,8 +188,11 @@ class LocalRun {
   }
 
   StopSignals& signals_;
-  const Client& client_;
+  Server& server_;
+  const Client client_;
   LocalWorkers& workers_;
+  const ResultsFolder& results_;
+  std::string data_;
   int signal_ = 0;
 };
 
@@ -217,7 +233,7 @@ absl::Status Conclude(Server& server, const v1::JobStatus& status, const Path& s
                    StageResults(Client(server.address()), request, staging));
   ASSIGN_OR_RETURN(const std::string of_private,
                    StagePrivateTensors(server, status.id(), state, staging, results.path()));
-  RETURN_IF_ERROR(results.PublishStaged(Sha256Hex(header.data().SerializeAsString())));
+  RETURN_IF_ERROR(results.PublishStaged(server.DataDigest(status.id())));
   FlushStderr();
   std::cout << DescribeResults(header.job(), status, results.path()) << of_private
             << FormatLeftOut(status);
@@ -225,23 +241,40 @@ absl::Status Conclude(Server& server, const v1::JobStatus& status, const Path& s
 }
 
 // Gives the job's last status.
-absl::StatusOr<v1::JobStatus> TrainLocally(const Server& server, Submission& submission,
+absl::StatusOr<v1::JobStatus> TrainLocally(Server& server, Submission& submission,
                                            const LocalWorkers::Options& options,
-                                           StopSignals& signals, int& signal) {
-  const Client client(server.address());
+                                           const ResultsFolder& results, StopSignals& signals,
+                                           int& signal) {
   LocalWorkers workers(submission.spec, options);
-  LocalRun run(signals, client, workers);
+  LocalRun run(signals, server, workers, results);
   absl::StatusOr<v1::JobStatus> last = run.Train(submission);
   signal = run.signal();
   return last;
 }
 
-// The round that the state folder's job has stored.
-uint64_t StoredRound(const Server& server) {
-  const auto stored = Client(server.address()).Call(&Stub::ListJobs, v1::ListJobsRequest());
-  // What cannot be asked about may be worth keeping.
-  if (!stored.ok()) return 1;
-  return stored->jobs().empty() ? 0 : stored->jobs(0).round();
+// The round that the state folder's job has stored. The folder is removed in the end, so this is
+// FailedPrecondition if it has files of which the coordinator knows nothing.
+absl::StatusOr<uint64_t> StoredRound(const Server& server, const Path& state) {
+  ASSIGN_OR_RETURN(const v1::ListJobsResponse stored,
+                   Client(server.address()).Call(&Stub::ListJobs, v1::ListJobsRequest()));
+  for (const Path& folder : EntriesOf(state / "jobs")) {
+    if (EntriesOf(folder).empty() ||
+        std::ranges::count(stored.jobs(), folder.filename().string(), &v1::JobStatus::id) > 0)
+      continue;
+    return absl::FailedPreconditionError(
+        absl::StrCat("the record of the checkpoints in ", folder.string(),
+                     " is damaged or gone. They are left alone. To start afresh, move ",
+                     state.string(), " away."));
+  }
+  return stored.jobs().empty() ? 0 : stored.jobs(0).round();
+}
+
+absl::StatusOr<Path> DataFolderOf(const RunOptions& options) {
+  const Path folder = options.data_dir.empty()
+                          ? std::filesystem::absolute(options.job_file).parent_path()
+                          : std::filesystem::absolute(options.data_dir);
+  if (std::error_code missing; std::filesystem::is_directory(folder, missing)) return folder;
+  return absl::InvalidArgumentError("--data-dir: there is no folder " + folder.string() + ".");
 }
 
 absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
@@ -256,12 +289,7 @@ absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
     return absl::InvalidArgumentError(absl::StrCat("run starts at most ", kMaxLocalWorkers,
                                                    " workers, each with at least 1 thread."));
   }
-  const Path data_dir = options.data_dir.empty()
-                            ? std::filesystem::absolute(options.job_file).parent_path()
-                            : std::filesystem::absolute(options.data_dir);
-  if (std::error_code missing; !std::filesystem::is_directory(data_dir, missing)) {
-    return absl::InvalidArgumentError("--data-dir: there is no folder " + data_dir.string() + ".");
-  }
+  ASSIGN_OR_RETURN(const Path data_dir, DataFolderOf(options));
   ASSIGN_OR_RETURN(const std::string fingerprint, Fingerprint(submission));
   const Claimant claimant{"run:" + fingerprint, submission.spec,
                           InputsOf(submission.spec, options.job_file, data_dir), options.overwrite};
@@ -280,6 +308,7 @@ absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
                                   .state_dir = state,
                                   .lighthouse = "",
                                   .heartbeat_timeout = kDefaultHeartbeatTimeout}));
+  ASSIGN_OR_RETURN(const uint64_t began_at, StoredRound(*server, state));
   RETURN_IF_ERROR(results->Claim());
   const absl::StatusOr<v1::JobStatus> last =
       TrainLocally(*server, submission,
@@ -289,11 +318,14 @@ absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
                     .plain = options.plain,
                     .data_dir = data_dir.lexically_normal(),
                     .state_dir = state / "workers"},
-                   signals, signal);
+                   *results, signals, signal);
   // Snapshots may hold much of a first round.
   if (absl::IsCancelled(last.status())) return last.status();
   absl::Status outcome = last.ok() ? Conclude(*server, *last, state, *results) : last.status();
-  const uint64_t round = outcome.ok() ? 0 : StoredRound(*server);
+  // A new job that was refused as it began has nothing to go on from. What cannot be asked about
+  // may.
+  const bool refused = began_at == 0 && absl::IsInvalidArgument(last.status());
+  const uint64_t round = outcome.ok() || refused ? 0 : StoredRound(*server, state).value_or(1);
   server.reset();
   if (round > 0) {
     std::cerr << "Round " << round << " is kept in " << state.string()

@@ -174,7 +174,8 @@ void Job::AcceptData(Member& member, const v1::DataSummary& data) {
   member.data = data;
   if (HasOwners(spec())) owners_[member.slot] = member.id;
   if (IsLocal(spec())) fingerprints_[member.slot] = data.fingerprint();
-  if (IsLocal(spec()) && data.evaluation_withheld() &&
+  if (data.evaluation_withheld() &&
+      std::cmp_less(record_.evaluation_withheld_size(), spec().workers().count()) &&
       std::ranges::count(record_.evaluation_withheld(), member.id) == 0) {
     record_.add_evaluation_withheld(member.id);
     Note(

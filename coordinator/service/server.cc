@@ -2,9 +2,11 @@
 
 #include <thread>
 
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "common/base/log.h"
 #include "common/base/process.h"
+#include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/rpc/client.h"
 #include "coordinator/service/cluster_metrics.h"
@@ -101,6 +103,13 @@ class RunningServer final : public Server {
                                        const std::string& job_id) override {
     return engine_.Read(
         [&](const Cluster& cluster, absl::Time) { return cluster.Releases(worker_id, {job_id}); });
+  }
+
+  std::string DataDigest(const std::string& job_id) override {
+    const auto rounds = store_->catalog().KeptRounds(job_id);
+    if (!rounds.ok() || rounds->empty()) return "";
+    return Sha256Hex(rounds->front().data().SerializeAsString() +
+                     absl::StrJoin(rounds->front().fingerprints(), " "));
   }
 
  private:

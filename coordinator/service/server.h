@@ -36,6 +36,8 @@ class Server {
   // What it would tell a worker that has files of this job.
   virtual std::vector<v1::JobRelease> Releases(const std::string& worker_id,
                                                const std::string& job_id) = 0;
+  // A digest of the data of the job's last stored round, every site's. Empty if it has none yet.
+  virtual std::string DataDigest(const std::string& job_id) = 0;
 };
 
 }  // namespace regatta

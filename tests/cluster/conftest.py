@@ -29,10 +29,11 @@ def network():
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    """A coordinator and three workers, for the tests of one file that break nothing."""
+    """A coordinator and three workers, for the tests of one file that break nothing. Their
+    data is small, and their messages may quote it."""
     with Cluster(tmp_path_factory.mktemp("shared")) as running:
         running.start_coordinator()
-        running.start_workers(3)
+        running.start_workers(3, "--min-rows=0")
         yield running
 
 

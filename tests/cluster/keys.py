@@ -9,7 +9,9 @@ class Keys:
     def __init__(self, cluster, *flags, name="keys"):
         self.cluster = cluster
         self.folder = cluster.folder / name
-        self.issue("--worker=w*", "--worker=solo", "--user=ada", "--viewer=vic", *flags)
+        holders = ["--worker=w*", "--worker=solo", "--user=ada", "--viewer=vic", "--admin=root"]
+        self.issue(*holders, *flags)
+        self.admin = self.flag("admins/root")
         self.server = self.flag("server")
         self.pool = self.flag("workers/wany")
         cluster.env.setdefault("REGATTA_CREDENTIALS", str(self.folder / "users/ada"))

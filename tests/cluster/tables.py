@@ -54,12 +54,12 @@ def failure_of(cluster, job):
     return cluster.until(cluster.submit(job), lambda status: status["state"] == "failed")["reason"]
 
 
-def predict(cluster, folder, given, code=0):
+def predict(cluster, folder, given, code=0, flags=()):
     """The rows that it writes, or if it is to fail its error."""
     out = cluster.fresh_path("predictions.csv")
     command = [BIN / "worker", "predict", folder, "--input", given, "--out", out, "--threads=1"]
     done = subprocess.run(
-        command, capture_output=True, text=True, env=cluster.env, timeout=120, check=False
+        [*command, *flags], capture_output=True, text=True, env=cluster.env, timeout=120, check=False
     )
     check_for_crash(done.stderr)
     assert done.returncode == code, done.stderr

@@ -232,7 +232,7 @@ def test_ranks_on_two_machines_meet_at_rank_0(tmp_path, network, kind):
 
         refused = start(1)
         assert refused.wait() == 2
-        assert "Add --insecure" in refused.output()
-        ranks = [start(rank, "--insecure") for rank in (1, 0)]
+        assert "Add --open-mesh" in refused.output()
+        ranks = [start(rank, "--open-mesh") for rank in (1, 0)]
         assert [rank.wait() for rank in ranks] == [0, 0], ranks[0].output()
         assert Results(out).check_stream() == 5 * 40

@@ -82,8 +82,8 @@ def test_the_bytes_reported_are_the_bytes_on_the_wire(hosts, network, codec):
 @pytest.mark.parametrize(
     ("flags", "error"),
     [
-        (["--advertise=10.77.0.9"], "Add --insecure"),
-        (["--advertise=10.77.0.9", "--insecure"], "not an address of this machine"),
+        (["--advertise=10.77.0.9"], "Add --open-mesh"),
+        (["--advertise=10.77.0.9", "--open-mesh"], "not an address of this machine"),
         (["--advertise=localhost:1"], "without a port"),
     ],
 )

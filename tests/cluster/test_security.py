@@ -22,20 +22,26 @@ from tests.cluster.puppet import Puppet
 from tools.cluster import Cluster, Results
 from tools.processes import BIN, ROOT, until
 
-HOLDERS = {"worker": "workers/wany", "user": "users/ada", "viewer": "viewers/vic", "nobody": None}
+HOLDERS = {
+    "worker": "workers/wany", "admin": "admins/root", "user": "users/ada", "viewer": "viewers/vic",
+    "nobody": None,
+}  # fmt: skip
 # By service, who may call each of its methods. A new method fails the test until it is listed.
 ALLOWED = {
     "regatta.v1.CoordinatorService": {
-        "viewer user": "GetJob WatchJob ListJobs ReadLog ListWorkers",
-        "user": "SubmitJob PauseJob ResumeJob CancelJob DeleteJob Download DrainWorker EvictWorker",
+        "viewer user admin": "GetJob WatchJob ListJobs ReadLog ListWorkers",
+        "user admin": "SubmitJob PauseJob ResumeJob CancelJob DeleteJob Download",
+        "admin": "DrainWorker EvictWorker",
     },
     "regatta.v1.HubService": {"worker": "Attend Report Fetch Lease Submit Record"},
-    "regatta.v1.LighthouseService": {"worker": "Heartbeat", "viewer user": "WatchView"},
+    "regatta.v1.LighthouseService": {"worker": "Heartbeat", "viewer user admin": "WatchView"},
     "regatta.v1.MeshService": {"worker": "Replicate Share"},
     "torchft.LighthouseService": {"worker": "Quorum Heartbeat"},
-    "grpc.health.v1.Health": {"worker viewer user nobody": "Check Watch"},
-    "grpc.reflection.v1.ServerReflection": {"worker viewer user": "ServerReflectionInfo"},
-    "grpc.reflection.v1alpha.ServerReflection": {"worker viewer user": "ServerReflectionInfo"},
+    "grpc.health.v1.Health": {"worker viewer user admin nobody": "Check Watch"},
+    "grpc.reflection.v1.ServerReflection": {"worker viewer user admin": "ServerReflectionInfo"},
+    "grpc.reflection.v1alpha.ServerReflection": {
+        "worker viewer user admin": "ServerReflectionInfo"
+    },
 }
 
 

@@ -100,9 +100,10 @@ def test_a_state_folder_serves_one_coordinator(cluster):
     assert "another coordinator is using" in second.stderr
 
 
-def test_a_state_folder_of_format_1_opens_whole_and_its_job_goes_on(cluster):
-    shutil.copytree(FIXTURE, cluster.state)
-    [job_id] = [path.name for path in (FIXTURE / "jobs").iterdir()]
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_state_folder_of_each_format_opens_whole_and_its_job_goes_on(cluster, version):
+    shutil.copytree(FIXTURE.with_name(f"state-v{version}"), cluster.state)
+    [job_id] = [path.name for path in (cluster.state / "jobs").iterdir()]
     cluster.start_coordinator()
     stored = cluster.download(job_id)
     assert stored.summary["state"] == "paused"

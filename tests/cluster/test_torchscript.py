@@ -131,7 +131,8 @@ def test_a_module_trains_as_in_pytorch_under_every_strategy(allowing, kind, stra
         assert results.summary["bytes_sent"] == 6 * sum(tensor.nbytes for tensor in trained)
     if "fedavg" in strategy or folder:
         given = allowing.folder / hdf5_data(allowing, x=INPUTS[0])["hdf5"]["path"]
-        rows = predict(allowing, results.folder / folder, given)
+        assert "--allow-torchscript" in predict(allowing, results.folder / folder, given, code=2)
+        rows = predict(allowing, results.folder / folder, given, flags=["--allow-torchscript"])
         found = torch.tensor([[float(row[f"probability_{i}"]) for i in range(3)] for row in rows])
         expected = getattr(module, "net", module)(INPUTS[0]).softmax(1)
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

@@ -164,11 +164,13 @@ std::optional<v1::ReportRequest> CoordinatorLink::NextReport() {
 }
 
 void CoordinatorLink::SendReports() {
+  Backoff backoff(kRetryPause, absl::Seconds(1));
   while (const std::optional<v1::ReportRequest> report = NextReport()) {
     v1::ReportResponse response;
     const bool sent =
         stub_->Report(Canceller::Call(reporting_, kCallTimeout).context(), *report, &response).ok();
-    if (!reporting_.Pause(sent ? kOutputSpacing : kRetryPause)) return;
+    if (sent) backoff.Reset();
+    if (!reporting_.Pause(sent ? kOutputSpacing : backoff.Next())) return;
     const Lock lock(mu_);
     report_due_ |= !sent;
     releases_.assign(response.releases().begin(), response.releases().end());

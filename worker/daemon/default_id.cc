@@ -38,13 +38,14 @@ DefaultId ClaimDefaultId(const Path& state_dir, const Path& data_dir) {
   std::error_code ignored;
   const std::string own =
       data_dir.empty() ? "" : std::filesystem::canonical(data_dir, ignored).string();
-  // Those of this data folder come first, and then those whose folder may have moved here.
+  // Those of this data folder come first, and then those that had none, or whose folder may have
+  // moved here.
   std::vector<std::string> ids;
   std::vector<std::string> moved;
   for (const Path& note : EntriesOf(remembered)) {
     const std::string served = ReadWholeFile(note, PATH_MAX).value_or("");
     if (served == own) ids.push_back(note.filename());
-    if (!own.empty() && !served.empty() && !Exists(served)) moved.push_back(note.filename());
+    if (!own.empty() && (served.empty() || !Exists(served))) moved.push_back(note.filename());
   }
   ids.insert(ids.end(), moved.begin(), moved.end());
   const std::string host = CheckId(HostName()).ok() ? HostName() : Slug(HostName());

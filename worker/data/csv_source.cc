@@ -6,6 +6,7 @@
 #include <cmath>
 #include <iostream>
 #include <limits>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "common/base/random.h"
@@ -291,7 +292,12 @@ absl::StatusOr<Dataset> LoadCsv(const v1::JobSpec& spec, const DataContext& cont
   Dataset data{.train = std::move(train.samples), .test = {}, .crc = train.crc};
   if (settings.has_test_path()) {
     ASSIGN_OR_RETURN(const Path test_path, context.ResolveFile(settings.test_path()));
+    // The job may have named the same file twice, so a class's rows in each are counted apart.
+    std::vector<uint64_t> none;
+    std::vector<uint64_t>& rows = plan->label ? plan->label->vocabulary.rows : none;
+    const std::vector<uint64_t> in_train = std::exchange(rows, std::vector<uint64_t>(rows.size()));
     ASSIGN_OR_RETURN(Stored test, ReadTable(test_path, settings, /*decide=*/false, context, *plan));
+    for (size_t i = 0; i < in_train.size(); ++i) rows[i] = std::max(rows[i], in_train[i]);
     data.test = std::move(test.samples);
     data.crc = JoinCrc32(data.crc, test.crc, 1);
   } else {

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "common/base/random.h"
+#include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/job/traits.h"
 #include "common/tensor/dtype.h"
@@ -115,6 +116,18 @@ v1::DataSummary Summarize(const Dataset& data) {
                Digest(part->labels, Digest(part->floats, Digest(part->pixels, with_text)))));
   }
   return summary;
+}
+
+absl::StatusOr<uint32_t> FingerprintOf(const Dataset& data, uint32_t digest,
+                                       const std::function<void()>& tick) {
+  for (const Samples* part : {&data.train, &data.test}) {
+    for (const uint32_t row : part->rows) {
+      ASSIGN_OR_RETURN(digest, part->reader->Digest(row, digest));
+      tick();
+    }
+  }
+  // A CRC is linear, so two of them would tell how their data differs.
+  return Crc32(Sha256Hex(absl::StrCat(digest))) | 1;
 }
 
 void Gather(const Samples& samples, std::span<const uint32_t> indices,

@@ -37,6 +37,9 @@ class SampleReader {
   // With a `seed` the sample is for training, and may be varied. An error names the file.
   virtual absl::Status Read(uint32_t row, std::optional<uint64_t> seed,
                             std::span<float> out) const = 0;
+  // Continues `crc` over the sample, if the dataset's own `crc` leaves some of it out. That one is
+  // stored with jobs, and so cannot be widened.
+  virtual absl::StatusOr<uint32_t> Digest(uint32_t /*row*/, uint32_t crc) const { return crc; }
   // A table must be given its encoding before it is read.
   virtual std::shared_ptr<const SampleReader> Encoded(const v1::Table& /*table*/) const {
     return nullptr;
@@ -123,6 +126,9 @@ std::vector<bool> ChooseHoldout(const v1::JobSpec& spec, size_t count);
 
 // With its digest, which for local data must not leave the worker.
 v1::DataSummary Summarize(const Dataset& data);
+// As in DataSummary, from that digest. It reads every sample that the digest does not cover.
+absl::StatusOr<uint32_t> FingerprintOf(const Dataset& data, uint32_t digest,
+                                       const std::function<void()>& tick);
 
 // Writes the chosen samples as a model's input, scaled and normalised, and their classes. They
 // must be in memory.

@@ -191,6 +191,13 @@ class ArrayReader final : public SampleReader {
     return absl::OkStatus();
   }
 
+  absl::StatusOr<uint32_t> Digest(uint32_t row, uint32_t crc) const override {
+    std::vector<float> stored(inputs_->values());
+    RETURN_IF_ERROR(inputs_->Read(row, std::span(stored)));
+    return Crc32({reinterpret_cast<const char*>(stored.data()), stored.size() * sizeof(float)},
+                 crc);
+  }
+
  private:
   std::shared_ptr<Array> inputs_;
   size_t channels_;

@@ -70,6 +70,11 @@ class ImageReader final : public SampleReader {
     return absl::OkStatus();
   }
 
+  absl::StatusOr<uint32_t> Digest(uint32_t row, uint32_t crc) const override {
+    ASSIGN_OR_RETURN(const std::string bytes, ReadWholeFile(files_[row], kMaxImageBytes));
+    return Crc32(bytes, crc);
+  }
+
  private:
   StampedFiles files_;
   v1::Data::ImageFolder settings_;

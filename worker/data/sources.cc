@@ -14,6 +14,7 @@
 #include "worker/data/labels.h"
 #include "worker/data/partition.h"
 #include "worker/data/sample_folder.h"
+#include "worker/data/site_floor.h"
 #include "worker/data/synthetic.h"
 #include "worker/data/text_source.h"
 #include "worker/data/tokens.h"
@@ -64,6 +65,7 @@ absl::StatusOr<Dataset> LoadDataset(const v1::JobSpec& spec, const DataContext& 
   if (load == nullptr) return absl::UnimplementedError("this worker does not know the job's data.");
   ASSIGN_OR_RETURN(Dataset data, load(spec, context));
   RETURN_IF_ERROR(CheckFit(spec, data));
+  RETURN_IF_ERROR(CheckOtherClasses(spec, data, context.min_rows));
   if (spec.data().has_limit() && spec.data().limit() < data.train.size())
     data.train = Subset(data.train, FirstIndices(spec.data().limit()));
   return data;

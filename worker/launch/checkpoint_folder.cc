@@ -56,7 +56,7 @@ std::string Difference(const Record& stored, const Record& own) {
   }
   if (!report.empty()) return Printable(report.substr(0, report.find('\n')), 200);
   v1::DataSummary data = own.data();
-  // Format 1 has no fingerprint of local data.
+  // Format 1 has no fingerprint.
   if (stored.data().fingerprint() == 0) data.clear_fingerprint();
   if (stored.data().SerializeAsString() != data.SerializeAsString()) return "its data differs";
   return stored.init_crc() == own.init_crc() ? "" : "its model.init_from differs";

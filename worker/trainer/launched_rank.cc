@@ -143,7 +143,7 @@ absl::Status LaunchedRank::LoadData() {
     ASSIGN_OR_RETURN(workload_.module, ReadModule(order_.init_from()));
     workload_.summary.set_weights_digest(Crc32(workload_.module));
   }
-  const std::string own = workload_.PublicSummary("").SerializeAsString();
+  const std::string own = workload_.PublicSummary().SerializeAsString();
   ASSIGN_OR_RETURN(const int64_t longest, Largest(std::ssize(own), *group_));
   ASSIGN_OR_RETURN(const std::vector<std::string> all, FromAllRanks(own, *group_, longest));
   std::vector<std::pair<std::string, v1::DataSummary>> ranks(all.size());

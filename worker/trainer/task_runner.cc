@@ -58,13 +58,12 @@ absl::Status TaskRunner::Do(const DaemonLink::Work& work) {
   RETURN_IF_ERROR(LoadData(assignment, hub));
   if (task.has_describe()) {
     v1::TaskResult result;
-    *result.mutable_data() = workload_.PublicSummary(assignment.job_id());
+    *result.mutable_data() = workload_.PublicSummary();
     return hub.Submit(result, {});
   }
   // A restarted trainer may have found other files than the ones that it described.
   RETURN_IF_ERROR(CheckAgreement(assignment.job(), assignment.data(), workload_.summary));
-  RETURN_IF_ERROR(CheckSameData(assignment.fingerprint(),
-                                workload_.PublicSummary(assignment.job_id()).fingerprint()));
+  RETURN_IF_ERROR(CheckSameData(assignment.fingerprint(), workload_.summary.fingerprint()));
   if (task.has_initialize()) return Initialize(assignment, hub);
   if (learner_ == nullptr || learner_data_ != assignment.data().SerializeAsString()) {
     RETURN_IF_ERROR(BuildLearner(assignment));

@@ -7,7 +7,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "common/base/random.h"
-#include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/traits.h"
@@ -107,7 +106,9 @@ absl::Status CheckNoOtherShard(const v1::JobSpec& spec, DataContext context) {
 absl::Status ApplyFloor(uint32_t min_rows, Workload& workload) {
   const v1::JobSpec& spec = workload.spec;
   Dataset& data = workload.data;
+  if (!HasFloor(spec)) return absl::OkStatus();
   RETURN_IF_ERROR(CheckRowFloor(spec, data, min_rows));
+  RETURN_IF_ERROR(CheckReferenceFloor(workload.reference, min_rows));
   const v1::Trust& trust = spec.strategy().personalized().trust();
   workload.withholds_scores =
       trust.has_validation() &&
@@ -117,17 +118,16 @@ absl::Status ApplyFloor(uint32_t min_rows, Workload& workload) {
   workload.summary.set_evaluation_withheld(withholds_test || workload.withholds_scores);
   if (!withholds_test) return absl::OkStatus();
   data.test = Subset(data.test, {});
-  workload.summary.clear_test_samples();
+  // Clients that share their data must go on agreeing on its size.
+  if (IsLocal(spec) || !IsPersonalized(spec)) workload.summary.clear_test_samples();
   return absl::OkStatus();
 }
 
 }  // namespace
 
-v1::DataSummary Workload::PublicSummary(std::string_view salt) const {
+v1::DataSummary Workload::PublicSummary() const {
   v1::DataSummary shown = summary;
-  if (!IsLocal(spec)) return shown;
-  shown.clear_digest();
-  shown.set_fingerprint(Crc32(HmacHex(salt, absl::StrCat(summary.digest()))) | 1);
+  if (IsLocal(spec)) shown.clear_digest();
   return shown;
 }
 
@@ -157,6 +157,9 @@ absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
     RETURN_IF_ERROR(Prefixed("model.pretrained", LoadPretrained(workload, context)));
   ASSIGN_OR_RETURN(workload.data, LoadDataset(workload.spec, context));
   workload.summary = Summarize(workload.data);
+  ASSIGN_OR_RETURN(const uint32_t fingerprint,
+                   FingerprintOf(workload.data, workload.summary.digest(), tick));
+  workload.summary.set_fingerprint(fingerprint);
   if (workload.pretrained) {
     workload.summary.set_weights_digest(workload.pretrained->digest());
     *workload.summary.mutable_architecture() = workload.spec.model();
@@ -168,7 +171,7 @@ absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
     workload.summary.set_reference_digest(Summarize({workload.reference, {}}).digest());
   }
   if (IsPersonalized(spec)) KeepOwnSamples(spec, slot, workload.data);
-  if (IsLocal(spec)) RETURN_IF_ERROR(ApplyFloor(config.min_rows(), workload));
+  RETURN_IF_ERROR(ApplyFloor(config.min_rows(), workload));
   return workload;
 }
 

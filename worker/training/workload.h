@@ -26,8 +26,8 @@ struct Workload {
   // The site has too few validation rows to send their losses.
   bool withholds_scores = false;
 
-  // What others may see. `salt` goes into the fingerprint of local data.
-  v1::DataSummary PublicSummary(std::string_view salt) const;
+  // What others may see.
+  v1::DataSummary PublicSummary() const;
   // Gives the samples the job's encoding. The summary must have passed CheckAgreement.
   void Adopt(const v1::DataSummary& agreed);
   ModelFiles files() const { return {pretrained ? &*pretrained : nullptr, module}; }

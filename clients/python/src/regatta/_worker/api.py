@@ -47,7 +47,7 @@ class Worker:
         test_dataset: Without it, the job's `evaluation.holdout` of `dataset` is evaluated on.
         collate_fn: Makes a batch of a list of samples, as for a DataLoader.
         data_version: Workers compare this, and do not read all their data to compare it.
-        min_rows: The fewest of its samples that a job on `local` data may train on, or be told the
+        min_rows: The fewest of its samples that a job may train on, or be told the
             evaluation of. By default REGATTA_MIN_ROWS, or 10. Only with 0 do the texts of
             exceptions, which may quote a sample, leave the worker.
         coordinator: HOST:PORT. By default REGATTA_COORDINATOR, or localhost:29520.

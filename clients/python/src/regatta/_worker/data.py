@@ -59,9 +59,9 @@ class JobData:
         if job.data.HasField("limit"):
             train = train[: job.data.limit]
         self.train = Split(workload, workload.dataset, train)
-        floor = workload.min_rows if is_local(job) else 0
-        check_training(job, len(train), floor)
-        self.evaluation_withheld = withholds_evaluation(job, len(test), floor)
+        # It is the submitter who chooses the partition, so the floor holds under each.
+        check_training(job, len(train), workload.min_rows)
+        self.evaluation_withheld = withholds_evaluation(job, len(test), workload.min_rows)
 
     def stream(self, shard: int) -> SampleStream:
         job, indices = self._job, self.train.indices

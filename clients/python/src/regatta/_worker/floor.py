@@ -5,7 +5,7 @@ import os
 import traceback
 
 from regatta._worker.errors import Unfit, causes_of
-from regatta._worker.plan import steps_per_round, total_rounds
+from regatta._worker.plan import is_local, steps_per_round, total_rounds
 from regatta.v1.job_pb2 import JobSpec
 
 _DEFAULT_MIN_ROWS = 10
@@ -20,7 +20,8 @@ def choose_floor(given: int | None) -> int:
 
 def check_training(job: JobSpec, rows: int, min_rows: int) -> None:
     """The message does not say how many there are, which for one or two is a fact about them."""
-    drawn = min(rows, steps_per_round(job, rows) * job.batch_size * total_rounds(job))
+    shards = 1 if is_local(job) else job.workers.count
+    drawn = min(rows, steps_per_round(job, rows) * job.batch_size * shards * total_rounds(job))
     if rows > 0 and drawn < min_rows:
         raise Unfit(
             f"the job would train on fewer than {min_rows} of this site's rows. Raise data.limit "
