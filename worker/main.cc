@@ -57,6 +57,7 @@ absl::StatusOr<v1::WorkerInfo> DescribeSelf(const Flags& flags) {
     if (flags.site.allow_torchscript || capability != "model:torchscript")
       self.add_capabilities(capability);
   }
+  if (!flags.site.data_dir.empty() || flags.site.allow_any_path) self.add_capabilities("data_dir");
   for (const std::string& label : flags.labels) {
     const std::pair<std::string, std::string> parts =
         absl::StrSplit(label, absl::MaxSplits('=', 1));

@@ -182,12 +182,15 @@ absl::Status CheckAgreement(const v1::JobSpec& job, const v1::DataSummary& agree
         "its data has %d classes, but the job's model has %d.", own.classes(), agreed.classes()));
   }
   if (!IsLocal(job) &&
-      (own.digest() != agreed.digest() || own.train_samples() != agreed.train_samples() ||
-       own.test_samples() != agreed.test_samples())) {
+      (own.digest() != agreed.digest() || own.train_samples() != agreed.train_samples())) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "its data (%d training samples, digest %08x) differs from the job's (%d, digest %08x). "
         "Give every worker the same files, or use the local partition.",
         own.train_samples(), own.digest(), agreed.train_samples(), agreed.digest()));
+  }
+  if (!IsLocal(job) && own.test_samples() < agreed.test_samples()) {
+    return absl::FailedPreconditionError(
+        "it would withhold the job's evaluations. Lower its --min-rows to that of the others.");
   }
   if (!IsLocal(job) && !CheckSameData(agreed.fingerprint(), own.fingerprint()).ok()) {
     return absl::FailedPreconditionError(
@@ -209,6 +212,9 @@ absl::StatusOr<v1::DataSummary> CombineData(
     agreed.set_train_samples(agreed.train_samples() + own.train_samples());
     agreed.set_test_samples(agreed.test_samples() + own.test_samples());
   }
+  // Workers that share their data evaluate it only if none of them withholds that.
+  for (size_t i = 1; !IsLocal(job) && i < workers.size(); ++i)
+    agreed.set_test_samples(std::min(agreed.test_samples(), workers[i].second.test_samples()));
   RETURN_IF_ERROR(CombineEncodings(
       job, {workers.begin(), IsLocal(job) ? workers.end() : workers.begin() + 1}, agreed));
   for (const auto& [name, own] : workers) {

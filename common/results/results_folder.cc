@@ -137,7 +137,7 @@ absl::Status ResultsFolder::CheckOwner(const Path& folder, const Claimant& claim
     return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "--out: ", folder.string(), " holds ",
-      manifest.results_of.empty() ? "a different job's checkpoint" : "another job's results",
+      manifest.results_of.empty() ? "another job's checkpoints" : "another job's results",
       ". Choose another folder, or add --overwrite to replace what is there."));
 }
 

@@ -204,6 +204,13 @@ absl::Status Download(const Arguments& arguments) {
   std::cerr << "Round " << status.round() << " of job " << status.id() << " is in " << arguments.out
             << ".\n"
             << FormatLeftOut(status);
+  for (uint32_t client = 0; client < header.job().workers().count(); ++client) {
+    if (!KeepsTensorsBack(header.job(), client)) continue;
+    std::cerr << "It lacks the clients' private tensors. Each whole model is in its worker's "
+                 "--state-dir, in ID.private/"
+              << status.id() << ", and is removed if the job is deleted.\n";
+    break;
+  }
   return absl::OkStatus();
 }
 

@@ -85,6 +85,8 @@ absl::StatusOr<KeyPair> AuthorityIn(const Path& folder) {
   RETURN_IF_ERROR(MakeFolders(folder / "authority"));
   RETURN_IF_ERROR(WriteSecretFile(folder / "authority/ca.key", authority.key));
   RETURN_IF_ERROR(WriteSecretFile(folder / "authority" / kAuthorityFile, authority.certificate));
+  std::cerr << "Made a new authority in " << folder.string()
+            << ". To add to a running cluster, name the folder that has its authority instead.\n";
   return authority;
 }
 

@@ -69,6 +69,11 @@ class Matcher {
       if (!JobLack(demand, capabilities, *worker).empty()) continue;
       candidates_.push_back({.worker = worker, .owner = owners.contains(worker->id())});
     }
+    if (DataPathsOf(demand.spec).empty()) return;
+    // One without a data folder comes last. It fails the job, and says why, if there is no other.
+    std::ranges::stable_partition(candidates_, [](const Candidate& candidate) {
+      return std::ranges::count(candidate.worker->capabilities(), "data_dir") > 0;
+    });
   }
 
   std::map<uint32_t, const v1::WorkerInfo*> Fill(const std::vector<uint32_t>& open) {

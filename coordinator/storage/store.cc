@@ -376,9 +376,9 @@ absl::StatusOr<Store::OpenRound> Store::OpenForDownload(const v1::DownloadReques
   }
   absl::StatusOr<TensorReader> reader = OpenIntact(id, *wanted);
   if (absl::IsDataLoss(reader.status())) {
-    return absl::DataLossError(absl::StrCat("round ", wanted->round(),
-                                            " is lost: ", reader.status().message(),
-                                            ". Ask for another with --round: ", stored, "."));
+    return absl::DataLossError(
+        absl::StrCat("round ", wanted->round(), " is lost: ", reader.status().message(),
+                     ". Ask for another with --round. These are stored: ", stored, "."));
   }
   RETURN_IF_ERROR(reader.status());
   return OpenRound{*wanted, *std::move(reader), best == nullptr ? 0 : best->round()};

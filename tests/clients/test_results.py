@@ -186,7 +186,7 @@ def test_only_overwrite_takes_the_folder_of_a_run_or_a_launch(done, download, tm
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "checkpoints/mine").touch()
-    assert "a different job's checkpoint" in download(done.plain, tmp_path)
+    assert "another job's checkpoints" in download(done.plain, tmp_path)
     assert download(done.plain, tmp_path, overwrite=True) == ""
     assert names(tmp_path) == PLAIN | {"checkpoints", "checkpoints/mine"}
 

@@ -87,7 +87,7 @@ class Sentences:
     """Dicts of unequal length, with an augmentation that draws on every generator."""
 
     def __len__(self):
-        return 40
+        return 60
 
     def __getitem__(self, index):
         noise = random.random() + numpy.random.rand() + torch.rand(()).item()
@@ -187,7 +187,7 @@ def test_another_model_under_the_same_name_is_named(hub):
 
 class Opaque:
     def __len__(self):
-        return 10
+        return 20
 
     def __getitem__(self, index):
         return object()
@@ -205,7 +205,7 @@ class Missing(Opaque):
         ({"dataset": Missing()}, "cannot be read: FileNotFoundError: [withheld by the site]"),
         ({"dataset": Opaque()}, "data_version="),
         ({"dataset": []}, "there are no training samples"),
-        ({"dataset": [torch.ones(FEATURES)] * 9}, "give train_step(model, batch)"),
+        ({"dataset": [torch.ones(FEATURES)] * 20}, "give train_step(model, batch)"),
         ({"loss_fn": lambda out, _: out.sum(1)}, "the loss has shape [16]"),
         ({"loss_fn": lambda out, _: out.sum().item()}, "the loss is a float"),
         ({"loss_fn": lambda out, _: out.sum().detach()}, "the loss has no gradient"),

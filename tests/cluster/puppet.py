@@ -55,6 +55,8 @@ class Puppet:
                 claim = {
                     "job_id": now.job_id,
                     "generation": now.generation,
+                    "key": now.quorum_key,
+                    "generation_id": now.generation_ids[-1] if now.generation_ids else 0,
                     "min_members": now.job.workers.min,
                 }
                 member = {"id": self.info.id, "incarnation": self.info.incarnation, "claim": claim}

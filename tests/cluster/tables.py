@@ -59,7 +59,12 @@ def predict(cluster, folder, given, code=0, flags=()):
     out = cluster.fresh_path("predictions.csv")
     command = [BIN / "worker", "predict", folder, "--input", given, "--out", out, "--threads=1"]
     done = subprocess.run(
-        [*command, *flags], capture_output=True, text=True, env=cluster.env, timeout=120, check=False
+        [*command, *flags],
+        capture_output=True,
+        text=True,
+        env=cluster.env,
+        timeout=120,
+        check=False,
     )
     check_for_crash(done.stderr)
     assert done.returncode == code, done.stderr

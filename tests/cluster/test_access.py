@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import stat
 import struct
@@ -14,7 +15,7 @@ from tests.cluster.jobs import endless_job, long_round_job, mesh_job, small_job
 from tests.cluster.keys import Keys
 from tests.cluster.meshes import see_train
 from tools.launch import Launch
-from tools.processes import BIN, children_of, free_port, until
+from tools.processes import BIN, ROOT, children_of, free_port, until
 
 AS_STRANGER = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 REFUSAL = "admits only the user who started it"
@@ -53,8 +54,10 @@ def test_another_user_gets_only_the_probes_and_the_metrics(cluster, stranger):
     assert cluster.status(job_id)["state"] == "succeeded"
     for name, process in cluster.processes.items():
         rpc, http = process.addresses()
-        code, output = stranger("grpcurl", "-plaintext", rpc, "list")
-        assert code != 0 and REFUSAL in output, name
+        call = ["curl", "-si", "--noproxy", "*", "--http2-prior-knowledge", "--data-binary", "@-"]
+        call += ["-H", "content-type: application/grpc", "-H", "te: trailers"]
+        url = f"http://{rpc}/regatta.v1.LighthouseService/WatchView"
+        assert REFUSAL in stranger(*call, url, given=bytes(5))[1], name
         for path in ("/healthz", "/readyz", "/metrics"):
             assert page_code(stranger, http, path) == 200
     http = cluster.processes["coordinator"].addresses()[1]
@@ -144,9 +147,8 @@ def test_a_job_is_its_owners_and_events_name_who_acted(cluster):
 
 
 def test_a_job_without_an_owner_belongs_to_every_user(cluster):
-    coordinator = cluster.start_coordinator()
-    job_id = cluster.submit(small_job())
-    coordinator.kill()
+    shutil.copytree(ROOT / "tests/fixtures/state-v1", cluster.state)
+    [job_id] = os.listdir(cluster.state / "jobs")
     keys = Keys(cluster)
     cluster.start_coordinator(keys.server)
     cluster.cli("cancel", job_id, keys.flag("viewers/vic"), code=1)
@@ -161,7 +163,7 @@ def test_a_request_id_counts_for_one_user_and_one_job(cluster, api):
         job = {"seed": seed, "model": {"mlp": {}}, "data": {"synthetic": {}}}
         request = api.SubmitJobRequest(request_id="once", job=job | {"strategy": {"single": {}}})
         with keys.channel(f"users/{user}") as channel:
-            return api.CoordinatorServiceStub(channel).SubmitJob(iter([request])).status.id
+            return api.CoordinatorServiceStub(channel).SubmitJob(iter([request])).job_id
 
     first = submit("ada", 1)
     assert submit("ada", 1) == first

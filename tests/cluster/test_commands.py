@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.cluster.jobs import SAMPLES, endless_job, long_round_job, make_images, phases, small_job
+from tools.cluster import Results
 from tools.processes import BIN, until
 
 
@@ -85,7 +86,8 @@ def test_the_last_checkpoints_and_the_best_are_kept_and_can_be_downloaded(shared
     assert shared.download(job_id, "--round=39").model_bytes() == shared.train(job).model_bytes()
     refused = shared.cli("download", job_id, "--round=0", "--out", last.folder, code=1)
     assert f"These are: 40, 39, {best['round']}." in refused.stderr
-    assert len(list(last.folder.iterdir())) == 5
+    assert len(list(last.folder.iterdir())) == 7
+    assert Results(last.folder / "best").model_bytes() == chosen.model_bytes()
 
 
 def test_schedules_of_checkpoints_and_evaluations(shared):

@@ -206,7 +206,7 @@ def test_a_job_is_cancelled_while_a_worker_is_unreachable(cluster):
     [
         ({"optimizer": {"sgd": {"lr": 1e30}}}, "NaN or infinity"),
         (
-            {"model": {"mlp": {"hidden": [1, 2**20, 2**20]}}},
+            {"model": {"mlp": {"hidden": [1, 2**20, 50_000]}}},
             "out of memory.*micro_batch_size.*fsdp",
         ),
     ],

@@ -193,7 +193,7 @@ def test_a_checkpoint_folder_of_format_1_is_resumed(cluster):
 def test_two_launches_cannot_share_a_folder(cluster):
     first = Launch(cluster, job_of("ddp", steps=10**8), 1, SLOW)
     first.ranks[0].expect("training loss")
-    assert "another launch is using" in Launch(cluster, job_of("ddp"), 1, out=first.out).end(1)
+    assert "or download is using" in Launch(cluster, job_of("ddp"), 1, out=first.out).end(1)
 
 
 @pytest.mark.parametrize(

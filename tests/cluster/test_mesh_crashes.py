@@ -205,7 +205,7 @@ def test_a_new_lighthouse_loses_no_step(cluster, server):
 def test_draining_workers_leave_a_checkpoint_of_all_that_they_did(cluster, kind):
     cluster.start_coordinator()
     workers = cluster.start_workers(2, SLOW)
-    job_id = cluster.submit(mesh_job(kind, count=2))
+    job_id = cluster.submit(mesh_job(kind, count=2, evaluation={"every_rounds": 0}))
     seen = cluster.reach(job_id, 5)
     assert seen["checkpoint_round"] == 0
     for worker in workers:

@@ -230,7 +230,8 @@ def test_a_users_own_config_json_is_never_replaced_or_removed(cluster):
     out = Launch(cluster, job, 1).finish().folder
     (out / "config.json").write_text('{"mine": 1}')
     Launch(cluster, job, 1, out=out).finish()
-    assert "would replace" in Launch(cluster, job | {"model": {"gpt2": TINY}}, 1, out=out).end(2)
+    other = Launch(cluster, job | {"model": {"gpt2": TINY}}, 1, "--overwrite", out=out)
+    assert "would replace" in other.end(2)
     assert json.loads((out / "config.json").read_text()) == {"mine": 1}
 
 

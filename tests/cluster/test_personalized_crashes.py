@@ -108,7 +108,7 @@ def test_a_rollback_takes_private_state_back_and_old_states_go(cluster):
 
 def test_an_absent_client_keeps_its_state_and_its_slot(cluster):
     cluster.start_coordinator()
-    workers = cluster.start_workers(3, "--duty-cycle=0.2")
+    workers = cluster.start_workers(3, "--duty-cycle=0.2", "--min-rows=1")
     job = make_job(cluster, rounds=10**6, export_private=True, trust={"validation": {"batches": 1}})
     job_id = cluster.submit(job | {"workers": {"count": 3, "min": 2}, "checkpoint": {"keep": 999}})
     cluster.reach(job_id, 2)

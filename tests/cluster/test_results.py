@@ -4,6 +4,8 @@ import json
 import os
 import random
 import signal
+import sqlite3
+from contextlib import closing
 
 import h5py
 import numpy as np
@@ -97,7 +99,9 @@ def test_a_folder_is_claimed_from_the_start_and_a_launch_picks_a_free_one(cluste
     monkeypatch.chdir(cluster.folder)
     run = cluster.start("run", BIN / "coordinator", "run", cluster.write(endless_job(count=1)))
     run.expect("round 2 of")
-    assert "is using" in write_results(cluster, "launch", short_job(), "runs/small", code=1)
+    assert "is using" in write_results(
+        cluster, "launch", short_job(), "runs/small", "--overwrite", code=1
+    )
     run.signal(signal.SIGINT)
     assert run.wait() == 130
     assert "--overwrite" in write_results(cluster, "run", short_job(), "runs/small", code=2)
@@ -136,14 +140,15 @@ def test_the_same_settings_on_other_data_are_another_job(cluster, way, partition
     assert Results(out).model_bytes() == Results(fresh).model_bytes() != first
 
 
-def test_run_leaves_checkpoints_alone_whose_database_is_gone(cluster):
+def test_run_leaves_checkpoints_alone_whose_record_is_damaged(cluster):
     job, out = cluster.write(endless_job(count=1)), cluster.folder / "out"
     run = cluster.start("run", BIN / "coordinator", "run", job, "--out", out)
     run.expect("round 2 of")
     run.signal(signal.SIGINT)
     run.wait()
     [state] = out.glob(".state-*")
-    (state / "regatta.db").unlink()
+    with closing(sqlite3.connect(state / "regatta.db")) as database, database:
+        database.execute("UPDATE jobs SET record = x'ff', spare = x'ff'")
     before = contents(state / "jobs")
     assert "They are left alone" in cluster.cli("run", job, "--out", out, code=1).stderr
     assert contents(state / "jobs") == before != {}
@@ -230,7 +235,7 @@ def test_a_requeue_signal_does_not_wait_for_an_evaluation(cluster):
     job["data"]["synthetic"]["samples"] = 400_000
     job["evaluation"] = {"every_rounds": 3, "holdout": 0.99}
     launch = Launch(cluster, job, 1, "--duty-cycle=0.01")
-    launch.ranks[0].expect("step [12] of|committed")
+    launch.ranks[0].expect("training loss")
     launch.ranks[0].signal(signal.SIGUSR1)
     assert "evaluated" not in launch.end(75)
     assert list(launch.out.glob("checkpoints/round-*.record"))
@@ -245,7 +250,7 @@ def test_a_download_refuses_a_damaged_last_round_and_a_failed_job(shared):
     assert shared.download(job_id, "--round=2").summary["round"] == 2
     job_id = shared.submit(small_job(count=1, optimizer={"sgd": {"lr": 1e30}}))
     shared.cli("wait", job_id, code=1)
-    assert "failed" in shared.cli("download", job_id, "--out", out, code=1).stderr
+    assert "untrained" in shared.cli("download", job_id, "--out", out, code=1).stderr
     assert not out.exists()
 
 
@@ -337,7 +342,7 @@ def test_a_mapped_file_that_changes_under_a_launch_is_named(cluster, cut):
     ids, data = make_tokens(cluster, 2000)
     job = mesh_job("ddp", count=1, minimum=1, model=model, data=data)
     launch = Launch(cluster, job, 1)
-    launch.ranks[0].expect("committed")
+    launch.ranks[0].expect("training loss")
     with (cluster.folder / data["tokens"]["path"]).open("r+b") as file:
         file.truncate(0) if cut else file.write(ids.flip(0).numpy().astype("uint16").tobytes())
     assert "tokens.bin changed while the job was reading it" in launch.end(1, 90)
@@ -363,7 +368,8 @@ def test_run_keeps_the_private_tensors_of_a_client_that_misses_the_end(cluster):
     folders = sorted((out / "private").iterdir())
     assert [folder.name for folder in folders] == ["worker-0", "worker-1"]
     for folder in folders:
-        tensors = load_file(folder / "model.safetensors")
+        [path] = folder.glob("*.safetensors")
+        tensors = load_file(path)
         assert any("router" in name for name in tensors)
         assert all(map(torch.all, map(torch.isfinite, tensors.values())))
     assert (out / "private").stat().st_mode & 0o77 == 0

@@ -56,6 +56,9 @@ def test_without_a_data_folder_it_opens_no_path(cluster, monkeypatch):
     for job in (local_job(table), small_job(count=1, model=model, data={"synthetic": {}})):
         assert "without --data-dir" in failure_of(cluster, job)
     assert cluster.train(small_job(count=1)).summary["round"] == 3
+    cluster.start_worker("z")
+    until(lambda: len(cluster.workers()) == 2, "the second worker")
+    assert cluster.train(local_job(table)).summary["workers"][0]["id"] == "z"
 
 
 def test_it_never_reads_its_own_credentials_or_state(cluster):
@@ -80,7 +83,7 @@ def test_it_lends_its_hub_login_and_cached_private_models_only_by_a_flag(cluster
     home = cluster.folder / "hf"
     home.mkdir()
     (home / "token").write_text("hf_own")
-    job = small_job(1, 1, data={"synthetic": {"samples": 40}})
+    job = small_job(1, 1, data={"synthetic": {"samples": 40}, "sequence_length": 8})
     job["model"] = {"gpt2": {}, "pretrained": {"hub": "clinic/private"}}
     with LocalHub() as hub:
         hub.publish("clinic/private", cluster.folder / model["pretrained"]["path"])
@@ -149,6 +152,17 @@ def test_an_evaluation_of_too_few_rows_is_withheld_and_the_job_goes_on(site, str
     assert "withheld" in site.cli("status", job_id).stdout
 
 
+@pytest.mark.parametrize("strategy", [{"fedavg": {"rounds": 2}}, {"ddp": {"steps": 4}}], ids=str)
+def test_workers_with_the_same_data_and_different_floors_share_a_job(cluster, strategy):
+    cluster.start_coordinator()
+    cluster.start_worker("w0", "--min-rows=0")
+    cluster.start_worker("w1")
+    job = table_job(save(cluster, as_csv(boats(45))).name, ignore=["name"])
+    results = cluster.train(job | {"strategy": strategy, "workers": {"count": 2, "min": 2}})
+    assert results.summary["evaluation_withheld"] == ["w1"]
+    assert not results.summary["eval"]
+
+
 def with_cell(column, text, rows=1):
     table = boats()
     for row in table[40 : 40 + rows]:
@@ -189,7 +203,7 @@ def test_no_cell_leaves(site, contents, settings):
 def test_a_category_that_is_common_or_declared_is_named(site, rows, settings):
     results = site.train(local_job(save(site, with_cell("hull", PRIVATE, rows)), **settings))
     columns = json.loads((results.folder / "preprocess.json").read_text())["table"]["columns"]
-    assert PRIVATE in columns[-1]["categories"]
+    assert PRIVATE in columns[0]["categories"]
 
 
 def test_a_rare_class_is_not_named_by_giving_its_file_twice(site):
@@ -252,6 +266,6 @@ def test_a_worker_keeps_its_id_when_it_is_given_a_data_folder(cluster):
     names = []
     for flags in ([], [f"--data-dir={cluster.folder}"]):
         worker = cluster.start("w", BIN / "worker", *flags)
-        names.append(worker.expect(r"worker (\S+): starting")[1])
+        names.append(worker.expect(r"worker=(\S+)\] starting")[1])
         worker.kill()
     assert names[0] == names[1]

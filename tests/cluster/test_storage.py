@@ -116,11 +116,9 @@ def test_damage_is_found_while_the_job_runs_and_when_it_is_downloaded(cluster):
 
     damage(checkpoints(cluster, job_id)[-1])
     out = cluster.folder / "fallback"
-    warning = cluster.cli("download", job_id, "--out", out).stderr
-    assert "warning: round 30 is lost" in warning
-    assert (out / "model.pt").read_bytes() == (
-        cluster.download(job_id, "--round=29").folder / "model.pt"
-    ).read_bytes()
+    assert "round 30 is lost" in cluster.cli("download", job_id, "--out", out, code=1).stderr
+    assert not out.exists()
+    assert cluster.download(job_id, "--round=29").summary["round"] == 29
 
 
 @pytest.mark.trainer_only

@@ -80,6 +80,8 @@ class World {
         "strategy.fsdp.epochs=6"};
     if (const uint64_t other = random.Below(6); other < kOthers.size()) {
       settings.emplace_back(kOthers[other]);
+      // Its last round then falls among the faults.
+      if (other == 1 && loop_.Chance(0.5)) settings.emplace_back("strategy.local_sgd.rounds=2");
       if (other > 0) {
         settings.emplace_back(loop_.Chance(0.5) ? "checkpoint.interval=1s"
                                                 : "checkpoint.every_rounds=3");

@@ -100,6 +100,20 @@ Claimant ClaimantOf(const internal::LaunchOrder& order) {
           order.overwrite()};
 }
 
+absl::Status CheckpointFolder::CheckOwner(const internal::LaunchOrder& order) {
+  absl::Status owned = ResultsFolder::CheckOwner(order.out(), ClaimantOf(order));
+  const CheckpointFolder folder(Path(order.out()) / kCheckpointsFolder);
+  if (owned.ok() || folder.empty()) return owned;
+  const absl::StatusOr<Record> stored = folder.ReadRecord(folder.Rounds().front());
+  if (!stored.ok()) return owned;
+  Record own = *stored;
+  *own.mutable_job() = order.job();
+  const std::string difference = Difference(*stored, own);
+  if (difference.empty()) return owned;
+  return {owned.code(), absl::StrCat(owned.message(), " It has a different job's checkpoint (",
+                                     difference, ").")};
+}
+
 absl::StatusOr<CheckpointFolder> CheckpointFolder::Open(const Path& out) {
   const Path folder = out / kCheckpointsFolder;
   if (!EntriesOf(folder).empty() && !Exists(folder / "lock") && !HasRecord(folder)) {

@@ -27,6 +27,10 @@ class CheckpointFolder {
   // The caller holds the results folder. InvalidArgument if the checkpoints there are no launch's.
   static absl::StatusOr<CheckpointFolder> Open(const Path& out);
 
+  // As ResultsFolder::CheckOwner. If the folder has another job's checkpoints, it also says how
+  // that job differs, since the user may have meant to go on from them.
+  static absl::Status CheckOwner(const internal::LaunchOrder& order);
+
   // Makes the latest intact checkpoint the one to go on from, with a warning for each damaged one.
   // InvalidArgument if they are not of the job, data and starting weights in `own`, unless it may
   // `overwrite` them.

@@ -122,7 +122,7 @@ absl::StatusOr<Order> MakeOrder(const Flags& flags) {
   const Claimant claimant = ClaimantOf(order);
   order.set_out(flags.out.empty() ? ResultsFolder::Default(claimant, /*unfinished=*/false).string()
                                   : flags.out);
-  RETURN_IF_ERROR(ResultsFolder::CheckOwner(order.out(), claimant));
+  RETURN_IF_ERROR(CheckpointFolder::CheckOwner(order));
   if (!flags.secret_file.empty()) {
     RETURN_IF_ERROR(Prefixed("--secret-file", ReadLaunchSecret(flags.secret_file).status()));
     order.set_secret_file(flags.secret_file);

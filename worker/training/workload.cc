@@ -132,6 +132,8 @@ v1::DataSummary Workload::PublicSummary() const {
 }
 
 void Workload::Adopt(const v1::DataSummary& agreed) {
+  // Another worker withholds the evaluation of the data that they share.
+  if (!IsLocal(spec) && agreed.test_samples() == 0) data.test = Subset(data.test, {});
   Encode(agreed, data);
   EncodeInputs(agreed, reference);
 }

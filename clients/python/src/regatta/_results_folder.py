@@ -85,7 +85,7 @@ def _check_owner(folder: Path, manifest: Manifest, key: str) -> None:
     results = manifest.results_of and any((folder / name).exists() for name in manifest.files)
     # A job that has left nothing, and does not hold the lock, has nothing to lose.
     if results or any(folder.glob(_RUN_STATES)) or any(folder.glob(f"{_CHECKPOINTS}/round-*")):
-        held = "another job's results" if manifest.results_of else "a different job's checkpoint"
+        held = "another job's results" if manifest.results_of else "another job's checkpoints"
         raise FileExistsError(
             f"{folder} holds {held}. Choose another folder, or pass overwrite=True to replace "
             "what is there."

@@ -93,8 +93,7 @@ class TaskRunner:
         own = self._summary
         if own.weights_digest != agreed.weights_digest or (
             not is_local(self._job)
-            and (own.digest, own.train_samples, own.test_samples)
-            != (agreed.digest, agreed.train_samples, agreed.test_samples)
+            and (own.digest, own.train_samples) != (agreed.digest, agreed.train_samples)
         ):
             raise Unfit(
                 "its data or frozen weights have changed since it joined the job. Restore them."
