@@ -20,6 +20,8 @@ list(FILTER stubs INCLUDE REGEX "\\.grpc\\.pb\\.cc$")
 set_target_properties(regatta_protos PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
                                                 UNITY_BUILD_RELOCATABLE ON)
 set_source_files_properties(${stubs} PROPERTIES UNITY_GROUP services)
+# clang-tidy reads this file, and cannot use GCC's precompiled header.
+set_source_files_properties(request_limits.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 target_precompile_headers(regatta_protos PRIVATE
   <google/protobuf/descriptor.h> <google/protobuf/duration.pb.h>
   <google/protobuf/generated_message_tctable_impl.h> <google/protobuf/map_field.h>

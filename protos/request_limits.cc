@@ -55,8 +55,8 @@ class FieldCounter {
     // A packed number takes at most eight bytes, which is a tenth or so of any other value.
     if (field.is_packable()) fields_ += bytes / 16;
     if (inner == nullptr) return input_.Skip(bytes) ? "" : kMalformed;
-    if (inner->name() == "JobSpec" && (job_bytes_ += bytes) > kMaxJobBytes)
-      return "a job may have at most 1 MiB.";
+    if (inner->name() == "JobSpec") job_bytes_ += bytes;
+    if (job_bytes_ > kMaxJobBytes) return "a job may have at most 1 MiB.";
     const auto limit = input_.PushLimit(bytes);
     std::string excess = Excess(*inner, depth + 1);
     input_.PopLimit(limit);

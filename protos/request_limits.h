@@ -19,8 +19,8 @@ inline constexpr size_t kMaxJobBytes = 1 << 20;
 grpc::Status CheckRequestSize(grpc::ByteBuffer& bytes, const google::protobuf::Descriptor& type);
 
 }  // namespace regatta
-
-// By its constraint, this takes the place of gRPC's own.
+// NOLINTBEGIN(modernize-type-traits)
+// By its constraint, this takes the place of gRPC's own, whose arguments it must spell alike.
 template <class T>
   requires std::derived_from<T, google::protobuf::Message>
 class grpc::SerializationTraits<
@@ -40,3 +40,4 @@ class grpc::SerializationTraits<
     return GenericDeserialize<ProtoBufferReader, T>(bytes, message);
   }
 };
+// NOLINTEND(modernize-type-traits)

@@ -270,9 +270,8 @@ absl::StatusOr<uint64_t> StoredRound(const Server& server, const Path& state) {
 }
 
 absl::StatusOr<Path> DataFolderOf(const RunOptions& options) {
-  const Path folder = options.data_dir.empty()
-                          ? std::filesystem::absolute(options.job_file).parent_path()
-                          : std::filesystem::absolute(options.data_dir);
+  Path folder = options.data_dir.empty() ? std::filesystem::absolute(options.job_file).parent_path()
+                                         : std::filesystem::absolute(options.data_dir);
   if (std::error_code missing; std::filesystem::is_directory(folder, missing)) return folder;
   return absl::InvalidArgumentError("--data-dir: there is no folder " + folder.string() + ".");
 }

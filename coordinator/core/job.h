@@ -139,7 +139,7 @@ class Job {
   // Leaves the running or queued state, and lets the workers go.
   void Stop(v1::JobState state, std::string_view reason, std::string_view actor = "");
   // The same, once a mesh has stored what it has trained.
-  void StopAfterCheckpoint(PendingStop stop);
+  void StopAfterCheckpoint(const PendingStop& stop);
   void StopIfStored(absl::Time now);
   // For a job whose last round is stored.
   void Conclude();

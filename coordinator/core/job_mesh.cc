@@ -98,7 +98,7 @@ void Job::FollowQuorum(const v1::Quorum& quorum) {
   }
 }
 
-void Job::StopAfterCheckpoint(PendingStop stop) {
+void Job::StopAfterCheckpoint(const PendingStop& stop) {
   // What a sharded mesh has trained is gone with any of its workers.
   const size_t needed = IsSharded(spec()) ? spec().workers().min() : 1;
   if (!running() || !IsMesh(spec()) || !progress_ || crew_.size() < needed || room_ > 0)

@@ -222,9 +222,9 @@ DiskResult Store::Do(const std::string& job_id, const Restore& restore) {
   RETURN_IF_ERROR(MakeFolders(JobFolder(job_id)));
   std::vector<std::string> reasons;
   for (const Progress& round : rounds) {
-    const absl::Status intact = restore.intact && !HasIntactState(round, *restore.intact)
-                                    ? absl::DataLossError("a client's private tensors are gone")
-                                    : OpenIntact(job_id, round).status();
+    absl::Status intact = restore.intact && !HasIntactState(round, *restore.intact)
+                              ? absl::DataLossError("a client's private tensors are gone")
+                              : OpenIntact(job_id, round).status();
     if (intact.ok()) break;
     if (!absl::IsDataLoss(intact)) return intact;
     reasons.emplace_back(intact.message());

@@ -154,7 +154,10 @@ def test_run_keeps_the_private_tensors_and_replaces_an_earlier_runs_clients(clus
     assert re.search(r"Client 2: perplexity [\d.]+, from perplexity", printed)
     whole = load_file(out / "private/worker-2/model.safetensors")
     assert whole.keys() > client_tensors(out)[2].keys()
+    data, _ = save_clients(cluster, "gpt2", [4, 4])
+    job = cluster.write(personalized_job(model, data, ROUTED, share="expert_0", rounds=1))
     cluster.cli("run", job, "--out", out, "--workers=2", "--overwrite")
+    assert not (out / "private/worker-2").exists()
     assert len(client_tensors(out)) == len(Results(out).summary["trust"]) == 2
 
 

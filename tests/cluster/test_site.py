@@ -192,7 +192,7 @@ def with_cell(column, text, rows=1):
 def test_no_cell_leaves(site, contents, settings):
     job_id = site.submit(local_job(save(site, contents), **settings))
     site.cli("wait", job_id, code=None)
-    assert "Gray" not in all_that_left(site, job_id)
+    assert "gray" not in all_that_left(site, job_id).lower()
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_no_cell_leaves(site, contents, settings):
 def test_a_category_that_is_common_or_declared_is_named(site, rows, settings):
     results = site.train(local_job(save(site, with_cell("hull", PRIVATE, rows)), **settings))
     columns = json.loads((results.folder / "preprocess.json").read_text())["table"]["columns"]
-    assert PRIVATE in columns[0]["categories"]
+    assert PRIVATE.lower() in columns[0]["categories"]
 
 
 def test_a_rare_class_is_not_named_by_giving_its_file_twice(site):

@@ -4,6 +4,7 @@
 #include <iostream>
 #include <set>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/base/status_macros.h"
@@ -218,9 +219,12 @@ absl::Status CheckHasHeader(const Path& path, const v1::Data::Csv& settings, con
   ASSIGN_OR_RETURN(const size_t index, FindColumn(table, PlacesOf(table), label));
   // pandas names columns by their numbers, which give nothing away.
   bool numbered = true;
-  for (size_t i = 0; const std::string& name : table.names())
-    numbered &= name == absl::StrCat(i++) || name.empty() || name == absl::StrCat(i) ||
-                (i > 1 && name == absl::StrCat(i - 2));
+  for (int place = 0; const std::string& name : table.names()) {
+    int number = 0;
+    numbered &= name.empty() ||
+                (absl::SimpleAtoi(name, &number) && number >= 0 && std::abs(number - place) <= 1);
+    ++place;
+  }
   if (numbered) return absl::OkStatus();
   bool is_a_cell = ParseNumber(label, '.') || ParseNumber(label, ',');
   for (std::vector<std::string> row; !is_a_cell; context.tick()) {

@@ -48,7 +48,8 @@ absl::StatusOr<std::string> ObtainLaunchSecret(const internal::LaunchOrder& orde
   const absl::Time start = MonotonicNow();
   for (bool said = false; !Exists(path); absl::SleepFor(kSecretPoll)) {
     if (MonotonicNow() - start > FromProto(order.job().timeouts().stall()))
-      return absl::UnavailableError("it waited in vain for rank 0's secret in " + path + remedy);
+      return absl::UnavailableError(
+          absl::StrCat("it waited in vain for rank 0's secret in ", path, remedy));
     if (MonotonicNow() - start > kQuietWaitForSecret && !std::exchange(said, true))
       std::cerr << absl::StrCat("rank ", order.place().rank(),
                                 " is waiting for rank 0's secret in ", path, remedy, "\n");
