@@ -82,3 +82,9 @@ if(REGATTA_TRAINER)
   set_target_properties(trainer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${REGATTA_LIBEXEC})
   add_dependencies(worker trainer)
 endif()
+
+if(REGATTA_SANITIZE MATCHES undefined AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # With these checks GCC cannot compile Abseil's hash maps. ASan still catches a null pointer.
+  target_compile_options(regatta_worker PUBLIC
+                         -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
+endif()

@@ -276,7 +276,7 @@ def test_the_joined_batch_is_the_jobs_whoever_is_present(shared, kind):
 
 def test_the_survivor_trains_what_was_owed_in_the_last_round(cluster):
     cluster.start_coordinator()
-    workers = cluster.start_workers(2, "--duty-cycle=0.2")
+    workers = cluster.start_workers(2, "--duty-cycle=0.03")
     job = small_job(minimum=1, batch_size=1, strategy={"diloco": {"sync_every": 800}})
     job_id = cluster.submit(job)
     cluster.until(job_id, lambda s: sum(w["progress"] > 0 for w in s["workers"]) == 2)

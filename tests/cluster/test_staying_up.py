@@ -108,6 +108,8 @@ def test_silent_connections_do_not_hold_up_a_probe(cluster):
         assert page.read() == b"ok\n"
 
 
+# UBSan opens a pipe for some of its checks, and reports a fault if it cannot.
+@pytest.mark.trainer_only
 def test_a_job_waits_out_a_shortage_of_open_files_and_one_that_never_fits_is_refused(cluster):
     limit_coordinator(cluster, "--nofile=128:128")
     cluster.start_workers(1)
