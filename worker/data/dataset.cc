@@ -24,9 +24,11 @@ uint32_t Digest(const std::vector<T>& values, uint32_t so_far) {
 }
 
 // The operations of torchvision's ToTensor and Normalize, so the values are the same.
-__attribute__((target_clones("avx2", "default"))) void Scale(const uint8_t* pixels, size_t count,
-                                                             float mean, float deviation,
-                                                             float* to) {
+// The choice between clones is made before TSan has started, and would crash under it.
+#ifndef __SANITIZE_THREAD__
+__attribute__((target_clones("avx2", "default")))
+#endif
+void Scale(const uint8_t* pixels, size_t count, float mean, float deviation, float* to) {
   for (size_t i = 0; i < count; ++i)
     to[i] = (static_cast<float>(pixels[i]) / 255 - mean) / deviation;
 }
