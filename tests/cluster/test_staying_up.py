@@ -63,7 +63,8 @@ def test_one_bad_site_is_dropped_and_named(shared, strategy):
 def test_a_worker_that_flaps_within_one_round_does_not_fail_the_job(cluster):
     cluster.start_coordinator()
     workers = cluster.start_workers(2, "--duty-cycle=0.05")
-    job_id = cluster.submit(long_round_job(minimum=1))
+    # A shard of pooled data would go to the other worker after three losses.
+    job_id = cluster.submit(long_round_job(minimum=1, partition="local"))
     for _ in range(12):
         cluster.until(job_id, lambda status: phases(status) == ["training"] * 2)
         workers[0].kill()
