@@ -35,7 +35,9 @@ absl::Status Meshes::Hear(const Stream& stream, const v1::ReplicateRequest& requ
   if (member != quorum->members.end() && member->second != request.replica().incarnation()) {
     return absl::AbortedError("another incarnation is alive under its id.");
   }
-  Mesh& mesh = meshes_.try_emplace(stream.quorum, stream.term).first->second;
+  const auto [entry, made] = meshes_.try_emplace(stream.quorum, stream.term);
+  if (made) changed_.insert(stream.quorum);
+  Mesh& mesh = entry->second;
   const uint64_t seen = mesh.revision();
   if (mesh.Hear(request, stream.number) || mesh.revision() != seen)
     Decide(stream.quorum, seen, now);
@@ -45,8 +47,9 @@ absl::Status Meshes::Hear(const Stream& stream, const v1::ReplicateRequest& requ
 void Meshes::Disconnect(const Stream& stream, absl::Time now) {
   if (Find(stream.quorum, stream.term) == nullptr) return;
   Mesh& mesh = meshes_.at(stream.quorum);
+  const uint64_t seen = mesh.revision();
   mesh.Disconnect(stream.worker, stream.number);
-  if (mesh.eager()) Decide(stream.quorum, mesh.revision(), now);
+  if (mesh.eager() || mesh.revision() != seen) Decide(stream.quorum, seen, now);
 }
 
 absl::StatusOr<v1::ShareResponse> Meshes::Share(const v1::ShareRequest& request) {
