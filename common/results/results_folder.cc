@@ -114,8 +114,10 @@ void RemoveLaunchCheckpoints(const Path& folder) {
 Path ResultsFolder::Default(const Claimant& claimant, bool unfinished) {
   const std::string name = Slug(claimant.job.name());
   for (const Path& folder : EntriesOf("runs")) {
+    // Reading a folder of format 1 takes a checksum of each of its files.
+    if (!folder.filename().string().starts_with(name)) continue;
     const Manifest manifest = Manifest::Read(folder).value_or(Manifest());
-    if (folder.filename().string().starts_with(name) && manifest.claimed_by == claimant.key &&
+    if (manifest.claimed_by == claimant.key &&
         (claimant.overwrite || !unfinished || manifest.results_of != claimant.key))
       return folder;
   }

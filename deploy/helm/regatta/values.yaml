@@ -63,7 +63,7 @@ worker:
   secret: ""  # By default RELEASE-worker.
   labels: {}  # For a job's workers.labels. Each worker also has pool=NAME.
   allowTorchScript: false
-  minRows: 10  # The fewest of a worker's rows that a job on `local` data may learn about.
+  minRows: 10  # The fewest of a worker's rows that a job may learn about.
   lendHubLogin: false  # Lets every job use an HF_TOKEN in `env`, and the private models in the cache.
   # Snapshots, and the private tensors of `personalized` jobs. Unless persistent, they go with the pod.
   state:
