@@ -7,6 +7,7 @@ import socket
 import stat
 import struct
 import subprocess
+import sys
 
 import grpc
 import pytest
@@ -19,6 +20,12 @@ from tools.processes import BIN, ROOT, children_of, free_port, until
 
 AS_STRANGER = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 REFUSAL = "admits only the user who started it"
+WATCH_VIEW = """
+import grpc, sys
+channel = grpc.insecure_channel(sys.argv[1], [("grpc.enable_http_proxy", 0)])
+watch = channel.unary_stream("/regatta.v1.LighthouseService/WatchView")
+next(watch(b"", timeout=30, wait_for_ready=True))
+"""
 
 
 @pytest.fixture
@@ -54,10 +61,7 @@ def test_another_user_gets_only_the_probes_and_the_metrics(cluster, stranger):
     assert cluster.status(job_id)["state"] == "succeeded"
     for name, process in cluster.processes.items():
         rpc, http = process.addresses()
-        call = ["curl", "-si", "--noproxy", "*", "--http2-prior-knowledge", "--data-binary", "@-"]
-        call += ["-H", "content-type: application/grpc", "-H", "te: trailers"]
-        url = f"http://{rpc}/regatta.v1.LighthouseService/WatchView"
-        assert REFUSAL in stranger(*call, url, given=bytes(5))[1], name
+        assert REFUSAL in stranger(sys.executable, "-c", WATCH_VIEW, rpc)[1], name
         for path in ("/healthz", "/readyz", "/metrics"):
             assert page_code(stranger, http, path) == 200
     http = cluster.processes["coordinator"].addresses()[1]

@@ -68,6 +68,16 @@ def test_the_others_go_on_through_a_partition_and_checkpoint(hosts, network, oth
     stop(hosts, job_id)
 
 
+def test_another_replica_checkpoints_while_the_first_is_cut_off_within_an_upload(hosts, network):
+    hosts.start_workers(3, SLOW)
+    job_id = hosts.submit(mesh_job("ddp", checkpoint={"every_rounds": 1}))
+    see_train(hosts, job_id, "w0")
+    network.cut("w0", "coordinator")
+    cut_at = hosts.status(job_id)["round"]
+    # The limit is below the time after which the upload's connection is given up.
+    hosts.until(job_id, lambda status: status["checkpoint_round"] > cut_at + 10, seconds=50)
+
+
 @pytest.mark.parametrize("codec", ["none", "int8"])
 def test_the_bytes_reported_are_the_bytes_on_the_wire(hosts, network, codec):
     hosts.start_workers(3)

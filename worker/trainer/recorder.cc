@@ -62,6 +62,8 @@ void Recorder::Store(const internal::CourseState& course, Bundle tensors) {
 Archive::Standing Recorder::standing() const {
   const Lock lock(mu_);
   Standing standing = standing_;
+  // A connection that carries tensors takes a minute or more to be given up.
+  standing.muted |= MonotonicNow() - moved_at_ > kReportTimeout;
   standing.offered_round = standing.stored_round;
   for (const auto& parcel : checkpoints_)
     standing.offered_round = std::max(standing.offered_round, parcel->first.progress().round());
@@ -73,13 +75,20 @@ bool Recorder::storing() const {
   return !checkpoints_.empty();
 }
 
+void Recorder::NoteMovement() {
+  const Lock lock(mu_);
+  moved_at_ = MonotonicNow();
+}
+
 absl::Status Recorder::Send(const Parcel& parcel, v1::RecordResponse& response) {
+  NoteMovement();
   Canceller::Call call(canceller_,
                        parcel.tensors.layout.empty() ? kReportTimeout : kTransferTimeout);
   const auto writer = stub_.Record(call.context(), &response);
   if (v1::RecordRequest later; writer->Write(parcel.first)) {
     // If the stream closes early, the coordinator's answer says why.
     SendTensors(parcel.tensors.layout, SourceOf(parcel.tensors), *later.mutable_chunk(), [&] {
+      NoteMovement();
       return writer->Write(later);
     }).IgnoreError();
   }
@@ -102,6 +111,7 @@ void Recorder::Run() {
     failed = !status.ok();
     if (!failed) backoff.Reset();
     const Lock lock(mu_);
+    moved_at_ = absl::InfiniteFuture();
     standing_.muted = failed;
     standing_.stored_round = std::max(standing_.stored_round, response.checkpoint_round());
     if (MayPass(status) || absl::IsDataLoss(status)) continue;

@@ -32,6 +32,7 @@ class Recorder final : public Archive {
 
   std::shared_ptr<Parcel> Wrap(const v1::MeshProgress& progress) const;
   void Run();
+  void NoteMovement();
   absl::Status Send(const Parcel& parcel, v1::RecordResponse& response);
 
   v1::HubService::Stub& stub_;
@@ -45,6 +46,8 @@ class Recorder final : public Archive {
   std::shared_ptr<const Parcel> report_ ABSL_GUARDED_BY(mu_);
   std::deque<std::shared_ptr<const Parcel>> checkpoints_ ABSL_GUARDED_BY(mu_);
   Standing standing_ ABSL_GUARDED_BY(mu_);
+  // When the call in hand last got further. It is in the future while there is no call.
+  absl::Time moved_at_ ABSL_GUARDED_BY(mu_) = absl::InfiniteFuture();
   std::thread thread_;
 };
 
