@@ -19,6 +19,7 @@ dependencies:
   - eigen=5
   - icu=78
   - hdf5=2
+  - liblzf=3.6
   - libjpeg-turbo=3
   - libpng=1.6
   - gtest=1.18
