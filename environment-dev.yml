@@ -17,6 +17,7 @@ dependencies:
   - pytest-timeout
   - pytest-xdist
   - pyyaml
+  - pandas
   - pip
   - opentelemetry-exporter-otlp-proto-http  # These two are for torchft.
   - opentelemetry-sdk

@@ -97,7 +97,9 @@ void AddClientCommands(Command& root, Arguments& arguments) {
   };
 
   with_json(of_file(root.Subcommand("validate", "Check a job file, and print it with its defaults",
-                                    [&] { return ExitCode(commands::Validate(arguments)); })));
+                                    [&] { return ExitCode(commands::Validate(arguments)); })))
+      .Add("--data-dir", &arguments.data_dir,
+           "Instead, read the job's data from here, and print its description");
   of_file(client("submit", commands::Submit, "Queue a job, and print its id"))
       .Add("--wait", &arguments.wait, "Show its progress until it ends");
   with_json(of_job("status", commands::Status, "Show where a job stands"));

@@ -19,20 +19,31 @@ target_link_libraries(unit_tests PRIVATE regatta_coordinator regatta_worker GTes
 target_compile_definitions(unit_tests PRIVATE FAKE_CUDA_DRIVER="$<TARGET_FILE:fake_cuda_driver>")
 add_dependencies(unit_tests fake_cuda_driver)
 
+add_executable(data_probe worker/data_probe/main.cc)
+target_link_libraries(data_probe PRIVATE regatta_worker)
+
 # Every build compiles and lints it, but only Clang can link it.
 add_library(fuzz_entry OBJECT fuzz/program/main.cc)
 target_link_libraries(fuzz_entry PUBLIC regatta_worker)
 if(REGATTA_SANITIZE MATCHES fuzzer)
   # Only what the parsers need, which halves the build.
   file(GLOB parsers ../common/job/*.cc ../common/json/*.cc ../common/tensor/*.cc)
-  foreach(name common/base/file common/base/random common/base/text common/numeric/codec
-               worker/data/cells worker/data/csv_source worker/data/dataset worker/data/idx worker/data/partition worker/data/table_survey
-               worker/text/csv worker/text/text_file worker/text/unicode)
+  file(GLOB tables ../worker/data/table_*.cc)
+  list(APPEND parsers ${tables})
+  foreach(name common/base/decoder common/base/file common/base/random common/base/sha256
+               common/base/text common/numeric/codec worker/data/cells worker/data/class_book
+               worker/data/csv_source worker/data/dataset worker/data/holdout worker/data/idx
+               worker/data/images worker/data/labels worker/data/partition worker/data/site_floor
+               worker/data/token_file worker/data/vocabulary worker/data/watched_files
+               worker/text/csv worker/text/documents worker/text/text_file worker/text/unicode
+               worker/text/withheld)
     list(APPEND parsers ../${name}.cc)
   endforeach()
   add_executable(fuzz fuzz/program/main.cc fuzz/targets.cc ${parsers})
+  regatta_compile_by_folder(fuzz)
   target_compile_definitions(fuzz PRIVATE WITH_GZFILEOP)
-  target_link_libraries(fuzz PRIVATE regatta_protos absl::absl_check absl::statusor ICU::i18n ICU::uc zlib-ng::zlib)
+  target_link_libraries(fuzz PRIVATE regatta_protos absl::absl_check absl::statusor ICU::i18n ICU::uc
+                        OpenSSL::Crypto zlib-ng::zlib ${JPEG_LIBRARY} ${PNG_LIBRARY})
   target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
 endif()
 

@@ -7,7 +7,7 @@ target_link_libraries(regatta_worker
   PUBLIC regatta_common
   PRIVATE absl::flat_hash_map CURL::libcurl ICU::i18n ICU::uc ${CMAKE_DL_LIBS} ${HDF5_LIBRARY}
           ${JPEG_LIBRARY} ${LZF_LIBRARY} ${PNG_LIBRARY})
-set_source_files_properties(data/dataset.cc data/images.cc data/tokens.cc
+set_source_files_properties(data/dataset.cc data/images.cc data/token_file.cc
                             PROPERTIES COMPILE_OPTIONS -O3)
 set_source_files_properties(data/idx.cc PROPERTIES COMPILE_DEFINITIONS WITH_GZFILEOP)
 

@@ -14,6 +14,7 @@
 #include "common/rpc/listeners.h"
 #include "worker/check/command.h"
 #include "worker/check/proof.h"
+#include "worker/commands/describe.h"
 #include "worker/commands/merge.h"
 #include "worker/commands/predict.h"
 #include "worker/commands/tokenize.h"
@@ -148,11 +149,9 @@ absl::Status Serve(Flags flags) {
 }
 
 int Main(int argc, char** argv) {
-  const std::map<std::string_view, int (*)(int, char**)> subcommands = {{"check", Check},
-                                                                        {"launch", Launch},
-                                                                        {"merge", Merge},
-                                                                        {"predict", Predict},
-                                                                        {"tokenize", Tokenize}};
+  const std::map<std::string_view, int (*)(int, char**)> subcommands = {
+      {"check", Check}, {"describe", DescribeData}, {"launch", Launch},
+      {"merge", Merge}, {"predict", Predict},       {"tokenize", Tokenize}};
   if (argc > 1 && subcommands.contains(argv[1])) return subcommands.at(argv[1])(argc - 1, argv + 1);
   Flags flags;
   Command command(
@@ -160,6 +159,7 @@ int Main(int argc, char** argv) {
       "  worker --data-dir /srv/data\n"
       "  worker --coordinator hub.example.org:29520 --credentials keys --data-dir records\n"
       "  worker check              (whether this machine can train, and how fast)\n"
+      "  worker describe job.json  (how a job would read the data here)\n"
       "  worker launch job.json    (one rank under srun, mpirun or torchrun; see its --help)\n"
       "  worker predict RESULTS    (a trained model on new data)\n"
       "  worker tokenize FILE      (text to token files)\n"

@@ -1,11 +1,12 @@
-// How workers whose tables or class names differ come to one encoding.
+// What follows from a job's description of its data.
 #pragma once
 
+#include <cmath>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "regatta/v1/hub.pb.h"
 
 namespace regatta {
@@ -13,20 +14,31 @@ namespace regatta {
 // Of the model's inputs, and of its outputs.
 inline constexpr size_t kMaxInputs = 1 << 20;
 inline constexpr size_t kMaxClasses = 1 << 16;
+// Of a DataSummary, which is sent with every task.
+inline constexpr size_t kMaxSummaryBytes = 8 << 20;
+// DataSummary's `format` for a new job.
+inline constexpr uint32_t kDataFormat = 2;
 
-// Sets the table and the class names of `agreed` from those of the named sites, with the shape and
-// the class count that follow. FailedPrecondition says which sites cannot be reconciled.
-absl::Status CombineEncodings(const v1::JobSpec& job,
-                              const std::vector<std::pair<std::string, v1::DataSummary>>& sites,
-                              v1::DataSummary& agreed);
-
-// FailedPrecondition unless a worker's data can be given the agreed encoding.
-absl::Status CheckEncoding(const v1::DataSummary& agreed, const v1::DataSummary& own);
+// The summaries of some workers' own data, each with the worker's name.
+using Sites = std::vector<std::pair<std::string, v1::DataSummary>>;
 
 // What a column's numbers are divided by.
-double SpreadOf(const v1::Column& column);
-
+inline double SpreadOf(const v1::Column& column) {
+  return column.variance() > 0 ? std::sqrt(column.variance()) : 1;
+}
+// What stored arrays and images are divided by.
+inline double DivisorOf(const v1::DataSummary& data) {
+  return data.divide_by() > 0 ? data.divide_by() : data.pixels() ? 255 : 1;
+}
+// Whether numbers that are written with these two signs, or none, mean the same. A spreadsheet may
+// drop a currency's sign, but without its percent sign a number is a hundredth.
+inline bool UnitsFit(std::string_view a, std::string_view b) {
+  return a == b || (a != "%" && b != "%" && (a.empty() || b.empty()));
+}
 // The width of a built-in model's last layer.
-uint32_t OutputsOf(const v1::JobSpec& job, const v1::DataSummary& data);
+inline uint32_t OutputsOf(const v1::JobSpec& job, const v1::DataSummary& data) {
+  if (data.targets() > 0) return data.targets();
+  return job.loss() == "bce" && data.classes() == 2 ? 1 : data.classes();
+}
 
 }  // namespace regatta

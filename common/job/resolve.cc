@@ -217,7 +217,8 @@ void ResolveEvaluation(const Section& evaluation, const v1::JobSpec& job) {
   const v1::Data& data = job.data();
   const bool own_split = data.has_builtin() || data.has_idx() || data.tokens().has_test_path() ||
                          data.text().has_test_path() || data.csv().has_test_path() ||
-                         data.hdf5().has_test_path() || data.image_folder().has_test_path() ||
+                         data.hdf5().has_test_path() || data.hdf5().has_test_inputs() ||
+                         data.image_folder().has_test_path() ||
                          data.sample_folder().has_test_path();
   if (!own_split) {
     evaluation.Number("holdout", 0.2, kBelowOne);

@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <set>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
+#include "common/job/readings.h"
 #include "common/job/resolve_parts.h"
 #include "common/job/traits.h"
 
@@ -72,10 +74,9 @@ void CheckPaths(const Section& source, const Settings& settings, const v1::JobSp
 void ResolveTokens(const Section& tokens, const v1::JobSpec& job) {
   tokens.Require(IsLanguageModel(job), "", "only a language model, such as gpt2, takes tokens.");
   CheckPaths(tokens, job.data().tokens(), job);
-  // Narrow ids read as wide ones are refused, but wide ones would pass for narrow ones.
   const bool wide = job.model().has_llama() || VocabularyOf(job) > 1 << 16;
   tokens.Default("dtype", wide ? "uint32" : "uint16");
-  tokens.Word("dtype", {"uint16", "uint32", "uint8"});
+  tokens.Word("dtype", {"uint16", "uint32", "uint8", "int32", "int64"});
 }
 
 void ResolveText(const Section& text, const v1::JobSpec& job) {
@@ -101,8 +102,7 @@ void ResolveCsv(const Section& csv, const v1::JobSpec& job) {
   const bool number = settings.label_kind() == "number";
   csv.Require(!number || job.loss() == "mse" || job.loss() == "model", "label_kind",
               R"(a number needs "loss": "mse".)");
-  csv.Require(!number || !csv.Has("classes"), "classes", "the label is a number. Remove it.");
-  csv.Require(settings.classes_size() != 1, "classes", "needs at least two.");
+  if (number) csv.Forbid({"classes", "label_map"}, "the label is a number. Remove it.");
   csv.Require(!csv.Has("features") || !csv.Has("ignore"), "ignore",
               "features says all that is used. Keep one of the two.");
   for (const auto& [column, list] : settings.categories()) {
@@ -111,7 +111,39 @@ void ResolveCsv(const Section& csv, const v1::JobSpec& job) {
                   "each must be text or a number.");
     }
   }
+  for (const auto& [column, texts] : settings.replace()) {
+    for (const auto& [cell, text] : texts.fields())
+      csv.Require(text.has_string_value(), "replace", "each replacement must be text.");
+  }
   csv.Word("decimal", {"auto", "point", "comma"});
+}
+
+void ResolveHdf5(const Section& hdf5, const v1::JobSpec& job) {
+  const v1::Data::Hdf5& settings = job.data().hdf5();
+  CheckPaths(hdf5, settings, job);
+  hdf5.Default("inputs", "x");
+  hdf5.Default("labels", "y");
+  hdf5.Text("inputs", settings.inputs(), kMaxPathBytes);
+  hdf5.Text("labels", settings.labels(), kMaxPathBytes);
+  if (!settings.has_test_inputs() && !settings.has_test_labels()) return;
+  hdf5.Require(settings.has_test_inputs() && settings.has_test_labels(), "",
+               "test_inputs and test_labels go together. Give both.");
+  hdf5.Text("test_inputs", settings.test_inputs(), kMaxPathBytes);
+  hdf5.Text("test_labels", settings.test_labels(), kMaxPathBytes);
+}
+
+void CheckDeclaredClasses(const Section& source, const v1::JobSpec& job) {
+  const std::vector<std::string> classes = DeclaredClasses(job);
+  source.Require(classes.size() != 1, "classes", "needs at least two.");
+  std::set<std::string_view> seen;
+  for (const std::string& name : classes) {
+    source.Text("classes", name, kMaxPathBytes);
+    source.Require(seen.insert(name).second, "classes", Quoted(name) + " appears twice.");
+  }
+  for (const auto& [label, name] : LabelMapOf(job)) {
+    source.Require(name.empty() || classes.empty() || seen.contains(name), "label_map",
+                   Quoted(name) + " is not in classes. Add it there.");
+  }
 }
 
 void ResolveImageFolder(const Section& folder, const v1::JobSpec& job) {
@@ -133,14 +165,8 @@ void ResolveStreamed(const Section& data, const std::string& kind, const v1::Job
   }
   if (kind == "image_folder") ResolveImageFolder(source, job);
   if (kind == "sample_folder") CheckPaths(source, job.data().sample_folder(), job);
-  if (kind == "hdf5") {
-    CheckPaths(source, job.data().hdf5(), job);
-    source.Default("inputs", "x");
-    source.Default("labels", "y");
-    source.Text("inputs", job.data().hdf5().inputs(), kMaxPathBytes);
-    source.Text("labels", job.data().hdf5().labels(), kMaxPathBytes);
-    source.Flag("channels_last", false);
-  }
+  if (kind == "hdf5") ResolveHdf5(source, job);
+  if (kind == "hdf5" || kind == "sample_folder") source.Check("divide_by", kPositive);
   // A row of a table takes less time to read than a thread to start.
   data.Number("loader_threads", kind == "csv" ? 0 : 2, {.high = kMaxLoaderThreads});
 }
@@ -186,6 +212,7 @@ void ResolveData(const Section& data, const v1::JobSpec& job) {
   if (kind == "tokens") ResolveTokens(data.Enter(kind), job);
   if (kind == "text") ResolveText(data.Enter(kind), job);
   if (IsStreamed(job)) ResolveStreamed(data, kind, job);
+  if (IsStreamed(job) || kind == "idx") CheckDeclaredClasses(data.Enter(kind), job);
   data.Require(IsStreamed(job) || !data.Has("loader_threads"), "loader_threads",
                "this data is in memory, or mapped into it. Remove it.");
   data.Require(IsLanguageModel(job) || !data.Has("sequence_length"), "sequence_length",

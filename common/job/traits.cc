@@ -5,13 +5,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "common/base/sha256.h"
-#include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "common/job/encoding.h"
 #include "common/numeric/codec.h"
 #include "google/protobuf/descriptor.h"
 
@@ -146,92 +142,6 @@ std::vector<std::string> KnownCapabilities() {
   }
   std::erase(known, "model:external");
   return known;
-}
-
-absl::Status CheckAgreement(const v1::JobSpec& job, const v1::DataSummary& agreed,
-                            const v1::DataSummary& own) {
-  RETURN_IF_ERROR(CheckEncoding(agreed, own));
-  if (own.targets() != agreed.targets()) {
-    const auto kind = [](uint32_t targets) {
-      return targets == 0 ? "a class" : Counted(targets, "number");
-    };
-    return absl::FailedPreconditionError(absl::StrCat("each of its labels is ", kind(own.targets()),
-                                                      ", but the job's are ",
-                                                      kind(agreed.targets()), "."));
-  }
-  if (!own.has_table() && !std::ranges::equal(own.shape(), agreed.shape())) {
-    return absl::FailedPreconditionError(
-        absl::StrFormat("its samples have shape [%s], but the job's have [%s].",
-                        absl::StrJoin(own.shape(), ", "), absl::StrJoin(agreed.shape(), ", ")));
-  }
-  if (own.weights_digest() != agreed.weights_digest()) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "its frozen or pretrained weights (digest %08x) differ from the job's (%08x). Give every "
-        "worker the same ones%s.",
-        own.weights_digest(), agreed.weights_digest(),
-        job.model().pretrained().has_hub() ? ", by naming a commit in model.pretrained.revision"
-                                           : ""));
-  }
-  if (own.reference_digest() != agreed.reference_digest()) {
-    return absl::FailedPreconditionError(
-        "its reference samples differ from the job's. Give every worker the same file for "
-        "trust.predictions.");
-  }
-  if (own.classes() > agreed.classes()) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "its data has %d classes, but the job's model has %d.", own.classes(), agreed.classes()));
-  }
-  if (!IsLocal(job) &&
-      (own.digest() != agreed.digest() || own.train_samples() != agreed.train_samples())) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "its data (%d training samples, digest %08x) differs from the job's (%d, digest %08x). "
-        "Give every worker the same files, or use the local partition.",
-        own.train_samples(), own.digest(), agreed.train_samples(), agreed.digest()));
-  }
-  if (!IsLocal(job) && own.test_samples() < agreed.test_samples()) {
-    return absl::FailedPreconditionError(
-        "it would withhold the job's evaluations. Lower its --min-rows to that of the others.");
-  }
-  if (!IsLocal(job) && !CheckSameData(agreed.fingerprint(), own.fingerprint()).ok()) {
-    return absl::FailedPreconditionError(
-        "its data differs from the job's in the values of some samples. Give every worker the same "
-        "files, or use the local partition.");
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<v1::DataSummary> CombineData(
-    const v1::JobSpec& job, const std::vector<std::pair<std::string, v1::DataSummary>>& workers) {
-  v1::DataSummary agreed = workers[0].second;
-  // These are each site's own.
-  if (IsLocal(job)) agreed.clear_fingerprint();
-  agreed.clear_evaluation_withheld();
-  for (size_t i = 1; IsLocal(job) && i < workers.size(); ++i) {
-    const v1::DataSummary& own = workers[i].second;
-    agreed.set_classes(std::max(agreed.classes(), own.classes()));
-    agreed.set_train_samples(agreed.train_samples() + own.train_samples());
-    agreed.set_test_samples(agreed.test_samples() + own.test_samples());
-  }
-  // Workers that share their data evaluate it only if none of them withholds that.
-  for (size_t i = 1; !IsLocal(job) && i < workers.size(); ++i)
-    agreed.set_test_samples(std::min(agreed.test_samples(), workers[i].second.test_samples()));
-  RETURN_IF_ERROR(CombineEncodings(
-      job, {workers.begin(), IsLocal(job) ? workers.end() : workers.begin() + 1}, agreed));
-  for (const auto& [name, own] : workers) {
-    RETURN_IF_ERROR(Prefixed(absl::StrCat("worker ", name, " disagrees with ", workers[0].first),
-                             CheckAgreement(job, agreed, own)));
-  }
-  if (agreed.train_samples() == 0) {
-    return absl::FailedPreconditionError("every shard is empty: there are no training samples.");
-  }
-  return agreed;
-}
-
-absl::Status CheckSameData(uint32_t earlier, uint32_t fingerprint) {
-  if (earlier == 0 || fingerprint == 0 || earlier == fingerprint) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      "its local data has changed since this shard trained on it. Put that data back, or start a "
-      "new job from this one's model with model.init_from.");
 }
 
 }  // namespace regatta

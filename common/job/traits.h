@@ -144,16 +144,4 @@ std::vector<std::string> RequiredCapabilities(const v1::JobSpec& job);
 // All that this build knows.
 std::vector<std::string> KnownCapabilities();
 
-// FailedPrecondition, saying how, unless a worker's data fits what the job agreed on.
-absl::Status CheckAgreement(const v1::JobSpec& job, const v1::DataSummary& agreed,
-                            const v1::DataSummary& own);
-
-// What a job's first workers, each with its name, agree on. FailedPrecondition names one that
-// disagrees.
-absl::StatusOr<v1::DataSummary> CombineData(
-    const v1::JobSpec& job, const std::vector<std::pair<std::string, v1::DataSummary>>& workers);
-
-// FailedPrecondition if two fingerprints of a shard's local data are both known, and differ.
-absl::Status CheckSameData(uint32_t earlier, uint32_t fingerprint);
-
 }  // namespace regatta

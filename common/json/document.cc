@@ -1,15 +1,13 @@
 #include "common/json/document.h"
 
 #include <algorithm>
-#include <array>
 #include <set>
 #include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/strip.h"
-#include "common/base/status_macros.h"
+#include "common/base/decoder.h"
 #include "common/base/text.h"
 
 namespace regatta {
@@ -32,37 +30,6 @@ std::string Position(std::string_view text, size_t offset) {
     }
   }
   return absl::StrCat("line ", line, ", column ", column);
-}
-
-void AppendUtf8(uint32_t code, std::string& out) {
-  const int following = static_cast<int>(code >= 0x80) + static_cast<int>(code >= 0x800) +
-                        static_cast<int>(code >= 0x10000);
-  constexpr std::array<uint32_t, 4> kLeads = {0, 0xC0, 0xE0, 0xF0};
-  out += static_cast<char>(kLeads[following] | code >> (6 * following));
-  for (int i = following - 1; i >= 0; --i)
-    out += static_cast<char>(0x80 | (code >> (6 * i) & 0x3F));
-}
-
-// A lone surrogate comes out as invalid UTF-8, which the caller then reports.
-absl::StatusOr<std::string> FromUtf16(std::string_view bytes, bool big_endian) {
-  if (bytes.size() % 2 != 0) {
-    return absl::InvalidArgumentError("the file is UTF-16 and cut short. Save it again.");
-  }
-  const auto unit = [&](size_t at) -> uint32_t {
-    const auto first = static_cast<uint8_t>(bytes[at]);
-    const auto second = static_cast<uint8_t>(bytes[at + 1]);
-    return big_endian ? first << 8 | second : second << 8 | first;
-  };
-  std::string text;
-  for (size_t at = 0; at < bytes.size(); at += 2) {
-    uint32_t code = unit(at);
-    if ((code & 0xFC00) == 0xD800 && at + 2 < bytes.size() && (unit(at + 2) & 0xFC00) == 0xDC00) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3FF) << 10 | (unit(at) & 0x3FF));
-    }
-    AppendUtf8(code, text);
-  }
-  return text;
 }
 
 // What to do about the slips that people make most, given the text around the error.
@@ -168,23 +135,10 @@ class Checker : public Json::json_sax_t {
 }  // namespace
 
 absl::StatusOr<std::string> DecodeText(std::string_view bytes) {
-  // Without a mark, UTF-16 shows in the zero half of the first character, which is ASCII.
-  const bool big = bytes.starts_with("\xFE\xFF") || (bytes.size() >= 2 && bytes[0] == '\0');
-  const bool little = bytes.starts_with("\xFF\xFE") || (bytes.size() >= 2 && bytes[1] == '\0');
-  std::string text(bytes);
-  if (big || little) {
-    ASSIGN_OR_RETURN(text, FromUtf16(bytes, big));
-  }
-  text = absl::StripPrefix(text, "\xEF\xBB\xBF");
-  for (size_t at = 0; at < text.size();) {
-    const size_t length = Utf8Length(std::string_view(text).substr(at));
-    if (length == 0 || text[at] == '\0') {
-      return absl::InvalidArgumentError(absl::StrCat(
-          Position(text, at), ": this is neither UTF-8 nor UTF-16. Save the file as UTF-8."));
-    }
-    at += length;
-  }
-  return text;
+  std::string text = TextDecoder().Decode(bytes, /*last=*/true);
+  const size_t invalid = text.find('\0');
+  if (invalid == std::string::npos) return text;
+  return absl::InvalidArgumentError(absl::StrCat(Position(text, invalid), ": ", kNotText));
 }
 
 absl::StatusOr<Json> ParseDocument(std::string_view text) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <nlohmann/json.hpp>
+
 #include <string>
 #include <string_view>
 
@@ -10,8 +11,7 @@ namespace regatta {
 
 using Json = nlohmann::ordered_json;
 
-// UTF-8 without a byte order mark, from UTF-8 or UTF-16 (either byte order) with or without one.
-// Anything else is InvalidArgument, naming the line.
+// A whole file through TextDecoder. InvalidArgument names the line at which it is not text.
 absl::StatusOr<std::string> DecodeText(std::string_view bytes);
 
 // Parses JSON as people write it: // and /* */ comments are allowed. InvalidArgument gives the

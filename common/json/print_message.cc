@@ -76,6 +76,11 @@ Json ObjectOf(const Message& message, JsonStyle style) {
   if (const auto* time = DynamicCastMessage<google::protobuf::Timestamp>(&message)) {
     return TimeUtil::ToString(*time);
   }
+  if (const auto* texts = DynamicCastMessage<google::protobuf::Struct>(&message)) {
+    std::map<std::string, std::string> sorted;
+    for (const auto& [key, value] : texts->fields()) sorted[key] = value.string_value();
+    return sorted;
+  }
   if (const auto* row = DynamicCastMessage<google::protobuf::ListValue>(&message)) {
     Json list = Json::array();
     for (const google::protobuf::Value& value : row->values()) {

@@ -104,6 +104,27 @@ absl::Status ReadRow(const Json& json, std::string_view path, google::protobuf::
   return absl::OkStatus();
 }
 
+// Columns and classes are often numbers, and their quotes may be left out.
+absl::StatusOr<std::string> ReadText(const Json& json, std::string_view path,
+                                     const FieldDescriptor& field) {
+  static const std::set<std::string_view> kNames = {"label", "features", "ignore", "columns",
+                                                    "classes"};
+  if (json.is_string()) return json.get<std::string>();
+  const bool name =
+      kNames.contains(field.name()) || field.containing_type()->name() == "LabelMapEntry";
+  if (name && json.is_number()) return json.dump();
+  return Expected(path, "text in double quotes", json);
+}
+
+absl::Status ReadTexts(const Json& json, std::string_view path, google::protobuf::Struct& texts) {
+  if (!json.is_object()) return Expected(path, R"(an object such as {"key": "value"})", json);
+  for (const auto& [key, value] : json.items()) {
+    if (!value.is_string()) return Expected(JoinPath(path, key), "text in double quotes", value);
+    (*texts.mutable_fields())[key].set_string_value(value.get<std::string>());
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ReadObject(const Json& json, std::string_view path, Message& message);
 
 // Sets the field, or appends to it if it is repeated.
@@ -127,14 +148,15 @@ absl::Status ReadValue(const Json& json, std::string_view path, const FieldDescr
       if (!json.is_boolean()) return Expected(path, "true or false, without quotes", json);
       return store(absl::StatusOr<bool>(json.get<bool>()), &Reflection::SetBool,
                    &Reflection::AddBool);
-    case FieldDescriptor::CPPTYPE_STRING:
-      if (!json.is_string()) return Expected(path, "text in double quotes", json);
+    case FieldDescriptor::CPPTYPE_STRING: {
+      ASSIGN_OR_RETURN(std::string text, ReadText(json, path, *field));
       if (field->is_repeated()) {
-        access.AddString(&message, field, json.get<std::string>());
+        access.AddString(&message, field, std::move(text));
       } else {
-        access.SetString(&message, field, json.get<std::string>());
+        access.SetString(&message, field, std::move(text));
       }
       return absl::OkStatus();
+    }
     case FieldDescriptor::CPPTYPE_MESSAGE:
       return ReadObject(json, path,
                         field->is_repeated() ? *access.AddMessage(&message, field)
@@ -180,6 +202,9 @@ absl::Status ReadObject(const Json& json, std::string_view path, Message& messag
   }
   if (auto* row = google::protobuf::DynamicCastMessage<google::protobuf::ListValue>(&message)) {
     return ReadRow(json, path, *row);
+  }
+  if (auto* texts = google::protobuf::DynamicCastMessage<google::protobuf::Struct>(&message)) {
+    return ReadTexts(json, path, *texts);
   }
   if (!json.is_object()) return Expected(path, ExampleOf(type, json), json);
   std::set<int> seen;

@@ -8,6 +8,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/adapters.h"
+#include "common/job/description.h"
 #include "common/job/evaluation.h"
 #include "common/job/traits.h"
 #include "common/json/document.h"
@@ -18,38 +19,11 @@
 namespace regatta {
 namespace {
 
-bool HasPreprocessing(const v1::JobSpec& job) {
-  return !IsLanguageModel(job) && !job.model().has_external() &&
-         (!job.data().has_synthetic() || job.data().has_normalize());
-}
-
-// How a raw sample becomes the model's input: (x / divide_by - mean) / std.
-std::string Preprocessing(const v1::DownloadHeader& header) {
-  const v1::Data& data = header.job().data();
-  const auto list = [](const auto& values, double fallback) {
-    return values.empty() ? Json::array({fallback})
-                          : Json(std::vector(values.begin(), values.end()));
-  };
-  const v1::DataSummary& agreed = header.data();
-  Json json = {{"input_shape", list(header.input_shape(), 1)},
-               {"classes", header.classes()},
-               {"divide_by", agreed.pixels() || data.has_idx() || data.has_builtin() ? 255 : 1},
-               {"mean", list(data.normalize().mean(), 0)},
-               {"std", list(data.normalize().std(), 1)}};
-  if (agreed.targets() > 0) json["targets"] = agreed.targets();
-  for (const v1::ClassName& name : agreed.class_names())
-    json["class_names"].push_back(name.spelling());
-  if (agreed.has_table())
-    json["table"] = Json::parse(PrintMessage(agreed.table(), JsonStyle::kSettings));
-  return json.dump(2) + "\n";
-}
-
 absl::Status WriteDescriptions(const v1::DownloadHeader& header, const Path& folder) {
   const v1::JobSpec& job = header.job();
   RETURN_IF_ERROR(WriteWholeFile(folder / kJobFile, PrintMessage(job, JsonStyle::kSettings)));
-  if (HasPreprocessing(job)) {
-    RETURN_IF_ERROR(WriteWholeFile(folder / kPreprocessFile, Preprocessing(header)));
-  }
+  if (const std::string text = PrintDescription(job, header.data()); !text.empty())
+    RETURN_IF_ERROR(WriteWholeFile(folder / kPreprocessFile, text));
   return WriteWholeFile(folder / kSummaryFile, PrintMessage(header.status(), JsonStyle::kReport));
 }
 
@@ -87,7 +61,7 @@ std::string DescribeClients(const v1::JobStatus& status) {
 
 std::vector<Path> ResultNames(const v1::JobSpec& job) {
   std::vector<Path> names = {kSummaryFile, kMetricsFile, kJobFile};
-  if (HasPreprocessing(job)) names.emplace_back(kPreprocessFile);
+  if (!job.model().has_external()) names.emplace_back(kPreprocessFile);
   if (job.model().has_torchscript()) names.emplace_back(kModuleFile);
   for (uint32_t client = 0; client < (IsPersonalized(job) ? job.workers().count() : 1); ++client) {
     const Path place = IsPersonalized(job) ? ClientName(client) : "";

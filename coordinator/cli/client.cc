@@ -9,6 +9,7 @@
 #include "common/job/job_file.h"
 #include "common/job/traits.h"
 #include "common/results/module_file.h"
+#include "common/results/preprocess_file.h"
 #include "common/tensor/stream.h"
 
 namespace regatta {
@@ -42,6 +43,8 @@ absl::StatusOr<Submission> LoadSubmission(const Path& job_file,
                      ReadModule(job_file.parent_path() / UploadOf(submission.spec)));
   }
   if (!submission.spec.model().has_init_from()) return submission;
+  ASSIGN_OR_RETURN(submission.init_preprocess,
+                   PreprocessBeside(job_file.parent_path() / UploadOf(submission.spec)));
   absl::StatusOr<TensorReader> reader =
       TensorReader::OpenGiven(job_file.parent_path() / submission.spec.model().init_from());
   RETURN_IF_ERROR(Prefixed(job_file.string() + ": model.init_from",
@@ -89,6 +92,7 @@ absl::StatusOr<std::string> Client::Submit(Submission& submission,
     v1::SubmitJobRequest request;
     *request.mutable_job() = submission.spec;
     request.set_request_id(request_id);
+    request.set_init_preprocess(submission.init_preprocess);
     if (uploads) *request.mutable_init_layout() = ToProto(layout);
     if (writer->Write(request) && uploads) {
       request.Clear();

@@ -20,6 +20,8 @@ struct Submission {
   std::optional<TensorReader> init;
   // The bytes of its TorchScript file.
   std::string module;
+  // As in SubmitJobRequest.
+  std::string init_preprocess;
 };
 
 // Every failure is InvalidArgument. `init_from` or a module is looked for beside the job file.

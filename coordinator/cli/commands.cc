@@ -1,8 +1,13 @@
 #include "coordinator/cli/commands.h"
 
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
 #include <iostream>
 
 #include "absl/strings/str_cat.h"
+#include "common/base/process.h"
 #include "common/base/random.h"
 #include "common/base/text.h"
 #include "common/job/adapters.h"
@@ -91,11 +96,25 @@ absl::Status Dismiss(const Arguments& arguments, Method method, std::string_view
   return absl::OkStatus();
 }
 
+// Only a worker can read data, so one takes this process's place. It returns only if that fails.
+absl::Status DescribeData(const Arguments& arguments) {
+  std::vector<std::string> words = {ProgramFolder() / "worker", "describe",
+                                    "--data-dir=" + arguments.data_dir};
+  for (const std::string& setting : arguments.overrides) words.push_back("--set=" + setting);
+  if (arguments.json) words.emplace_back("--json");
+  words.insert(words.end(), {"--", arguments.subject});
+  std::vector<char*> pointers(words.size() + 1);
+  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
+  execv(pointers[0], pointers.data());
+  return FileError(errno, "run", words[0]);
+}
+
 }  // namespace
 
 absl::Status Validate(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Submission submission,
                    LoadSubmission(arguments.subject, arguments.overrides));
+  if (!arguments.data_dir.empty()) return DescribeData(arguments);
   if (!arguments.json) std::cerr << arguments.subject << " is valid. With its defaults:\n";
   std::cout << PrintMessage(submission.spec, JsonStyle::kSettings);
   MentionExports(submission.spec);

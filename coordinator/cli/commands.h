@@ -18,6 +18,7 @@ struct Arguments {
   // A job file, a job's id or a worker's id.
   std::string subject;
   std::vector<std::string> overrides;
+  std::string data_dir;
   bool json = false;
   bool wait = false;
   bool follow = false;

@@ -286,12 +286,13 @@ void Job::OpenStage(uint64_t term, absl::Time now) {
       crew_.members(), [](const auto& entry) { return entry.second.ready(); }));
   if (ready < (data_ ? spec().workers().min() : crew_.size())) return;
   if (!data_) {
-    const absl::StatusOr<v1::DataSummary> agreed = AgreeOnData(spec(), crew_);
+    const absl::StatusOr<v1::DataSummary> agreed = AgreeOnData(record_, crew_);
     if (!agreed.ok()) {
       Stop(v1::JOB_STATE_FAILED, agreed.status().message());
       return;
     }
     data_ = *agreed;
+    for (const std::string& note : agreed->notes()) Note("data", "", note);
   }
   stage_start_ = patience_from_ = now;
   if (!progress_) {

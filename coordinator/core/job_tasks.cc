@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/agreement.h"
 #include "common/job/traits.h"
 #include "common/tensor/stream.h"
 #include "coordinator/core/clients.h"
@@ -17,7 +18,7 @@ constexpr size_t kMaxOutputLines = 200;
 // Far above any real data set, and low enough that sums and products of them cannot overflow.
 constexpr uint64_t kMaxSamples = uint64_t{1} << 40;
 constexpr int kMaxSampleDimensions = 16;
-constexpr size_t kMaxSummaryBytes = 8 << 20;
+constexpr int kMaxNotes = 32;
 
 absl::Status Stale(const v1::TaskRef& ref) {
   return Refusal(Rejection::kStale, absl::StrCat("task ", ref.number(), " of generation ",
@@ -36,6 +37,7 @@ absl::Status CheckResult(const v1::JobSpec& spec, const v1::Task& task,
   const v1::DataSummary& data = result.data();
   if (std::max({result.samples(), data.train_samples(), data.test_samples()}) > kMaxSamples ||
       data.shape_size() > kMaxSampleDimensions || data.ByteSizeLong() > kMaxSummaryBytes ||
+      data.notes_size() > kMaxNotes ||
       result.correct() > result.samples() * LabelsPerSample(spec) ||
       !std::isfinite(result.samples_per_second())) {
     return Refusal(Rejection::kInvalid, "its figures are impossible.");
@@ -172,6 +174,9 @@ void Job::AcceptData(Member& member, const v1::DataSummary& data) {
   member.task.reset();
   member.strikes = member.shortages = 0;
   member.data = data;
+  if (data_) {
+    for (const std::string& note : FurtherNotes(*data_, data)) Note("data", member.id, note);
+  }
   if (HasOwners(spec())) owners_[member.slot] = member.id;
   if (IsLocal(spec())) fingerprints_[member.slot] = data.fingerprint();
   if (data.evaluation_withheld() &&

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/random.h"
 #include "common/base/time.h"
+#include "common/job/agreement.h"
 #include "common/job/deal.h"
 #include "common/job/traits.h"
 #include "coordinator/core/balanced_stage.h"
@@ -71,12 +72,12 @@ std::unique_ptr<Stage> PlanDealt(const v1::JobSpec& spec, const Progress& progre
 
 }  // namespace
 
-absl::StatusOr<v1::DataSummary> AgreeOnData(const v1::JobSpec& spec, const Crew& crew) {
-  std::vector<std::pair<std::string, v1::DataSummary>> workers;
+absl::StatusOr<v1::DataSummary> AgreeOnData(const internal::JobRecord& job, const Crew& crew) {
+  Sites workers;
   for (const auto& [slot, member] : crew.members()) {
     workers.emplace_back(member.id, member.data.value_or(v1::DataSummary()));
   }
-  return CombineData(spec, workers);
+  return CombineData(job.spec(), workers, job.init_preprocess());
 }
 
 uint64_t NextRound(const v1::JobSpec& spec, const Progress& progress) {

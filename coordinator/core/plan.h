@@ -10,7 +10,7 @@ namespace regatta {
 
 // What the members' data has in common. Every member is ready. FailedPrecondition names a worker
 // whose data does not fit, or says that there is nothing to train on.
-absl::StatusOr<v1::DataSummary> AgreeOnData(const v1::JobSpec& spec, const Crew& crew);
+absl::StatusOr<v1::DataSummary> AgreeOnData(const internal::JobRecord& job, const Crew& crew);
 
 // The value of the round counter after the next commit. A `single` job that counts in steps
 // commits once per epoch, and wherever an `every_rounds` above 1 asks for it.

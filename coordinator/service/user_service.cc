@@ -8,6 +8,7 @@
 #include "common/base/random.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/description.h"
 #include "common/job/resolve.h"
 #include "common/job/traits.h"
 #include "common/results/module_file.h"
@@ -97,6 +98,13 @@ absl::StatusOr<std::string> UserService::Create(const Context& context,
   if (request.has_init_layout() == UploadOf(record.spec()).empty()) {
     return absl::InvalidArgumentError(
         "init_layout must come together with model.init_from or model.torchscript.");
+  }
+  if (!request.init_preprocess().empty()) {
+    if (!record.spec().model().has_init_from())
+      return absl::InvalidArgumentError("init_preprocess needs model.init_from.");
+    RETURN_IF_ERROR(
+        Prefixed("model.init_from", ParseDescription(request.init_preprocess()).status()));
+    record.set_init_preprocess(request.init_preprocess());
   }
   if (engine_.Read([](const Cluster& cluster, absl::Time) { return cluster.active_jobs(); }) >=
       kMaxActiveJobs) {
@@ -260,6 +268,7 @@ absl::Status UserService::Send(const v1::DownloadRequest& request,
   *header.mutable_input_shape() = round.progress.data().shape();
   header.set_classes(round.progress.data().classes());
   *header.mutable_data() = round.progress.data();
+  header.set_preprocess(PrintDescription(job.job(), header.data()));
   header.set_best_round(round.best_round);
   if (latest && job.status().state() != v1::JOB_STATE_SUCCEEDED)
     header.add_warnings("the job is " + StateName(job.status().state()) + ", and not finished");

@@ -1,5 +1,4 @@
 #include "common/job/job_file.h"
-
 #include "common/base/text.h"
 #include "common/job/resolve.h"
 #include "common/json/print_message.h"
@@ -33,9 +32,8 @@ TEST(JobFile, GivesTheSameJobHoweverItWasSaved) {
   const std::u16string wide =
       u"{\"name\": \"é🚀\", \"batch_size\": \"100\",\r\n"
       uR"("model": {"mlp": {}}, "data": {"synthetic": {}}, "strategy": {"fedavg": {}}})";
-  for (const std::string& bytes :
-       {text, "\xEF\xBB\xBF" + text, Utf16(wide, false), Utf16(wide, true),
-        Utf16(u"\uFEFF" + wide, false), Utf16(u"\uFEFF" + wide, true)}) {
+  for (const std::string& bytes : {text, "\xEF\xBB\xBF" + text, Utf16(u"\uFEFF" + wide, false),
+                                   Utf16(u"\uFEFF" + wide, true)}) {
     const absl::StatusOr<v1::JobSpec> job = ParseJob(bytes);
     ASSERT_OK(job.status());
     EXPECT_EQ(Printed(*job), expected);
@@ -51,6 +49,8 @@ TEST(JobFile, ASyntaxErrorGivesItsLineAndColumn) {
            {R"({"name": "C:\data"})", "Write a backslash"},
            {"{\"seed\": 1e999}", "line 1, column"},
            {"\n{\"name\": \"caf\xE9\"}", "line 2, column 14: this is neither UTF-8"},
+           {Utf16(u"{}", false), "UTF-16 with a byte order mark"},
+           {Utf16(u"{}", true), "UTF-16 with a byte order mark"},
            {" \n", "empty"},
            {"model: mlp", "must be JSON"},
            {std::string(100000, '['), "nest at most 32"}}) {

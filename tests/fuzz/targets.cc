@@ -2,14 +2,21 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "absl/log/absl_check.h"
-#include "common/job/encoding.h"
+#include "common/job/agreement.h"
+#include "common/job/description.h"
 #include "common/job/job_file.h"
 #include "common/json/print_message.h"
 #include "common/tensor/stream.h"
 #include "worker/data/csv_source.h"
 #include "worker/data/idx.h"
+#include "worker/data/images.h"
+#include "worker/data/site_floor.h"
+#include "worker/data/token_file.h"
+#include "worker/data/watched_files.h"
+#include "worker/text/documents.h"
 
 namespace regatta {
 namespace {
@@ -59,19 +66,105 @@ bool Csv(std::string_view bytes, const Path& folder) {
                    "strategy": {"single": {}}})")
           .value();
   Written(bytes, folder);
-  const absl::StatusOr<Dataset> data =
+  absl::StatusOr<Dataset> data =
       LoadCsv(kJob, {.data_dir = folder, .cache_dir = folder, .mirror = {}});
-  v1::DataSummary agreed;
-  if (!data.ok() || !CombineEncodings(kJob, {{"site", Summarize(*data)}}, agreed).ok())
-    return false;
-  const std::shared_ptr<const SampleReader> reader = data->train.reader->Encoded(agreed.table());
+  if (!data.ok() || !NameClasses(kJob, 0, *data).ok()) return false;
+  data->found.set_format(kDataFormat);
+  const absl::StatusOr<v1::DataSummary> combined = CombineData(kJob, {{"site", Summarize(*data)}});
+  if (!combined.ok()) return false;
+  const v1::DataSummary& agreed = *combined;
+  ABSL_CHECK_OK(ParseDescription(PrintDescription(kJob, agreed)).status());
+  const std::shared_ptr<const SampleReader> reader =
+      data->train.reader->Encoded(agreed.table()).value();
   std::vector<float> inputs(agreed.shape(0));
   for (size_t i = 0; i < data->train.size(); ++i) {
     ABSL_CHECK_OK(reader->Read(data->train.rows[i], std::nullopt, inputs));
     ABSL_CHECK(std::ranges::all_of(inputs, [](float value) { return std::isfinite(value); }));
-    ABSL_CHECK(std::cmp_less(data->train.labels[i], data->class_names.size()));
+    ABSL_CHECK(std::cmp_less(data->train.labels[i], agreed.classes()));
   }
   return true;
+}
+
+// It can be shown again.
+bool Preprocess(std::string_view bytes, const Path& /*folder*/) {
+  const absl::StatusOr<Description> description = ParseDescription(bytes);
+  if (!description.ok()) return false;
+  ABSL_CHECK_OK(ParseDescription(PrintDescription({}, description->data)).status());
+  return true;
+}
+
+// A PNG whose chunks have the right checksums, as otherwise hardly any change would get past them.
+std::string WithChecksums(std::string png) {
+  for (size_t at = 8; at + 12 <= png.size();) {
+    uint32_t length = 0;
+    std::memcpy(&length, &png[at], 4);
+    length = __builtin_bswap32(length);
+    if (length > png.size() - at - 12) break;
+    const uint32_t crc = __builtin_bswap32(Crc32(std::string_view(png).substr(at + 4, length + 4)));
+    std::memcpy(&png[at + 8 + length], &crc, 4);
+    at += length + 12;
+  }
+  return png;
+}
+
+// It has a value for each channel of each pixel.
+bool Png(std::string_view bytes, const Path& /*folder*/) {
+  // An image within the limit may take more memory than the fuzzer allows.
+  if (!bytes.starts_with("\x89PNG") || bytes.size() < 24 || bytes.substr(16, 3) != "\0\0\0"s ||
+      bytes.substr(20, 3) != "\0\0\0"s)
+    return false;
+  const absl::StatusOr<Image> image =
+      DecodeImage(WithChecksums(std::string(bytes)), bytes.size() % 2 == 0);
+  if (!image.ok()) return false;
+  ABSL_CHECK_EQ(image->pixels.size(), image->height * image->width * image->channels);
+  ABSL_CHECK_LE(std::ranges::max(Resized(*image, 3, 2).pixels), image->white);
+  return true;
+}
+
+// Every id lies within the file, and within the vocabulary.
+bool Tokens(std::string_view bytes, const Path& folder) {
+  constexpr uint32_t kVocabulary = 1000;
+  Text text;
+  const bool read = AppendTokenFile(Written(bytes, folder), "uint16", kVocabulary, {}, text).ok();
+  ForgetWatchedFiles();
+  std::vector<int64_t> ids(text.tokens());
+  text.Read(0, ids);
+  ABSL_CHECK(std::ranges::all_of(ids, [](int64_t id) { return id >= 0 && id < kVocabulary; }));
+  return read;
+}
+
+// No document is blank.
+bool JsonDocuments(std::string_view bytes, const Path& folder) {
+  DocumentOptions options;
+  options.format = TextFormat::kJsonLines;
+  return ReadDocuments(Written(bytes, folder), options,
+                       [](const Passage& passage) {
+                         ABSL_CHECK(!passage.text.empty());
+                         return absl::OkStatus();
+                       })
+      .ok();
+}
+
+std::vector<std::string> PngSeeds() {
+  // Two by two pixels. `rows` are stored without compression, and end with their Adler-32.
+  const auto png = [](const std::string& form, const std::string& more, const std::string& rows) {
+    const auto size = static_cast<char>(rows.size() - 4);
+    return "\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR\0\0\0\x02\0\0\0\x02"s + form + "sum." + more +
+           "\0\0\0"s + static_cast<char>(rows.size() + 7) + "IDAT\x78\x01\x01" + size + '\0' +
+           static_cast<char>(~size) + '\xFF' + rows + "sum.\0\0\0\0IENDsum."s;
+  };
+  const auto zeros = [](char count) { return std::string(count, '\0') + '\0' + count + "\0\x01"s; };
+  return {png("\x10\0\0\0\0"s, "\0\0\0\x04gAMA\0\x01\x86\xa0sum."s, zeros(10)),
+          png("\x02\x03\0\0\x01"s, "\0\0\0\x03PLTEabcsum.\0\0\0\x01tRNSasum."s, zeros(6)),
+          png("\x08\x06\0\0\0"s, "", zeros(18))};
+}
+
+std::vector<std::string> TokenSeeds() {
+  const std::string header = "{'descr': '<i4', 'fortran_order': False, 'shape': (1, 2), }\n";
+  return {"\x01\0\x02\x01\x03\0"s,
+          "\x93NUMPY\x01\0"s + static_cast<char>(header.size()) + '\0' + header +
+              "\x01\0\0\0\x02\0\0\0"s,
+          "\x88\xd8\x34\x01\x01\0\0\0\x02\0\0\0"s + std::string(1012, '\0') + "\x01\0\x02\0"s};
 }
 
 // A stream is written as messages, each after a byte with its length.
@@ -145,7 +238,7 @@ std::vector<std::string> JobSeeds() {
           "strategy": {"fsdp": {"shard": "full", "steps": 3}}, "checkpoint": {"interval": "9s"}})",
       "\xEF\xBB\xBF"
       R"({"model": {"mlp": {"hidden": [4]}}, "loss": "mse", "compression": "int8", "data": {"csv":
-          {"path": "p", "label": "y", "categories": {"c": ["a", 1]}}}, "strategy": {"diloco": {}}})"};
+          {"path": "p", "label": "y", "categories": {"c": ["a", 1]}, "replace": {"c": {"A": "a"}}, "ignore": [2]}}, "strategy": {"diloco": {}}})"};
 }
 
 }  // namespace
@@ -167,8 +260,16 @@ std::vector<FuzzTarget> FuzzTargets() {
       {"csv",
        Csv,
        {"a,b,y\n1,x,p\n2.5,\"x,\"\"\",q\nNA,x,p\n-1e3,,q\n4,x,p\n",
+        ",Id,share,cost,y\n0,1,5%,$1,1.0\n1,2,None,-$2,0\n2,3,7%,3,0\n3,4,8%,$4,1.0\n",
         "\xEF\xBB\xBFtitle\r\n\r\nY ;a\r\np;1.234,5\r\nq;?\r\np;2,5\r\nq;3\r\n",
-        "\xFF\xFEy\0\t\0a\0\n\0p\0\t\0001\0\n\0q\0\t\0002\0\n\0p\0\t\0003\0"s}},
+        "\xFF\xFEy\0\t\0a\0\n\0p\0\t\0001\0\n\0q\0\t\0002\0\n\0p\0\t\0003\0\n\0q\0\t\0003\0"s}},
+      {"preprocess",
+       Preprocess,
+       {R"({"input_shape": [3], "classes": 2, "divide_by": 1, "mean": [0], "class_names": ["a", "b"], "format": 2,
+            "table": {"columns": [{"name": "c", "categories": ["x", "y"]}, {"name": "n", "count": 2, "mean": 0.5}]}})"}},
+      {"png", Png, PngSeeds()},
+      {"tokens", Tokens, TokenSeeds()},
+      {"documents", JsonDocuments, {"{\"text\": \"a\\n\"}\n\n{\"text\": 2, \"b\": [1]}\n"}},
       {"stream", TensorStream, {StreamSeed()}}};
 }
 

@@ -40,7 +40,7 @@ TEST(Idx, GivesNormalisedBatches) {
   const v1::JobSpec job =
       JobWith({"data.idx.path=set", "data.normalize.mean=[0.2]", "data.normalize.std=[0.5]"});
   const Dataset data = LoadDataset(job, ContextIn(folder)).value();
-  EXPECT_EQ(data.classes, 3);
+  EXPECT_EQ(data.found.classes(), 3);
   std::vector<float> inputs(4);
   std::vector<int64_t> labels(2);
   Gather(data.test, std::vector<uint32_t>{1, 0}, job.data().normalize(), inputs.data(),

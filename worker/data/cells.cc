@@ -1,7 +1,5 @@
 #include "worker/data/cells.h"
 
-#include <unicode/unistr.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -9,16 +7,21 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/charconv.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
+#include "common/job/readings.h"
 #include "worker/text/unicode.h"
 
 namespace regatta {
 namespace {
 
 constexpr std::array<std::string_view, 5> kSpaces = {" ", "\t", "\u00A0", "\u202F", "\u200B"};
-constexpr std::array<std::string_view, 10> kMissing = {"",     "na", "n/a", "#n/a", "nan",
-                                                       "null", "?",  "-",   "<na>", "."};
+constexpr std::array<std::string_view, 8> kMissing = {"",    "na",   "n/a", "#n/a",
+                                                      "nan", "null", "?",   "<na>"};
+constexpr std::array<std::string_view, 6> kUnits = {"%", "$", "€", "£", "¥", "₹"};
+// Beyond this, two codes could round to one number.
+constexpr size_t kExactDigits = 15;
 constexpr size_t kMaxNumberBytes = 400;
 
 bool TakeSeparator(std::string_view& text, char mark) {
@@ -48,21 +51,51 @@ std::string_view Trimmed(std::string_view text) {
   return text;
 }
 
-std::string Folded(std::string_view text) {
+std::string Folded(std::string_view text) { return CaseFolded(Trimmed(text)); }
+
+std::string Literal(std::string_view text) {
   text = Trimmed(text);
-  if (std::ranges::all_of(text, absl::ascii_isascii)) return absl::AsciiStrToLower(text);
-  std::string folded;
-  icu::UnicodeString::fromUTF8(text).foldCase().toUTF8String(folded);
-  return InNormalForm("NFC", folded);
+  return std::ranges::all_of(text, absl::ascii_isascii) ? std::string(text)
+                                                        : InNormalForm("NFC", text);
 }
 
-std::string CategoryKey(std::string_view text) {
+std::string WithoutZeroDecimals(std::string_view text) {
+  const size_t mark = text.find_first_of(".,");
+  // Three zeros could be thousands, and a leading zero makes it a code.
+  const bool doubtful =
+      mark == text.npos || text.size() == mark + 4 || (mark > 1 && text[0] == '0');
+  const std::optional<double> value = doubtful ? std::nullopt : ParseNumber(text, text[mark]);
+  if (!value || *value != std::floor(*value) || std::abs(*value) >= 1e15) return std::string(text);
+  return absl::StrCat(static_cast<int64_t>(*value));
+}
+
+bool IsPlaceholder(std::string_view text) {
+  text = Trimmed(text);
+  return text == "-" || text == "." || absl::EqualsIgnoreCase(text, "none");
+}
+
+std::string_view TakeUnit(std::string& cell) {
+  for (const std::string_view unit : kUnits) {
+    const size_t at = cell.find(unit);
+    // It stands at one end, or after the number's own sign.
+    if (at == cell.npos || (at > 1 && at + unit.size() != cell.size()) ||
+        (at == 1 && cell.size() > 1 + unit.size() && cell[0] != '-'))
+      continue;
+    cell.erase(at, unit.size());
+    return unit;
+  }
+  return "";
+}
+
+std::string Format0Key(std::string_view text) {
   const std::optional<double> point = ParseNumber(text, '.');
   const std::optional<double> comma = ParseNumber(text, ',');
-  // Beyond this, two codes could round to one number.
-  constexpr size_t kExactDigits = 15;
   if ((!point && !comma) || text.size() > kExactDigits) return Folded(text);
   return absl::StrFormat("%.15g", point ? *point : *comma);
+}
+
+bool IsFormat0Missing(std::string_view text) {
+  return IsMissing(text) || (IsPlaceholder(text) && Trimmed(text).size() == 1);
 }
 
 bool IsMissing(std::string_view text) {

@@ -1,12 +1,11 @@
 #include "worker/data/dataset.h"
 
 #include <algorithm>
-#include <cmath>
-#include <numeric>
+#include <cstring>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "common/base/random.h"
 #include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/job/traits.h"
@@ -46,6 +45,26 @@ float ForChannel(const google::protobuf::RepeatedField<double>& values, size_t c
 }
 
 }  // namespace
+
+void Text::Append(std::shared_ptr<const char> ids, size_t count, size_t width, uint32_t crc) {
+  tokens_ += count;
+  parts_.push_back({std::move(ids), tokens_, count, width, crc});
+}
+
+void Text::Read(size_t position, std::span<int64_t> out) const {
+  auto part = std::ranges::upper_bound(parts_, position, {}, &Part::end);
+  for (int64_t& id : out) {
+    while (position == part->end) ++part;
+    id = 0;
+    std::memcpy(&id, part->ids.get() + (position++ + part->count - part->end) * part->width,
+                part->width);
+  }
+}
+
+uint32_t Text::Digest(uint32_t crc) const {
+  for (const Part& part : parts_) crc = JoinCrc32(crc, part.crc, part.count * part.width);
+  return crc;
+}
 
 size_t Samples::ValuesPerSample() const {
   size_t values = 1;
@@ -88,31 +107,13 @@ absl::StatusOr<Path> DataContext::ResolveFile(const std::string& path) const {
   return absl::InvalidArgumentError(found.string() + " is not a file.");
 }
 
-std::vector<bool> ChooseHoldout(const v1::JobSpec& spec, size_t count) {
-  std::vector<uint32_t> order(count);
-  std::iota(order.begin(), order.end(), 0);
-  Random(spec.seed(), Stream::kHoldout, {}).Shuffle(order);
-  const double share = spec.evaluation().holdout();
-  order.resize(std::min<size_t>(count - 1, std::llround(share * static_cast<double>(count))));
-  std::vector<bool> held(count);
-  for (const uint32_t index : order) held[index] = true;
-  return held;
-}
-
 v1::DataSummary Summarize(const Dataset& data) {
-  v1::DataSummary summary;
+  v1::DataSummary summary = data.found;
   summary.mutable_shape()->Assign(data.train.shape.begin(), data.train.shape.end());
-  summary.set_classes(data.classes);
   summary.set_train_samples(data.train.size());
   summary.set_test_samples(data.test.size());
-  summary.set_targets(data.targets);
-  summary.set_pixels(data.pixels);
-  summary.mutable_class_names()->Assign(data.class_names.begin(), data.class_names.end());
-  if (data.table) *summary.mutable_table() = *data.table;
-  summary.set_digest(data.crc);
   for (const Samples* part : {&data.train, &data.test}) {
-    const uint32_t with_text =
-        JoinCrc32(summary.digest(), part->text.crc, part->text.tokens * part->text.width);
+    const uint32_t with_text = part->text.Digest(summary.digest());
     summary.set_digest(
         Digest(part->targets,
                Digest(part->labels, Digest(part->floats, Digest(part->pixels, with_text)))));
@@ -120,13 +121,19 @@ v1::DataSummary Summarize(const Dataset& data) {
   return summary;
 }
 
-absl::StatusOr<uint32_t> FingerprintOf(const Dataset& data, uint32_t digest,
+absl::Status FillDigests(Samples& samples, const std::function<void()>& tick) {
+  for (size_t i = samples.digests.size(); i < samples.rows.size(); ++i) {
+    ASSIGN_OR_RETURN(samples.digests.emplace_back(), samples.reader->Digest(samples.rows[i]));
+    tick();
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<uint32_t> FingerprintOf(Dataset& data, uint32_t digest,
                                        const std::function<void()>& tick) {
-  for (const Samples* part : {&data.train, &data.test}) {
-    for (const uint32_t row : part->rows) {
-      ASSIGN_OR_RETURN(digest, part->reader->Digest(row, digest));
-      tick();
-    }
+  for (Samples* part : {&data.train, &data.test}) {
+    RETURN_IF_ERROR(FillDigests(*part, tick));
+    digest = Digest(std::exchange(part->digests, {}), digest);
   }
   // A CRC is linear, so two of them would tell how their data differs.
   return Crc32(Sha256Hex(absl::StrCat(digest))) | 1;
@@ -162,10 +169,11 @@ void GatherText(const Samples& samples, std::span<const uint32_t> indices, int64
   const size_t length = samples.shape[0];
   for (const uint32_t index : indices) {
     const size_t start = samples.labels[index] * length;
-    for (size_t i = start; i < start + length; ++i) {
-      *inputs++ = samples.text[i];
-      *labels++ = samples.text[i + 1];
-    }
+    samples.text.Read(start, {inputs, length});
+    std::copy_n(inputs + 1, length - 1, labels);
+    samples.text.Read(start + length, {labels + length - 1, 1});
+    inputs += length;
+    labels += length;
   }
 }
 

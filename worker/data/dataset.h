@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -16,18 +15,29 @@
 
 namespace regatta {
 
-// A run of little-endian token ids, in memory or mapped from a file.
-struct Text {
-  std::shared_ptr<const char> bytes;
-  size_t tokens = 0;
-  size_t width = 0;
-  uint32_t crc = 0;
+// A run of token ids, which may lie in several files.
+class Text {
+ public:
+  // Little-endian ids of `width` bytes each, in memory or mapped from a file.
+  void Append(std::shared_ptr<const char> ids, size_t count, size_t width, uint32_t crc);
+  // The ids from `position` on.
+  void Read(size_t position, std::span<int64_t> out) const;
 
-  uint32_t operator[](size_t position) const {
-    uint32_t token = 0;
-    std::memcpy(&token, bytes.get() + position * width, width);
-    return token;
-  }
+  size_t tokens() const { return tokens_; }
+  // Continues `crc` over all the ids.
+  uint32_t Digest(uint32_t crc) const;
+
+ private:
+  struct Part {
+    std::shared_ptr<const char> ids;
+    // The position after its last id.
+    size_t end;
+    size_t count;
+    size_t width;
+    uint32_t crc;
+  };
+  std::vector<Part> parts_;
+  size_t tokens_ = 0;
 };
 
 // Samples that stay on the disk until they are needed. Thread-safe.
@@ -37,14 +47,17 @@ class SampleReader {
   // With a `seed` the sample is for training, and may be varied. An error names the file.
   virtual absl::Status Read(uint32_t row, std::optional<uint64_t> seed,
                             std::span<float> out) const = 0;
-  // Continues `crc` over the sample, if the dataset's own `crc` leaves some of it out. That one is
-  // stored with jobs, and so cannot be widened.
-  virtual absl::StatusOr<uint32_t> Digest(uint32_t /*row*/, uint32_t crc) const { return crc; }
+  // A hash of the sample's inputs as they are stored, wherever in the data it stands.
+  virtual absl::StatusOr<uint32_t> Digest(uint32_t row) const = 0;
   // A table must be given its encoding before it is read.
-  virtual std::shared_ptr<const SampleReader> Encoded(const v1::Table& /*table*/) const {
-    return nullptr;
+  virtual absl::StatusOr<std::shared_ptr<const SampleReader>> Encoded(
+      const v1::Table& /*table*/) const {
+    return absl::InternalError("these samples are no table.");
   }
 };
+
+// PyTorch's losses ignore a target of this value.
+inline constexpr int32_t kIgnoredLabel = -100;
 
 // Labelled samples: one of `pixels`, `floats`, `text` and `reader` holds them.
 struct Samples {
@@ -61,6 +74,8 @@ struct Samples {
   std::shared_ptr<const SampleReader> reader = {};
   // Each sample's number in `reader`.
   std::vector<uint32_t> rows = {};
+  // Each one's SampleReader::Digest. It is kept only while the data is being loaded.
+  std::vector<uint32_t> digests = {};
 
   size_t size() const { return labels.size(); }
   size_t ValuesPerSample() const;
@@ -71,21 +86,17 @@ struct Dataset {
   Samples test;
   // Empty unless the data has a split for it.
   Samples validation = {};
-  uint32_t classes = 0;
-  // These are as in DataSummary. A class's number is its place in `class_names`.
-  uint32_t targets = 0;
-  std::vector<v1::ClassName> class_names = {};
-  std::optional<v1::Table> table = {};
-  bool pixels = false;
-  // Stands in for the values behind a `reader`.
-  uint32_t crc = 0;
+  // What the source has found, as in DataSummary. A class's number is its place in `class_names`.
+  // Summarize adds the sizes and the digests.
+  v1::DataSummary found = {};
 };
 
 // What a file of torch.save holds.
 struct SavedSample {
   std::vector<uint32_t> shape;
   std::vector<float> values;
-  bool pixels = false;
+  // As DataSummary's `input_type`.
+  std::string type;
   // Empty if it has no label.
   std::vector<double> label;
   bool whole_label = false;
@@ -111,6 +122,8 @@ struct DataContext {
   std::vector<Path> secret_paths = {};
   uint32_t min_rows = 0;
   bool public_models_only = false;
+  // Null, or the description of a stored job that reads its data by the rules of format 0.
+  const v1::DataSummary* format0 = nullptr;
 
   // `path` from the data folder. PermissionDenied if that leads to a secret, or unless any path is
   // allowed outside the folder, through symbolic links too.
@@ -121,13 +134,12 @@ struct DataContext {
   absl::StatusOr<Path> ResolveFile(const std::string& path) const;
 };
 
-// Whether each of `count` samples is held out, by the job's seed. At least one is not.
-std::vector<bool> ChooseHoldout(const v1::JobSpec& spec, size_t count);
-
 // With its digest, which for local data must not leave the worker.
 v1::DataSummary Summarize(const Dataset& data);
-// As in DataSummary, from that digest. It reads every sample that the digest does not cover.
-absl::StatusOr<uint32_t> FingerprintOf(const Dataset& data, uint32_t digest,
+// Fills in the `digests` of samples that have a reader, unless they are there.
+absl::Status FillDigests(Samples& samples, const std::function<void()>& tick);
+// As in DataSummary, from that digest and those of the samples.
+absl::StatusOr<uint32_t> FingerprintOf(Dataset& data, uint32_t digest,
                                        const std::function<void()>& tick);
 
 // Writes the chosen samples as a model's input, scaled and normalised, and their classes. They

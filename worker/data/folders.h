@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -9,11 +10,28 @@
 
 namespace regatta {
 
-// The files with those extensions, in any case, in `folder` and below, sorted. Hidden ones are left
-// out. A symbolic link must lead where `context` allows.
-absl::StatusOr<std::vector<Path>> ListFiles(const Path& folder,
-                                            std::span<const std::string_view> extensions,
-                                            const DataContext& context);
+// Whether a file or a folder is hidden, or is an operating system's own.
+bool IsClutter(const Path& path);
+// The folders in `root` that are not, sorted.
+absl::StatusOr<std::vector<Path>> ListFolders(const Path& root, const DataContext& context);
+
+struct Listing {
+  // Each is sorted.
+  std::vector<Path> samples;
+  // Text files and their like, which cannot be samples.
+  std::vector<Path> others;
+};
+
+// Adds the files in `folder` and below. Those with one of the extensions, in any case, are samples.
+// InvalidArgument names one that may be a sample of another format. A symbolic link must lead where
+// `context` allows.
+absl::Status ListFiles(const Path& folder, std::span<const std::string_view> extensions,
+                       const DataContext& context, Listing& listing);
+void NoteOtherFiles(const Listing& listing, std::string_view where, v1::DataSummary& found);
+
+enum class Split { kNone, kTrain, kValidation, kTest };
+// What a word such as "Train" or "val" stands for.
+Split SplitCalled(std::string_view word);
 
 struct SplitFolders {
   Path train;
@@ -21,8 +39,8 @@ struct SplitFolders {
   Path test;
 };
 
-// A folder with `train` and `test` or `val` in it stands for those two.
+// A folder with `train` and `test` or `val` in it stands for those two. What else it has is noted.
 absl::StatusOr<SplitFolders> FindSplits(const std::string& path, const std::string& test_path,
-                                        const DataContext& context);
+                                        const DataContext& context, v1::DataSummary& found);
 
 }  // namespace regatta

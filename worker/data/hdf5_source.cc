@@ -1,261 +1,149 @@
 #include "worker/data/hdf5_source.h"
 
-#include <hdf5.h>
-
 #include <algorithm>
-#include <limits>
+#include <array>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "common/base/status_macros.h"
-#include "common/base/sync.h"
 #include "common/base/text.h"
 #include "common/tensor/dtype.h"
+#include "worker/data/arrays.h"
+#include "worker/data/format0.h"
+#include "worker/data/hdf5_array.h"
+#include "worker/data/holdout.h"
 #include "worker/data/labels.h"
 #include "worker/data/partition.h"
 #include "worker/data/watched_files.h"
+#include "worker/text/withheld.h"
 
 namespace regatta {
 namespace {
 
-constexpr double kMaxSampleValues = 1 << 28;
-constexpr size_t kMaxDimensions = 9;
-constexpr size_t kChunkCacheBytes = 128 << 20;
-constexpr size_t kChunkCacheSlots = 10007;
 constexpr size_t kLabelValuesAtOnce = 1 << 16;
-// Workers compare this many samples, beside all the labels.
-constexpr size_t kDigestedSamples = 64;
+// How people name an array for each split.
+constexpr std::array kSplitPatterns = {"NAME_SPLIT", "SPLIT_NAME", "SPLIT/NAME", "NAME/SPLIT"};
 
-// The library may have been built without locks of its own.
-Mutex& LibraryMutex() {
-  static Mutex mutex;
-  return mutex;
-}
-
-// It closes whatever kind of object it has.
-class Handle {
+class Hdf5Reader final : public SampleReader {
  public:
-  explicit Handle(hid_t id) : id_(id) {}
-  Handle(const Handle&) = delete;
-  Handle& operator=(const Handle&) = delete;
-  ~Handle() {
-    if (id_ >= 0) H5Idec_ref(id_);
-  }
-  hid_t operator*() const { return id_; }
-
- private:
-  hid_t id_;
-};
-
-std::string ListArrays(hid_t file) {
-  std::vector<std::string> names;
-  const auto add = [](hid_t, const char* name, const H5L_info2_t*, void* list) {
-    static_cast<std::vector<std::string>*>(list)->push_back(Quoted(name));
-    return 0;
-  };
-  H5Lvisit2(file, H5_INDEX_NAME, H5_ITER_INC, add, &names);
-  return Printable(absl::StrJoin(names, ", "), 500);
-}
-
-herr_t RefuseLink(const char*, const char*, const char*, const char*, unsigned*, hid_t, void* met) {
-  *static_cast<bool*>(met) = true;
-  return -1;
-}
-
-bool IsStoredElsewhere(hid_t array) {
-  if (array < 0) return false;
-  const Handle storage(H5Dget_create_plist(array));
-  return H5Pget_external_count(*storage) > 0 || H5Pget_layout(*storage) == H5D_VIRTUAL;
-}
-
-// Numbers with one entry for each sample.
-class Array {
- public:
-  // If `confined`, it may not lead to other files, which could be anywhere.
-  static absl::StatusOr<std::shared_ptr<Array>> Open(const Path& path, const std::string& name,
-                                                     std::string_view field, bool confined) {
-    RETURN_IF_ERROR(File::OpenToRead(path).status());
-    const Lock lock(LibraryMutex());
-    H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
-    const Handle access(H5Pcreate(H5P_FILE_ACCESS));
-    H5Pset_cache(*access, 0, kChunkCacheSlots, kChunkCacheBytes, 1);
-    // Otherwise a network file system without locks refuses it.
-    H5Pset_file_locking(*access, /*use_file_locking=*/false, /*ignore_when_disabled=*/true);
-    const Handle file(H5Fopen(path.c_str(), H5F_ACC_RDONLY, *access));
-    if (*file < 0)
-      return absl::InvalidArgumentError(path.string() + " is not an HDF5 file, or is truncated.");
-    const Handle links(H5Pcreate(H5P_DATASET_ACCESS));
-    bool elsewhere = false;
-    if (confined) H5Pset_elink_cb(*links, RefuseLink, &elsewhere);
-    auto array = std::make_shared<Array>(H5Dopen2(*file, name.c_str(), *links),
-                                         absl::StrCat(path.string(), ": ", Quoted(name)));
-    if (confined && (elsewhere || IsStoredElsewhere(*array->data_))) {
-      return absl::PermissionDeniedError(
-          array->name_ +
-          " is in other files. Copy it into this one, or start the worker with --allow-any-path.");
-    }
-    if (*array->data_ < 0) {
-      return absl::InvalidArgumentError(absl::StrCat(path.string(), " has no array ", Quoted(name),
-                                                     ". Set data.hdf5.", field, " to one of ",
-                                                     ListArrays(*file), "."));
-    }
-    RETURN_IF_ERROR(Prefixed(array->name_, array->Inspect()));
-    return array;
-  }
-
-  Array(hid_t data, std::string name) : data_(data), name_(std::move(name)) {}
-
-  const std::string& name() const { return name_; }
-  size_t size() const { return extents_[0]; }
-  std::vector<uint32_t> shape() const { return {extents_.begin() + 1, extents_.end()}; }
-  size_t values() const { return values_; }
-  bool whole() const { return whole_; }
-  bool bytes() const { return bytes_; }
-
-  // Whole entries from `first` on. `T` is float or double.
-  template <typename T>
-  absl::Status Read(size_t first, std::span<T> out) const {
-    std::vector<hsize_t> start(extents_.size());
-    std::vector<hsize_t> counts = extents_;
-    start[0] = first;
-    counts[0] = out.size() / values_;
-    const Lock lock(LibraryMutex());
-    H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
-    const Handle from(H5Dget_space(*data_));
-    const Handle to(H5Screate_simple(static_cast<int>(counts.size()), counts.data(), nullptr));
-    H5Sselect_hyperslab(*from, H5S_SELECT_SET, start.data(), nullptr, counts.data(), nullptr);
-    if (H5Dread(*data_, std::is_same_v<T, float> ? H5T_NATIVE_FLOAT : H5T_NATIVE_DOUBLE, *to, *from,
-                H5P_DEFAULT, out.data()) >= 0)
-      return absl::OkStatus();
-    return absl::DataLossError(
-        absl::StrCat(name_, " cannot be read at sample ", first,
-                     ". It is damaged, or has a compression other than gzip or szip."));
-  }
-
- private:
-  absl::Status Inspect() {
-    const Handle type(H5Dget_type(*data_));
-    const Handle space(H5Dget_space(*data_));
-    const H5T_class_t kind = H5Tget_class(*type);
-    // h5py stores booleans as an enumeration.
-    if (kind != H5T_INTEGER && kind != H5T_FLOAT && kind != H5T_ENUM)
-      return absl::InvalidArgumentError("it does not hold numbers.");
-    whole_ = kind != H5T_FLOAT;
-    bytes_ = kind == H5T_INTEGER && H5Tget_size(*type) == 1 && H5Tget_sign(*type) == H5T_SGN_NONE;
-    extents_.resize(std::max(0, H5Sget_simple_extent_ndims(*space)));
-    H5Sget_simple_extent_dims(*space, extents_.data(), nullptr);
-    double values = 1;
-    for (size_t i = 1; i < extents_.size(); ++i) values *= static_cast<double>(extents_[i]);
-    if (extents_.empty() || extents_.size() > kMaxDimensions || extents_[0] == 0 ||
-        extents_[0] > std::numeric_limits<int32_t>::max() || values == 0 ||
-        values > kMaxSampleValues) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("its shape [", absl::StrJoin(extents_, ", "),
-                       "] is not 1 to 2^31 samples of 1 to 2^28 values."));
-    }
-    values_ = static_cast<size_t>(values);
-    return absl::OkStatus();
-  }
-
-  Handle data_;
-  std::string name_;
-  std::vector<hsize_t> extents_;
-  size_t values_ = 0;
-  bool whole_ = false;
-  bool bytes_ = false;
-};
-
-bool HoldsPixels(const Array& inputs) { return inputs.bytes() && inputs.shape().size() >= 2; }
-
-class ArrayReader final : public SampleReader {
- public:
-  // `channels` is 1 unless they are stored last.
-  ArrayReader(std::shared_ptr<Array> inputs, size_t channels)
-      : inputs_(std::move(inputs)), channels_(channels) {}
+  explicit Hdf5Reader(std::shared_ptr<Hdf5Array> inputs) : inputs_(std::move(inputs)) {}
 
   absl::Status Read(uint32_t row, std::optional<uint64_t> /*seed*/,
                     std::span<float> out) const override {
-    std::vector<float> stored(out.size());
-    RETURN_IF_ERROR(inputs_->Read(row, std::span(stored)));
-    if (!AllFinite(DType::kF32,
-                   {reinterpret_cast<const char*>(stored.data()), stored.size() * sizeof(float)})) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(inputs_->name(), " holds NaN or infinity in sample ", row, "."));
-    }
-    const float divisor = HoldsPixels(*inputs_) ? 255 : 1;
-    const size_t plane = out.size() / channels_;
-    for (size_t channel = 0; channel < channels_; ++channel) {
-      for (size_t i = 0; i < plane; ++i)
-        out[channel * plane + i] = stored[i * channels_ + channel] / divisor;
-    }
-    return absl::OkStatus();
+    RETURN_IF_ERROR(inputs_->Read(row, out));
+    if (AllFinite(DType::kF32, {reinterpret_cast<const char*>(out.data()), out.size_bytes()}))
+      return absl::OkStatus();
+    return absl::InvalidArgumentError(
+        absl::StrCat(inputs_->name(), " holds NaN or infinity in sample ", row, "."));
   }
 
-  absl::StatusOr<uint32_t> Digest(uint32_t row, uint32_t crc) const override {
+  absl::StatusOr<uint32_t> Digest(uint32_t row) const override {
     std::vector<float> stored(inputs_->values());
-    RETURN_IF_ERROR(inputs_->Read(row, std::span(stored)));
-    return Crc32({reinterpret_cast<const char*>(stored.data()), stored.size() * sizeof(float)},
-                 crc);
+    RETURN_IF_ERROR(Read(row, std::nullopt, stored));
+    return Crc32({reinterpret_cast<const char*>(stored.data()), stored.size() * sizeof(float)});
   }
 
  private:
-  std::shared_ptr<Array> inputs_;
-  size_t channels_;
+  std::shared_ptr<Hdf5Array> inputs_;
 };
 
-absl::StatusOr<Samples> SamplesOf(const std::shared_ptr<Array>& inputs,
-                                  const v1::Data::Hdf5& settings) {
-  Samples samples{.shape = inputs->shape()};
-  std::vector<uint32_t>& shape = samples.shape;
-  if (settings.channels_last()) {
-    if (shape.size() != 3)
-      return absl::InvalidArgumentError(
-          absl::StrCat(inputs->name(), " has samples of ", DescribeShape(shape),
-                       ", and channels_last needs three dimensions."));
-    std::ranges::rotate(shape, shape.end() - 1);
-  }
-  samples.reader = std::make_shared<ArrayReader>(inputs, settings.channels_last() ? shape[0] : 1);
-  if (shape.empty() || (shape.size() == 2 && HoldsPixels(*inputs))) shape.insert(shape.begin(), 1);
-  samples.rows = FirstIndices(inputs->size());
-  return samples;
-}
+// A file, with the names in it.
+struct Hdf5Contents {
+  Path path;
+  std::vector<std::string> names;
+  bool confined = false;
 
-absl::Status ReadArrays(const v1::JobSpec& spec, const std::string& name,
-                        const DataContext& context, Dataset& data, Samples& part) {
-  const v1::Data::Hdf5& settings = spec.data().hdf5();
+  static absl::StatusOr<Hdf5Contents> Of(const Path& path, bool confined) {
+    ASSIGN_OR_RETURN(std::vector<std::string> names, ListHdf5(path));
+    return Hdf5Contents{path, std::move(names), confined};
+  }
+
+  // The file's own name for `name` of one of the splits, such as "X_train" for "x". Empty if it has
+  // none, or several.
+  std::string Find(const std::string& name, std::initializer_list<std::string_view> splits) const {
+    for (const std::string_view split : splits) {
+      std::vector<std::string> found;
+      for (const char* pattern : kSplitPatterns) {
+        const std::string wanted = absl::StrReplaceAll(pattern, {{"NAME", name}, {"SPLIT", split}});
+        std::ranges::copy_if(names, std::back_inserter(found), [&](const std::string& own) {
+          return absl::EqualsIgnoreCase(own, wanted);
+        });
+      }
+      if (!found.empty()) return found.size() == 1 ? found[0] : "";
+    }
+    return "";
+  }
+
+  bool Has(const std::string& name) const { return std::ranges::count(names, name) > 0; }
+  std::string ForTraining(const std::string& name) const {
+    return OrItself(name, Find(name, {"train"}));
+  }
+  std::string ForTest(const std::string& name) const {
+    return Find(name, {"test", "val", "valid", "validation"});
+  }
+  std::string OrItself(const std::string& name, const std::string& other) const {
+    return Has(name) || other.empty() ? name : other;
+  }
+
+  absl::StatusOr<std::shared_ptr<Hdf5Array>> Open(const std::string& name,
+                                                  std::string_view field) const {
+    absl::StatusOr<std::shared_ptr<Hdf5Array>> array = Hdf5Array::Open(path, name, confined);
+    if (!absl::IsNotFound(array.status())) return array;
+    return absl::InvalidArgumentError(absl::StrCat(array.status().message(), " Set data.hdf5.",
+                                                   field, " to one of ", ListSome(names), "."));
+  }
+};
+
+absl::StatusOr<Hdf5Contents> OpenContents(const std::string& name, const DataContext& context) {
   ASSIGN_OR_RETURN(const Path path, context.ResolveFile(name));
   RETURN_IF_ERROR(WatchFile(path));
-  ASSIGN_OR_RETURN(const auto inputs,
-                   Array::Open(path, settings.inputs(), "inputs", !context.allow_any_path));
-  ASSIGN_OR_RETURN(const auto labels,
-                   Array::Open(path, settings.labels(), "labels", !context.allow_any_path));
+  return Hdf5Contents::Of(path, !context.allow_any_path);
+}
+
+// The arrays of the training samples or of the test samples.
+struct Hdf5Part {
+  std::string inputs;
+  std::string labels;
+  // "" or "test_", which begins the job's fields for them.
+  std::string prefix;
+};
+
+// Gives the type of the inputs.
+absl::StatusOr<std::string> ReadPart(const Hdf5Contents& file, const Hdf5Part& names,
+                                     const DataContext& context, ArrayLabels& book, Samples& part) {
+  ASSIGN_OR_RETURN(const auto inputs, file.Open(names.inputs, names.prefix + "inputs"));
+  ASSIGN_OR_RETURN(const auto labels, file.Open(names.labels, names.prefix + "labels"));
   if (labels->size() != inputs->size()) {
     return absl::InvalidArgumentError(
         absl::StrCat(labels->name(), " has ", Counted(labels->size(), "label"), ", but there are ",
                      Counted(inputs->size(), "sample"), "."));
   }
-  ASSIGN_OR_RETURN(part, SamplesOf(inputs, settings));
-  data.pixels = HoldsPixels(*inputs);
+  part = {.shape = inputs->shape(), .reader = std::make_shared<Hdf5Reader>(inputs)};
   const size_t width = labels->values();
-  for (std::vector<double> block; part.size() < labels->size(); context.tick()) {
-    block.resize(
-        std::min(std::max<size_t>(kLabelValuesAtOnce / width, 1), labels->size() - part.size()) *
-        width);
-    RETURN_IF_ERROR(labels->Read(part.size(), std::span(block)));
-    for (size_t at = 0; at < block.size(); at += width) {
+  std::vector<double> block;
+  for (size_t row = 0; row < labels->size(); context.tick()) {
+    block.resize(std::min(std::max<size_t>(kLabelValuesAtOnce / width, 1), labels->size() - row) *
+                 width);
+    RETURN_IF_ERROR(labels->Read(row, std::span(block)));
+    for (size_t at = 0; at < block.size(); at += width, ++row) {
       const absl::Status added =
-          AddLabel(spec, std::span(block).subspan(at, width), labels->whole(), data, part);
-      if (!added.ok())
-        return Prefixed(absl::StrCat(labels->name(), ", sample ", part.size()), added);
+          book.Add(row, std::span(block).subspan(at, width), labels->type() != "reals", part);
+      if (!added.ok()) return Prefixed(absl::StrCat(labels->name(), ", sample ", row), added);
     }
   }
-  std::vector<float> values(inputs->values());
-  for (size_t row = 0; row < part.size(); row += part.size() / kDigestedSamples + 1) {
-    RETURN_IF_ERROR(part.reader->Read(row, std::nullopt, values));
-    data.crc = Crc32({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)},
-                     data.crc);
-  }
-  return absl::OkStatus();
+  RETURN_IF_ERROR(book.EndPart(names.prefix.empty() ? "training" : "test", part));
+  return inputs->type();
+}
+
+// Their names are empty if samples are to be held out.
+Hdf5Part TestArrays(const v1::Data::Hdf5& settings, const Hdf5Contents& file, bool infer) {
+  if (settings.has_test_inputs()) return {settings.test_inputs(), settings.test_labels(), "test_"};
+  const Hdf5Part found{file.ForTest(settings.inputs()), file.ForTest(settings.labels()), "test_"};
+  if (settings.has_test_path())
+    return {file.OrItself(settings.inputs(), found.inputs),
+            file.OrItself(settings.labels(), found.labels), "test_"};
+  return infer && !found.inputs.empty() && !found.labels.empty() ? found : Hdf5Part();
 }
 
 }  // namespace
@@ -263,20 +151,52 @@ absl::Status ReadArrays(const v1::JobSpec& spec, const std::string& name,
 absl::StatusOr<Dataset> LoadHdf5(const v1::JobSpec& spec, const DataContext& context) {
   const v1::Data::Hdf5& settings = spec.data().hdf5();
   Dataset data;
-  RETURN_IF_ERROR(ReadArrays(spec, settings.path(), context, data, data.train));
-  if (settings.has_test_path()) {
-    RETURN_IF_ERROR(ReadArrays(spec, settings.test_path(), context, data, data.test));
-  } else {
-    HoldOut(spec, data);
+  ArrayLabels labels(spec, context, data.found);
+  ASSIGN_OR_RETURN(const Hdf5Contents file, OpenContents(settings.path(), context));
+  const Hdf5Part train{file.ForTraining(settings.inputs()), file.ForTraining(settings.labels()),
+                       ""};
+  ASSIGN_OR_RETURN(*data.found.mutable_input_type(),
+                   ReadPart(file, train, context, labels, data.train));
+  ASSIGN_OR_RETURN(const Hdf5Contents test_file,
+                   settings.has_test_path() ? OpenContents(settings.test_path(), context) : file);
+  const Hdf5Part test = TestArrays(settings, test_file, /*infer=*/context.format0 == nullptr);
+  std::string test_type;
+  if (!test.inputs.empty()) {
+    ASSIGN_OR_RETURN(test_type, ReadPart(test_file, test, context, labels, data.test));
   }
+  labels.Finish();
+  std::vector<std::string> unused = file.names;
+  std::erase_if(unused, [&](const std::string& name) {
+    const auto holds = [&](const std::string& used) {
+      return used == name || used == "/" + name || used.starts_with(name + "/");
+    };
+    return holds(train.inputs) || holds(train.labels) ||
+           (test_file.path == file.path && (holds(test.inputs) || holds(test.labels)));
+  });
+  if (!unused.empty())
+    data.found.add_notes("the HDF5 file also has " + FromData(ListSome(unused)) +
+                         ", which the job does not read");
+  RETURN_IF_ERROR(SettleArrays(spec, context, test_type, data));
+  if (context.format0 != nullptr) RETURN_IF_ERROR(DigestValuesAsFormat0(/*most=*/64, data));
+  if (test.inputs.empty()) RETURN_IF_ERROR(HoldOut(spec, context, data));
   return data;
 }
 
-absl::StatusOr<Samples> OpenHdf5Inputs(const Path& path, const v1::Data::Hdf5& settings) {
-  ASSIGN_OR_RETURN(const auto inputs,
-                   Array::Open(path, settings.inputs(), "inputs", /*confined=*/false));
-  ASSIGN_OR_RETURN(Samples samples, SamplesOf(inputs, settings));
-  samples.labels.resize(samples.rows.size());
+absl::StatusOr<Samples> OpenHdf5Inputs(const Path& path, const v1::Data& settings,
+                                       const v1::DataSummary& trained) {
+  ASSIGN_OR_RETURN(const Hdf5Contents file, Hdf5Contents::Of(path, /*confined=*/false));
+  const v1::Data::Hdf5& arrays = settings.hdf5();
+  const std::string name = arrays.has_inputs() ? arrays.inputs() : "x";
+  const std::string for_test = arrays.has_test_inputs() ? arrays.test_inputs() : file.ForTest(name);
+  ASSIGN_OR_RETURN(const auto inputs, file.Open(file.Has(for_test) ? file.OrItself(name, for_test)
+                                                                   : file.ForTraining(name),
+                                                "inputs"));
+  Samples samples{.shape = inputs->shape(),
+                  .labels = std::vector<int32_t>(inputs->size()),
+                  .reader = std::make_shared<Hdf5Reader>(inputs),
+                  .rows = FirstIndices(inputs->size())};
+  RETURN_IF_ERROR(
+      Prefixed(inputs->name(), PrepareArrays(settings, trained, inputs->type(), samples)));
   return samples;
 }
 

@@ -10,6 +10,8 @@
 #include "absl/strings/str_replace.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "worker/data/labels.h"
+#include "worker/data/partition.h"
 
 namespace regatta {
 namespace {
@@ -72,6 +74,16 @@ absl::StatusOr<Samples> Pair(IdxFile& images, const IdxFile& labels) {
                  .labels = {labels.values.begin(), labels.values.end()}};
 }
 
+absl::Status Relabel(std::string_view name, ArrayLabels& labels, Samples& part) {
+  Samples kept;
+  for (uint32_t row = 0; row < part.size(); ++row)
+    RETURN_IF_ERROR(
+        labels.Add(row, std::array{static_cast<double>(part.labels[row])}, /*whole=*/true, kept));
+  part = Subset(part, kept.rows);
+  part.labels = std::move(kept.labels);
+  return labels.EndPart(name, part);
+}
+
 }  // namespace
 
 std::optional<Path> FindIdxFile(const Path& folder, std::string_view name) {
@@ -116,11 +128,13 @@ absl::StatusOr<Dataset> AssembleIdx(std::array<IdxFile, 4> files) {
   if (data.test.shape != data.train.shape) {
     return Bad(files[2].path, "holds images of another size than the training images.");
   }
-  data.classes = 2;
+  int32_t largest = 1;
   for (const Samples* part : {&data.train, &data.test}) {
-    for (const int32_t label : part->labels)
-      data.classes = std::max<uint32_t>(data.classes, label + 1);
+    for (const int32_t label : part->labels) largest = std::max(largest, label);
   }
+  data.found.set_classes(largest + 1);
+  data.found.set_input_type("bytes");
+  data.found.set_divide_by(255);
   return data;
 }
 
@@ -136,7 +150,13 @@ absl::StatusOr<Dataset> LoadIdx(const v1::JobSpec& spec, const DataContext& cont
     RETURN_IF_ERROR(context.Resolve(*found).status());
     ASSIGN_OR_RETURN(files[i], ReadIdxFile(*found));
   }
-  return AssembleIdx(std::move(files));
+  ASSIGN_OR_RETURN(Dataset data, AssembleIdx(std::move(files)));
+  if (ClassBook(spec, context).plain()) return data;
+  ArrayLabels labels(spec, context, data.found);
+  RETURN_IF_ERROR(Relabel("training", labels, data.train));
+  RETURN_IF_ERROR(Relabel("test", labels, data.test));
+  labels.Finish();
+  return data;
 }
 
 }  // namespace regatta

@@ -2,16 +2,23 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <set>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/random.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/tensor/dtype.h"
+#include "worker/data/class_book.h"
 #include "worker/data/folders.h"
+#include "worker/data/format0.h"
+#include "worker/data/holdout.h"
 #include "worker/data/images.h"
 #include "worker/data/partition.h"
 #include "worker/data/watched_files.h"
+#include "worker/text/withheld.h"
 
 namespace regatta {
 namespace {
@@ -62,17 +69,18 @@ class ImageReader final : public SampleReader {
     float* to = out.data();
     for (size_t c = 0; c < image.channels; ++c) {
       for (size_t y = top; y < top + height_; ++y) {
-        const uint8_t* from = &image.pixels[(y * image.width + left) * image.channels + c];
+        const uint16_t* from = &image.pixels[(y * image.width + left) * image.channels + c];
         for (size_t x = 0; x < width_; ++x)
-          *to++ = static_cast<float>(from[(mirrored ? width_ - 1 - x : x) * image.channels]) / 255;
+          *to++ = static_cast<float>(from[(mirrored ? width_ - 1 - x : x) * image.channels]) /
+                  image.white;
       }
     }
     return absl::OkStatus();
   }
 
-  absl::StatusOr<uint32_t> Digest(uint32_t row, uint32_t crc) const override {
+  absl::StatusOr<uint32_t> Digest(uint32_t row) const override {
     ASSIGN_OR_RETURN(const std::string bytes, ReadWholeFile(files_[row], kMaxImageBytes));
-    return Crc32(bytes, crc);
+    return Crc32(bytes);
   }
 
  private:
@@ -82,49 +90,76 @@ class ImageReader final : public SampleReader {
   size_t width_;
 };
 
-// An empty folder is a class too, of which this site has no samples.
-absl::StatusOr<std::vector<Path>> ListClasses(const Path& root) {
-  std::vector<Path> folders;
-  std::error_code error;
-  for (const auto& entry : std::filesystem::directory_iterator(root, error)) {
-    const std::string name = entry.path().filename();
-    if (std::error_code broken;
-        entry.is_directory(broken) && !name.starts_with('.') && name != "__MACOSX")
-      folders.push_back(entry.path());
+// A folder of one split or of one site has the classes' folders in it, where a class has images.
+absl::Status CheckAreClasses(const Path& root, const std::vector<Path>& folders,
+                             const DataContext& context) {
+  std::map<Path, std::set<Path>> holders;
+  std::string found;
+  for (const Path& folder : folders) {
+    const Split split = SplitCalled(folder.filename().string());
+    if (split == Split::kTest || split == Split::kValidation)
+      found = Quoted(folder.filename().string()) + " is named like a split";
+    ASSIGN_OR_RETURN(const std::vector<Path> inner, ListFolders(folder, context));
+    for (const Path& one : inner) holders[one.filename()].insert(folder.filename());
   }
-  if (error) return FileError(error.value(), "read the folder", root);
-  std::ranges::sort(folders);
-  return folders;
+  std::erase_if(holders, [&](const auto& entry) {
+    return entry.second.size() < std::min<size_t>(2, folders.size());
+  });
+  // Some data sets have one folder, such as `images`, in every class.
+  if (holders.size() >= 2) {
+    found = FromData(absl::StrCat(Quoted(holders.begin()->first.string()), " and ",
+                                  Quoted(holders.rbegin()->first.string()))) +
+            " are folders within them";
+  }
+  if (found.empty()) return absl::OkStatus();
+  std::vector<std::string> names;
+  for (const Path& folder : folders) names.push_back(FromData(folder.filename()));
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the folders in ", root.string(), " may be splits or sites, and not classes: ", found, ". ",
+      OfferReadings("data.image_folder", {{"and a test_path if they are splits", "path",
+                                           (root.filename() / names[0]).string()},
+                                          {"if they are classes", "classes", names}})));
 }
 
-absl::StatusOr<Samples> ReadImages(const Path& root, const v1::Data::ImageFolder& settings,
-                                   const DataContext& context, Dataset& data) {
-  std::vector<Path> files;
-  std::vector<int32_t> labels;
-  ASSIGN_OR_RETURN(const std::vector<Path> folders, ListClasses(root));
-  for (const Path& folder : folders) {
-    RETURN_IF_ERROR(context.Resolve(folder).status());
-    const std::string name = Printable(folder.filename().string());
-    const auto label = std::ranges::find(data.class_names, name,
-                                         [](const v1::ClassName& known) { return known.key(); }) -
-                       data.class_names.begin();
-    if (label == std::ssize(data.class_names)) data.class_names.emplace_back().set_key(name);
-    data.class_names[label].set_spelling(name);
-    ASSIGN_OR_RETURN(const std::vector<Path> own, ListFiles(folder, kImageExtensions, context));
-    for (const Path& file : own) {
-      std::error_code gone;
-      data.crc = Crc32(absl::StrCat(file.lexically_relative(root).string(), " ",
-                                    std::filesystem::file_size(file, gone)),
-                       data.crc);
-    }
-    files.insert(files.end(), own.begin(), own.end());
-    labels.resize(files.size(), static_cast<int32_t>(label));
+// An empty folder is a class too, of which this site has no samples.
+absl::StatusOr<Samples> ReadImages(const v1::JobSpec& spec, const SplitFolders& splits, bool test,
+                                   const DataContext& context, ClassBook& classes, Dataset& data) {
+  const Path& root = test ? splits.test : splits.train;
+  const std::string_view where = test ? "test" : "training";
+  ASSIGN_OR_RETURN(std::vector<Path> folders, ListFolders(root, context));
+  Listing listing;
+  if (context.format0 == nullptr) {
+    // The test data may lie within the training data's folder.
+    std::erase(folders, splits.test);
+    if (DeclaredClasses(spec).empty()) RETURN_IF_ERROR(CheckAreClasses(root, folders, context));
   }
-  if (files.empty())
+  std::vector<int32_t> labels;
+  size_t unlabelled = 0;
+  for (const Path& folder : folders) {
+    const absl::StatusOr<std::optional<int32_t>> label =
+        classes.Add(Printable(folder.filename().string()));
+    RETURN_IF_ERROR(Prefixed(root.string(), label.status()));
+    RETURN_IF_ERROR(ListFiles(folder, kImageExtensions, context, listing));
+    if (!label->has_value()) {
+      unlabelled += listing.samples.size() - labels.size();
+      listing.samples.resize(labels.size());
+    }
+    labels.resize(listing.samples.size(), label->value_or(0));
+  }
+  if (labels.empty())
     return absl::InvalidArgumentError(
         root.string() +
         " has no JPEG or PNG files in folders. Put each class's in a folder of its name.");
-  ASSIGN_OR_RETURN(Samples samples, OpenImages(files, settings));
+  for (const Path& file : EntriesOf(context.format0 == nullptr ? root : "")) {
+    if (!IsClutter(file) &&
+        std::ranges::count(kImageExtensions, absl::AsciiStrToLower(file.extension().string())) > 0)
+      return absl::InvalidArgumentError(file.string() +
+                                        " is in no class's folder. Move it into one, or away.");
+  }
+  NoteUnlabelled(unlabelled, where, data.found);
+  NoteOtherFiles(listing, where, data.found);
+  if (context.format0 != nullptr) DigestNamesAsFormat0(root, listing.samples, data);
+  ASSIGN_OR_RETURN(Samples samples, OpenImages(listing.samples, spec.data().image_folder()));
   samples.labels = std::move(labels);
   return samples;
 }
@@ -148,16 +183,20 @@ absl::StatusOr<Samples> OpenImages(const std::vector<Path>& files,
 
 absl::StatusOr<Dataset> LoadImageFolder(const v1::JobSpec& spec, const DataContext& context) {
   const v1::Data::ImageFolder& settings = spec.data().image_folder();
+  Dataset data;
+  data.found.set_pixels(true);
+  data.found.set_input_type("bytes");
+  data.found.set_divide_by(255);
   ASSIGN_OR_RETURN(const SplitFolders splits,
-                   FindSplits(settings.path(), settings.test_path(), context));
-  Dataset data{.train = {}, .test = {}, .pixels = true};
-  ASSIGN_OR_RETURN(data.train, ReadImages(splits.train, settings, context, data));
-  if (splits.test.empty()) {
-    HoldOut(spec, data);
-  } else {
-    ASSIGN_OR_RETURN(data.test, ReadImages(splits.test, settings, context, data));
+                   FindSplits(settings.path(), settings.test_path(), context, data.found));
+  ClassBook classes(spec, context);
+  ASSIGN_OR_RETURN(data.train, ReadImages(spec, splits, /*test=*/false, context, classes, data));
+  if (!splits.test.empty()) {
+    classes.BeginTest();
+    ASSIGN_OR_RETURN(data.test, ReadImages(spec, splits, /*test=*/true, context, classes, data));
   }
-  data.classes = data.class_names.size();
+  classes.Finish(data.found);
+  if (splits.test.empty()) RETURN_IF_ERROR(HoldOut(spec, context, data));
   return data;
 }
 

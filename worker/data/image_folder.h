@@ -8,7 +8,8 @@
 
 namespace regatta {
 
-inline constexpr auto kImageExtensions = std::to_array<std::string_view>({".jpg", ".jpeg", ".png"});
+inline constexpr auto kImageExtensions =
+    std::to_array<std::string_view>({".jpg", ".jpeg", ".jfif", ".jpe", ".png"});
 
 // As torchvision's ImageFolder: each folder is a class. Images are decoded as they are needed.
 absl::StatusOr<Dataset> LoadImageFolder(const v1::JobSpec& spec, const DataContext& context);

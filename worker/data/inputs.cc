@@ -1,10 +1,13 @@
 #include "worker/data/inputs.h"
 
 #include <algorithm>
+#include <iostream>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/job/encoding.h"
 #include "worker/data/csv_source.h"
 #include "worker/data/folders.h"
 #include "worker/data/hdf5_source.h"
@@ -16,14 +19,30 @@
 namespace regatta {
 namespace {
 
-absl::StatusOr<std::vector<Path>> FilesAt(const Path& path,
-                                          std::span<const std::string_view> extensions,
+bool HasExtension(const Path& path, std::span<const std::string_view> extensions) {
+  return std::ranges::count(extensions, absl::AsciiStrToLower(path.extension().string())) > 0;
+}
+
+// The images or the .pt files at `path`. Where it has both, those of the kind that the job had.
+absl::StatusOr<std::vector<Path>> FilesAt(const Path& path, const v1::Data& settings,
                                           const DataContext& context) {
-  if (std::error_code missing; std::filesystem::is_directory(path, missing))
-    return ListFiles(path, extensions, context);
-  const bool wanted =
-      std::ranges::count(extensions, absl::AsciiStrToLower(path.extension().string())) > 0;
-  return wanted ? std::vector{path} : std::vector<Path>();
+  std::vector<std::string_view> extensions(kImageExtensions.begin(), kImageExtensions.end());
+  extensions.insert(extensions.end(), kSampleExtensions.begin(), kSampleExtensions.end());
+  Listing listing;
+  if (std::error_code missing; std::filesystem::is_directory(path, missing)) {
+    RETURN_IF_ERROR(ListFiles(path, extensions, context, listing));
+  } else if (HasExtension(path, extensions)) {
+    listing.samples = {path};
+  }
+  std::vector<Path> own_kind = listing.samples;
+  const size_t others = std::erase_if(own_kind, [&](const Path& file) {
+    return HasExtension(file, kSampleExtensions) != settings.has_sample_folder();
+  });
+  if (own_kind.empty()) return listing.samples;
+  if (others > 0)
+    std::cerr << "warning: leaving out " << Counted(others, "file")
+              << " of another kind than the job's.\n";
+  return own_kind;
 }
 
 absl::StatusOr<Samples> OpenIdxInputs(const Path& path) {
@@ -40,29 +59,32 @@ absl::StatusOr<Inputs> Open(const Path& path, const v1::Data& settings,
   Inputs inputs;
   if (trained.has_table()) {
     ASSIGN_OR_RETURN(const Path file, context.ResolveFile(path));
-    ASSIGN_OR_RETURN(inputs.samples,
-                     OpenTableInputs(file, settings.csv(), trained.table(), context));
+    ASSIGN_OR_RETURN(inputs.samples, OpenTableInputs(file, settings.csv(), trained, context));
     return inputs;
   }
-  ASSIGN_OR_RETURN(const std::vector<Path> images, FilesAt(path, kImageExtensions, context));
-  ASSIGN_OR_RETURN(const std::vector<Path> saved, FilesAt(path, kSampleExtensions, context));
-  const bool use_saved = !saved.empty() && (images.empty() || settings.has_sample_folder());
-  for (const Path& file : use_saved ? saved : images)
+  ASSIGN_OR_RETURN(const std::vector<Path> files, FilesAt(path, settings, context));
+  for (const Path& file : files)
     inputs.names.push_back(file == path ? file.filename() : file.lexically_relative(path));
-  v1::Data::ImageFolder look = settings.image_folder();
-  look.set_grayscale(trained.shape(0) == 1);
-  v1::Data::Hdf5 arrays = settings.hdf5();
-  if (!arrays.has_inputs()) arrays.set_inputs("x");
-  const bool hdf5 = settings.has_hdf5() || path.extension() == ".h5" || path.extension() == ".hdf5";
-  if (inputs.names.empty() && !hdf5 &&
-      path.filename().string().find("ubyte") == std::string::npos) {
+  const bool hdf5 = files.empty() && (settings.has_hdf5() || path.extension() == ".h5" ||
+                                      path.extension() == ".hdf5");
+  if (hdf5 || (!files.empty() && HasExtension(files[0], kSampleExtensions))) {
+    ASSIGN_OR_RETURN(inputs.samples, hdf5 ? OpenHdf5Inputs(path, settings, trained)
+                                          : OpenSampleFiles(files, settings, trained, context));
+    return inputs;
+  }
+  if (files.empty() && path.filename().string().find("ubyte") == std::string::npos) {
     return absl::InvalidArgumentError(
         path.string() + " has no JPEG, PNG or .pt files, and is not an HDF5 or IDX file.");
   }
-  ASSIGN_OR_RETURN(inputs.samples, use_saved         ? OpenSampleFiles(saved, context)
-                                   : !images.empty() ? OpenImages(images, look)
-                                   : hdf5            ? OpenHdf5Inputs(path, arrays)
-                                                     : OpenIdxInputs(path));
+  if (DivisorOf(trained) != 255) {
+    return absl::InvalidArgumentError(
+        path.string() +
+        " holds images, but the model was not trained on bytes divided by 255. Store the inputs as "
+        "its training data was.");
+  }
+  v1::Data::ImageFolder look = settings.image_folder();
+  look.set_grayscale(trained.shape(0) == 1);
+  ASSIGN_OR_RETURN(inputs.samples, files.empty() ? OpenIdxInputs(path) : OpenImages(files, look));
   return inputs;
 }
 

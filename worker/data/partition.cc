@@ -5,7 +5,6 @@
 #include <map>
 #include <numeric>
 
-#include <array>
 #include "common/base/random.h"
 #include "common/job/traits.h"
 
@@ -77,15 +76,8 @@ Samples Subset(const Samples& samples, std::span<const uint32_t> indices) {
   copy(samples.floats, subset.floats);
   copy(samples.targets, subset.targets);
   copy(samples.rows, subset.rows);
+  copy(samples.digests, subset.digests);
   return subset;
-}
-
-void HoldOut(const v1::JobSpec& spec, Dataset& data) {
-  std::array<std::vector<uint32_t>, 2> parts;
-  for (uint32_t index = 0; const bool held : ChooseHoldout(spec, data.train.size()))
-    parts[held ? 1 : 0].push_back(index++);
-  data.test = Subset(data.train, parts[1]);
-  data.train = Subset(data.train, parts[0]);
 }
 
 std::vector<uint32_t> SampleStream::Slice(uint64_t begin, uint64_t end) {

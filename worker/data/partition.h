@@ -21,8 +21,6 @@ std::vector<uint32_t> ShardIndices(const v1::JobSpec& spec, std::span<const int3
 std::vector<uint32_t> FirstIndices(size_t count);
 // A copy of those samples, in that order. Text is not copied.
 Samples Subset(const Samples& samples, std::span<const uint32_t> indices);
-// Makes the job's share of the training samples, which are not none, the test samples.
-void HoldOut(const v1::JobSpec& spec, Dataset& data);
 
 // A shard's samples as an endless stream: each epoch is a new shuffle of all of them.
 class SampleStream {

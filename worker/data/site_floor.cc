@@ -1,11 +1,13 @@
 #include "worker/data/site_floor.h"
 
 #include <algorithm>
-#include <iostream>
+#include <utility>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
+#include "common/job/description.h"
+#include "common/job/readings.h"
 #include "common/job/traits.h"
 
 namespace regatta {
@@ -27,79 +29,64 @@ double RowsDrawnOn(const v1::JobSpec& spec, size_t rows) {
                                                  shards * static_cast<double>(TotalRounds(spec)));
 }
 
-// The paths that the job names for its samples.
-size_t SamplePaths(const v1::JobSpec& spec) {
-  v1::JobSpec data_alone;
-  *data_alone.mutable_data() = spec.data();
-  return DataPathsOf(data_alone).size();
-}
-
 // Classes that are only numbered say no more than how many there are.
-bool IsMereNumbering(size_t number, size_t classes) {
-  return number <= std::max<size_t>(9, classes);
-}
-
-std::vector<uint64_t> RowsByClass(const v1::JobSpec& spec, const Dataset& data) {
-  std::vector<uint64_t> train(data.classes);
-  std::vector<uint64_t> test(data.classes);
-  for (const int32_t label : data.train.labels) ++train[label];
-  for (const int32_t label : data.test.labels) ++test[label];
-  // The job may have named the same files twice.
-  const bool named = SamplePaths(spec) > 1;
-  for (size_t i = 0; i < train.size(); ++i)
-    train[i] = named ? std::max(train[i], test[i]) : train[i] + test[i];
-  return train;
+bool IsMereNumbering(const std::string& key, size_t classes) {
+  size_t number = 0;
+  return absl::SimpleAtoi(key, &number) && number <= std::max<size_t>(9, classes);
 }
 
 }  // namespace
 
-void NameCategories(const TableColumn& own, uint32_t min_rows, v1::Column& column) {
-  const Vocabulary& vocabulary = own.vocabulary;
-  for (size_t i = 0; i < vocabulary.words.size(); ++i) {
-    if (vocabulary.closed || vocabulary.rows[i] >= min_rows)
-      column.add_categories(vocabulary.words[i].key());
-  }
-  if (const size_t rare = vocabulary.words.size() - column.categories_size(); rare > 0) {
-    std::cerr << absl::StrCat(
-        "column ", Quoted(own.name), ": leaving out ", Counted(rare, "value"), " that fewer than ",
-        min_rows, " rows share. To use such values, list them in data.csv.categories\n");
-  }
-}
-
-absl::Status CheckClassNames(const TableColumn& label, uint32_t min_rows) {
-  const Vocabulary& classes = label.vocabulary;
-  for (size_t i = 0; !classes.closed && i < classes.words.size(); ++i) {
-    size_t number = 0;
-    const bool numbered = absl::SimpleAtoi(classes.words[i].key(), &number) &&
-                          IsMereNumbering(number, classes.words.size());
-    if (classes.rows[i] < min_rows && !numbered) {
-      return BelowFloor("a class would be named that has", min_rows,
-                        "List the classes in data.csv.classes");
+bool NameCategories(const TableColumn& own, uint32_t min_rows, v1::Column& column) {
+  for (int32_t i = 0; std::cmp_less(i, own.vocabulary.size()); ++i) {
+    if (own.closed) {
+      column.add_categories(own.vocabulary.words()[i]);
+    } else if (own.rows[i] >= min_rows) {
+      column.add_categories(own.vocabulary.KeyOf(i));
     }
   }
-  return absl::OkStatus();
+  return std::cmp_equal(column.categories_size(), own.vocabulary.size());
 }
 
-absl::Status CheckOtherClasses(const v1::JobSpec& spec, const Dataset& data, uint32_t min_rows) {
-  if (SamplePaths(spec) == 0 || data.table || data.classes == 0 || data.train.text.bytes != nullptr)
+absl::Status NameClasses(const v1::JobSpec& spec, uint32_t min_rows, Dataset& data) {
+  v1::DataSummary& found = data.found;
+  if (TrainingPathOf(spec).empty() || IsLanguageModel(spec) || !DeclaredClasses(spec).empty() ||
+      found.targets() > 0)
     return absl::OkStatus();
-  const std::vector<uint64_t> rows = RowsByClass(spec, data);
-  // An empty folder declares its class.
-  const auto rare = [&](uint64_t count) { return count > 0 && count < min_rows; };
-  if (!data.class_names.empty() && std::ranges::any_of(rows, rare)) {
-    return BelowFloor("a class's folder would be named that has", min_rows,
-                      "Leave that folder empty");
-  }
-  // The number of classes gives away the largest label, which could be an age or an income.
-  const size_t present = rows.size() - std::ranges::count(rows, 0U);
-  if (data.class_names.empty() && rare(rows.back()) && !IsMereNumbering(rows.size() - 1, present)) {
-    return BelowFloor("the largest label would be named, and it is that of", min_rows,
-                      "Number the classes without gaps");
+  std::vector<uint64_t> training(found.classes());
+  std::vector<uint64_t> test(found.classes());
+  const auto count = [](const Samples& part, std::vector<uint64_t>& rows) {
+    for (const int32_t label : part.labels) {
+      if (label != kIgnoredLabel) ++rows[label];
+    }
+  };
+  count(data.train, training);
+  count(data.test, found.holdout() > 0 ? training : test);
+  size_t present = 0;
+  for (size_t i = 0; i < training.size(); ++i) present += training[i] + test[i] > 0 ? 1 : 0;
+  for (int i = 0; std::cmp_less(i, training.size()); ++i) {
+    const bool named = !found.class_names().empty();
+    const std::string key = named ? found.class_names(i).key() : absl::StrCat(i);
+    // The job may have named the same files twice.
+    const uint64_t rows = std::max(training[i], test[i]);
+    // The number of classes gives away the largest label, which could be an age or an income. An
+    // empty folder declares its class.
+    const bool told = named || std::cmp_equal(i + 1, training.size());
+    if (told && rows > 0 && rows < min_rows && !IsMereNumbering(key, present)) {
+      return BelowFloor(named ? "a class would be named that has"
+                              : "the largest label would be named, and it is that of",
+                        min_rows, "List the classes in " + SourceName(spec) + ".classes");
+    }
+    if (rows < min_rows || (rows == 0 && !named)) continue;
+    v1::ClassRows& entry = *found.add_class_rows();
+    entry.set_key(key);
+    entry.set_training(training[i] == 1 && min_rows == 0 ? 1 : training[i] == 0 ? 0 : 2);
+    entry.set_test(test[i] > 0);
   }
   return absl::OkStatus();
 }
 
-bool HasFloor(const v1::JobSpec& spec) { return IsLocal(spec) || SamplePaths(spec) > 0; }
+bool HasFloor(const v1::JobSpec& spec) { return IsLocal(spec) || !TrainingPathOf(spec).empty(); }
 
 absl::Status CheckReferenceFloor(const Samples& reference, uint32_t min_rows) {
   if (!IsTooFew(reference, reference.size(), min_rows)) return absl::OkStatus();
@@ -111,8 +98,7 @@ absl::Status CheckRowFloor(const v1::JobSpec& spec, const Dataset& data, uint32_
     return BelowFloor("the job would train on", min_rows,
                       "Raise data.limit or the steps, lower evaluation.holdout");
   }
-  if (!data.table) return absl::OkStatus();
-  for (const v1::Column& column : data.table->columns()) {
+  for (const v1::Column& column : data.found.table().columns()) {
     if (column.count() == 0 || column.count() >= min_rows) continue;
     return BelowFloor(absl::StrCat("the mean of column ", Quoted(column.name()), " would describe"),
                       min_rows, "List it in data.csv.ignore");

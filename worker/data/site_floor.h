@@ -3,20 +3,17 @@
 #pragma once
 
 #include "worker/data/dataset.h"
-#include "worker/data/table_survey.h"
+#include "worker/data/table_plan.h"
 
 namespace regatta {
 
 // Lists the column's categories that the job declared, or that `min_rows` rows share. The others
-// count as missing, unless another site names them.
-void NameCategories(const TableColumn& own, uint32_t min_rows, v1::Column& column);
-
-// A class cannot be left out like that, so this is PermissionDenied if one may not be named.
-absl::Status CheckClassNames(const TableColumn& label, uint32_t min_rows);
-
-// The same for classes that are named by folders, or are large numbers. `data.limit` must not have
-// been applied.
-absl::Status CheckOtherClasses(const v1::JobSpec& spec, const Dataset& data, uint32_t min_rows);
+// count as missing, unless another site names them. Gives whether it has listed all.
+bool NameCategories(const TableColumn& own, uint32_t min_rows, v1::Column& column);
+// Sets the data's `class_rows`, for the classes that `min_rows` rows share. A class cannot be left
+// out as a category is, so this is PermissionDenied if a rarer one would have to be named.
+// `data.limit` must not have been applied.
+absl::Status NameClasses(const v1::JobSpec& spec, uint32_t min_rows, Dataset& data);
 
 // Whether the job's rows are a site's own. Its submitter chooses the partition, so that alone
 // cannot say.

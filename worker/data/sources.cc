@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/encoding.h"
 #include "common/job/traits.h"
 #include "worker/data/builtin.h"
 #include "worker/data/csv_source.h"
@@ -44,10 +45,6 @@ absl::Status CheckFit(const v1::JobSpec& spec, const Dataset& data) {
         absl::StrCat("its test samples have the shape ", DescribeShape(data.test.shape),
                      ", but its training samples ", DescribeShape(data.train.shape), "."));
   }
-  if (data.targets > 0 && spec.loss() == "cross_entropy") {
-    return absl::InvalidArgumentError(
-        R"(its labels are real numbers or lists, and cross_entropy takes one whole number. Set "loss" to "mse" or "bce".)");
-  }
   const v1::Data::Normalize& normalize = spec.data().normalize();
   for (const int size : {normalize.mean_size(), normalize.std_size()}) {
     if (size <= 1 || std::cmp_equal(size, data.train.shape[0])) continue;
@@ -65,28 +62,32 @@ absl::StatusOr<Dataset> LoadDataset(const v1::JobSpec& spec, const DataContext& 
   if (load == nullptr) return absl::UnimplementedError("this worker does not know the job's data.");
   ASSIGN_OR_RETURN(Dataset data, load(spec, context));
   RETURN_IF_ERROR(CheckFit(spec, data));
-  RETURN_IF_ERROR(CheckOtherClasses(spec, data, context.min_rows));
+  RETURN_IF_ERROR(NameClasses(spec, context.min_rows, data));
   if (spec.data().has_limit() && spec.data().limit() < data.train.size())
     data.train = Subset(data.train, FirstIndices(spec.data().limit()));
+  data.found.set_format(kDataFormat);
   return data;
 }
 
-void EncodeInputs(const v1::DataSummary& agreed, Samples& samples) {
-  if (!agreed.has_table() || samples.reader == nullptr) return;
+absl::Status EncodeInputs(const v1::DataSummary& agreed, Samples& samples) {
+  if (!agreed.has_table() || samples.reader == nullptr) return absl::OkStatus();
   samples.shape.assign(agreed.shape().begin(), agreed.shape().end());
-  samples.reader = samples.reader->Encoded(agreed.table());
+  ASSIGN_OR_RETURN(samples.reader, samples.reader->Encoded(agreed.table()));
+  return absl::OkStatus();
 }
 
-void Encode(const v1::DataSummary& agreed, Dataset& data) {
+absl::Status Encode(const v1::DataSummary& agreed, Dataset& data) {
   std::map<std::string_view, int32_t> numbers;
   for (const v1::ClassName& name : agreed.class_names())
     numbers.emplace(name.key(), numbers.size());
+  const bool named = !data.found.class_names().empty();
   for (Samples* part : {&data.train, &data.test, &data.validation}) {
-    EncodeInputs(agreed, *part);
-    if (numbers.empty()) continue;
-    for (int32_t& label : part->labels) label = numbers.at(data.class_names[label].key());
+    RETURN_IF_ERROR(EncodeInputs(agreed, *part));
+    if (!named) continue;
+    for (int32_t& label : part->labels) label = numbers.at(data.found.class_names(label).key());
   }
-  data.class_names.assign(agreed.class_names().begin(), agreed.class_names().end());
+  if (named) *data.found.mutable_class_names() = agreed.class_names();
+  return absl::OkStatus();
 }
 
 }  // namespace regatta

@@ -10,7 +10,7 @@ namespace regatta {
 absl::StatusOr<Dataset> LoadDataset(const v1::JobSpec& spec, const DataContext& context);
 
 // Gives a table the agreed inputs, and named classes their agreed numbers. It can be done again.
-void Encode(const v1::DataSummary& agreed, Dataset& data);
-void EncodeInputs(const v1::DataSummary& agreed, Samples& samples);
+absl::Status Encode(const v1::DataSummary& agreed, Dataset& data);
+absl::Status EncodeInputs(const v1::DataSummary& agreed, Samples& samples);
 
 }  // namespace regatta

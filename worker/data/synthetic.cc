@@ -6,6 +6,7 @@
 #include "common/base/random.h"
 #include "common/job/traits.h"
 #include "common/tensor/dtype.h"
+#include "worker/data/holdout.h"
 #include "worker/data/tokens.h"
 
 namespace regatta {
@@ -25,11 +26,13 @@ Dataset MakeText(const v1::JobSpec& spec, Random noise) {
                     ? noise.Below(vocabulary)
                     : Random(spec.seed(), Stream::kSyntheticText, {last}).Below(vocabulary);
   }
-  Text text{.bytes = {ids, reinterpret_cast<const char*>(ids->data())},
-            .tokens = ids->size(),
-            .width = sizeof(uint32_t)};
-  text.crc = Crc32({text.bytes.get(), text.tokens * text.width});
-  return SplitText(spec, text);
+  const std::string_view bytes(reinterpret_cast<const char*>(ids->data()),
+                               ids->size() * sizeof(uint32_t));
+  Text text;
+  text.Append({ids, bytes.data()}, ids->size(), sizeof(uint32_t), Crc32(bytes));
+  Dataset data = AsTrainingText(spec, text);
+  SplitOff(spec, ChooseBySeed(spec, data.train.size()), data);
+  return data;
 }
 
 std::vector<double> CentreOf(uint64_t label, size_t width, uint64_t seed) {
@@ -47,15 +50,16 @@ absl::StatusOr<Dataset> LoadSynthetic(const v1::JobSpec& spec, const DataContext
   if (IsLanguageModel(spec)) return MakeText(spec, noise);
   const v1::Data::Synthetic& settings = spec.data().synthetic();
   Dataset data;
-  data.classes = settings.classes();
+  data.found.set_classes(settings.classes());
+  data.found.set_holdout(spec.evaluation().holdout());
   data.train.shape.assign(settings.shape().begin(), settings.shape().end());
   data.test.shape = data.train.shape;
   const size_t width = data.train.ValuesPerSample();
 
   std::map<uint64_t, std::vector<double>> centres;
-  for (const bool is_test : ChooseHoldout(spec, settings.samples())) {
+  for (const bool is_test : ChooseBySeed(spec, settings.samples())) {
     Samples& part = is_test ? data.test : data.train;
-    const uint64_t label = noise.Below(data.classes);
+    const uint64_t label = noise.Below(settings.classes());
     part.labels.push_back(static_cast<int32_t>(label));
     std::vector<double>& centre = centres[label];
     if (centre.empty()) centre = CentreOf(label, width, spec.seed());

@@ -1,24 +1,29 @@
 #include "worker/data/table_survey.h"
 
 #include <algorithm>
-#include <iostream>
+#include <cmath>
 #include <set>
+#include <unordered_set>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/encoding.h"
+#include "common/job/readings.h"
 #include "worker/data/cells.h"
 #include "worker/text/withheld.h"
 
 namespace regatta {
 namespace {
 
-using Kind = TableColumn::Kind;
-
-constexpr size_t kMaxColumns = 100000;
 constexpr size_t kMaxWordBytes = 256;
+// A column with more different numbers than this holds measurements, whatever else is in it.
+constexpr size_t kFewValues = 10;
+// The words of a column that looks like identifiers are kept up to this many, in case larger sites
+// find them to be categories.
+constexpr size_t kFewIdentifiers = 1000;
 
 // The first cell of some sort.
 struct Example {
@@ -35,39 +40,109 @@ struct Example {
   }
 };
 
+// "kg" for "12 kg". Empty unless a number is followed by letters.
+std::string_view SuffixOf(std::string_view word) {
+  const size_t end = word.find_first_not_of("0123456789.,+- ");
+  const bool measured = end != word.npos && absl::ascii_isdigit(word[word[0] == '-' ? 1 : 0]) &&
+                        std::ranges::none_of(word.substr(end), absl::ascii_isdigit);
+  return measured ? word.substr(end) : "";
+}
+
+// What one column holds.
 struct Tally {
+  uint64_t rows = 0;
   uint64_t numbers = 0;
   uint64_t texts = 0;
-  // Up to one more than the limit.
-  std::set<std::string> words;
+  uint64_t placeholders = 0;
+  // The different ones, up to one more than matters. Of words, their hashes.
+  std::set<double> values;
+  std::unordered_set<size_t> words;
   bool long_text = false;
+  std::string unit;
+  // What follows the number in every one of its words, if anything does.
+  std::string suffix;
+  // Whether every row so far has had one more than the last.
+  bool counts_up = true;
+  double last = 0;
   // Numbers that need a decimal point, that need a comma, and that differ with the two.
   Example point;
   Example comma;
   Example either;
 
   void Add(uint64_t line, std::string_view cell) {
+    ++rows;
     if (IsMissing(cell)) return;
-    const std::optional<double> with_point = ParseNumber(cell, '.');
-    const std::optional<double> with_comma = ParseNumber(cell, ',');
-    ++(with_point || with_comma ? numbers : texts);
-    long_text |= cell.size() > kMaxWordBytes;
-    if (words.size() <= kMaxCategories && !long_text) words.insert(CategoryKey(cell));
+    std::string bare(Trimmed(cell));
+    const std::string_view sign = TakeUnit(bare);
+    const std::optional<double> with_point = ParseNumber(bare, '.');
+    const std::optional<double> with_comma = ParseNumber(bare, ',');
+    if (!with_point && !with_comma) return AddWord(Trimmed(cell));
+    const double value = with_point.value_or(with_comma.value_or(0));
+    counts_up &= sign.empty() && (numbers == 0 || value == last + 1);
+    ++numbers;
+    last = value;
+    if (unit.empty()) unit = sign;
+    if (values.size() <= kFewValues) values.insert(value);
     if (with_point != with_comma)
       (!with_comma ? point : !with_point ? comma : either).Note(line, cell);
   }
 
-  // A few words among numbers are taken for mistakes, which storing the column then reports.
-  Kind Decide() const {
-    const uint64_t cells = numbers + texts;
-    if (cells == 0) return Kind::kUnknown;
-    if (numbers > texts) return Kind::kNumbers;
-    const bool varied =
-        words.size() == cells ? cells >= 5 : words.size() > std::max<uint64_t>(10, cells / 2);
-    return varied || long_text || words.size() > kMaxCategories ? Kind::kIdentifiers
-                                                                : Kind::kCategories;
+  void AddWord(std::string_view word) {
+    if (IsPlaceholder(word)) {
+      ++placeholders;
+      return;
+    }
+    if (texts++ == 0) suffix = SuffixOf(word);
+    if (!suffix.empty() && suffix != SuffixOf(word)) suffix.clear();
+    long_text |= word.size() > kMaxWordBytes;
+    if (words.size() <= kMaxClasses) words.insert(std::hash<std::string_view>()(word));
+  }
+
+  // Whether its text mostly differs from row to row. A few words among numbers are mistakes.
+  bool IsVaried() const {
+    const bool varied = words.size() == texts
+                            ? texts >= 5
+                            : words.size() > std::max<uint64_t>(kFewValues, texts / 2);
+    return (varied || long_text || words.size() > kMaxClasses) && 4 * texts >= numbers;
   }
 };
+
+absl::Status DecideOnNumbers(const Tally& tally, bool has_header, TableColumn& column) {
+  column.kind = TableColumn::Kind::kNumbers;
+  if (column.chosen) return absl::OkStatus();
+  const bool counts = tally.counts_up && tally.numbers == tally.rows && tally.rows > 1 &&
+                      tally.last == std::floor(tally.last);
+  column.row_number = counts && (!has_header || IsNamedLikeRowNumber(column));
+  if (counts || !IsUnnamed(column)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "column ", column.index + 1, " has no name, and its numbers do not count the rows. ",
+      OfferReadings("data.csv", {{"if it is an index", "ignore", Json::array({column.name})},
+                                 {"with the others (or name it in the file) if it is a feature",
+                                  "features", Json::array({column.name})}})));
+}
+
+absl::Status Decide(const Tally& tally, bool has_header, TableColumn& column) {
+  using Kind = TableColumn::Kind;
+  if (!tally.suffix.empty() && tally.words.size() > kFewValues) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the column ", Quoted(column.name), " has numbers followed by ",
+        FromData(Quoted(tally.suffix)), ". If they are measurements, take that off. ",
+        OfferReadings("data.csv",
+                      {{"if they are categories", "categories", {{column.name, Json::array()}}},
+                       {"to leave it out", "ignore", Json::array({column.name})}})));
+  }
+  if (tally.IsVaried()) {
+    column.identifier = !column.chosen;
+    const bool kept = column.chosen || (!tally.long_text && tally.rows <= kFewIdentifiers);
+    column.kind = kept ? Kind::kCategories : Kind::kSkipped;
+  } else if (tally.numbers > tally.texts || tally.values.size() > kFewValues) {
+    // Storing the column reports any word in it.
+    return DecideOnNumbers(tally, has_header, column);
+  } else if (tally.texts + tally.placeholders > 0) {
+    column.kind = Kind::kCategories;
+  }
+  return absl::OkStatus();
+}
 
 absl::StatusOr<char> ChooseDecimalMark(const Tally& all, const std::string& declared,
                                        char delimiter) {
@@ -87,154 +162,92 @@ absl::StatusOr<char> ChooseDecimalMark(const Tally& all, const std::string& decl
           R"( may have thousands or decimals. Set data.csv.decimal to "point" or "comma".)");
 }
 
-absl::StatusOr<size_t> FindColumn(const CsvReader& table,
-                                  const std::multimap<std::string, size_t>& places,
-                                  const std::string& name) {
-  const auto [first, last] = places.equal_range(name);
-  if (first == last)
-    return absl::InvalidArgumentError(
-        absl::StrCat("it has no column ", Quoted(name), ". Its header has ", table.Choices(), "."));
-  if (std::next(first) != last)
-    return absl::InvalidArgumentError("several columns are called " + Quoted(name) +
-                                      ". Rename all but one.");
-  return first->second;
-}
-
-std::multimap<std::string, size_t> PlacesOf(const CsvReader& table) {
-  std::multimap<std::string, size_t> places;
-  for (const std::string& name : table.names()) places.emplace(Folded(name), places.size());
-  return places;
-}
-
-template <typename Words>
-Vocabulary Declared(const Words& words) {
-  Vocabulary vocabulary;
-  for (const std::string& word : words) vocabulary.NumberOf(word);
-  vocabulary.closed = !words.empty();
-  return vocabulary;
-}
-
-std::vector<std::string> WordsOf(const google::protobuf::ListValue& list) {
-  std::vector<std::string> words;
-  for (const google::protobuf::Value& value : list.values()) {
-    words.push_back(value.has_string_value() ? value.string_value()
-                                             : absl::StrFormat("%.15g", value.number_value()));
+// pandas names columns by their numbers, which give nothing away.
+bool IsNumbered(const std::vector<std::string>& names) {
+  std::optional<int> next;
+  for (const std::string& name : names) {
+    if (name.empty()) continue;
+    int number = 0;
+    if (!absl::SimpleAtoi(name, &number) || (next ? number != *next : number != 0 && number != 1))
+      return false;
+    next = number + 1;
   }
-  return words;
+  return true;
+}
+
+// A first line that is taken for a header is not trained on, and leaves a site as the columns'
+// names. `columns` end with the label.
+absl::Status CheckHeader(const CsvReader& table, const TablePlan& plan,
+                         const std::vector<TableColumn*>& columns,
+                         const std::vector<Tally>& tallies, bool label_is_a_cell,
+                         const DataContext& context) {
+  if (table.names().empty() || plan.names_all || IsNumbered(table.names())) return absl::OkStatus();
+  const auto is_number = [](std::string_view text) {
+    return ParseNumber(text, '.') || ParseNumber(text, ',');
+  };
+  // Only a header has words above columns of numbers.
+  bool word_above_numbers = false;
+  for (size_t i = 0; i < columns.size(); ++i) {
+    std::string name = table.names()[columns[i]->index];
+    TakeUnit(name);
+    word_above_numbers |= tallies[i].numbers > 0 && tallies[i].texts == 0 && !is_number(name) &&
+                          !IsMissing(name) && !IsPlaceholder(name);
+  }
+  const bool by_number = !plan.names_label || is_number(plan.label->name);
+  if (context.min_rows > 0 &&
+      (is_number(plan.label->name) || label_is_a_cell || (by_number && !word_above_numbers))) {
+    return absl::InvalidArgumentError(
+        R"(its first line looks like a row, and would leave the site as the columns' names. Give the )"
+        R"(file one header, set data.csv.header to false, or name the columns in data.csv.features.)");
+  }
+  if (plan.format0 || plan.settings.has_header() || !by_number || word_above_numbers)
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "its first line may be a row or a header. " +
+      OfferReadings("data.csv", {{"if it is a row", "header", false},
+                                 {"if it has the names", "header", true}}));
 }
 
 }  // namespace
 
-std::optional<int32_t> Vocabulary::NumberOf(std::string_view cell) {
-  std::string key = CategoryKey(cell);
-  if (const auto found = numbers.find(key); found != numbers.end()) return found->second;
-  if (closed) return std::nullopt;
-  rows.push_back(0);
-  v1::ClassName& word = words.emplace_back();
-  word.set_key(key);
-  word.set_spelling(Trimmed(cell));
-  return numbers[std::move(key)] = static_cast<int32_t>(words.size()) - 1;
-}
-
-absl::StatusOr<CsvReader> OpenTable(const Path& path, const TablePlan& plan) {
-  ASSIGN_OR_RETURN(TextFile file, TextFile::Open(path));
-  const std::string& sign = plan.label ? plan.label->name : plan.features.at(0).name;
-  ASSIGN_OR_RETURN(CsvReader table, CsvReader::Open(std::move(file), /*has_header=*/true, {sign}));
-  if (table.width() <= kMaxColumns) return table;
-  return absl::InvalidArgumentError(
-      absl::StrCat("it has more than the limit of ", kMaxColumns, " columns."));
-}
-
-absl::StatusOr<TablePlan> PlanTable(const Path& path, const v1::Data::Csv& settings) {
-  TablePlan plan;
-  plan.label = {Folded(settings.label()),
-                settings.label_kind() == "number" ? Kind::kNumbers : Kind::kCategories,
-                Declared(settings.classes())};
-  ASSIGN_OR_RETURN(const CsvReader table, OpenTable(path, plan));
-  const std::multimap<std::string, size_t> places = PlacesOf(table);
-  RETURN_IF_ERROR(FindColumn(table, places, plan.label->name).status());
-  std::map<std::string, TableColumn> chosen;
-  for (const std::string& name : settings.features()) chosen[Folded(name)] = {};
-  if (chosen.contains(plan.label->name))
-    return absl::InvalidArgumentError("the label is among data.csv.features. Remove it there.");
-  if (chosen.empty()) {
-    for (const auto& [name, index] : places) chosen[name] = {};
-    // pandas and R write each row's number under an empty name.
-    for (const std::string& name : {plan.label->name, std::string(), std::string("unnamed: 0")})
-      chosen.erase(name);
-    for (const std::string& name : settings.ignore()) {
-      if (chosen.erase(Folded(name)) == 0)
-        std::cerr << "data.csv.ignore: " << path.filename().string() << " has no feature "
-                  << Quoted(name) << '\n';
-    }
-  }
-  for (const auto& [name, list] : settings.categories()) {
-    const auto column = chosen.find(Folded(name));
-    if (column == chosen.end())
-      return absl::InvalidArgumentError(absl::StrCat("data.csv.categories: ", Quoted(name),
-                                                     " is not a feature. Its header has ",
-                                                     table.Choices(), "."));
-    column->second = {"", Kind::kCategories, Declared(WordsOf(list))};
-  }
-  for (auto& [name, column] : chosen) plan.features.emplace_back(std::move(column)).name = name;
-  return plan;
-}
-
-absl::Status SurveyTable(const Path& path, const v1::Data::Csv& settings, bool decide,
-                         const DataContext& context, TablePlan& plan) {
+absl::StatusOr<char> SurveyTable(const Path& path, bool training, const DataContext& context,
+                                 TablePlan& plan) {
   ASSIGN_OR_RETURN(CsvReader table, OpenTable(path, plan));
-  const std::multimap<std::string, size_t> places = PlacesOf(table);
   std::vector<TableColumn*> columns;
   columns.reserve(plan.features.size() + 1);
   for (TableColumn& column : plan.features) columns.push_back(&column);
   if (plan.label) columns.push_back(&*plan.label);
-  for (TableColumn* column : columns) {
-    ASSIGN_OR_RETURN(column->index, FindColumn(table, places, column->name));
-  }
-  plan.width = table.width();
   std::vector<Tally> tallies(columns.size());
+  bool label_is_a_cell = false;
   for (std::vector<std::string> row;; context.tick()) {
     ASSIGN_OR_RETURN(const bool found, table.Next(row));
     if (!found) break;
     for (size_t i = 0; i < columns.size(); ++i)
-      tallies[i].Add(table.line(), row[columns[i]->index]);
+      tallies[i].Add(table.line(), columns[i]->CellOf(row));
+    label_is_a_cell |= context.min_rows > 0 && Folded(row[plan.label->index]) == plan.label->name;
   }
+  if (training)
+    RETURN_IF_ERROR(CheckHeader(table, plan, columns, tallies, label_is_a_cell, context));
   Tally all;
   for (size_t i = 0; i < columns.size(); ++i) {
-    if (decide && columns[i]->kind == Kind::kUnknown) columns[i]->kind = tallies[i].Decide();
-    if (columns[i]->kind != Kind::kNumbers) continue;
+    TableColumn& column = *columns[i];
+    const bool undecided = column.kind == TableColumn::Kind::kUnknown;
+    if (undecided) RETURN_IF_ERROR(Decide(tallies[i], !table.names().empty(), column));
+    if (column.kind != TableColumn::Kind::kNumbers) continue;
+    if (training || undecided) column.unit = tallies[i].unit;
     for (const auto sort : {&Tally::point, &Tally::comma, &Tally::either})
       (all.*sort).Note(tallies[i].*sort);
   }
-  ASSIGN_OR_RETURN(plan.decimal_mark,
-                   ChooseDecimalMark(all, settings.decimal(), table.delimiter()));
-  return absl::OkStatus();
+  return ChooseDecimalMark(all, plan.settings.decimal(), table.delimiter());
 }
 
-absl::Status CheckHasHeader(const Path& path, const v1::Data::Csv& settings, const TablePlan& plan,
-                            const DataContext& context) {
-  if (!settings.features().empty() || !plan.label) return absl::OkStatus();
-  const std::string& label = plan.label->name;
-  ASSIGN_OR_RETURN(CsvReader table, OpenTable(path, plan));
-  ASSIGN_OR_RETURN(const size_t index, FindColumn(table, PlacesOf(table), label));
-  // pandas names columns by their numbers, which give nothing away.
-  bool numbered = true;
-  for (int place = 0; const std::string& name : table.names()) {
-    int number = 0;
-    numbered &= name.empty() ||
-                (absl::SimpleAtoi(name, &number) && number >= 0 && std::abs(number - place) <= 1);
-    ++place;
-  }
-  if (numbered) return absl::OkStatus();
-  bool is_a_cell = ParseNumber(label, '.') || ParseNumber(label, ',');
-  for (std::vector<std::string> row; !is_a_cell; context.tick()) {
-    ASSIGN_OR_RETURN(const bool found, table.Next(row));
-    if (!found) return absl::OkStatus();
-    is_a_cell = Folded(row[index]) == label;
-  }
-  return absl::InvalidArgumentError(
-      "its first line looks like a row, and would leave the site as the columns' names. Give the "
-      "file one header, or list the columns in data.csv.features.");
+std::string AskAboutWord(const TableColumn& column, std::string_view word) {
+  return OfferReadings(
+      "data.csv", {{"if it means a missing value",
+                    "replace",
+                    {{column.name, {{FromData(std::string(word)), ""}}}}},
+                   {"if the column holds categories", "categories", {{column.name, Json::array()}}},
+                   {"to leave it out", "ignore", Json::array({column.name})}});
 }
 
 }  // namespace regatta

@@ -7,6 +7,7 @@
 #include "common/base/text.h"
 #include "common/job/traits.h"
 #include "common/tensor/dtype.h"
+#include "worker/data/holdout.h"
 #include "worker/data/tokens.h"
 #include "worker/text/documents.h"
 #include "worker/text/tokenizer.h"
@@ -18,7 +19,7 @@ namespace {
 // Also keeps the number of samples within an int32.
 constexpr size_t kMaxTokens = std::numeric_limits<int32_t>::max();
 
-absl::Status Append(const std::vector<uint32_t>& ids, uint32_t vocabulary, Text& text,
+absl::Status Append(const std::vector<uint32_t>& ids, uint32_t vocabulary, size_t width,
                     std::string& bytes) {
   for (const uint32_t id : ids) {
     if (id >= vocabulary) {
@@ -27,10 +28,9 @@ absl::Status Append(const std::vector<uint32_t>& ids, uint32_t vocabulary, Text&
                        ", but the model's vocab_size is ", vocabulary,
                        ". Use the tokenizer that belongs to the model."));
     }
-    bytes.append(reinterpret_cast<const char*>(&id), text.width);
+    bytes.append(reinterpret_cast<const char*>(&id), width);
   }
-  text.tokens += ids.size();
-  if (text.tokens <= kMaxTokens) return absl::OkStatus();
+  if (bytes.size() / width <= kMaxTokens) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "there are more than ", kMaxTokens, " tokens. Run `worker tokenize`, and use data.tokens."));
 }
@@ -50,8 +50,7 @@ absl::StatusOr<Text> ReadText(const v1::JobSpec& spec, const DataContext& contex
   options.header = settings.header();
   options.columns_setting = "data.text.columns";
   const auto bytes = std::make_shared<std::string>();
-  Text text;
-  text.width = VocabularyOf(spec) > 1 << 16 ? 4 : 2;
+  const size_t width = VocabularyOf(spec) > 1 << 16 ? 4 : 2;
   bool between_documents = false;
   std::vector<uint32_t> ids;
   RETURN_IF_ERROR(ReadDocuments(path, options, [&](const Passage& passage) -> absl::Status {
@@ -61,16 +60,17 @@ absl::StatusOr<Text> ReadText(const v1::JobSpec& spec, const DataContext& contex
       ASSIGN_OR_RETURN(ids.emplace_back(), tokenizer.EndOfText());
     }
     RETURN_IF_ERROR(tokenizer.Encode(passage.text, passage.ends_document, ids));
-    return Append(ids, VocabularyOf(spec), text, *bytes);
+    return Append(ids, VocabularyOf(spec), width, *bytes);
   }));
-  if (text.tokens <= spec.data().sequence_length()) {
+  const size_t tokens = bytes->size() / width;
+  if (tokens <= spec.data().sequence_length()) {
     return absl::InvalidArgumentError(absl::StrCat(
-        path.string(), " gives ", Counted(text.tokens, "token"), ", and one sample needs ",
+        path.string(), " gives ", Counted(tokens, "token"), ", and one sample needs ",
         spec.data().sequence_length() + 1, ". Add text, or lower data.sequence_length."));
   }
   bytes->shrink_to_fit();
-  text.crc = Crc32(*bytes);
-  text.bytes = {bytes, bytes->data()};
+  Text text;
+  text.Append({bytes, bytes->data()}, tokens, width, Crc32(*bytes));
   return text;
 }
 
@@ -80,11 +80,14 @@ absl::StatusOr<Dataset> LoadText(const v1::JobSpec& spec, const DataContext& con
   const v1::Data::Text& settings = spec.data().text();
   ASSIGN_OR_RETURN(Tokenizer tokenizer, Tokenizer::Load(context.pretrained));
   ASSIGN_OR_RETURN(const Text train, ReadText(spec, context, settings.path(), tokenizer));
-  if (!settings.has_test_path()) return SplitText(spec, train);
+  Dataset data = AsTrainingText(spec, train);
+  if (!settings.has_test_path()) {
+    RETURN_IF_ERROR(HoldOut(spec, context, data));
+    return data;
+  }
   ASSIGN_OR_RETURN(const Text test, ReadText(spec, context, settings.test_path(), tokenizer));
-  return Dataset{.train = AllSequences(spec, train),
-                 .test = AllSequences(spec, test),
-                 .classes = VocabularyOf(spec)};
+  data.test = AllSequences(spec, test);
+  return data;
 }
 
 }  // namespace regatta

@@ -8,9 +8,9 @@ namespace regatta {
 // through once to check every id.
 absl::StatusOr<Dataset> LoadTokens(const v1::JobSpec& spec, const DataContext& context);
 
-// Cuts `text` into sequences, and holds some of them out. It must have at least one.
-Dataset SplitText(const v1::JobSpec& spec, const Text& text);
-// The same with none held out.
+// Cuts `text` into sequences.
 Samples AllSequences(const v1::JobSpec& spec, const Text& text);
+// The same, as the training samples of data that has no others yet.
+Dataset AsTrainingText(const v1::JobSpec& spec, const Text& text);
 
 }  // namespace regatta

@@ -11,6 +11,7 @@
 #include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/encoding.h"
 #include "common/job/evaluation.h"
 #include "common/json/print_message.h"
 #include "common/results/results.h"
@@ -43,6 +44,8 @@ v1::JobSpec Essence(v1::JobSpec job) {
   job.mutable_evaluation()->clear_every_rounds();
   job.mutable_evaluation()->clear_max_batches();
   if (job.strategy().has_fsdp()) job.mutable_strategy()->mutable_fsdp()->clear_shard();
+  if (job.data().has_hdf5() && !job.data().hdf5().channels_last())
+    job.mutable_data()->mutable_hdf5()->set_channels_last(false);
   return job;
 }
 
@@ -55,10 +58,16 @@ std::string Difference(const Record& stored, const Record& own) {
     differencer.Compare(Essence(stored.job()), Essence(own.job()));
   }
   if (!report.empty()) return Printable(report.substr(0, report.find('\n')), 200);
-  v1::DataSummary data = own.data();
-  // Format 1 has no fingerprint.
-  if (stored.data().fingerprint() == 0) data.clear_fingerprint();
-  if (stored.data().SerializeAsString() != data.SerializeAsString()) return "its data differs";
+  const auto essence = [&](v1::DataSummary data) {
+    // The first release stored no fingerprint.
+    if (stored.data().fingerprint() == 0) data.clear_fingerprint();
+    // The weights' digest stands for the first two, and the last is only for people.
+    data.clear_architecture();
+    data.clear_base_commit();
+    data.clear_notes();
+    return data.SerializeAsString();
+  };
+  if (essence(stored.data()) != essence(own.data())) return "its data differs";
   return stored.init_crc() == own.init_crc() ? "" : "its model.init_from differs";
 }
 
@@ -157,6 +166,17 @@ absl::StatusOr<Record> CheckpointFolder::ReadRecord(uint64_t round) const {
   return record;
 }
 
+v1::DataSummary CheckpointFolder::DataOf(const v1::JobSpec& job) const {
+  for (const uint64_t round : Rounds()) {
+    const absl::StatusOr<Record> stored = ReadRecord(round);
+    if (!stored.ok()) continue;
+    Record own = *stored;
+    *own.mutable_job() = job;
+    return Difference(*stored, own).empty() ? stored->data() : v1::DataSummary();
+  }
+  return {};
+}
+
 absl::StatusOr<TensorReader> CheckpointFolder::Verify(const Record& record) const {
   ASSIGN_OR_RETURN(
       TensorReader tensors,
@@ -174,13 +194,15 @@ absl::StatusOr<std::optional<CheckpointFolder::Checkpoint>> CheckpointFolder::Re
                                         ". Upgrade this one.");
     }
     if (const std::string other = record.ok() ? Difference(*record, own) : ""; !other.empty()) {
-      if (overwrite) {
+      // The data has been read by that checkpoint's rules, which a new job must not have.
+      const bool old_rules = own.data().format() != kDataFormat;
+      if (overwrite && !old_rules) {
         RemoveLaunchCheckpoints(folder_);
         return std::nullopt;
       }
-      return absl::InvalidArgumentError(
-          absl::StrCat("--out: ", folder_.string(), " holds a different job's checkpoint (", other,
-                       "). Choose another folder, or add --overwrite."));
+      return absl::InvalidArgumentError(absl::StrCat(
+          "--out: ", folder_.string(), " holds a different job's checkpoint (", other,
+          "). Choose another folder, or ", old_rules ? "remove that one." : "add --overwrite."));
     }
     absl::StatusOr<TensorReader> tensors = record.ok() ? Verify(*record) : record.status();
     if (tensors.ok()) {

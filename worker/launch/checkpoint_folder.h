@@ -31,6 +31,8 @@ class CheckpointFolder {
   // that job differs, since the user may have meant to go on from them.
   static absl::Status CheckOwner(const internal::LaunchOrder& order);
 
+  // The description that the checkpoints have, if they are of this job. Otherwise it is empty.
+  v1::DataSummary DataOf(const v1::JobSpec& job) const;
   // Makes the latest intact checkpoint the one to go on from, with a warning for each damaged one.
   // InvalidArgument if they are not of the job, data and starting weights in `own`, unless it may
   // `overwrite` them.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -126,6 +127,16 @@ Layout TryDelimiter(std::string_view sample, char delimiter, bool has_header, co
   return layout;
 }
 
+// Whole lines from the file's start: enough for any titles and a few rows, however wide they are.
+absl::StatusOr<std::string_view> PeekSample(TextFile& file) {
+  for (size_t wanted = kSampleBytes;; wanted *= 2) {
+    ASSIGN_OR_RETURN(const std::string_view ahead, file.Peek(wanted));
+    if (ahead.size() < wanted) return ahead;
+    if (wanted >= kMaxRowBytes || std::cmp_greater(std::ranges::count(ahead, '\n'), kMaxTitleRows))
+      return ahead.substr(0, ahead.rfind('\n') + 1);
+  }
+}
+
 Layout FindLayout(std::string_view sample, bool has_header, const Row& expected) {
   Layout best = TryDelimiter(sample, kNoDelimiter, has_header, expected);
   // In a tie the earlier wins, as it is the rarer in prose.
@@ -153,7 +164,7 @@ std::optional<size_t> FindName(const std::vector<std::string>& names, std::strin
 absl::StatusOr<CsvReader> CsvReader::Open(TextFile file, bool has_header,
                                           const std::vector<std::string>& expected) {
   CsvReader reader(std::move(file));
-  ASSIGN_OR_RETURN(std::string_view sample, reader.file_.Peek(kSampleBytes));
+  ASSIGN_OR_RETURN(std::string_view sample, PeekSample(reader.file_));
   // Excel's own way to name the delimiter.
   if (sample.starts_with("sep=") && sample.find('\n') == 5) {
     reader.file_.Skip(6);
@@ -166,11 +177,13 @@ absl::StatusOr<CsvReader> CsvReader::Open(TextFile file, bool has_header,
   if (layout.width == 0) {
     // Either there is no row, or reading the first one says what is wrong with it.
     ASSIGN_OR_RETURN(const bool found, reader.NextFilled(row));
-    return found ? LineError(reader.line_, "the first row may hold at most 1 MiB. Shorten it.")
+    return found ? LineError(reader.line_, "the first row may hold at most " +
+                                               FormatBytes(kMaxRowBytes) + ". Shorten it.")
                  : absl::InvalidArgumentError("it has no rows.");
   }
   if (!has_header) return reader;
   for (size_t i = 0; i <= layout.titles; ++i) RETURN_IF_ERROR(reader.NextFilled(row).status());
+  reader.titles_ = layout.titles;
   row.resize(layout.width);
   reader.names_ = std::move(row);
   return reader;
@@ -224,11 +237,14 @@ absl::StatusOr<bool> CsvReader::NextFilled(std::vector<std::string>& row) {
     }
     file_.Skip(ahead.size() - rest.size() + (whole ? 1 : 0));
     if (Filled(row) > 0) return true;
+    // A blank line is no row, but one of empty cells is.
+    if (row.size() > 1 || ahead.starts_with('"')) ++empty_rows_;
     wanted = 1;
   }
 }
 
 absl::StatusOr<bool> CsvReader::Next(std::vector<std::string>& row) {
+  empty_rows_ = 0;
   do {
     ASSIGN_OR_RETURN(const bool found, NextFilled(row));
     if (!found) return false;

@@ -38,6 +38,10 @@ class CsvReader {
   absl::StatusOr<bool> Next(std::vector<std::string>& row);
   // Where the last row began.
   uint64_t line() const { return line_; }
+  // How many rows of empty cells Next passed over before it.
+  size_t empty_rows() const { return empty_rows_; }
+  // How many lines with text stand above the header.
+  size_t titles() const { return titles_; }
 
  private:
   explicit CsvReader(TextFile file) : file_(std::move(file)) {}
@@ -48,6 +52,8 @@ class CsvReader {
   std::vector<std::string> names_;
   size_t width_ = 0;
   uint64_t line_ = 0;
+  size_t empty_rows_ = 0;
+  size_t titles_ = 0;
 };
 
 }  // namespace regatta

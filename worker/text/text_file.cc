@@ -1,12 +1,9 @@
 #include "worker/text/text_file.h"
 
-#include <unicode/ucnv.h>
-#include <unicode/ustring.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
@@ -29,50 +26,7 @@ absl::StatusOr<std::string> ReadBlock(const File& file) {
   return block;
 }
 
-// Takes a byte order mark off `start`. Without one, UTF-16 shows in the zero half of an ASCII
-// character.
-const char* TakeEncoding(std::string_view& start) {
-  UErrorCode error = U_ZERO_ERROR;
-  int32_t length = 0;
-  const char* marked = ucnv_detectUnicodeSignature(start.data(), start.size(), &length, &error);
-  if (marked != nullptr && std::string_view(marked) != "UTF-7") {
-    start.remove_prefix(length);
-    return marked;
-  }
-  if (start.size() < 2) return "UTF-8";
-  return start[0] == '\0' ? "UTF-16BE" : start[1] == '\0' ? "UTF-16LE" : "UTF-8";
-}
-
 }  // namespace
-
-struct TextFile::Decoder {
-  explicit Decoder(const char* encoding) {
-    UErrorCode error = U_ZERO_ERROR;
-    converter.adoptInstead(ucnv_open(encoding, &error));
-    ucnv_setToUCallBack(converter.getAlias(), UCNV_TO_U_CALLBACK_STOP, nullptr, nullptr, nullptr,
-                        &error);
-  }
-
-  // A character that `bytes` cut short is held back. The first bad one becomes a final NUL.
-  std::string Decode(std::string_view bytes, bool last) {
-    constexpr size_t kHeldBack = 4;
-    std::vector<UChar> units(bytes.size() + kHeldBack);
-    UChar* end = units.data();
-    const char* from = bytes.data();
-    UErrorCode error = U_ZERO_ERROR;
-    ucnv_toUnicode(converter.getAlias(), &end, end + units.size(), &from, from + bytes.size(),
-                   nullptr, static_cast<UBool>(last), &error);
-    std::string text(3 * units.size(), '\0');
-    int32_t length = 0;
-    UErrorCode unpaired = U_ZERO_ERROR;
-    u_strToUTF8(text.data(), text.size(), &length, units.data(), end - units.data(), &unpaired);
-    text.resize(length);
-    if (U_FAILURE(error) || U_FAILURE(unpaired)) text += '\0';
-    return text;
-  }
-
-  icu::LocalUConverterPointer converter;
-};
 
 absl::Status LineError(uint64_t line, std::string_view problem) {
   return absl::InvalidArgumentError(absl::StrCat("line ", line, ": ", problem));
@@ -86,15 +40,9 @@ absl::StatusOr<TextFile> TextFile::Open(const Path& path) {
 absl::Status TextFile::ReadMore() {
   ASSIGN_OR_RETURN(const std::string block, ReadBlock(file_));
   ended_ = block.size() < kBlockBytes;
-  std::string_view bytes = block;
-  if (decoder_ == nullptr) decoder_ = std::make_shared<Decoder>(TakeEncoding(bytes));
   text_.erase(0, std::exchange(position_, 0));
-  for (const char c : decoder_->Decode(bytes, ended_)) {
-    if (c == '\0') {
-      return LineError(
-          line_ + std::ranges::count(text_, '\n'),
-          "this is neither UTF-8 nor UTF-16, or has a NUL. Save the file as UTF-8 text.");
-    }
+  for (const char c : decoder_.Decode(block, ended_)) {
+    if (c == '\0') return LineError(line_ + std::ranges::count(text_, '\n'), kNotText);
     if (c != '\n' || !after_return_) text_ += c == '\r' ? '\n' : c;
     after_return_ = c == '\r';
   }

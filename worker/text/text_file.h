@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "common/base/decoder.h"
 #include "common/base/file.h"
 
 namespace regatta {
@@ -13,8 +13,8 @@ namespace regatta {
 // The most that a line or a row may hold.
 inline constexpr size_t kMaxRowBytes = 64 << 20;
 
-// Reads a file or a pipe of any size as UTF-8, with every line ending as \n. It may be in UTF-8 or
-// UTF-16; anything else is InvalidArgument, naming the line.
+// Reads a file or a pipe of any size as UTF-8, with every line ending as \n. What TextDecoder
+// cannot read is InvalidArgument, naming the line.
 class TextFile {
  public:
   static absl::StatusOr<TextFile> Open(const Path& path);
@@ -31,12 +31,11 @@ class TextFile {
   uint64_t line() const { return line_; }
 
  private:
-  struct Decoder;
   explicit TextFile(File file) : file_(std::move(file)) {}
   absl::Status ReadMore();
 
   File file_;
-  std::shared_ptr<Decoder> decoder_;
+  TextDecoder decoder_;
   std::string text_;
   size_t position_ = 0;
   uint64_t line_ = 1;

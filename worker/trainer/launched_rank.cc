@@ -8,9 +8,11 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
+#include "common/job/agreement.h"
 #include "common/job/evaluation.h"
 #include "common/json/print_message.h"
 #include "common/results/module_file.h"
+#include "common/results/preprocess_file.h"
 #include "common/results/results.h"
 #include "worker/collectives/messages.h"
 #include "worker/collectives/tcp_rendezvous.h"
@@ -137,7 +139,14 @@ absl::Status LaunchedRank::Connect() {
 absl::Status LaunchedRank::LoadData() {
   internal::TrainerConfig config = order_.config();
   config.set_allow_any_path(true);
-  ASSIGN_OR_RETURN(workload_, LoadWorkload(spec_, config, order_.place().rank(), [] {}));
+  ASSIGN_OR_RETURN(
+      const std::string bytes,
+      FromFirstRank(first() ? folder_->DataOf(order_.job()).SerializeAsString() : "", *group_));
+  v1::DataSummary stored;
+  const bool goes_on = !bytes.empty() && stored.ParseFromString(bytes);
+  ASSIGN_OR_RETURN(
+      workload_,
+      LoadWorkload(spec_, config, order_.place().rank(), [] {}, goes_on ? &stored : nullptr));
   spec_ = workload_.spec;
   if (spec_.model().has_torchscript()) {
     ASSIGN_OR_RETURN(workload_.module, ReadModule(order_.init_from()));
@@ -146,22 +155,30 @@ absl::Status LaunchedRank::LoadData() {
   const std::string own = workload_.PublicSummary().SerializeAsString();
   ASSIGN_OR_RETURN(const int64_t longest, Largest(std::ssize(own), *group_));
   ASSIGN_OR_RETURN(const std::vector<std::string> all, FromAllRanks(own, *group_, longest));
-  std::vector<std::pair<std::string, v1::DataSummary>> ranks(all.size());
+  Sites ranks(all.size());
   for (size_t rank = 0; rank < all.size(); ++rank) {
     ranks[rank].first = absl::StrCat("rank-", rank);
     if (!ranks[rank].second.ParseFromString(all[rank]))
       return absl::DataLossError("a rank's figures arrived damaged");
   }
   *record_.mutable_job() = order_.job();
-  ASSIGN_OR_RETURN(*record_.mutable_data(), CombineData(spec_, ranks));
+  // Only rank 0 need have the starting weights.
+  ASSIGN_OR_RETURN(
+      const std::string earlier,
+      FromFirstRank(
+          first() && spec_.model().has_init_from() ? PreprocessBeside(order_.init_from()) : "",
+          *group_));
+  ASSIGN_OR_RETURN(*record_.mutable_data(), CombineData(spec_, ranks, earlier));
+  for (const std::string& note : record_.data().notes()) {
+    if (first()) std::cerr << "data: " + Printable(note) + "\n";
+  }
   for (const auto& [name, summary] : ranks) {
     const uint32_t so_far = record_.data().fingerprint();
     if (IsLocal(spec_))
       record_.mutable_data()->set_fingerprint(Crc32(absl::StrCat(summary.fingerprint()), so_far) |
                                               1);
   }
-  workload_.Adopt(record_.data());
-  return absl::OkStatus();
+  return workload_.Adopt(record_.data());
 }
 
 absl::StatusOr<Bundle> LaunchedRank::FindStart() {

@@ -11,6 +11,7 @@
 #include "common/security/credentials.h"
 #include "worker/text/withheld.h"
 #include "worker/trainer/check.h"
+#include "worker/trainer/describe.h"
 #include "worker/trainer/launch.h"
 #include "worker/trainer/predict.h"
 #include "worker/trainer/task_runner.h"
@@ -63,6 +64,7 @@ int Main() {
 int main(int argc, char** argv) {
   if (argc == 3 && std::string_view(argv[1]) == "launch") regatta::RunLaunchedRank(argv[2]);
   if (argc == 3 && std::string_view(argv[1]) == "predict") return regatta::RunPrediction(argv[2]);
+  if (argc == 3 && std::string_view(argv[1]) == "describe") return regatta::RunDescription(argv[2]);
   if (argc == 2 && std::string_view(argv[1]) == "check") regatta::RunCheck();
   return regatta::Main();
 }

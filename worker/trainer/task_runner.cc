@@ -4,6 +4,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
+#include "common/job/agreement.h"
 #include "common/job/traits.h"
 #include "worker/trainer/recorder.h"
 #include "worker/training/state.h"
@@ -78,9 +79,12 @@ absl::Status TaskRunner::Do(const DaemonLink::Work& work) {
 
 absl::Status TaskRunner::LoadData(const v1::Assignment& assignment, HubClient& hub) {
   const uint32_t slot = HasOwners(assignment.job()) ? assignment.slot() : 0;
-  if (data_slot_ == slot) return absl::OkStatus();
-  absl::StatusOr<Workload> loaded =
-      LoadWorkload(assignment.job(), daemon_.config(), slot, [this] { daemon_.Tick(phase_); });
+  const v1::DataSummary* agreed = assignment.has_data() ? &assignment.data() : nullptr;
+  // A job that goes back to its very start agrees on its data anew, by today's rules.
+  const uint32_t format = agreed == nullptr ? kDataFormat : agreed->format();
+  if (data_slot_ == slot && workload_.summary.format() == format) return absl::OkStatus();
+  absl::StatusOr<Workload> loaded = LoadWorkload(
+      assignment.job(), daemon_.config(), slot, [this] { daemon_.Tick(phase_); }, agreed);
   if (IsShortage(loaded.status())) return loaded.status();
   if (!loaded.ok()) return absl::FailedPreconditionError(loaded.status().message());
   if (assignment.job().model().has_torchscript()) {
@@ -101,7 +105,7 @@ absl::Status TaskRunner::BuildLearner(const v1::Assignment& assignment) {
   replica_.reset();
   client_.reset();
   learner_.reset();
-  workload_.Adopt(assignment.data());
+  RETURN_IF_ERROR(workload_.Adopt(assignment.data()));
   const v1::JobSpec& spec = workload_.spec;
   const internal::TrainerConfig& config = daemon_.config();
   ASSIGN_OR_RETURN(learner_, Learner::Create(spec, assignment.data(), config.device(),

@@ -69,11 +69,11 @@ absl::StatusOr<SavedSample> Interpret(const c10::IValue& saved) {
     return Unusable(absl::StrCat("it has ", Counted(parts.size(), "part"), ", not two"));
   ASSIGN_OR_RETURN(const at::Tensor input, TensorOf(parts[0], "input"));
   SavedSample sample;
-  sample.pixels = input.scalar_type() == at::kByte && input.dim() >= 2;
+  sample.type = input.scalar_type() == at::kByte ? "bytes"
+                : input.is_floating_point()      ? "reals"
+                                                 : "integers";
   sample.shape.assign(input.sizes().begin(), input.sizes().end());
-  if (input.dim() == 0 || (input.dim() == 2 && sample.pixels))
-    sample.shape.insert(sample.shape.begin(), 1);
-  const at::Tensor floats = input.to(at::kFloat).div(sample.pixels ? 255 : 1).contiguous();
+  const at::Tensor floats = input.to(at::kFloat).contiguous();
   if (!IsFinite(floats)) return absl::InvalidArgumentError("its input holds NaN or infinity.");
   sample.values.assign(FloatsOf(floats).begin(), FloatsOf(floats).end());
   if (parts[1].isNone()) return sample;

@@ -2,35 +2,27 @@
 
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/description.h"
 #include "common/job/job_file.h"
 #include "common/job/traits.h"
-#include "common/json/read_message.h"
 #include "common/results/module_file.h"
+#include "common/results/preprocess_file.h"
 #include "common/results/results.h"
-#include "worker/pretrained/config.h"
 #include "worker/training/bundle.h"
 
 namespace regatta {
 namespace {
 
 absl::StatusOr<v1::DataSummary> ReadEncoding(const v1::JobSpec& spec, const Path& path) {
-  v1::DataSummary data;
-  if (spec.data().has_synthetic()) {
+  // The results of format 0 have no file for it.
+  if (v1::DataSummary data; spec.data().has_synthetic() && !Exists(path)) {
     *data.mutable_shape() = spec.data().synthetic().shape();
     data.set_classes(spec.data().synthetic().classes());
     return data;
   }
-  ASSIGN_OR_RETURN(Json saved, ReadSettingsFile(path));
-  Json fields = {{"shape", saved["input_shape"]},
-                 {"classes", saved["classes"]},
-                 {"targets", saved["targets"]},
-                 {"table", saved["table"]}};
-  for (const Json& name : saved["class_names"])
-    fields["class_names"].push_back({{"spelling", name}});
-  RETURN_IF_ERROR(Prefixed(path.string(), ReadMessage(fields, data)));
-  if (data.shape().empty())
-    return absl::InvalidArgumentError(path.string() + " has no input_shape.");
-  return data;
+  ASSIGN_OR_RETURN(const std::string text, ReadPreprocessFile(path));
+  ASSIGN_OR_RETURN(Description description, ParseDescription(text));
+  return std::move(description.data);
 }
 
 }  // namespace

@@ -9,7 +9,11 @@
 #include "common/base/random.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/description.h"
+#include "common/job/encoding.h"
 #include "common/job/traits.h"
+#include "worker/data/format0.h"
+#include "worker/data/holdout.h"
 #include "worker/data/partition.h"
 #include "worker/data/site_floor.h"
 #include "worker/data/sources.h"
@@ -89,17 +93,43 @@ void KeepOwnSamples(const v1::JobSpec& spec, uint32_t client, Dataset& data) {
   data.train = Subset(data.train, std::span(order).subspan(held));
 }
 
-// `workers.count` is 1 by default, which would leave out every shard but the first.
-absl::Status CheckNoOtherShard(const v1::JobSpec& spec, DataContext context) {
-  context.slot = 1;
+// `workers.count` is 1 by default, which would leave out every shard but the first. A job that
+// gives its count may mean to, and gets a note.
+absl::StatusOr<std::string> CheckNoOtherShard(const v1::JobSpec& spec, DataContext context) {
+  context.slot = spec.workers().count();
   for (const std::string& path : DataPathsOf(spec)) {
-    if (spec.workers().count() > 1 || !absl::StrContains(path, kShardPlaceholder)) continue;
-    const absl::StatusOr<Path> second = context.ResolveForShard(path);
-    if (!second.ok() || !Exists(*second)) continue;
+    if (!absl::StrContains(path, kShardPlaceholder)) continue;
+    const absl::StatusOr<Path> next = context.ResolveForShard(path);
+    if (!next.ok() || !Exists(*next)) continue;
+    if (context.slot > 1)
+      return absl::StrCat("left out, as workers.count is ", context.slot, ": the files of shard ",
+                          context.slot, " and any later");
     return absl::InvalidArgumentError(absl::StrCat(
-        second->string(), " would be left out, as the job has one shard. Set workers.count, or to ",
+        next->string(), " would be left out, as the job has one shard. Set workers.count, or to ",
         "train on one site alone name its file without ", kShardPlaceholder, "."));
   }
+  return "";
+}
+
+absl::Status SummarizeData(const DataContext& context, Workload& workload) {
+  v1::DataSummary& summary = workload.summary = Summarize(workload.data);
+  ASSIGN_OR_RETURN(const uint32_t fingerprint,
+                   FingerprintOf(workload.data, summary.digest(), context.tick));
+  summary.set_fingerprint(fingerprint);
+  ASSIGN_OR_RETURN(const std::string note, CheckNoOtherShard(workload.spec, context));
+  if (!note.empty()) summary.add_notes(note);
+  if (context.format0 != nullptr) StripToFormat0(summary);
+  return summary.ByteSizeLong() <= kMaxSummaryBytes ? absl::OkStatus() : TooMuchToDescribe(summary);
+}
+
+absl::Status AddReference(const DataContext& context, Workload& workload) {
+  ASSIGN_OR_RETURN(workload.reference, LoadReference(workload, context));
+  Dataset alone{workload.reference, {}};
+  uint32_t digest = Summarize(alone).digest();
+  if (context.format0 == nullptr) {
+    ASSIGN_OR_RETURN(digest, FingerprintOf(alone, digest, context.tick));
+  }
+  workload.summary.set_reference_digest(digest);
   return absl::OkStatus();
 }
 
@@ -131,16 +161,17 @@ v1::DataSummary Workload::PublicSummary() const {
   return shown;
 }
 
-void Workload::Adopt(const v1::DataSummary& agreed) {
+absl::Status Workload::Adopt(const v1::DataSummary& agreed) {
   // Another worker withholds the evaluation of the data that they share.
   if (!IsLocal(spec) && agreed.test_samples() == 0) data.test = Subset(data.test, {});
-  Encode(agreed, data);
-  EncodeInputs(agreed, reference);
+  RETURN_IF_ERROR(Encode(agreed, data));
+  return EncodeInputs(agreed, reference);
 }
 
 absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
                                       const internal::TrainerConfig& config, uint32_t slot,
-                                      const std::function<void()>& tick) {
+                                      const std::function<void()>& tick,
+                                      const v1::DataSummary* stored) {
   DataContext context{.data_dir = config.data_dir(),
                       .allow_any_path = config.allow_any_path(),
                       .cache_dir = config.cache_dir(),
@@ -150,29 +181,23 @@ absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
                       .decode_sample = DecodeSample,
                       .secret_paths = {config.secret_paths().begin(), config.secret_paths().end()},
                       .min_rows = config.min_rows(),
-                      .public_models_only = config.public_models_only()};
+                      .public_models_only = config.public_models_only(),
+                      .format0 = stored != nullptr && stored->format() == 0 ? stored : nullptr};
   ForgetWatchedFiles();
-  RETURN_IF_ERROR(CheckNoOtherShard(spec, context));
   Workload workload;
   workload.spec = spec;
   if (spec.model().has_pretrained())
     RETURN_IF_ERROR(Prefixed("model.pretrained", LoadPretrained(workload, context)));
   ASSIGN_OR_RETURN(workload.data, LoadDataset(workload.spec, context));
-  workload.summary = Summarize(workload.data);
-  ASSIGN_OR_RETURN(const uint32_t fingerprint,
-                   FingerprintOf(workload.data, workload.summary.digest(), tick));
-  workload.summary.set_fingerprint(fingerprint);
+  RETURN_IF_ERROR(SummarizeData(context, workload));
   if (workload.pretrained) {
     workload.summary.set_weights_digest(workload.pretrained->digest());
     *workload.summary.mutable_architecture() = workload.spec.model();
   }
-  if (spec.strategy().personalized().trust().has_predictions()) {
-    absl::StatusOr<Samples> reference = LoadReference(workload, context);
-    RETURN_IF_ERROR(Prefixed("trust.predictions.path", reference.status()));
-    workload.reference = *std::move(reference);
-    workload.summary.set_reference_digest(Summarize({workload.reference, {}}).digest());
-  }
+  if (spec.strategy().personalized().trust().has_predictions())
+    RETURN_IF_ERROR(Prefixed("trust.predictions.path", AddReference(context, workload)));
   if (IsPersonalized(spec)) KeepOwnSamples(spec, slot, workload.data);
+  if (context.format0 == nullptr) SampleTests(spec, workload.data.test);
   RETURN_IF_ERROR(ApplyFloor(config.min_rows(), workload));
   return workload;
 }

@@ -29,13 +29,15 @@ struct Workload {
   // What others may see.
   v1::DataSummary PublicSummary() const;
   // Gives the samples the job's encoding. The summary must have passed CheckAgreement.
-  void Adopt(const v1::DataSummary& agreed);
+  absl::Status Adopt(const v1::DataSummary& agreed);
   ModelFiles files() const { return {pretrained ? &*pretrained : nullptr, module}; }
 };
 
-// `slot` matters only if the job HasOwners. Errors are as for LoadDataset.
+// `slot` matters only if the job HasOwners. `stored` is the description of a job that has one
+// already, whose format then decides how the data is read. Errors are as for LoadDataset.
 absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
                                       const internal::TrainerConfig& config, uint32_t slot,
-                                      const std::function<void()>& tick);
+                                      const std::function<void()>& tick,
+                                      const v1::DataSummary* stored = nullptr);
 
 }  // namespace regatta

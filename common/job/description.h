@@ -1,0 +1,35 @@
+// A job's description of its data, as its results and `validate` show it.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "common/json/document.h"
+#include "regatta/v1/hub.pb.h"
+
+namespace regatta {
+
+// What preprocess.json says.
+struct Description {
+  v1::DataSummary data;
+  v1::Data::Normalize normalize;
+  // As the job spelt it. Empty if the data has none.
+  std::string path;
+};
+
+// The text of preprocess.json. Empty for an external model, whose workers bring their own data.
+std::string PrintDescription(const v1::JobSpec& job, const v1::DataSummary& data);
+// From the text of any release.
+absl::StatusOr<Description> ParseDescription(std::string_view bytes);
+// The same for people, on several lines.
+std::string ExplainDescription(const v1::JobSpec& job, const v1::DataSummary& data);
+
+// {"mean": [...], "std": [...]}, with their defaults.
+Json ScalingOf(const v1::Data::Normalize& normalize);
+// The `path` of the job's source.
+std::string TrainingPathOf(const v1::JobSpec& job);
+// The error for a summary of more than kMaxSummaryBytes.
+absl::Status TooMuchToDescribe(const v1::DataSummary& data);
+
+}  // namespace regatta

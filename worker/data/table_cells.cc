@@ -1,0 +1,192 @@
+#include "worker/data/table_cells.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/random.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/job/encoding.h"
+#include "common/tensor/dtype.h"
+#include "worker/data/cells.h"
+#include "worker/data/partition.h"
+#include "worker/data/table_survey.h"
+#include "worker/text/withheld.h"
+
+namespace regatta {
+namespace {
+
+constexpr size_t kBufferedCells = 1 << 17;
+constexpr size_t kMaxRows = std::numeric_limits<int32_t>::max();
+// Its square is still a double.
+constexpr double kLargestNumber = 1e100;
+
+absl::Status CellError(const TableColumn& column, std::string_view cell, std::string_view problem) {
+  return absl::InvalidArgumentError(absl::StrCat(FromData(Quoted(Trimmed(cell))), " in column ",
+                                                 Quoted(column.name), " ", problem));
+}
+
+// A file that has no name, so that nothing is left of it.
+absl::StatusOr<File> CreateSpool(const Path& folder) {
+  RETURN_IF_ERROR(MakeFolders(folder));
+  const ScratchPath path(folder / absl::StrCat("table-", absl::Hex(UniqueNumber())));
+  return File::OpenLocked(path.path(), /*wait=*/false);
+}
+
+absl::StatusOr<std::shared_ptr<const double>> Map(const File& file, size_t bytes) {
+  void* start =
+      mmap(nullptr, std::max<size_t>(bytes, 1), PROT_READ, MAP_SHARED, file.descriptor(), 0);
+  if (start == MAP_FAILED) return FileError(errno, "map", file.path());
+  return std::shared_ptr<const double>(static_cast<double*>(start), [bytes](double* values) {
+    munmap(values, std::max<size_t>(bytes, 1));
+  });
+}
+
+// Turns one file's rows into numbers.
+class RowReader {
+ public:
+  RowReader(TablePlan& plan, bool training, char mark, ClassBook* classes)
+      : plan_(plan), training_(training), mark_(mark), classes_(classes) {}
+
+  // Adds a row's cells and label. One that lacks its label is counted, and passed over.
+  absl::Status Add(const std::vector<std::string>& row, std::vector<double>& cells,
+                   StoredTable& table) {
+    ASSIGN_OR_RETURN(const double label, plan_.label ? LabelOf(plan_.label->CellOf(row)) : 0);
+    if (std::isnan(label)) {
+      ++table.unlabelled;
+      return absl::OkStatus();
+    }
+    if (table.samples.size() == kMaxRows)
+      return absl::InvalidArgumentError("there are too many rows. Split the table among sites.");
+    for (TableColumn& column : plan_.features) {
+      const std::string_view cell = column.CellOf(row);
+      ASSIGN_OR_RETURN(cells.emplace_back(), column.kind == Kind::kNumbers ? NumberOf(cell, column)
+                                             : column.kind == Kind::kCategories
+                                                 ? CategoryOf(cell, column)
+                                                 : NAN);
+    }
+    const bool real = plan_.label && plan_.label->kind == Kind::kNumbers;
+    table.samples.labels.push_back(real ? 0 : static_cast<int32_t>(label));
+    if (real) table.samples.targets.push_back(label);
+    return absl::OkStatus();
+  }
+
+ private:
+  using Kind = TableColumn::Kind;
+
+  absl::StatusOr<double> LabelOf(std::string_view cell) const {
+    if (plan_.label->kind == Kind::kNumbers) return NumberOf(cell, *plan_.label);
+    ASSIGN_OR_RETURN(const std::optional<int32_t> number, classes_->Add(cell));
+    return number ? *number : NAN;
+  }
+
+  absl::StatusOr<double> NumberOf(std::string_view cell, const TableColumn& column) const {
+    std::string bare(Trimmed(cell));
+    const std::string_view unit = TakeUnit(bare);
+    const std::optional<double> number = ParseNumber(bare, mark_);
+    if (number && !UnitsFit(unit, column.unit)) {
+      return CellError(column, cell,
+                       absl::StrCat("is written otherwise than the column's numbers, which have ",
+                                    column.unit.empty() ? "no sign" : Quoted(column.unit),
+                                    ". Write them alike."));
+    }
+    if (number && std::abs(*number) <= kLargestNumber) return *number;
+    if (IsMissing(cell) || IsPlaceholder(cell)) return NAN;
+    const bool feature = plan_.label && &column != &*plan_.label;
+    return CellError(column, cell,
+                     absl::StrCat("is not a number with a decimal ",
+                                  mark_ == ',' ? "comma" : "point", ". Correct it if it is a slip.",
+                                  feature ? " " + AskAboutWord(column, Trimmed(cell)) : ""));
+  }
+
+  absl::StatusOr<double> CategoryOf(std::string_view cell, TableColumn& column) const {
+    const std::string word = plan_.format0 ? Format0Key(cell) : Literal(cell);
+    std::optional<int32_t> number = column.vocabulary.Find(word);
+    // What was declared is taken literally, even if it is spelt "NA".
+    const bool literal = column.declared && !column.closed && training_ && !word.empty();
+    if (!number && (plan_.format0 ? IsFormat0Missing(word) : IsMissing(word) && !literal))
+      return NAN;
+    if (!number && column.closed)
+      return CellError(column, cell,
+                       "is not in its data.csv.categories. Correct it, or add it there.");
+    // Only another file may write a whole number in another way.
+    if (!number || (training_ && !column.closed)) number = column.vocabulary.Add(word);
+    column.rows.resize(column.vocabulary.size());
+    ++column.rows[*number];
+    if (column.vocabulary.size() <= kMaxClasses) return *number;
+    return CellError(column, cell,
+                     absl::StrCat("is one more than the limit of ", kMaxClasses,
+                                  " categories. Leave the column out."));
+  }
+
+  TablePlan& plan_;
+  bool training_;
+  char mark_;
+  ClassBook* classes_;
+};
+
+absl::Status CheckLetterCases(const TablePlan& plan) {
+  for (const TableColumn& column : plan.features) {
+    if (column.declared || column.identifier) continue;
+    const auto alike = FindLookalikes(column.vocabulary.words(), CaseFolded);
+    if (!alike) continue;
+    if (plan.label)
+      return absl::InvalidArgumentError(
+          AskAboutCase(column.name, FromData(alike->first), FromData(alike->second)));
+    return CellError(column, alike->second,
+                     "is written " + Quoted(alike->first) + " elsewhere. Write them alike.");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<StoredTable> Store(const Path& path, bool training, const DataContext& context,
+                                  TablePlan& plan, ClassBook* classes) {
+  ASSIGN_OR_RETURN(const char mark, SurveyTable(path, training, context, plan));
+  ASSIGN_OR_RETURN(CsvReader table, OpenTable(path, plan));
+  ASSIGN_OR_RETURN(File spool, CreateSpool(context.cache_dir));
+  RowReader reader(plan, training, mark, classes);
+  StoredTable stored;
+  stored.titles = table.titles();
+  size_t bytes = 0;
+  std::vector<double> buffer;
+  std::vector<std::string> row;
+  for (bool more = true; more; context.tick()) {
+    ASSIGN_OR_RETURN(more, table.Next(row));
+    // Each prediction must keep its row's number.
+    for (size_t i = 0; more && !plan.label && i < table.empty_rows(); ++i)
+      RETURN_IF_ERROR(reader.Add(std::vector<std::string>(row.size()), buffer, stored));
+    if (const absl::Status added = more ? reader.Add(row, buffer, stored) : absl::OkStatus();
+        !added.ok())
+      return LineError(table.line(), added.message());
+    if (buffer.empty() || (more && buffer.size() < kBufferedCells)) continue;
+    const std::string_view piece(reinterpret_cast<const char*>(buffer.data()),
+                                 buffer.size() * sizeof(double));
+    RETURN_IF_ERROR(spool.WriteAt(std::exchange(bytes, bytes + piece.size()), piece));
+    stored.crc = Crc32(piece, stored.crc);
+    buffer.clear();
+  }
+  if (stored.samples.size() == 0)
+    return absl::InvalidArgumentError(plan.label ? "it has no row with a label."
+                                                 : "it has no rows below its header.");
+  RETURN_IF_ERROR(CheckLetterCases(plan));
+  ASSIGN_OR_RETURN(auto values, Map(spool, bytes));
+  stored.cells = std::make_shared<Cells>(plan.features, std::move(values));
+  stored.samples.rows = FirstIndices(stored.samples.size());
+  return stored;
+}
+
+}  // namespace
+
+absl::StatusOr<StoredTable> StoreTable(const Path& path, bool training, const DataContext& context,
+                                       TablePlan& plan, ClassBook* classes) {
+  absl::StatusOr<StoredTable> stored = Store(path, training, context, plan, classes);
+  if (!stored.ok()) return Prefixed(path.string(), stored.status());
+  return stored;
+}
+
+}  // namespace regatta

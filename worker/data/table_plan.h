@@ -1,0 +1,75 @@
+// Which columns of a table are read, and what the job declares of them.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "worker/data/dataset.h"
+#include "worker/data/vocabulary.h"
+#include "worker/text/csv.h"
+
+namespace regatta {
+
+struct TableColumn {
+  // The cells of the last kind are not kept.
+  enum class Kind { kUnknown, kNumbers, kCategories, kSkipped };
+
+  // As in v1::Column.
+  std::string name;
+  Kind kind = Kind::kUnknown;
+
+  // What the job says: that it is among `features`, that it is in `categories`, and that all its
+  // categories are listed there.
+  bool chosen = false;
+  bool declared = false;
+  bool closed = false;
+  std::map<std::string, std::string> replace = {};
+
+  // What the training file shows. The first three are as in v1::Column.
+  bool identifier = false;
+  bool row_number = false;
+  std::string unit = {};
+  Vocabulary vocabulary = {};
+  // By word: the rows that have it.
+  std::vector<uint64_t> rows = {};
+
+  // Its place in the file in hand.
+  size_t index = 0;
+
+  // Its cell in `row`, after `replace`.
+  std::string_view CellOf(const std::vector<std::string>& row) const;
+};
+
+struct TablePlan {
+  const v1::Data::Csv& settings;
+  bool format0 = false;
+  // Sorted by name.
+  std::vector<TableColumn> features = {};
+  std::optional<TableColumn> label = {};
+  // Of the training file, if it has no header. Otherwise zero.
+  size_t width = 0;
+  // As in DataSummary.
+  std::vector<std::string> unmatched = {};
+  // Whether the job gives the label by its name, and whether it so gives every column that it uses.
+  bool names_label = true;
+  bool names_all = false;
+};
+
+// The columns of the training file that the job asks for. Errors here name the line, and not the
+// file.
+absl::StatusOr<TablePlan> PlanTable(const Path& path, const v1::Data::Csv& settings,
+                                    const DataContext& context);
+// The columns of a trained model's inputs.
+TablePlan PlanInputs(const v1::Data::Csv& settings, const v1::DataSummary& trained);
+
+// Opens a file, and finds the plan's columns in it.
+absl::StatusOr<CsvReader> OpenTable(const Path& path, TablePlan& plan);
+
+// Whether it has no name in the file, or only the one that pandas then gives it.
+bool IsUnnamed(const TableColumn& column);
+// That, or a name such as "id" or "Row No".
+bool IsNamedLikeRowNumber(const TableColumn& column);
+
+}  // namespace regatta
