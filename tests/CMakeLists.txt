@@ -5,6 +5,8 @@ add_library(fake_cuda_driver MODULE worker/fakes/cuda_driver.cc)
 add_library(broken_graphs MODULE worker/fakes/broken_graphs.cc)
 add_library(wait_counter MODULE worker/fakes/wait_counter.cc)
 target_link_libraries(wait_counter PRIVATE ${CMAKE_DL_LIBS})
+add_library(no_locks MODULE worker/fakes/no_locks.cc)
+target_link_libraries(no_locks PRIVATE ${CMAKE_DL_LIBS})
 
 # A worker and a trainer that take the CPU for a GPU, laid out as a build is.
 add_executable(fake_gpu_worker worker/fakes/cuda_build.cc)

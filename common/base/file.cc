@@ -7,15 +7,32 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <cstdlib>
 #include <system_error>
 
 #include "absl/strings/str_cat.h"
+#include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 
 namespace regatta {
+namespace {
+
+bool MeansNoLocks(int error) { return error == ENOSYS || error == ENOLCK || error == EOPNOTSUPP; }
+
+// Gives an errno, or zero. Some network file systems have only fcntl's kind of lock.
+int LockDescriptor(int fd, bool wait) {
+  if (TEMP_FAILURE_RETRY(flock(fd, LOCK_EX | (wait ? 0 : LOCK_NB))) == 0) return 0;
+  if (!MeansNoLocks(errno)) return errno;
+  struct flock whole{};
+  whole.l_type = F_WRLCK;
+  if (TEMP_FAILURE_RETRY(fcntl(fd, wait ? F_OFD_SETLKW : F_OFD_SETLK, &whole)) == 0) return 0;
+  return errno == EACCES ? EWOULDBLOCK : errno;
+}
+
+}  // namespace
 
 absl::Status FileError(int error, std::string_view action, const Path& path) {
   const std::string message = absl::StrCat("cannot ", action, " ", Printable(path.string()), ": ",
@@ -50,10 +67,17 @@ absl::StatusOr<File> File::CreatePrivate(const Path& path) {
 
 absl::StatusOr<File> File::OpenLocked(const Path& path, bool wait) {
   ASSIGN_OR_RETURN(File file, Open(path, O_RDWR | O_CREAT));
-  if (TEMP_FAILURE_RETRY(flock(file.descriptor(), LOCK_EX | (wait ? 0 : LOCK_NB))) == 0) {
+  const int error = LockDescriptor(file.descriptor(), wait);
+  if (error == 0) return file;
+  if (MeansNoLocks(error)) {
+    static std::atomic<bool> warned = false;
+    if (!warned.exchange(true)) {
+      LogWarning("going on without a lock on ", path.string(),
+                 ", since its file system has none. Keep other processes out of that folder.");
+    }
     return file;
   }
-  if (errno != EWOULDBLOCK) return FileError(errno, "lock", path);
+  if (error != EWOULDBLOCK) return FileError(error, "lock", path);
   return absl::FailedPreconditionError(absl::StrCat("another process holds ", path.string()));
 }
 

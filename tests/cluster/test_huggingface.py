@@ -14,8 +14,8 @@ from filelock import FileLock
 from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, scan_cache_dir
 from huggingface_hub import try_to_load_from_cache as cached
 
-from tests.cluster.test_text import ALL, END, ids_of, save_tokenizer, tokenize, write
-from tools.processes import free_port, until
+from tests.cluster.test_text import ALL, END, ids_in, ids_of, save_tokenizer, tokenize, write
+from tools.processes import BUILD, free_port, until
 
 NAME = "club/boat"
 TOKEN = "hf_madeUpForThisTest"
@@ -176,8 +176,8 @@ def test_we_read_the_cache_of_huggingface_hub(hub, client, model):
 @pytest.mark.parametrize(
     ("variables", "place"),
     [
-        ({"HF_HUB_CACHE": "~/a", "HUGGINGFACE_HUB_CACHE": "~/b"}, "a"),
-        ({"HUGGINGFACE_HUB_CACHE": "${HOME}/b"}, "b"),
+        ({"HF_HUB_CACHE": "~/a"}, "a"),
+        ({"HF_HUB_CACHE": "${HOME}/b"}, "b"),
         ({"HF_HOME": "", "XDG_CACHE_HOME": "$HOME/c"}, "c/huggingface/hub"),
         ({"HF_HOME": ""}, ".cache/huggingface/hub"),
     ],
@@ -216,7 +216,9 @@ def test_the_cache_serves_when_the_hub_cannot(hub, client):
     client.run(HF_HUB_OFFLINE="0")
     assert "using the cached commit" in client.run(HF_ENDPOINT=nowhere)
     hub.faults["config.json"] = lambda *_: (503, {}, b"")
+    hub.requests.clear()
     assert "HTTP 503" in client.run()
+    assert len(hub.requests) == 1
 
 
 def test_what_is_missing_is_named(hub, client):
@@ -234,7 +236,8 @@ def test_what_is_missing_is_named(hub, client):
 def test_a_token_goes_to_the_hub_alone(hub, client, tmp_path, source):
     hub.token = TOKEN
     assert "gated. Accept its terms on its page, and set HF_TOKEN" in client.run(code=1)
-    assert "hf_wrong" not in client.run(HF_TOKEN="hf_wrong", code=1)
+    refusal = client.run(HF_TOKEN="hf_wrong", code=1)
+    assert "hf_wrong" not in refusal and "browser login expires" in refusal
     client.home.mkdir(exist_ok=True)
     path = write(client.home / ("token" if source == "file" else "elsewhere"), TOKEN + "\r\n")
     variables = {"variable": {"HF_TOKEN": TOKEN}, "path": {"HF_TOKEN_PATH": str(path)}}
@@ -258,16 +261,84 @@ def test_a_damaged_download_is_not_kept(hub, client, change, message):
     client.run()
 
 
-def test_a_broken_download_goes_on_where_it_stopped(hub, client):
-    def cut(code, headers, body):
-        return code, headers | {"Content-Length": len(body)}, body[:1000]
+def in_turn(*faults):
+    """A fault that is each of these once, and then none. None leaves a reply as it is."""
+    left = list(faults)
 
-    hub.faults["tokenizer.json"] = cut
+    def fault(*reply):
+        change = left.pop(0) if left else None
+        return change(*reply) if change else reply
+
+    return fault
+
+
+def cut(code, headers, body):
+    return code, headers | {"Content-Length": len(body)}, body[:1000]
+
+
+def test_a_broken_download_goes_on_where_it_stopped(hub, client):
+    # Each GET is redirected to the store.
+    hub.faults["tokenizer.json"] = in_turn(None, None, cut, None, cut, lambda *_: (403, {}, b""))
     assert "tokenizer.json" in client.run(code=1)
-    hub.faults.clear()
     client.run()
-    assert hub.requests[-1][2]["Range"] == "bytes=1000-"
+    ranges = [headers["Range"] for _, _, headers, store in hub.requests if store]
+    assert ranges == [None, "bytes=1000-", "bytes=2000-"]
     assert not list(client.blobs.glob("*.incomplete"))
+
+
+@pytest.mark.parametrize(
+    ("faults", "seconds"),
+    [
+        ([lambda *_: (429, {"Retry-After": 2}, b"")], 2),
+        ([lambda *_: (429, {"RateLimit": '"resolvers";r=0;t=2'}, b"")], 2),
+        ([None, lambda *_: (503, {}, b"busy")], 1),
+    ],
+)
+def test_a_busy_hub_is_waited_for(hub, client, faults, seconds):
+    hub.faults["config.json"] = in_turn(*faults)
+    start = time.monotonic()
+    assert f"asking the hub again in {seconds}s" in client.run()
+    assert time.monotonic() - start >= seconds
+
+
+def test_a_wait_of_hours_is_not_sat_out(hub, client):
+    hub.faults["config.json"] = lambda *_: (429, {"Retry-After": 7200}, b"")
+    assert "HTTP 429. Try again later" in client.run(code=1)
+
+
+def test_a_mirror_may_have_its_store_on_its_own_origin(hub, client, model):
+    hub.store_url = f"{hub.url}/store"
+    answer = hub.answer
+    hub.answer = lambda method, path, headers, _: answer(
+        method, path.removeprefix("/store"), headers, path.startswith("/store")
+    )
+    assert ids_of(client.file, NAME, env=client.env) == ids_of(client.file, model)
+
+
+def test_a_mirror_may_redirect_to_the_hub(hub, client, model):
+    with LocalHub() as mirror:
+        mirror.resolve = lambda path, _: (308, {"Location": hub.url + path}, b"")
+        env = client.env | {"HF_ENDPOINT": mirror.url, "HF_TOKEN": TOKEN}
+        assert ids_of(client.file, NAME, env=env) == ids_of(client.file, model)
+    assert {headers["Authorization"] for _, _, headers, _ in hub.requests} == {None}
+
+
+def test_a_file_system_may_lack_locks(hub, client, model, tmp_path):
+    def ids_with(name, **variables):
+        env = client.env | {"LD_PRELOAD": f"{BUILD}/tests/libno_locks.so"} | variables
+        env["ASAN_OPTIONS"] = env.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
+        (tmp_path / name).mkdir()
+        file = write(tmp_path / name / "a.txt", "the boat won")
+        warnings = tokenize(file, NAME, *ALL, env=env).stderr
+        assert ("without a lock" in warnings) == ("NO_LOCKS_AT_ALL" in variables)
+        return ids_in(file.parent / "out/1/train_0.bin")
+
+    wanted = ids_of(client.file, model)
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(ids_with, "abc")) == [wanted] * 3
+        assert sorted(hub.downloads()) == sorted(os.listdir(model))
+        none = {"NO_LOCKS_AT_ALL": "1", "HF_HUB_CACHE": str(tmp_path / "other")}
+        assert list(pool.map(lambda name: ids_with(name, **none), "def")) == [wanted] * 3
 
 
 @pytest.mark.parametrize("header", ["ETag", "X-Repo-Commit"])

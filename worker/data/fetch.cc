@@ -109,6 +109,9 @@ class Transfer {
     const char* location = nullptr;
     curl_easy_getinfo(curl_, CURLINFO_REDIRECT_URL, &location);
     if (location != nullptr) reply.location = location;
+    curl_off_t seconds = 0;
+    curl_easy_getinfo(curl_, CURLINFO_RETRY_AFTER, &seconds);
+    reply.retry_after = absl::Seconds(seconds);
     return reply;
   }
 

@@ -36,6 +36,8 @@ struct HttpReply {
   std::string location;
   // Whether that has the scheme, host and port of the request.
   bool same_origin = false;
+  // How long its Retry-After header asks the client to wait.
+  absl::Duration retry_after;
 };
 
 // Takes the bytes at an offset of a file. An error ends the transfer, and is its result.

@@ -1,6 +1,9 @@
 #include "worker/huggingface/remote.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <memory>
 #include <utility>
 
@@ -13,7 +16,7 @@
 #include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "worker/data/fetch.h"
+#include "worker/huggingface/retries.h"
 
 namespace regatta {
 namespace {
@@ -42,9 +45,12 @@ absl::Status Unreached(const HubSettings& settings, const absl::Status& failure)
 absl::Status Refusal(const HubSettings& settings, const HttpReply& reply) {
   const std::string error = Header(reply, "x-error-code");
   const std::string answer = absl::StrCat("the hub answered HTTP ", reply.code);
-  const char* token = settings.token.empty() ? "set HF_TOKEN to a token that may read it"
+  std::string token = settings.token.empty() ? "set HF_TOKEN to a token that may read it"
                                              : "check that your token (HF_TOKEN) may read it";
-  if (reply.code >= 500 || reply.code == 408 || reply.code == 429) {
+  if (reply.code == 401 && !settings.token.empty()) {
+    token += ". The token of a browser login expires, so give a worker an access token";
+  }
+  if (IsPassingRefusal(reply.code)) {
     return absl::UnavailableError(absl::StrCat(answer, ". Try again later."));
   }
   if (error == "GatedRepo") {
@@ -56,6 +62,13 @@ absl::Status Refusal(const HubSettings& settings, const HttpReply& reply) {
         answer, ": the repository does not exist, or is private. Check its name, or ", token, "."));
   }
   return absl::FailedPreconditionError(absl::StrCat(answer, ". Check HF_ENDPOINT."));
+}
+
+// A renamed repository redirects within the hub, and a mirror may redirect to the hub. A redirect
+// to a file's store has the file's facts itself, wherever that store is.
+bool LeadsToFacts(const HttpReply& reply) {
+  return !reply.location.empty() && !reply.headers.contains("x-linked-etag") &&
+         (reply.same_origin || !reply.headers.contains("x-repo-commit"));
 }
 
 // A large file's facts are in the X-Linked headers of a redirect to its store.
@@ -118,15 +131,22 @@ std::string Remote::UrlOf(const std::string& revision, const std::string& name) 
                       "/", EscapeForUrl(name));
 }
 
-absl::StatusOr<RemoteFile> Remote::Describe(const std::string& revision,
-                                            const std::string& name) const {
-  HttpRequest request{UrlOf(revision, name), settings_.token, settings_.describe_patience, tick_};
+absl::StatusOr<HttpReply> Remote::Head(const std::string& url) const {
+  HttpRequest request{url, settings_.token, settings_.describe_patience, tick_};
   absl::StatusOr<HttpReply> reply = HttpHead(request);
-  // A renamed repository redirects within the hub.
-  for (int hops = 0; reply.ok() && reply->same_origin && hops < kMaxRedirects; ++hops) {
+  for (int hops = 0; reply.ok() && LeadsToFacts(*reply) && hops < kMaxRedirects; ++hops) {
+    if (!reply->same_origin) request.bearer_token.clear();
     request.url = reply->location;
     reply = HttpHead(request);
   }
+  return reply;
+}
+
+absl::StatusOr<RemoteFile> Remote::Describe(const std::string& revision,
+                                            const std::string& name) const {
+  Retries retries(settings_.retry, tick_);
+  absl::StatusOr<HttpReply> reply = Head(UrlOf(revision, name));
+  while (retries.Await(reply)) reply = Head(UrlOf(revision, name));
   if (!reply.ok()) return Unreached(settings_, reply.status());
   const std::string error = Header(*reply, "x-error-code");
   if (error == "RevisionNotFound") {
@@ -137,7 +157,7 @@ absl::StatusOr<RemoteFile> Remote::Describe(const std::string& revision,
   file.name = name;
   file.surely_absent = error == "EntryNotFound";
   if (file.surely_absent || (reply->code == 404 && error.empty())) return file;
-  if (reply->code >= 400 || reply->same_origin) return Refusal(settings_, *reply);
+  if (reply->code >= 400 || LeadsToFacts(*reply)) return Refusal(settings_, *reply);
   file.commit = Header(*reply, "x-repo-commit");
   RETURN_IF_ERROR(ReadFacts(*reply, file));
   if (IsCommit(revision) && file.commit != revision) {
@@ -148,32 +168,44 @@ absl::StatusOr<RemoteFile> Remote::Describe(const std::string& revision,
   return file;
 }
 
+// Where there are no locks, other processes may be writing the same bytes to `partial`. So it is
+// written over, and not emptied first.
 absl::Status Remote::Receive(const RemoteFile& file, const Path& partial, uint64_t from) const {
   ASSIGN_OR_RETURN(File out, File::OpenLocked(partial, /*wait=*/true));
   absl::Status written;
+  uint64_t end = from;
   const Receiver write = [&](uint64_t offset, std::string_view bytes) {
-    written = offset + bytes.size() <= file.size.value_or(UINT64_MAX)
+    end = offset + bytes.size();
+    written = end <= file.size.value_or(UINT64_MAX)
                   ? out.WriteAt(offset, bytes)
                   : absl::UnavailableError(file.name + " is longer than announced. Try again.");
     return written;
   };
-  const absl::StatusOr<HttpReply> reply =
-      HttpGet({UrlOf(file.commit, file.name), settings_.token, settings_.download_patience, tick_},
-              from, write);
-  RETURN_IF_ERROR(written);
+  const HttpRequest request{UrlOf(file.commit, file.name), settings_.token,
+                            settings_.download_patience, tick_};
+  Retries retries(settings_.retry, tick_);
+  absl::StatusOr<HttpReply> reply;
+  uint64_t furthest = from;
+  do {
+    reply = HttpGet(request, end, write);
+    RETURN_IF_ERROR(written);
+    if (end > furthest) retries.NoteProgress();
+    furthest = std::max(furthest, end);
+  } while (retries.Await(reply));
   if (!reply.ok()) return Prefixed(file.name, Unreached(settings_, reply.status()));
-  if (reply->code == 200 || reply->code == 206) return absl::OkStatus();
-  return Prefixed(file.name, Refusal(settings_, *reply));
+  if (reply->code != 200 && reply->code != 206) {
+    return Prefixed(file.name, Refusal(settings_, *reply));
+  }
+  // An earlier attempt may have left more than this.
+  if (ftruncate(out.descriptor(), static_cast<off_t>(end)) == 0) return absl::OkStatus();
+  return FileError(errno, "write", partial);
 }
 
 absl::Status Remote::Download(const RemoteFile& file, const Path& partial) const {
   const uint64_t size = file.size.value_or(0);
   std::error_code absent;
   uint64_t have = std::filesystem::file_size(partial, absent);
-  if (absent || !IsHex(file.etag, 64) || have > size) {
-    Discard(partial);
-    have = 0;
-  }
+  if (absent || !IsHex(file.etag, 64) || have > size) have = 0;
   if (size >= kAnnouncedBytes) {
     LogInfo("downloading ", file.name, " of ", repository_, ": ", FormatBytes(size - have));
   }

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "worker/data/fetch.h"
 #include "worker/huggingface/settings.h"
 
 namespace regatta {
@@ -28,7 +29,8 @@ struct RemoteFile {
 };
 
 // NotFound: no such revision. FailedPrecondition: the hub refuses, or is no hub. Unavailable may
-// pass by itself. Messages leave out the repository's name.
+// pass by itself, and has been waited for if the settings say so. Messages leave out the
+// repository's name.
 class Remote {
  public:
   Remote(HubSettings settings, std::string repository, std::function<void()> tick);
@@ -40,6 +42,7 @@ class Remote {
 
  private:
   std::string UrlOf(const std::string& revision, const std::string& name) const;
+  absl::StatusOr<HttpReply> Head(const std::string& url) const;
   absl::Status Receive(const RemoteFile& file, const Path& partial, uint64_t from) const;
 
   HubSettings settings_;

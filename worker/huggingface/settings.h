@@ -21,6 +21,8 @@ struct HubSettings {
   // How long the hub may be silent when asked about a file, and when sending one.
   absl::Duration describe_patience;
   absl::Duration download_patience;
+  // Whether to wait for a hub that is busy or out of reach. With a cached copy, there is no need.
+  bool retry = true;
 };
 
 HubSettings ReadHubSettings();
