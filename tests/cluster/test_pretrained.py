@@ -298,16 +298,17 @@ def test_a_job_tokenises_its_text_with_the_tokenizer_of_a_hub_model(cluster):
     folder = save_tokenizer(cluster.folder / model["pretrained"]["path"])
     texts = {"train.txt": jumble(1, 300), "test.txt": jumble(2, 100)}
     texts = {name: re.sub("[\r\0]", "", text) for name, text in texts.items()}
-    for name, text in texts.items():
-        (cluster.folder / name).write_text(text)
-    data = {"text": {"path": "train.txt", "test_path": "test.txt"}, "sequence_length": LENGTH}
+    (cluster.folder / "train.txt").write_text(texts["train.txt"])
+    chats = [{"messages": [{"role": "user", "content": texts["test.txt"]}]}]
+    (cluster.folder / "test.json").write_text(json.dumps(chats, indent=2))
+    data = {"text": {"path": "train.txt", "test_path": "test.json"}, "sequence_length": LENGTH}
     job = lora_job({"gpt2": {}, "pretrained": {"hub": "club/boat"}}, data)
     with LocalHub() as hub:
         hub.publish("club/boat", folder)
         cluster.env |= hub.variables(cluster.folder / "home")
         cluster.cli("run", cluster.write(job), "--out", cluster.folder / "out")
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    ids = tokenizer.encode(texts["test.txt"], add_special_tokens=False)
+    ids = tokenizer.encode("user: " + texts["test.txt"], add_special_tokens=False)
     tuned = PeftModel.from_pretrained(module, cluster.folder / "out").eval()
     expected = loss_on(tuned, windows(torch.tensor(ids))).item()
     assert Results(cluster.folder / "out").summary["eval"]["loss"] == pytest.approx(expected, 1e-5)

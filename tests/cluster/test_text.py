@@ -236,6 +236,9 @@ SAVED = {
     "one.csv": 'report\nCafé, crème; 🙂\n"She said ""go""\nand went"\n 日本語\n',
     "plain.jsonl": JSON_LINES,
     "windows.jsonl": JSON_LINES.replace("\n", "\r\n\r\n").replace("text", "TEXT").encode("utf-16"),
+    "array.json": json.dumps([{"id": 1, "text": text} for text in TEXTS], indent=2),
+    "windows.json": json.dumps([{"text": t} for t in TEXTS], ensure_ascii=False).encode("utf-16"),
+    "indented.jsonl": "\n".join(json.dumps({"text": text}, indent=2) for text in TEXTS),
     "one.ndjson": "\n".join(json.dumps({"body": text}) for text in [*TEXTS, None, ""]),
 }
 
@@ -243,6 +246,52 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_files_are_read_as_people_save_them(tmp_path, model, oracle, name):
     assert ids_of(write(tmp_path / name, SAVED[name]), model) == expected_ids(oracle, TEXTS)
+
+
+def test_records_of_an_array_may_cross_blocks(tmp_path, model, oracle):
+    texts = [f'{i} "🙂"],\n{{é' * (40_000 if i == 9000 else 1 + i % 9) for i in range(12_000)]
+    array = json.dumps([{"text": text} for text in texts], ensure_ascii=False, indent=1)
+    assert ids_of(write(tmp_path / "a.json", array), model) == expected_ids(oracle, texts)
+    file = write(tmp_path / "b.json", array[:-2] + ",\n7]")
+    assert f"line {array.count(chr(10)) + 1}: " in tokenize(file, model, code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("key", "role", "content", "names"),
+    [
+        ("messages", "role", "content", ["system", "user", "assistant"]),
+        ("conversations", "from", "value", ["system", "human", "gpt"]),
+    ],
+)
+def test_a_chat_is_one_document(tmp_path, model, oracle, key, role, content, names):
+    parts = [{"type": "text", "text": "Who "}, {"type": "text", "text": "won?"}]
+    turns = [{role: n, content: c} for n, c in zip(names, ["Be brief.", parts, "We."], strict=True)]
+    file = write(tmp_path / "a.json", json.dumps([{"id": i, key: turns[i:]} for i in range(2)]))
+    talk = "user: Who won?\nassistant: We."
+    assert ids_of(file, model) == expected_ids(oracle, [f"system: Be brief.\n{talk}", talk])
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "blank", "unread"),
+    [
+        (
+            "a.jsonl",
+            '{"text": "a"}\n{}\n{"text": " ", "title": "b"}',
+            "2, the first on line 2",
+            "title",
+        ),
+        ("a.csv", "id,text\n1,a\n2,\n", "1, the first on line 3", "id"),
+        (
+            "a.json",
+            '[{"messages": []}, {"messages": [{"role": "a", "content": "b", "name": "c"}]}]',
+            "1, the first on line 1",
+            "messages.name",
+        ),
+    ],
+)
+def test_what_is_left_out_is_reported(tmp_path, model, name, contents, blank, unread):
+    notes = tokenize(write(tmp_path / name, contents), model, *ALL).stderr
+    assert f"left out: {blank}." in notes and f'not read: "{unread}".' in notes
 
 
 def test_rows_and_characters_may_cross_blocks(tmp_path, model, oracle):
@@ -272,7 +321,18 @@ def test_rows_and_characters_may_cross_blocks(tmp_path, model, oracle):
         ("a.jsonl", '{"text": "a"}\n{"text": "b\n', [], "line 2: this is not JSON"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', [], 'line 2: there is no key "text"'),
         ("a.jsonl", '{"text": ["a"]}', [], "holds an array"),
-        ("a.json", '[{"text": "a"}]', [], "one whole JSON object on each line"),
+        ("a.jsonl", '{"a": "a"}\n{"a": "b", "q": "c"}', [], "line 2: nothing is called"),
+        ("a.json", '[{"text": "a"},\n"b"]', [], "line 2: this is a JSON string"),
+        ("a.json", '[{"text": "a"},\n{\n"text": b}]', [], "line 3: this is not JSON"),
+        ("a.json", '[{"text": "a"},\n\n{"body": "b"}]', [], 'line 3: there is no key "text"'),
+        ("a.json", '[{"text": "a"}\n{"text": "b"}]', [], "line 2: a comma is missing"),
+        ("a.json", '[{"text": "a"},\n]', [], "line 2: this is not JSON"),
+        ("a.json", '[{"text": "a"}\n', [], "the array is never closed"),
+        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', [], "line 2: more follows"),
+        ("a.json", '[{"text": "a"},\n{"text": "é"}]'.encode("cp1252"), [], "line 2: "),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', [], 'message 1: it needs "role" and'),
+        ("a.jsonl", '{"messages": [{"role": "a", "content": [{}]}]}', [], "not all text"),
+        ("a.jsonl", '{"messages": [{"role": "a", "tool_calls": [1]}]}', [], "calls a tool"),
         ("a.txt", "a", ["--valid=0.5", "--test=0.5"], "together below 1"),
         ("a.txt", "a", ["--valid=nan"], "together below 1"),
         ("a.txt", "a", ["--clients=0"], "--clients must be"),

@@ -164,7 +164,8 @@ void Report(const Path& destination, const std::string& dtype, const Json& clien
 absl::Status RunTokenize(const TokenizeFlags& flags) {
   RETURN_IF_ERROR(CheckFlags(flags));
   ASSIGN_OR_RETURN(const TextFormat format, ChooseFormat(flags.format, flags.file));
-  const DocumentOptions options{format, flags.columns, !flags.no_header, flags.by, "--column"};
+  DocumentOptions options{format, flags.columns, !flags.no_header, flags.by, "--column"};
+  options.note = [](const std::string& text) { std::cerr << "note: " << text << '\n'; };
   ASSIGN_OR_RETURN(const Path model, FindModel(flags));
   ASSIGN_OR_RETURN(Tokenizer tokenizer, Tokenizer::Load(model));
   ASSIGN_OR_RETURN(const std::string dtype, ChooseDtype(flags, tokenizer));
@@ -188,7 +189,7 @@ int Tokenize(int argc, char** argv) {
       "worker tokenize", "Turns text into token files for N clients, in the folder OUT/N.",
       "  worker tokenize book.txt --model distilbert/distilgpt2 --out book_tokens\n"
       "  worker tokenize news.csv --model models/llama --column body --by topic --out news_tokens");
-  command.Add("file", &flags.file, "Plain text, JSON Lines or CSV")
+  command.Add("file", &flags.file, "Plain text, JSON Lines, a JSON array or CSV")
       .Add("--model", &flags.model, "A Hugging Face repository, or a model's folder (required)")
       .Add("--out", &flags.out, "The folder to write in (required)")
       .Add("--revision", &flags.revision, "The repository's branch, tag or commit (default: main)")

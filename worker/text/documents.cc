@@ -1,13 +1,17 @@
 #include "worker/text/documents.h"
 
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "worker/text/chat.h"
 #include "worker/text/csv.h"
+#include "worker/text/json_records.h"
 #include "worker/text/withheld.h"
 
 namespace regatta {
@@ -17,6 +21,36 @@ using nlohmann::json;
 using Strings = std::vector<std::string>;
 
 constexpr const char* kDefaultColumn = "text";
+constexpr size_t kMaxUnreadNames = 20;
+
+// What a file holds that becomes no text.
+struct Omissions {
+  uint64_t blank_documents = 0;
+  uint64_t first_blank_line = 0;
+  // Columns and keys that the user has had no say about.
+  std::set<std::string> unread;
+
+  void AddUnread(const std::string& name) {
+    if (unread.size() < kMaxUnreadNames) unread.insert(Quoted(name));
+  }
+};
+
+void ReportOmissions(const Path& path, const DocumentOptions& options, const Omissions& omissions) {
+  const auto note = [&](const auto&... parts) {
+    std::string text = absl::StrCat(Printable(path.filename().string()), ": ", parts...);
+    options.note ? options.note(std::move(text)) : LogWarning(text);
+  };
+  if (omissions.blank_documents > 0) {
+    note("documents without text are left out: ",
+         FromData(absl::StrCat(omissions.blank_documents, ", the first on line ",
+                               omissions.first_blank_line)),
+         ".");
+  }
+  if (!omissions.unread.empty()) {
+    note("these columns or keys are not read: ", FromData(absl::StrJoin(omissions.unread, ", ")),
+         ".");
+  }
+}
 
 absl::Status AtLine(uint64_t line, const absl::Status& status) {
   return status.ok() ? status : Prefixed(absl::StrCat("line ", line), status);
@@ -27,11 +61,14 @@ absl::Status NoDefault(const DocumentOptions& options, std::string_view choices)
                                                  choices, " with ", options.columns_setting, "."));
 }
 
-absl::Status HandleRecord(const Strings& cells, std::string_view label,
-                          const PassageHandler& handle) {
+absl::Status HandleRecord(const Strings& cells, std::string_view label, uint64_t line,
+                          const PassageHandler& handle, Omissions& omissions) {
   const std::string text = absl::StrJoin(cells, " ");
-  if (absl::StripAsciiWhitespace(text).empty()) return absl::OkStatus();
-  return handle({text, absl::StripAsciiWhitespace(label)});
+  if (!absl::StripAsciiWhitespace(text).empty()) {
+    return handle({text, absl::StripAsciiWhitespace(label)});
+  }
+  if (omissions.blank_documents++ == 0) omissions.first_blank_line = line;
+  return absl::OkStatus();
 }
 
 absl::Status ReadPlain(TextFile file, const DocumentOptions& options,
@@ -74,7 +111,8 @@ absl::StatusOr<std::vector<size_t>> ChooseColumns(const CsvReader& table,
   return indices;
 }
 
-absl::Status ReadCsv(TextFile file, const DocumentOptions& options, const PassageHandler& handle) {
+absl::Status ReadCsv(TextFile file, const DocumentOptions& options, const PassageHandler& handle,
+                     Omissions& omissions) {
   ASSIGN_OR_RETURN(CsvReader table,
                    CsvReader::Open(std::move(file), options.header, ExpectedNames(options)));
   ASSIGN_OR_RETURN(const std::vector<size_t> columns, ChooseColumns(table, options));
@@ -82,87 +120,109 @@ absl::Status ReadCsv(TextFile file, const DocumentOptions& options, const Passag
   if (!options.label.empty()) {
     ASSIGN_OR_RETURN(label, table.FindColumn(options.label));
   }
+  for (size_t i = 0; options.columns.empty() && i < table.names().size(); ++i) {
+    if (i != columns[0] && i != label) omissions.AddUnread(table.names()[i]);
+  }
   Strings cells(columns.size());
   for (Strings row;;) {
     ASSIGN_OR_RETURN(const bool found, table.Next(row));
     if (!found) return absl::OkStatus();
     for (size_t i = 0; i < columns.size(); ++i) cells[i] = row[columns[i]];
-    RETURN_IF_ERROR(AtLine(table.line(), HandleRecord(cells, label ? row[*label] : "", handle)));
+    const uint64_t line = table.line();
+    RETURN_IF_ERROR(
+        AtLine(line, HandleRecord(cells, label ? row[*label] : "", line, handle, omissions)));
   }
 }
 
-Strings KeysOf(const json& record) {
-  Strings keys;
-  for (const auto& entry : record.items()) keys.push_back(entry.key());
-  return keys;
-}
+// Makes a document of each record of one JSON file.
+class JsonDocuments {
+ public:
+  JsonDocuments(const DocumentOptions& options, const PassageHandler& handle, Omissions& omissions)
+      : options_(options), handle_(handle), omissions_(omissions), columns_(options.columns) {}
 
-absl::StatusOr<std::string> ValueOf(const json& record, const std::string& key) {
-  auto value = record.find(key);
-  if (value == record.end()) {
-    const Strings keys = KeysOf(record);
-    const std::optional<size_t> index = FindName(keys, key);
-    if (!index) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("there is no key ", Quoted(key), ". ",
-                       FromData(Printable(SuggestChoice(key, keys), 500))));
+  absl::Status Take(const json& record, uint64_t line) {
+    if (record.empty()) return HandleRecord({}, "", line, handle_, omissions_);
+    Strings keys;
+    for (const auto& entry : record.items()) keys.push_back(entry.key());
+    if (options_.columns.empty()) RETURN_IF_ERROR(ChooseDefault(keys));
+    Strings cells;
+    for (const std::string& column : columns_) {
+      ASSIGN_OR_RETURN(const std::string key, FindKey(keys, column));
+      ASSIGN_OR_RETURN(cells.emplace_back(), TextOf(key, record[key]));
     }
-    value = record.find(keys[*index]);
-  }
-  if (value->is_string()) return value->get<std::string>();
-  if (value->is_primitive()) return value->is_null() ? "" : value->dump();
-  return absl::InvalidArgumentError(absl::StrCat(Quoted(key), " holds an ", value->type_name(),
-                                                 ". Make it a string, or choose another key."));
-}
-
-absl::StatusOr<json> ParseRecord(std::string_view line) {
-  constexpr std::string_view kRemedy = ". Write one whole JSON object on each line.";
-  try {
-    json record = json::parse(line);
-    if (record.is_object()) return record;
-    return absl::InvalidArgumentError(absl::StrCat("this is a JSON ", record.type_name(), kRemedy));
-  } catch (const json::exception& error) {
-    // The library's message starts with its own position, and echoes the input.
-    std::string_view what = error.what();
-    if (const size_t at = what.find(" - "); at != what.npos) what.remove_prefix(at + 3);
-    return absl::InvalidArgumentError(absl::StrCat(
-        "this is not JSON: ", FromData(Printable(what.substr(0, what.find("; last read")), 200)),
-        kRemedy));
-  }
-}
-
-// The first record settles the default of `keys`.
-absl::Status ReadJsonLine(std::string_view line, const DocumentOptions& options, Strings& keys,
-                          const PassageHandler& handle) {
-  ASSIGN_OR_RETURN(const json record, ParseRecord(line));
-  if (record.empty()) return absl::OkStatus();
-  if (keys.empty()) {
-    keys = KeysOf(record);
-    if (keys.size() > 1 && !FindName(keys, kDefaultColumn)) {
-      return NoDefault(options, FromData(Printable(absl::StrJoin(keys, ", "), 500)));
+    std::string label;
+    if (!options_.label.empty()) {
+      ASSIGN_OR_RETURN(const std::string key, FindKey(keys, options_.label));
+      ASSIGN_OR_RETURN(label, ScalarOf(key, record[key]));
     }
-    if (keys.size() > 1) keys = {kDefaultColumn};
+    return HandleRecord(cells, label, line, handle_, omissions_);
   }
-  Strings cells;
-  for (const std::string& key : keys) {
-    ASSIGN_OR_RETURN(cells.emplace_back(), ValueOf(record, key));
-  }
-  std::string label;
-  if (!options.label.empty()) {
-    ASSIGN_OR_RETURN(label, ValueOf(record, options.label));
-  }
-  return HandleRecord(cells, label, handle);
-}
 
-absl::Status ReadJsonLines(TextFile file, const DocumentOptions& options,
-                           const PassageHandler& handle) {
-  for (Strings keys = options.columns;;) {
-    const uint64_t number = file.line();
-    ASSIGN_OR_RETURN(const std::string_view line, file.TakeLine());
-    if (line.empty()) return absl::OkStatus();
-    if (absl::StripAsciiWhitespace(line).empty()) continue;
-    RETURN_IF_ERROR(AtLine(number, ReadJsonLine(line, options, keys, handle)));
+ private:
+  // The first record settles it. A key that was chosen for being the only one must stay so.
+  absl::Status ChooseDefault(const Strings& keys) {
+    for (const char* usual : {kDefaultColumn, "messages", "conversations"}) {
+      if (columns_.empty() && FindName(keys, usual)) columns_ = {usual};
+    }
+    if (columns_.empty()) {
+      columns_ = {keys[0]};
+      only_key_ = true;
+    }
+    if (only_key_ && keys.size() > 1) {
+      return NoDefault(options_, FromData(Printable(absl::StrJoin(keys, ", "), 500)));
+    }
+    const std::optional<size_t> text = FindName(keys, columns_[0]);
+    const std::optional<size_t> label = FindName(keys, options_.label);
+    for (size_t i = 0; i < keys.size(); ++i) {
+      if (i != text && i != label) omissions_.AddUnread(keys[i]);
+    }
+    return absl::OkStatus();
   }
+
+  // The only key's name comes from the file.
+  std::string Spell(const std::string& key) const {
+    return only_key_ ? FromData(Quoted(key)) : Quoted(key);
+  }
+
+  absl::StatusOr<std::string> FindKey(const Strings& keys, const std::string& name) const {
+    if (const std::optional<size_t> index = FindName(keys, name)) return keys[*index];
+    return absl::InvalidArgumentError(
+        absl::StrCat("there is no key ", Spell(name), ". ",
+                     FromData(Printable(SuggestChoice(name, keys), 500))));
+  }
+
+  absl::StatusOr<std::string> ScalarOf(const std::string& key, const json& value) const {
+    if (value.is_string()) return value.get<std::string>();
+    if (value.is_primitive()) return value.is_null() ? "" : value.dump();
+    return absl::InvalidArgumentError(absl::StrCat(Spell(key), " holds an ", value.type_name(),
+                                                   ". Make it a string, or choose another key."));
+  }
+
+  absl::StatusOr<std::string> TextOf(const std::string& key, const json& value) {
+    if (!value.is_array() || (!value.empty() && !value[0].is_object())) return ScalarOf(key, value);
+    absl::StatusOr<std::string> chat = RenderChat(
+        value, [&](const std::string& unread) { omissions_.AddUnread(key + "." + unread); });
+    if (!chat.ok()) return Prefixed(Spell(key), chat.status());
+    return chat;
+  }
+
+  const DocumentOptions& options_;
+  const PassageHandler& handle_;
+  Omissions& omissions_;
+  Strings columns_;
+  bool only_key_ = false;
+};
+
+absl::Status ReadByFormat(TextFile file, const DocumentOptions& options,
+                          const PassageHandler& handle, Omissions& omissions) {
+  if (options.format == TextFormat::kText) return ReadPlain(std::move(file), options, handle);
+  if (options.format == TextFormat::kCsv) {
+    return ReadCsv(std::move(file), options, handle, omissions);
+  }
+  JsonDocuments documents(options, handle, omissions);
+  return ReadJsonRecords(std::move(file), [&](const json& record, uint64_t line) {
+    return AtLine(line, documents.Take(record, line));
+  });
 }
 
 }  // namespace
@@ -184,10 +244,11 @@ absl::StatusOr<TextFormat> ChooseFormat(const std::string& name, const Path& pat
 absl::Status ReadDocuments(const Path& path, const DocumentOptions& options,
                            const PassageHandler& handle) {
   ASSIGN_OR_RETURN(TextFile file, TextFile::Open(path));
-  const auto read = options.format == TextFormat::kText  ? ReadPlain
-                    : options.format == TextFormat::kCsv ? ReadCsv
-                                                         : ReadJsonLines;
-  return Prefixed(path.string(), read(std::move(file), options, handle));
+  Omissions omissions;
+  RETURN_IF_ERROR(
+      Prefixed(path.string(), ReadByFormat(std::move(file), options, handle, omissions)));
+  ReportOmissions(path, options, omissions);
+  return absl::OkStatus();
 }
 
 }  // namespace regatta

@@ -1,4 +1,4 @@
-// The documents in a file of plain text, JSON Lines or CSV.
+// The documents in a file of plain text, JSON records or CSV.
 #pragma once
 
 #include <functional>
@@ -18,13 +18,16 @@ absl::StatusOr<TextFormat> ChooseFormat(const std::string& name, const Path& pat
 
 struct DocumentOptions {
   TextFormat format = TextFormat::kText;
-  // Joined by a space. By default the one called "text", or else the only one.
+  // Joined by a space. By default the one called "text", or else a chat's "messages" or
+  // "conversations", or else the only one.
   std::vector<std::string> columns;
   bool header = true;
   // The column that gives each document's label. May be empty.
   std::string label;
   // What the user calls `columns`, for messages.
   std::string columns_setting;
+  // Is told what was left out, in sentences that name the file. By default they are logged.
+  std::function<void(std::string)> note = nullptr;
 };
 
 // A document, or for plain text a part of the only one.
