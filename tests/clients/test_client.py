@@ -159,7 +159,7 @@ def test_pause_asks_again_while_the_job_is_still_stopping(monkeypatch):
     assert states == []
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_means_what_it_does_to_the_command_line(served, encoding):
     path = served.fresh_path("job.json")
     text = """{ // A comment, with "quotes".

@@ -93,8 +93,10 @@ class Client:
         `job` is a dict, a JobSpec or the path of a job file. A user who repeats a `request_id` with
         the same job and upload gets the job that it first created. Raises InvalidJob.
         """
-        spec, init = load_job(job)
-        first = pb.SubmitJobRequest(job=spec, request_id=request_id or uuid.uuid4().hex)
+        spec, init, preprocess = load_job(job)
+        first = pb.SubmitJobRequest(
+            job=spec, request_id=request_id or uuid.uuid4().hex, init_preprocess=preprocess
+        )
         if init:
             first.init_layout.SetInParent()
             first.init_layout.tensors.extend(init.layout)

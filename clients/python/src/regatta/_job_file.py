@@ -5,8 +5,9 @@ import os
 import re
 from collections.abc import Mapping
 from decimal import Decimal
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf import json_format
 
@@ -21,10 +22,20 @@ _MAX_FILE_BYTES = 1 << 20
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _UNITS = {"ns": "1e-9", "us": "1e-6", "ms": "1e-3", "s": "1", "m": "60", "h": "3600"}
 _AMOUNT = rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_UNITS)})"
+# The fields of a data source that name columns or classes, which may be given as numbers.
+_NAMING_FIELDS = {"label", "features", "ignore", "columns", "classes", "label_map"}
 
 
-def load_job(job: Job) -> tuple[JobSpec, TensorFile | None]:
-    """The job and what it uploads, which lies beside a job file, or else in the current folder."""
+class Submission(NamedTuple):
+    spec: JobSpec
+    # The file of `init_from`, or a TorchScript module.
+    upload: TensorFile | None = None
+    # How the job that made `init_from` read its data.
+    init_preprocess: str = ""
+
+
+def load_job(job: Job) -> Submission:
+    """What the job uploads lies beside a job file, or else in the current folder."""
     folder = Path()
     if isinstance(job, JobSpec):
         spec = job
@@ -39,13 +50,45 @@ def load_job(job: Job) -> tuple[JobSpec, TensorFile | None]:
         field, kind, read = "init_from", "a valid safetensors file", open_file
         path = folder / spec.model.init_from
     else:
-        return spec, None
+        return Submission(spec)
     try:
-        return spec, read(path)
+        return Submission(spec, read(path), _preprocess_of(path) if field == "init_from" else "")
     except OSError as error:
         raise InvalidJob(f"model.{field}: {error}") from None
     except ValueError as error:
         raise InvalidJob(f"model.{field}: {path} is not {kind}: {error}") from None
+
+
+def _preprocess_of(weights: Path) -> str:
+    """A personalized job's results have one preprocess.json, above the clients' folders."""
+    if weights.name != "model.safetensors":
+        return ""
+    folders = [weights.absolute().parent]
+    if re.fullmatch(r"client_[0-9]+", folders[0].name):
+        folders.append(folders[0].parent)
+    for folder in folders:
+        if (path := folder / "preprocess.json").exists():
+            try:
+                return _decode(path.read_bytes())
+            except ValueError as error:
+                raise InvalidJob(f"model.init_from: {path}: {error}") from None
+    return ""
+
+
+def _decode(data: bytes) -> str:
+    """UTF-8, unless a byte order mark says that it is UTF-16 or UTF-32."""
+    encoding = json.detect_encoding(data)
+    # A byte order in the name means that it was guessed from zero bytes, for want of a mark.
+    if encoding.endswith(("-be", "-le")):
+        raise ValueError(
+            "it has zero bytes, as UTF-16 without a byte order mark does. Save it as UTF-8."
+        )
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"byte {error.start} is not valid {error.encoding.upper()}. Save it as UTF-8."
+        ) from None
 
 
 def read_job(path: Path) -> JobSpec:
@@ -60,7 +103,7 @@ def _read(path: Path) -> Mapping[str, Any]:
         data = file.read(_MAX_FILE_BYTES + 1)
     if len(data) > _MAX_FILE_BYTES:
         raise ValueError("it is longer than 1 MiB, so it is no job file.")
-    text = data.decode(json.detect_encoding(data))
+    text = _decode(data)
     # Comments become spaces, so that an error still gives the right line and column.
     text = _STRING_OR_COMMENT.sub(lambda found: found[1] or re.sub(r".", " ", found[0]), text)
     document = json.loads(text, object_pairs_hook=_without_repeats)
@@ -104,8 +147,21 @@ def _as_proto_json(value: Any, message: Any, path: str) -> Any:
             raise InvalidJob(f"{place}: there is no such field. The fields here are: {known}.")
         if field.name in result:
             raise InvalidJob(f"{place}: this key appears twice, in two spellings. Keep one.")
-        result[field.name] = _as_proto_json(item, field.message_type, place)
+        naming = message.full_name.startswith("regatta.v1.Data.") and field.name in _NAMING_FIELDS
+        # The `classes` of synthetic data is a count.
+        if naming and field.type in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            result[field.name] = _as_names(item)
+        else:
+            result[field.name] = _as_proto_json(item, field.message_type, place)
     return result
+
+
+def _as_names(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_as_names(item) for item in value]
+    if isinstance(value, Mapping):
+        return {_as_names(key): _as_names(item) for key, item in value.items()}
+    return str(value) if isinstance(value, Real) and not isinstance(value, bool) else value
 
 
 def _as_seconds(value: Any, path: str) -> str:
