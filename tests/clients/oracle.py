@@ -3,6 +3,7 @@
 import copy
 import math
 
+import numpy
 import torch
 from torch.nn.utils import clip_grad_norm_
 
@@ -32,6 +33,18 @@ def shuffle(items, draw):
         j = draw() * i >> 64
         items[i - 1], items[j] = items[j], items[i - 1]
     return items
+
+
+def hashes(count):
+    """SplitMix64's output from each of the states 0, 1, 2 and so on."""
+    z = numpy.arange(count, dtype=numpy.uint64) + numpy.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        z = (z ^ z >> shift) * numpy.uint64(factor)
+    return z ^ z >> 31
+
+
+def held_out(count, share=0.2):
+    return numpy.flatnonzero((hashes(count) >> 11) * 2.0**-53 < share).tolist()
 
 
 def optimizer_for(settings, module):
@@ -69,8 +82,7 @@ class Oracle:
     def split(self, shard):
         """The data, and its indices for training and for testing."""
         data = self.sites[shard] if self.sites else make_data()
-        held = round(self.job.get("evaluation", {}).get("holdout", 0.2) * len(data))
-        test = shuffle(range(len(data)), draws(self.job["seed"], 7))[:held]
+        test = held_out(len(data), self.job.get("evaluation", {}).get("holdout", 0.2))
         train = [i for i in range(len(data)) if i not in test]
         return data, train[: self.job.get("data", {}).get("limit")], test
 
@@ -146,13 +158,21 @@ class Oracle:
             changes.append(change.double())
         return sum(len(labels) for *_, labels in batches), changes, list(replica.buffers())
 
+    def rows(self, update):
+        """What an update weighs: its shard's rows, or its share of a stream that all have."""
+        if update["ranges"]:
+            return update["samples"]
+        own = self.split(update["shard"])[1]
+        return len(own if self.sites else own[update["shard"] :: self.count])
+
     def replay(self, results):
         for done, line in enumerate(results.rounds):
             samples, changes, buffers = zip(
                 *(self.work(update, done) for update in line["updates"]), strict=True
             )
             assert list(samples) == [update["samples"] for update in line["updates"]]
-            weights = torch.tensor(samples).double() / sum(samples)
+            rows = [self.rows(update) for update in line["updates"]]
+            weights = torch.tensor(rows).double() / sum(rows)
             for parameter, *parts in zip(trained(self.module), *changes, strict=True):
                 parameter.grad = (torch.stack(parts, -1) @ weights).float()
             self.outer.step()

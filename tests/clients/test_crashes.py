@@ -3,7 +3,7 @@
 import signal
 
 from tests.clients.oracle import Oracle
-from tests.clients.workload import job_for
+from tests.clients.workload import TRAINING_SAMPLES, job_for
 from tests.cluster.jobs import phases
 from tests.cluster.oracle import ADAM
 from tools.processes import until
@@ -43,7 +43,7 @@ def test_fedavg_keeps_its_bytes_through_kills_and_a_freeze(site):
 
     assert results.summary["generation"] > 1
     assert first.running
-    results.check_ledger(400)
+    results.check_ledger(2 * TRAINING_SAMPLES)
     assert results.model_bytes() == calm.model_bytes()
     Oracle(job).check(results, tolerance=2e-4)
 

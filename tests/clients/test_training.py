@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file, save_model
 
 from tests.clients.conftest import Site
 from tests.clients.oracle import Oracle, model_of
-from tests.clients.workload import Net, job_for
+from tests.clients.workload import TRAINING_SAMPLES, Net, job_for
 from tests.cluster.oracle import ADAM
 
 COSINE = {"cosine": {"warmup_steps": 4, "min_lr": 0.0005}}
@@ -57,7 +57,7 @@ def test_a_slow_worker_gets_less_of_a_balanced_round(pair):
     (pair.switches / "w1-slow").touch()
     results = pair.train(job)
     (pair.switches / "w1-slow").unlink()
-    results.check_ledger(800)
+    results.check_ledger(4 * TRAINING_SAMPLES)
     shares = {worker["id"]: worker["samples"] for worker in results.summary["workers"]}
     assert shares["w0"] > 1.5 * shares["w1"] > 0
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import regatta
 from regatta._worker.device import choose_device
-from tests.clients.oracle import Oracle, model_of
+from tests.clients.oracle import Oracle, draws, model_of, shuffle
 from tests.clients.workload import FEATURES, Net, focal_loss, job_for, make_data
 from tests.cluster.jobs import CLASSES, SIDE, make_images
 from tools.processes import until
@@ -28,12 +28,12 @@ ALONE = job_for(count=1)
 def test_sites_train_on_their_own_data(hub, strategy):
     sites = [make_data(40, seed=1), make_data(110, seed=2)]
     for name, data in zip("ab", sites, strict=True):
-        hub.start_thread(dataset=data, id=name, min_rows=8)
+        hub.start_thread(dataset=data, id=name, min_rows=5)
     job = job_for(strategy, data={"partition": {"local": {}}})
     job["workers"]["ids"] = ["a", "b"]
     results = hub.train(job)
     Oracle(job, Net(dropout=0), sites).check(results)
-    assert [client["samples"] for client in results.summary["eval"]["clients"]] == [8, 22]
+    assert [client["samples"] for client in results.summary["eval"]["clients"]] == [5, 18]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ class Sentences:
     """Dicts of unequal length, with an augmentation that draws on every generator."""
 
     def __len__(self):
-        return 60
+        return 110
 
     def __getitem__(self, index):
         noise = random.random() + numpy.random.rand() + torch.rand(()).item()
@@ -129,7 +129,9 @@ def test_eval_step_scores_the_test_dataset(hub):
     summary = hub.train(ALONE | {"evaluation": {"max_batches": 12}}).summary
     assert summary["samples"] == 2 * 250
     found = summary["eval"]
-    assert (found["samples"], found["loss"], found["accuracy"]) == pytest.approx((192, 1, 1 / 3))
+    labels = torch.tensor(shuffle(range(300), draws(ALONE["seed"], 7, 1))[:192]) % 3
+    wanted = 192, labels.double().mean().item(), (labels == 0).double().mean().item()
+    assert (found["samples"], found["loss"], found["accuracy"]) == pytest.approx(wanted)
 
 
 class Oddities(nn.Module):
@@ -302,7 +304,7 @@ def test_a_worker_without_a_coordinator_returns_when_idle(site):
 
 def masked():
     module = nn.Linear(1, 1)
-    module.register_buffer("mask", torch.tensor(-math.inf))
+    module.register_buffer("mask", torch.tensor(math.nan))
     return module
 
 

@@ -14,6 +14,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 SAMPLES = 250
+# Those that the default holdout leaves.
+TRAINING_SAMPLES = 207
 FEATURES = 6
 CLASSES = 3
 

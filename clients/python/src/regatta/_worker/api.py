@@ -23,7 +23,7 @@ from regatta._worker.coordinator_link import CoordinatorLink
 from regatta._worker.data import length_of, tag_of
 from regatta._worker.device import choose_device
 from regatta._worker.floor import choose_floor
-from regatta._worker.objective import EvalStep, LossFn, Objective, TrainStep
+from regatta._worker.objective import EvalStep, LossFn, TrainStep, choose_objective
 from regatta._worker.snapshot import SnapshotFile
 from regatta._worker.supervisor import Settings, Supervisor
 from regatta._worker.trainer import INTERRUPT, Trainer
@@ -41,7 +41,8 @@ class Worker:
         dataset: Anything with `__len__` and `__getitem__`.
         name: What jobs call this model.
         loss_fn: `loss_fn(model(inputs), targets)` gives a batch's mean loss.
-        train_step: Instead of `loss_fn`: `train_step(model, batch)` gives it.
+        train_step: Instead of `loss_fn`: `train_step(model, batch)` gives it, or that and the
+            number of targets that it is the mean of. A job's `micro_batch_size` needs the number.
         eval_step: `eval_step(model, batch)` gives the mean loss to evaluate by, or that and the
             number of samples that were predicted rightly.
         test_dataset: Without it, the job's `evaluation.holdout` of `dataset` is evaluated on.
@@ -112,7 +113,7 @@ class Worker:
         if isinstance(loss_fn, nn.Module):
             loss_fn.to(place)
         self._workload = Workload(
-            objective=Objective(loss_fn, train_step, eval_step),
+            objective=choose_objective(loss_fn, train_step, eval_step),
             fresh_model=model_source(model, place),
             dataset=dataset,
             test_dataset=test_dataset,

@@ -4,6 +4,7 @@ import dataclasses
 import zlib
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy
@@ -13,11 +14,14 @@ from torch.utils.data import IterableDataset
 from regatta._worker.device import move, seed_generators
 from regatta._worker.errors import Unfit
 from regatta._worker.floor import check_training, withholds_evaluation
-from regatta._worker.order import SampleStream, hold_out
+from regatta._worker.order import Purpose, Random, SampleStream, hold_out, hold_out_by_seed
 from regatta._worker.plan import is_local, shares_one_stream
 from regatta._worker.tensors import bytes_of
 from regatta._worker.workload import Samples, Workload
 from regatta.v1.job_pb2 import JobSpec
+
+# DataSummary.format of a job that begins today.
+DATA_FORMAT = 2
 
 
 def length_of(dataset: Samples) -> int:
@@ -45,13 +49,14 @@ class Split:
 
 
 class JobData:
-    def __init__(self, job: JobSpec, workload: Workload) -> None:
+    def __init__(self, job: JobSpec, workload: Workload, data_format: int) -> None:
         self._job = job
         self._workload = workload
         self._stream: SampleStream | None = None
         count = length_of(workload.dataset)
         if workload.test_dataset is None:
-            train, test = hold_out(job.seed, job.evaluation.holdout, count)
+            split = partial(hold_out_by_seed, job.seed) if data_format == 0 else hold_out
+            train, test = split(job.evaluation.holdout, count)
             self.test = Split(workload, workload.dataset, test)
         else:
             train, test = range(count), range(length_of(workload.test_dataset))
@@ -61,7 +66,16 @@ class JobData:
         self.train = Split(workload, workload.dataset, train)
         # It is the submitter who chooses the partition, so the floor holds under each.
         check_training(job, len(train), workload.min_rows)
-        self.evaluation_withheld = withholds_evaluation(job, len(test), workload.min_rows)
+        # The test samples that are evaluated on, in the order that the coordinator deals them.
+        self.evaluated = self.test
+        if job.evaluation.HasField("max_batches"):
+            most = job.evaluation.max_batches * job.batch_size
+            if data_format != 0 and most < len(test):
+                test = sorted(Random(job.seed, Purpose.HOLDOUT, 1).shuffled(test)[:most])
+            self.evaluated = dataclasses.replace(self.test, indices=test[:most])
+        self.evaluation_withheld = withholds_evaluation(
+            len(self.evaluated.indices), workload.min_rows
+        )
 
     def stream(self, shard: int) -> SampleStream:
         job, indices = self._job, self.train.indices

@@ -4,8 +4,8 @@ import os
 import platform
 import random
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +92,16 @@ def seed_generators(seed: int, device: torch.device) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
     random.seed(seed)
     numpy.random.seed(seed & 0xFFFFFFFF)
+
+
+@contextmanager
+def keeping_generators(device: torch.device) -> Iterator[None]:
+    """What is drawn inside is drawn again afterwards."""
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        yield
+    random.setstate(python_state)
+    numpy.random.set_state(numpy_state)
 
 
 def move(batch: Any, device: torch.device) -> Any:

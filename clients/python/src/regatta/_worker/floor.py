@@ -29,10 +29,8 @@ def check_training(job: JobSpec, rows: int, min_rows: int) -> None:
         )
 
 
-def withholds_evaluation(job: JobSpec, rows: int, min_rows: int) -> bool:
-    limited = job.evaluation.HasField("max_batches")
-    scored = min(rows, job.evaluation.max_batches * job.batch_size) if limited else rows
-    return rows > 0 and scored < min_rows
+def withholds_evaluation(rows: int, min_rows: int) -> bool:
+    return 0 < rows < min_rows
 
 
 def tell(error: BaseException, min_rows: int) -> str:

@@ -1,7 +1,7 @@
 """A model with its optimiser: one step at a time."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from regatta._report import as_settings
 from regatta._worker.data import Split
 from regatta._worker.device import choose_precision, describe_device, seed_generators
 from regatta._worker.model import Model
+from regatta._worker.objective import Score
+from regatta._worker.passes import Passes, cut
 from regatta._worker.tensors import Tensors
 from regatta._worker.workload import Workload
 from regatta.v1.job_pb2 import JobSpec
@@ -66,57 +68,57 @@ class Learner:
         if self._job.strategy.fedavg.proximal_mu > 0:
             self._anchors = [parameter.detach().clone() for parameter in self.model.parameters]
 
-    def step(self, split: Split, indices: Sequence[int], seed: int, rate: float) -> torch.Tensor:
-        """Gives the loss, summed over the samples."""
+    def step(self, split: Split, indices: Sequence[int], seed: int, rate: float) -> float | None:
+        """Gives the batch's mean loss, or None if it has no targets."""
         if self.precision == "fp16":
             loss = self._backward_scaled(split, indices, seed)
         else:
             loss = self._backward(split, indices, seed, 1)
+        # PyTorch's mean over no targets is NaN, with gradients of zero.
+        no_targets = math.isnan(loss) and not any(g.any() for g in self._gradients())
         with torch.no_grad():
             for parameter, anchor in zip(self.model.parameters, self._anchors, strict=False):
                 pull = (parameter - anchor).mul_(self._job.strategy.fedavg.proximal_mu)
-                parameter.grad = pull if parameter.grad is None else pull.add_(parameter.grad)
+                if parameter.grad is not None:
+                    parameter.grad = pull.add_(parameter.grad)
+                elif pull.any():  # With a gradient of zeros, an unused parameter would decay.
+                    parameter.grad = pull
         if self._job.optimizer.HasField("clip_grad_norm"):
             nn.utils.clip_grad_norm_(self.model.parameters, self._job.optimizer.clip_grad_norm)
         self._optimizer.param_groups[0]["lr"] = rate
         self._optimizer.step()
-        return loss
+        return None if no_targets else loss
 
-    def score(self, split: Split, indices: Sequence[int], seed: int) -> tuple[float, int | None]:
-        """The sums of the loss and of the right predictions, without autocast."""
+    def score(self, split: Split, indices: Sequence[int], seed: int) -> list[Score]:
+        """One for each batch or micro-batch, without autocast."""
         seed_generators(seed, self.device)
-        loss_sum, correct_sum = 0.0, None
+        passes = self._passes(split, None)
         with torch.no_grad():
-            for part in self._micro_batches(indices):
-                loss, correct = self._objective.score(self.model.module, split.batch(part))
-                loss_sum += loss * len(part)
-                if correct is not None:
-                    correct_sum = (correct_sum or 0) + correct
-        return loss_sum, correct_sum
+            batches = cut(indices, self._job.batch_size)
+            return [score for batch in batches for score in self._objective.score(passes, batch)]
 
-    def _micro_batches(self, indices: Sequence[int]) -> Iterator[Sequence[int]]:
+    def weigh(self, split: Split, indices: Sequence[int], seed: int) -> list[tuple[int, float]]:
+        """The rows and the weights of `score`, at less cost."""
+        seed_generators(seed, self.device)
+        passes = self._passes(split, None)
+        with torch.no_grad():
+            batches = cut(indices, self._job.batch_size)
+            return [self._objective.weigh(passes, batch) for batch in batches]
+
+    def _passes(self, split: Split, autocast: torch.dtype | None) -> Passes:
         size = self._job.micro_batch_size
-        return (indices[begin : begin + size] for begin in range(0, len(indices), size))
+        return Passes(self.model.module, split.batch, size, self.device, autocast)
 
-    def _backward(
-        self, split: Split, indices: Sequence[int], seed: int, scale: float
-    ) -> torch.Tensor:
+    def _gradients(self) -> list[torch.Tensor]:
+        return [p.grad for p in self.model.parameters if p.grad is not None]
+
+    def _backward(self, split: Split, indices: Sequence[int], seed: int, scale: float) -> float:
         seed_generators(seed, self.device)
         self._optimizer.zero_grad()
-        total = torch.zeros((), dtype=torch.float64, device=self.device)
-        for part in self._micro_batches(indices):
-            batch = split.batch(part)
-            with ExitStack() as stack:
-                if dtype := _AUTOCAST_TYPES.get(self.precision):
-                    stack.enter_context(torch.autocast(self.device.type, dtype))
-                if len(part) == 1:
-                    stack.enter_context(_allowing_lone_values(self.model.module))
-                loss = self._objective.loss(self.model.module, batch).double()
-            (loss * (scale * len(part) / len(indices))).backward()
-            total += loss.detach() * len(part)
-        return total
+        passes = self._passes(split, _AUTOCAST_TYPES.get(self.precision))
+        return self._objective.backward(passes, indices, scale)
 
-    def _backward_scaled(self, split: Split, indices: Sequence[int], seed: int) -> torch.Tensor:
+    def _backward_scaled(self, split: Split, indices: Sequence[int], seed: int) -> float:
         """Where GradScaler skips a step that overflows, this repeats it at half the scale, so that
         every sample that is counted has been trained on."""
         self._steady_steps += 1
@@ -126,8 +128,9 @@ class Learner:
         buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
         while True:
             loss = self._backward(split, indices, seed, self._scale)
-            gradients = [p.grad for p in self.model.parameters if p.grad is not None]
-            if self._scale <= 1 or torch.stack([g.norm() for g in gradients]).isfinite().all():
+            gradients = self._gradients()
+            norms = [gradient.norm() for gradient in gradients]
+            if self._scale <= 1 or not norms or torch.stack(norms).isfinite().all():
                 break
             self._scale, self._steady_steps = self._scale / 2, 0.0
             # Running statistics must count the batch once.
@@ -135,20 +138,3 @@ class Learner:
         for gradient in gradients:
             gradient.div_(self._scale)
         return loss
-
-
-@contextmanager
-def _allowing_lone_values(module: nn.Module) -> Iterator[None]:
-    """BatchNorm refuses to train on one value per channel, and an epoch's last batch may be just
-    that. Such a layer then uses its running statistics."""
-
-    def before(layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        layer.training = not inputs or inputs[0].numel() > inputs[0].shape[1]
-
-    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-    with ExitStack() as stack:
-        for layer in module.modules():
-            if isinstance(layer, kinds) and layer.training:
-                stack.enter_context(layer.register_forward_pre_hook(before))
-                stack.callback(layer.train)
-        yield

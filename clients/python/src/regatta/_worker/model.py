@@ -2,6 +2,7 @@
 
 import itertools
 import zlib
+from collections.abc import Set
 
 import torch
 from torch import nn
@@ -17,10 +18,13 @@ from regatta.v1.tensor_pb2 import (
     TensorRole,
 )
 
+_WRAPPERS = ("_orig_mod.", "module.")
+
 
 class Model:
     """Tied tensors count once, under their first name. Parameters that need no gradient are
-    frozen. Raises Unfit for a module that cannot be sent."""
+    frozen, and so are buffers that hold infinity, as masks do. Raises Unfit for a module that
+    cannot be sent."""
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self.module = module.to(device)
@@ -38,8 +42,12 @@ class Model:
         self.parameters = [state[i.name] for i in self.layout if i.role == TENSOR_ROLE_PARAMETER]
         if not self.parameters:
             raise Unfit("the model has nothing to train: no parameter has requires_grad.")
-        # A part that was put in eval mode on purpose, such as a frozen BatchNorm, stays in it.
-        self._kept_in_eval = [m for m in module.modules() if module.training and not m.training]
+        self._masks = {
+            info.name: state[info.name].clone()
+            for info in self._frozen
+            if id(state[info.name]) not in parameters
+        }
+        self._kept_in_eval = _kept_in_eval(module) if module.training else []
 
     def set_training(self, training: bool) -> None:
         self.module.train(training)
@@ -64,6 +72,16 @@ class Model:
             digest = zlib.crc32(bytes_of(tensor), zlib.crc32(name.encode(), digest))
         return digest
 
+    def check_constants(self) -> None:
+        """A buffer that began with infinity does not travel, so a change to it would be lost."""
+        state = self.module.state_dict() if self._masks else {}
+        for name, mask in self._masks.items():
+            if not mask.equal(state[name]):
+                raise Unfit(
+                    f"the model's buffer {name!r} began with infinity, so it must stay constant, "
+                    "but training changed it. Start it from a finite value."
+                )
+
     def load(self, values: Tensors) -> None:
         """Takes the tensors of `layout`."""
         state = {name: values[i.name] for i in self.layout for name in (i.name, *i.aliases)}
@@ -80,7 +98,7 @@ class Model:
     def load_given(self, given: Tensors) -> None:
         """Takes a user's state dict. A tied tensor may have any of its names. A frozen one may be
         left out, and cannot be changed, since no other worker would hear of it."""
-        unused = dict(given)
+        unused = dict(_without_wrappers(given, self.module.state_dict().keys()))
         layout, own = self.whole()
         values = {}
         for info in layout:
@@ -94,6 +112,44 @@ class Model:
         self.load(values)
 
 
+def _kept_in_eval(module: nn.Module) -> list[nn.Module]:
+    """The parts that are in eval mode on purpose, in a module that is in training mode. A part that
+    trains may be in it only because `from_pretrained` left it so."""
+    kept = []
+    for part in module.children():
+        if part.training:
+            kept += _kept_in_eval(part)
+        elif _has_statistics(part) or not _trains(part):
+            kept += [inner for inner in part.modules() if not inner.training]
+        else:
+            norms = (inner for inner in part.modules() if _has_statistics(inner))
+            kept += [norm for norm in norms if not norm.training and _is_frozen(norm)]
+    return kept
+
+
+def _has_statistics(part: nn.Module) -> bool:
+    return bool(getattr(part, "track_running_stats", False))
+
+
+def _trains(part: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in part.parameters())
+
+
+def _is_frozen(part: nn.Module) -> bool:
+    return next(part.parameters(), None) is not None and not _trains(part)
+
+
+def _without_wrappers(given: Tensors, own: Set[str]) -> Tensors:
+    """torch.compile and DistributedDataParallel put a prefix before every name."""
+    bare = given
+    while not bare.keys() <= own:
+        shared = [prefix for prefix in _WRAPPERS if all(name.startswith(prefix) for name in bare)]
+        if not shared:
+            return given
+        bare = {name.removeprefix(shared[0]): value for name, value in bare.items()}
+    return bare
+
+
 def _describe(name: str, tensor: object, is_parameter: bool) -> TensorInfo:
     if not isinstance(tensor, torch.Tensor):
         raise Unfit(f"the model's {name!r} is not a tensor. Keep such state in a buffer.")
@@ -104,14 +160,16 @@ def _describe(name: str, tensor: object, is_parameter: bool) -> TensorInfo:
             f"the model's {name!r} is a {tensor.layout} tensor of {tensor.dtype}, which cannot be "
             "sent. Use dense, real tensors."
         )
-    if not tensor.isfinite().all():
-        raise Unfit(
-            f"the model's {name!r} holds NaN or infinity. If it is a constant, such as a mask, "
-            "register it with persistent=False."
-        )
     role = TENSOR_ROLE_BUFFER
     if is_parameter:
         role = TENSOR_ROLE_PARAMETER if tensor.requires_grad else TENSOR_ROLE_FROZEN
+    if not tensor.isfinite().all():
+        if role == TENSOR_ROLE_PARAMETER or tensor.isnan().any():
+            raise Unfit(
+                f"the model's {name!r} holds NaN or infinity. Only a buffer or a frozen parameter "
+                "may hold infinity, and only one with persistent=False may hold NaN."
+            )
+        role = TENSOR_ROLE_FROZEN
     return TensorInfo(name=name, dtype=DTYPE_NAMES[tensor.dtype], shape=tensor.shape, role=role)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 _MASK = (1 << 64) - 1
+_GAMMA = 0x9E3779B97F4A7C15
 
 
 class Purpose(IntEnum):
@@ -13,6 +14,14 @@ class Purpose(IntEnum):
     SHUFFLE = 1
     DROPOUT = 2
     HOLDOUT = 7
+
+
+def _hash(state: int) -> int:
+    """SplitMix64's output from that state."""
+    z = (state + _GAMMA) & _MASK
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    z = (z ^ z >> 27) * 0x94D049BB133111EB & _MASK
+    return z ^ z >> 31
 
 
 class Random:
@@ -24,10 +33,8 @@ class Random:
             self._state = self.next() ^ coordinate
 
     def next(self) -> int:
-        z = self._state = (self._state + 0x9E3779B97F4A7C15) & _MASK
-        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-        z = (z ^ z >> 27) * 0x94D049BB133111EB & _MASK
-        return z ^ z >> 31
+        state, self._state = self._state, (self._state + _GAMMA) & _MASK
+        return _hash(state)
 
     def shuffled(self, items: Sequence[int]) -> list[int]:
         order = list(items)
@@ -37,8 +44,21 @@ class Random:
         return order
 
 
-def hold_out(seed: int, share: float, count: int) -> tuple[Sequence[int], Sequence[int]]:
-    """The indices to train on, which are never none of some, and those to evaluate on."""
+def hold_out(share: float, count: int) -> tuple[Sequence[int], Sequence[int]]:
+    """The indices to train on, which are never none of some, and those to evaluate on. A hash of
+    the index decides, so a sample stays on its side when more are added."""
+    if share == 0 or count == 0:
+        return range(count), []
+    held = {index for index in range(count) if (_hash(index) >> 11) * 2**-53 < share}
+    if not held and share * count >= 0.5:
+        held.add(min(range(count), key=_hash))
+    if len(held) == count:
+        held.remove(max(range(count), key=_hash))
+    return [index for index in range(count) if index not in held], sorted(held)
+
+
+def hold_out_by_seed(seed: int, share: float, count: int) -> tuple[Sequence[int], Sequence[int]]:
+    """The same for a stored job whose data has format 0."""
     held = min(count - 1, math.floor(share * count + 0.5))
     if held <= 0:
         return range(count), []

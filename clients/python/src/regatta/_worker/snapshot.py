@@ -10,8 +10,9 @@ import torch
 
 from regatta._disk import discard, make_private_folders, open_private
 from regatta._worker.learner import Learner
+from regatta._worker.mean import Mean
 
-_VERSION = 1
+_VERSION = 2
 _SHORTEST_PERIOD = 0.25
 _PERIOD_OVER_COST = 50
 # For the cost of the first snapshot, before any has been timed.
@@ -57,31 +58,31 @@ class Snapshot:
         size = sum(parameter.nbytes for parameter in learner.model.parameters)
         self._due = _next_due(size / _ASSUMED_BYTES_PER_SECOND)
 
-    def restore(self) -> tuple[int, float]:
-        """Gives the steps that it holds, and their summed loss."""
+    def restore(self) -> tuple[int, Mean]:
+        """Gives the steps that it holds, and their losses."""
         try:
             stored = torch.load(self._path, map_location="cpu", weights_only=True, mmap=True)
             if stored["key"] != self._key:
-                return 0, 0
+                return 0, Mean()
             # torch.load does not look at the checksums that torch.save wrote.
             with zipfile.ZipFile(self._path) as archive:
                 if archive.testzip() is not None:
-                    return 0, 0
+                    return 0, Mean()
         except Exception:  # Damage can show as nearly any kind.
-            return 0, 0
+            return 0, Mean()
         self._learner.model.load(stored["model"])
         self._learner.load_inner_state(stored["inner"])
         self._note(f"going on from this worker's snapshot of the task, at step {stored['steps']}")
-        return stored["steps"], stored["loss_sum"]
+        return stored["steps"], Mean(*stored["losses"])
 
-    def save_if_due(self, steps: int, loss_sum: torch.Tensor) -> None:
+    def save_if_due(self, steps: int, losses: Mean) -> None:
         start = time.monotonic()
         if start < self._due:
             return
         stored = {
             "key": self._key,
             "steps": steps,
-            "loss_sum": loss_sum.item(),
+            "losses": [losses.total, losses.weight],
             "model": self._learner.model.travelling().values,
             "inner": self._learner.inner_state(),
         }

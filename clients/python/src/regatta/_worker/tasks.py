@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from regatta._disk import discard
-from regatta._worker.data import JobData
+from regatta._worker.data import DATA_FORMAT, JobData
 from regatta._worker.errors import Rejected, Unfit
 from regatta._worker.hub import Hub
 from regatta._worker.learner import Learner
-from regatta._worker.loops import Training, evaluate, train
+from regatta._worker.loops import Evaluation, Training, train
 from regatta._worker.plan import is_local, plan_batches, rate_at
 from regatta._worker.rounds import Rounds
 from regatta._worker.snapshot import Snapshot
@@ -41,7 +41,12 @@ class TaskRunner:
         self._snapshot = snapshot
         self._pulse = pulse
         self._note = note
-        self._data = JobData(self._job, workload)
+        # A job keeps the split that it began with.
+        data_format = assignment.data.format if assignment.HasField("data") else DATA_FORMAT
+        if data_format not in (0, DATA_FORMAT):
+            raise Unfit("the job reads its data by newer rules. Upgrade the regatta package.")
+        self._data = JobData(self._job, workload, data_format)
+        self._evaluation = Evaluation(self._data.evaluated)
         self._digest = self._data.digest(partial(pulse, "loading"))
         self._start_afresh()
         self._summary = DataSummary(
@@ -50,7 +55,10 @@ class TaskRunner:
             digest=0 if is_local(self._job) else self._digest,
             weights_digest=self._learner.model.frozen_digest(),
             evaluation_withheld=self._data.evaluation_withheld,
+            format=data_format,
         )
+        if data_format != 0 and workload.test_dataset is None:
+            self._summary.holdout = self._job.evaluation.holdout
         if is_local(self._job):
             salted = hmac.new(self._job_id.encode(), str(self._digest).encode(), "sha256")
             self._summary.fingerprint = zlib.crc32(salted.hexdigest().encode()) | 1
@@ -76,7 +84,7 @@ class TaskRunner:
             self._load_model(task, hub)
             on_batch = partial(self._pulse, "evaluating")
             on_batch(0)
-            hub.submit(evaluate(self._learner, self._data.test, task.evaluate.range, on_batch))
+            hub.submit(self._evaluation.run(self._learner, task.evaluate.range, on_batch))
         else:
             raise Unfit("this worker does not know the task. Upgrade the regatta package.")
 
@@ -137,6 +145,7 @@ class TaskRunner:
             snapshot=Snapshot(self._snapshot, key, self._learner, self._note),
         )
         result = train(self._learner, work, partial(self._pulse, "training"))
+        self._learner.model.check_constants()
         self._pulse("sending", 0)
         try:
             hub.submit(result, self._rounds.finish(start) if result.samples else None)
