@@ -60,6 +60,7 @@ void ResolveLlama(const Section& llama, const v1::Model::Llama& config) {
   for (const char* name : {"tie_word_embeddings", "attention_bias", "mlp_bias"})
     llama.Flag(name, false);
   llama.Number("attention_dropout", 0, kBelowOne);
+  llama.Check("pad_token_id", {.high = config.vocab_size() - 1.0});
   llama.Number("initializer_range", 0.02, kNotNegative);
 }
 
@@ -94,9 +95,9 @@ void ResolvePretrained(const Section& model, const std::string& kind, const v1::
   if (!IsLanguageModel(job)) return;
   const Section config = model.Enter(kind);
   for (const std::string& name : config.Given()) {
-    config.Require(
-        IsDropoutField(name), name,
-        "the checkpoint's config.json decides it. Remove it: only dropout can be changed.");
+    config.Require(IsDropoutField(name) || name == "pad_token_id", name,
+                   "the checkpoint's config.json decides it. Remove it: only dropout and "
+                   "pad_token_id can be changed.");
     if (IsDropoutField(name)) config.Check(name, kBelowOne);
   }
 }

@@ -48,6 +48,9 @@ Manifest OfFormat1Results(const Path& folder) {
   if (const absl::StatusOr<v1::JobSpec> job = LoadJobFile(folder / kJobFile, {});
       job.ok() && Exists(folder / kMetricsFile) && summary["id"].is_string()) {
     names = ResultNames(*job);
+    // Format 1 had none of these, so they are the user's.
+    for (const std::string& later : InheritedFiles())
+      std::erase_if(names, [&](const Path& name) { return name.filename() == later; });
     for (const Path& worker : EntriesOf(IsPersonalized(*job) ? folder / kPrivateFolder : "")) {
       for (const char* name : kModelFiles)
         names.push_back(kPrivateFolder / worker.filename() / name);

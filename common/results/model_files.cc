@@ -2,12 +2,14 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "common/base/status_macros.h"
 #include "common/job/adapters.h"
 #include "common/job/traits.h"
 #include "common/json/document.h"
 #include "common/json/print_message.h"
+#include "common/results/module_file.h"
 #include "common/results/torch_archive.h"
 #include "common/tensor/splice.h"
 
@@ -16,7 +18,7 @@ namespace {
 
 constexpr const char* kConfigMark = "regatta_version";
 
-// What transformers' from_pretrained reads.
+// What transformers' from_pretrained reads, for a model that has no base's config.json.
 Json TransformersConfig(const v1::Model& model) {
   const bool gpt2 = model.has_gpt2();
   Json json = Json::parse(gpt2 ? PrintMessage(model.gpt2(), JsonStyle::kSettings)
@@ -30,13 +32,22 @@ Json TransformersConfig(const v1::Model& model) {
   return json;
 }
 
-Json PeftConfig(const v1::Model& model, uint32_t client) {
+Json BaseRecord(const ModelSource& source) {
+  Json json = Json::parse(PrintMessage(source.job.model().pretrained(), JsonStyle::kSettings));
+  if (!source.data.base_commit().empty()) json["commit"] = source.data.base_commit();
+  json["digest"] = DigestText(source.data.weights_digest());
+  return json;
+}
+
+Json PeftConfig(const ModelSource& source) {
+  const v1::Model& model = source.job.model();
   const v1::Pretrained& base = model.pretrained();
+  const std::string& commit = source.data.base_commit();
   return {{"peft_type", "LORA"},
           {"task_type", "CAUSAL_LM"},
           {"base_model_name_or_path", base.has_hub() ? base.hub() : base.path()},
-          {"revision", base.has_hub() ? Json(base.revision()) : Json()},
-          {"r", RankOf(model.lora(), client)},
+          {"revision", base.has_hub() ? Json(commit.empty() ? base.revision() : commit) : Json()},
+          {"r", RankOf(model.lora(), source.client)},
           {"lora_alpha", model.lora().alpha()},
           {"use_rslora", model.lora().scaling() == "sqrt_rank"},
           {"lora_dropout", model.lora().dropout()},
@@ -50,8 +61,7 @@ Json PeftConfig(const v1::Model& model, uint32_t client) {
 absl::Status WriteAdapter(TensorReader model, const Path& path) {
   Splice adapter;
   adapter.Add(std::move(model), [](TensorInfo& tensor) {
-    tensor.name = absl::StrCat(
-        kPeftPrefix, absl::StrReplaceAll(tensor.name, {{absl::StrCat(kExpertsPart, "0."), "."}}));
+    tensor.name = PeftName(tensor.name);
     return !tensor.name.ends_with(kActiveRank);
   });
   return adapter.Write(path);
@@ -61,18 +71,46 @@ absl::Status WriteAdapter(TensorReader model, const Path& path) {
 
 bool NeedsConfig(const v1::JobSpec& job) { return IsLanguageModel(job) && !job.model().has_lora(); }
 
+std::vector<std::string> InheritedFiles() {
+  std::vector<std::string> names(kCompanionFiles.begin(), kCompanionFiles.end());
+  names.emplace_back(kBaseFile);
+  return names;
+}
+
+absl::Status WriteCompanions(const Attachments& attachments, const Path& folder) {
+  for (const char* name : kCompanionFiles) {
+    if (const std::string* bytes = FindAttachment(attachments, AttachmentFor(name)))
+      RETURN_IF_ERROR(WriteWholeFile(folder / name, *bytes));
+  }
+  return absl::OkStatus();
+}
+
+std::string DigestText(uint32_t digest) { return absl::StrFormat("%08x", digest); }
+
+std::string PeftName(std::string_view tensor) {
+  return absl::StrCat(kPeftPrefix,
+                      absl::StrReplaceAll(tensor, {{absl::StrCat(kExpertsPart, "0."), "."}}));
+}
+
 absl::Status AddModelForms(const ModelSource& source, const Path& folder) {
+  const v1::JobSpec& job = source.job;
   ASSIGN_OR_RETURN(TensorReader model, TensorReader::OpenStored(folder / kModelFile));
   RETURN_IF_ERROR(WriteTorchArchive(model, folder / "model.pt"));
-  if (NeedsConfig(source.job))
-    return WriteWholeFile(folder / kConfigFile,
-                          TransformersConfig(source.architecture).dump(2) + "\n");
-  if (!source.job.model().has_lora() || !source.whole ||
-      !WhyNotPeft(source.job, source.client).empty())
+  if (job.model().has_torchscript()) return WriteModule(source.attachments, model, folder);
+  RETURN_IF_ERROR(WriteCompanions(source.attachments, folder));
+  if (job.model().has_pretrained() && source.data.has_architecture())
+    RETURN_IF_ERROR(WriteWholeFile(folder / kBaseFile, BaseRecord(source).dump(2) + "\n"));
+  // Beside adapters, a config.json would make transformers take them for a whole model.
+  if (NeedsConfig(job)) {
+    const std::string* config = FindAttachment(source.attachments, AttachmentFor(kConfigFile));
+    return WriteWholeFile(
+        folder / kConfigFile,
+        config != nullptr ? *config : TransformersConfig(source.architecture).dump(2) + "\n");
+  }
+  if (!job.model().has_lora() || !source.whole || !WhyNotPeft(job, source.client).empty())
     return absl::OkStatus();
   RETURN_IF_ERROR(WriteAdapter(std::move(model), folder / kAdapterFile));
-  return WriteWholeFile(folder / kAdapterConfigFile,
-                        PeftConfig(source.job.model(), source.client).dump(2) + "\n");
+  return WriteWholeFile(folder / kAdapterConfigFile, PeftConfig(source).dump(2) + "\n");
 }
 
 }  // namespace regatta

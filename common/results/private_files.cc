@@ -18,16 +18,23 @@ std::optional<uint32_t> SourceOfModel(const Path& folder) {
   return known ? std::optional(name) : std::nullopt;
 }
 
+// The model comes last, as it marks a folder as complete.
+std::vector<std::string> OwnModelFiles() {
+  std::vector<std::string> names = InheritedFiles();
+  names.insert(names.end(), kModelFiles.begin(), kModelFiles.end());
+  return names;
+}
+
 void RemoveOwnModel(const Path& folder) {
   Discard(folder / kSourceFile);
-  for (const char* name : kModelFiles) Discard(folder / name);
+  for (const std::string& name : OwnModelFiles()) Discard(folder / name);
 }
 
 absl::Status MoveOwnModel(const Path& from, const Path& to, uint32_t source) {
   RETURN_IF_ERROR(MakePrivateFolders(to));
   RemoveOwnModel(to);
   Discard(from / kSourceFile);
-  for (const char* name : kModelFiles) {
+  for (const std::string& name : OwnModelFiles()) {
     if (Exists(from / name)) RETURN_IF_ERROR(Publish(from / name, to / name));
   }
   return WriteWholeFile(to / kSourceFile, absl::StrCat(source));

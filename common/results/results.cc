@@ -54,8 +54,8 @@ absl::Status WriteDescriptions(const v1::DownloadHeader& header, const Path& fol
 }
 
 // Gives each client a folder of its own in `staging`, in place of the one file.
-absl::Status SplitClients(const v1::JobSpec& job, const v1::Model& architecture,
-                          const Path& staging) {
+absl::Status SplitClients(ModelSource source, const Path& staging) {
+  const v1::JobSpec& job = source.job;
   const ScratchPath all(staging / kModelFile);
   for (uint32_t client = 0; client < job.workers().count(); ++client) {
     const Path folder = staging / ClientName(client);
@@ -64,8 +64,9 @@ absl::Status SplitClients(const v1::JobSpec& job, const v1::Model& architecture,
     own.Add(std::move(file), [&](TensorInfo& tensor) { return StripClientPrefix(client, tensor); });
     RETURN_IF_ERROR(MakeFolders(folder));
     RETURN_IF_ERROR(own.Write(folder / kModelFile));
-    RETURN_IF_ERROR(
-        AddModelForms({job, architecture, client, !KeepsTensorsBack(job, client)}, folder));
+    source.client = client;
+    source.whole = !KeepsTensorsBack(job, client);
+    RETURN_IF_ERROR(AddModelForms(source, folder));
   }
   return absl::OkStatus();
 }
@@ -88,24 +89,31 @@ std::string DescribeClients(const v1::JobStatus& status) {
 std::vector<Path> ResultNames(const v1::JobSpec& job) {
   std::vector<Path> names = {kSummaryFile, kMetricsFile, kJobFile};
   if (HasPreprocessing(job)) names.emplace_back(kPreprocessFile);
-  if (job.model().has_torchscript()) names.emplace_back(kModuleFile);
+  // Results of format 1 have one module for all the clients.
+  if (job.model().has_torchscript() && IsPersonalized(job)) names.emplace_back(kModuleFile);
   for (uint32_t client = 0; client < (IsPersonalized(job) ? job.workers().count() : 1); ++client) {
     const Path place = IsPersonalized(job) ? ClientName(client) : "";
     for (const std::string_view name : kModelFiles) {
       if (job.model().has_lora() || !name.starts_with("adapter_")) names.push_back(place / name);
     }
     if (NeedsConfig(job)) names.push_back(place / kConfigFile);
+    if (job.model().has_torchscript())
+      names.insert(names.end(), {place / kModuleFile, place / kPackedModuleFile});
+    if (!job.model().has_pretrained()) continue;
+    for (const std::string& name : InheritedFiles()) names.push_back(place / name);
   }
   return names;
 }
 
-absl::Status CompleteResults(const v1::DownloadHeader& header, const Path& folder) {
+absl::Status CompleteResults(const v1::DownloadHeader& header, const Attachments& attachments,
+                             const Path& folder) {
   const v1::JobSpec& job = header.job();
   const v1::Model& architecture =
       header.data().has_architecture() ? header.data().architecture() : job.model();
-  if (job.model().has_torchscript()) RETURN_IF_ERROR(TakeModuleOut(folder));
-  RETURN_IF_ERROR(IsPersonalized(job) ? SplitClients(job, architecture, folder)
-                                      : AddModelForms({job, architecture}, folder));
+  const ModelSource source{
+      .job = job, .architecture = architecture, .data = header.data(), .attachments = attachments};
+  RETURN_IF_ERROR(IsPersonalized(job) ? SplitClients(source, folder)
+                                      : AddModelForms(source, folder));
   return WriteDescriptions(header, folder);
 }
 
@@ -123,6 +131,11 @@ std::string DescribeResults(const v1::JobSpec& job, const v1::JobStatus& status,
   if (Exists(folder / kBestFolder / kSummaryFile)) {
     absl::StrAppend(&text, "Lowest loss, in ", (folder / kBestFolder).string(), ": ",
                     DescribeEvaluation(status.best_eval()), "\n");
+  }
+  if (Exists(first / kPackedModuleFile)) {
+    absl::StrAppend(&text, "There is no ", kModuleFile,
+                    ", as the trained tensors have no place in ",
+                    "the module's file. Load model.pt into your own module.\n");
   }
   if (Exists(first / kAdapterFile)) {
     return absl::StrCat(text, "Adapter for PEFT or `worker merge`: ", first.string(), others, "\n");

@@ -27,7 +27,8 @@ inline constexpr const char* kPrivateFolder = "private";
 std::vector<Path> ResultNames(const v1::JobSpec& job);
 
 // `folder` holds the model file and the metrics. This adds the other files.
-absl::Status CompleteResults(const v1::DownloadHeader& header, const Path& folder);
+absl::Status CompleteResults(const v1::DownloadHeader& header, const Attachments& attachments,
+                             const Path& folder);
 
 // The last lines of a run: its score, and where the model is.
 std::string DescribeResults(const v1::JobSpec& job, const v1::JobStatus& status,

@@ -67,19 +67,47 @@ std::string PickleStateDict(const Layout& layout) {
   return absl::StrCat(pickle, kSetItems, kStop);
 }
 
-bool Add(zip_t* zip, const std::string& name, zip_source_t* source) {
-  if (source == nullptr) return false;
-  const zip_int64_t index = zip_file_add(zip, ("model/" + name).c_str(), source, 0);
-  if (index < 0) {
-    zip_source_free(source);
-    return false;
+// Adds records so that the bytes of each start on 64, as PyTorch's own do. Tensors are then aligned
+// when the file is mapped.
+class RecordAdder {
+ public:
+  explicit RecordAdder(zip_t* zip) : zip_(zip) {}
+
+  // `bytes` must live until the archive is closed.
+  bool Add(const std::string& name, std::string_view bytes) {
+    return Add(name, zip_source_buffer(zip_, bytes.data(), bytes.size(), 0), bytes.size());
   }
-  constexpr zip_uint16_t kFirstDosDate = 1 << 5 | 1;
-  constexpr zip_uint32_t kOrdinaryFile = 0100644U << 16;
-  return zip_set_file_compression(zip, index, ZIP_CM_STORE, 0) == 0 &&
-         zip_file_set_dostime(zip, index, 0, kFirstDosDate, 0) == 0 &&
-         zip_file_set_external_attributes(zip, index, 0, ZIP_OPSYS_UNIX, kOrdinaryFile) == 0;
-}
+
+  bool Add(const std::string& name, zip_source_t* source, uint64_t bytes) {
+    if (source == nullptr) return false;
+    const std::string path = "model/" + name;
+    const zip_int64_t index = zip_file_add(zip_, path.c_str(), source, 0);
+    if (index < 0) {
+      zip_source_free(source);
+      return false;
+    }
+    // libzip does not say where a record will lie. Before it come its header, its name, the start
+    // of the field that pads it, and for a large one Zip64's field.
+    end_ += 30 + path.size() + 4 + (bytes > ZIP_UINT32_MAX ? 20 : 0);
+    const uint64_t padding = (kZeros.size() - end_ % kZeros.size()) % kZeros.size();
+    end_ += padding + bytes;
+    return zip_file_extra_field_set(zip_, index, kPaddingField, ZIP_EXTRA_FIELD_NEW, kZeros.data(),
+                                    padding, ZIP_FL_LOCAL) == 0 &&
+           zip_set_file_compression(zip_, index, ZIP_CM_STORE, 0) == 0 &&
+           zip_file_set_dostime(zip_, index, 0, kFirstDosDate, 0) == 0 &&
+           zip_file_set_external_attributes(zip_, index, 0, ZIP_OPSYS_UNIX, kOrdinaryFile) == 0;
+  }
+
+ private:
+  static constexpr std::array<zip_uint8_t, 64> kZeros = {};
+  // "FB", which is what PyTorch pads with.
+  static constexpr zip_uint16_t kPaddingField = 0x4246;
+  static constexpr zip_uint16_t kFirstDosDate = 1 << 5 | 1;
+  static constexpr zip_uint32_t kOrdinaryFile = 0100644U << 16;
+
+  zip_t* zip_;
+  uint64_t end_ = 0;
+};
 
 }  // namespace
 
@@ -88,19 +116,18 @@ absl::Status WriteTorchArchive(const TensorReader& tensors, const Path& out) {
   const std::string pickle = PickleStateDict(layout);
   zip_t* zip = zip_open(out.c_str(), ZIP_CREATE | ZIP_TRUNCATE, nullptr);
   if (zip == nullptr) return FileError(errno, "write", out);
-  // `bytes` must live until the archive is closed.
-  const auto buffer = [zip](std::string_view bytes) {
-    return zip_source_buffer(zip, bytes.data(), bytes.size(), 0);
-  };
-  bool ok = Add(zip, "data.pkl", buffer(pickle)) && Add(zip, "byteorder", buffer("little")) &&
-            Add(zip, "version", buffer("3\n"));
+  RecordAdder records(zip);
+  bool ok = records.Add("data.pkl", pickle) && records.Add("byteorder", "little") &&
+            records.Add("version", "3\n");
   for (size_t key = 0; ok && key < layout.size(); ++key) {
-    // To libzip, a length of zero means the rest of the file.
+    const std::string name = absl::StrCat("data/", key);
     const auto bytes = static_cast<zip_int64_t>(layout[key].Bytes());
-    ok = Add(zip, absl::StrCat("data/", key),
-             bytes == 0
-                 ? buffer("")
-                 : zip_source_file(zip, tensors.path().c_str(), tensors.FileOffset(key), bytes));
+    // To libzip, a length of zero means the rest of the file.
+    ok = bytes == 0 ? records.Add(name, "")
+                    : records.Add(name,
+                                  zip_source_file(zip, tensors.path().c_str(),
+                                                  tensors.FileOffset(key), bytes),
+                                  bytes);
   }
   if (ok && zip_close(zip) == 0) return absl::OkStatus();
   const absl::Status error =

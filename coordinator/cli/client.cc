@@ -8,6 +8,7 @@
 #include "common/base/time.h"
 #include "common/job/job_file.h"
 #include "common/job/traits.h"
+#include "common/results/given_adapter.h"
 #include "common/results/module_file.h"
 #include "common/tensor/stream.h"
 
@@ -46,6 +47,7 @@ absl::StatusOr<Submission> LoadSubmission(const Path& job_file,
       TensorReader::OpenGiven(job_file.parent_path() / submission.spec.model().init_from());
   RETURN_IF_ERROR(Prefixed(job_file.string() + ": model.init_from",
                            reader.ok() ? CheckValues(*reader) : reader.status()));
+  RETURN_IF_ERROR(Prefixed("model.init_from", CheckGivenAdapter(submission.spec, *reader)));
   submission.init = *std::move(reader);
   return submission;
 }

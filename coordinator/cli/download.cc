@@ -11,9 +11,10 @@
 namespace regatta {
 namespace {
 
-// Writes the metrics and the model that follow the header.
+// Writes the metrics and the model that follow the header. The attachments come last.
 absl::Status ReceiveBody(grpc::ClientReader<v1::DownloadResponse>& reader,
-                         const v1::DownloadHeader& header, const Path& folder) {
+                         const v1::DownloadHeader& header, const Path& folder,
+                         Attachments& attachments) {
   ASSIGN_OR_RETURN(const Layout layout, FromProto(header.layout()));
   ASSIGN_OR_RETURN(File metrics, File::Create(folder / kMetricsFile));
   v1::DownloadResponse response;
@@ -27,18 +28,29 @@ absl::Status ReceiveBody(grpc::ClientReader<v1::DownloadResponse>& reader,
     if (!std::exchange(first, false)) more = more && reader.Read(&response);
     return more ? &response.chunk() : nullptr;
   };
-  return ReceiveFile(layout, next, folder / kModelFile).status();
+  const Layout model(layout.begin(), std::ranges::find_if(layout, [&](const TensorInfo& tensor) {
+                       return IsAttachment(header.job(), tensor);
+                     }));
+  ASSIGN_OR_RETURN(TensorWriter writer, TensorWriter::Create(folder / kModelFile, model));
+  for (size_t i = model.size(); i < layout.size(); ++i) attachments[layout[i].name].clear();
+  RETURN_IF_ERROR(ReceiveTensors(layout, next, [&](const v1::TensorChunk& chunk) {
+    if (chunk.tensor() < model.size())
+      return writer.Append(chunk.tensor(), chunk.data(), chunk.crc32());
+    attachments[layout[chunk.tensor()].name] += chunk.data();
+    return absl::OkStatus();
+  }));
+  return writer.Finish().status();
 }
 
 absl::Status Receive(const Client& client, const v1::DownloadRequest& request, const Path& folder,
-                     v1::DownloadHeader& header) {
+                     v1::DownloadHeader& header, Attachments& attachments) {
   grpc::ClientContext context;
   SetTimeout(context, kTransferTimeout);
   const auto reader = client.tensor_stub().Download(&context, request);
   absl::Status received = absl::UnavailableError("the download has no header.");
   if (v1::DownloadResponse first; reader->Read(&first)) {
     header = first.header();
-    received = ReceiveBody(*reader, header, folder);
+    received = ReceiveBody(*reader, header, folder, attachments);
   }
   return FinishReading(context, *reader, received);
 }
@@ -49,8 +61,10 @@ absl::StatusOr<v1::DownloadHeader> StageResults(const Client& client,
                                                 const v1::DownloadRequest& request,
                                                 const Path& folder) {
   v1::DownloadHeader header;
-  RETURN_IF_ERROR(client.Retry([&] { return Receive(client, request, folder, header); }));
-  RETURN_IF_ERROR(CompleteResults(header, folder));
+  Attachments attachments;
+  RETURN_IF_ERROR(
+      client.Retry([&] { return Receive(client, request, folder, header, attachments); }));
+  RETURN_IF_ERROR(CompleteResults(header, std::exchange(attachments, {}), folder));
   for (const std::string& warning : header.warnings()) {
     std::cerr << "warning: " << Printable(warning) << ". This is round " << header.status().round()
               << ".\n";

@@ -3,6 +3,7 @@
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/job/adapters.h"
+#include "common/results/attachments.h"
 #include "common/rpc/client.h"
 #include "lighthouse/membership.h"
 
@@ -22,6 +23,17 @@ bool Travels(const TensorInfo& tensor) { return !Travelling({tensor}).empty(); }
 
 absl::Status AsLayoutRefusal(const absl::Status& status) {
   return status.ok() ? status : Refusal(Rejection::kLayout, status.message());
+}
+
+// Starting weights set the job's layout. Frozen tensors come after the others, and attachments
+// last.
+absl::Status CheckStartLayout(const v1::JobSpec& spec, Layout layout) {
+  for (; layout.size() > 1 && IsAttachment(spec, layout.back()); layout.pop_back())
+    RETURN_IF_ERROR(CheckAttachment(layout.back()));
+  if (std::ranges::any_of(layout, [&](const TensorInfo& t) { return IsAttachment(spec, t); }))
+    return absl::InvalidArgumentError("attachments must follow the model's tensors.");
+  while (layout.size() > 1 && layout.back().role == v1::TENSOR_ROLE_FROZEN) layout.pop_back();
+  return CheckSameLayout(IsMesh(spec) ? layout : Travelling(layout), layout);
 }
 
 }  // namespace
@@ -197,11 +209,11 @@ grpc::Status HubService::Fetch(grpc::ServerContext* context, const v1::FetchRequ
 
 absl::Status HubService::CheckUploadLayout(const v1::TaskRef& ref, const Layout& layout) {
   ASSIGN_OR_RETURN(const Source source, SourceOf(ref, /*latest=*/true));
-  // Starting weights set the layout.
   if (!source.digest) {
-    Layout trained = layout;
-    while (trained.size() > 1 && trained.back().role == v1::TENSOR_ROLE_FROZEN) trained.pop_back();
-    return AsLayoutRefusal(CheckSameLayout(source.mesh ? trained : Travelling(trained), trained));
+    ASSIGN_OR_RETURN(const v1::JobSpec spec, WithJob(ref, [](const Job& job, absl::Time) {
+                       return absl::StatusOr<v1::JobSpec>(job.spec());
+                     }));
+    return AsLayoutRefusal(CheckStartLayout(spec, layout));
   }
   const absl::StatusOr<Splice> base = source.Open();
   if (base.ok()) {

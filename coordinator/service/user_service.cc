@@ -60,6 +60,27 @@ absl::Status CheckLatest(const v1::GetJobResponse& job, const Progress& latest) 
                                                     latest.round(), "."));
 }
 
+// The model is worth having without them, so their loss is only a warning.
+absl::Status AddAttachments(const Store& store, const v1::GetJobResponse& job, Splice& tensors,
+                            v1::DownloadHeader& header) {
+  const v1::Model& model = job.job().model();
+  if (!model.has_torchscript() && !model.has_pretrained()) return absl::OkStatus();
+  const auto all = [](const TensorInfo&) { return true; };
+  if (model.has_torchscript()) {
+    ASSIGN_OR_RETURN(TensorReader module,
+                     TensorReader::OpenStored(store.InitPath(job.status().id())));
+    tensors.Add(std::move(module), all);
+  }
+  absl::StatusOr<TensorReader> files = store.OpenAttachments(job.status().id());
+  if (files.ok()) tensors.Add(*std::move(files), all);
+  if (!absl::IsDataLoss(files.status())) return files.status();
+  header.add_warnings(absl::StrCat(
+      "the job began under an earlier release, or its attachments are damaged. ",
+      model.has_torchscript() ? "There is no module.pt: load model.pt into your own module"
+                              : "Copy the tokenizer and the generation config from its base"));
+  return absl::OkStatus();
+}
+
 template <typename Message>
 grpc::Status Answer(absl::StatusOr<Message> result, Message& response) {
   if (!result.ok()) return ToGrpc(result.status());
@@ -243,14 +264,10 @@ absl::Status UserService::Send(const v1::DownloadRequest& request,
   Splice tensors;
   tensors.Add(std::move(round.reader),
               [](const TensorInfo& tensor) { return !Exported({tensor}).empty(); });
-  if (job.job().model().has_torchscript()) {
-    ASSIGN_OR_RETURN(TensorReader module,
-                     TensorReader::OpenStored(engine_.store().InitPath(request.job_id())));
-    tensors.Add(std::move(module), [](const TensorInfo&) { return true; });
-  }
-  const Layout& layout = tensors.layout();
   v1::DownloadResponse response;
   v1::DownloadHeader& header = *response.mutable_header();
+  RETURN_IF_ERROR(AddAttachments(engine_.store(), job, tensors, header));
+  const Layout& layout = tensors.layout();
   *header.mutable_status() = job.status();
   if (round.progress.round() != job.status().round()) {
     DescribeProgress(job.job(), round.progress, *header.mutable_status());

@@ -10,6 +10,8 @@
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
 #include "common/json/print_message.h"
+#include "common/results/attachments.h"
+#include "common/tensor/splice.h"
 #include "coordinator/aggregation/merge.h"
 #include "coordinator/core/clients.h"
 #include "coordinator/storage/retention.h"
@@ -92,7 +94,7 @@ absl::Status Store::ReportStrays() {
                  " is left alone.");
       continue;
     }
-    std::set<Path> files = {InitPath(id)};
+    std::set<Path> files = {InitPath(id), AttachmentsPath(id)};
     for (const Progress& round : catalog_->KeptRounds(id).value_or(std::vector<Progress>())) {
       const Path path = *files.insert(RoundPath(id, round.round())).first;
       if (!Exists(path)) LogWarning(path.string(), " is missing, though the database lists it.");
@@ -272,10 +274,36 @@ absl::Status Store::SetAsideUnlisted(const Path& path, uint32_t digest) {
   return Rename(path, aside);
 }
 
+absl::Status Store::TakeStart(const std::string& job_id, const Commit& commit, const Path& out) {
+  const Path& upload = *commit.updates[0].upload;
+  const auto part = [&](bool attached) -> absl::StatusOr<Splice> {
+    ASSIGN_OR_RETURN(TensorReader file, TensorReader::OpenStored(upload));
+    Splice tensors;
+    tensors.Add(std::move(file), [&](const TensorInfo& tensor) {
+      return IsAttachment(commit.spec, tensor) == attached;
+    });
+    return tensors;
+  };
+  ASSIGN_OR_RETURN(Splice attachments, part(true));
+  if (attachments.layout().empty()) return Rename(upload, out);
+  const ScratchPath fresh(NewSpoolPath());
+  RETURN_IF_ERROR(attachments.Write(fresh.path()));
+  RETURN_IF_ERROR(Publish(fresh.path(), AttachmentsPath(job_id)));
+  ASSIGN_OR_RETURN(Splice model, part(false));
+  return model.Write(out);
+}
+
+absl::StatusOr<TensorReader> Store::OpenAttachments(const std::string& job_id) const {
+  ASSIGN_OR_RETURN(TensorReader file, TensorReader::OpenStored(AttachmentsPath(job_id)));
+  RETURN_IF_ERROR(file.Verify().status());
+  return file;
+}
+
 absl::StatusOr<Mixed> Store::WriteModel(const std::string& job_id, const Commit& commit,
-                                        const Path& out) const {
+                                        const Path& out) {
   if (!commit.base || IsMesh(commit.spec)) {
-    RETURN_IF_ERROR(Rename(*commit.updates[0].upload, out));
+    RETURN_IF_ERROR(commit.base ? Rename(*commit.updates[0].upload, out)
+                                : TakeStart(job_id, commit, out));
     ASSIGN_OR_RETURN(const TensorReader start, TensorReader::OpenStored(out));
     return Mixed{start.digest(), {}};
   }

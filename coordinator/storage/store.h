@@ -17,6 +17,7 @@ namespace regatta {
 //
 //   regatta.db                              jobs, rounds and logs
 //   jobs/ID/init.safetensors                the job's `init_from`
+//   jobs/ID/attachments.safetensors         files for its results, such as a tokenizer's
 //   jobs/ID/round-N.safetensors             the model after round N, and the optimisers' state
 //   spool/                                  uploads and files being written; emptied at the start
 //   lock, reserve
@@ -53,11 +54,16 @@ class Store {
   DiskResult Execute(const DiskOp& op);
   // The round that the request asks for, checked through.
   absl::StatusOr<OpenRound> OpenForDownload(const v1::DownloadRequest& request);
+  // Checked through. DataLoss if they are damaged, or the job's first worker sent none.
+  absl::StatusOr<TensorReader> OpenAttachments(const std::string& job_id) const;
 
  private:
   Store(Path folder, File lock) : folder_(std::move(folder)), lock_(std::move(lock)) {}
 
   Path JobFolder(const std::string& job_id) const { return folder_ / "jobs" / job_id; }
+  Path AttachmentsPath(const std::string& job_id) const {
+    return JobFolder(job_id) / "attachments.safetensors";
+  }
   absl::StatusOr<TensorReader> OpenIntact(const std::string& job_id,
                                           const Progress& progress) const;
   absl::Status ReportStrays();
@@ -71,8 +77,10 @@ class Store {
   static absl::Status SetAsideUnlisted(const Path& path, uint32_t digest);
   void TakeReserve();
   void Prune(const std::string& job_id, uint32_t keep);
+  // Stores the attachments that came with a job's starting weights, and writes the rest to `out`.
+  absl::Status TakeStart(const std::string& job_id, const Commit& commit, const Path& out);
   absl::StatusOr<Mixed> WriteModel(const std::string& job_id, const Commit& commit,
-                                   const Path& out) const;
+                                   const Path& out);
 
   DiskResult Do(const std::string& job_id, const SaveJob& save);
   DiskResult Do(const std::string& job_id, const Restore& restore);

@@ -97,7 +97,8 @@ def test_downloads_equal_the_command_lines(served):
     module = served.folder / "linear.pt"
     torch.jit.script(torch.nn.Linear(24, 10)).save(module)
     check(small_job(1, model={"torchscript": {"path": module}}), "module.pt")
-    assert (ours / "module.pt").read_bytes() == module.read_bytes()
+    trained = torch.jit.load(ours / "module.pt").state_dict()
+    torch.testing.assert_close(trained, torch.load(ours / "model.pt"), atol=0, rtol=0)
     with pytest.raises(regatta.InvalidJob, match=r"is not TorchScript: write it with"):
         served.client.submit(small_job(model={"torchscript": {"path": ours / "model.pt"}}))
 

@@ -99,7 +99,8 @@ def averaged_steps(module, rounds, sites=2):
 def assert_matches(results, expected, folder=""):
     state = torch.load(results.folder / folder / "model.pt", weights_only=True)
     torch.testing.assert_close(state, dict(expected.state_dict()), atol=2e-5, rtol=0)
-    torch.jit.load(results.folder / "module.pt").load_state_dict(state, strict=True)
+    saved = torch.jit.load(results.folder / folder / "module.pt").state_dict()
+    torch.testing.assert_close(dict(saved), dict(state), atol=0, rtol=0)
     for site in results.summary["eval"]["clients"]:
         assert site["loss"] == pytest.approx(loss_at(expected, site["shard"]).item(), abs=1e-4)
 

@@ -11,17 +11,12 @@
 #include "common/job/adapters.h"
 #include "common/results/model_files.h"
 #include "common/tensor/splice.h"
+#include "worker/pretrained/companions.h"
 #include "worker/pretrained/config.h"
 #include "worker/pretrained/weights.h"
 
 namespace regatta {
 namespace {
-
-// What from_pretrained and AutoTokenizer read beside the weights and the config.
-constexpr std::array kCompanions = {
-    "generation_config.json",  "tokenizer.json", "tokenizer_config.json",
-    "special_tokens_map.json", "vocab.json",     "merges.txt",
-    "chat_template.jinja"};
 
 struct MergeFlags {
   std::string results;
@@ -143,6 +138,20 @@ class Adapters {
   size_t used_ = 0;
 };
 
+// Results of earlier releases do not say what their base was, and any that fits is taken.
+absl::Status CheckBase(const Path& results, const Path& base) {
+  if (!Exists(results / kBaseFile)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(Json record, ReadSettingsFile(results / kBaseFile));
+  ASSIGN_OR_RETURN(std::vector<TensorReader> files, OpenWeightFiles(base));
+  ASSIGN_OR_RETURN(const uint32_t digest, DigestOfWeights(files));
+  if (record["digest"] == DigestText(digest)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      base.string(), " is not the model that the adapter was trained on: its digest is \"",
+      DigestText(digest), "\", but ", (results / kBaseFile).string(), " has ",
+      Printable(record["digest"].dump(), 60),
+      ". Say where that model is with --base or --data-dir."));
+}
+
 // In float32, since a narrower type would round much of a small change away.
 absl::Status WriteWeights(Adapters& adapters, const Path& base, const Path& path) {
   ASSIGN_OR_RETURN(std::vector<TensorReader> files, OpenWeightFiles(base));
@@ -167,16 +176,9 @@ absl::Status WriteWeights(Adapters& adapters, const Path& base, const Path& path
 }
 
 absl::Status WriteDescriptions(const Path& base, const Path& folder) {
-  ASSIGN_OR_RETURN(Json config, ReadSettingsFile(base / kConfigFile));
-  config.erase("torch_dtype");
-  config["dtype"] = "float32";
-  RETURN_IF_ERROR(WriteWholeFile(folder / kConfigFile, config.dump(2) + "\n"));
-  for (const char* name : kCompanions) {
-    std::error_code error;
-    if (Exists(base / name)) std::filesystem::copy_file(base / name, folder / name, error);
-    if (error) return FileError(error.value(), "write", folder / name);
-  }
-  return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Attachments files, ReadCompanions(base, {}));
+  RETURN_IF_ERROR(WriteWholeFile(folder / kConfigFile, files.at(AttachmentFor(kConfigFile))));
+  return WriteCompanions(files, folder);
 }
 
 absl::Status RunMerge(const MergeFlags& flags) {
@@ -193,6 +195,7 @@ absl::Status RunMerge(const MergeFlags& flags) {
   const absl::StatusOr<Path> base = LocatePretrained(
       source, {.data_dir = flags.data_dir, .allow_any_path = true, .cache_dir = {}, .mirror = {}});
   RETURN_IF_ERROR(Prefixed("the pretrained model (see --base and --data-dir)", base.status()));
+  RETURN_IF_ERROR(CheckBase(flags.results, *base));
   const ScratchPath staging(out.string() + ".merging");
   Discard(staging.path());
   RETURN_IF_ERROR(MakeFolders(staging.path()));

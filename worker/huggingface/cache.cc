@@ -66,7 +66,9 @@ absl::StatusOr<std::set<std::string>> ShardsIn(const Path& index) {
 
 // NotFound if the weights are not all there.
 absl::Status ObtainWeights(const Path& folder, const Obtain& obtain) {
-  RETURN_IF_ERROR(obtain("generation_config.json").status());
+  // Only a fine-tune's results need these.
+  for (const char* name : {"generation_config.json", "chat_template.jinja", "tokenizer.model"})
+    RETURN_IF_ERROR(obtain(name).status());
   ASSIGN_OR_RETURN(const bool whole, obtain("model.safetensors"));
   if (whole) return absl::OkStatus();
   ASSIGN_OR_RETURN(const bool sharded, obtain(kIndex));

@@ -47,12 +47,16 @@ class Llama final : public LanguageModel {
         frequencies_(Frequencies(config_).to(context.device)),
         usual_angles_(AnglesOf(frequencies_, context.spec.data().sequence_length())) {
     const bool tied = config_.tie_word_embeddings();
+    const int64_t padding = config_.has_pad_token_id() ? int64_t{config_.pad_token_id()} : -1;
+    Distribution start = Normal();
+    start.zero_row = padding;
     const at::Tensor tokens = AddParameter(
-        "model.embed_tokens.weight", {config_.vocab_size(), width_}, Normal(),
+        "model.embed_tokens.weight", {config_.vocab_size(), width_}, start,
         tied ? std::vector<std::string>{"lm_head.weight"} : std::vector<std::string>());
     const size_t table = EndBlock();
     AddStage({.blocks = {table},
-              .run = [tokens](const at::Tensor& ids, Mode) { return at::embedding(tokens, ids); },
+              .run = [tokens, padding](const at::Tensor& ids,
+                                       Mode) { return at::embedding(tokens, ids, padding); },
               .backward_reads_weights = false});
     for (uint32_t i = 0; i < config_.num_hidden_layers(); ++i)
       AddDecoderLayer(absl::StrCat("model.layers.", i, "."));

@@ -3,7 +3,9 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
 #include <cmath>
+#include <iostream>
 #include <limits>
 #include <map>
 
@@ -46,18 +48,21 @@ at::Tensor Model::Initial(size_t parameter) {
   }
   at::Tensor value;
   for (; next_ <= parameter; ++next_) {
-    const auto& [kind, scale, order, given] = starts_[next_];
+    const auto& [kind, scale, order, given, zero_row] = starts_[next_];
     value = at::empty(parameters_[next_].sizes());
     if (kind == Distribution::kConstant) value.fill_(scale);
     if (kind == Distribution::kUniform) value.uniform_(-scale, scale, generator_);
     if (kind == Distribution::kNormal) value.normal_(0, scale, generator_);
     if (kind == Distribution::kGiven && next_ == parameter) value.copy_(given);
+    if (zero_row >= 0) value[zero_row].zero_();
   }
   return value;
 }
 
 at::Tensor Model::FindPretrained(const std::string& name, at::IntArrayRef shape,
                                  const std::vector<std::string>& aliases) {
+  taken_.push_back(name);
+  taken_.insert(taken_.end(), aliases.begin(), aliases.end());
   const PretrainedWeights::Tensor* found = pretrained_->Find(name);
   if (found == nullptr && !aliases.empty()) found = pretrained_->Find(aliases[0]);
   if (found != nullptr && std::ranges::equal(found->shape, shape)) {
@@ -70,6 +75,27 @@ at::Tensor Model::FindPretrained(const std::string& name, at::IntArrayRef shape,
       absl::StrJoin(shape, ", "), "], but its weights have ",
       found == nullptr ? "none" : "one of [" + absl::StrJoin(found->shape, ", ") + "]", ".")));
   return at::zeros({}).expand(shape);
+}
+
+absl::Status Model::CheckAllTaken() const {
+  if (pretrained_ == nullptr) return absl::OkStatus();
+  const std::vector<std::string> unused = pretrained_->Unused(taken_);
+  for (const std::string& name : unused) {
+    const std::string part = name.substr(0, name.find('.')) + ".";
+    const auto in_part = [&](const std::string& own) {
+      return own.starts_with(part) || BareName(own).starts_with(part);
+    };
+    if (std::ranges::none_of(taken_, in_part)) continue;
+    return absl::FailedPreconditionError(absl::StrCat(
+        "model.pretrained: its weights have the tensor ", Quoted(name),
+        ", but its config.json describes a model without it. Correct one of the two."));
+  }
+  // Such as the head for another task, which changes none of this model's outputs.
+  if (!unused.empty()) {
+    std::cerr << absl::StrCat("model.pretrained: leaving out ", Counted(unused.size(), "tensor"),
+                              " outside the language model, such as ", Quoted(unused[0]), ".\n");
+  }
+  return absl::OkStatus();
 }
 
 at::Tensor Model::AddParameter(std::string name, at::IntArrayRef shape, Distribution start,
@@ -160,6 +186,7 @@ absl::StatusOr<std::unique_ptr<Model>> MakeModel(const ModelContext& context) {
     return absl::UnimplementedError("this worker does not know the model.");
   ASSIGN_OR_RETURN(std::unique_ptr<Model> model, maker->second(context));
   RETURN_IF_ERROR(model->misfit_);
+  RETURN_IF_ERROR(model->CheckAllTaken());
   return model;
 }
 

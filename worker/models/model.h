@@ -109,6 +109,8 @@ class Model {
     double scale = 0;
     Order order = Order::kFastest;
     at::Tensor given = {};
+    // A row that starts at zero instead, unless this is negative.
+    int64_t zero_row = -1;
   };
 
   explicit Model(const ModelContext& context);
@@ -141,13 +143,15 @@ class Model {
 
   at::Tensor FindPretrained(const std::string& name, at::IntArrayRef shape,
                             const std::vector<std::string>& aliases);
+  absl::Status CheckAllTaken() const;
   at::Tensor Register(std::string name, at::IntArrayRef shape, Distribution start,
                       std::vector<std::string> aliases);
   at::Tensor Allocate(at::IntArrayRef shape, Order order) const;
 
   const Operators& operators_;
-  // These three serve only while the model is being built.
+  // These four serve only while the model is being built.
   const PretrainedWeights* pretrained_;
+  std::vector<std::string> taken_;
   bool frozen_;
   absl::Status misfit_;
   mutable at::Tensor penalty_;

@@ -61,6 +61,15 @@ absl::Status ReadRope(const Json& config, Json& fields) {
                    R"(, and only "default" and "llama3" are supported.)"));
 }
 
+// As an index of the embedding, which counts from the end if it is negative.
+Json PaddingRow(const Json& config) {
+  const Json id = ValueOf(config, "pad_token_id");
+  const Json rows = ValueOf(config, "vocab_size");
+  if (!id.is_number_integer() || !rows.is_number_integer()) return id;
+  if (id >= rows) return {};
+  return id < 0 ? Json(id.get<int64_t>() + rows.get<int64_t>()) : id;
+}
+
 absl::StatusOr<v1::Model> ArchitectureOf(const v1::JobSpec& spec, const Json& config) {
   const std::string family(KindOf(spec.model()));
   if (const Json type = ValueOf(config, "model_type"); type != family) {
@@ -73,6 +82,9 @@ absl::StatusOr<v1::Model> ArchitectureOf(const v1::JobSpec& spec, const Json& co
   Json fields =
       FieldsOf(gpt2 ? *v1::Model::Gpt2::descriptor() : *v1::Model::Llama::descriptor(), config);
   if (!gpt2) RETURN_IF_ERROR(ReadRope(config, fields));
+  if (!gpt2) fields["pad_token_id"] = PaddingRow(config);
+  if (spec.model().llama().has_pad_token_id())
+    fields["pad_token_id"] = spec.model().llama().pad_token_id();
   v1::JobSpec described;
   v1::Model& model = *described.mutable_model();
   RETURN_IF_ERROR(ReadMessage({{family, fields}}, model));

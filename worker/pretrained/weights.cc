@@ -118,11 +118,27 @@ absl::StatusOr<std::vector<TensorReader>> OpenWeightFiles(const Path& folder) {
   return files;
 }
 
+absl::StatusOr<uint32_t> DigestOfWeights(std::vector<TensorReader>& files) {
+  uint32_t digest = 0;
+  for (TensorReader& file : files) {
+    ASSIGN_OR_RETURN(const uint32_t crc, file.Verify());
+    digest = JoinCrc32(digest, crc, TotalBytes(file.layout()));
+  }
+  return digest;
+}
+
 absl::StatusOr<PretrainedWeights> PretrainedWeights::Map(const Path& folder,
                                                          const DataContext& context) {
   ASSIGN_OR_RETURN(std::vector<TensorReader> files, OpenWeightFiles(folder));
   PretrainedWeights weights;
+  weights.folder_ = folder;
   for (TensorReader& file : files) {
+    for (const TensorInfo& tensor : file.layout()) {
+      if (weights.names_.insert(tensor.name).second) continue;
+      return absl::InvalidArgumentError(
+          absl::StrCat("two of its shards have the tensor ", Quoted(tensor.name),
+                       ". Save the model again, into an empty folder."));
+    }
     RETURN_IF_ERROR(WatchFile(file.path()));
     ASSIGN_OR_RETURN(const uint32_t crc, file.Verify());
     weights.digest_ = JoinCrc32(weights.digest_, crc, TotalBytes(file.layout()));
@@ -156,6 +172,38 @@ const PretrainedWeights::Tensor* PretrainedWeights::Find(const std::string& name
   auto found = tensors_.find(name);
   if (found == tensors_.end()) found = tensors_.find(BareName(name));
   return found == tensors_.end() ? nullptr : &found->second;
+}
+
+std::vector<std::string> PretrainedWeights::Unused(const std::vector<std::string>& used) const {
+  std::set<std::string> rest = names_;
+  for (const std::string& name : used) {
+    if (rest.erase(name) == 0) rest.erase(BareName(name));
+  }
+  std::erase_if(rest, [](std::string_view name) {
+    return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+           name.ends_with("rotary_emb.inv_freq");
+  });
+  return {rest.begin(), rest.end()};
+}
+
+absl::Status PretrainedWeights::KeepOwnHead(v1::Model& model) const {
+  const Tensor* head = Find("lm_head.weight");
+  const Tensor* table =
+      Find(model.has_gpt2() ? "transformer.wte.weight" : "model.embed_tokens.weight");
+  if (head == nullptr || table == nullptr ||
+      (model.has_llama() && !model.llama().tie_word_embeddings()))
+    return absl::OkStatus();
+  const uint64_t count = TensorInfo{.name = "", .shape = head->shape}.Elements();
+  if (head->shape == table->shape &&
+      std::equal(head->values.get(), head->values.get() + count, table->values.get()))
+    return absl::OkStatus();
+  if (model.has_gpt2()) {
+    return absl::InvalidArgumentError(
+        "its lm_head.weight differs from its embedding, but gpt2 ties the two. To train without "
+        "that head, remove it from the checkpoint.");
+  }
+  model.mutable_llama()->set_tie_word_embeddings(false);
+  return absl::OkStatus();
 }
 
 }  // namespace regatta

@@ -10,6 +10,7 @@
 #include "common/base/time.h"
 #include "common/job/evaluation.h"
 #include "common/json/print_message.h"
+#include "common/results/given_adapter.h"
 #include "common/results/module_file.h"
 #include "common/results/results.h"
 #include "worker/collectives/messages.h"
@@ -17,7 +18,9 @@
 #include "worker/launch/meeting.h"
 #include "worker/launch/secret.h"
 #include "worker/strategies/fixed_mesh.h"
+#include "worker/training/attach.h"
 #include "worker/training/runtime.h"
+#include "worker/training/start.h"
 
 namespace regatta {
 namespace {
@@ -170,9 +173,10 @@ absl::StatusOr<Bundle> LaunchedRank::FindStart() {
   if (spec_.model().has_init_from()) {
     absl::StatusOr<TensorReader> reader = TensorReader::OpenGiven(order_.init_from());
     RETURN_IF_ERROR(Prefixed(source, reader.status()));
+    RETURN_IF_ERROR(Prefixed(source, CheckGivenAdapter(spec_, *reader)));
     ASSIGN_OR_RETURN(const uint32_t crc, reader->Verify());
     record_.set_init_crc(crc);
-    given = BundleOf(*std::move(reader));
+    given = NamedForModel(BundleOf(*std::move(reader)), learner_->model_state());
   }
   ASSIGN_OR_RETURN(std::optional<CheckpointFolder::Checkpoint> stored,
                    folder_->Resume(record_, order_.overwrite()));
@@ -282,9 +286,9 @@ absl::Status LaunchedRank::Stage(const internal::LaunchRecord& record, const Pat
   *header.mutable_data() = record.data();
   RETURN_IF_ERROR(MakeFolders(folder));
   RETURN_IF_ERROR(folder_->Export(record, folder));
-  if (!workload_.module.empty())
-    RETURN_IF_ERROR(WriteWholeFile(folder / kModuleFile, workload_.module));
-  return CompleteResults(header, folder);
+  ASSIGN_OR_RETURN(Attachments attachments, AttachmentsOf(workload_));
+  if (!workload_.module.empty()) attachments[std::string(kModuleTensor)] = workload_.module;
+  return CompleteResults(header, attachments, folder);
 }
 
 absl::Status LaunchedRank::Conclude(bool done) {

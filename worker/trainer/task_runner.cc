@@ -6,6 +6,8 @@
 #include "common/base/time.h"
 #include "common/job/traits.h"
 #include "worker/trainer/recorder.h"
+#include "worker/training/attach.h"
+#include "worker/training/start.h"
 #include "worker/training/state.h"
 
 namespace regatta {
@@ -139,18 +141,21 @@ absl::Status TaskRunner::Initialize(const v1::Assignment& assignment, HubClient&
   if (spec.model().has_init_from()) {
     Enter("fetching");
     ASSIGN_OR_RETURN(const Path spool, SpoolFor(spec));
-    ASSIGN_OR_RETURN(given, hub.Fetch(spool));
+    ASSIGN_OR_RETURN(Bundle fetched, hub.Fetch(spool));
+    given = NamedForModel(std::move(fetched), learner_->model_state());
   }
+  ASSIGN_OR_RETURN(const Attachments attachments, AttachmentsOf(workload_));
   Enter("sending");
   if (!IsMesh(spec)) {
     if (given) RETURN_IF_ERROR(Prefixed(source, LoadState(*given, learner_->model_state())));
     ASSIGN_OR_RETURN(State start, client_ == nullptr ? rounds_->Start()
                                                      : client_->StartOfAll(assignment.data()));
-    return hub.Submit({}, BundleOf(std::move(start)));
+    return hub.Submit({}, Attach(BundleOf(std::move(start)), attachments));
   }
   ReplicaState replica(spec, assignment.data(), *learner_);
   const absl::StatusOr<Bundle> beginning = replica.Beginning(given);
-  return beginning.ok() ? hub.Submit({}, *beginning) : Prefixed(source, beginning.status());
+  return beginning.ok() ? hub.Submit({}, Attach(*beginning, attachments))
+                        : Prefixed(source, beginning.status());
 }
 
 absl::StatusOr<Path> TaskRunner::SpoolFor(const v1::JobSpec& spec) const {

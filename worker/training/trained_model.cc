@@ -55,12 +55,15 @@ absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder,
   ASSIGN_OR_RETURN(model.data, ReadEncoding(spec, results / kPreprocessFile));
   std::string module;
   if (spec.model().has_torchscript()) {
+    // Earlier releases wrote one module for all the clients.
+    Path path = Exists(folder / kModuleFile) ? folder / kModuleFile : results / kModuleFile;
+    if (Exists(folder / kPackedModuleFile)) path = folder / kPackedModuleFile;
     if (!config.allow_torchscript()) {
-      return absl::InvalidArgumentError((results / kModuleFile).string() +
+      return absl::InvalidArgumentError(path.string() +
                                         " is code, which can read and write your files. Add "
                                         "--allow-torchscript if you trust it.");
     }
-    ASSIGN_OR_RETURN(module, ReadModule(results / kModuleFile));
+    ASSIGN_OR_RETURN(module, ReadWrittenModule(path));
   }
   // Nothing is sharded or trained here.
   spec.mutable_strategy()->mutable_single();

@@ -30,7 +30,7 @@ absl::Status LoadPretrained(Workload& workload, DataContext& context) {
                                                    spec.data().sequence_length(), "."));
   }
   ASSIGN_OR_RETURN(workload.pretrained, PretrainedWeights::Map(context.pretrained, context));
-  return absl::OkStatus();
+  return workload.pretrained->KeepOwnHead(*spec.mutable_model());
 }
 
 // The job's data as it would be if it were the reference samples, with none held out.

@@ -11,7 +11,7 @@ from typing import Any
 from regatta._disk import discard, sync
 from regatta._errors import InvalidJob
 from regatta._job_file import read_job
-from regatta._model_files import MODEL_FILES, write_json
+from regatta._model_files import INHERITED_FILES, MODEL_FILES, write_json
 from regatta._results import JOB, METRICS, SUMMARY, result_names
 
 _MANIFEST = "regatta.json"
@@ -87,7 +87,8 @@ def _of_format_1(folder: Path) -> Manifest:
     if (folder / METRICS).exists() and isinstance(summary["id"], str):
         with suppress(InvalidJob):
             job = read_job(folder / JOB)
-            names = result_names(job)
+            # Format 1 had no inherited files, so any such are the user's.
+            names = [n for n in result_names(job) if posixpath.basename(n) not in INHERITED_FILES]
             # `run` puts its workers' own models there.
             for worker in folder.glob("private/*") if job.strategy.HasField("personalized") else ():
                 names += [f"private/{worker.name}/{name}" for name in MODEL_FILES]

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from regatta._attachments import COMPANIONS, OF_BASE, Attachments
+from regatta._module_file import write_module
 from regatta._report import as_settings
 from regatta._safetensors import TensorFile, write_selection
 from regatta._torch_archive import write_archive
@@ -15,9 +17,13 @@ from regatta.v1.model_pb2 import Model
 
 MODEL = "model.safetensors"
 _ADAPTER = "adapter_model.safetensors"
-_ADAPTER_CONFIG = "adapter_config.json"
-MODEL_FILES = ("model.pt", _ADAPTER, _ADAPTER_CONFIG, MODEL)
+ADAPTER_CONFIG = "adapter_config.json"
+MODEL_FILES = ("model.pt", _ADAPTER, ADAPTER_CONFIG, MODEL)
 CONFIG = "config.json"
+# Which pretrained weights a fine-tune was trained from.
+_BASE = "base.json"
+# The files that a fine-tune has from its base, or about it.
+INHERITED_FILES = (*COMPANIONS, _BASE)
 
 
 def needs_config(job: JobSpec) -> bool:
@@ -28,18 +34,37 @@ def write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def add_forms(model: TensorFile, header: DownloadHeader, client: int = 0) -> None:
-    """Writes model.pt beside the model, and the files for transformers or PEFT."""
+def add_forms(
+    model: TensorFile, header: DownloadHeader, attachments: Attachments, client: int = 0
+) -> None:
+    """Writes model.pt beside the model, and the files for TorchScript, transformers or PEFT."""
     folder, job = model.path.parent, header.job
     write_archive(model, folder / "model.pt")
-    if needs_config(job):
+    if job.model.HasField("torchscript"):
+        write_module(attachments, model)
+    for name in COMPANIONS:
+        if OF_BASE + name in attachments:
+            (folder / name).write_bytes(attachments[OF_BASE + name])
+    if job.model.HasField("pretrained"):
+        write_json(folder / _BASE, _base_record(header))
+    # Beside adapters, a config.json would make transformers take them for a whole model.
+    if needs_config(job) and OF_BASE + CONFIG in attachments:
+        (folder / CONFIG).write_bytes(attachments[OF_BASE + CONFIG])
+    elif needs_config(job):
         architecture = (
             header.data.architecture if header.data.HasField("architecture") else job.model
         )
         write_json(folder / CONFIG, _transformers_config(architecture))
     elif job.model.HasField("lora") and _suits_peft(job, client):
         write_selection(folder / _ADAPTER, model, _peft_name)
-        write_json(folder / _ADAPTER_CONFIG, _peft_config(job.model, client))
+        write_json(folder / ADAPTER_CONFIG, _peft_config(header, client))
+
+
+def _base_record(header: DownloadHeader) -> dict[str, Any]:
+    record = as_settings(header.job.model.pretrained)
+    if header.data.base_commit:
+        record["commit"] = header.data.base_commit
+    return record | {"digest": f"{header.data.weights_digest:08x}"}
 
 
 def _transformers_config(model: Model) -> dict[str, Any]:
@@ -72,14 +97,15 @@ def _peft_name(name: str) -> str | None:
     return "base_model.model." + name.replace(".experts.0.", ".")
 
 
-def _peft_config(model: Model, client: int) -> dict[str, Any]:
+def _peft_config(header: DownloadHeader, client: int) -> dict[str, Any]:
+    model = header.job.model
     gpt2, base, lora = model.HasField("gpt2"), model.pretrained, model.lora
     llama_layers = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.hub or base.path,
-        "revision": base.revision if base.hub else None,
+        "revision": (header.data.base_commit or base.revision) if base.hub else None,
         "r": _of_client(lora.ranks, client),
         "lora_alpha": lora.alpha,
         "use_rslora": lora.scaling == "sqrt_rank",

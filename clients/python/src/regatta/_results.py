@@ -4,18 +4,19 @@ import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from regatta._attachments import Attachments, is_attachment
 from regatta._chunks import DamagedStream, checked
 from regatta._model_files import (
     CONFIG,
+    INHERITED_FILES,
     MODEL,
     MODEL_FILES,
     add_forms,
     needs_config,
     write_json,
 )
-from regatta._module_file import MODULE, take_module_out
+from regatta._module_file import MODULE, PACKED_MODULE
 from regatta._report import as_dict, as_settings
 from regatta._safetensors import TensorFile, write_file, write_selection
 from regatta.v1.coordinator_pb2 import DownloadHeader, DownloadResponse
@@ -32,13 +33,18 @@ BEST = "best"
 def result_names(job: JobSpec) -> list[str]:
     """The files that the job's results may have, from their folder."""
     names = [SUMMARY, METRICS, JOB]
-    if _has_preprocessing(job):
+    if not job.model.HasField("external"):
         names.append(_PREPROCESS)
-    if job.model.HasField("torchscript"):
+    # Results of format 1 have one module for all the clients.
+    if job.model.HasField("torchscript") and _clients(job):
         names.append(MODULE)
     own = [n for n in MODEL_FILES if job.model.HasField("lora") or not n.startswith("adapter_")]
     if needs_config(job):
         own.append(CONFIG)
+    if job.model.HasField("torchscript"):
+        own += [MODULE, PACKED_MODULE]
+    if job.model.HasField("pretrained"):
+        own += INHERITED_FILES
     places = [f"client_{client}/" for client in range(_clients(job))] or [""]
     return names + [place + name for place in places for name in own]
 
@@ -49,18 +55,16 @@ def write_results(responses: Iterator[DownloadResponse], staging: Path) -> Downl
     if first is None or not first.HasField("header"):
         raise DamagedStream("the download has no header.")
     header, job = first.header, first.header.job
-    model = _receive_body(header, responses, staging)
-    if job.model.HasField("torchscript"):
-        model = take_module_out(model)
+    model, attachments = _receive_body(header, responses, staging)
     for client in range(_clients(job)):
-        add_forms(_split_off(model, f"client_{client}"), header, client)
+        add_forms(_split_off(model, f"client_{client}"), header, attachments, client)
     if _clients(job):
         model.path.unlink()
     else:
-        add_forms(model, header)
+        add_forms(model, header, attachments)
     write_json(staging / JOB, as_settings(job))
-    if _has_preprocessing(job):
-        write_json(staging / _PREPROCESS, _preprocessing(header))
+    if header.preprocess:
+        (staging / _PREPROCESS).write_bytes(header.preprocess.encode())
     write_json(staging / SUMMARY, as_dict(header.status))
     return header
 
@@ -72,14 +76,25 @@ def _clients(job: JobSpec) -> int:
 
 def _receive_body(
     header: DownloadHeader, responses: Iterator[DownloadResponse], folder: Path
-) -> TensorFile:
+) -> tuple[TensorFile, Attachments]:
     with (folder / METRICS).open("w", encoding="utf-8") as lines:
         while (response := next(responses, None)) is not None and response.HasField("metrics"):
             line = json.dumps(as_dict(response.metrics), separators=(",", ":"), ensure_ascii=False)
             lines.write(line + "\n")
     rest = itertools.chain([] if response is None else [response], responses)
     layout = header.layout.tensors
-    return write_file(folder / MODEL, layout, checked(layout, (part.chunk for part in rest)))
+    # The attachments come last.
+    model = list(itertools.takewhile(lambda t: not is_attachment(header.job, t.name), layout))
+    attachments = {info.name: bytearray() for info in layout[len(model) :]}
+
+    def parts_of_model() -> Iterator[tuple[int, int, bytes]]:
+        for tensor, offset, data in checked(layout, (part.chunk for part in rest)):
+            if tensor < len(model):
+                yield tensor, offset, data
+            else:
+                attachments[layout[tensor].name] += data
+
+    return write_file(folder / MODEL, model, parts_of_model()), attachments
 
 
 def _split_off(everyone: TensorFile, client: str) -> TensorFile:
@@ -90,27 +105,3 @@ def _split_off(everyone: TensorFile, client: str) -> TensorFile:
     folder = everyone.path.parent / client
     folder.mkdir()
     return write_selection(folder / MODEL, everyone, own_name)
-
-
-def _has_preprocessing(job: JobSpec) -> bool:
-    raw = job.data.HasField("synthetic") and not job.data.HasField("normalize")
-    return not raw and job.model.WhichOneof("kind") not in ("gpt2", "llama", "external")
-
-
-def _preprocessing(header: DownloadHeader) -> dict[str, Any]:
-    """How a raw sample becomes the model's input."""
-    data, agreed = header.job.data, header.data
-    steps: dict[str, Any] = {
-        "input_shape": list(header.input_shape) or [1],
-        "classes": header.classes,
-        "divide_by": 255 if agreed.pixels or data.WhichOneof("kind") in ("builtin", "idx") else 1,
-        "mean": list(data.normalize.mean) or [0.0],
-        "std": list(data.normalize.std) or [1.0],
-    }
-    if agreed.targets:
-        steps["targets"] = agreed.targets
-    if agreed.class_names:
-        steps["class_names"] = [name.spelling for name in agreed.class_names]
-    if agreed.HasField("table"):
-        steps["table"] = as_settings(agreed.table)
-    return steps

@@ -6,6 +6,7 @@ data/KEY holds the raw bytes of each storage.
 
 import math
 import pickle
+import struct
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -26,6 +27,9 @@ _STORAGES = {
     "U8": b"Byte",
     "BOOL": b"Bool",
 }
+_ALIGNMENT = 64
+# From this size on, a record's header has Zip64's field.
+_LARGE = 1 << 30
 
 
 def write_archive(tensors: TensorFile, path: Path) -> None:
@@ -40,15 +44,21 @@ def write_archive(tensors: TensorFile, path: Path) -> None:
         "byteorder": b"little",
         "version": b"3\n",
     }
-    with zipfile.ZipFile(path, "w") as archive:
+    with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
         for name, data in records.items():
-            archive.writestr(zipfile.ZipInfo(f"model/{name}"), data)
+            _add(archive, file.tell(), name, len(data), [data])
         for key, info in enumerate(tensors.layout):
-            entry = zipfile.ZipInfo(f"model/data/{key}")
-            entry.file_size = size_of(info)  # Decides whether it needs Zip64.
-            with archive.open(entry, "w") as storage:
-                for data in tensors.read(key):
-                    storage.write(data)
+            _add(archive, file.tell(), f"data/{key}", size_of(info), tensors.read(key))
+
+
+def _add(archive: zipfile.ZipFile, at: int, name: str, size: int, parts: Iterable[bytes]) -> None:
+    """Pads the record's header as PyTorch does, so that its bytes are aligned in a mapped file."""
+    entry, large = zipfile.ZipInfo(f"model/{name}"), size >= _LARGE
+    # Before them come its header, its name, the start of the padding's field, and Zip64's.
+    padding = -(at + 30 + len(entry.filename) + 4 + 20 * large) % _ALIGNMENT
+    entry.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
+    with archive.open(entry, "w", force_zip64=large) as record:
+        record.writelines(parts)
 
 
 def _tensor(info: TensorInfo, key: int) -> bytes:

@@ -1,0 +1,27 @@
+"""Files that the results need beside the model. A download has each as one tensor of bytes."""
+
+from regatta.v1.job_pb2 import JobSpec
+
+# From a tensor's name to its bytes.
+Attachments = dict[str, bytearray]
+
+# Before the name of a pretrained model's file.
+OF_BASE = "pretrained/"
+# What transformers reads of a pretrained model, beside its weights and its config.json.
+COMPANIONS = (
+    "generation_config.json",
+    "chat_template.jinja",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+)
+
+
+def is_attachment(job: JobSpec, tensor: str) -> bool:
+    if job.model.HasField("torchscript"):
+        return tensor.startswith("torchscript/")
+    return job.model.HasField("pretrained") and tensor.startswith(OF_BASE)
