@@ -37,7 +37,9 @@ if(REGATTA_SANITIZE MATCHES fuzzer)
                worker/data/csv_source worker/data/dataset worker/data/holdout worker/data/idx
                worker/data/images worker/data/labels worker/data/partition worker/data/site_floor
                worker/data/token_file worker/data/vocabulary worker/data/watched_files
-               worker/text/csv worker/text/documents worker/text/text_file worker/text/unicode
+               common/base/log common/results/module_records worker/text/chat worker/text/csv
+               worker/text/documents worker/text/json_records
+               worker/text/text_file worker/text/unicode
                worker/text/withheld)
     list(APPEND parsers ../${name}.cc)
   endforeach()

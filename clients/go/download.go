@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"strings"
 	"syscall"
 )
 
@@ -24,7 +25,9 @@ var errDamaged = errors.New("the model was damaged on its way. Download it again
 type modelWriter struct {
 	file *os.File
 	// Where each tensor starts in the data, and where the last one ends.
-	starts  []uint64
+	starts []uint64
+	// Where the model ends. Attachments, such as a tokenizer's files, follow it and are left out.
+	end     uint64
 	written uint64
 }
 
@@ -39,6 +42,10 @@ func (w *modelWriter) begin(layout message) error {
 			size *= length
 		}
 		w.starts = append(w.starts, w.starts[i]+size)
+		if dtype == "U8" && (strings.HasPrefix(name, "pretrained/") || strings.HasPrefix(name, "torchscript/")) {
+			continue
+		}
+		w.end = w.starts[i+1]
 		header[name] = map[string]any{"dtype": dtype, "shape": shape, "data_offsets": w.starts[i : i+2]}
 	}
 	text, err := json.Marshal(header)
@@ -60,6 +67,9 @@ func (w *modelWriter) add(chunk message) error {
 		return errDamaged
 	}
 	w.written += uint64(len(data))
+	if w.written > w.end {
+		return nil
+	}
 	_, err := w.file.Write(data)
 	return err
 }

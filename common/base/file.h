@@ -49,6 +49,7 @@ class File {
   // A new file, which nobody but its owner can open at any time.
   static absl::StatusOr<File> CreatePrivate(const Path& path);
   // Holds an exclusive lock until destroyed. Unless `wait`, a held lock is FailedPrecondition.
+  // Where the file system has no locks, it warns and holds none.
   static absl::StatusOr<File> OpenLocked(const Path& path, bool wait);
 
   // DataLoss if the file ends first.

@@ -14,7 +14,8 @@ void ResolveAdapters(const Section& root, const v1::JobSpec& job);
 // After the adapters.
 void ResolvePersonalized(const Section& root, const v1::JobSpec& job);
 
-// Of a language model's fields, these alone may differ from its pretrained checkpoint's.
+// Of a language model's fields, these and pad_token_id alone may differ from its pretrained
+// checkpoint's.
 bool IsDropoutField(std::string_view name);
 
 // Once all else is resolved: whether a round could be stored, as far as the job alone tells.

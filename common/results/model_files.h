@@ -30,8 +30,8 @@ struct ModelSource {
   // False if private tensors are missing.
   bool whole = true;
   // For the commit and the digest of a pretrained model.
-  const v1::DataSummary& data = v1::DataSummary::default_instance();
-  const Attachments& attachments = {};
+  const v1::DataSummary& data;
+  const Attachments& attachments;
 };
 
 // `folder` holds kModelFile. This adds model.pt, and the files for TorchScript, transformers or

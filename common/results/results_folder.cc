@@ -39,8 +39,6 @@ absl::StatusOr<File> LockFolder(const Path& folder) {
           ". If both are ranks of one job, their launcher has not told them so. Otherwise choose "
           "another --out."));
     }
-    // Some network file systems have no locks, and results must be able to go there.
-    if (absl::IsUnimplemented(lock.status())) return File::Create(folder / kFolderLock);
     if (!lock.ok() || lock->InPlace()) return lock;
   }
 }

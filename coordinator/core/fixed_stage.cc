@@ -93,7 +93,9 @@ absl::Status FixedStage::Complete(const Member& member, Outcome outcome) {
   outcome.ranges.assign(task.train().ranges().begin(), task.train().ranges().end());
   uint64_t expected = rules_.bound ? 0 : SizeOf(task.evaluate().range());
   for (const v1::SampleRange& range : outcome.ranges) expected += SizeOf(range);
-  if (expected > 0 && outcome.result.samples() != expected) {
+  // Test samples whose targets are all ignored do not count.
+  const bool some_ignored = task.has_evaluate() && outcome.result.samples() < expected;
+  if (expected > 0 && outcome.result.samples() != expected && !some_ignored) {
     return absl::InvalidArgumentError(
         absl::StrCat("it covers ", outcome.result.samples(), " samples, not ", expected, "."));
   }

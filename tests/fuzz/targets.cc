@@ -9,6 +9,7 @@
 #include "common/job/description.h"
 #include "common/job/job_file.h"
 #include "common/json/print_message.h"
+#include "common/results/module_records.h"
 #include "common/tensor/stream.h"
 #include "worker/data/csv_source.h"
 #include "worker/data/idx.h"
@@ -145,6 +146,21 @@ bool JsonDocuments(std::string_view bytes, const Path& folder) {
       .ok();
 }
 
+// A record lies within its archive.
+bool Module(std::string_view bytes, const Path& /*folder*/) {
+  std::string archive(bytes);
+  ModuleRecords records(archive);
+  bool found = false;
+  for (size_t start = 0; start < archive.size(); ++start) {
+    const std::span<char> record = records.At(start);
+    ABSL_CHECK_LE(start + record.size(), archive.size());
+    found |= !record.empty();
+  }
+  records.Seal();
+  ABSL_CHECK_EQ(archive.size(), bytes.size());
+  return found;
+}
+
 std::vector<std::string> PngSeeds() {
   // Two by two pixels. `rows` are stored without compression, and end with their Adler-32.
   const auto png = [](const std::string& form, const std::string& more, const std::string& rows) {
@@ -269,7 +285,19 @@ std::vector<FuzzTarget> FuzzTargets() {
             "table": {"columns": [{"name": "c", "categories": ["x", "y"]}, {"name": "n", "count": 2, "mean": 0.5}]}})"}},
       {"png", Png, PngSeeds()},
       {"tokens", Tokens, TokenSeeds()},
-      {"documents", JsonDocuments, {"{\"text\": \"a\\n\"}\n\n{\"text\": 2, \"b\": [1]}\n"}},
+      {"documents",
+       JsonDocuments,
+       {"{\"text\": \"a\\n\"}\n\n{\"text\": 2, \"b\": [1]}\n",
+        R"([{"messages": [{"role": "user", "content": "a]"}]}, {"messages": [{"role": "assistant", "content": "\"b"}]}])",
+        R"({"conversations": [{"from": "human", "value": "a"}]})"}},
+      {"module",
+       Module,  // A zip archive with the one record m/data/0.
+       {"PK\003\004\024\000\000\000\000\000\000\000!\000\114\044\143\303\004\000\000\000"
+        "\004\000\000\000\010\000\000\000m/\144\141\164\141/\060wxyzPK"
+        "\001\002\024\003\024\000\000\000\000\000\000\000!\000\114\044\143\303\004\000\000\000"
+        "\004\000\000\000\010\000\000\000\000\000\000\000\000\000\000\000\200\001\000\000\000\000"
+        "m/\144\141\164\141/\060PK\005\006\000\000\000\000\001\000\001\000\066\000"
+        "\000\000\052\000\000\000\000\000"s}},
       {"stream", TensorStream, {StreamSeed()}}};
 }
 

@@ -36,7 +36,8 @@ absl::Status Append(const std::vector<uint32_t>& ids, uint32_t vocabulary, size_
 }
 
 absl::StatusOr<Text> ReadText(const v1::JobSpec& spec, const DataContext& context,
-                              const std::string& name, Tokenizer& tokenizer) {
+                              const std::string& name, Tokenizer& tokenizer,
+                              std::vector<std::string>& notes) {
   const v1::Data::Text& settings = spec.data().text();
   ASSIGN_OR_RETURN(const Path path, context.ResolveForShard(name));
   // Opening a pipe would wait for ever.
@@ -47,6 +48,7 @@ absl::StatusOr<Text> ReadText(const v1::JobSpec& spec, const DataContext& contex
   // By the job's name for it: a link may lead to a file without an extension.
   ASSIGN_OR_RETURN(options.format, ChooseFormat(settings.format(), name));
   options.columns.assign(settings.columns().begin(), settings.columns().end());
+  options.note = [&](std::string note) { notes.push_back(std::move(note)); };
   options.header = settings.header();
   options.columns_setting = "data.text.columns";
   const auto bytes = std::make_shared<std::string>();
@@ -79,14 +81,17 @@ absl::StatusOr<Text> ReadText(const v1::JobSpec& spec, const DataContext& contex
 absl::StatusOr<Dataset> LoadText(const v1::JobSpec& spec, const DataContext& context) {
   const v1::Data::Text& settings = spec.data().text();
   ASSIGN_OR_RETURN(Tokenizer tokenizer, Tokenizer::Load(context.pretrained));
-  ASSIGN_OR_RETURN(const Text train, ReadText(spec, context, settings.path(), tokenizer));
+  std::vector<std::string> notes;
+  ASSIGN_OR_RETURN(const Text train, ReadText(spec, context, settings.path(), tokenizer, notes));
   Dataset data = AsTrainingText(spec, train);
-  if (!settings.has_test_path()) {
+  if (settings.has_test_path()) {
+    ASSIGN_OR_RETURN(const Text test,
+                     ReadText(spec, context, settings.test_path(), tokenizer, notes));
+    data.test = AllSequences(spec, test);
+  } else {
     RETURN_IF_ERROR(HoldOut(spec, context, data));
-    return data;
   }
-  ASSIGN_OR_RETURN(const Text test, ReadText(spec, context, settings.test_path(), tokenizer));
-  data.test = AllSequences(spec, test);
+  data.found.mutable_notes()->Assign(notes.begin(), notes.end());
   return data;
 }
 

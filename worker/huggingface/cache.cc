@@ -142,12 +142,13 @@ std::optional<Path> FromCache(const Snapshots& cache, const std::string& revisio
 }
 
 // `settings` has no token. `note` is the file that remembers a yes.
-absl::Status CheckPublic(const HubSettings& settings, const std::string& repository,
+absl::Status CheckPublic(HubSettings settings, const std::string& repository,
                          const std::string& revision, const Path& note,
                          const std::function<void()>& tick) {
   absl::Status answer = absl::FailedPreconditionError(
       settings.offline_by + " is set, so the hub cannot say that it is public.");
   if (settings.offline_by.empty()) {
+    settings.retry = !Exists(note);
     const absl::StatusOr<RemoteFile> config =
         Remote(settings, repository, tick).Describe(revision, kConfig);
     answer = config.status();
@@ -183,6 +184,7 @@ absl::StatusOr<Path> Fetch(const std::string& repository, const std::string& rev
         settings.offline_by, " is set, and ", Printable(settings.cache.string()),
         " has no whole copy of revision ", Quoted(revision), ". Unset it, or fill that cache."));
   }
+  settings.retry = !FromCache(cache, revision, wanted).has_value();
   absl::StatusOr<Path> fetched =
       FromHub(Remote(settings, repository, tick), cache, revision, wanted, tick);
   const absl::Status& status = fetched.status();

@@ -71,13 +71,16 @@ absl::Status Snapshots::Add(const RemoteFile& file, const Remote& remote,
   if (Exists(link)) return absl::OkStatus();
   if (!Exists(blob)) {
     const Path partial = blob.string() + ".incomplete";
-    RETURN_IF_ERROR(remote.Download(file, partial));
-    RETURN_IF_ERROR(Publish(partial, blob));
+    absl::Status stored = remote.Download(file, partial);
+    if (stored.ok()) stored = Publish(partial, blob);
+    // Where there are no locks, another process may have got there first.
+    if (!stored.ok() && !Exists(blob)) return stored;
   }
   // A link whose blob had been deleted is either good again or in the way.
   if (Exists(link)) return absl::OkStatus();
   Discard(link);
   if (symlink(("../../blobs/" + file.etag).c_str(), link.c_str()) == 0) return absl::OkStatus();
+  if (errno == EEXIST) return absl::OkStatus();
   // On a file system without links, the snapshot holds the file itself.
   if (errno == EPERM || errno == EOPNOTSUPP) return Rename(blob, link);
   return FileError(errno, "write", link);

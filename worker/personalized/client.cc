@@ -15,6 +15,7 @@
 #include "common/job/deal.h"
 #include "common/results/model_files.h"
 #include "common/results/private_files.h"
+#include "worker/training/attach.h"
 #include "worker/training/state.h"
 
 namespace regatta {
@@ -252,7 +253,10 @@ absl::Status Client::WriteOwnModel(const v1::Task& task) const {
   const ScratchPath staging(std::move(path));
   RETURN_IF_ERROR(MakeFolders(staging.path()));
   RETURN_IF_ERROR(WriteState(learner_.model_state(), staging.path() / kModelFile).status());
-  RETURN_IF_ERROR(AddModelForms({spec_, spec_.model(), index_, /*whole=*/true}, staging.path()));
+  ASSIGN_OR_RETURN(const Attachments attachments, AttachmentsOf(workload_));
+  RETURN_IF_ERROR(
+      AddModelForms({spec_, spec_.model(), index_, /*whole=*/true, workload_.summary, attachments},
+                    staging.path()));
   return ReplaceOwnModel(
       staging.path(), folder_.path(), held_.value_or(0),
       task.has_best_private_state() ? std::optional(task.best_private_state()) : std::nullopt);

@@ -1,6 +1,7 @@
 #include "worker/text/documents.h"
 
 #include <nlohmann/json.hpp>
+
 #include <set>
 
 #include "absl/strings/ascii.h"
@@ -27,6 +28,7 @@ constexpr size_t kMaxUnreadNames = 20;
 struct Omissions {
   uint64_t blank_documents = 0;
   uint64_t first_blank_line = 0;
+  size_t titles = 0;
   // Columns and keys that the user has had no say about.
   std::set<std::string> unread;
 
@@ -46,6 +48,7 @@ void ReportOmissions(const Path& path, const DocumentOptions& options, const Omi
                                omissions.first_blank_line)),
          ".");
   }
+  if (omissions.titles > 0) note("lines above the header are left out: ", omissions.titles, ".");
   if (!omissions.unread.empty()) {
     note("these columns or keys are not read: ", FromData(absl::StrJoin(omissions.unread, ", ")),
          ".");
@@ -123,6 +126,7 @@ absl::Status ReadCsv(TextFile file, const DocumentOptions& options, const Passag
   for (size_t i = 0; options.columns.empty() && i < table.names().size(); ++i) {
     if (i != columns[0] && i != label) omissions.AddUnread(table.names()[i]);
   }
+  omissions.titles = table.titles();
   Strings cells(columns.size());
   for (Strings row;;) {
     ASSIGN_OR_RETURN(const bool found, table.Next(row));

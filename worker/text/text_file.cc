@@ -7,7 +7,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
-#include "common/base/text.h"
 
 namespace regatta {
 namespace {
@@ -57,21 +56,6 @@ absl::StatusOr<std::string_view> TextFile::Peek(size_t bytes) {
 void TextFile::Skip(size_t bytes) {
   line_ += std::ranges::count(std::string_view(text_).substr(position_, bytes), '\n');
   position_ += bytes;
-}
-
-absl::StatusOr<std::string_view> TextFile::TakeLine() {
-  for (size_t searched = 0; searched <= kMaxRowBytes;) {
-    ASSIGN_OR_RETURN(std::string_view ahead, Peek(searched + 1));
-    const size_t end = ahead.find('\n', searched);
-    if (end != ahead.npos || ahead.size() == searched) {
-      if (end != ahead.npos) ahead = ahead.substr(0, end + 1);
-      Skip(ahead.size());
-      return ahead;
-    }
-    searched = ahead.size();
-  }
-  return LineError(line_, absl::StrCat("it is longer than the limit of ", FormatBytes(kMaxRowBytes),
-                                       ". Split it."));
 }
 
 }  // namespace regatta

@@ -24,9 +24,6 @@ class TextFile {
   absl::StatusOr<std::string_view> Peek(size_t bytes);
   // At most what Peek gave.
   void Skip(size_t bytes);
-  // Gives the next line with its \n, or nothing at the end.
-  absl::StatusOr<std::string_view> TakeLine();
-
   // Of what lies ahead, from 1.
   uint64_t line() const { return line_; }
 

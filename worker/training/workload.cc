@@ -192,6 +192,9 @@ absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
   RETURN_IF_ERROR(SummarizeData(context, workload));
   if (workload.pretrained) {
     workload.summary.set_weights_digest(workload.pretrained->digest());
+    // The hub's cache names a model's folder after its commit.
+    if (spec.model().pretrained().has_hub())
+      workload.summary.set_base_commit(workload.pretrained->folder().filename().string());
     *workload.summary.mutable_architecture() = workload.spec.model();
   }
   if (spec.strategy().personalized().trust().has_predictions())

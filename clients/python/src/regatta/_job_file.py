@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from google.protobuf import json_format
 
 from regatta._errors import InvalidJob
+from regatta._given_adapter import check_given_adapter
 from regatta._module_file import open_module
 from regatta._safetensors import TensorFile, open_file
 from regatta.v1.job_pb2 import JobSpec
@@ -49,6 +50,7 @@ def load_job(job: Job) -> Submission:
     elif spec.model.init_from:
         field, kind, read = "init_from", "a valid safetensors file", open_file
         path = folder / spec.model.init_from
+        check_given_adapter(spec.model, path)
     else:
         return Submission(spec)
     try:
