@@ -36,11 +36,7 @@ def shuffle(items, draw):
 
 
 def hashes(count):
-    """SplitMix64's output from each of the states 0, 1, 2 and so on."""
-    z = numpy.arange(count, dtype=numpy.uint64) + numpy.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        z = (z ^ z >> shift) * numpy.uint64(factor)
-    return z ^ z >> 31
+    return numpy.arange(1, count + 1, dtype=numpy.uint64) * numpy.uint64(0x9E3779B97F4A7C15)
 
 
 def held_out(count, share=0.2):

@@ -49,15 +49,15 @@ def test_only_the_site_lowers_its_floor(hub, monkeypatch):
 
 def test_a_small_evaluation_is_withheld_and_the_job_goes_on(hub):
     hub.start_thread(dataset=make_data(45), id="small")
-    hub.start_thread(dataset=make_data(110), id="large")
+    hub.start_thread(dataset=make_data(50), id="large")
     summary = hub.train(job_for(data=LOCAL)).summary
-    assert (summary["evaluation_withheld"], summary["eval"]["samples"]) == (["small"], 18)
+    assert (summary["evaluation_withheld"], summary["eval"]["samples"]) == (["small"], 10)
     printed = hub.cli("status", summary["id"], "--json").stdout
     assert hub.status(summary["id"]) == json.loads(printed)
 
     summary = hub.train(job_for(data=LOCAL, batch_size=9, evaluation={"max_batches": 1})).summary
     assert (sorted(summary["evaluation_withheld"]), summary["eval"]) == (["large", "small"], None)
-    assert summary["samples"] == 2 * (39 + 92)
+    assert summary["samples"] == 2 * (36 + 40)
 
 
 class Notes:

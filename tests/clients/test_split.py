@@ -15,8 +15,12 @@ from tests.clients.oracle import draws, hashes, held_out, shuffle
 from tests.clients.workload import job_for
 
 
-def test_the_hash_is_splitmix64():
-    assert hashes(1)[0] == 0xE220A8397B1DCDAF
+def test_the_share_is_nearly_exact_for_any_count_and_any_stride():
+    for count in range(5, 400):
+        assert abs(len(hold_out(0.2, count)[1]) - 0.2 * count) < 2.5
+    for stride in (2, 3, 5, 10):
+        kinds = [index % stride for index in hold_out(0.2, 500 * stride)[1]]
+        assert all(90 < kinds.count(kind) < 110 for kind in range(stride))
 
 
 @pytest.mark.parametrize("share", [0.1, 0.5])
@@ -30,9 +34,9 @@ def test_a_sample_stays_on_its_side_as_the_data_grows(share):
 
 
 def test_neither_side_is_empty_by_chance():
-    assert (held_out(3, 0.02), held_out(10, 0.1), len(held_out(5, 0.99))) == ([], [], 5)
+    assert (held_out(3, 0.02), held_out(4, 0.13), len(held_out(5, 0.99))) == ([], [], 5)
     assert hold_out(0.02, 3)[1] == []
-    assert hold_out(0.1, 10)[1] == [hashes(10).argmin()]
+    assert hold_out(0.13, 4)[1] == [hashes(4).argmin()]
     assert hold_out(0.99, 5)[0] == [hashes(5).argmax()]
     assert hold_out(0.99, 1) == ([0], [])
 

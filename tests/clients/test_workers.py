@@ -28,12 +28,12 @@ ALONE = job_for(count=1)
 def test_sites_train_on_their_own_data(hub, strategy):
     sites = [make_data(40, seed=1), make_data(110, seed=2)]
     for name, data in zip("ab", sites, strict=True):
-        hub.start_thread(dataset=data, id=name, min_rows=5)
+        hub.start_thread(dataset=data, id=name, min_rows=8)
     job = job_for(strategy, data={"partition": {"local": {}}})
     job["workers"]["ids"] = ["a", "b"]
     results = hub.train(job)
     Oracle(job, Net(dropout=0), sites).check(results)
-    assert [client["samples"] for client in results.summary["eval"]["clients"]] == [5, 18]
+    assert [client["samples"] for client in results.summary["eval"]["clients"]] == [8, 22]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ class Sentences:
     """Dicts of unequal length, with an augmentation that draws on every generator."""
 
     def __len__(self):
-        return 110
+        return 60
 
     def __getitem__(self, index):
         noise = random.random() + numpy.random.rand() + torch.rand(()).item()

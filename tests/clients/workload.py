@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 
 SAMPLES = 250
 # Those that the default holdout leaves.
-TRAINING_SAMPLES = 207
+TRAINING_SAMPLES = 200
 FEATURES = 6
 CLASSES = 3
 

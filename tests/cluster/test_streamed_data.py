@@ -239,7 +239,7 @@ def test_pixels_are_scaled_and_their_channels_moved_first(shared):
         ({"images": INPUTS, "y": CLASSES}, 'Set data.hdf5.inputs to one of "images", "y"'),
         ({"x": INPUTS, "y": CLASSES[1:]}, "19 labels, but there are 20 samples"),
         ({"x": INPUTS, "y": CLASSES - 1}, "sample 0: its class is -1"),
-        ({"x": INPUTS, "y": REALS}, 'Set "loss" to "mse" or "bce"'),
+        ({"x": INPUTS, "y": REALS}, 'Set "loss" to "bce" or "mse"'),
         ({"x": INPUTS.log(), "y": CLASSES}, "NaN or infinity in sample"),
     ],
 )
@@ -260,7 +260,7 @@ def test_a_saved_sample_runs_no_code(shared):
     torch.load(shared.folder / data["sample_folder"]["path"] / "001.pt", weights_only=False)
     assert mark.exists(), "the sample would not have run code anyway"
     uneven = saved_data(shared, [(INPUTS[0], 1), (INPUTS[1, 0], 0)])
-    assert "001.pt has an input of [3], but" in failure_of(shared, job_on(uneven))
+    assert "001.pt has an input of [3] reals, but" in failure_of(shared, job_on(uneven))
 
 
 def test_data_larger_than_the_trainers_memory_is_streamed(cluster):

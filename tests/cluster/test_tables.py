@@ -45,7 +45,9 @@ def test_the_encoding_and_the_predictions_match_an_independent_calculation(share
     results = shared.train(job)
     names = ["Dinghy", "Schöner", "Sloop"]
     assert preprocessing(results)["class_names"] == names
-    assert 'leaving out the column "name"' in shared.cli("logs", results.summary["id"]).stdout
+    assert (
+        'from row to row: the column "name"' in shared.cli("events", results.summary["id"]).stdout
+    )
     logits = outputs_of(results, encode(test, ROWS))
     labels = torch.tensor([names.index(row[4]) for row in test])
     loss = torch.nn.functional.cross_entropy(logits, labels).item()
@@ -82,11 +84,11 @@ SAVED = {
     "title": "Boats of the club\n\n" + as_csv(ROWS).replace("\n", "\n,,,,\n\n"),
     "missing": as_csv(changed(lambda i, _, cell: cell or ["NA", "?", "n/a", " NaN"][i % 4])),
     "sloppy": as_csv(
-        changed(lambda i, _, cell: f" {cell.upper()}\u00a0" if i % 2 else cell.lower()),
+        changed(lambda i, _, cell: f" {cell}\u00a0" if i % 2 else cell),
         [f"{name.title()} " for name in HEADER],
     ),
     "reordered": as_csv([[i, *row[::-1]] for i, row in enumerate(ROWS)], ["", *HEADER[::-1]]),
-    "unlabelled": as_csv([*ROWS[:5], ["Wreck", "3.0", "1", "wood", "?"], *ROWS[5:]]),
+    "unlabelled": as_csv([*ROWS[:5], ["Wreck", "3.0", "1", "wood", " "], *ROWS[5:]]),
 }
 
 
@@ -117,10 +119,10 @@ def with_cell(column, text):
         (as_csv([*ROWS[:4], ROWS[4][:3], *ROWS]), {}, "line 6: the row has 3 cells"),
         (as_csv(ROWS), {"label": "type"}, 'no column "type". Its header has "name"'),
         (as_csv(ROWS), {"label": "length"}, 'set "loss" to "mse"'),
-        (as_csv(ROWS), {"classes": ["dinghy", "sloop"]}, 'line 4: "Schöner" in column "kind"'),
+        (as_csv(ROWS), {"classes": ["Dinghy", "Sloop"]}, 'line 4: the label "Schöner" is not'),
         (as_csv(ROWS), {"categories": {"hull": ["wood"]}}, "line 3"),
-        (as_csv(ROWS), {"features": ["name"]}, "make 0 inputs"),
-        (as_csv(ROWS, ["a", "A", "b", "c", "kind"]), {}, 'several columns are called "a"'),
+        (as_csv(ROWS), {"ignore": [2, 3, 4]}, "make 0 inputs"),
+        (as_csv(ROWS, ["a", "a", "b", "c", "kind"]), {}, 'several columns are called "a"'),
         (as_csv(ROWS[::3]), {}, "has 1 classes"),
         (as_csv([]), {}, "no row with a label"),
     ],
@@ -238,7 +240,35 @@ def test_penguins_reach_95_percent_pooled_and_at_three_unlike_sites(shared):
     assert min(site["accuracy"] for site in score["clients"]) >= 0.95
 
 
-def test_a_row_of_totals_gets_a_warning(shared):
+def test_a_row_of_totals_stops_the_job(shared):
     totals = [("", "99", "99", "", "Total")]
-    results = shared.train(table_job(save(shared, as_csv(ROWS + totals)).name, 1))
-    assert 'one row has the class "Total"' in shared.cli("logs", results.summary["id"]).stdout
+    reason = failure_of(shared, table_job(save(shared, as_csv(ROWS + totals)).name, 1))
+    assert '"label_map": {"Total": ""} to leave such rows out' in reason
+
+
+def test_predictions_keep_their_rows_numbers_and_need_no_header(shared):
+    rows = [[row[4], *row[1:4]] for row in ROWS]
+    path = save(shared, as_csv(rows[1:], rows[0]))
+    folder = shared.train(table_job(path.name, 8, label=1, header=False)).folder
+    found = predict(shared, folder, save(shared, "4.0,800,wood\n,,\n\n20,4000,steel\n,,\n"))
+    assert [row["row"] for row in found] == ["1", "2", "3"]
+    assert [row["prediction"] for row in found[::2]] == ["Dinghy", "Schöner"]
+
+
+def test_validate_prints_the_description_that_the_results_hold(shared, clean):
+    job = shared.write(table_job(preprocessing(clean)["path"]))
+    described = shared.cli("validate", job, "--data-dir", shared.folder, "--json").stdout
+    assert json.loads(described) == preprocessing(clean)
+    text = shared.cli("validate", job, "--data-dir", shared.folder).stdout
+    assert '"hull": the categories "fibre, glass", "steel", "wood"' in text
+    assert "Note: left out, for holding text that mostly differs" in text
+    wrong = ["--data-dir", shared.folder, "--set", 'data.csv.ignore=["mast"]']
+    assert '"mast" matches nothing' in shared.cli("validate", job, *wrong, code=2).stderr
+
+
+def test_a_job_from_earlier_weights_reads_its_table_as_that_job_did(shared, clean):
+    job = table_job(save(shared, as_csv(boats(40, 5, ["Sloop", "Schöner"]))).name, 1)
+    job["model"]["init_from"] = str(clean.folder / "model.safetensors")
+    later = shared.train(job | {"optimizer": {"sgd": {"lr": 0}}})
+    new = save(shared, as_csv(ROWS))
+    assert predict(shared, later.folder, new) == predict(shared, clean.folder, new)

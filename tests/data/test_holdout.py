@@ -49,7 +49,7 @@ def test_a_sample_keeps_its_side_when_the_data_grows_or_the_seed_changes(tmp_pat
 
 def test_equal_rows_are_split_in_the_same_share(tmp_path):
     found = read(tmp_path, **as_table(tmp_path, ROWS[:2] * 500))
-    assert all(70 < values_tested(found).count(value) < 130 for value in (0, 1))
+    assert all(95 < values_tested(found).count(value) < 105 for value in (0, 1))
 
 
 @pytest.mark.parametrize("holdout", [0.2, 0.99])
@@ -67,7 +67,7 @@ def test_text_keeps_its_side_when_more_is_appended(tmp_path):
         return found.test.inputs[:, 0].tolist()
 
     before = held(402)
-    assert 8 < len(before) < 35
+    assert 17 < len(before) < 23
     assert [first for first in held(900) if first < 400] == before
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 from tests.data.probe import NO_HOLDOUT, names_of, notes_of, read, readings_in, refusal, sites
 
 
-def table(folder, name="t.csv", **columns):
+def table(folder, name="t.csv", /, **columns):
     """Short columns are repeated, to 24 rows or the longest."""
     rows = max(24, *map(len, columns.values()))
     cells = [[str(values[i % len(values)]) for values in columns.values()] for i in range(rows)]

@@ -15,14 +15,23 @@
 namespace regatta {
 namespace {
 
+// Multiples of the golden ratio spread evenly, so any run of them has nearly the exact share below
+// a bound.
+constexpr uint64_t kGoldenStep = 0x9E3779B97F4A7C15;
+
 uint64_t Mixed(uint64_t key) { return Random(key).Next(); }
 
-// Equal samples are counted off, so that they too are split in the job's share.
+// Text goes by position. Equal samples are counted off, so that they too are split in the job's
+// share.
 std::vector<uint64_t> KeysOf(const Dataset& data) {
   const Samples& samples = data.train;
+  std::vector<uint64_t> keys(samples.size());
+  if (samples.reader == nullptr) {
+    for (size_t i = 0; i < keys.size(); ++i) keys[i] = kGoldenStep * (i + 1);
+    return keys;
+  }
   const size_t targets = data.found.targets();
   std::unordered_map<uint64_t, uint32_t> repeats;
-  std::vector<uint64_t> keys(samples.size());
   for (size_t i = 0; i < keys.size(); ++i) {
     const int32_t label = samples.labels[i];
     // A class's number depends on the other samples, and its name does not.
@@ -31,7 +40,7 @@ std::vector<uint64_t> KeysOf(const Dataset& data) {
     uint64_t key = Mixed(uint64_t{samples.digests[i]} << 32 | name);
     for (const double target : std::span(samples.targets).subspan(i * targets, targets))
       key = Mixed(key ^ std::bit_cast<uint64_t>(target));
-    keys[i] = Mixed(key) ^ repeats[key]++;
+    keys[i] = Mixed(key) + kGoldenStep * repeats[key]++;
   }
   return keys;
 }
@@ -41,9 +50,9 @@ std::vector<uint64_t> KeysOf(const Dataset& data) {
 std::vector<bool> ChooseByKeys(double share, std::span<const uint64_t> keys) {
   std::vector<bool> held(keys.size());
   for (size_t i = 0; i < keys.size(); ++i)
-    held[i] = static_cast<double>(Mixed(keys[i]) >> 11) * 0x1p-53 < share;
+    held[i] = static_cast<double>(keys[i] >> 11) * 0x1p-53 < share;
   const auto count = std::ranges::count(held, true);
-  const auto [least, greatest] = std::ranges::minmax_element(keys, {}, Mixed);
+  const auto [least, greatest] = std::ranges::minmax_element(keys);
   if (count == 0 && share * static_cast<double>(keys.size()) >= 0.5)
     held[least - keys.begin()] = true;
   if (count == std::ssize(keys) || keys.size() == 1) held[greatest - keys.begin()] = false;
@@ -76,12 +85,7 @@ absl::Status HoldOut(const v1::JobSpec& spec, const DataContext& context, Datase
     return absl::OkStatus();
   }
   RETURN_IF_ERROR(FillDigests(data.train, context.tick));
-  const std::vector<int32_t>& places = data.train.labels;
-  const bool text = data.train.reader == nullptr;
-  SplitOff(spec,
-           ChooseByKeys(share,
-                        text ? std::vector<uint64_t>(places.begin(), places.end()) : KeysOf(data)),
-           data);
+  SplitOff(spec, ChooseByKeys(share, KeysOf(data)), data);
   return absl::OkStatus();
 }
 

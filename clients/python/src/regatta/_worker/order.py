@@ -16,14 +16,6 @@ class Purpose(IntEnum):
     HOLDOUT = 7
 
 
-def _hash(state: int) -> int:
-    """SplitMix64's output from that state."""
-    z = (state + _GAMMA) & _MASK
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-    z = (z ^ z >> 27) * 0x94D049BB133111EB & _MASK
-    return z ^ z >> 31
-
-
 class Random:
     """SplitMix64: the stream for one purpose and place, such as (shard, epoch)."""
 
@@ -33,8 +25,10 @@ class Random:
             self._state = self.next() ^ coordinate
 
     def next(self) -> int:
-        state, self._state = self._state, (self._state + _GAMMA) & _MASK
-        return _hash(state)
+        z = self._state = (self._state + _GAMMA) & _MASK
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+        z = (z ^ z >> 27) * 0x94D049BB133111EB & _MASK
+        return z ^ z >> 31
 
     def shuffled(self, items: Sequence[int]) -> list[int]:
         order = list(items)
@@ -42,6 +36,11 @@ class Random:
             j = self.next() * (i + 1) >> 64
             order[i], order[j] = order[j], order[i]
         return order
+
+
+def _hash(index: int) -> int:
+    """Multiples of the golden ratio spread evenly, so any run of indices gets about its share."""
+    return (index + 1) * _GAMMA & _MASK
 
 
 def hold_out(share: float, count: int) -> tuple[Sequence[int], Sequence[int]]:
