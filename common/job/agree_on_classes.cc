@@ -33,6 +33,7 @@ class Questions {
         if (rows.test()) tested_.insert(rows.key());
       }
     }
+    for (const auto& [label, name] : LabelMapOf(job)) targets_.insert(name);
     for (const auto& [key, rows] : training_) all_.push_back(key);
     std::ranges::sort(all_, {}, PlaceOf);
   }
@@ -48,7 +49,7 @@ class Questions {
 
   absl::Status AboutLookalikes() const {
     const auto alike = FindLookalikes(all_, WithoutPunctuation);
-    if (!alike) return absl::OkStatus();
+    if (!alike || (IsMapped(alike->first) && IsMapped(alike->second))) return absl::OkStatus();
     Json joined = Json::object();
     std::map<std::string, std::string> firsts;
     for (const std::string& key : all_) {
@@ -57,27 +58,29 @@ class Questions {
     }
     return Ask(absl::StrCat("the classes ", Quoted(alike->first), " and ", Quoted(alike->second),
                             " differ only in how they are written"),
-               {"if they are one", "label_map", joined}, "if they differ");
+               {"if they are one", "label_map", joined}, "if they differ",
+               {alike->first, alike->second});
   }
 
   absl::Status AboutTestClasses() const {
     Keys alone;
     std::ranges::copy_if(all_, std::back_inserter(alone), [&](const std::string& key) {
-      return tested_.contains(key) && training_.at(key) == 0;
+      return tested_.contains(key) && training_.at(key) == 0 && !IsMapped(key);
     });
     if (alone.empty()) return absl::OkStatus();
     return Ask(absl::StrCat("only the test data has ", Counted(alone.size(), "label"), ": ",
                             ListSome(alone)),
                {"to leave those samples out (or put the class that is meant in the quotes)",
                 "label_map", Unlabelled(alone)},
-               "if the model is to be tested on a class that it cannot learn");
+               "if the model is to be tested on a class that it cannot learn", alone);
   }
 
   // In a table, such a class is more often a row of totals, a slip, or a number to predict.
   absl::Status AboutLoneRows() const {
     Keys lone;
-    std::ranges::copy_if(all_, std::back_inserter(lone),
-                         [&](const std::string& key) { return training_.at(key) == 1; });
+    std::ranges::copy_if(all_, std::back_inserter(lone), [&](const std::string& key) {
+      return training_.at(key) == 1 && !IsMapped(key);
+    });
     if (lone.empty() || !job_.data().has_csv()) return absl::OkStatus();
     std::string found =
         absl::StrCat("of ", all_.size(), " classes, ", lone.size(),
@@ -85,7 +88,7 @@ class Questions {
     if (!std::get<0>(PlaceOf(all_.back())))
       found += R"(. If the label is a number to predict, give the job "loss": "mse")";
     return Ask(found, {"to leave such rows out", "label_map", Unlabelled(lone)},
-               "if they are classes");
+               "if they are classes", lone);
   }
 
   absl::Status AboutStrangers() const {
@@ -122,18 +125,38 @@ class Questions {
     return map;
   }
 
-  absl::Status Ask(std::string_view found, Reading mapped, std::string otherwise) const {
-    for (const auto& [label, name] : LabelMapOf(job_)) mapped.value.emplace(label, name);
+  // A class that `label_map` gives is declared by that.
+  bool IsMapped(const std::string& key) const { return targets_.contains(key); }
+
+  // The job's `label_map` after `changes`, whose keys are classes.
+  Json Remapped(const Json& changes) const {
+    Json map = Json::object();
+    for (const auto& [key, name] : changes.items()) {
+      if (!IsMapped(key)) map[key] = name;
+    }
+    for (const auto& [label, name] : LabelMapOf(job_)) map[label] = changes.value(name, name);
+    return map;
+  }
+
+  // Where there are too many classes to list, the other reading maps the `doubtful` to themselves.
+  absl::Status Ask(std::string_view found, Reading mapped, std::string otherwise,
+                   const Keys& doubtful = {}) const {
+    mapped.value = Remapped(mapped.value);
+    Reading kept{std::move(otherwise), "classes", all_};
+    if (all_.size() > kValuesOffered && !doubtful.empty() && doubtful.size() <= kValuesOffered) {
+      Json same = Json::object();
+      for (const std::string& key : doubtful) same[key] = key;
+      kept = {kept.condition, "label_map", Remapped(same)};
+    }
     return absl::FailedPreconditionError(
-        absl::StrCat(found, ". ",
-                     OfferReadings(SourceName(job_),
-                                   {std::move(mapped), {std::move(otherwise), "classes", all_}})));
+        absl::StrCat(found, ". ", OfferReadings(SourceName(job_), {mapped, kept})));
   }
 
   const v1::JobSpec& job_;
   const Sites& sites_;
   std::map<std::string, uint64_t> training_;
   std::set<std::string> tested_;
+  std::set<std::string> targets_;
   Keys all_;
 };
 

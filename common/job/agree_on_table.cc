@@ -59,6 +59,8 @@ struct JoinedColumn {
 
   void Add(const v1::Column& part, uint64_t rows) {
     column.set_name(part.name());
+    column.set_declared(part.declared());
+    *column.mutable_replace() = part.replace();
     numbers_rows |= part.row_number();
     if (IsLeftOut(part)) against += rows + 1;
     if (!IsLeftOut(part) && !IsEmpty(part)) in_favour += rows + 1;
@@ -76,20 +78,28 @@ struct JoinedColumn {
   }
 };
 
-absl::Status CheckLetterCase(const v1::JobSpec& job, const v1::Column& column) {
+absl::Status CheckLetterCase(const v1::Column& column) {
   const Names categories(column.categories().begin(), column.categories().end());
   const auto alike = FindLookalikes(categories, CaseFolded);
-  if (!alike) return absl::OkStatus();
-  for (const auto& [name, list] : job.data().csv().categories()) {
-    // A column that is declared by its number has another name here.
-    if (CaseFolded(name) == CaseFolded(column.name()) ||
-        name.find_first_not_of("0123456789") == name.npos)
-      return absl::OkStatus();
-  }
+  if (!alike || column.declared()) return absl::OkStatus();
   return absl::FailedPreconditionError(AskAboutCase(column.name(), alike->first, alike->second));
 }
 
+// A later job may replace more cells than an earlier one did, but no fewer.
+absl::Status CheckReplacements(const v1::Column& agreed, const v1::Column& own) {
+  std::map<std::string, std::string> had;
+  for (const v1::Replacement& one : agreed.replace()) had[one.cell()] = one.text();
+  const auto kept = std::ranges::count_if(own.replace(), [&](const v1::Replacement& one) {
+    return had.contains(one.cell()) && had[one.cell()] == one.text();
+  });
+  if (kept == std::ssize(had)) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "its column " + Quoted(agreed.name()) + " is read otherwise. " +
+      OfferReadings("data.csv", {{"as before", "replace", {{agreed.name(), had}}}}));
+}
+
 absl::Status CheckColumn(const v1::Column& agreed, const v1::Column& own) {
+  RETURN_IF_ERROR(CheckReplacements(agreed, own));
   const bool text = own.identifier() || !own.categories().empty();
   const bool numbers = own.count() > 0;
   if (agreed.count() > 0 ? text : numbers) {
@@ -115,6 +125,7 @@ absl::Status AgreeOnTable(const v1::JobSpec& job, const Sites& sites, v1::DataSu
   for (const auto& [site, data] : sites) {
     for (const v1::Column& part : data.table().columns())
       all[part.name()].Add(part, data.train_samples());
+    table.set_decimal_comma(table.decimal_comma() || data.table().decimal_comma());
     if (!data.table().has_target()) continue;
     table.mutable_target()->set_name(data.table().target().name());
     AddNumbers(data.table().target(), *table.mutable_target());
@@ -126,12 +137,15 @@ absl::Status AgreeOnTable(const v1::JobSpec& job, const Sites& sites, v1::DataSu
       left_out[why].push_back(name);
       continue;
     }
-    RETURN_IF_ERROR(CheckLetterCase(job, joined.column));
+    RETURN_IF_ERROR(CheckLetterCase(joined.column));
     width += std::max(1, joined.column.categories_size());
     *table.add_columns() = std::move(joined.column);
   }
   for (const auto& [why, names] : left_out) {
     if (agreed.format() != kDataFormat) continue;
+    if (!job.data().csv().features().empty())
+      return absl::FailedPreconditionError(absl::StrCat("data.csv.features: ", ListSome(names),
+                                                        " holds ", why, ". Remove it there."));
     table.mutable_left_out()->Add(names.begin(), names.end());
     agreed.add_notes(absl::StrCat("left out, for holding ", why, ": ",
                                   names.size() == 1 ? "the column " : "the columns ",
@@ -153,6 +167,13 @@ void InheritTable(const v1::DataSummary& earlier, const Sites& sites, v1::DataSu
   *agreed.mutable_table() = earlier.table();
   *agreed.mutable_shape() = earlier.shape();
   agreed.mutable_table()->set_width(sites[0].second.table().width());
+  for (v1::Column& column : *agreed.mutable_table()->mutable_columns()) {
+    const auto& own = sites[0].second.table().columns();
+    const auto found = std::ranges::lower_bound(own, column.name(), {}, &v1::Column::name);
+    if (found != own.end() && found->name() == column.name() &&
+        CheckReplacements(column, *found).ok())
+      *column.mutable_replace() = found->replace();
+  }
   if (earlier.format() == kDataFormat) return;
   // Format 0 has its categories in lower case.
   std::map<std::pair<std::string, std::string>, std::string> spellings;
@@ -178,6 +199,11 @@ absl::Status CheckTable(const v1::DataSummary& agreed, const v1::DataSummary& ow
     }
     RETURN_IF_ERROR(CheckColumn(column, *found->second));
     columns.erase(found);
+  }
+  if (own.table().doubtful_points() && agreed.table().decimal_comma()) {
+    return absl::FailedPreconditionError(
+        "its numbers may have thousands or decimals, and other files have decimal commas. " +
+        OfferReadings("data.csv", {{"if all the files have those", "decimal", "comma"}}));
   }
   if (own.table().width() != agreed.table().width()) {
     return absl::FailedPreconditionError(absl::StrCat(

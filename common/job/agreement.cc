@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "common/base/file.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/agree_on_classes.h"
@@ -95,7 +96,12 @@ void AddNotes(const Sites& sites,
 absl::Status CheckHoldout(const v1::JobSpec& job, const Description& earlier, double share) {
   if (share == 0 || TrainingPathOf(job).empty()) return absl::OkStatus();
   const bool same_rule = earlier.data.format() == kDataFormat;
-  if (same_rule && (earlier.path != TrainingPathOf(job) || share <= earlier.data.holdout()))
+  // The two jobs may reach one file from different folders.
+  const auto name = [](const std::string& path) {
+    return (Path("/") / path / "x").lexically_normal().parent_path().filename();
+  };
+  if (same_rule &&
+      (name(earlier.path) != name(TrainingPathOf(job)) || share <= earlier.data.holdout()))
     return absl::OkStatus();
   return absl::FailedPreconditionError(
       absl::StrCat("it held out ", same_rule ? "fewer" : "other",
@@ -104,16 +110,35 @@ absl::Status CheckHoldout(const v1::JobSpec& job, const Description& earlier, do
                    " a test_path, or set ", "evaluation.holdout to ", earlier.data.holdout(), "."));
 }
 
+// What the sites have applied before they could know the earlier description.
+absl::Status CheckSettings(const v1::JobSpec& job, const Description& earlier) {
+  const auto differs = [](std::string_view what, const std::string& source, Reading was) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("it ", what, " otherwise. ", OfferReadings(source, {std::move(was)})));
+  };
+  if (ScalingOf(job.data().normalize()) != ScalingOf(earlier.normalize))
+    return differs("normalised its inputs", "data",
+                   {"as it had", "normalize", ScalingOf(earlier.normalize)});
+  if (job.data().has_image_folder() && earlier.resize > 0 &&
+      earlier.resize != job.data().image_folder().resize())
+    return differs("scaled its images", SourceName(job), {"as it had", "resize", earlier.resize});
+  std::map<std::string, std::string> own = LabelMapOf(job);
+  for (const auto& [label, name] : earlier.label_map) {
+    // A label that is not mapped now, and is no class either, is refused where it is met.
+    const bool is_class =
+        std::ranges::count(earlier.data.class_names(), label, &v1::ClassName::key) > 0;
+    if (own.contains(label) ? own[label] != name : is_class && label != name)
+      return differs("mapped its labels", SourceName(job),
+                     {"as it had", "label_map", earlier.label_map});
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Inherit(const v1::JobSpec& job, const Sites& sites, const Description& earlier,
                      v1::DataSummary& agreed) {
   RETURN_IF_ERROR(CheckHoldout(job, earlier, agreed.holdout()));
   if (IsLanguageModel(job)) return absl::OkStatus();
-  if (const Json scaling = ScalingOf(job.data().normalize());
-      scaling != ScalingOf(earlier.normalize)) {
-    return absl::FailedPreconditionError(
-        "it normalised its inputs otherwise. " +
-        OfferReadings("data", {{"as it had", "normalize", ScalingOf(earlier.normalize)}}));
-  }
+  RETURN_IF_ERROR(CheckSettings(job, earlier));
   const v1::DataSummary& was = earlier.data;
   if (was.has_table() && agreed.has_table()) {
     InheritTable(was, sites, agreed);
@@ -167,7 +192,7 @@ v1::DataSummary JoinSizes(const v1::JobSpec& job, const Sites& workers) {
 const std::string& Counterpart(const Sites& workers, const std::string& name,
                                const v1::DataSummary& agreed, const v1::DataSummary& own) {
   const auto has = [](const v1::DataSummary& data, const v1::Column& column) {
-    return std::ranges::count(data.table().columns(), column.name(), &v1::Column::name) > 0;
+    return std::ranges::binary_search(data.table().columns(), column.name(), {}, &v1::Column::name);
   };
   const auto& columns = agreed.table().columns();
   const auto lacking =
@@ -209,7 +234,6 @@ absl::StatusOr<v1::DataSummary> CombineData(const v1::JobSpec& job, const Sites&
                                             std::string_view init_preprocess) {
   v1::DataSummary agreed = JoinSizes(job, workers);
   const Sites sites(workers.begin(), IsLocal(job) ? workers.end() : workers.begin() + 1);
-  RETURN_IF_ERROR(CheckNamesMatch(job, sites));
   AddNotes(
       sites,
       [](const v1::DataSummary& own) {
@@ -229,6 +253,8 @@ absl::StatusOr<v1::DataSummary> CombineData(const v1::JobSpec& job, const Sites&
     RETURN_IF_ERROR(
         against_earlier(earlier.ok() ? Inherit(job, sites, *earlier, agreed) : earlier.status()));
   } else {
+    // A later job keeps the names of the earlier one, whatever its own data has.
+    RETURN_IF_ERROR(CheckNamesMatch(job, sites));
     if (job.data().has_csv()) RETURN_IF_ERROR(AgreeOnTable(job, sites, agreed));
     RETURN_IF_ERROR(AgreeOnClasses(job, sites, agreed));
   }

@@ -24,6 +24,12 @@ std::vector<std::string> ClassNamesOf(const v1::DataSummary& data) {
   return names;
 }
 
+Json Pick(const Json& object, std::initializer_list<const char*> names) {
+  Json picked = Json::object();
+  for (const char* name : names) picked[name] = object.value(name, Json());
+  return picked;
+}
+
 std::string ExplainColumn(const v1::Column& column) {
   if (column.categories().empty()) {
     return absl::StrFormat("%s: numbers%s, with mean %g and deviation %g", Quoted(column.name()),
@@ -94,6 +100,9 @@ std::string PrintDescription(const v1::JobSpec& job, const v1::DataSummary& data
   if (!data.input_type().empty()) json["input_type"] = data.input_type();
   if (data.whole_targets()) json["whole_targets"] = true;
   if (job.data().hdf5().channels_last()) json["channels_last"] = true;
+  const v1::Data::ImageFolder& images = job.data().image_folder();
+  if (images.has_resize()) json["resize"] = images.resize();
+  if (!LabelMapOf(job).empty()) json["label_map"] = LabelMapOf(job);
   json["format"] = data.format();
   if (!TrainingPathOf(job).empty()) json["path"] = TrainingPathOf(job);
   if (data.format() == kDataFormat) json["holdout"] = data.holdout();
@@ -108,17 +117,19 @@ absl::StatusOr<Description> ParseDescription(std::string_view bytes) {
   ASSIGN_OR_RETURN(Json saved, ParseDocument(text));
   if (!saved.is_object() || !saved["input_shape"].is_array() || saved["input_shape"].empty())
     return absl::InvalidArgumentError("preprocess.json has no input_shape.");
-  Json fields = {{"shape", saved["input_shape"]}};
-  for (const char* name : {"classes", "targets", "table", "divide_by", "input_type",
-                           "whole_targets", "format", "holdout"})
-    fields[name] = saved[name];
+  Json fields = Pick(saved, {"classes", "targets", "table", "divide_by", "input_type",
+                             "whole_targets", "format", "holdout"});
+  fields["shape"] = saved["input_shape"];
   for (const Json& name : saved["class_names"])
     fields["class_names"].push_back({{"key", name}, {"spelling", name}});
   Description description;
   RETURN_IF_ERROR(ReadMessage(fields, description.data));
-  Json scaling = Json::object();
-  for (const char* name : {"mean", "std"}) scaling[name] = saved[name];
-  RETURN_IF_ERROR(ReadMessage(scaling, description.normalize));
+  RETURN_IF_ERROR(ReadMessage(Pick(saved, {"mean", "std"}), description.normalize));
+  v1::Data::ImageFolder fields_of_source;
+  RETURN_IF_ERROR(ReadMessage(Pick(saved, {"resize", "label_map"}), fields_of_source));
+  description.resize = fields_of_source.resize();
+  description.label_map = {fields_of_source.label_map().begin(),
+                           fields_of_source.label_map().end()};
   if (saved["path"].is_string()) description.path = saved["path"];
   if (description.data.format() <= kDataFormat) return description;
   return absl::InvalidArgumentError("a newer Regatta wrote preprocess.json. Upgrade this one.");

@@ -1,6 +1,7 @@
 // A job's description of its data, as its results and `validate` show it.
 #pragma once
 
+#include <map>
 #include <string>
 #include <string_view>
 
@@ -16,6 +17,9 @@ struct Description {
   v1::Data::Normalize normalize;
   // As the job spelt it. Empty if the data has none.
   std::string path;
+  // The job's fields of these names.
+  std::map<std::string, std::string> label_map;
+  uint32_t resize = 0;
 };
 
 // The text of preprocess.json. Empty for an external model, whose workers bring their own data.

@@ -20,7 +20,6 @@ namespace {
 
 // Of the names in one message.
 constexpr size_t kNamesShown = 10;
-constexpr size_t kValuesShown = 40;
 
 // The job's source and its field `name`, if it has one.
 std::pair<const google::protobuf::Message*, const google::protobuf::FieldDescriptor*> SourceField(
@@ -37,7 +36,7 @@ std::string OnOneLine(const Json& value) {
   if (value.is_primitive()) return value.dump(-1, ' ', false, Json::error_handler_t::replace);
   std::vector<std::string> parts;
   for (const auto& [key, part] : value.items()) {
-    if (parts.size() == kValuesShown) {
+    if (parts.size() == kValuesOffered) {
       parts.emplace_back("...");
       break;
     }

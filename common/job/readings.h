@@ -29,6 +29,9 @@ struct Reading {
   Json value;
 };
 
+// A longer list or object is cut short with "...".
+inline constexpr size_t kValuesOffered = 40;
+
 // `In data.csv, write "classes": ["a", "A"] if they differ, or "label_map": ... if not.`
 std::string OfferReadings(std::string_view source, const std::vector<Reading>& readings);
 // `"a", "b" and 3 more`.

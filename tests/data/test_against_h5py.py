@@ -63,6 +63,8 @@ def test_arrays_give_the_values_of_h5py(tmp_path):
     [
         (["X_train", "y_train", "X_test", "y_test"], {}),
         (["train/x", "train/y", "val/x", "val/y"], {}),
+        (["a_train", "b_train", "a_val", "b_val"], {"inputs": "a_train", "labels": "b_train"}),
+        (["x", "y", "x_test", "y_test"], {"test_path": "d.h5"}),
         (["x", "y", "test_x", "test_y"], {}),
         (list("abcd"), {"inputs": "a", "labels": "b", "test_inputs": "c", "test_labels": "d"}),
     ],
@@ -101,6 +103,8 @@ def test_labels_with_gaps_and_ignored_ones_are_reported(tmp_path):
     assert found.train.labels.tolist() == [1, 2] * 4
     assert 'no sample is known of "0"' in notes_of(found)
     assert "for having no label: 4 rows" in notes_of(found)
+    mapped = read(tmp_path, hdf5=source | {"label_map": {"1": "one"}})
+    assert mapped.description["class_names"] == ["2", "one"]
 
 
 def test_bytes_are_scaled_only_where_they_are_images(tmp_path):

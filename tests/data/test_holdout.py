@@ -47,6 +47,18 @@ def test_a_sample_keeps_its_side_when_the_data_grows_or_the_seed_changes(tmp_pat
     assert 30 < len(after) < 70
 
 
+def test_a_row_keeps_its_side_whatever_is_made_of_its_other_columns(tmp_path):
+    def held(count, **fields):
+        lines = [f"town {value * 7 % 40},{value},{name}\n" for value, name in ROWS[:count]]
+        (tmp_path / "t.csv").write_text("town,x,y\n" + "".join(lines))
+        found = read(tmp_path, csv={"path": "t.csv", "label": "y"} | fields)
+        x = found.description["table"]["columns"][-1]
+        values = (found.test.inputs[:, -1] * x["variance"] ** 0.5 + x["mean"]).round()
+        return values[values < 40].tolist()
+
+    assert held(40) == held(250) == held(250, ignore=["town"]) != []
+
+
 def test_equal_rows_are_split_in_the_same_share(tmp_path):
     found = read(tmp_path, **as_table(tmp_path, ROWS[:2] * 500))
     assert all(95 < values_tested(found).count(value) < 105 for value in (0, 1))

@@ -68,6 +68,7 @@ def test_a_column_is_left_out_only_for_a_reason_that_is_given(tmp_path, name, va
     [
         ({"c": ["Male", "male", "f"]}, [{"c": ["Male", "f"]}, {"c": ["Male", "f", "male"]}]),
         ({"c": [1, 2, "3+"]}, [{"c": "numbers"}, {"c": ["1", "2", "3+"]}, {}]),
+        ({"paid": range(24)}, [{}, {"paid": "numbers"}]),
         ({"_": [7, 3, 9]}, [{}, {"unnamed: 0": "numbers"}]),
         ({"c": [f"{i} kg" for i in range(12)]}, [{"c": sorted(f"{i} kg" for i in range(12))}, {}]),
     ],
@@ -97,6 +98,35 @@ def test_each_reading_of_doubtful_labels_works(tmp_path, labels, wanted):
     assert [
         read(tmp_path, csv=source | one).description["class_names"] for one in readings
     ] == wanted
+
+
+@pytest.mark.parametrize("choice", [0, 1])
+def test_answers_keep_the_earlier_ones_however_many_classes_there_are(tmp_path, choice):
+    source = table(tmp_path, x=X, y=[f"c{i}" for i in range(60)] * 2 + ["NA", "?"] * 2 + ["z"])
+    for _ in range(3):
+        source |= readings_in(refusal(tmp_path, csv=source))[choice]
+    assert read(tmp_path, csv=source).description["classes"] == 60 + 3 * choice
+
+
+def test_a_replacement_must_match_and_is_part_of_the_description(tmp_path):
+    source = table(tmp_path, x=[1, 3, -999], y=AB)
+    wrong = source | {"replace": {"x": {"-9999": ""}}}
+    assert '"-9999" of "x" matches nothing' in refusal(tmp_path, csv=wrong)
+    first = read(tmp_path, csv=source | {"replace": {"1": {"-999": ""}}}, job=NO_HOLDOUT)
+    assert first.train.inputs[:3].tolist() == [[-1], [1], [0]]
+    (tmp_path / "preprocess.json").write_text(json.dumps(first.description))
+    later = {"model": {"mlp": {}, "init_from": "model.safetensors"}, "job": NO_HOLDOUT}
+    [reading] = readings_in(refusal(tmp_path, csv=source, **later))
+    assert (read(tmp_path, csv=source | reading, **later).train.inputs == first.train.inputs).all()
+
+
+def test_points_are_not_taken_for_decimals_beside_a_file_with_commas(tmp_path):
+    (tmp_path / "0.csv").write_text("x\ty\n" + "1.100,5\ta\n900,5\tb\n" * 3)
+    (tmp_path / "1.csv").write_text("x\ty\n" + "1.250\ta\n1.500\tb\n" * 3)
+    pooled = {"path": "0.csv", "test_path": "1.csv", "label": "y"}
+    assert "may have thousands or decimals" in refusal(tmp_path, csv=pooled)
+    local = {"path": "{shard}.csv", "label": "y"}
+    assert readings_in(refusal(tmp_path, csv=local, **sites(2))) == [{"decimal": "comma"}]
 
 
 def test_a_class_that_only_the_test_data_has_is_asked_about(tmp_path):
@@ -211,6 +241,8 @@ def test_test_images_within_the_training_folder_are_no_class(tmp_path):
             [f"seg_{s}/{name}/0.png" for s in ("train", "test") for name in AB],
             "may be splits or sites",
         ),
+        (["seg_train/in/a/0.png", "seg_test/in/a/0.png"], '"path": "set/seg_train"'),
+        (["labelled/a/0.png", "labelled/b/0.png", "others/0.png"], '"path": "set/labelled"'),
         (["images/a/0.png", "images/b/0.png"], "may be splits or sites"),
         (["Cat/0.png", "cat/0.png"], "differ only in how they are written"),
     ],

@@ -68,6 +68,9 @@ def test_shards_are_read_as_one_file_in_the_order_of_their_numbers(tmp_path):
     found = read(tmp_path, MODEL, LENGTH, tokens={"path": "set"})
     assert found.test.inputs.tolist() == windows(IDS[9:18])
     assert "validation tokens are not read" in notes_of(found)
+    (tmp_path / "set/web_train_12.bin.gz").write_bytes(b"")
+    assert "bin.gz would be left out" in refusal(tmp_path, MODEL, LENGTH, tokens={"path": "set"})
+    (tmp_path / "set/web_train_12.bin.gz").unlink()
     (tmp_path / "set/more.bin").write_bytes(b"")
     assert "more.bin is not named like" in refusal(tmp_path, MODEL, LENGTH, tokens={"path": "set"})
 

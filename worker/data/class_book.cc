@@ -1,5 +1,6 @@
 #include "worker/data/class_book.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
@@ -29,7 +30,12 @@ ClassBook::ClassBook(const v1::JobSpec& spec, const DataContext& context)
 }
 
 absl::Status ClassBook::Refuse(std::string_view label, std::string_view problem,
-                               const std::vector<Reading>& readings) const {
+                               std::vector<Reading> readings) const {
+  for (Reading& reading : readings) {
+    for (size_t i = 0;
+         reading.field == "label_map" && i < std::min(targets_.size(), kValuesOffered); ++i)
+      reading.value.emplace(mapped_.words()[i], targets_[i]);
+  }
   return absl::InvalidArgumentError(absl::StrCat(
       "the label ", FromData(Quoted(label)), " ", problem, " ",
       DataIsWithheld()
@@ -87,7 +93,7 @@ absl::StatusOr<std::optional<int32_t>> ClassBook::Add(std::string_view stored) {
                     {{label, ""}}},
                    {"if it is a class", "classes", all}});
   }
-  const std::string key = WithoutZeroDecimals(label);
+  const std::string key = entry ? label : WithoutZeroDecimals(label);
   if (!entry) RETURN_IF_ERROR(CheckMeaning(label, key));
   const int32_t number = classes_.Add(key);
   if (classes_.size() <= kMaxClasses) return number;

@@ -20,6 +20,11 @@ class ClassBook {
   // Whether the job has neither of the two fields.
   bool plain() const { return !declared_ && mapped_.size() == 0; }
 
+  // Whether either of them names the label.
+  bool Names(const std::string& label) const {
+    return mapped_.Find(label) || (declared_ && classes_.Find(label));
+  }
+
   // The label's class, or nothing if it is missing. InvalidArgument, starting with the label, if
   // the job does not allow it or must say what it means.
   absl::StatusOr<std::optional<int32_t>> Add(std::string_view stored);
@@ -32,7 +37,7 @@ class ClassBook {
   absl::Status CheckMeaning(const std::string& label, const std::string& key);
   absl::StatusOr<std::optional<int32_t>> AddUnderFormat0(std::string_view stored);
   absl::Status Refuse(std::string_view label, std::string_view problem,
-                      const std::vector<Reading>& readings) const;
+                      std::vector<Reading> readings) const;
 
   std::string source_;
   bool table_;

@@ -31,6 +31,8 @@ void AddNumber(double value, v1::Column& column) {
 void Describe(const Cells& cells, const TablePlan& plan, uint32_t min_rows, Dataset& data) {
   v1::Table& table = *data.found.mutable_table();
   table.set_width(plan.width);
+  table.set_decimal_comma(plan.decimal_comma);
+  table.set_doubtful_points(plan.doubtful_points);
   std::vector<std::string> with_rare;
   for (const TableColumn& own : cells.columns) {
     v1::Column& column = *table.add_columns();
@@ -38,6 +40,12 @@ void Describe(const Cells& cells, const TablePlan& plan, uint32_t min_rows, Data
     column.set_identifier(own.identifier || own.kind == TableColumn::Kind::kSkipped);
     column.set_row_number(own.row_number);
     column.set_unit(own.unit);
+    column.set_declared(own.declared && !plan.format0);
+    for (const auto& [cell, text] : own.replace) {
+      v1::Replacement& replacement = *column.add_replace();
+      replacement.set_cell(cell);
+      replacement.set_text(text);
+    }
     // A column of nothing but "None" could as well be one of numbers.
     const bool blank = !own.declared && !plan.format0 &&
                        std::ranges::all_of(own.vocabulary.words(), IsPlaceholder);
@@ -72,6 +80,14 @@ std::vector<std::string> WithNewCategories(const std::vector<TableColumn>& befor
       names.push_back(before[i].name);
   }
   return names;
+}
+
+void AddUnmatchedCells(const TableColumn& column, v1::DataSummary& found) {
+  for (const auto& [cell, text] : column.replace) {
+    if (!column.replaced.contains(cell))
+      found.add_unmatched(
+          absl::StrCat("data.csv.replace: ", Quoted(cell), " of ", Quoted(column.name)));
+  }
 }
 
 Samples TakeSamples(StoredTable& table, std::string_view where, v1::DataSummary& found) {
@@ -110,6 +126,11 @@ absl::StatusOr<Dataset> LoadCsv(const v1::JobSpec& spec, const DataContext& cont
                       " that only the test data has count as missing");
   }
   found.mutable_unmatched()->Assign(plan->unmatched.begin(), plan->unmatched.end());
+  // A site with a floor does not tell whether one of its rows has a given cell.
+  if (context.min_rows == 0) {
+    AddUnmatchedCells(*plan->label, found);
+    for (const TableColumn& column : plan->features) AddUnmatchedCells(column, found);
+  }
   classes.Finish(found);
   found.set_targets(settings.label_kind() == "number" ? 1 : 0);
   if (!settings.has_test_path()) RETURN_IF_ERROR(HoldOut(spec, context, data));

@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/readings.h"
@@ -33,6 +34,7 @@ bool IsCompanion(const Path& file) {
 std::string NamesOf(const std::vector<Path>& paths) {
   std::vector<std::string> names;
   for (const Path& path : paths) names.push_back(path.filename());
+  std::ranges::sort(names);
   return FromData(ListSome(names));
 }
 
@@ -92,7 +94,6 @@ absl::Status ListFiles(const Path& folder, std::span<const std::string_view> ext
   }
   if (error) return FileError(error.value(), "read the folder", folder);
   std::ranges::sort(samples);
-  std::ranges::sort(listing.others);
   listing.samples.insert(listing.samples.end(), samples.begin(), samples.end());
   return absl::OkStatus();
 }
@@ -108,6 +109,14 @@ Split SplitCalled(std::string_view word) {
   if (name == "train" || name == "training") return Split::kTrain;
   if (name == "val" || name == "valid" || name == "validation") return Split::kValidation;
   return name == "test" || name == "testing" ? Split::kTest : Split::kNone;
+}
+
+Split SplitNamedIn(std::string_view name) {
+  Split split = Split::kNone;
+  for (const std::string_view word : absl::StrSplit(name, absl::ByAnyChar("_-. 0123456789"))) {
+    if (SplitCalled(word) != Split::kNone) split = SplitCalled(word);
+  }
+  return split;
 }
 
 absl::StatusOr<SplitFolders> FindSplits(const std::string& path, const std::string& test_path,

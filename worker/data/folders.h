@@ -16,7 +16,7 @@ bool IsClutter(const Path& path);
 absl::StatusOr<std::vector<Path>> ListFolders(const Path& root, const DataContext& context);
 
 struct Listing {
-  // Each is sorted.
+  // In the order of their paths, within each folder that was listed.
   std::vector<Path> samples;
   // Text files and their like, which cannot be samples.
   std::vector<Path> others;
@@ -32,6 +32,8 @@ void NoteOtherFiles(const Listing& listing, std::string_view where, v1::DataSumm
 enum class Split { kNone, kTrain, kValidation, kTest };
 // What a word such as "Train" or "val" stands for.
 Split SplitCalled(std::string_view word);
+// That of the last such word in a name like "seg_test" or "corpus_train_01".
+Split SplitNamedIn(std::string_view name);
 
 struct SplitFolders {
   Path train;

@@ -63,6 +63,9 @@ struct Hdf5Contents {
   // none, or several.
   std::string Find(const std::string& name, std::initializer_list<std::string_view> splits) const {
     for (const std::string_view split : splits) {
+      // The job may name the training array itself.
+      const std::string twin = absl::StrReplaceAll(name, {{"train", split}});
+      if (twin != name && Has(twin)) return twin;
       std::vector<std::string> found;
       for (const char* pattern : kSplitPatterns) {
         const std::string wanted = absl::StrReplaceAll(pattern, {{"NAME", name}, {"SPLIT", split}});
@@ -137,13 +140,21 @@ absl::StatusOr<std::string> ReadPart(const Hdf5Contents& file, const Hdf5Part& n
 }
 
 // Their names are empty if samples are to be held out.
-Hdf5Part TestArrays(const v1::Data::Hdf5& settings, const Hdf5Contents& file, bool infer) {
-  if (settings.has_test_inputs()) return {settings.test_inputs(), settings.test_labels(), "test_"};
+absl::StatusOr<Hdf5Part> TestArrays(const v1::Data::Hdf5& settings, const Hdf5Contents& file,
+                                    bool also_training, bool infer) {
+  if (settings.has_test_inputs())
+    return Hdf5Part{settings.test_inputs(), settings.test_labels(), "test_"};
   const Hdf5Part found{file.ForTest(settings.inputs()), file.ForTest(settings.labels()), "test_"};
-  if (settings.has_test_path())
-    return {file.OrItself(settings.inputs(), found.inputs),
-            file.OrItself(settings.labels(), found.labels), "test_"};
-  return infer && !found.inputs.empty() && !found.labels.empty() ? found : Hdf5Part();
+  if (infer && !found.inputs.empty() && !found.labels.empty()) {
+    const std::string training = file.Find(settings.inputs(), {"train"});
+    if (!also_training || training.empty() || !file.Has(settings.inputs())) return found;
+    return absl::InvalidArgumentError(absl::StrCat(
+        file.path.string(), " has both ", Quoted(settings.inputs()), " and ", Quoted(training),
+        ", so the first may hold the test samples too. Name the training arrays in "
+        "data.hdf5.inputs and labels."));
+  }
+  return settings.has_test_path() ? Hdf5Part{settings.inputs(), settings.labels(), "test_"}
+                                  : Hdf5Part();
 }
 
 }  // namespace
@@ -159,7 +170,8 @@ absl::StatusOr<Dataset> LoadHdf5(const v1::JobSpec& spec, const DataContext& con
                    ReadPart(file, train, context, labels, data.train));
   ASSIGN_OR_RETURN(const Hdf5Contents test_file,
                    settings.has_test_path() ? OpenContents(settings.test_path(), context) : file);
-  const Hdf5Part test = TestArrays(settings, test_file, /*infer=*/context.format0 == nullptr);
+  ASSIGN_OR_RETURN(const Hdf5Part test, TestArrays(settings, test_file, test_file.path == file.path,
+                                                   /*infer=*/context.format0 == nullptr));
   std::string test_type;
   if (!test.inputs.empty()) {
     ASSIGN_OR_RETURN(test_type, ReadPart(test_file, test, context, labels, data.test));

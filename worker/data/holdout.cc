@@ -35,8 +35,9 @@ std::vector<uint64_t> KeysOf(const Dataset& data) {
   for (size_t i = 0; i < keys.size(); ++i) {
     const int32_t label = samples.labels[i];
     // A class's number depends on the other samples, and its name does not.
-    const uint32_t name =
-        data.found.class_names().empty() ? label : Crc32(data.found.class_names(label).key());
+    const uint32_t name = data.found.class_names().empty() || label == kIgnoredLabel
+                              ? label
+                              : Crc32(data.found.class_names(label).key());
     uint64_t key = Mixed(uint64_t{samples.digests[i]} << 32 | name);
     for (const double target : std::span(samples.targets).subspan(i * targets, targets))
       key = Mixed(key ^ std::bit_cast<uint64_t>(target));

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
-#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -91,34 +89,29 @@ class ImageReader final : public SampleReader {
 };
 
 // A folder of one split or of one site has the classes' folders in it, where a class has images.
-absl::Status CheckAreClasses(const Path& root, const std::vector<Path>& folders,
+absl::Status CheckAreClasses(const Path& root, const std::vector<Path>& folders, const Path& given,
                              const DataContext& context) {
-  std::map<Path, std::set<Path>> holders;
   std::string found;
+  std::vector<std::string> names;
+  Path likeliest;
   for (const Path& folder : folders) {
-    const Split split = SplitCalled(folder.filename().string());
+    const std::string name = folder.filename();
+    names.push_back(FromData(name));
+    const Split split = SplitNamedIn(name);
     if (split == Split::kTest || split == Split::kValidation)
-      found = Quoted(folder.filename().string()) + " is named like a split";
+      found = FromData(Quoted(name)) + " is named like a split";
+    // Some data sets have one folder, such as `images`, in every class.
     ASSIGN_OR_RETURN(const std::vector<Path> inner, ListFolders(folder, context));
-    for (const Path& one : inner) holders[one.filename()].insert(folder.filename());
-  }
-  std::erase_if(holders, [&](const auto& entry) {
-    return entry.second.size() < std::min<size_t>(2, folders.size());
-  });
-  // Some data sets have one folder, such as `images`, in every class.
-  if (holders.size() >= 2) {
-    found = FromData(absl::StrCat(Quoted(holders.begin()->first.string()), " and ",
-                                  Quoted(holders.rbegin()->first.string()))) +
-            " are folders within them";
+    if (inner.size() >= 2) found = FromData(Quoted(name)) + " has several folders in it";
+    if (split == Split::kTrain || (likeliest.empty() && inner.size() >= 2)) likeliest = name;
   }
   if (found.empty()) return absl::OkStatus();
-  std::vector<std::string> names;
-  for (const Path& folder : folders) names.push_back(FromData(folder.filename()));
+  const Path path = given / (likeliest.empty() ? "FOLDER" : FromData(likeliest));
   return absl::InvalidArgumentError(absl::StrCat(
       "the folders in ", root.string(), " may be splits or sites, and not classes: ", found, ". ",
-      OfferReadings("data.image_folder", {{"and a test_path if they are splits", "path",
-                                           (root.filename() / names[0]).string()},
-                                          {"if they are classes", "classes", names}})));
+      OfferReadings("data.image_folder",
+                    {{"and any test_path if that is the training data", "path", path.string()},
+                     {"if they are classes", "classes", names}})));
 }
 
 // An empty folder is a class too, of which this site has no samples.
@@ -131,7 +124,10 @@ absl::StatusOr<Samples> ReadImages(const v1::JobSpec& spec, const SplitFolders& 
   if (context.format0 == nullptr) {
     // The test data may lie within the training data's folder.
     std::erase(folders, splits.test);
-    if (DeclaredClasses(spec).empty()) RETURN_IF_ERROR(CheckAreClasses(root, folders, context));
+    ASSIGN_OR_RETURN(const Path top, context.ResolveForShard(spec.data().image_folder().path()));
+    const Path given = spec.data().image_folder().path() / root.lexically_relative(top);
+    if (DeclaredClasses(spec).empty())
+      RETURN_IF_ERROR(CheckAreClasses(root, folders, given.lexically_normal(), context));
   }
   std::vector<int32_t> labels;
   size_t unlabelled = 0;

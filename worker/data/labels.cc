@@ -32,9 +32,10 @@ absl::StatusOr<std::optional<int32_t>> ArrayLabels::ClassOf(double label) {
         R"(its label is no whole number, and so no class. Set "loss" to "mse" or "bce".)");
   }
   const std::string text = absl::StrFormat("%.0f", label + 0.0);
-  if (!book_.plain()) return book_.Add(text);
   // A module's own loss gets it, as in a plain loop. To ours it would add nothing.
-  if (label == kIgnoredLabel) return loss_ == "model" ? std::optional(kIgnoredLabel) : std::nullopt;
+  if (label == kIgnoredLabel && !book_.Names(text))
+    return loss_ == "model" ? std::optional(kIgnoredLabel) : std::nullopt;
+  if (!book_.plain()) return book_.Add(text);
   if (label < 0 || label >= kMaxClasses) {
     const std::string shown = FromData(text);
     return absl::InvalidArgumentError(absl::StrCat(

@@ -83,7 +83,7 @@ absl::StatusOr<std::shared_ptr<FileReader>> OpenFiles(const std::vector<Path>& f
 absl::Status CheckHoldsNoSplit(const Path& folder, const std::vector<Path>& files) {
   for (const Path& file : files) {
     for (const Path& name : file.parent_path().lexically_relative(folder)) {
-      const Split split = SplitCalled(name.string());
+      const Split split = SplitNamedIn(name.string());
       if (split != Split::kTest && split != Split::kValidation) continue;
       return absl::InvalidArgumentError(absl::StrCat(
           file.string(),

@@ -84,7 +84,9 @@ absl::Status Encode(const v1::DataSummary& agreed, Dataset& data) {
   for (Samples* part : {&data.train, &data.test, &data.validation}) {
     RETURN_IF_ERROR(EncodeInputs(agreed, *part));
     if (!named) continue;
-    for (int32_t& label : part->labels) label = numbers.at(data.found.class_names(label).key());
+    for (int32_t& label : part->labels) {
+      if (label != kIgnoredLabel) label = numbers.at(data.found.class_names(label).key());
+    }
   }
   if (named) *data.found.mutable_class_names() = agreed.class_names();
   return absl::OkStatus();

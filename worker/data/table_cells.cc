@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <utility>
@@ -46,6 +47,42 @@ absl::StatusOr<std::shared_ptr<const double>> Map(const File& file, size_t bytes
     munmap(values, std::max<size_t>(bytes, 1));
   });
 }
+
+// Hashes a row by the names and the values of its cells, so that neither how the table was saved,
+// nor the other rows, nor the job's choice of columns plays a part.
+class RowHasher {
+ public:
+  RowHasher(const TablePlan& plan, char mark) : mark_(mark), names_(plan.names.size()) {
+    // A row is the same row after others have been put before it. Without a header, any column
+    // that is left out could be its number.
+    for (size_t i = 0; plan.width == 0 && i < names_.size(); ++i)
+      names_[i] =
+          NamesRowNumber(plan.names[i]) == RowNumberName::kNo ? Crc32(plan.names[i]) | 1 : 0;
+    for (const TableColumn& column : plan.features) {
+      if (plan.width > 0 && !column.row_number) names_[column.index] = Crc32(column.name) | 1;
+    }
+    if (plan.label) names_[plan.label->index] = 0;
+  }
+
+  uint32_t operator()(const std::vector<std::string>& row) const {
+    uint64_t sum = 0;
+    for (size_t i = 0; i < names_.size(); ++i) {
+      if (names_[i] == 0 || IsMissing(row[i]) || IsPlaceholder(row[i])) continue;
+      std::string bare(Trimmed(row[i]));
+      TakeUnit(bare);
+      const std::optional<double> number = ParseNumber(bare, mark_);
+      const uint64_t value =
+          number ? std::bit_cast<uint64_t>(*number + 0.0) : Crc32(Literal(row[i]));
+      sum += Random(Random(value).Next() ^ names_[i]).Next();
+    }
+    return sum >> 32;
+  }
+
+ private:
+  char mark_;
+  // By column: a hash of its name, or zero if it plays no part.
+  std::vector<uint32_t> names_;
+};
 
 // Turns one file's rows into numbers.
 class RowReader {
@@ -150,6 +187,9 @@ absl::StatusOr<StoredTable> Store(const Path& path, bool training, const DataCon
   ASSIGN_OR_RETURN(CsvReader table, OpenTable(path, plan));
   ASSIGN_OR_RETURN(File spool, CreateSpool(context.cache_dir));
   RowReader reader(plan, training, mark, classes);
+  const RowHasher hash(plan, mark);
+  const bool holds_out = training && !plan.settings.has_test_path() && !plan.format0;
+  std::vector<uint32_t> digests;
   StoredTable stored;
   stored.titles = table.titles();
   size_t bytes = 0;
@@ -163,6 +203,7 @@ absl::StatusOr<StoredTable> Store(const Path& path, bool training, const DataCon
     if (const absl::Status added = more ? reader.Add(row, buffer, stored) : absl::OkStatus();
         !added.ok())
       return LineError(table.line(), added.message());
+    if (holds_out && digests.size() < stored.samples.size()) digests.push_back(hash(row));
     if (buffer.empty() || (more && buffer.size() < kBufferedCells)) continue;
     const std::string_view piece(reinterpret_cast<const char*>(buffer.data()),
                                  buffer.size() * sizeof(double));
@@ -175,7 +216,7 @@ absl::StatusOr<StoredTable> Store(const Path& path, bool training, const DataCon
                                                  : "it has no rows below its header.");
   RETURN_IF_ERROR(CheckLetterCases(plan));
   ASSIGN_OR_RETURN(auto values, Map(spool, bytes));
-  stored.cells = std::make_shared<Cells>(plan.features, std::move(values));
+  stored.cells = std::make_shared<Cells>(plan.features, std::move(values), std::move(digests));
   stored.samples.rows = FirstIndices(stored.samples.size());
   return stored;
 }

@@ -14,6 +14,8 @@ namespace regatta {
 struct Cells {
   std::vector<TableColumn> columns;
   std::shared_ptr<const double> values;
+  // By row, as SampleReader::Digest. Empty unless rows are to be held out.
+  std::vector<uint32_t> digests;
 
   std::span<const double> Row(size_t row) const {
     return {values.get() + row * columns.size(), columns.size()};

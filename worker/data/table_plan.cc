@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <set>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -22,9 +23,9 @@ using Kind = TableColumn::Kind;
 constexpr size_t kMaxColumns = 100000;
 constexpr std::string_view kUnnamed = "unnamed: ";
 constexpr auto kRowNumberNames = std::to_array<std::string_view>(
-    {"#",      "no",       "nr",           "num",    "number",    "idx",     "obs",
-     "row",    "rowno",    "rownr",        "rownum", "rownumber", "rowname", "rownames",
-     "serial", "serialno", "serialnumber", "sno",    "slno",      "srno",    "level0"});
+    {"#",        "no",           "nr",    "num",    "number",    "idx",     "obs",      "row",
+     "rowid",    "rowno",        "rownr", "rownum", "rownumber", "rowname", "rownames", "serial",
+     "serialno", "serialnumber", "sno",   "slno",   "srno",      "level0"});
 
 bool HasHeader(const v1::Data::Csv& settings) {
   return !settings.has_header() || settings.header();
@@ -167,9 +168,11 @@ void FollowFormat0(const v1::Table& table, Chosen& chosen) {
 
 }  // namespace
 
-std::string_view TableColumn::CellOf(const std::vector<std::string>& row) const {
+std::string_view TableColumn::CellOf(const std::vector<std::string>& row) {
   const auto found = replace.empty() ? replace.end() : replace.find(Literal(row[index]));
-  return found == replace.end() ? row[index] : found->second;
+  if (found == replace.end()) return row[index];
+  replaced.insert(found->first);
+  return found->second;
 }
 
 absl::StatusOr<TablePlan> PlanTable(const Path& path, const v1::Data::Csv& settings,
@@ -209,17 +212,14 @@ absl::StatusOr<TablePlan> PlanTable(const Path& path, const v1::Data::Csv& setti
 TablePlan PlanInputs(const v1::Data::Csv& settings, const v1::DataSummary& trained) {
   TablePlan plan{settings, trained.format() != kDataFormat};
   plan.width = trained.table().width();
-  std::map<std::string, const google::protobuf::Struct*> replace;
-  for (const auto& [given, texts] : settings.replace()) replace[Folded(given)] = &texts;
-  std::set<std::string> declared;
-  for (const auto& [given, list] : settings.categories()) declared.insert(Folded(given));
+  plan.decimal_comma = trained.table().decimal_comma();
   for (const v1::Column& column : trained.table().columns()) {
     TableColumn& own = plan.features.emplace_back(
         column.name(), column.categories().empty() ? Kind::kNumbers : Kind::kCategories);
     own.unit = column.unit();
     own.vocabulary = Vocabulary(column.categories());
-    own.declared = declared.contains(Folded(own.name));
-    if (replace.contains(Folded(own.name))) AddReplacements(*replace[Folded(own.name)], own);
+    own.declared = column.declared();
+    for (const v1::Replacement& one : column.replace()) own.replace[one.cell()] = one.text();
   }
   std::ranges::sort(plan.features, {}, &TableColumn::name);
   return plan;
@@ -235,6 +235,8 @@ absl::StatusOr<CsvReader> OpenTable(const Path& path, TablePlan& plan) {
                                                    ". Without a header they must be the same."));
   }
   const Header header(table);
+  plan.names.clear();
+  for (size_t i = 0; i < table.width(); ++i) plan.names.push_back(header.NameOf(i));
   for (TableColumn& column : plan.features) {
     const size_t number = ColumnNumber(column.name);
     const bool moved = lacks_label && number > ColumnNumber(plan.settings.label());
@@ -249,12 +251,22 @@ absl::StatusOr<CsvReader> OpenTable(const Path& path, TablePlan& plan) {
   return table;
 }
 
-bool IsUnnamed(const TableColumn& column) { return column.name.starts_with(kUnnamed); }
+bool IsUnnamed(std::string_view name) {
+  return name.empty() || absl::StartsWithIgnoreCase(name, kUnnamed);
+}
 
-bool IsNamedLikeRowNumber(const TableColumn& column) {
-  const std::string name = WithoutPunctuation(column.name);
-  return IsUnnamed(column) || name.ends_with("id") || name.ends_with("index") ||
-         std::ranges::count(kRowNumberNames, name) > 0;
+RowNumberName NamesRowNumber(std::string_view name) {
+  name = Trimmed(name);
+  if (IsUnnamed(name) || std::ranges::count(kRowNumberNames, WithoutPunctuation(name)) > 0)
+    return RowNumberName::kYes;
+  for (const std::string_view ending : {"id", "index"}) {
+    if (!absl::EndsWithIgnoreCase(name, ending)) continue;
+    const size_t start = name.size() - ending.size();
+    const bool is_word = start == 0 || !absl::ascii_isalpha(name[start - 1]) ||
+                         (absl::ascii_isupper(name[start]) && absl::ascii_islower(name[start - 1]));
+    return is_word ? RowNumberName::kYes : RowNumberName::kDoubtful;
+  }
+  return RowNumberName::kNo;
 }
 
 }  // namespace regatta

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -34,12 +35,14 @@ struct TableColumn {
   Vocabulary vocabulary = {};
   // By word: the rows that have it.
   std::vector<uint64_t> rows = {};
+  // The cells of `replace` that some file has.
+  std::set<std::string> replaced = {};
 
   // Its place in the file in hand.
   size_t index = 0;
 
   // Its cell in `row`, after `replace`.
-  std::string_view CellOf(const std::vector<std::string>& row) const;
+  std::string_view CellOf(const std::vector<std::string>& row);
 };
 
 struct TablePlan {
@@ -55,6 +58,11 @@ struct TablePlan {
   // Whether the job gives the label by its name, and whether it so gives every column that it uses.
   bool names_label = true;
   bool names_all = false;
+  // These two are as in v1::Table, of the files so far.
+  bool decimal_comma = false;
+  bool doubtful_points = false;
+  // Of every column of the file in hand, as in v1::Column.
+  std::vector<std::string> names = {};
 };
 
 // The columns of the training file that the job asks for. Errors here name the line, and not the
@@ -67,9 +75,11 @@ TablePlan PlanInputs(const v1::Data::Csv& settings, const v1::DataSummary& train
 // Opens a file, and finds the plan's columns in it.
 absl::StatusOr<CsvReader> OpenTable(const Path& path, TablePlan& plan);
 
-// Whether it has no name in the file, or only the one that pandas then gives it.
-bool IsUnnamed(const TableColumn& column);
-// That, or a name such as "id" or "Row No".
-bool IsNamedLikeRowNumber(const TableColumn& column);
+// Whether a column has no name in its file, or only the one that pandas then gives it.
+bool IsUnnamed(std::string_view name);
+// That, or a name such as "PassengerId" or "Row No". Where only its last letters suggest it, as in
+// "paid", that is doubtful.
+enum class RowNumberName { kNo, kDoubtful, kYes };
+RowNumberName NamesRowNumber(std::string_view name);
 
 }  // namespace regatta

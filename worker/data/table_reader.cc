@@ -1,13 +1,10 @@
 #include "worker/data/table_reader.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
-#include "common/base/random.h"
 #include "common/base/text.h"
 #include "common/job/encoding.h"
-#include "common/tensor/dtype.h"
 #include "worker/data/cells.h"
 
 namespace regatta {
@@ -15,13 +12,7 @@ namespace {
 
 class TableReader final : public SampleReader {
  public:
-  explicit TableReader(std::shared_ptr<const Cells> cells) : cells_(std::move(cells)) {
-    for (const TableColumn& column : cells_->columns) {
-      // A row is the same row after others have been put before it.
-      const bool counts = !column.identifier && !column.row_number && !IsNamedLikeRowNumber(column);
-      name_hashes_.push_back(counts ? Crc32(column.name) | 1 : 0);
-    }
-  }
+  explicit TableReader(std::shared_ptr<const Cells> cells) : cells_(std::move(cells)) {}
 
   absl::StatusOr<std::shared_ptr<const SampleReader>> Encoded(
       const v1::Table& table) const override {
@@ -60,19 +51,9 @@ class TableReader final : public SampleReader {
     return absl::OkStatus();
   }
 
-  // It goes by values and names, so it is the same however the table was saved.
+  // The data's own digest covers every cell, so this is needed only to hold rows out.
   absl::StatusOr<uint32_t> Digest(uint32_t row) const override {
-    uint64_t sum = 0;
-    for (size_t i = 0; const double cell : cells_->Row(row)) {
-      const std::vector<std::string>& words = cells_->columns[i].vocabulary.words();
-      const uint32_t name = name_hashes_[i++];
-      if (name == 0 || std::isnan(cell)) continue;
-      const uint64_t value = words.empty()
-                                 ? std::bit_cast<uint64_t>(cell + 0.0)
-                                 : Crc32(WithoutZeroDecimals(words[static_cast<size_t>(cell)]));
-      sum += Random(Random(value).Next() ^ name).Next();
-    }
-    return static_cast<uint32_t>(sum >> 32);
+    return cells_->digests.empty() ? 0 : cells_->digests[row];
   }
 
  private:
@@ -95,8 +76,6 @@ class TableReader final : public SampleReader {
   }
 
   std::shared_ptr<const Cells> cells_;
-  // By column. Zero for one that plays no part in a row's digest.
-  std::vector<uint32_t> name_hashes_;
   std::vector<Input> inputs_;
 };
 

@@ -98,30 +98,33 @@ struct Tally {
     if (words.size() <= kMaxClasses) words.insert(std::hash<std::string_view>()(word));
   }
 
-  // Whether its text mostly differs from row to row. A few words among numbers are mistakes.
+  // Whether its text mostly differs from row to row. Words among more numbers are mistakes.
   bool IsVaried() const {
     const bool varied = words.size() == texts
                             ? texts >= 5
                             : words.size() > std::max<uint64_t>(kFewValues, texts / 2);
-    return (varied || long_text || words.size() > kMaxClasses) && 4 * texts >= numbers;
+    return (varied || long_text || words.size() > kMaxClasses) && texts >= numbers;
   }
 };
 
-absl::Status DecideOnNumbers(const Tally& tally, bool has_header, TableColumn& column) {
+absl::Status DecideOnNumbers(const Tally& tally, const CsvReader& table, TableColumn& column) {
   column.kind = TableColumn::Kind::kNumbers;
   if (column.chosen) return absl::OkStatus();
   const bool counts = tally.counts_up && tally.numbers == tally.rows && tally.rows > 1 &&
                       tally.last == std::floor(tally.last);
-  column.row_number = counts && (!has_header || IsNamedLikeRowNumber(column));
-  if (counts || !IsUnnamed(column)) return absl::OkStatus();
+  const RowNumberName name =
+      NamesRowNumber(table.names().empty() ? "" : table.names()[column.index]);
+  column.row_number = counts && name == RowNumberName::kYes;
+  if (counts ? name != RowNumberName::kDoubtful : !IsUnnamed(column.name)) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
-      "column ", column.index + 1, " has no name, and its numbers do not count the rows. ",
+      "column ", column.index + 1,
+      counts ? " counts up by one. " : " has no name, and its numbers do not count the rows. ",
       OfferReadings("data.csv", {{"if it is an index", "ignore", Json::array({column.name})},
-                                 {"with the others (or name it in the file) if it is a feature",
-                                  "features", Json::array({column.name})}})));
+                                 {"with the others if it is a feature", "features",
+                                  Json::array({column.name})}})));
 }
 
-absl::Status Decide(const Tally& tally, bool has_header, TableColumn& column) {
+absl::Status Decide(const Tally& tally, const CsvReader& table, TableColumn& column) {
   using Kind = TableColumn::Kind;
   if (!tally.suffix.empty() && tally.words.size() > kFewValues) {
     return absl::InvalidArgumentError(absl::StrCat(
@@ -137,24 +140,27 @@ absl::Status Decide(const Tally& tally, bool has_header, TableColumn& column) {
     column.kind = kept ? Kind::kCategories : Kind::kSkipped;
   } else if (tally.numbers > tally.texts || tally.values.size() > kFewValues) {
     // Storing the column reports any word in it.
-    return DecideOnNumbers(tally, has_header, column);
+    return DecideOnNumbers(tally, table, column);
   } else if (tally.texts + tally.placeholders > 0) {
     column.kind = Kind::kCategories;
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<char> ChooseDecimalMark(const Tally& all, const std::string& declared,
-                                       char delimiter) {
+absl::StatusOr<char> ChooseDecimalMark(const Tally& all, char delimiter, TablePlan& plan) {
+  const std::string& declared = plan.settings.decimal();
   if (declared != "auto") return declared == "comma" ? ',' : '.';
   if (all.point.line > 0 && all.comma.line > 0) {
     return LineError(all.comma.line, absl::StrCat(all.comma.text, " has a decimal comma, but ",
                                                   all.point.text, " on line ", all.point.line,
                                                   " has a point. Use one of the two throughout."));
   }
+  plan.decimal_comma |= all.comma.line > 0 && !plan.format0;
   if (all.comma.line > 0) return ',';
   // Those who write a decimal comma separate cells by semicolons.
-  const bool doubtful = all.either.has_comma || (all.either.line > 0 && delimiter == ';');
+  const bool doubtful =
+      all.either.has_comma || (all.either.line > 0 && (delimiter == ';' || plan.decimal_comma));
+  plan.doubtful_points |= all.point.line == 0 && all.either.line > 0 && !plan.format0;
   if (all.point.line > 0 || !doubtful) return '.';
   return LineError(
       all.either.line,
@@ -232,13 +238,13 @@ absl::StatusOr<char> SurveyTable(const Path& path, bool training, const DataCont
   for (size_t i = 0; i < columns.size(); ++i) {
     TableColumn& column = *columns[i];
     const bool undecided = column.kind == TableColumn::Kind::kUnknown;
-    if (undecided) RETURN_IF_ERROR(Decide(tallies[i], !table.names().empty(), column));
+    if (undecided) RETURN_IF_ERROR(Decide(tallies[i], table, column));
     if (column.kind != TableColumn::Kind::kNumbers) continue;
     if (training || undecided) column.unit = tallies[i].unit;
     for (const auto sort : {&Tally::point, &Tally::comma, &Tally::either})
       (all.*sort).Note(tallies[i].*sort);
   }
-  return ChooseDecimalMark(all, plan.settings.decimal(), table.delimiter());
+  return ChooseDecimalMark(all, table.delimiter(), plan);
 }
 
 std::string AskAboutWord(const TableColumn& column, std::string_view word) {

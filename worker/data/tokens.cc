@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "common/base/status_macros.h"
@@ -32,7 +33,8 @@ using TokenFiles = std::map<Split, std::vector<Path>>;
 
 // The folder of `worker tokenize`, with a file of each split for each client.
 absl::StatusOr<TokenFiles> FilesOfClient(const v1::JobSpec& spec, const Path& folder,
-                                         uint32_t shard) {
+                                         const DataContext& context) {
+  const uint32_t shard = context.slot;
   const uint32_t clients = IsLocal(spec) ? spec.workers().count() : 1;
   const auto file = [&](std::string_view split, uint32_t number) {
     return folder / absl::StrCat(split, "_", number, ".bin");
@@ -42,7 +44,7 @@ absl::StatusOr<TokenFiles> FilesOfClient(const v1::JobSpec& spec, const Path& fo
         folder.string() +
         R"( has the files of several clients. Set "partition": {"local": {}} in "data", or name one file. If they are shards of one corpus, number them as train_00.bin and so on.)");
   }
-  if (Exists(file("train", clients))) {
+  if (Exists(file("train", clients)) && context.format0 == nullptr) {
     uint32_t found = clients;
     while (Exists(file("train", found))) ++found;
     return absl::InvalidArgumentError(absl::StrCat(
@@ -57,20 +59,33 @@ absl::StatusOr<TokenFiles> FilesOfClient(const v1::JobSpec& spec, const Path& fo
   return files;
 }
 
+bool HoldsTokens(const Path& file) {
+  const std::string extension = absl::AsciiStrToLower(file.extension().string());
+  return (extension == ".bin" || extension == ".npy") && !IsClutter(file) &&
+         file.filename() != "ref.bin";
+}
+
+// Such as valid_3.bin.
+bool IsOfClient(const Path& file) {
+  const std::pair<std::string, std::string> parts =
+      absl::StrSplit(file.stem().string(), absl::MaxSplits('_', 1));
+  uint32_t number = 0;
+  return SplitCalled(parts.first) != Split::kNone && file.extension() == ".bin" &&
+         absl::SimpleAtoi(parts.second, &number) && parts.second == absl::StrCat(number);
+}
+
 // By the words of their names, such as corpus_train_000001.npy.
 absl::StatusOr<TokenFiles> ShardsIn(const Path& folder) {
   TokenFiles files;
   for (const Path& file : EntriesOf(folder)) {
-    const std::string extension = absl::AsciiStrToLower(file.extension().string());
-    if (IsClutter(file) || (extension != ".bin" && extension != ".npy") ||
-        file.filename() == "ref.bin")
-      continue;
-    Split split = Split::kNone;
-    const std::string stem = file.stem();
-    for (const std::string_view word : absl::StrSplit(stem, absl::ByAnyChar("_-. 0123456789"))) {
-      if (SplitCalled(word) != Split::kNone) split = SplitCalled(word);
+    if (HoldsTokens(file)) {
+      files[SplitNamedIn(file.stem().string())].push_back(file);
+    } else if (!IsClutter(file) &&
+               (HoldsTokens(file.stem()) || std::ranges::any_of(EntriesOf(file), HoldsTokens))) {
+      return absl::InvalidArgumentError(file.string() +
+                                        " would be left out: only the .bin and .npy files in the "
+                                        "folder itself are read. Unpack it or move it.");
     }
-    files[split].push_back(file);
   }
   if (files.empty())
     return absl::InvalidArgumentError(folder.string() +
@@ -91,13 +106,21 @@ absl::StatusOr<TokenFiles> FindFiles(const v1::JobSpec& spec, const std::string&
   ASSIGN_OR_RETURN(Path path, context.ResolveForShard(name));
   if (std::error_code missing; !std::filesystem::is_directory(path, missing))
     return TokenFiles{{Split::kNone, {path}}};
-  const auto has_clients = [&] {
-    return Exists(path / "train_0.bin") ||
-           Exists(path / absl::StrCat("train_", context.slot, ".bin"));
+  const auto has_clients = [&](const Path& folder) {
+    return Exists(folder / "train_0.bin") ||
+           Exists(folder / absl::StrCat("train_", context.slot, ".bin"));
   };
   const Path inner = path / absl::StrCat(IsLocal(spec) ? spec.workers().count() : 1);
-  if (!has_clients() && Exists(inner)) path = inner;
-  if (has_clients()) return FilesOfClient(spec, path, context.slot);
+  if (!has_clients(path) && has_clients(inner)) path = inner;
+  const std::vector<Path> entries = EntriesOf(path);
+  const auto stray = std::ranges::find_if(
+      entries, [](const Path& file) { return HoldsTokens(file) && !IsOfClient(file); });
+  if (has_clients(path) && (stray == entries.end() || context.format0 != nullptr))
+    return FilesOfClient(spec, path, context);
+  if (has_clients(path) && IsLocal(spec))
+    return absl::InvalidArgumentError(stray->string() +
+                                      " is no client's, and would be left out. Name it in "
+                                      "test_path from another folder, or move it away.");
   ASSIGN_OR_RETURN(TokenFiles files, ShardsIn(path));
   // Most corpora have no other split to be tested on.
   if (files.contains(Split::kValidation) && !files.contains(Split::kTest) && !Validates(spec))

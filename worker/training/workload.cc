@@ -98,7 +98,7 @@ void KeepOwnSamples(const v1::JobSpec& spec, uint32_t client, Dataset& data) {
 absl::StatusOr<std::string> CheckNoOtherShard(const v1::JobSpec& spec, DataContext context) {
   context.slot = spec.workers().count();
   for (const std::string& path : DataPathsOf(spec)) {
-    if (!absl::StrContains(path, kShardPlaceholder)) continue;
+    if (context.format0 != nullptr || !absl::StrContains(path, kShardPlaceholder)) continue;
     const absl::StatusOr<Path> next = context.ResolveForShard(path);
     if (!next.ok() || !Exists(*next)) continue;
     if (context.slot > 1)
