@@ -36,7 +36,9 @@ absl::Status CheckChunk(const v1::TensorChunk* chunk, const TensorInfo& info, si
                   absl::StrCat("cannot have a chunk of ", data.size(), " bytes at byte ", offset));
   }
   if (Crc32(data) != chunk->crc32()) return refuse(Rejection::kChecksum, "fails its checksum");
-  if (!AllFinite(info.dtype, data)) return refuse(Rejection::kNonFinite, "holds NaN or infinity");
+  // A frozen tensor enters no sum, and may be a mask of -inf.
+  if (info.role != v1::TENSOR_ROLE_FROZEN && !AllFinite(info.dtype, data))
+    return refuse(Rejection::kNonFinite, "holds NaN or infinity");
   return absl::OkStatus();
 }
 

@@ -53,9 +53,9 @@ at::Tensor BufferMean::Kind::Read(at::ScalarType type) {
   return (begun ? begun->value() : Flatten(live).cpu()).to(type);
 }
 
-void BufferMean::Exchange(uint64_t own_samples, Group& group) {
+void BufferMean::Exchange(double own_weight, Group& group) {
   if (!floating_.live.empty()) {
-    floating_.flat = floating_.Read(at::kDouble).mul_(static_cast<double>(own_samples));
+    floating_.flat = floating_.Read(at::kDouble).mul_(own_weight);
     group.AllReduce(floating_.flat);
   }
   if (!integral_.live.empty()) {

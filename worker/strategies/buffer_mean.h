@@ -12,7 +12,7 @@ namespace regatta {
 // The same state, with copies on the host for its buffers.
 State WithCopiedBuffers(State model);
 
-// Combines the replicas' buffers: floating ones by their mean, weighted by samples, and integer
+// Combines the replicas' buffers: floating ones by their mean, weighted, and integer
 // ones by their maximum.
 class BufferMean {
  public:
@@ -21,8 +21,8 @@ class BufferMean {
 
   // May come before Exchange, once the live values are final, to spare it a wait for the GPU.
   void BeginReading();
-  // Joins the group's queue.
-  void Exchange(uint64_t own_samples, Group& group);
+  // Joins the group's queue. The ranks' weights add up to their samples.
+  void Exchange(double own_weight, Group& group);
   // These two come after the group's Await.
   bool Finite() const;
   void Apply(uint64_t all_samples);

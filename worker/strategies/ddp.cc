@@ -40,7 +40,8 @@ class Ddp final : public MeshStrategy {
   }
 
   State Committed() const override {
-    return Joined(Joined(model_, learner_.optimizer().state()), loss_scale_);
+    const State stepped = Joined(Joined(model_, learner_.optimizer().state()), loss_scale_);
+    return Joined(stepped, learner_.UseState());
   }
 
   void Rewind() override {
@@ -59,6 +60,8 @@ class Ddp final : public MeshStrategy {
     }
     for (Place& place : places_) place.filled = false;
     launched_ = 0;
+    // This rank may have no batch.
+    if (ParameterUse* use = learner_.parameter_use()) use->BeginStep();
     if (group.size() > 1) own_total_ = at::zeros({}, learner_.device());
     totals_ = at::zeros({std::ssize(buckets_)},
                         at::TensorOptions().pinned_memory(learner_.device().is_cuda()));
@@ -80,7 +83,9 @@ class Ddp final : public MeshStrategy {
       Slot(i).zero_();
       Filled(i, group);
     }
-    buffers_.Exchange(own_samples, group);
+    buffers_.Exchange(static_cast<double>(own_samples), group);
+    if (const ParameterUse* use = learner_.parameter_use())
+      group.AllReduce(use->used(), Reduction::kMax);
     for (const NamedTensor& own : learner_.loss_scale().state()) {
       negated_scale_ = own.value.neg();
       group.AllReduce(negated_scale_, Reduction::kMax);

@@ -42,7 +42,7 @@ class Fsdp final : public MeshStrategy {
     State whole = model_;
     std::erase_if(whole, [](const NamedTensor& t) { return t.role == v1::TENSOR_ROLE_PARAMETER; });
     whole.push_back(learner_.optimizer().state()[0]);
-    return Joined(whole, learner_.loss_scale().state());
+    return Joined(Joined(whole, learner_.loss_scale().state()), learner_.UseState());
   }
 
   Layout CheckpointLayout() const override {
@@ -52,7 +52,7 @@ class Fsdp final : public MeshStrategy {
         all.push_back({NameOf(kind, i), learner_.parameters()[i], v1::TENSOR_ROLE_INNER_STATE});
       }
     }
-    return LayoutOf(Joined(all, learner_.loss_scale().state()));
+    return LayoutOf(Joined(Joined(all, learner_.loss_scale().state()), learner_.UseState()));
   }
 
   absl::Status Load(const Bundle& checkpoint, Group& group) override {
@@ -65,6 +65,7 @@ class Fsdp final : public MeshStrategy {
     shards_ = std::make_unique<Shards>(learner_.model(), LevelOf(spec_),
                                        learner_.precision() != "fp32", group);
     learner_.optimizer() = Optimizer(spec_.optimizer(), shards_->AsParameters());
+    if (ParameterUse* use = learner_.parameter_use()) use->Place(shards_->Pieces());
     for (const NamedTensor& tensor : Committed()) {
       ASSIGN_OR_RETURN(const at::Tensor value, read(tensor.name));
       tensor.value.copy_(value);
@@ -117,7 +118,9 @@ class Fsdp final : public MeshStrategy {
   }
 
   absl::Status Exchange(uint64_t own_samples, Group& group) override {
-    buffers_.Exchange(own_samples, group);
+    buffers_.Exchange(static_cast<double>(own_samples), group);
+    if (const ParameterUse* use = learner_.parameter_use())
+      group.AllReduce(use->used(), Reduction::kMax);
     RETURN_IF_ERROR(group.Await());
     return std::isfinite(Norm()) && buffers_.Finite() ? absl::OkStatus()
                                                       : NotFinite(/*own_fault=*/false);

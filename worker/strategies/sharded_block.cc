@@ -113,17 +113,22 @@ absl::Status ShardedBlock::Settle(Group& group) {
   return absl::OkStatus();
 }
 
+std::pair<int64_t, int64_t> ShardedBlock::OwnRange(size_t parameter) const {
+  const int64_t start = offsets_[parameter] - own_offset_;
+  return {std::max<int64_t>(start, 0),
+          std::min(start + parameters_[parameter].numel(), shard_size_)};
+}
+
 void ShardedBlock::KeepOwnPart(size_t parameter, const at::Tensor& value,
                                const at::Tensor& sharded) const {
   const at::Tensor& like = parameters_[parameter];
-  const int64_t begin = std::max(offsets_[parameter], own_offset_);
-  const int64_t end = std::min(offsets_[parameter] + like.numel(), own_offset_ + shard_size_);
+  const auto [begin, end] = OwnRange(parameter);
   if (begin >= end) return;
   const at::Tensor laid_out =
       like.is_contiguous() ? value : at::empty_strided(like.sizes(), like.strides()).copy_(value);
-  sharded.narrow(0, begin - own_offset_, end - begin)
+  sharded.narrow(0, begin, end - begin)
       .copy_(laid_out.as_strided({like.numel()}, {1})
-                 .narrow(0, begin - offsets_[parameter], end - begin));
+                 .narrow(0, own_offset_ + begin - offsets_[parameter], end - begin));
 }
 
 absl::StatusOr<std::vector<at::Tensor>> ShardedBlock::Assemble(const at::Tensor& sharded,

@@ -40,6 +40,8 @@ class ShardedBlock {
   void Reduce(Group& group);
   absl::Status Settle(Group& group);
 
+  // Where a parameter's values begin and end in the shard. It has none unless begin < end.
+  std::pair<int64_t, int64_t> OwnRange(size_t parameter) const;
   // Between whole tensors, and something that is sharded as the parameters are: the shard itself or
   // the optimiser's memory of it. `parameter` counts within the block.
   void KeepOwnPart(size_t parameter, const at::Tensor& value, const at::Tensor& sharded) const;

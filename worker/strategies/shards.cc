@@ -21,6 +21,17 @@ State Shards::AsParameters() const {
   return shards;
 }
 
+std::vector<Optimizer::Piece> Shards::Pieces() const {
+  std::vector<Optimizer::Piece> pieces;
+  for (size_t b = 0; b < blocks_.size(); ++b) {
+    for (size_t i = 0; i < model_.blocks()[b].end - model_.blocks()[b].begin; ++i) {
+      const auto [begin, end] = blocks_[b].OwnRange(i);
+      pieces.push_back({.tensor = b, .begin = begin, .size = std::max<int64_t>(end - begin, 0)});
+    }
+  }
+  return pieces;
+}
+
 absl::Status Shards::Gather(std::optional<size_t> stage, std::optional<size_t> next) {
   for (const std::optional<size_t>& wanted : {stage, next}) {
     if (!wanted) continue;

@@ -17,6 +17,8 @@ class Shards final : public StageHooks {
   std::vector<ShardedBlock>& blocks() { return blocks_; }
   // One parameter for each block, to make an optimiser from.
   State AsParameters() const;
+  // What those hold of each of the model's parameters, which may be nothing.
+  std::vector<Optimizer::Piece> Pieces() const;
 
   // An evaluation reads each pass's result, so its host waits for the parameters.
   void BeginEvaluation() { evaluating_ = true; }

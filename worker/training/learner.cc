@@ -13,6 +13,7 @@
 #include "common/job/adapters.h"
 #include "common/job/encoding.h"
 #include "worker/data/partition.h"
+#include "worker/models/torchscript.h"
 #include "worker/training/state.h"
 
 namespace regatta {
@@ -47,7 +48,12 @@ absl::StatusOr<std::unique_ptr<Learner>> Learner::Create(const v1::JobSpec& spec
   ASSIGN_OR_RETURN(const Execution execution, ChooseExecution(spec, device));
   ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
                    MakeModel({spec, data, execution.device, files, client, execution.operators}));
-  return std::make_unique<Learner>(spec, data.table().target(), execution, std::move(model));
+  auto learner =
+      std::make_unique<Learner>(spec, data.table().target(), execution, std::move(model));
+  // The checkpoints of a job of format 0 have no place for the counts.
+  if (spec.model().has_torchscript())
+    learner->use_ = std::make_unique<ParameterUse>(learner->parameters(), data.format() > 0);
+  return learner;
 }
 
 Learner::Learner(v1::JobSpec spec, v1::Column target, const Execution& execution,
@@ -72,7 +78,7 @@ Learner::Learner(v1::JobSpec spec, v1::Column target, const Execution& execution
 }
 
 State Learner::InnerState() const {
-  const State state = Joined(optimizer_.state(), loss_scale_.state());
+  const State state = Joined(Joined(optimizer_.state(), loss_scale_.state()), UseState());
   return Joined(state, router_optimizer_ ? router_optimizer_->state() : State());
 }
 
@@ -80,6 +86,7 @@ void Learner::ResetInnerState() {
   optimizer_.Reset();
   if (router_optimizer_) router_optimizer_->Reset();
   loss_scale_.Reset();
+  if (use_) use_->Reset();
 }
 
 void Learner::Anchor() {
@@ -162,11 +169,45 @@ Batch Learner::MicroBatch(const Selection& batch, int64_t pass, bool training) {
           made.labels.to(device_, made.labels.scalar_type(), /*non_blocking=*/true)};
 }
 
+std::vector<double> Learner::FactorsFrom(std::span<const LossDivisors> divisors,
+                                         const Selection& batch) const {
+  if (divisors.size() < 2) return {};
+  std::vector<double> factors = SharesOfLoss(divisors).value_or(std::vector<double>());
+  const size_t all = batch.indices.size();
+  const size_t most = spec_.micro_batch_size();
+  for (size_t i = 0; i < factors.size(); ++i)
+    factors[i] *= static_cast<double>(all) / static_cast<double>(std::min(most, all - i * most));
+  return factors;
+}
+
+absl::StatusOr<std::vector<double>> Learner::MeasureFactors(const Selection& batch,
+                                                            StageHooks* hooks) {
+  const LossDivisors* latest = LatestDivisorsOf(*model_);
+  if (latest == nullptr || PassesFor(batch) < 2) return std::vector<double>();
+  // A module is one stage, and its weights stay gathered.
+  if (hooks != nullptr) RETURN_IF_ERROR(hooks->BeforeForward(0));
+  SeedDropout(device_, batch.seed);
+  std::vector<LossDivisors> divisors;
+  for (int64_t pass = 0; pass < PassesFor(batch); ++pass) {
+    const Batch part = MicroBatch(batch, pass, /*training=*/true);
+    model_->Score(model_->stages()[0].run(part.inputs, Mode::kRepeat), part.labels, std::nullopt,
+                  compute_type_);
+    divisors.push_back(*latest);
+  }
+  std::vector<double> factors = FactorsFrom(divisors, batch);
+  // A share of more than batch_size is weighted by samples then, as the workers' shares are.
+  TORCH_CHECK(!factors.empty() || spec_.micro_batch_size() == spec_.batch_size(),
+              "the module's loss is not a mean over one set of targets, so micro-batches would "
+              "change the step. Remove micro_batch_size, and lower batch_size.");
+  return factors;
+}
+
 absl::StatusOr<at::Tensor> Learner::Accumulate(const Selection& batch, int64_t passes, Mode mode,
                                                double weight, StageHooks* hooks) {
+  PassOptions options{mode, compute_type_, spec_.model().activation_checkpointing(), weight, hooks};
+  ASSIGN_OR_RETURN(options.factors, MeasureFactors(batch, hooks));
+  if (use_) use_->BeginStep();
   SeedDropout(device_, batch.seed);
-  const PassOptions options{mode, compute_type_, spec_.model().activation_checkpointing(), weight,
-                            hooks};
   const auto micro_batch = [&](int64_t pass) { return MicroBatch(batch, pass, /*training=*/true); };
   return TrainingPasses(*model_, device_, passes, micro_batch, options);
 }
@@ -224,7 +265,8 @@ void Learner::ApplyGradients(const at::Tensor& norm) {
                                 spec_.strategy().fedavg().proximal_mu());
   }
   optimizer_.ClipGradients(norm);
-  optimizer_.Step(rate_);
+  // The proximal term uses every parameter.
+  use_&& anchors_.empty() ? use_->Step(optimizer_, rate_) : optimizer_.Step(rate_);
 }
 
 at::Tensor Learner::Predict(const Selection& batch) {
@@ -243,13 +285,21 @@ at::Tensor Learner::Predict(const Selection& batch) {
 absl::StatusOr<Learner::Score> Learner::Evaluate(const Selection& batch, int64_t passes,
                                                  StageHooks* hooks) {
   Score score;
+  const LossDivisors* latest = LatestDivisorsOf(*model_);
+  std::vector<double> losses;
+  std::vector<LossDivisors> divisors;
   for (int64_t pass = 0; pass < passes; ++pass) {
     ASSIGN_OR_RETURN(const Objective part,
                      EvaluationPass(*model_, MicroBatch(batch, pass, /*training=*/false), hooks));
-    if (part.loss_sum.defined()) score.loss_sum += part.loss_sum.item<double>();
+    if (!part.loss_sum.defined()) continue;
+    losses.push_back(part.loss_sum.item<double>());
+    if (latest != nullptr) divisors.push_back(*latest);
     if (part.correct.defined())
       score.correct = score.correct.value_or(0) + part.correct.item<int64_t>();
   }
+  const std::vector<double> factors = FactorsFrom(divisors, batch);
+  for (size_t i = 0; i < losses.size(); ++i)
+    score.loss_sum += losses[i] * (factors.empty() ? 1 : factors[i]);
   return score;
 }
 

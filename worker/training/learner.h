@@ -10,9 +10,11 @@
 #include "common/job/schedule.h"
 #include "worker/data/dataset.h"
 #include "worker/data/loader.h"
+#include "worker/models/loss_divisors.h"
 #include "worker/training/execution.h"
 #include "worker/training/loss_scale.h"
 #include "worker/training/optimizer.h"
+#include "worker/training/parameter_use.h"
 #include "worker/training/replayer.h"
 
 namespace regatta {
@@ -50,7 +52,10 @@ class Learner {
   Optimizer& optimizer() { return optimizer_; }
   // It changes in ComputeGradients.
   LossScale& loss_scale() { return loss_scale_; }
-  // Of those two, and of the routers' optimiser.
+  // Null for a model that uses every parameter in every step.
+  ParameterUse* parameter_use() { return use_.get(); }
+  State UseState() const { return use_ ? use_->state() : State(); }
+  // The state of both optimisers, of the loss scale and of the parameters' use.
   State InnerState() const;
   void ResetInnerState();
   // From now on, steps are pulled towards the current weights by the job's `proximal_mu`.
@@ -103,6 +108,12 @@ class Learner {
   Batch MicroBatch(const Selection& batch, int64_t pass, bool training);
   // Nothing if the gradients are still to be computed.
   std::optional<at::Tensor> ReplayGradients(const Selection& batch, const GradientSink& sink);
+  // What each micro-batch's summed loss is multiplied by, so that together they give the module's
+  // own loss on the whole batch. Empty if that cannot be told.
+  std::vector<double> FactorsFrom(std::span<const LossDivisors> divisors,
+                                  const Selection& batch) const;
+  // The same before a step. It takes a forward pass of each micro-batch.
+  absl::StatusOr<std::vector<double>> MeasureFactors(const Selection& batch, StageHooks* hooks);
   at::Tensor TargetsOf(const Samples& samples, std::span<const uint32_t> indices) const;
   // Of all the parameters, but unscaled only for those of `optimizer`.
   at::Tensor GradientsFor(const Optimizer& optimizer, const Selection& batch,
@@ -120,6 +131,7 @@ class Learner {
   Optimizer optimizer_;
   std::optional<Optimizer> router_optimizer_;
   LossScale loss_scale_;
+  std::unique_ptr<ParameterUse> use_;
   double rate_;
   Gathered ahead_;
   // Null unless steps are recorded.

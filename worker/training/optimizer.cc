@@ -11,6 +11,7 @@
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/stack.h>
 #include <array>
+#include <map>
 #include "absl/strings/str_cat.h"
 
 namespace regatta {
@@ -97,24 +98,48 @@ void Optimizer::ClipGradients(const at::Tensor& norm) const {
 
 void Optimizer::Step(double rate) {
   const c10::NoGradGuard no_grad;
-  const std::vector<at::Tensor> values = AsTheyLie(parameters_);
-  const std::vector<at::Tensor> gradients = AsTheyLie(Gradients());
+  RunKernel({AsTheyLie(parameters_), AsTheyLie(Gradients()), first_, second_, largest_},
+            ++*steps_.data_ptr<int64_t>(), rate);
+}
+
+void Optimizer::Step(double rate, std::span<const Piece> pieces) {
+  const c10::NoGradGuard no_grad;
   const int64_t step = ++*steps_.data_ptr<int64_t>();
+  const std::vector<at::Tensor> gradients = Gradients();
+  std::map<int64_t, Operands> by_step;
+  for (const Piece& piece : pieces) {
+    const auto add = [&](const std::vector<at::Tensor>& from, std::vector<at::Tensor>& to) {
+      if (from.empty()) return;
+      const at::Tensor& whole = from[piece.tensor];
+      to.push_back(whole.as_strided({piece.size}, {1}, whole.storage_offset() + piece.begin));
+    };
+    Operands& operands = by_step[step - piece.skipped];
+    add(parameters_, operands.values);
+    add(gradients, operands.gradients);
+    add(first_, operands.first);
+    add(second_, operands.second);
+    add(largest_, operands.largest);
+  }
+  for (const auto& [own_step, operands] : by_step) RunKernel(operands, own_step, rate);
+}
+
+void Optimizer::RunKernel(const Operands& operands, int64_t step, double rate) {
+  const auto& [values, gradients, first, second, largest] = operands;
   if (settings_.has_sgd()) {
     const v1::Sgd& sgd = settings_.sgd();
-    at::_fused_sgd_(values, gradients, first_, sgd.weight_decay(), sgd.momentum(), rate,
+    at::_fused_sgd_(values, gradients, first, sgd.weight_decay(), sgd.momentum(), rate,
                     sgd.dampening(), sgd.nesterov(), /*maximize=*/false,
-                    /*is_first_step=*/step == 1 && !first_.empty());
+                    /*is_first_step=*/step == 1 && !first.empty());
     return;
   }
   const v1::Adam& adam = AdamOf(settings_);
-  const std::vector<at::Tensor> steps(parameters_.size(), device_steps_.fill_(step));
+  const std::vector<at::Tensor> steps(values.size(), device_steps_.fill_(step));
   if (settings_.has_adam()) {
-    at::_fused_adam_(values, gradients, first_, second_, largest_, steps, rate, adam.betas(0),
+    at::_fused_adam_(values, gradients, first, second, largest, steps, rate, adam.betas(0),
                      adam.betas(1), adam.weight_decay(), adam.eps(), adam.amsgrad(),
                      /*maximize=*/false);
   } else {
-    at::_fused_adamw_(values, gradients, first_, second_, largest_, steps, rate, adam.betas(0),
+    at::_fused_adamw_(values, gradients, first, second, largest, steps, rate, adam.betas(0),
                       adam.betas(1), adam.weight_decay(), adam.eps(), adam.amsgrad(),
                       /*maximize=*/false);
   }

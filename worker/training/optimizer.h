@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "regatta/v1/job.pb.h"
@@ -10,6 +11,15 @@ namespace regatta {
 // torch.optim's SGD, Adam and AdamW, on ATen's fused kernels.
 class Optimizer {
  public:
+  // Neighbouring values of one of its parameters, as they lie in memory.
+  struct Piece {
+    size_t tensor = 0;
+    int64_t begin = 0;
+    int64_t size = 0;
+    // How many of the steps so far have left them out.
+    int64_t skipped = 0;
+  };
+
   // It steps the parameters among `model`. `counter` names its count of steps in the state.
   Optimizer(const v1::Optimizer& settings, const State& model, std::string counter = "inner/steps");
 
@@ -28,12 +38,25 @@ class Optimizer {
   void ClipGradients(const at::Tensor& norm = {}) const;
   // Applies the parameters' gradients, at the learning rate `rate`.
   void Step(double rate);
+  // The same for these pieces. All else stays as it is, in its memories too.
+  void Step(double rate, std::span<const Piece> pieces);
   // Back to before the first step.
   void Reset();
   // All that it remembers. Writing to these tensors restores it.
   const State& state() const { return state_; }
 
  private:
+  // What one call of a kernel steps.
+  struct Operands {
+    std::vector<at::Tensor> values;
+    std::vector<at::Tensor> gradients;
+    std::vector<at::Tensor> first;
+    std::vector<at::Tensor> second;
+    std::vector<at::Tensor> largest;
+  };
+
+  // `step` counts from 1.
+  void RunKernel(const Operands& operands, int64_t step, double rate);
   std::vector<at::Tensor> AddState(const std::string& name, const State& model);
   std::vector<at::Tensor> Gradients() const;
 

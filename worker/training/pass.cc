@@ -142,10 +142,15 @@ absl::StatusOr<at::Tensor> TrainingPasses(const Model& model, at::Device device,
                                           const std::function<Batch(int64_t pass)>& micro_batch,
                                           const PassOptions& options) {
   at::Tensor total;
+  PassOptions one = options;
   for (int64_t pass = 0; pass < passes; ++pass) {
     if (options.hooks != nullptr) options.hooks->BeginTraining(pass + 1 == passes);
-    ASSIGN_OR_RETURN(const at::Tensor loss, TrainingPass(model, micro_batch(pass), options));
-    if (loss.defined()) total = total.defined() ? total.add(loss) : loss.to(at::kDouble);
+    const double factor = pass < std::ssize(options.factors) ? options.factors[pass] : 1;
+    one.weight = options.weight * factor;
+    ASSIGN_OR_RETURN(at::Tensor loss, TrainingPass(model, micro_batch(pass), one));
+    if (!loss.defined()) continue;
+    if (factor != 1) loss = loss.mul(factor);
+    total = total.defined() ? total.add(loss) : loss.to(at::kDouble);
   }
   return total.defined() ? total : at::zeros({}, at::TensorOptions(device).dtype(at::kDouble));
 }

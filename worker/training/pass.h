@@ -36,6 +36,8 @@ struct PassOptions {
   double weight = 1;
   // May be null.
   StageHooks* hooks = nullptr;
+  // For TrainingPasses: a factor on the summed loss of each of the first passes.
+  std::vector<double> factors = {};
 };
 
 // Adds to the parameters' gradients. Gives the summed loss, on the device.

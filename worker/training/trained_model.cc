@@ -66,6 +66,7 @@ absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder,
   spec.mutable_strategy()->mutable_single();
   spec.mutable_optimizer()->mutable_sgd()->Clear();
   spec.set_precision("fp32");
+  spec.set_batch_size(spec.micro_batch_size());
   spec.mutable_data()->set_loader_threads(config.threads());
   ASSIGN_OR_RETURN(model.learner,
                    Learner::Create(spec, model.data, config.device(), {.module = module}));
