@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "absl/numeric/int128.h"
 #include "common/job/traits.h"
 
 namespace regatta {
@@ -89,6 +90,27 @@ Deal DealRound(const v1::JobSpec& job, uint64_t epoch_size, const v1::DataPositi
     }
   }
   return deal;
+}
+
+size_t ShardsPerRound(const v1::JobSpec& job) {
+  if (!job.strategy().has_fedavg()) return job.workers().count();
+  // The allowance keeps 0.3 of 10 from rounding up to 4.
+  const double share = job.strategy().fedavg().fraction() * job.workers().count();
+  return static_cast<size_t>(std::max(1.0, std::ceil(share - 1e-9)));
+}
+
+uint64_t StepsPerEpoch(const v1::JobSpec& job, uint64_t epoch_size) {
+  return DivideRoundingUp(epoch_size, uint64_t{job.batch_size()} * job.workers().count());
+}
+
+v1::SampleRange SiteShare(const v1::JobSpec& job, uint64_t epoch_size, uint64_t rows,
+                          uint64_t step) {
+  const uint64_t per_epoch = StepsPerEpoch(job, epoch_size);
+  const auto position_after = [&](uint64_t steps) {
+    const uint64_t by_all = steps % per_epoch * job.batch_size() * job.workers().count();
+    return steps / per_epoch * rows + absl::Uint128Low64(absl::uint128(rows) * by_all / epoch_size);
+  };
+  return MakeRange(position_after(step), position_after(step + 1));
 }
 
 }  // namespace regatta

@@ -37,4 +37,16 @@ struct Deal {
 Deal DealRound(const v1::JobSpec& job, uint64_t epoch_size, const v1::DataPosition& from,
                const std::vector<double>& speeds, bool owed_only = false);
 
+// How many shards train in a round: all, or under `fedavg` its `fraction` of them.
+size_t ShardsPerRound(const v1::JobSpec& job);
+
+// Under `ddp` and `fsdp`, for an epoch of `epoch_size` samples in all.
+uint64_t StepsPerEpoch(const v1::JobSpec& job, uint64_t epoch_size);
+
+// With local data: the positions in its own stream that a site of `rows` samples trains in step
+// `step`, from 0. Each site gives every step the same share of its rows, so all end an epoch
+// together. A small site's range may be empty.
+v1::SampleRange SiteShare(const v1::JobSpec& job, uint64_t epoch_size, uint64_t rows,
+                          uint64_t step);
+
 }  // namespace regatta

@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
+#include "common/job/deal.h"
 #include "common/job/resolve_parts.h"
 #include "common/job/schedule.h"
 #include "common/job/section.h"
@@ -60,8 +61,9 @@ void ResolveOptimizer(const Section& optimizer, const Settings& settings, const 
 
 void ResolveInnerOptimizer(const Section& optimizer, const v1::JobSpec& job) {
   const std::string kind = optimizer.Choose("adamw");
-  ResolveOptimizer(optimizer, job.optimizer(), kind, 1e-3,
-                   {.lr = 1e-3, .beta2 = 0.999, .eps = 1e-8});
+  // PyTorch's default rate would undo what pretrained weights have learnt. Adapters start afresh.
+  const double lr = job.model().has_pretrained() && !job.model().has_lora() ? 5e-5 : 1e-3;
+  ResolveOptimizer(optimizer, job.optimizer(), kind, lr, {.lr = lr, .beta2 = 0.999, .eps = 1e-8});
   optimizer.Check("clip_grad_norm", kPositive);
   if (!optimizer.Has("schedule")) return;
   const std::string shape = optimizer.Enter("schedule").Choose();
@@ -116,13 +118,16 @@ void ResolveLocalSteps(const Section& settings, const v1::JobSpec& job) {
   if (job.model().has_external()) settings.Default("transport", "hub");
   settings.Word("transport", {"mesh", "hub"});
   if (!job.strategy().has_diloco()) return;
-  const bool given = settings.Has("outer_optimizer");
   const Section outer = settings.Enter("outer_optimizer");
-  if (!given) {
-    outer.Enter("sgd").Number("momentum", 0.9, kNotNegative);
-    outer.Enter("sgd").Flag("nesterov", true);
+  const std::string kind = outer.Choose("sgd");
+  if (kind == "sgd") {
+    const Section sgd = outer.Enter(kind);
+    const double momentum = sgd.Number("momentum", 0.9, kNotNegative);
+    // Nesterov's form is defined only with momentum, and without dampening.
+    sgd.Flag("nesterov",
+             momentum > 0 && job.strategy().diloco().outer_optimizer().sgd().dampening() == 0);
   }
-  ResolveOptimizer(outer, job.strategy().diloco().outer_optimizer(), outer.Choose(), 0.7, kFedAdam);
+  ResolveOptimizer(outer, job.strategy().diloco().outer_optimizer(), kind, 0.7, kFedAdam);
 }
 
 void ResolveStrategy(const Section& strategy, const v1::JobSpec& job) {
@@ -228,6 +233,29 @@ void ResolveEvaluation(const Section& evaluation, const v1::JobSpec& job) {
 }
 
 }  // namespace
+
+absl::Status CheckAggregator(const v1::JobSpec& job) {
+  const v1::Aggregator& aggregator = job.strategy().fedavg().aggregator();
+  if (!aggregator.has_median() && !aggregator.has_trimmed_mean()) return absl::OkStatus();
+  const auto refuse = [&](std::string_view problem) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("strategy.fedavg.aggregator.", KindOf(aggregator), ": ", problem));
+  };
+  if (aggregator.has_trimmed_mean() && aggregator.trimmed_mean().trim() == 0)
+    return refuse(R"(a trim of 0 drops nothing. Raise it, or use {"mean": {}}.)");
+  if (IsBalanced(job)) {
+    return refuse(
+        "under the balanced partition one worker may train a whole round. Use another partition.");
+  }
+  if (ShardsPerRound(job) < 3) {
+    return refuse(absl::StrCat("it needs three updates to outvote a bad one, and a round has ",
+                               ShardsPerRound(job),
+                               ". Raise workers.count or fraction, or use norm_clip."));
+  }
+  if (job.workers().min() < 2)
+    return refuse("with a workers.min of 1, one update could decide a round. Raise it.");
+  return absl::OkStatus();
+}
 
 absl::Status ResolveJob(v1::JobSpec& job) {
   absl::Status error;

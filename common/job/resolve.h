@@ -9,4 +9,8 @@ namespace regatta {
 // Resolving a resolved job changes nothing.
 absl::Status ResolveJob(v1::JobSpec& job);
 
+// For a resolved job that is about to be run: InvalidArgument if its aggregator could not withstand
+// a bad update. It is apart from ResolveJob, which also reads the jobs of finished results.
+absl::Status CheckAggregator(const v1::JobSpec& job);
+
 }  // namespace regatta

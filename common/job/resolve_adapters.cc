@@ -64,10 +64,11 @@ void ResolveAdapters(const Section& root, const v1::JobSpec& job) {
     lora.Require(!settings.router().has_none() || !lora.Has("top_k"), "top_k",
                  "without a router, every token uses all the experts. Remove it.");
   }
-  const bool asked = lora.Has("pruning");
-  if (!asked && job.strategy().personalized().aggregation() != "hetlora") return;
+  // That rule needs `keep` even without a penalty.
+  const bool hetlora = job.strategy().personalized().aggregation() == "hetlora";
+  if (!hetlora && !lora.Has("pruning")) return;
   const Section pruning = lora.Enter("pruning");
-  pruning.Number("weight", asked ? 0.01 : 0, kNotNegative);
+  pruning.Number("weight", hetlora ? 0 : 0.01, kNotNegative);
   pruning.Number("keep", 0.99, {.high = 1, .exclude_low = true});
 }
 

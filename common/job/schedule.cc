@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "common/job/deal.h"
+
 namespace regatta {
 
 StepSpan StepsOf(const v1::JobSpec& job, const Mileage& so_far, uint64_t to_round,
@@ -12,9 +14,10 @@ StepSpan StepsOf(const v1::JobSpec& job, const Mileage& so_far, uint64_t to_roun
   const uint64_t size = so_far.epoch_size;
   if (EpochsTogether(job) > 0) {
     const uint64_t per_step = uint64_t{job.batch_size()} * job.workers().count();
-    const uint64_t per_epoch = DivideRoundingUp(size, per_step);
-    const double step =
-        real(so_far.samples / size * per_epoch) + real(so_far.samples % size) / real(per_step);
+    const uint64_t per_epoch = StepsPerEpoch(job, size);
+    const double step = IsLocal(job) ? real(so_far.round)
+                                     : real(so_far.samples / size * per_epoch) +
+                                           real(so_far.samples % size) / real(per_step);
     return {step, step + 1, real(EpochsTogether(job) * per_epoch)};
   }
   if (IsBalanced(job)) shard_size = DivideRoundingUp(size, job.workers().count());

@@ -11,6 +11,7 @@
 #include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/deal.h"
 #include "common/job/encoding.h"
 #include "common/numeric/codec.h"
 #include "google/protobuf/descriptor.h"
@@ -82,10 +83,12 @@ uint64_t TotalRounds(const v1::JobSpec& job, const Mileage& so_far) {
   }
   const uint64_t size = so_far.epoch_size;
   if (size == 0 || so_far.samples / size >= epochs) return so_far.round;
+  // No other site can make up for the rows of one that is absent.
+  if (IsLocal(job)) return std::max(so_far.round, epochs * StepsPerEpoch(job, size));
   const uint64_t step = uint64_t{job.batch_size()} * job.workers().count();
   const uint64_t whole_epochs = epochs - so_far.samples / size - 1;
   return so_far.round + DivideRoundingUp(size - so_far.samples % size, step) +
-         whole_epochs * DivideRoundingUp(size, step);
+         whole_epochs * StepsPerEpoch(job, size);
 }
 
 uint64_t EvaluationLimit(const v1::JobSpec& job) {

@@ -19,7 +19,10 @@ class WeightedSum final : public Aggregator {
     for (size_t i = 0; i < block.updates; ++i) {
       ASSIGN_OR_RETURN(const std::span<const double> values, block.read(i));
       const double weight = weights_[i];
-      if (i == 0) {
+      // A change that has overflowed is clipped to nothing, and zero times infinity is NaN.
+      if (weight == 0) {
+        if (i == 0) std::ranges::fill(out, 0);
+      } else if (i == 0) {
         for (size_t j = 0; j < out.size(); ++j) out[j] = weight * values[j];
       } else {
         for (size_t j = 0; j < out.size(); ++j) out[j] += weight * values[j];
@@ -36,16 +39,16 @@ class WeightedSum final : public Aggregator {
   double rest_;
 };
 
-// The mean of each value without its `dropped` smallest and largest. The median drops all it can.
 class TrimmedMean final : public Aggregator {
  public:
   explicit TrimmedMean(size_t dropped) : dropped_(dropped) {}
 
   absl::Status Combine(const Block& block, std::span<double> out) override {
-    const size_t count = block.updates;
+    const size_t count = std::max(block.updates, 2 * dropped_ + 1);
     table_.resize(out.size() * count);
     for (size_t i = 0; i < count; ++i) {
-      ASSIGN_OR_RETURN(const std::span<const double> values, block.read(i));
+      ASSIGN_OR_RETURN(const std::span<const double> values,
+                       i < block.updates ? block.read(i) : block.global);
       for (size_t j = 0; j < out.size(); ++j) table_[j * count + i] = values[j];
     }
     for (size_t j = 0; j < out.size(); ++j) {
@@ -62,17 +65,39 @@ class TrimmedMean final : public Aggregator {
   std::vector<double> table_;
 };
 
+// A worker's rows are only what it claims. Under this cap, none outweighs all the others.
+void CapLargestWeight(std::vector<double>& weights) {
+  if (weights.size() < 2) return;
+  std::vector<double> sorted = weights;
+  std::ranges::sort(sorted);
+  *std::ranges::max_element(weights) = sorted[sorted.size() - 2];
+}
+
 }  // namespace
+
+size_t DroppedAtEachEnd(const v1::Aggregator& settings, size_t updates) {
+  if (updates < 2) return 0;
+  const size_t most = std::max<size_t>((updates - 1) / 2, 1);
+  if (settings.has_median() || settings.has_norm_clip()) return most;
+  if (!settings.has_trimmed_mean()) return 0;
+  const double share = settings.trimmed_mean().trim() * static_cast<double>(updates);
+  return std::clamp<size_t>(static_cast<size_t>(share + 1e-9), 1, most);
+}
+
+std::unique_ptr<Aggregator> MakeTrimmedMean(size_t dropped) {
+  return std::make_unique<TrimmedMean>(dropped);
+}
 
 absl::StatusOr<std::unique_ptr<Aggregator>> MakeAggregator(const v1::Aggregator& settings,
                                                            std::vector<double> weights,
                                                            const MeasureDistances& measure) {
-  const size_t most = (weights.size() - 1) / 2;
-  if (settings.has_median()) return std::make_unique<TrimmedMean>(most);
-  if (settings.has_trimmed_mean()) {
-    const double share = settings.trimmed_mean().trim() * static_cast<double>(weights.size());
-    return std::make_unique<TrimmedMean>(std::min(most, static_cast<size_t>(share + 1e-9)));
+  if (settings.has_median() || settings.has_trimmed_mean()) {
+    if (weights.size() > 1) return MakeTrimmedMean(DroppedAtEachEnd(settings, weights.size()));
+    return absl::InvalidArgumentError(
+        "only one shard of the round has samples, so the aggregator has nothing to compare it "
+        "with. Give more shards samples, or use the mean.");
   }
+  if (settings.has_norm_clip()) CapLargestWeight(weights);
   const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
   for (double& weight : weights) weight /= total;
   double rest = 0;

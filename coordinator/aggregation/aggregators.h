@@ -30,7 +30,16 @@ class Aggregator {
 // The L2 distance of each update's parameters from the global model's. It reads them all.
 using MeasureDistances = std::function<absl::StatusOr<std::vector<double>>()>;
 
-// `weights` are positive, one per update, and need not sum to 1.
+// Under a rule that withstands a bad update: how many of `updates` values are dropped at each end
+// of a buffer, and unless it is `norm_clip` of a parameter too. Zero for the mean.
+size_t DroppedAtEachEnd(const v1::Aggregator& settings, size_t updates);
+
+// The mean of each value without its `dropped` smallest and largest. Two updates cannot outvote one
+// another, so the global model then counts as a third.
+std::unique_ptr<Aggregator> MakeTrimmedMean(size_t dropped);
+
+// For parameters. `weights` are positive, one per update, and need not sum to 1. InvalidArgument if
+// there are too few for the rule.
 absl::StatusOr<std::unique_ptr<Aggregator>> MakeAggregator(const v1::Aggregator& settings,
                                                            std::vector<double> weights,
                                                            const MeasureDistances& measure);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
@@ -24,6 +25,16 @@ size_t BlockFor(size_t updates) {
   return std::max(values / kCodecBlock, size_t{1}) * kCodecBlock;
 }
 
+int64_t IntegerAt(DType dtype, std::string_view bytes, size_t index) {
+  const size_t size = ElementSize(dtype);
+  int64_t value = 0;
+  std::memcpy(&value, bytes.data() + index * size, size);
+  if (dtype == DType::kU8 || dtype == DType::kBool) return value;
+  // This extends the sign.
+  const size_t spare_bits = 8 * (sizeof(value) - size);
+  return (value << spare_bits) >> spare_bits;
+}
+
 class Merger {
  public:
   Merger(const v1::JobSpec& spec, uint64_t step, TensorReader& global,
@@ -36,6 +47,7 @@ class Merger {
         updates_(updates),
         model_(Travelling(global.layout())),
         state_names_(OuterStateNames(outer_ == nullptr ? v1::OuterOptimizer() : *outer_)),
+        dropped_(DroppedAtEachEnd(settings_.aggregator(), updates.size())),
         block_(BlockFor(updates.size())),
         bytes_(block_ * sizeof(double)),
         merged_bytes_(bytes_.size()),
@@ -54,6 +66,8 @@ class Merger {
     }
     ASSIGN_OR_RETURN(aggregator_, MakeAggregator(settings_.aggregator(), std::move(weights),
                                                  [this] { return Distances(); }));
+    // A buffer has no part in the norm, so clipping would not bound it.
+    if (settings_.aggregator().has_norm_clip()) for_buffers_ = MakeTrimmedMean(dropped_);
     // The model's tensors come first, so one index serves every file.
     Layout layout = model_;
     std::vector<size_t> first_state;
@@ -92,6 +106,9 @@ class Merger {
     }
     return absl::OkStatus();
   }
+
+  // Whether the updates are too few to drop any, unless the global model counts as another.
+  bool GlobalVotes() const { return updates_.size() <= 2 * dropped_; }
 
   absl::StatusOr<std::string_view> ReadBytes(TensorReader& reader, size_t tensor, size_t count) {
     const std::span<char> bytes(bytes_.data(), count * ElementSize(reader.layout()[tensor].dtype));
@@ -143,14 +160,17 @@ class Merger {
     const std::span<double> base(base_.data(), count);
     const std::span<double> merged(merged_.data(), count);
     const bool stepped = outer_ != nullptr && IsFloatingParameter(model_[tensor]);
-    if (stepped || codec_ != Codec::kNone || settings_.aggregator().has_norm_clip()) {
+    if (stepped || codec_ != Codec::kNone || settings_.aggregator().has_norm_clip() ||
+        GlobalVotes()) {
       RETURN_IF_ERROR(ReadValues(global_, tensor, base));
     }
     const auto read = [&](size_t i) -> absl::StatusOr<std::span<const double>> {
       RETURN_IF_ERROR(ReadUpdate(i, tensor, base, own));
       return own;
     };
-    RETURN_IF_ERROR(aggregator_->Combine({updates_.size(), read, base}, merged));
+    Aggregator& rule =
+        for_buffers_ && !IsFloatingParameter(model_[tensor]) ? *for_buffers_ : *aggregator_;
+    RETURN_IF_ERROR(rule.Combine({updates_.size(), read, base}, merged));
     if (stepped) {
       // Before the first step the global model has no state, and the state is zero.
       const bool stored = global_.layout().size() == layout.size();
@@ -167,14 +187,25 @@ class Merger {
     return WriteValues(layout, tensor, merged, writer);
   }
 
+  // The largest value that is not dropped.
   absl::Status MergeIntegers(size_t tensor, size_t count, TensorWriter& writer) {
-    std::string_view bytes;
-    for (size_t i = 0; i < updates_.size(); ++i) {
-      ASSIGN_OR_RETURN(bytes, ReadBytes(updates_[i].reader, tensor, count));
-      if (i == 0) std::ranges::copy(bytes, merged_bytes_.begin());
-      KeepLarger(model_[tensor].dtype, bytes, merged_bytes_);
+    const DType dtype = model_[tensor].dtype;
+    const size_t size = ElementSize(dtype);
+    const size_t voters = updates_.size() + (GlobalVotes() ? 1 : 0);
+    std::vector<int64_t> table(count * voters);
+    for (size_t i = 0; i < voters; ++i) {
+      ASSIGN_OR_RETURN(
+          const std::string_view bytes,
+          ReadBytes(i < updates_.size() ? updates_[i].reader : global_, tensor, count));
+      for (size_t j = 0; j < count; ++j) table[j * voters + i] = IntegerAt(dtype, bytes, j);
     }
-    return writer.Append(tensor, {merged_bytes_.data(), bytes.size()});
+    for (size_t j = 0; j < count; ++j) {
+      const std::span<int64_t> row = std::span(table).subspan(j * voters, voters);
+      const auto kept = row.end() - 1 - static_cast<ptrdiff_t>(dropped_);
+      std::ranges::nth_element(row, kept);
+      std::memcpy(&merged_bytes_[j * size], &*kept, size);
+    }
+    return writer.Append(tensor, {merged_bytes_.data(), count * size});
   }
 
   absl::StatusOr<std::vector<double>> Distances() {
@@ -211,8 +242,11 @@ class Merger {
   std::vector<UpdateFile>& updates_;
   Layout model_;
   std::vector<std::string> state_names_;
+  size_t dropped_;
   size_t block_;
   std::unique_ptr<Aggregator> aggregator_;
+  // Null if they have the same rule.
+  std::unique_ptr<Aggregator> for_buffers_;
   // One block each.
   std::vector<char> bytes_;
   std::vector<char> merged_bytes_;

@@ -20,9 +20,11 @@ struct UpdateFile {
 //
 // Floating tensors are aggregated in double precision, in the order given, and keep their dtype.
 // Only parameters get the outer optimiser's step number `outer_step`; its state is kept in the
-// same file. Integer tensors take the maximum. With no updates, the model stays as it is.
+// same file. Integer tensors take the maximum. Under a robust aggregator, buffers of both kinds
+// first lose their extreme values. With no updates, the model stays as it is.
 //
-// DataLoss: a file is damaged. InvalidArgument: the result is not finite.
+// DataLoss: a file is damaged. InvalidArgument: the result is not finite, or the aggregator has too
+// few updates.
 absl::StatusOr<uint32_t> MergeUpdates(const v1::JobSpec& spec, uint64_t outer_step,
                                       TensorReader& global, std::vector<UpdateFile>& updates,
                                       const Path& out);

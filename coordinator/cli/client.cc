@@ -7,6 +7,7 @@
 #include "common/base/text.h"
 #include "common/base/time.h"
 #include "common/job/job_file.h"
+#include "common/job/resolve.h"
 #include "common/job/traits.h"
 #include "common/results/module_file.h"
 #include "common/tensor/stream.h"
@@ -37,6 +38,7 @@ absl::StatusOr<Submission> LoadSubmission(const Path& job_file,
                                           const std::vector<std::string>& overrides) {
   Submission submission;
   ASSIGN_OR_RETURN(submission.spec, LoadJobFile(job_file, overrides));
+  RETURN_IF_ERROR(Prefixed(job_file.string(), CheckAggregator(submission.spec)));
   if (submission.spec.model().has_torchscript()) {
     ASSIGN_OR_RETURN(submission.module,
                      ReadModule(job_file.parent_path() / UploadOf(submission.spec)));

@@ -38,6 +38,7 @@ using Upload = std::shared_ptr<const std::string>;
 
 struct Update {
   Upload upload;
+  // Its weight: the rows of its shard, or the samples that it trained.
   uint64_t samples = 0;
   uint32_t shard = 0;
   // For `personalized`.

@@ -44,6 +44,14 @@ v1::RoundMetrics MetricsOf(const std::vector<Outcome>& outcomes) {
   return metrics;
 }
 
+// Shares of one stream weigh by the samples trained. So do shards if a worker does not give its
+// shard's rows, since the two measures cannot be mixed.
+bool WeighsByRows(const v1::JobSpec& spec, const std::vector<Outcome>& outcomes) {
+  return !SharesOneStream(spec) && std::ranges::all_of(outcomes, [](const Outcome& outcome) {
+    return !outcome.upload || outcome.result.shard_samples() > 0;
+  });
+}
+
 // Adds the round to each worker's figures. Gives the share of their time that they idled.
 double CreditWorkers(const std::vector<Outcome>& outcomes, double seconds, Progress& progress) {
   std::map<std::string_view, std::pair<uint64_t, double>> work;
@@ -101,10 +109,12 @@ Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Sta
       .spec = spec, .base = base, .updates = {}, .progress = base, .metrics = MetricsOf(outcomes)};
   Progress& next = commit.progress;
   std::vector<double> speeds;
+  const bool by_rows = WeighsByRows(spec, outcomes);
   for (const Outcome& outcome : outcomes) {
     if (outcome.upload) {
-      commit.updates.push_back({outcome.upload, outcome.result.samples(), outcome.shard,
-                                std::max<uint64_t>(outcome.result.shard_samples(), 1)});
+      const uint64_t rows = std::max<uint64_t>(outcome.result.shard_samples(), 1);
+      commit.updates.push_back(
+          {outcome.upload, by_rows ? rows : outcome.result.samples(), outcome.shard, rows});
     }
     speeds.push_back(outcome.result.samples_per_second());
     next.set_bytes_sent(next.bytes_sent() + outcome.result.bytes_sent());

@@ -117,13 +117,9 @@ std::unique_ptr<Stage> PlanTraining(const v1::JobSpec& spec, const Progress& pro
 
   std::vector<uint32_t> shards(spec.workers().count());
   std::iota(shards.begin(), shards.end(), 0);
-  size_t quota = shards.size();
-  if (spec.strategy().has_fedavg() && spec.strategy().fedavg().fraction() < 1) {
-    // The allowance keeps 0.3 of 10 from rounding up to 4.
-    const double share = spec.strategy().fedavg().fraction() * static_cast<double>(quota);
-    quota = static_cast<size_t>(std::max(1.0, std::ceil(share - 1e-9)));
+  const size_t quota = ShardsPerRound(spec);
+  if (spec.strategy().has_fedavg() && spec.strategy().fedavg().fraction() < 1)
     Random(spec.seed(), Stream::kSelection, {progress.round()}).Shuffle(shards);
-  }
   Pieces pieces;
   for (const uint32_t shard : shards) {
     v1::Task& own = pieces.emplace_back(task, shard).task;

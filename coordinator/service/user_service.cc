@@ -90,6 +90,7 @@ absl::StatusOr<std::string> UserService::Create(const Context& context,
   JobRecord record;
   *record.mutable_spec() = request.job();
   RETURN_IF_ERROR(ResolveJob(*record.mutable_spec()));
+  RETURN_IF_ERROR(CheckAggregator(record.spec()));
   RETURN_IF_ERROR(CheckOpenFiles(record.spec()));
   if (request.request_id().size() > kMaxRequestIdBytes) {
     return absl::InvalidArgumentError("request_id is longer than 128 bytes.");

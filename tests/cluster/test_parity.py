@@ -55,6 +55,7 @@ def aggregate(fedavg, base, updates, sizes):
         scales = (settings["max_norm"] / changes.norm(dim=1, keepdim=True)).clamp(max=1)
         assert scales.min() < 1
         changes *= scales
+        sizes = [min(size, sorted(sizes)[-2]) for size in sizes]
     weights = torch.tensor([1.0 if fedavg.get("weighting") == "uniform" else n for n in sizes])
     return base + (weights / weights.sum()) @ changes
 

@@ -170,7 +170,7 @@ def test_peft_and_the_merged_folder_give_our_logits(shared, family, scaling):
 def test_plain_lora_takes_pytorchs_step_under_every_strategy_and_only_adapters_travel(shared):
     base, model = save_base(shared, "gpt2")
     data, clients = save_clients(shared, "gpt2", [4, 4])
-    outer = {"sync_every": 1, "rounds": 3, "outer_optimizer": {"sgd": {"lr": 1}}}
+    outer = {"sync_every": 1, "rounds": 3, "outer_optimizer": {"sgd": {"lr": 1, "momentum": 0}}}
     strategies = [{"fedavg": {"rounds": 3}}, {"diloco": outer}, {"ddp": {"steps": 3}}]
     extra = {"workers": {"count": 2}, "checkpoint": {"keep": 9}}
     runs = [shared.train(lora_job(model, data, strategy) | extra) for strategy in strategies]

@@ -109,7 +109,10 @@ STRATEGIES = [
     {"single": {"steps": 3}},
     {"fedavg": {"rounds": 3}},
     {"local_sgd": ONE_STEP},
-    {"diloco": ONE_STEP | {"transport": "hub", "outer_optimizer": {"sgd": {"lr": 1}}}},
+    {
+        "diloco": ONE_STEP
+        | {"transport": "hub", "outer_optimizer": {"sgd": {"lr": 1, "momentum": 0}}}
+    },
     {"ddp": {"steps": 3}},
     {"fsdp": {"steps": 3, "shard": "optimizer"}},
     {"fsdp": {"steps": 3, "shard": "gradients"}},

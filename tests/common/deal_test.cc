@@ -19,6 +19,30 @@ std::vector<uint64_t> SizesOf(const Deal& deal) {
   return sizes;
 }
 
+TEST(Deal, SitesOfAnySizesEndEachEpochTogether) {
+  const v1::JobSpec job = JobWith(
+      {"strategy.ddp.epochs=2", "batch_size=10", "workers.count=3", "data.partition.local={}"});
+  const uint64_t total = 0 + 2 + 203;
+  ASSERT_EQ(TotalRounds(job, {.epoch_size = total}), 14);
+  // Rows that an absent site has missed do not make the job longer.
+  EXPECT_EQ(TotalRounds(job, {.epoch_size = total, .round = 9, .samples = 3}), 14);
+  for (const uint64_t rows : {0, 2, 203}) {
+    uint64_t position = 0;
+    for (uint64_t step = 0; step < 14; ++step) {
+      const v1::SampleRange share = SiteShare(job, total, rows, step);
+      EXPECT_EQ(std::exchange(position, share.end()), share.begin());
+      EXPECT_TRUE(step % 7 != 6 || position == (step / 7 + 1) * rows);
+    }
+  }
+}
+
+TEST(Deal, EqualSitesTakeWholeBatches) {
+  const v1::JobSpec job = JobWith({"strategy.ddp={}", "batch_size=10", "workers.count=3"});
+  std::vector<uint64_t> sizes(4);
+  for (uint64_t step = 0; step < 4; ++step) sizes[step] = SizeOf(SiteShare(job, 69, 23, step));
+  EXPECT_THAT(sizes, ElementsAre(10, 10, 3, 10));
+}
+
 TEST(Deal, AnEpochsLastStepIsShortAndNothingIsPadded) {
   const v1::JobSpec job = JobWith({"strategy.ddp={}", "batch_size=10", "workers.count=3"});
   const Deal first = DealRound(job, 32, {}, {9, 1, 0});

@@ -11,6 +11,19 @@ absl::StatusOr<v1::JobSpec> Tuning(const std::vector<std::string>& settings) {
                   settings);
 }
 
+TEST(FinetuningJob, OnlyAFullFineTuneHasALowerDefaultRate) {
+  EXPECT_EQ(Tuning({})->optimizer().adamw().lr(), 1e-3);
+  const std::string full = R"(model={"gpt2": {}, "pretrained": {"hub": "a/b"}})";
+  EXPECT_EQ(Tuning({full})->optimizer().adamw().lr(), 5e-5);
+  EXPECT_EQ(Tuning({full, "optimizer.sgd.momentum=0.9"})->optimizer().sgd().lr(), 5e-5);
+}
+
+TEST(FinetuningJob, GivingHetlorasShareToKeepAddsNoPenalty) {
+  const std::string hetlora = "strategy.personalized.aggregation=hetlora";
+  EXPECT_EQ(PrintMessage(*Tuning({hetlora, "model.lora.pruning.keep=0.99"}), JsonStyle::kSettings),
+            PrintMessage(*Tuning({hetlora}), JsonStyle::kSettings));
+}
+
 TEST(FinetuningJob, ResolvingAgainChangesNothing) {
   for (const std::vector<std::string>& settings : std::vector<std::vector<std::string>>{
            {},

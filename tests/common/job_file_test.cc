@@ -137,6 +137,16 @@ TEST(JobFile, DilocoDefaultsToNesterovOnTheMeshWithACheckpointAMinute) {
   EXPECT_EQ(JobWith({"strategy.diloco.transport=hub"}).checkpoint().every_rounds(), 1);
 }
 
+TEST(JobFile, GivingOneFieldOfDilocosOuterOptimizerKeepsTheOthers) {
+  const std::string sgd = "strategy.diloco.outer_optimizer.sgd.";
+  EXPECT_EQ(Printed(JobWith({sgd + "lr=0.7"})), Printed(JobWith({"strategy.diloco={}"})));
+  for (const char* plain : {"momentum=0", "dampening=0.5", "nesterov=false"}) {
+    const v1::JobSpec job = JobWith({sgd + plain});
+    EXPECT_FALSE(job.strategy().diloco().outer_optimizer().sgd().nesterov());
+    EXPECT_EQ(Printed(ParseJob(Printed(job)).value()), Printed(job));
+  }
+}
+
 TEST(JobFile, SetReplacesTheOtherChoiceAndNeedsNoQuotes) {
   const v1::JobSpec job =
       JobWith({"model.cnn={}", "name=12", "workers.labels.a.b=true", "timeouts.join=2m"});

@@ -108,6 +108,11 @@ double Course::SpeedOf(const std::string& worker) const {
   return found == progress().workers().end() ? 0 : found->samples_per_second();
 }
 
+uint64_t Course::EpochsDone() const {
+  return IsLocal(spec_) ? progress().round() / StepsPerEpoch(spec_, data_.train_samples())
+                        : progress().samples() / data_.train_samples();
+}
+
 Deal Course::DealFor(const v1::Attempt& attempt) const {
   std::vector<double> speeds;
   for (const std::string& worker : attempt.dealt()) speeds.push_back(SpeedOf(worker));
@@ -186,7 +191,7 @@ void Course::AddLateLoss(double loss_sum, absl::Duration elapsed) {
 void Course::CommitRound(const v1::Attempt& attempt, const v1::Verdict& verdict,
                          v1::RoundMetrics& line) {
   v1::MeshProgress& progress = *state_.mutable_progress();
-  const uint64_t epochs_before = progress.samples() / data_.train_samples();
+  const uint64_t epochs_before = EpochsDone();
   for (int rank = 0; rank < attempt.participants_size(); ++rank) {
     const v1::Contribution& part = verdict.contributions(rank);
     v1::UpdateMetrics& update = UpdateOf(attempt.participants(rank).replica(), line);
@@ -205,7 +210,7 @@ void Course::CommitRound(const v1::Attempt& attempt, const v1::Verdict& verdict,
   line.set_round(round);
 
   const bool steps = StepsTogether(spec_);
-  const bool epoch_ended = progress.samples() / data_.train_samples() > epochs_before;
+  const bool epoch_ended = EpochsDone() > epochs_before;
   const uint32_t every = spec_.evaluation().every_rounds();
   const bool evaluate =
       finished() || (steps && every == 1 ? epoch_ended : IsMultiple(round, every));

@@ -57,6 +57,8 @@ class Course {
 
  private:
   double SpeedOf(const std::string& worker) const;
+  // Under `ddp` and `fsdp`.
+  uint64_t EpochsDone() const;
   Deal DealFor(const v1::Attempt& attempt) const;
   void CommitRound(const v1::Attempt& attempt, const v1::Verdict& verdict, v1::RoundMetrics& line);
   void Advance(const v1::Attempt& attempt, v1::RoundMetrics& line);

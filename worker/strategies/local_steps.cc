@@ -1,5 +1,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/sub.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
@@ -18,7 +19,7 @@ namespace {
 
 constexpr int64_t kBlockValues = 1 << 12;
 
-// Each replica steps alone. Their changes to the global model, weighted by samples, are summed, and
+// Each replica steps alone. Their changes to the global model are weighted and summed, and
 // the mean is taken off it or given to the outer optimiser. That is done on the CPU by the code
 // that the hub uses, so every device ends with the same bytes.
 class LocalSteps final : public MeshStrategy {
@@ -26,6 +27,7 @@ class LocalSteps final : public MeshStrategy {
   LocalSteps(const v1::JobSpec& spec, Learner& learner)
       : learner_(learner),
         codec_(CodecOf(spec)),
+        local_(IsLocal(spec)),
         usual_samples_(static_cast<double>(SyncEvery(spec)) * spec.batch_size()),
         global_(CopyToHost(learner.model_state())),
         inner_(CopyToHost(learner.InnerState())),
@@ -54,20 +56,22 @@ class LocalSteps final : public MeshStrategy {
 
   absl::StatusOr<v1::TaskResult> Train(TrainingWork work, const LoopControl& control,
                                        Group& /*group*/) override {
+    rows_ = work.source.stream.epoch_size();
     return regatta::Train(learner_, std::move(work), control);
   }
 
   absl::Status Exchange(uint64_t own_samples, Group& group) override {
+    ASSIGN_OR_RETURN(const double weight, OwnWeight(own_samples, group));
     sum_ = at::empty({size_});
     for (size_t i = 0; i < parts_.size(); ++i) {
       const at::Tensor& global = parts_[i].global.value;
       at::Tensor change = sum_.narrow(0, parts_[i].offset, global.numel()).view(global.sizes());
       at::sub_out(change, global, learner_.parameters()[i].detach().cpu());
     }
-    sum_.mul_(static_cast<double>(own_samples) / usual_samples_);
+    sum_.mul_(weight / usual_samples_);
     if (unsent_.defined()) sum_.add_(unsent_);
     if (!IsFinite(sum_)) return NotFinite(/*own_fault=*/true);
-    buffers_.Exchange(own_samples, group);
+    buffers_.Exchange(weight, group);
     next_unsent_.reset();
     if (codec_ == Codec::kNone || group.size() == 1) {
       group.AllReduce(sum_);
@@ -103,6 +107,17 @@ class LocalSteps final : public MeshStrategy {
     std::vector<at::Tensor> states;
   };
 
+  // A site weighs by its rows, and a share of pooled data by its samples. Either way the ranks'
+  // weights add up to the round's samples.
+  absl::StatusOr<double> OwnWeight(uint64_t own_samples, Group& group) const {
+    if (!local_) return static_cast<double>(own_samples);
+    const auto rows = static_cast<double>(rows_);
+    const at::Tensor sums = at::tensor({static_cast<double>(own_samples), rows}, at::kDouble);
+    group.AllReduce(sums);
+    RETURN_IF_ERROR(group.Await());
+    return rows_ == 0 ? 0 : rows * sums[0].item<double>() / sums[1].item<double>();
+  }
+
   void Step(const Part& part, double to_mean, uint64_t round) const {
     const int64_t size = part.global.value.numel();
     std::vector<double> room(kBlockValues * (2 + part.states.size()));
@@ -132,7 +147,9 @@ class LocalSteps final : public MeshStrategy {
 
   Learner& learner_;
   Codec codec_;
-  // Weights are samples over this, which keeps the sum near the size of the changes.
+  bool local_;
+  uint64_t rows_ = 0;
+  // Weights are divided by this, which keeps the sum near the size of the changes.
   double usual_samples_;
   // Empty for `local_sgd`.
   v1::OuterOptimizer outer_;

@@ -108,11 +108,15 @@ absl::StatusOr<uint32_t> ReplicaState::Save(const Path& path, Group& group) {
 BatchPlan ReplicaState::PlanShare(const v1::Attempt& attempt, const std::string& worker,
                                   const SampleSource& source) const {
   const uint64_t round = course_->progress().round();
-  if (IsLocal(spec_)) return FixedPlan(spec_, round, round + 1, source.stream.epoch_size());
-  // Where steps are taken together, the share is one batch, whatever its size.
-  return RangesPlan(course_->ShareOf(attempt, worker), StepsTogether(spec_)
-                                                           ? std::numeric_limits<uint32_t>::max()
-                                                           : spec_.batch_size());
+  const uint64_t rows = source.stream.epoch_size();
+  if (!StepsTogether(spec_)) {
+    return IsLocal(spec_) ? FixedPlan(spec_, round, round + 1, rows)
+                          : RangesPlan(course_->ShareOf(attempt, worker), spec_.batch_size());
+  }
+  // The share is one batch, whatever its size.
+  return RangesPlan(IsLocal(spec_) ? Ranges{SiteShare(spec_, data_.train_samples(), rows, round)}
+                                   : course_->ShareOf(attempt, worker),
+                    std::numeric_limits<uint32_t>::max());
 }
 
 absl::Status ReplicaState::Train(SampleSource& source, BatchPlan plan, const LoopControl& control,

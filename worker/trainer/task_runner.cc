@@ -4,6 +4,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
+#include "common/job/deal.h"
 #include "common/job/traits.h"
 #include "worker/trainer/recorder.h"
 #include "worker/training/state.h"
@@ -15,6 +16,19 @@ namespace {
 constexpr absl::Duration kRestSlice = absl::Milliseconds(200);
 // A call that is taken back after a longer wait may have been on a dead connection.
 constexpr absl::Duration kLiveWait = absl::Seconds(1);
+
+// How many of a site's rows a job of so many joined steps reads depends on the other sites' sizes,
+// which were not known when the site checked its floor.
+absl::Status CheckShareOfSteps(const v1::Assignment& assignment, uint64_t rows, uint32_t min_rows) {
+  const v1::JobSpec& job = assignment.job();
+  if (!IsLocal(job) || !StepsTogether(job) || EpochsTogether(job) > 0) return absl::OkStatus();
+  const uint64_t read =
+      SiteShare(job, assignment.data().train_samples(), rows, TotalRounds(job)).begin();
+  if (rows == 0 || read >= min_rows) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "the job would train on fewer than ", min_rows,
+      " of this site's rows. Raise the steps, or have the site lower its --min-rows."));
+}
 
 }  // namespace
 
@@ -198,6 +212,7 @@ absl::Status TaskRunner::TrainShard(const DaemonLink::Work& work, HubClient& hub
                                           "/", task.resume_key()),
              .step = client_ == nullptr ? nullptr : client_->BeginRound()},
             ControlFor("training", *work.canceller)));
+  if (!SharesOneStream(spec)) result.set_shard_samples(source.stream.epoch_size());
   State update;
   if (result.samples() > 0) {
     ASSIGN_OR_RETURN(
@@ -236,6 +251,7 @@ absl::Status TaskRunner::EvaluateRange(const DaemonLink::Work& work, HubClient& 
 absl::Status TaskRunner::Replicate(const DaemonLink::Work& work, HubClient& hub) {
   const v1::Assignment& assignment = work.assignment;
   const internal::TrainerConfig& config = daemon_.config();
+  RETURN_IF_ERROR(CheckShareOfSteps(assignment, workload_.data.train.size(), config.min_rows()));
   if (beacon_ == nullptr) {
     ASSIGN_OR_RETURN(beacon_, Beacon::Open(config.advertise(), work.lighthouse));
   }
