@@ -6,6 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
+#include "common/job/deal.h"
 #include "common/job/description.h"
 #include "common/job/readings.h"
 #include "common/job/traits.h"
@@ -104,6 +105,15 @@ absl::Status CheckRowFloor(const v1::JobSpec& spec, const Dataset& data, uint32_
                       min_rows, "List it in data.csv.ignore");
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckShareOfSteps(const v1::JobSpec& spec, const v1::DataSummary& agreed,
+                               uint64_t rows, uint32_t min_rows) {
+  if (!IsLocal(spec) || !StepsTogether(spec) || EpochsTogether(spec) > 0 || rows == 0 ||
+      SiteShare(spec, agreed.train_samples(), rows, TotalRounds(spec)).begin() >= min_rows)
+    return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      BelowFloor("the job would train on", min_rows, "Raise the steps").message());
 }
 
 }  // namespace regatta

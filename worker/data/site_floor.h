@@ -21,7 +21,11 @@ bool HasFloor(const v1::JobSpec& spec);
 
 // PermissionDenied if the job would train on, or describe, too few rows.
 absl::Status CheckRowFloor(const v1::JobSpec& spec, const Dataset& data, uint32_t min_rows);
-// The same for the samples whose predictions are sent, under trust by predictions.
+// How many of a site's `rows` a job of joined steps reads depends on the other sites' sizes, so
+// this comes once they are agreed. Its error is FailedPrecondition.
+absl::Status CheckShareOfSteps(const v1::JobSpec& spec, const v1::DataSummary& agreed,
+                               uint64_t rows, uint32_t min_rows);
+// As CheckRowFloor, for the samples whose predictions are sent, under trust by predictions.
 absl::Status CheckReferenceFloor(const Samples& reference, uint32_t min_rows);
 
 // Whether an evaluation of at most `limit` of these samples may not be sent.

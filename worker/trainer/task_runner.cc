@@ -6,6 +6,7 @@
 #include "common/base/time.h"
 #include "common/job/agreement.h"
 #include "common/job/traits.h"
+#include "worker/data/site_floor.h"
 #include "worker/trainer/recorder.h"
 #include "worker/training/attach.h"
 #include "worker/training/start.h"
@@ -203,10 +204,11 @@ absl::Status TaskRunner::TrainShard(const DaemonLink::Work& work, HubClient& hub
              .steps = StepsOf(spec, {work.assignment.data().train_samples(), task.from_round()},
                               task.round(), source.stream.epoch_size()),
              .snapshot_path = snapshot,
-             .snapshot_key = absl::StrCat(work.assignment.job_id(), "/", workload_.summary.digest(),
-                                          "/", task.resume_key()),
+             .snapshot_key = absl::StrCat(work.assignment.job_id(), "/",
+                                          workload_.summary.fingerprint(), "/", task.resume_key()),
              .step = client_ == nullptr ? nullptr : client_->BeginRound()},
             ControlFor("training", *work.canceller)));
+  if (!SharesOneStream(spec)) result.set_shard_samples(source.stream.epoch_size());
   State update;
   if (result.samples() > 0) {
     ASSIGN_OR_RETURN(
@@ -245,6 +247,8 @@ absl::Status TaskRunner::EvaluateRange(const DaemonLink::Work& work, HubClient& 
 absl::Status TaskRunner::Replicate(const DaemonLink::Work& work, HubClient& hub) {
   const v1::Assignment& assignment = work.assignment;
   const internal::TrainerConfig& config = daemon_.config();
+  RETURN_IF_ERROR(CheckShareOfSteps(assignment.job(), assignment.data(),
+                                    workload_.data.train.size(), config.min_rows()));
   if (beacon_ == nullptr) {
     ASSIGN_OR_RETURN(beacon_, Beacon::Open(config.advertise(), work.lighthouse));
   }
