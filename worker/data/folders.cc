@@ -104,17 +104,17 @@ void NoteOtherFiles(const Listing& listing, std::string_view where, v1::DataSumm
                                " data, for being no samples: ", NamesOf(listing.others)));
 }
 
-Split SplitCalled(std::string_view word) {
+DataSplit SplitCalled(std::string_view word) {
   const std::string name = absl::AsciiStrToLower(word);
-  if (name == "train" || name == "training") return Split::kTrain;
-  if (name == "val" || name == "valid" || name == "validation") return Split::kValidation;
-  return name == "test" || name == "testing" ? Split::kTest : Split::kNone;
+  if (name == "train" || name == "training") return DataSplit::kTrain;
+  if (name == "val" || name == "valid" || name == "validation") return DataSplit::kValidation;
+  return name == "test" || name == "testing" ? DataSplit::kTest : DataSplit::kNone;
 }
 
-Split SplitNamedIn(std::string_view name) {
-  Split split = Split::kNone;
+DataSplit SplitNamedIn(std::string_view name) {
+  DataSplit split = DataSplit::kNone;
   for (const std::string_view word : absl::StrSplit(name, absl::ByAnyChar("_-. 0123456789"))) {
-    if (SplitCalled(word) != Split::kNone) split = SplitCalled(word);
+    if (SplitCalled(word) != DataSplit::kNone) split = SplitCalled(word);
   }
   return split;
 }
@@ -124,13 +124,14 @@ absl::StatusOr<SplitFolders> FindSplits(const std::string& path, const std::stri
   ASSIGN_OR_RETURN(const Path root, context.ResolveForShard(path));
   ASSIGN_OR_RETURN(std::vector<Path> folders, ListFolders(root, context));
   // Of two for one split the shorter name is taken, and the other is noted.
-  std::map<Split, Path> named;
+  std::map<DataSplit, Path> named;
   for (const Path& folder : folders) named.emplace(SplitCalled(folder.filename().string()), folder);
-  const Path tested = named[named.contains(Split::kTest) ? Split::kTest : Split::kValidation];
+  const Path tested =
+      named[named.contains(DataSplit::kTest) ? DataSplit::kTest : DataSplit::kValidation];
   SplitFolders splits{root, {}};
   // "train" may be a class, among buses and boats.
-  if (named.contains(Split::kTrain) && (!tested.empty() || folders.size() == 1))
-    splits = {named[Split::kTrain], tested};
+  if (named.contains(DataSplit::kTrain) && (!tested.empty() || folders.size() == 1))
+    splits = {named[DataSplit::kTrain], tested};
   if (!test_path.empty()) {
     ASSIGN_OR_RETURN(splits.test, context.ResolveForShard(test_path));
   }

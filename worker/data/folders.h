@@ -29,11 +29,11 @@ absl::Status ListFiles(const Path& folder, std::span<const std::string_view> ext
                        const DataContext& context, Listing& listing);
 void NoteOtherFiles(const Listing& listing, std::string_view where, v1::DataSummary& found);
 
-enum class Split { kNone, kTrain, kValidation, kTest };
+enum class DataSplit { kNone, kTrain, kValidation, kTest };
 // What a word such as "Train" or "val" stands for.
-Split SplitCalled(std::string_view word);
+DataSplit SplitCalled(std::string_view word);
 // That of the last such word in a name like "seg_test" or "corpus_train_01".
-Split SplitNamedIn(std::string_view name);
+DataSplit SplitNamedIn(std::string_view name);
 
 struct SplitFolders {
   Path train;

@@ -97,13 +97,13 @@ absl::Status CheckAreClasses(const Path& root, const std::vector<Path>& folders,
   for (const Path& folder : folders) {
     const std::string name = folder.filename();
     names.push_back(FromData(name));
-    const Split split = SplitNamedIn(name);
-    if (split == Split::kTest || split == Split::kValidation)
+    const DataSplit split = SplitNamedIn(name);
+    if (split == DataSplit::kTest || split == DataSplit::kValidation)
       found = FromData(Quoted(name)) + " is named like a split";
     // Some data sets have one folder, such as `images`, in every class.
     ASSIGN_OR_RETURN(const std::vector<Path> inner, ListFolders(folder, context));
     if (inner.size() >= 2) found = FromData(Quoted(name)) + " has several folders in it";
-    if (split == Split::kTrain || (likeliest.empty() && inner.size() >= 2)) likeliest = name;
+    if (split == DataSplit::kTrain || (likeliest.empty() && inner.size() >= 2)) likeliest = name;
   }
   if (found.empty()) return absl::OkStatus();
   const Path path = given / (likeliest.empty() ? "FOLDER" : FromData(likeliest));

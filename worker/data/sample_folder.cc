@@ -83,8 +83,8 @@ absl::StatusOr<std::shared_ptr<FileReader>> OpenFiles(const std::vector<Path>& f
 absl::Status CheckHoldsNoSplit(const Path& folder, const std::vector<Path>& files) {
   for (const Path& file : files) {
     for (const Path& name : file.parent_path().lexically_relative(folder)) {
-      const Split split = SplitNamedIn(name.string());
-      if (split != Split::kTest && split != Split::kValidation) continue;
+      const DataSplit split = SplitNamedIn(name.string());
+      if (split != DataSplit::kTest && split != DataSplit::kValidation) continue;
       return absl::InvalidArgumentError(absl::StrCat(
           file.string(),
           " is in a folder that is named like a split, and would be trained on. Name the "

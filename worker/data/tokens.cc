@@ -29,7 +29,7 @@ size_t SequencesIn(const v1::JobSpec& spec, size_t tokens) {
 }
 
 // A split's files are read as one, in their order.
-using TokenFiles = std::map<Split, std::vector<Path>>;
+using TokenFiles = std::map<DataSplit, std::vector<Path>>;
 
 // The folder of `worker tokenize`, with a file of each split for each client.
 absl::StatusOr<TokenFiles> FilesOfClient(const v1::JobSpec& spec, const Path& folder,
@@ -51,10 +51,10 @@ absl::StatusOr<TokenFiles> FilesOfClient(const v1::JobSpec& spec, const Path& fo
         folder.string(), " has the files of ", found, " clients, but workers.count is ", clients,
         ", so some would be left out. Set it to ", found, "."));
   }
-  TokenFiles files{{Split::kTrain, {file("train", shard)}}};
-  if (Exists(file("test", shard))) files[Split::kTest] = {file("test", shard)};
+  TokenFiles files{{DataSplit::kTrain, {file("train", shard)}}};
+  if (Exists(file("test", shard))) files[DataSplit::kTest] = {file("test", shard)};
   for (const char* split : {"val", "valid"}) {
-    if (Exists(file(split, shard))) files[Split::kValidation] = {file(split, shard)};
+    if (Exists(file(split, shard))) files[DataSplit::kValidation] = {file(split, shard)};
   }
   return files;
 }
@@ -70,7 +70,7 @@ bool IsOfClient(const Path& file) {
   const std::pair<std::string, std::string> parts =
       absl::StrSplit(file.stem().string(), absl::MaxSplits('_', 1));
   uint32_t number = 0;
-  return SplitCalled(parts.first) != Split::kNone && file.extension() == ".bin" &&
+  return SplitCalled(parts.first) != DataSplit::kNone && file.extension() == ".bin" &&
          absl::SimpleAtoi(parts.second, &number) && parts.second == absl::StrCat(number);
 }
 
@@ -90,9 +90,9 @@ absl::StatusOr<TokenFiles> ShardsIn(const Path& folder) {
   if (files.empty())
     return absl::InvalidArgumentError(folder.string() +
                                       " has no .bin or .npy files, such as train.bin.");
-  if (files.contains(Split::kNone) && files.size() > 1) {
+  if (files.contains(DataSplit::kNone) && files.size() > 1) {
     return absl::InvalidArgumentError(
-        files[Split::kNone][0].string() +
+        files[DataSplit::kNone][0].string() +
         R"( is not named like the other shards. Put "train", "val" or "test" in its name, or move it away.)");
   }
   // A shard that is added, such as the tenth, comes last even if the numbers are not padded.
@@ -105,7 +105,7 @@ absl::StatusOr<TokenFiles> FindFiles(const v1::JobSpec& spec, const std::string&
                                      const DataContext& context) {
   ASSIGN_OR_RETURN(Path path, context.ResolveForShard(name));
   if (std::error_code missing; !std::filesystem::is_directory(path, missing))
-    return TokenFiles{{Split::kNone, {path}}};
+    return TokenFiles{{DataSplit::kNone, {path}}};
   const auto has_clients = [&](const Path& folder) {
     return Exists(folder / "train_0.bin") ||
            Exists(folder / absl::StrCat("train_", context.slot, ".bin"));
@@ -123,8 +123,9 @@ absl::StatusOr<TokenFiles> FindFiles(const v1::JobSpec& spec, const std::string&
                                       "test_path from another folder, or move it away.");
   ASSIGN_OR_RETURN(TokenFiles files, ShardsIn(path));
   // Most corpora have no other split to be tested on.
-  if (files.contains(Split::kValidation) && !files.contains(Split::kTest) && !Validates(spec))
-    files[Split::kTest] = std::move(files.extract(Split::kValidation).mapped());
+  if (files.contains(DataSplit::kValidation) && !files.contains(DataSplit::kTest) &&
+      !Validates(spec))
+    files[DataSplit::kTest] = std::move(files.extract(DataSplit::kValidation).mapped());
   return files;
 }
 
@@ -160,8 +161,8 @@ absl::StatusOr<Text> MapText(const v1::JobSpec& spec, const std::vector<Path>& f
 }
 
 // Takes the files of the first of those splits that has any.
-std::vector<Path> TakeFiles(TokenFiles& files, std::initializer_list<Split> splits) {
-  for (const Split split : splits) {
+std::vector<Path> TakeFiles(TokenFiles& files, std::initializer_list<DataSplit> splits) {
+  for (const DataSplit split : splits) {
     if (files.contains(split)) return std::move(files.extract(split).mapped());
   }
   return {};
@@ -187,7 +188,7 @@ Dataset AsTrainingText(const v1::JobSpec& spec, const Text& text) {
 absl::StatusOr<Dataset> LoadTokens(const v1::JobSpec& spec, const DataContext& context) {
   const v1::Data::Tokens& settings = spec.data().tokens();
   ASSIGN_OR_RETURN(TokenFiles files, FindFiles(spec, settings.path(), context));
-  const std::vector<Path> training = TakeFiles(files, {Split::kTrain, Split::kNone});
+  const std::vector<Path> training = TakeFiles(files, {DataSplit::kTrain, DataSplit::kNone});
   if (training.empty())
     return absl::InvalidArgumentError(settings.path() +
                                       R"( has no file with "train" in its name.)");
@@ -199,24 +200,25 @@ absl::StatusOr<Dataset> LoadTokens(const v1::JobSpec& spec, const DataContext& c
                                          ? FindFiles(spec, settings.test_path(), context)
                                          : TokenFiles());
   const std::vector<Path> testing =
-      settings.has_test_path()
-          ? TakeFiles(named, {Split::kTest, Split::kValidation, Split::kNone, Split::kTrain})
-          : TakeFiles(files, {Split::kTest});
+      settings.has_test_path() ? TakeFiles(named, {DataSplit::kTest, DataSplit::kValidation,
+                                                   DataSplit::kNone, DataSplit::kTrain})
+                               : TakeFiles(files, {DataSplit::kTest});
   if (testing.empty()) {
     RETURN_IF_ERROR(HoldOut(spec, context, data));
   } else {
     ASSIGN_OR_RETURN(const Text test, MapText(spec, testing, context, dtype));
     data.test = AllSequences(spec, test);
   }
-  if (files.contains(Split::kValidation) && Validates(spec)) {
+  if (files.contains(DataSplit::kValidation) && Validates(spec)) {
     ASSIGN_OR_RETURN(const Text validation,
-                     MapText(spec, TakeFiles(files, {Split::kValidation}), context, dtype));
+                     MapText(spec, TakeFiles(files, {DataSplit::kValidation}), context, dtype));
     data.validation = AllSequences(spec, validation);
   }
   for (const auto& [split, unused] : files) {
     if (unused != testing)
-      data.found.add_notes(absl::StrCat(
-          "the folder's ", split == Split::kTest ? "test" : "validation", " tokens are not read"));
+      data.found.add_notes(absl::StrCat("the folder's ",
+                                        split == DataSplit::kTest ? "test" : "validation",
+                                        " tokens are not read"));
   }
   return data;
 }
