@@ -40,6 +40,13 @@ def test_the_floor_counts_the_rows_that_the_whole_job_draws_on(hub):
     assert hub.train(job_for(steps(1, 5), 1, data=LOCAL, batch_size=2)).summary["samples"] == 10
 
 
+def test_a_toy_dataset_trains_only_whole_and_pooled(hub):
+    hub.start_thread(dataset=make_data(4), test_dataset=make_data(4))
+    assert hub.train(job_for(count=1)).summary["samples"] == 8
+    for data in (LOCAL, {"limit": 3}):
+        assert "fewer than 10 of this site's rows" in hub.failure(job_for(count=1, data=data))
+
+
 def test_only_the_site_lowers_its_floor(hub, monkeypatch):
     monkeypatch.setenv("REGATTA_MIN_ROWS", "3")
     hub.start_thread()

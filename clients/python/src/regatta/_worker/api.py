@@ -17,6 +17,7 @@ from torch.utils.data import default_collate
 
 from regatta._credentials import Credentials, Location
 from regatta._log import flush_log, log
+from regatta._proxy import is_loopback
 from regatta._rpc import coordinator_address, dial
 from regatta._worker import identity
 from regatta._worker.coordinator_link import CoordinatorLink
@@ -120,6 +121,7 @@ class Worker:
             collate=collate_fn,
             data_version=data_version,
             min_rows=choose_floor(min_rows),
+            own_cluster=is_loopback(self._coordinator) and self._credentials.for_channel is None,
             device=place,
         )
 

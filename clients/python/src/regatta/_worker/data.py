@@ -65,7 +65,7 @@ class JobData:
             train = train[: job.data.limit]
         self.train = Split(workload, workload.dataset, train)
         # It is the submitter who chooses the partition, so the floor holds under each.
-        check_training(job, len(train), workload.min_rows)
+        check_training(job, len(train), workload.min_rows, count if workload.own_cluster else None)
         # The test samples that are evaluated on, in the order that the coordinator deals them.
         self.evaluated = self.test
         if job.evaluation.HasField("max_batches"):

@@ -18,11 +18,14 @@ def choose_floor(given: int | None) -> int:
     return int(value)
 
 
-def check_training(job: JobSpec, rows: int, min_rows: int) -> None:
-    """The message does not say how many there are, which for one or two is a fact about them."""
+def check_training(job: JobSpec, rows: int, min_rows: int, own_rows: int | None) -> None:
+    """The message does not say how many there are, which for one or two is a fact about them.
+    `own_rows` is the dataset's length if the cluster is the user's own. A pooled job on the whole
+    of it then singles out no row, and is a trial on toy data."""
     shards = 1 if is_local(job) else job.workers.count
     drawn = min(rows, steps_per_round(job, rows) * job.batch_size * shards * total_rounds(job))
-    if rows > 0 and drawn < min_rows:
+    trial = drawn == own_rows and not is_local(job)
+    if rows > 0 and drawn < min_rows and not trial:
         raise Unfit(
             f"the job would train on fewer than {min_rows} of this site's rows. Raise data.limit "
             "or the steps, lower evaluation.holdout, or have the site lower its min_rows."

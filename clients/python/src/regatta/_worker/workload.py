@@ -31,6 +31,8 @@ class Workload:
     collate: Callable[[list[Any]], Any]
     data_version: str | None
     min_rows: int
+    # The coordinator is on this machine and takes no credentials, so it is this user's own.
+    own_cluster: bool
     device: torch.device
 
 
