@@ -78,21 +78,24 @@ struct JoinedColumn {
   }
 };
 
+std::map<std::string, std::string> ReplacementsOf(const v1::Column& column) {
+  std::map<std::string, std::string> replace;
+  for (const v1::Replacement& one : column.replace()) replace[one.cell()] = one.text();
+  return replace;
+}
+
 absl::Status CheckLetterCase(const v1::Column& column) {
-  const Names categories(column.categories().begin(), column.categories().end());
-  const auto alike = FindLookalikes(categories, CaseFolded);
-  if (!alike || column.declared()) return absl::OkStatus();
-  return absl::FailedPreconditionError(AskAboutCase(column.name(), alike->first, alike->second));
+  const std::string question =
+      AskAboutCase(column.name(), Names(column.categories().begin(), column.categories().end()),
+                   ReplacementsOf(column));
+  return question.empty() || column.declared() ? absl::OkStatus()
+                                               : absl::FailedPreconditionError(question);
 }
 
 // A later job may replace more cells than an earlier one did, but no fewer.
 absl::Status CheckReplacements(const v1::Column& agreed, const v1::Column& own) {
-  std::map<std::string, std::string> had;
-  for (const v1::Replacement& one : agreed.replace()) had[one.cell()] = one.text();
-  const auto kept = std::ranges::count_if(own.replace(), [&](const v1::Replacement& one) {
-    return had.contains(one.cell()) && had[one.cell()] == one.text();
-  });
-  if (kept == std::ssize(had)) return absl::OkStatus();
+  const std::map<std::string, std::string> had = ReplacementsOf(agreed);
+  if (std::ranges::includes(ReplacementsOf(own), had)) return absl::OkStatus();
   return absl::FailedPreconditionError(
       "its column " + Quoted(agreed.name()) + " is read otherwise. " +
       OfferReadings("data.csv", {{"as before", "replace", {{agreed.name(), had}}}}));
@@ -242,6 +245,22 @@ std::vector<std::string> NotesOnTable(const v1::DataSummary& agreed, const v1::D
     notes.push_back("any category of " + ListSome(partly) + " that has no input counts as missing");
   if (!wholly.empty()) notes.push_back("left out, for having no input: " + ListSome(wholly));
   return notes;
+}
+
+std::string ChangedColumn(const v1::Table& earlier, const v1::Table& own) {
+  std::set<std::string> before(earlier.left_out().begin(), earlier.left_out().end());
+  for (const v1::Column& column : earlier.columns()) before.insert(column.name());
+  const auto counts = [](const std::string& name) {
+    return NamesRowNumber(name) == RowNumberName::kNo;
+  };
+  for (const v1::Column& column : own.columns()) {
+    if (before.erase(column.name()) == 0 && column.identifier() && counts(column.name()))
+      return column.name();
+  }
+  const auto gone = std::ranges::find_if(earlier.left_out(), [&](const std::string& name) {
+    return before.contains(name) && counts(name);
+  });
+  return gone == earlier.left_out().end() ? "" : *gone;
 }
 
 }  // namespace regatta

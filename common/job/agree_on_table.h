@@ -17,4 +17,8 @@ absl::Status CheckTable(const v1::DataSummary& agreed, const v1::DataSummary& ow
 // What of a site's table that fits has no input.
 std::vector<std::string> NotesOnTable(const v1::DataSummary& agreed, const v1::DataSummary& own);
 
+// A column that is no input and yet counts in a row's hash, and that only one of an earlier job's
+// table and a site's own has. Empty if there is none.
+std::string ChangedColumn(const v1::Table& earlier, const v1::Table& own);
+
 }  // namespace regatta

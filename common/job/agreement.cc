@@ -93,9 +93,18 @@ void AddNotes(const Sites& sites,
 }
 
 // The test samples must not be ones that the starting weights were trained on.
-absl::Status CheckHoldout(const v1::JobSpec& job, const Description& earlier, double share) {
+absl::Status CheckHoldout(const v1::JobSpec& job, const Description& earlier,
+                          const v1::DataSummary& own) {
+  const double share = own.holdout();
   if (share == 0 || TrainingPathOf(job).empty()) return absl::OkStatus();
   const bool same_rule = earlier.data.format() == kDataFormat;
+  if (const std::string column = ChangedColumn(earlier.data.table(), own.table());
+      same_rule && !column.empty()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("only one of the two jobs has the column ", Quoted(column),
+                     " outside data.csv.ignore, so they would hold out other rows. "
+                     "Make them alike, or give data.csv a test_path."));
+  }
   // The two jobs may reach one file from different folders.
   const auto name = [](const std::string& path) {
     return (Path("/") / path / "x").lexically_normal().parent_path().filename();
@@ -136,7 +145,7 @@ absl::Status CheckSettings(const v1::JobSpec& job, const Description& earlier) {
 
 absl::Status Inherit(const v1::JobSpec& job, const Sites& sites, const Description& earlier,
                      v1::DataSummary& agreed) {
-  RETURN_IF_ERROR(CheckHoldout(job, earlier, agreed.holdout()));
+  RETURN_IF_ERROR(CheckHoldout(job, earlier, agreed));
   if (IsLanguageModel(job)) return absl::OkStatus();
   RETURN_IF_ERROR(CheckSettings(job, earlier));
   const v1::DataSummary& was = earlier.data;

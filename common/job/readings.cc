@@ -5,9 +5,11 @@
 #include <unicode/unistr.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -20,6 +22,11 @@ namespace {
 
 // Of the names in one message.
 constexpr size_t kNamesShown = 10;
+
+constexpr auto kRowNumberNames = std::to_array<std::string_view>(
+    {"#",        "no",           "nr",    "num",    "number",    "idx",     "obs",      "row",
+     "rowid",    "rowno",        "rownr", "rownum", "rownumber", "rowname", "rownames", "serial",
+     "serialno", "serialnumber", "sno",   "slno",   "srno",      "level0"});
 
 // The job's source and its field `name`, if it has one.
 std::pair<const google::protobuf::Message*, const google::protobuf::FieldDescriptor*> SourceField(
@@ -119,13 +126,39 @@ std::optional<std::pair<std::string, std::string>> FindLookalikes(
   return std::nullopt;
 }
 
-std::string AskAboutCase(const std::string& column, const std::string& first,
-                         const std::string& second) {
+std::string AskAboutCase(const std::string& column, std::span<const std::string> categories,
+                         const std::map<std::string, std::string>& replace) {
+  const auto alike = FindLookalikes(categories, CaseFolded);
+  if (!alike) return "";
+  std::map<std::string, std::string> joined = replace;
+  std::map<std::string, std::string> firsts;
+  for (const std::string& category : categories) {
+    const std::string& first = firsts.emplace(CaseFolded(category), category).first->second;
+    if (first != category && joined.size() <= kValuesOffered) joined[category] = first;
+  }
   return absl::StrCat(
-      "the column ", Quoted(column), " has ", Quoted(first), " and ", Quoted(second),
+      "the column ", Quoted(column), " has ", Quoted(alike->first), " and ", Quoted(alike->second),
       ", which differ only in letter case. ",
-      OfferReadings("data.csv", {{"if they are one", "replace", {{column, {{second, first}}}}},
+      OfferReadings("data.csv", {{"if they are one", "replace", {{column, joined}}},
                                  {"if they differ", "categories", {{column, Json::array()}}}}));
+}
+
+bool IsUnnamed(std::string_view name) {
+  return name.empty() || absl::StartsWithIgnoreCase(name, kUnnamed);
+}
+
+RowNumberName NamesRowNumber(std::string_view name) {
+  name = absl::StripAsciiWhitespace(name);
+  if (IsUnnamed(name) || std::ranges::count(kRowNumberNames, WithoutPunctuation(name)) > 0)
+    return RowNumberName::kYes;
+  for (const std::string_view ending : {"id", "index"}) {
+    if (!absl::EndsWithIgnoreCase(name, ending)) continue;
+    const size_t start = name.size() - ending.size();
+    const bool is_word = start == 0 || !absl::ascii_isalpha(name[start - 1]) ||
+                         (absl::ascii_isupper(name[start]) && absl::ascii_islower(name[start - 1]));
+    return is_word ? RowNumberName::kYes : RowNumberName::kDoubtful;
+  }
+  return RowNumberName::kNo;
 }
 
 }  // namespace regatta

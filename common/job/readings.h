@@ -45,8 +45,18 @@ std::string WithoutPunctuation(std::string_view text);
 std::optional<std::pair<std::string, std::string>> FindLookalikes(
     std::span<const std::string> words, const std::function<std::string(std::string_view)>& key);
 
-// What to tell a user whose column has two categories that differ only in letter case.
-std::string AskAboutCase(const std::string& column, const std::string& first,
-                         const std::string& second);
+// What to tell a user if a column's categories differ only in letter case. `replace` is what the
+// job has for it so far. Empty if none do.
+std::string AskAboutCase(const std::string& column, std::span<const std::string> categories,
+                         const std::map<std::string, std::string>& replace);
+
+// It begins the name of a column without one, and is followed by its place from 0, as in pandas.
+inline constexpr std::string_view kUnnamed = "unnamed: ";
+// Whether a column has no name in its file, or only that one.
+bool IsUnnamed(std::string_view name);
+// That, or a name such as "PassengerId" or "Row No". Where only its last letters suggest it, as in
+// "paid", that is doubtful.
+enum class RowNumberName { kNo, kDoubtful, kYes };
+RowNumberName NamesRowNumber(std::string_view name);
 
 }  // namespace regatta

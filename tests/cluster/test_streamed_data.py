@@ -152,6 +152,8 @@ def test_a_bad_image_is_named(shared):
     folder = make_pictures(shared.fresh_path("pictures"))
     job = job_on({"image_folder": {"path": folder.name, "test_path": folder.name}})
     assert "Set data.image_folder.resize" in failure_of(shared, job)
+    checked = shared.cli("validate", shared.write(job), "--data-dir", shared.folder, code=2)
+    assert "Set data.image_folder.resize" in checked.stderr
     picture(0, 200, 200).save(folder / "b/0.jpg")
     (folder / "b/0.jpg").write_bytes((folder / "b/0.jpg").read_bytes()[:1500])
     job["data"]["image_folder"]["resize"] = 8

@@ -48,15 +48,15 @@ def test_a_sample_keeps_its_side_when_the_data_grows_or_the_seed_changes(tmp_pat
 
 
 def test_a_row_keeps_its_side_whatever_is_made_of_its_other_columns(tmp_path):
-    def held(count, **fields):
+    def held(count):
         lines = [f"town {value * 7 % 40},{value},{name}\n" for value, name in ROWS[:count]]
         (tmp_path / "t.csv").write_text("town,x,y\n" + "".join(lines))
-        found = read(tmp_path, csv={"path": "t.csv", "label": "y"} | fields)
+        found = read(tmp_path, csv={"path": "t.csv", "label": "y"})
         x = found.description["table"]["columns"][-1]
         values = (found.test.inputs[:, -1] * x["variance"] ** 0.5 + x["mean"]).round()
         return values[values < 40].tolist()
 
-    assert held(40) == held(250) == held(250, ignore=["town"]) != []
+    assert held(40) == held(250) != []
 
 
 def test_equal_rows_are_split_in_the_same_share(tmp_path):

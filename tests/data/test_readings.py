@@ -49,7 +49,7 @@ def test_a_column_with_one_sensible_reading_gets_it(tmp_path, column, wanted):
         ("PassengerId", range(5, 29), {}, False),
         ("_", range(24), {}, False),
         ("PassengerId", range(5, 29), {"features": ["passengerid", "x"]}, True),
-        ("id", range(0, 48, 2), {}, True),
+        ("id", range(0, 240, 10), {}, True),
         ("year", range(1990, 2014), {}, True),
         ("name", [f"n{i}" for i in range(24)], {}, False),
         ("name", [f"n{i}" for i in range(24)], {"features": [1, 2]}, True),
@@ -68,6 +68,8 @@ def test_a_column_is_left_out_only_for_a_reason_that_is_given(tmp_path, name, va
     [
         ({"c": ["Male", "male", "f"]}, [{"c": ["Male", "f"]}, {"c": ["Male", "f", "male"]}]),
         ({"c": [1, 2, "3+"]}, [{"c": "numbers"}, {"c": ["1", "2", "3+"]}, {}]),
+        ({"Id": [*range(9), *range(10, 25)]}, [{}, {"id": "numbers"}]),
+        ({"c": ["A", "a", "B", "b"]}, [{"c": ["A", "B"]}, {"c": ["A", "B", "a", "b"]}]),
         ({"paid": range(24)}, [{}, {"paid": "numbers"}]),
         ({"_": [7, 3, 9]}, [{}, {"unnamed: 0": "numbers"}]),
         ({"c": [f"{i} kg" for i in range(12)]}, [{"c": sorted(f"{i} kg" for i in range(12))}, {}]),
@@ -118,6 +120,25 @@ def test_a_replacement_must_match_and_is_part_of_the_description(tmp_path):
     later = {"model": {"mlp": {}, "init_from": "model.safetensors"}, "job": NO_HOLDOUT}
     [reading] = readings_in(refusal(tmp_path, csv=source, **later))
     assert (read(tmp_path, csv=source | reading, **later).train.inputs == first.train.inputs).all()
+
+
+def test_a_total_and_accountants_numbers_stop_the_job(tmp_path):
+    source = table(tmp_path, x=X, y=[*range(30), sum(range(30))])
+    assert "is the sum of the others" in refusal(tmp_path, csv=source, job={"loss": "mse"})
+    source = table(tmp_path, x=[f"({i}.5)" if i % 2 else i for i in range(40)], y=AB)
+    assert "The column has 20 such cells" in refusal(tmp_path, csv=source)
+
+
+def test_a_later_job_may_not_move_the_held_out_rows(tmp_path):
+    columns = {"x": range(0, 400, 10), "name": [f"n{i}" for i in range(40)], "y": AB}
+    first = read(tmp_path, csv=table(tmp_path, **columns))
+    (tmp_path / "preprocess.json").write_text(json.dumps(first.description))
+    model = {"mlp": {}, "init_from": "model.safetensors"}
+    source = table(tmp_path, **columns, exported=["today"])
+    later = read(tmp_path, model, csv=source | {"ignore": ["exported"]})
+    assert later.test.inputs.tolist() == first.test.inputs.tolist()
+    message = refusal(tmp_path, model, csv=source | {"ignore": ["exported", "name"]})
+    assert "would hold out other rows" in message
 
 
 def test_points_are_not_taken_for_decimals_beside_a_file_with_commas(tmp_path):

@@ -160,7 +160,8 @@ absl::Status Hdf5Array::Inspect() {
   const H5T_class_t kind = H5Tget_class(*type);
   // h5py stores booleans as an enumeration.
   if (kind != H5T_INTEGER && kind != H5T_FLOAT && kind != H5T_ENUM)
-    return absl::InvalidArgumentError("it does not hold numbers.");
+    return absl::InvalidArgumentError(
+        "it does not hold numbers. Store labels as whole numbers, and name them in label_map.");
   const bool bytes =
       kind == H5T_INTEGER && H5Tget_size(*type) == 1 && H5Tget_sign(*type) == H5T_SGN_NONE;
   type_ = bytes ? "bytes" : kind == H5T_FLOAT ? "reals" : "integers";

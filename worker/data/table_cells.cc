@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -48,40 +49,36 @@ absl::StatusOr<std::shared_ptr<const double>> Map(const File& file, size_t bytes
   });
 }
 
-// Hashes a row by the names and the values of its cells, so that neither how the table was saved,
-// nor the other rows, nor the job's choice of columns plays a part.
+// Hashes a row by the names and the values of its features, so that neither how the table was
+// saved, nor the other rows, nor what is inferred from them plays a part.
 class RowHasher {
  public:
-  RowHasher(const TablePlan& plan, char mark) : mark_(mark), names_(plan.names.size()) {
-    // A row is the same row after others have been put before it. Without a header, any column
-    // that is left out could be its number.
-    for (size_t i = 0; plan.width == 0 && i < names_.size(); ++i)
-      names_[i] =
-          NamesRowNumber(plan.names[i]) == RowNumberName::kNo ? Crc32(plan.names[i]) | 1 : 0;
+  RowHasher(const TablePlan& plan, char mark) : mark_(mark) {
     for (const TableColumn& column : plan.features) {
-      if (plan.width > 0 && !column.row_number) names_[column.index] = Crc32(column.name) | 1;
+      // A row is the same row after others have been put before it.
+      if (column.row_number || NamesRowNumber(column.name) != RowNumberName::kNo) continue;
+      columns_.emplace_back(column.index, Crc32(column.name));
     }
-    if (plan.label) names_[plan.label->index] = 0;
   }
 
   uint32_t operator()(const std::vector<std::string>& row) const {
     uint64_t sum = 0;
-    for (size_t i = 0; i < names_.size(); ++i) {
-      if (names_[i] == 0 || IsMissing(row[i]) || IsPlaceholder(row[i])) continue;
+    for (const auto& [i, name] : columns_) {
+      if (IsMissing(row[i]) || IsPlaceholder(row[i])) continue;
       std::string bare(Trimmed(row[i]));
       TakeUnit(bare);
       const std::optional<double> number = ParseNumber(bare, mark_);
       const uint64_t value =
           number ? std::bit_cast<uint64_t>(*number + 0.0) : Crc32(Literal(row[i]));
-      sum += Random(Random(value).Next() ^ names_[i]).Next();
+      sum += Random(Random(value).Next() ^ name).Next();
     }
     return sum >> 32;
   }
 
  private:
   char mark_;
-  // By column: a hash of its name, or zero if it plays no part.
-  std::vector<uint32_t> names_;
+  // The place of each, and a hash of its name.
+  std::vector<std::pair<size_t, uint32_t>> columns_;
 };
 
 // Turns one file's rows into numbers.
@@ -135,10 +132,10 @@ class RowReader {
     if (number && std::abs(*number) <= kLargestNumber) return *number;
     if (IsMissing(cell) || IsPlaceholder(cell)) return NAN;
     const bool feature = plan_.label && &column != &*plan_.label;
-    return CellError(column, cell,
-                     absl::StrCat("is not a number with a decimal ",
-                                  mark_ == ',' ? "comma" : "point", ". Correct it if it is a slip.",
-                                  feature ? " " + AskAboutWord(column, Trimmed(cell)) : ""));
+    return CellError(
+        column, cell,
+        absl::StrCat("is not a number with a decimal ", mark_ == ',' ? "comma" : "point", ". ",
+                     feature ? AskAboutWord(column, Trimmed(cell)) : "Correct it."));
   }
 
   absl::StatusOr<double> CategoryOf(std::string_view cell, TableColumn& column) const {
@@ -167,14 +164,34 @@ class RowReader {
   ClassBook* classes_;
 };
 
+// A spreadsheet's row of totals would spoil every mean. Where the label is a class, that row is
+// noticed as a class of its own.
+absl::Status CheckNoTotal(std::span<const double> labels) {
+  constexpr size_t kFewestSummed = 5;
+  if (labels.size() <= kFewestSummed) return absl::OkStatus();
+  const std::span<const double> others = labels.first(labels.size() - 1);
+  const double sum = std::accumulate(others.begin(), others.end(), 0.0);
+  const auto is_small = [&](double label) { return 2 * std::abs(label) < std::abs(sum); };
+  if (std::abs(labels.back() - sum) > 1e-3 * std::abs(sum) ||
+      !std::ranges::all_of(others, is_small))
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "the label of its last row is the sum of the others. If that is a total remove it, and "
+      "otherwise put another row last.");
+}
+
 absl::Status CheckLetterCases(const TablePlan& plan) {
   for (const TableColumn& column : plan.features) {
     if (column.declared || column.identifier) continue;
     const auto alike = FindLookalikes(column.vocabulary.words(), CaseFolded);
     if (!alike) continue;
+    if (DataIsWithheld())
+      return CellError(
+          column, alike->second,
+          "is also written in another letter case. Use data.csv.replace or data.csv.categories.");
     if (plan.label)
       return absl::InvalidArgumentError(
-          AskAboutCase(column.name, FromData(alike->first), FromData(alike->second)));
+          AskAboutCase(column.name, column.vocabulary.words(), column.replace));
     return CellError(column, alike->second,
                      "is written " + Quoted(alike->first) + " elsewhere. Write them alike.");
   }
@@ -215,6 +232,7 @@ absl::StatusOr<StoredTable> Store(const Path& path, bool training, const DataCon
     return absl::InvalidArgumentError(plan.label ? "it has no row with a label."
                                                  : "it has no rows below its header.");
   RETURN_IF_ERROR(CheckLetterCases(plan));
+  if (!plan.format0) RETURN_IF_ERROR(CheckNoTotal(stored.samples.targets));
   ASSIGN_OR_RETURN(auto values, Map(spool, bytes));
   stored.cells = std::make_shared<Cells>(plan.features, std::move(values), std::move(digests));
   stored.samples.rows = FirstIndices(stored.samples.size());

@@ -1,10 +1,7 @@
 #include "worker/data/table_plan.h"
 
 #include <algorithm>
-#include <array>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -21,11 +18,6 @@ namespace {
 using Kind = TableColumn::Kind;
 
 constexpr size_t kMaxColumns = 100000;
-constexpr std::string_view kUnnamed = "unnamed: ";
-constexpr auto kRowNumberNames = std::to_array<std::string_view>(
-    {"#",        "no",           "nr",    "num",    "number",    "idx",     "obs",      "row",
-     "rowid",    "rowno",        "rownr", "rownum", "rownumber", "rowname", "rownames", "serial",
-     "serialno", "serialnumber", "sno",   "slno",   "srno",      "level0"});
 
 bool HasHeader(const v1::Data::Csv& settings) {
   return !settings.has_header() || settings.header();
@@ -230,13 +222,11 @@ absl::StatusOr<CsvReader> OpenTable(const Path& path, TablePlan& plan) {
   // New samples may lack their label, which moves the columns after it.
   const bool lacks_label = !plan.label && table.width() + 1 == plan.width;
   if (plan.width > 0 && table.width() != plan.width && !lacks_label) {
-    return absl::InvalidArgumentError(absl::StrCat("it has ", Counted(table.width(), "column"),
-                                                   ", but the training file has ", plan.width,
-                                                   ". Without a header they must be the same."));
+    return absl::InvalidArgumentError(absl::StrCat(
+        "it has ", Counted(table.width(), "column"), ", but the training file has ", plan.width,
+        ". Without a header they must be the same, and the first line must be a row."));
   }
   const Header header(table);
-  plan.names.clear();
-  for (size_t i = 0; i < table.width(); ++i) plan.names.push_back(header.NameOf(i));
   for (TableColumn& column : plan.features) {
     const size_t number = ColumnNumber(column.name);
     const bool moved = lacks_label && number > ColumnNumber(plan.settings.label());
@@ -249,24 +239,6 @@ absl::StatusOr<CsvReader> OpenTable(const Path& path, TablePlan& plan) {
                      header.One(header.Called(plan.label->name), Quoted(plan.label->name)));
   }
   return table;
-}
-
-bool IsUnnamed(std::string_view name) {
-  return name.empty() || absl::StartsWithIgnoreCase(name, kUnnamed);
-}
-
-RowNumberName NamesRowNumber(std::string_view name) {
-  name = Trimmed(name);
-  if (IsUnnamed(name) || std::ranges::count(kRowNumberNames, WithoutPunctuation(name)) > 0)
-    return RowNumberName::kYes;
-  for (const std::string_view ending : {"id", "index"}) {
-    if (!absl::EndsWithIgnoreCase(name, ending)) continue;
-    const size_t start = name.size() - ending.size();
-    const bool is_word = start == 0 || !absl::ascii_isalpha(name[start - 1]) ||
-                         (absl::ascii_isupper(name[start]) && absl::ascii_islower(name[start - 1]));
-    return is_word ? RowNumberName::kYes : RowNumberName::kDoubtful;
-  }
-  return RowNumberName::kNo;
 }
 
 }  // namespace regatta

@@ -35,6 +35,8 @@ struct TableColumn {
   Vocabulary vocabulary = {};
   // By word: the rows that have it.
   std::vector<uint64_t> rows = {};
+  // For a column of numbers: its cells that are none.
+  uint64_t words = 0;
   // The cells of `replace` that some file has.
   std::set<std::string> replaced = {};
 
@@ -61,8 +63,7 @@ struct TablePlan {
   // These two are as in v1::Table, of the files so far.
   bool decimal_comma = false;
   bool doubtful_points = false;
-  // Of every column of the file in hand, as in v1::Column.
-  std::vector<std::string> names = {};
+};
 };
 
 // The columns of the training file that the job asks for. Errors here name the line, and not the
@@ -74,12 +75,5 @@ TablePlan PlanInputs(const v1::Data::Csv& settings, const v1::DataSummary& train
 
 // Opens a file, and finds the plan's columns in it.
 absl::StatusOr<CsvReader> OpenTable(const Path& path, TablePlan& plan);
-
-// Whether a column has no name in its file, or only the one that pandas then gives it.
-bool IsUnnamed(std::string_view name);
-// That, or a name such as "PassengerId" or "Row No". Where only its last letters suggest it, as in
-// "paid", that is doubtful.
-enum class RowNumberName { kNo, kDoubtful, kYes };
-RowNumberName NamesRowNumber(std::string_view name);
 
 }  // namespace regatta

@@ -64,6 +64,8 @@ struct Tally {
   // Whether every row so far has had one more than the last.
   bool counts_up = true;
   double last = 0;
+  // Of a column that is named like a row number: all its numbers.
+  std::optional<std::vector<double>> ids;
   // Numbers that need a decimal point, that need a comma, and that differ with the two.
   Example point;
   Example comma;
@@ -81,6 +83,7 @@ struct Tally {
     counts_up &= sign.empty() && (numbers == 0 || value == last + 1);
     ++numbers;
     last = value;
+    if (ids) ids->push_back(value);
     if (unit.empty()) unit = sign;
     if (values.size() <= kFewValues) values.insert(value);
     if (with_point != with_comma)
@@ -98,14 +101,23 @@ struct Tally {
     if (words.size() <= kMaxClasses) words.insert(std::hash<std::string_view>()(word));
   }
 
-  // Whether its text mostly differs from row to row. Words among more numbers are mistakes.
+  // Whether its text mostly differs from row to row. Where numbers are common, words are mistakes.
   bool IsVaried() const {
     const bool varied = words.size() == texts
                             ? texts >= 5
                             : words.size() > std::max<uint64_t>(kFewValues, texts / 2);
-    return (varied || long_text || words.size() > kMaxClasses) && texts >= numbers;
+    return (varied || long_text || words.size() > kMaxClasses) && texts >= 4 * numbers;
   }
 };
+
+// Whether they are rows' numbers that have since been shuffled, or thinned out.
+bool WereCounted(std::vector<double> ids) {
+  constexpr double kSparsest = 5;
+  std::ranges::sort(ids);
+  return ids.size() > kFewValues && std::ranges::adjacent_find(ids) == ids.end() &&
+         std::ranges::all_of(ids, [](double id) { return id == std::floor(id); }) &&
+         ids.back() - ids.front() < kSparsest * static_cast<double>(ids.size());
+}
 
 absl::Status DecideOnNumbers(const Tally& tally, const CsvReader& table, TableColumn& column) {
   column.kind = TableColumn::Kind::kNumbers;
@@ -115,10 +127,13 @@ absl::Status DecideOnNumbers(const Tally& tally, const CsvReader& table, TableCo
   const RowNumberName name =
       NamesRowNumber(table.names().empty() ? "" : table.names()[column.index]);
   column.row_number = counts && name == RowNumberName::kYes;
-  if (counts ? name != RowNumberName::kDoubtful : !IsUnnamed(column.name)) return absl::OkStatus();
+  const bool doubtful = counts ? name == RowNumberName::kDoubtful
+                               : IsUnnamed(column.name) || (tally.ids && WereCounted(*tally.ids));
+  if (!doubtful) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "column ", column.index + 1,
-      counts ? " counts up by one. " : " has no name, and its numbers do not count the rows. ",
+      IsUnnamed(column.name) ? ", which has no name," : ", " + Quoted(column.name) + ",",
+      " may number the rows, and would then give away their order. ",
       OfferReadings("data.csv", {{"if it is an index", "ignore", Json::array({column.name})},
                                  {"with the others if it is a feature", "features",
                                   Json::array({column.name})}})));
@@ -224,6 +239,10 @@ absl::StatusOr<char> SurveyTable(const Path& path, bool training, const DataCont
   for (TableColumn& column : plan.features) columns.push_back(&column);
   if (plan.label) columns.push_back(&*plan.label);
   std::vector<Tally> tallies(columns.size());
+  for (size_t i = 0; i < columns.size() && !table.names().empty(); ++i) {
+    if (NamesRowNumber(table.names()[columns[i]->index]) == RowNumberName::kYes)
+      tallies[i].ids.emplace();
+  }
   bool label_is_a_cell = false;
   for (std::vector<std::string> row;; context.tick()) {
     ASSIGN_OR_RETURN(const bool found, table.Next(row));
@@ -240,6 +259,7 @@ absl::StatusOr<char> SurveyTable(const Path& path, bool training, const DataCont
     const bool undecided = column.kind == TableColumn::Kind::kUnknown;
     if (undecided) RETURN_IF_ERROR(Decide(tallies[i], table, column));
     if (column.kind != TableColumn::Kind::kNumbers) continue;
+    column.words = tallies[i].texts;
     if (training || undecided) column.unit = tallies[i].unit;
     for (const auto sort : {&Tally::point, &Tally::comma, &Tally::either})
       (all.*sort).Note(tallies[i].*sort);
@@ -248,12 +268,17 @@ absl::StatusOr<char> SurveyTable(const Path& path, bool training, const DataCont
 }
 
 std::string AskAboutWord(const TableColumn& column, std::string_view word) {
-  return OfferReadings(
-      "data.csv", {{"if it means a missing value",
-                    "replace",
-                    {{column.name, {{FromData(std::string(word)), ""}}}}},
-                   {"if the column holds categories", "categories", {{column.name, Json::array()}}},
-                   {"to leave it out", "ignore", Json::array({column.name})}});
+  const std::string count = DataIsWithheld() || column.words <= 1
+                                ? "Correct it if it is a slip. "
+                                : absl::StrCat("The column has ", column.words, " such cells. ");
+  return count +
+         OfferReadings(
+             "data.csv",
+             {{"if it means a missing value",
+               "replace",
+               {{column.name, {{FromData(std::string(word)), ""}}}}},
+              {"if the column holds categories", "categories", {{column.name, Json::array()}}},
+              {"to leave it out", "ignore", Json::array({column.name})}});
 }
 
 }  // namespace regatta

@@ -13,7 +13,7 @@ void WithholdData() { data_is_withheld = true; }
 bool DataIsWithheld() { return data_is_withheld; }
 
 std::string FromData(std::string text) {
-  if (data_is_withheld) text = "[withheld by the site]";
+  if (data_is_withheld) text = kWithheld;
   return text;
 }
 

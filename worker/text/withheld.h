@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 namespace regatta {
 
@@ -8,6 +9,8 @@ namespace regatta {
 // submits a job reads its messages. It is for the whole process so that no reader can miss it.
 void WithholdData();
 bool DataIsWithheld();
+
+inline constexpr std::string_view kWithheld = "[withheld by the site]";
 
 // For every part of a message that comes out of a data file: `text`, or a note in its place.
 std::string FromData(std::string text);

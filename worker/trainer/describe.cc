@@ -16,6 +16,15 @@
 namespace regatta {
 namespace {
 
+// Images are decoded only as they are needed, so a damaged one or one of another size shows late.
+absl::Status TryImages(const Samples& samples) {
+  constexpr size_t kMostTried = 1000;
+  std::vector<float> values(samples.ValuesPerSample());
+  for (size_t i = 0; i < samples.size(); i += samples.size() / kMostTried + 1)
+    RETURN_IF_ERROR(samples.reader->Read(samples.rows[i], std::nullopt, values));
+  return absl::OkStatus();
+}
+
 absl::Status PrintDescriptionOf(const internal::DescribeOrder& order) {
   const v1::JobSpec& job = order.job();
   // Without these, the folder holds the data of one site.
@@ -30,6 +39,10 @@ absl::Status PrintDescriptionOf(const internal::DescribeOrder& order) {
       continue;
     }
     RETURN_IF_ERROR(workload.status());
+    if (job.data().has_image_folder()) {
+      RETURN_IF_ERROR(TryImages(workload->data.train));
+      RETURN_IF_ERROR(TryImages(workload->data.test));
+    }
     sites.emplace_back(absl::StrCat("shard-", shard), workload->PublicSummary());
   }
   if (sites.empty()) return absent;

@@ -26,6 +26,9 @@ void Attempt(TaskRunner& runner, DaemonLink& daemon, const DaemonLink::Work& wor
   v1::TaskFailure failure;
   *failure.mutable_ref() = work.assignment.task().ref();
   failure.set_error(Printable(status.message()));
+  if (failure.error().find(kWithheld) != std::string::npos)
+    *failure.mutable_error() +=
+        " To see all of this, run `worker describe` with the job at the site.";
   failure.set_permanent(absl::IsFailedPrecondition(status));
   failure.set_transient(runner.IsShortage(status));
   if (failure.permanent()) {
