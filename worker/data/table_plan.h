@@ -64,7 +64,6 @@ struct TablePlan {
   bool decimal_comma = false;
   bool doubtful_points = false;
 };
-};
 
 // The columns of the training file that the job asks for. Errors here name the line, and not the
 // file.
