@@ -32,7 +32,8 @@ if(REGATTA_SANITIZE MATCHES fuzzer)
   file(GLOB parsers ../common/job/*.cc ../common/json/*.cc ../common/tensor/*.cc)
   file(GLOB tables ../worker/data/table_*.cc)
   list(APPEND parsers ${tables})
-  foreach(name common/base/decoder common/base/file common/base/random common/base/sha256
+  foreach(name common/base/decoder common/base/detached_stderr
+               common/base/file common/base/random common/base/sha256
                common/base/text common/numeric/codec worker/data/cells worker/data/class_book
                worker/data/csv_source worker/data/dataset worker/data/holdout worker/data/idx
                worker/data/images worker/data/labels worker/data/partition worker/data/site_floor

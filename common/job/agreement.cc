@@ -242,6 +242,8 @@ absl::Status CheckAgreement(const v1::JobSpec& job, const v1::DataSummary& agree
 absl::StatusOr<v1::DataSummary> CombineData(const v1::JobSpec& job, const Sites& workers,
                                             std::string_view init_preprocess) {
   v1::DataSummary agreed = JoinSizes(job, workers);
+  if (agreed.train_samples() == 0)
+    return absl::FailedPreconditionError("every shard is empty: there are no training samples.");
   const Sites sites(workers.begin(), IsLocal(job) ? workers.end() : workers.begin() + 1);
   AddNotes(
       sites,
@@ -275,8 +277,6 @@ absl::StatusOr<v1::DataSummary> CombineData(const v1::JobSpec& job, const Sites&
         absl::StrCat("worker ", name, " disagrees with ", Counterpart(workers, name, agreed, own)),
         fit);
   }
-  if (agreed.train_samples() == 0)
-    return absl::FailedPreconditionError("every shard is empty: there are no training samples.");
   if (agreed.format() == kDataFormat)
     AddNotes(sites, [&](const v1::DataSummary& own) { return NotesOnTable(agreed, own); }, agreed);
   if (agreed.ByteSizeLong() <= kMaxSummaryBytes) return agreed;

@@ -86,7 +86,7 @@ def test_the_last_checkpoints_and_the_best_are_kept_and_can_be_downloaded(shared
     assert shared.download(job_id, "--round=39").model_bytes() == shared.train(job).model_bytes()
     refused = shared.cli("download", job_id, "--round=0", "--out", last.folder, code=1)
     assert f"These are: 40, 39, {best['round']}." in refused.stderr
-    assert len(list(last.folder.iterdir())) == 7
+    assert len(list(last.folder.iterdir())) == 8
     assert Results(last.folder / "best").model_bytes() == chosen.model_bytes()
 
 

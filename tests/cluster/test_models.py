@@ -199,7 +199,7 @@ def test_the_logits_of_a_batch_are_never_held_at_once(cluster):
         (b"\1\0" * 50 + b"\x65\0", "holds the token 101, but the model's vocab_size is 101"),
         (b"\1\0" * LENGTH, "Change data.sequence_length"),
         (b"", "its 0 tokens"),
-        (b"\x93NUMPY" + b"\0" * 100, "a .npy file"),
+        (b"\x93NUMPY" + b"\0" * 100, "its header is damaged"),
         (None, "No such file"),
     ],
 )

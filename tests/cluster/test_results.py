@@ -48,14 +48,15 @@ def contents(folder):
 @pytest.mark.parametrize("way", WAYS)
 def test_only_overwrite_replaces_another_jobs_results_and_none_of_them_stays(shared, way):
     out = shared.fresh_path("out")
-    table = table_job(save(shared, as_csv(boats())).name, ignore=["name"])
-    write_results(shared, "run", table, out)
+    model = {"gpt2": {"vocab_size": 8, "n_positions": 4, "n_embd": 4, "n_layer": 1, "n_head": 1}}
+    text = {"model": model, "data": {"synthetic": {"samples": 10}}, "strategy": {"single": {}}}
+    write_results(shared, "run", text, out)
     (out / "notes.txt").write_text("mine")
     before = contents(out)
     assert "--overwrite" in write_results(shared, way, short_job(), out, code=2)
     assert contents(out) == before
     write_results(shared, way, short_job(), out, "--overwrite")
-    assert out / "preprocess.json" in before and not (out / "preprocess.json").exists()
+    assert out / "config.json" in before and not (out / "config.json").exists()
     assert Results(out).model_bytes() != before[out / "model.safetensors"]
     assert (out / "notes.txt").read_text() == "mine"
 
@@ -333,7 +334,7 @@ def test_samples_that_change_while_a_job_is_paused_fail_it(cluster):
     with h5py.File(cluster.folder / "a.h5", "r+") as file:
         file["x"][1] = 2
     cluster.cli("resume", job_id)
-    assert "its data differs" in cluster.cli("wait", job_id, code=1).stderr
+    assert "differs from the job's" in cluster.cli("wait", job_id, code=1).stderr
 
 
 @pytest.mark.parametrize("cut", [False, True], ids=["rewritten", "cut short"])

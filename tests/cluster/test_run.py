@@ -27,8 +27,8 @@ def test_it_trains_and_writes_every_result(cluster):
     assert str(out / "model.pt") in done.stdout
     assert "round 4 of 4" in done.stderr
     assert sorted(path.name for path in out.iterdir()) == [
-        "job.json", "metrics.jsonl", "model.pt", "model.safetensors", "regatta.json",
-        "summary.json",
+        "job.json", "metrics.jsonl", "model.pt", "model.safetensors", "preprocess.json",
+        "regatta.json", "summary.json",
     ]  # fmt: skip
     results.check_ledger(SAMPLES)
     assert results.summary["eval"]["accuracy"] > 0.8

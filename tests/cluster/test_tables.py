@@ -142,6 +142,7 @@ def test_declared_classes_and_categories_keep_their_order(shared):
     assert saved["table"]["columns"][1] == {
         "name": "weight",
         "categories": ["2009", "2008", "2007"],
+        "declared": True,
     }
     assert saved["input_shape"] == [93]
 

@@ -56,6 +56,7 @@ absl::StatusOr<TokenLayout> ReadNumpyLayout(std::string_view start) {
                      .headed = true};
   const std::string_view header = start.substr(0, layout.offset);
   const std::string_view type = EntryOf(header, "'descr':", '\'', '\'');
+  if (type.empty()) return absl::InvalidArgumentError("its header is damaged. Save it again.");
   const bool integers = type.size() == 3 && (type[0] == '<' || type.starts_with('|')) &&
                         (type[1] == 'u' || type[1] == 'i') &&
                         std::string_view("1248").find(type[2]) != type.npos;

@@ -235,7 +235,8 @@ INSTANTIATE_TEST_SUITE_P(Mesh, OddModel,
                                          R"(strategy.diloco={"rounds": 6, "sync_every": 2})"));
 
 TEST_F(MeshInProcess, ATiedWeightGetsOneOuterStep) {
-  Define({R"(strategy.diloco={"sync_every": 2, "outer_optimizer": {"sgd": {"momentum": 0.5}}})"});
+  Define({"strategy.diloco.sync_every=2",
+          R"(strategy.diloco.outer_optimizer.sgd={"momentum": 0.5, "nesterov": false})"});
   TrainAndHeal(1);
   const State& stored = shelf.tensors;
   ASSERT_EQ(stored[5].name, "outer/momentum_buffer/embed.weight");
