@@ -63,7 +63,7 @@ absl::Status CheckAdapterConfig(const v1::Lora& lora, const Path& path) {
 absl::Status CheckGivenAdapter(const v1::JobSpec& job, const TensorReader& file) {
   const Path config = file.path().parent_path() / kAdapterConfigFile;
   if (!job.model().has_lora() || !Exists(config)) return absl::OkStatus();
-  const absl::Status fit = CheckAdapterConfig(job.model().lora(), config);
+  absl::Status fit = CheckAdapterConfig(job.model().lora(), config);
   if (fit.ok()) return fit;
   return absl::InvalidArgumentError(absl::StrCat(config.string(), ": ", fit.message()));
 }

@@ -73,7 +73,10 @@ absl::Status AddAttachments(const Store& store, const v1::GetJobResponse& job, S
     tensors.Add(std::move(module), all);
   }
   absl::StatusOr<TensorReader> files = store.OpenAttachments(job.status().id());
-  if (files.ok()) tensors.Add(*std::move(files), all);
+  if (files.ok()) {
+    tensors.Add(*std::move(files), all);
+    return absl::OkStatus();
+  }
   if (!absl::IsDataLoss(files.status())) return files.status();
   header.add_warnings(absl::StrCat(
       "the job began under an earlier release, or its attachments are damaged. ",

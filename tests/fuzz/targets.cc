@@ -130,7 +130,8 @@ bool Tokens(std::string_view bytes, const Path& folder) {
   ForgetWatchedFiles();
   std::vector<int64_t> ids(text.tokens());
   text.Read(0, ids);
-  ABSL_CHECK(std::ranges::all_of(ids, [](int64_t id) { return id >= 0 && id < kVocabulary; }));
+  ABSL_CHECK(std::ranges::all_of(
+      ids, [](int64_t id) { return id >= 0 && std::cmp_less(id, kVocabulary); }));
   return read;
 }
 

@@ -68,7 +68,7 @@ void Describe(const Cells& cells, const TablePlan& plan, uint32_t min_rows, Data
     }
   }
   for (const double target : data.train.targets) AddNumber(target, *table.mutable_target());
-  if (table.has_target()) table.mutable_target()->set_name(plan.label->name);
+  if (table.has_target()) table.mutable_target()->set_name(plan.label.name);
 }
 
 // The columns that have gained categories since `before`.
@@ -128,7 +128,7 @@ absl::StatusOr<Dataset> LoadCsv(const v1::JobSpec& spec, const DataContext& cont
   found.mutable_unmatched()->Assign(plan->unmatched.begin(), plan->unmatched.end());
   // A site with a floor does not tell whether one of its rows has a given cell.
   if (context.min_rows == 0) {
-    AddUnmatchedCells(*plan->label, found);
+    AddUnmatchedCells(plan->label, found);
     for (const TableColumn& column : plan->features) AddUnmatchedCells(column, found);
   }
   classes.Finish(found);

@@ -33,6 +33,7 @@ bool IsCompanion(const Path& file) {
 
 std::string NamesOf(const std::vector<Path>& paths) {
   std::vector<std::string> names;
+  names.reserve(paths.size());
   for (const Path& path : paths) names.push_back(path.filename());
   std::ranges::sort(names);
   return FromData(ListSome(names));

@@ -64,7 +64,7 @@ struct Hdf5Contents {
   std::string Find(const std::string& name, std::initializer_list<std::string_view> splits) const {
     for (const std::string_view split : splits) {
       // The job may name the training array itself.
-      const std::string twin = absl::StrReplaceAll(name, {{"train", split}});
+      std::string twin = absl::StrReplaceAll(name, {{"train", split}});
       if (twin != name && Has(twin)) return twin;
       std::vector<std::string> found;
       for (const char* pattern : kSplitPatterns) {
@@ -144,7 +144,7 @@ absl::StatusOr<Hdf5Part> TestArrays(const v1::Data::Hdf5& settings, const Hdf5Co
                                     bool also_training, bool infer) {
   if (settings.has_test_inputs())
     return Hdf5Part{settings.test_inputs(), settings.test_labels(), "test_"};
-  const Hdf5Part found{file.ForTest(settings.inputs()), file.ForTest(settings.labels()), "test_"};
+  Hdf5Part found{file.ForTest(settings.inputs()), file.ForTest(settings.labels()), "test_"};
   if (infer && !found.inputs.empty() && !found.labels.empty()) {
     const std::string training = file.Find(settings.inputs(), {"train"});
     if (!also_training || training.empty() || !file.Has(settings.inputs())) return found;

@@ -26,10 +26,10 @@ Dataset MakeText(const v1::JobSpec& spec, Random noise) {
                     ? noise.Below(vocabulary)
                     : Random(spec.seed(), Stream::kSyntheticText, {last}).Below(vocabulary);
   }
-  const std::string_view bytes(reinterpret_cast<const char*>(ids->data()),
-                               ids->size() * sizeof(uint32_t));
+  const auto* bytes = reinterpret_cast<const char*>(ids->data());
   Text text;
-  text.Append({ids, bytes.data()}, ids->size(), sizeof(uint32_t), Crc32(bytes));
+  text.Append({ids, bytes}, ids->size(), sizeof(uint32_t),
+              Crc32({bytes, ids->size() * sizeof(uint32_t)}));
   Dataset data = AsTrainingText(spec, text);
   SplitOff(spec, ChooseBySeed(spec, data.train.size()), data);
   return data;

@@ -90,7 +90,7 @@ class RowReader {
   // Adds a row's cells and label. One that lacks its label is counted, and passed over.
   absl::Status Add(const std::vector<std::string>& row, std::vector<double>& cells,
                    StoredTable& table) {
-    ASSIGN_OR_RETURN(const double label, plan_.label ? LabelOf(plan_.label->CellOf(row)) : 0);
+    ASSIGN_OR_RETURN(const double label, plan_.has_label ? LabelOf(plan_.label.CellOf(row)) : 0);
     if (std::isnan(label)) {
       ++table.unlabelled;
       return absl::OkStatus();
@@ -104,7 +104,7 @@ class RowReader {
                                                  ? CategoryOf(cell, column)
                                                  : NAN);
     }
-    const bool real = plan_.label && plan_.label->kind == Kind::kNumbers;
+    const bool real = plan_.has_label && plan_.label.kind == Kind::kNumbers;
     table.samples.labels.push_back(real ? 0 : static_cast<int32_t>(label));
     if (real) table.samples.targets.push_back(label);
     return absl::OkStatus();
@@ -114,7 +114,7 @@ class RowReader {
   using Kind = TableColumn::Kind;
 
   absl::StatusOr<double> LabelOf(std::string_view cell) const {
-    if (plan_.label->kind == Kind::kNumbers) return NumberOf(cell, *plan_.label);
+    if (plan_.label.kind == Kind::kNumbers) return NumberOf(cell, plan_.label);
     ASSIGN_OR_RETURN(const std::optional<int32_t> number, classes_->Add(cell));
     return number ? *number : NAN;
   }
@@ -131,7 +131,7 @@ class RowReader {
     }
     if (number && std::abs(*number) <= kLargestNumber) return *number;
     if (IsMissing(cell) || IsPlaceholder(cell)) return NAN;
-    const bool feature = plan_.label && &column != &*plan_.label;
+    const bool feature = plan_.has_label && &column != &plan_.label;
     return CellError(
         column, cell,
         absl::StrCat("is not a number with a decimal ", mark_ == ',' ? "comma" : "point", ". ",
@@ -189,7 +189,7 @@ absl::Status CheckLetterCases(const TablePlan& plan) {
       return CellError(
           column, alike->second,
           "is also written in another letter case. Use data.csv.replace or data.csv.categories.");
-    if (plan.label)
+    if (plan.has_label)
       return absl::InvalidArgumentError(
           AskAboutCase(column.name, column.vocabulary.words(), column.replace));
     return CellError(column, alike->second,
@@ -215,7 +215,7 @@ absl::StatusOr<StoredTable> Store(const Path& path, bool training, const DataCon
   for (bool more = true; more; context.tick()) {
     ASSIGN_OR_RETURN(more, table.Next(row));
     // Each prediction must keep its row's number.
-    for (size_t i = 0; more && !plan.label && i < table.empty_rows(); ++i)
+    for (size_t i = 0; more && !plan.has_label && i < table.empty_rows(); ++i)
       RETURN_IF_ERROR(reader.Add(std::vector<std::string>(row.size()), buffer, stored));
     if (const absl::Status added = more ? reader.Add(row, buffer, stored) : absl::OkStatus();
         !added.ok())
@@ -229,8 +229,8 @@ absl::StatusOr<StoredTable> Store(const Path& path, bool training, const DataCon
     buffer.clear();
   }
   if (stored.samples.size() == 0)
-    return absl::InvalidArgumentError(plan.label ? "it has no row with a label."
-                                                 : "it has no rows below its header.");
+    return absl::InvalidArgumentError(plan.has_label ? "it has no row with a label."
+                                                     : "it has no rows below its header.");
   RETURN_IF_ERROR(CheckLetterCases(plan));
   if (!plan.format0) RETURN_IF_ERROR(CheckNoTotal(stored.samples.targets));
   ASSIGN_OR_RETURN(auto values, Map(spool, bytes));

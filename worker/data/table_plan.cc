@@ -90,7 +90,7 @@ absl::StatusOr<CsvReader> OpenReader(const Path& path, const TablePlan& plan) {
   ASSIGN_OR_RETURN(TextFile file, TextFile::Open(path));
   // A name that tells the header from a title. A number could be a cell of any row.
   const std::string& sign =
-      plan.label || plan.features.empty() ? plan.settings.label() : plan.features[0].name;
+      plan.has_label || plan.features.empty() ? plan.settings.label() : plan.features[0].name;
   ASSIGN_OR_RETURN(
       CsvReader table,
       CsvReader::Open(std::move(file), HasHeader(plan.settings),
@@ -125,18 +125,18 @@ absl::StatusOr<Chosen> ChooseFeatures(const Header& header, size_t width, TableP
   for (const std::string& given : plan.settings.features()) {
     ASSIGN_OR_RETURN(const std::string name, header.Resolve(given));
     plan.names_all &= !header.Called(given).empty();
-    if (name == plan.label->name)
+    if (name == plan.label.name)
       return absl::InvalidArgumentError("the label is among data.csv.features. Remove it there.");
     chosen[name].chosen = true;
   }
   if (!chosen.empty()) return chosen;
   for (size_t i = 0; i < width; ++i) chosen[header.NameOf(i)] = {};
-  chosen.erase(plan.label->name);
+  chosen.erase(plan.label.name);
   for (const std::string& given : plan.settings.ignore()) {
     const std::vector<size_t> indices = header.Meant(given);
     if (indices.empty()) plan.unmatched.push_back("data.csv.ignore: " + Quoted(given));
     for (const size_t index : indices) {
-      if (header.NameOf(index) == plan.label->name && !plan.format0)
+      if (header.NameOf(index) == plan.label.name && !plan.format0)
         return absl::InvalidArgumentError("the label is in data.csv.ignore. Remove it there.");
       chosen.erase(header.NameOf(index));
     }
@@ -174,6 +174,7 @@ absl::StatusOr<TablePlan> PlanTable(const Path& path, const v1::Data::Csv& setti
   const Header header(table);
   plan.width = HasHeader(settings) ? 0 : table.width();
   ASSIGN_OR_RETURN(const std::string label, header.Resolve(settings.label()));
+  plan.has_label = true;
   plan.label = {label, settings.label_kind() == "number" ? Kind::kNumbers : Kind::kCategories};
   plan.names_label = !header.Called(settings.label()).empty();
   ASSIGN_OR_RETURN(Chosen chosen, ChooseFeatures(header, table.width(), plan));
@@ -188,7 +189,7 @@ absl::StatusOr<TablePlan> PlanTable(const Path& path, const v1::Data::Csv& setti
   for (const auto& [given, texts] : settings.replace()) {
     const std::string name = header.Resolve(given).value_or("");
     if (name == label) {
-      AddReplacements(texts, *plan.label);
+      AddReplacements(texts, plan.label);
     } else if (chosen.contains(name)) {
       AddReplacements(texts, chosen[name]);
     } else {
@@ -220,7 +221,7 @@ TablePlan PlanInputs(const v1::Data::Csv& settings, const v1::DataSummary& train
 absl::StatusOr<CsvReader> OpenTable(const Path& path, TablePlan& plan) {
   ASSIGN_OR_RETURN(CsvReader table, OpenReader(path, plan));
   // New samples may lack their label, which moves the columns after it.
-  const bool lacks_label = !plan.label && table.width() + 1 == plan.width;
+  const bool lacks_label = !plan.has_label && table.width() + 1 == plan.width;
   if (plan.width > 0 && table.width() != plan.width && !lacks_label) {
     return absl::InvalidArgumentError(absl::StrCat(
         "it has ", Counted(table.width(), "column"), ", but the training file has ", plan.width,
@@ -234,9 +235,9 @@ absl::StatusOr<CsvReader> OpenTable(const Path& path, TablePlan& plan) {
                      header.One(header.Called(moved ? absl::StrCat(number - 1) : column.name),
                                 Quoted(column.name)));
   }
-  if (plan.label) {
-    ASSIGN_OR_RETURN(plan.label->index,
-                     header.One(header.Called(plan.label->name), Quoted(plan.label->name)));
+  if (plan.has_label) {
+    ASSIGN_OR_RETURN(plan.label.index,
+                     header.One(header.Called(plan.label.name), Quoted(plan.label.name)));
   }
   return table;
 }

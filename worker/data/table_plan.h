@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -52,7 +51,9 @@ struct TablePlan {
   bool format0 = false;
   // Sorted by name.
   std::vector<TableColumn> features = {};
-  std::optional<TableColumn> label = {};
+  // New samples for a trained model have none.
+  bool has_label = false;
+  TableColumn label = {};
   // Of the training file, if it has no header. Otherwise zero.
   size_t width = 0;
   // As in DataSummary.

@@ -214,9 +214,9 @@ absl::Status CheckHeader(const CsvReader& table, const TablePlan& plan,
     word_above_numbers |= tallies[i].numbers > 0 && tallies[i].texts == 0 && !is_number(name) &&
                           !IsMissing(name) && !IsPlaceholder(name);
   }
-  const bool by_number = !plan.names_label || is_number(plan.label->name);
+  const bool by_number = !plan.names_label || is_number(plan.label.name);
   if (context.min_rows > 0 &&
-      (is_number(plan.label->name) || label_is_a_cell || (by_number && !word_above_numbers))) {
+      (is_number(plan.label.name) || label_is_a_cell || (by_number && !word_above_numbers))) {
     return absl::InvalidArgumentError(
         R"(its first line looks like a row, and would leave the site as the columns' names. Give the )"
         R"(file one header, set data.csv.header to false, or name the columns in data.csv.features.)");
@@ -237,7 +237,7 @@ absl::StatusOr<char> SurveyTable(const Path& path, bool training, const DataCont
   std::vector<TableColumn*> columns;
   columns.reserve(plan.features.size() + 1);
   for (TableColumn& column : plan.features) columns.push_back(&column);
-  if (plan.label) columns.push_back(&*plan.label);
+  if (plan.has_label) columns.push_back(&plan.label);
   std::vector<Tally> tallies(columns.size());
   for (size_t i = 0; i < columns.size() && !table.names().empty(); ++i) {
     if (NamesRowNumber(table.names()[columns[i]->index]) == RowNumberName::kYes)
@@ -249,7 +249,7 @@ absl::StatusOr<char> SurveyTable(const Path& path, bool training, const DataCont
     if (!found) break;
     for (size_t i = 0; i < columns.size(); ++i)
       tallies[i].Add(table.line(), columns[i]->CellOf(row));
-    label_is_a_cell |= context.min_rows > 0 && Folded(row[plan.label->index]) == plan.label->name;
+    label_is_a_cell |= context.min_rows > 0 && Folded(row[plan.label.index]) == plan.label.name;
   }
   if (training)
     RETURN_IF_ERROR(CheckHeader(table, plan, columns, tallies, label_is_a_cell, context));

@@ -63,7 +63,7 @@ absl::Status ReadRope(const Json& config, Json& fields) {
 
 // As an index of the embedding, which counts from the end if it is negative.
 Json PaddingRow(const Json& config) {
-  const Json id = ValueOf(config, "pad_token_id");
+  Json id = ValueOf(config, "pad_token_id");
   const Json rows = ValueOf(config, "vocab_size");
   if (!id.is_number_integer() || !rows.is_number_integer()) return id;
   if (id >= rows) return {};

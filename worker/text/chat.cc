@@ -18,7 +18,7 @@ const std::string* StringUnder(const nlohmann::json& object, const char* key) {
 // A string, or a list of parts such as {"type": "text", "text": "Hello"}.
 absl::StatusOr<std::string> TextOfContent(const nlohmann::json& content) {
   if (content.is_string()) return content.get<std::string>();
-  const absl::Status no_text =
+  absl::Status no_text =
       absl::InvalidArgumentError("its content is not all text. Make it a string.");
   if (!content.is_array()) return no_text;
   std::string text;

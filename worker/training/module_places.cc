@@ -67,6 +67,7 @@ std::string FindPlaces(std::string_view module) {
   for (const auto& [record, tensors] : by_record) {
     for (const auto& [name, tensor] : tensors) {
       const auto clashes = [&](const auto& other) {
+        // NOLINTNEXTLINE(modernize-type-traits): it mistakes a binding for a trait's member.
         return TrainedOverEachOther(tensor, other.second);
       };
       if (std::ranges::any_of(tensors, clashes)) continue;
