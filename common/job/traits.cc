@@ -124,6 +124,9 @@ std::vector<std::string> RequiredCapabilities(const v1::JobSpec& job) {
                                        absl::StrCat("strategy:", KindOf(job.strategy()))};
   if (job.model().has_external()) {
     required.push_back("external:" + job.model().external().name());
+  } else if (IsScript(job)) {
+    const v1::Model::Script& script = job.model().script();
+    required.push_back(script.has_name() ? "script:" + script.name() : "model:script");
   } else {
     required.push_back(absl::StrCat("model:", KindOf(job.model())));
     required.push_back(absl::StrCat("data:", KindOf(job.data())));

@@ -20,6 +20,13 @@ inline constexpr std::string_view kShardPlaceholder = "{shard}";
 // A TorchScript file, as it travels among tensors.
 inline constexpr std::string_view kModuleTensor = "torchscript/module";
 
+// What the names of a script's files begin with among tensors: those that come with the job, and
+// those that it writes for the results.
+inline constexpr std::string_view kScriptFilePrefix = "files/";
+inline constexpr std::string_view kOutputPrefix = "out/";
+// The tensor that holds a script's shard state, in an update.
+inline constexpr std::string_view kShardStateTensor = "state";
+
 // Test samples are evaluated this many at a time, however they are split between workers, so the
 // result does not depend on the split.
 inline constexpr uint64_t kEvaluationBatch = 128;
@@ -60,6 +67,15 @@ inline uint32_t LabelsPerSample(const v1::JobSpec& job) {
   return std::max(1U, job.data().sequence_length());
 }
 inline bool IsPersonalized(const v1::JobSpec& job) { return job.strategy().has_personalized(); }
+inline bool IsScript(const v1::JobSpec& job) { return job.model().has_script(); }
+// Whether the model, its loss and its data are those of the user's own Python code.
+inline bool RunsUserCode(const v1::JobSpec& job) {
+  return IsScript(job) || job.model().has_external();
+}
+// How many workers the job takes. They are fewer than its shards if each trains several.
+inline uint32_t SeatsOf(const v1::JobSpec& job) {
+  return job.workers().has_processes() ? job.workers().processes() : job.workers().count();
+}
 // Whether a shard's work can be done only by the worker that first took its slot.
 inline bool HasOwners(const v1::JobSpec& job) { return IsLocal(job) || IsPersonalized(job); }
 // The file that is found beside the job file, and uploaded with the job. Empty if none.
@@ -89,6 +105,14 @@ bool IsMesh(const v1::JobSpec& job);
 
 // Steps per round under `local_sgd` and `diloco`; zero under the other strategies.
 uint32_t SyncEvery(const v1::JobSpec& job);
+
+// Whether a script's shard states pass through the coordinator, so that any worker can take any
+// shard. Otherwise they stay on the workers' disks: a site's may hold its data, and those of
+// `local_sgd` and `diloco` hold optimisers, which would triple the traffic.
+inline bool ShardStateTravels(const v1::JobSpec& job) {
+  return IsScript(job) && !IsLocal(job) &&
+         (SyncEvery(job) == 0 || SeatsOf(job) < job.workers().count());
+}
 
 // Whether the job's workers train on positions of one stream of all the samples, and not on shards.
 bool SharesOneStream(const v1::JobSpec& job);

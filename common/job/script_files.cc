@@ -1,0 +1,37 @@
+#include "common/job/script_files.h"
+
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "common/base/text.h"
+
+namespace regatta {
+
+absl::Status CheckFileLayout(const Layout& layout, std::string_view prefix, uint64_t most_bytes) {
+  if (layout.size() > kMaxScriptFiles || TotalBytes(layout) > most_bytes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("there are ", Counted(layout.size(), "file"), " of ",
+                     FormatBytes(TotalBytes(layout)), ", and the limit is ", kMaxScriptFiles,
+                     " files of ", FormatBytes(most_bytes), " together."));
+  }
+  std::set<std::string_view> names;
+  for (const TensorInfo& file : layout) names.insert(file.name);
+  for (const TensorInfo& file : layout) {
+    const std::string_view name = file.name;
+    bool plain = name.starts_with(prefix) && file.dtype == DType::kU8 && file.shape.size() == 1 &&
+                 Printable(name, name.size()) == name;
+    for (const std::string_view part : absl::StrSplit(name, '/')) {
+      const std::string_view parent(name.data(), part.data());
+      plain = plain && !part.empty() && part != "." && part != ".." &&
+              !names.contains(parent.substr(0, parent.size() - 1));
+    }
+    if (!plain) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          Quoted(name), " is not a file with a plain path below ", prefix, ". Rename it."));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace regatta

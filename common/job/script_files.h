@@ -1,0 +1,22 @@
+// The files that travel to and from a script, each as one U8 tensor whose name holds its path.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "common/tensor/layout.h"
+
+namespace regatta {
+
+inline constexpr size_t kMaxScriptFiles = 10000;
+// Of all that come with a job, and of all that its script writes for the results.
+inline constexpr uint64_t kMaxScriptFileBytes = uint64_t{256} << 20;
+inline constexpr uint64_t kMaxOutputBytes = uint64_t{64} << 30;
+
+// InvalidArgument unless every tensor is a file whose name is `prefix` and then a plain relative
+// path, none lies within another, and all together are within the limits. So they can be written
+// below any folder.
+absl::Status CheckFileLayout(const Layout& layout, std::string_view prefix, uint64_t most_bytes);
+
+}  // namespace regatta
