@@ -66,6 +66,7 @@ function(regatta_compile_by_folder target)
 endfunction()
 
 add_subdirectory(common)
+add_subdirectory(engine)
 add_subdirectory(lighthouse)
 add_subdirectory(coordinator)
 add_subdirectory(worker)

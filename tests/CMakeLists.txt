@@ -36,7 +36,8 @@ if(REGATTA_SANITIZE MATCHES fuzzer)
                common/base/file common/base/random common/base/sha256
                common/base/text common/numeric/codec worker/data/cells worker/data/class_book
                worker/data/csv_source worker/data/dataset worker/data/holdout worker/data/idx
-               worker/data/images worker/data/labels worker/data/partition worker/data/site_floor
+               worker/data/images worker/data/labels worker/data/subset engine/order/samples
+               engine/order/test_split worker/data/site_floor
                worker/data/token_file worker/data/vocabulary worker/data/watched_files
                common/base/log common/results/module_records worker/text/chat worker/text/csv
                worker/text/documents worker/text/json_records

@@ -10,7 +10,8 @@ MAY_USE = {
     "common": {"common"},
     "lighthouse": {"common", "lighthouse"},
     "coordinator": {"common", "lighthouse", "coordinator"},
-    "worker": {"common", "worker"},
+    "engine": {"common", "engine"},
+    "worker": {"common", "engine", "worker"},
 }
 
 

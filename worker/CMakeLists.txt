@@ -1,10 +1,11 @@
 # The daemon, the data sources and the mesh's protocol need no LibTorch, so a worker starts in milliseconds.
 file(GLOB sources CONFIGURE_DEPENDS
-     check/*.cc commands/*.cc daemon/*.cc data/*.cc huggingface/*.cc launch/*.cc mesh/*.cc pretrained/*.cc text/*.cc)
+     check/*.cc commands/*.cc daemon/*.cc data/*.cc host/*.cc huggingface/*.cc launch/*.cc mesh/*.cc
+     pretrained/*.cc text/*.cc)
 add_library(regatta_worker STATIC ${sources})
 regatta_compile_by_folder(regatta_worker)
 target_link_libraries(regatta_worker
-  PUBLIC regatta_common
+  PUBLIC regatta_engine
   PRIVATE absl::flat_hash_map CURL::libcurl ICU::i18n ICU::uc ${CMAKE_DL_LIBS} ${HDF5_LIBRARY}
           ${JPEG_LIBRARY} ${LZF_LIBRARY} ${PNG_LIBRARY})
 set_source_files_properties(data/dataset.cc data/images.cc data/token_file.cc
@@ -13,7 +14,7 @@ set_source_files_properties(data/idx.cc PROPERTIES COMPILE_DEFINITIONS WITH_GZFI
 
 # With these checks of UBSan's, GCC cannot compile the header of Protobuf's MessageDifferencer.
 if(REGATTA_SANITIZE MATCHES undefined)
-  set_source_files_properties(daemon/daemon.cc launch/checkpoint_folder.cc PROPERTIES
+  set_source_files_properties(launch/checkpoint_folder.cc PROPERTIES
     COMPILE_OPTIONS -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
 endif()
 

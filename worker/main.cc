@@ -20,8 +20,11 @@
 #include "worker/commands/tokenize.h"
 #include "worker/daemon/daemon.h"
 #include "worker/daemon/default_id.h"
+#include "worker/daemon/device.h"
+#include "worker/daemon/script_flags.h"
 #include "worker/daemon/site_flags.h"
 #include "worker/daemon/training_flags.h"
+#include "worker/host/command.h"
 #include "worker/launch/command.h"
 #include "worker/mesh/beacon.h"
 
@@ -41,6 +44,7 @@ struct Flags {
   std::string advertise;
   bool open_mesh = false;
   TrainingFlags training;
+  ScriptFlags scripts;
   absl::Duration grace = absl::Seconds(25);
   absl::Duration exit_when_idle = absl::InfiniteDuration();
   bool quiet = false;
@@ -55,7 +59,9 @@ absl::StatusOr<v1::WorkerInfo> DescribeSelf(const Flags& flags) {
   self.set_incarnation(UniqueNumber());
   self.set_version(REGATTA_VERSION);
   for (const std::string& capability : KnownCapabilities()) {
-    if (flags.site.allow_torchscript || capability != "model:torchscript")
+    // Code runs only by its own flag.
+    if ((flags.site.allow_torchscript || capability != "model:torchscript") &&
+        capability != "model:script")
       self.add_capabilities(capability);
   }
   if (!flags.site.data_dir.empty() || flags.site.allow_any_path) self.add_capabilities("data_dir");
@@ -94,15 +100,58 @@ absl::StatusOr<std::string> HostForPeers(const Flags& flags) {
   return flags.advertise;
 }
 
+void WithdrawBuiltinModels(std::string_view why, v1::WorkerInfo& self) {
+  google::protobuf::erase_if(*self.mutable_capabilities(), [](const std::string& capability) {
+    return capability.starts_with("model:") && capability != "model:script";
+  });
+  self.set_builtin_refusal(why);
+  *self.mutable_device() = self.script_device();
+}
+
+// A worker that runs scripts goes on without the built-in models. Any other would be of no use.
+absl::Status TakeDevice(const Flags& flags, const absl::StatusOr<v1::Device>& device,
+                        v1::WorkerInfo& self) {
+  if (device.ok()) {
+    *self.mutable_device() = *device;
+  } else if (flags.scripts.any() && !absl::IsCancelled(device.status())) {
+    LogInfo("it takes only scripts, as ", device.status().message());
+    WithdrawBuiltinModels(device.status().message(), self);
+  } else {
+    return device.status();
+  }
+  return absl::OkStatus();
+}
+
+// Sets what the worker trains, and on which device.
+absl::Status ChooseWork(const Flags& flags, DaemonConfig& config) {
+  v1::WorkerInfo& self = config.self;
+  if (flags.scripts.caller) {
+    ASSIGN_OR_RETURN(Caller caller, Caller::Meet(static_cast<int>(*flags.scripts.caller)));
+    const v1::Device& own = caller.introduction().device();
+    *self.mutable_script_device() = own.kind() == "cuda" ? own : ProbeCpu();
+    *config.trainer.mutable_script_device() = self.script_device();
+    self.add_capabilities(caller.introduction().capability());
+    WithdrawBuiltinModels("it trains for one Python program.", self);
+    config.trainer.set_has_caller(true);
+    config.caller = std::move(caller);
+    return absl::OkStatus();
+  }
+  const uint32_t local_rank = flags.local_rank.value_or(0);
+  RETURN_IF_ERROR(flags.scripts.ApplyTo(flags.training.device, local_rank, config.trainer, self));
+  if (flags.scripts.script_dir.empty())
+    return TakeDevice(flags, flags.training.FindDevice(local_rank), self);
+  WithdrawBuiltinModels("it trains for one script.", self);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
   RETURN_IF_ERROR(ParseAddress("--coordinator", flags.coordinator).status());
-  DaemonConfig config{
-      .self = {}, .trainer = {}, .grace = flags.grace, .exit_when_idle = flags.exit_when_idle};
+  DaemonConfig config{.self = {}, .trainer = {}, .agent = {flags.grace, flags.exit_when_idle}};
   ASSIGN_OR_RETURN(config.self, DescribeSelf(flags));
   internal::TrainerConfig& trainer = config.trainer;
-  ASSIGN_OR_RETURN(trainer, flags.training.Resolve(flags.site.data_dir,
-                                                   flags.local_rank.value_or(0), UsableCores()));
-  *config.self.mutable_device() = trainer.device();
+  ASSIGN_OR_RETURN(trainer, flags.training.Check(flags.site.data_dir, UsableCores()));
+  RETURN_IF_ERROR(ChooseWork(flags, config));
+  *trainer.mutable_device() = config.self.device();
   trainer.set_coordinator(flags.coordinator);
   ASSIGN_OR_RETURN(const Credentials own, flags.credentials.Resolve());
   RETURN_IF_ERROR(DialAs(own));
@@ -115,6 +164,7 @@ absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
   ASSIGN_OR_RETURN(*trainer.mutable_advertise(), HostForPeers(flags));
   trainer.set_snapshot_path(Path(flags.state_dir) / (flags.id + ".snapshot"));
   trainer.set_private_dir(Path(flags.state_dir) / (flags.id + ".private"));
+  trainer.set_outputs_dir(Path(flags.state_dir) / (flags.id + ".outputs"));
   flags.site.ApplyTo({flags.state_dir, flags.credentials.folder}, trainer);
   // Format 1 left these to the umask.
   for (const std::string& own : {trainer.snapshot_path(), trainer.private_dir()}) MakePrivate(own);
@@ -136,21 +186,24 @@ absl::Status Serve(Flags flags) {
   LogInfo("starting on ", config.self.device().name(), " with ",
           Counted(config.trainer.threads(), "thread"));
   const internal::TrainerConfig trainer = config.trainer;
+  v1::WorkerInfo self = config.self;
   Daemon daemon(std::move(config));
+  if (trainer.has_caller()) return daemon.Run(self, signals);
   const Probes probes{.ready = [&] { return daemon.Ready(); },
                       .collect = [&](Metrics& metrics) { daemon.Collect(metrics); }};
   ASSIGN_OR_RETURN(const auto listeners, Listeners::Start(ports, {}, probes));
   NotifySupervisor("READY=1");
-  const absl::StatusOr<v1::Device> proven =
-      ProveDevice(trainer, [&] { return signals.Await(absl::ZeroDuration()) != 0; });
-  if (absl::IsCancelled(proven.status())) return absl::OkStatus();
-  RETURN_IF_ERROR(proven.status());
-  return daemon.Run(*proven, signals);
+  if (self.builtin_refusal().empty()) {
+    const auto interrupted = [&] { return signals.Await(absl::ZeroDuration()) != 0; };
+    const absl::Status proven = TakeDevice(flags, ProveDevice(trainer, interrupted), self);
+    if (!proven.ok()) return absl::IsCancelled(proven) ? absl::OkStatus() : proven;
+  }
+  return daemon.Run(self, signals);
 }
 
 int Main(int argc, char** argv) {
   const std::map<std::string_view, int (*)(int, char**)> subcommands = {
-      {"check", Check}, {"describe", DescribeData}, {"launch", Launch},
+      {"check", Check}, {"describe", DescribeData}, {"launch", Launch},    {"host", HostScripts},
       {"merge", Merge}, {"predict", Predict},       {"tokenize", Tokenize}};
   if (argc > 1 && subcommands.contains(argv[1])) return subcommands.at(argv[1])(argc - 1, argv + 1);
   Flags flags;
@@ -181,6 +234,7 @@ int Main(int argc, char** argv) {
                   "Exit after this long without a job or a coordinator")
       .AddSetting("--quiet", &flags.quiet, "Log only errors");
   flags.site.AddTo(command);
+  flags.scripts.AddTo(command);
   flags.training.AddTo(command);
   flags.ports.AddTo(command);
   flags.credentials.AddTo(command);

@@ -6,8 +6,8 @@
 #include "bench/native/loads.h"
 #include "common/job/traits.h"
 #include "common/tensor/layout.h"
-#include "worker/daemon/coordinator_link.h"
-#include "worker/daemon/heartbeat.h"
+#include "engine/agent/coordinator_link.h"
+#include "engine/agent/heartbeat.h"
 
 namespace regatta {
 namespace {

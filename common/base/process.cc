@@ -96,7 +96,7 @@ absl::StatusOr<std::unique_ptr<Child>> Child::Start(const ChildOptions& options)
   }
   close(ends[1]);
   if (pid < 0) return FileError(error, "start", options.command[0]);
-  std::unique_ptr<Child> child(new Child(pid));
+  std::unique_ptr<Child> child(new Child(pid, options.own_group));
   if (TEMP_FAILURE_RETRY(read(failure.get(), &error, sizeof error)) > 0) {
     return FileError(error, "start", options.command[0]);
   }
@@ -104,6 +104,8 @@ absl::StatusOr<std::unique_ptr<Child>> Child::Start(const ChildOptions& options)
 }
 
 Child::~Child() {
+  // The group's number is not given out again while any of its members is left.
+  if (leads_group_) kill(-pid_, SIGKILL);
   if (status_.has_value()) return;
   kill(pid_, SIGKILL);
   // A process that is stuck in a driver or on a dead mount dies only once that call returns.
@@ -140,6 +142,14 @@ bool Child::IsWorking() {
   const bool advanced = usage != usage_;
   usage_ = usage;
   return advanced || fields[0] == "R" || fields[0] == "D";
+}
+
+char StateOfProcess(pid_t pid) {
+  const absl::StatusOr<std::string> stat =
+      ReadWholeFile(absl::StrCat("/proc/", pid, "/stat"), 4096);
+  if (!stat.ok()) return kill(pid, 0) == 0 ? 'S' : 'X';
+  const size_t state = stat->rfind(')') + 2;
+  return state < stat->size() ? (*stat)[state] : 'X';
 }
 
 std::string DescribeExit(int wait_status) {

@@ -23,7 +23,7 @@ struct ChildOptions {
   // (ours, theirs): the child gets our descriptor under its number, in this order.
   std::vector<std::pair<int, int>> descriptors = {};
   Path working_folder = {};
-  // Keeps the terminal's Ctrl-C from reaching the child.
+  // Keeps the terminal's Ctrl-C from reaching the child. Its whole group is killed with it.
   bool own_group = false;
 };
 
@@ -44,12 +44,16 @@ class Child {
   pid_t pid() const { return pid_; }
 
  private:
-  explicit Child(pid_t pid) : pid_(pid) {}
+  Child(pid_t pid, bool leads_group) : pid_(pid), leads_group_(leads_group) {}
 
   pid_t pid_;
+  bool leads_group_;
   std::optional<int> status_;
   std::string usage_;
 };
+
+// The letter that ps shows for a process, such as 'T' if it is stopped. 'X' if there is none.
+char StateOfProcess(pid_t pid);
 
 // "exited with code 1", "was killed by SIGKILL".
 std::string DescribeExit(int wait_status);

@@ -14,7 +14,7 @@
 #include "absl/strings/str_format.h"
 #include "common/job/job_file.h"
 #include "common/job/traits.h"
-#include "tests/simulation/fake_worker.h"
+#include "tests/simulation/worker.h"
 
 namespace regatta::simulation {
 namespace {
@@ -57,9 +57,9 @@ class World {
   }
 
  private:
-  FakeWorker& AddWorker(const std::string& id) {
-    FakeWorker& worker = workers_.emplace_back(
-        FakeWorker::Surroundings{loop_, lighthouse_, coordinator_, disk_, weather_, wire_}, id,
+  Worker& AddWorker(const std::string& id) {
+    Worker& worker = workers_.emplace_back(
+        Worker::Surroundings{loop_, lighthouse_, coordinator_, disk_, weather_, wire_}, id,
         absl::Milliseconds(50) + loop_.Within(absl::Milliseconds(600)));
     worker.Start();
     return worker;
@@ -119,7 +119,7 @@ class World {
   }
 
   // It is killed, and starts again, `times` times in quick succession.
-  void Flap(FakeWorker& worker, int times) {
+  void Flap(Worker& worker, int times) {
     if (times == 0 || retired_.contains(&worker)) return;
     worker.Kill();
     loop_.After(kTick / 4, [this, &worker] {
@@ -155,7 +155,7 @@ class World {
   }
 
   void Strike() {
-    FakeWorker& worker = Pick(workers_);
+    Worker& worker = Pick(workers_);
     auto& job = Pick(disk_.jobs);
     const absl::Duration length = loop_.Within(2.5 * kTimeout);
     const std::vector<std::pair<const char*, Action>> faults = {
@@ -221,7 +221,7 @@ class World {
   // Restarts workers, as systemd would, and resumes jobs, as their user would.
   void Operate() {
     if (!loop_.Chance(0.3)) return;
-    for (FakeWorker& worker : workers_) {
+    for (Worker& worker : workers_) {
       if (!worker.process.up && !retired_.contains(&worker)) worker.Start();
     }
     AsUser([this](Cluster& cluster) {
@@ -294,8 +294,8 @@ class World {
   Wire wire_{.changes = {}, .heals = {}, .versions = {}, .tally = tally_};
   Lighthouse lighthouse_{loop_};
   Coordinator coordinator_{loop_, lighthouse_, disk_};
-  std::list<FakeWorker> workers_;
-  std::set<const FakeWorker*> retired_;
+  std::list<Worker> workers_;
+  std::set<const Worker*> retired_;
   Process operator_{.up = true, .backlog = {}};
 };
 

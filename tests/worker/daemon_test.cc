@@ -1,9 +1,9 @@
 #include "absl/time/clock.h"
+#include "engine/agent/watchdog.h"
 #include "tests/support.h"
 #include "worker/daemon/device.h"
 #include "worker/daemon/gpu_meter.h"
 #include "worker/daemon/precision.h"
-#include "worker/daemon/watchdog.h"
 #include "worker/training/duty_cycle.h"
 
 namespace regatta {
@@ -92,7 +92,8 @@ TEST(Devices, AutoTakesAGpuOnlyIfTheBuildCanUseIt) {
   EXPECT_TRUE(FailsWith(ChooseDevice("cuda:4", hardware, 0), "4 GPUs can be seen"));
   EXPECT_TRUE(FailsWith(ChooseDevice("gpu", hardware, 0), "is not auto"));
   hardware.cuda_build = false;
-  EXPECT_EQ(ChooseDevice("auto", hardware, 0)->kind(), "cpu");
+  EXPECT_TRUE(FailsWith(ChooseDevice("auto", hardware, 0), "--device cpu"));
+  EXPECT_EQ(ChooseDevice("cpu", hardware, 0)->kind(), "cpu");
   EXPECT_TRUE(FailsWith(ChooseDevice("cuda", hardware, 0), "this build has no CUDA"));
 }
 

@@ -2,12 +2,12 @@
 #include <numeric>
 
 #include "absl/cleanup/cleanup.h"
+#include "engine/order/batch_plan.h"
 #include "tests/support.h"
-#include "worker/data/batch_plan.h"
 #include "worker/data/builtin.h"
 #include "worker/data/idx.h"
-#include "worker/data/partition.h"
 #include "worker/data/sources.h"
+#include "worker/data/subset.h"
 
 namespace regatta {
 namespace {
@@ -137,7 +137,7 @@ TEST(Partition, EverySampleIsInExactlyOneShard) {
     const v1::JobSpec job = JobWith({absl::StrCat("data.partition.", kind), "workers.count=7"});
     std::vector<uint32_t> joined;
     for (uint32_t shard = 0; shard < 7; ++shard) {
-      const std::vector<uint32_t> own = ShardIndices(job, TenClasses(), shard);
+      const std::vector<uint32_t> own = ShardIndices(job, TenClasses().size(), TenClasses(), shard);
       joined.insert(joined.end(), own.begin(), own.end());
     }
     std::ranges::sort(joined);
@@ -154,7 +154,8 @@ TEST(Partition, DirichletSharesHaveTheVarianceOfTheClosedForm) {
     double variance = 0;
     for (int seed = 0; seed < 4000; ++seed) {
       job.set_seed(seed);
-      const double share = static_cast<double>(ShardIndices(job, one_class, 1).size()) / 500;
+      const double share =
+          static_cast<double>(ShardIndices(job, one_class.size(), one_class, 1).size()) / 500;
       variance += (share - 0.25) * (share - 0.25) / 4000;
     }
     EXPECT_NEAR(variance / (3 / (16 * (4 * alpha + 1))), 1, 0.08) << alpha;

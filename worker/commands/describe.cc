@@ -23,8 +23,8 @@ absl::Status StartDescribing(const DescribeFlags& flags) {
   internal::DescribeOrder order;
   ASSIGN_OR_RETURN(*order.mutable_job(), LoadJobFile(flags.job_file, flags.overrides));
   const v1::Model& model = order.job().model();
-  if (model.has_external())
-    return absl::InvalidArgumentError("the workers of an external model bring their own data.");
+  if (model.has_external() || model.has_script())
+    return absl::InvalidArgumentError("a script or an external model brings its own data.");
   const Path beside = std::filesystem::absolute(flags.job_file).parent_path();
   if (model.has_init_from()) {
     ASSIGN_OR_RETURN(*order.mutable_init_preprocess(),

@@ -3,6 +3,7 @@
 #include "common/base/command_line.h"
 #include "common/base/process.h"
 #include "common/base/status_macros.h"
+#include "worker/daemon/device.h"
 #include "worker/daemon/trainer_child.h"
 #include "worker/daemon/training_flags.h"
 
@@ -23,6 +24,7 @@ absl::Status Start(internal::PredictOrder& order, const TrainingFlags& flags,
 int Predict(int argc, char** argv) {
   internal::PredictOrder order;
   TrainingFlags flags;
+  if (!BuildHasCuda()) flags.device = "cpu";
   bool allow_torchscript = false;
   Command command("worker predict", "Applies a trained model to new data, and writes a CSV file.",
                   "  worker predict runs/penguins --input new.csv --out species.csv\n"

@@ -2,20 +2,18 @@
 
 #include <poll.h>
 
+#include "absl/time/clock.h"
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/base/supervisor.h"
 #include "common/base/text.h"
 #include "common/job/traits.h"
-#include "google/protobuf/util/message_differencer.h"
 
 namespace regatta {
 namespace {
 
 constexpr int kPollMilliseconds = 100;
 constexpr absl::Duration kListingPeriod = absl::Seconds(2);
-// A new token may reach a worker a moment before its servers.
-constexpr absl::Duration kTokenPatience = absl::Seconds(2);
 
 std::optional<uint64_t> RoundOf(const v1::Task& task) {
   if (task.has_train()) return task.train().round();
@@ -29,200 +27,163 @@ Daemon::Daemon(DaemonConfig config)
     : config_(std::move(config)),
       device_(config_.self.device()),
       meter_(device_),
-      files_(config_.trainer) {}
+      files_(config_.trainer),
+      agent_(config_.self, config_.agent) {}
 
-absl::Status Daemon::Run(const v1::Device& proven, StopSignals& signals) {
-  *config_.self.mutable_device() = *config_.trainer.mutable_device() = proven;
-  CoordinatorLink link(config_.trainer.coordinator(), config_.self);
+absl::Status Daemon::Run(const v1::WorkerInfo& proven, StopSignals& signals) {
+  *config_.trainer.mutable_device() = proven.device();
+  CoordinatorLink link(config_.trainer.coordinator(), proven);
   std::string_view reason;
-  while (reason.empty()) {
+  absl::Status standing;
+  while (reason.empty() && standing.ok()) {
     Sleep(signals, link);
     const absl::Time now = MonotonicNow();
     if (signals.Await(absl::ZeroDuration()) != 0) {
-      leave_by_ = leave_by_ ? now : now + config_.grace;
-      LogInfo("leaving after this task, or in ", absl::FormatDuration(*leave_by_ - now),
+      LogInfo("leaving after this task, or in ", absl::FormatDuration(agent_.AskToLeave(now)),
               "; signal again to leave at once");
       NotifySupervisor("STOPPING=1");
       link.ReportDraining();
     }
     if (const std::optional<v1::AttendResponse> response = link.Take()) {
-      if (response->assignment().draining() && !assignment_.draining()) link.ReportDraining();
-      Follow(*response);
+      if (response->assignment().draining() && !agent_.assignment().draining())
+        link.ReportDraining();
+      Follow(*response, now);
     }
     TendTrainer(link, now);
     TendFiles(link, now);
-    if (heartbeat_ != nullptr) heartbeat_->Update(Describe());
-    RETURN_IF_ERROR(CheckStanding(link, now));
-    reason = ReasonToExit(link.connected(), now);
+    TendHeartbeat(now);
+    standing = CheckStanding(link, now);
+    reason = config_.caller && config_.caller->Gone() ? "the Python process has ended"
+                                                      : agent_.ReasonToExit(link.connected(), now);
   }
-  LogInfo("exiting: ", reason);
+  if (standing.ok()) LogInfo("exiting: ", reason);
   heartbeat_.reset();
-  trainer_.reset();
-  return absl::OkStatus();
+  for (DropTrainer(MonotonicNow()); trainer_ != nullptr; absl::SleepFor(absl::Milliseconds(2))) {
+    const TrainerProcess::News news = trainer_->Poll(/*has_task=*/false, {}, MonotonicNow());
+    PassOn(news, link);
+    if (news.end) trainer_.reset();
+  }
+  return standing;
 }
 
 void Daemon::Sleep(const StopSignals& signals, const CoordinatorLink& link) const {
   std::vector<int> descriptors = trainer_ == nullptr ? std::vector<int>() : trainer_->descriptors();
   descriptors.insert(descriptors.end(), {signals.descriptor(), link.descriptor()});
+  if (config_.caller) descriptors.push_back(config_.caller->descriptor());
   std::vector<pollfd> wanted;
   wanted.reserve(descriptors.size());
   for (const int fd : descriptors) wanted.push_back({.fd = fd, .events = POLLIN, .revents = 0});
   poll(wanted.data(), wanted.size(), kPollMilliseconds);
 }
 
-void Daemon::Follow(const v1::AttendResponse& response) {
-  heartbeat_timeout_ = FromProto(response.heartbeat_timeout());
-  const std::string& lighthouse =
+void Daemon::Follow(const v1::AttendResponse& response, absl::Time now) {
+  lighthouse_ =
       response.lighthouse().empty() ? config_.trainer.coordinator() : response.lighthouse();
-  if (heartbeat_ == nullptr || heartbeat_->address() != lighthouse) {
-    heartbeat_ = std::make_unique<Heartbeat>(lighthouse, Describe());
-  }
-  const v1::Assignment& next = response.assignment();
-  if (!response.has_assignment() ||
-      google::protobuf::util::MessageDifferencer::Equals(next, assignment_)) {
-    return;
-  }
+  const std::optional<Agent::Change> change = agent_.Follow(response);
+  if (!change) return;
+  const v1::Assignment& next = agent_.assignment();
   SetLogFields({next.job_id(), config_.self.id(), RoundOf(next.task())});
-  if (next.job_id() != assignment_.job_id()) {
-    trainer_.reset();
-    // A worker that is sent away may be back in time to use its snapshot, as may a paused job.
-    if (!next.job_id().empty() || !(next.dismissed() || next.pausing()))
-      files_.SwitchTo(next.job_id());
+  if (change->trainer) DropTrainer(now);
+  if (change->files) files_.SwitchTo(next.job_id());
+  if (change->job) {
     files_listed_ = absl::InfinitePast();
     LogInfo(next.job_id().empty() ? "idle" : "working on job ", next.job_id());
   }
-  // The job was stopped meanwhile, or restored from a backup: what the trainer holds never
-  // happened.
-  if (trainer_ != nullptr && std::ranges::count(next.generation_ids(), trainer_generation_id_) == 0)
-    trainer_.reset();
-  if (next.has_task()) trainer_generation_id_ = next.task().ref().generation_id();
-  assignment_ = next;
-  if (next.has_task())
-    last_replica_task_ = next.task().has_replicate() ? next.task().ref() : v1::TaskRef();
-  if (trainer_ != nullptr) trainer_->Send(assignment_, heartbeat_->address());
-}
-
-bool Daemon::HasWork() const {
-  return assignment_.has_task() && !SameTask(assignment_.task().ref(), failed_task_);
+  if (trainer_ != nullptr && !trainer_->retiring()) trainer_->Send(next, lighthouse_);
 }
 
 void Daemon::Fail(CoordinatorLink& link, const v1::TaskFailure& failure) {
-  // That of an earlier task is reported too: it may be why there is a new one.
-  if (failure.ref().job_id().empty() || SameTask(failure.ref(), failed_task_)) return;
+  if (!agent_.NoteFailure(failure)) return;
   LogWarning(failure.error());
-  failed_task_ = failure.ref();
   link.ReportFailure(failure);
   const Lock lock(mu_);
   ++vitals_.task_failures;
 }
 
 void Daemon::TendFiles(CoordinatorLink& link, absl::Time now) {
+  const std::string& job_id = agent_.assignment().job_id();
   for (const v1::JobRelease& release : link.TakeReleases()) {
-    if (release.job_id() != assignment_.job_id()) files_.Release(release);
+    if (release.job_id() != job_id) files_.Release(release);
   }
   if (now - files_listed_ < kListingPeriod) return;
   files_listed_ = now;
   std::vector<std::string> stored = files_.List();
-  std::erase(stored, assignment_.job_id());
+  std::erase(stored, job_id);
   link.ReportStored(stored);
 }
 
-bool Daemon::Abandoned(bool connected, absl::Time now) {
-  // A mesh trains on without the coordinator, for as long as it has its lighthouse.
-  const bool in_mesh = assignment_.task().has_replicate() && heartbeat_->standing().ok();
-  cut_off_since_ = connected || in_mesh ? absl::InfiniteFuture() : std::min(cut_off_since_, now);
-  return now - cut_off_since_ >= FromProto(assignment_.job().timeouts().stall());
+void Daemon::DropTrainer(absl::Time now) {
+  if (trainer_ != nullptr && !trainer_->Retire(now)) trainer_.reset();
+}
+
+void Daemon::PassOn(const TrainerProcess::News& news, CoordinatorLink& link) {
+  for (const auto* lines : {&news.output, &news.notes}) {
+    for (const std::string& line : *lines) LogInfo("trainer: ", line);
+  }
+  if (!trainer_->keeps_output()) link.ReportOutput(trainer_->job_id(), news.output);
+  link.ReportOutput(trainer_->job_id(), news.notes);
 }
 
 void Daemon::TendTrainer(CoordinatorLink& link, absl::Time now) {
-  if (Abandoned(link.connected(), now)) {
-    if (trainer_ != nullptr)
-      LogWarning("ending the trainer, as the coordinator has been gone for timeouts.stall");
-    trainer_.reset();
-    return;
+  const bool has_lighthouse = heartbeat_ != nullptr && heartbeat_->standing().ok();
+  const bool abandoned = agent_.Abandoned(link.connected(), has_lighthouse, now);
+  if (abandoned && trainer_ != nullptr && !trainer_->retiring()) {
+    LogWarning("ending the trainer, as the coordinator has been gone for timeouts.stall");
+    DropTrainer(now);
   }
-  TrainerProcess::News news;
-  bool short_of_resources = false;
-  const absl::Duration stall = FromProto(assignment_.job().timeouts().stall());
+  v1::TaskFailure end;
+  *end.mutable_ref() = agent_.TaskInHand();
   if (trainer_ != nullptr) {
-    news = trainer_->Poll(HasWork(), {.silence = heartbeat_timeout_, .stall = stall}, now);
-  } else if (HasWork()) {
-    absl::StatusOr<std::unique_ptr<TrainerProcess>> started =
-        TrainerProcess::Start(config_.trainer, stall, now);
-    if (started.ok()) {
-      trainer_ = *std::move(started);
-      trainer_->Send(assignment_, heartbeat_->address());
-      const Lock lock(mu_);
-      ++vitals_.trainer_starts;
-    } else {
-      news.end = started.status().message();
-      short_of_resources = absl::IsUnavailable(started.status());
-    }
+    const absl::Duration stall = FromProto(agent_.assignment().job().timeouts().stall());
+    const TrainerProcess::News news = trainer_->Poll(
+        agent_.HasWork(), {.silence = agent_.heartbeat_timeout(), .stall = stall}, now);
+    PassOn(news, link);
+    if (news.output.empty() && link.OutputDelivered()) trainer_->ConfirmFlush();
+    if (news.failure) Fail(link, *news.failure);
+    if (!news.end) return;
+    end.set_error(*news.end);
+    const bool retired = std::exchange(trainer_, nullptr)->retiring();
+    if (!news.failure && !retired) Fail(link, end);
   }
-  for (const std::string& line : news.output) LogInfo("trainer: ", line);
-  link.ReportOutput(assignment_.job_id(), news.output);
-  if (news.failure) Fail(link, *news.failure);
-  if (news.end) {
-    trainer_.reset();
-    v1::TaskFailure failure;
-    *failure.mutable_ref() = assignment_.has_task() ? assignment_.task().ref() : last_replica_task_;
-    failure.set_error(*news.end);
-    failure.set_transient(short_of_resources);
-    if (!news.failure) Fail(link, failure);
+  if (abandoned || !agent_.HasWork()) return;
+  absl::StatusOr<std::unique_ptr<TrainerProcess>> started =
+      TrainerProcess::Start(config_.trainer, agent_.assignment(),
+                            config_.caller ? config_.caller->descriptor() : -1, now);
+  if (!started.ok()) {
+    end.set_error(started.status().message());
+    end.set_transient(absl::IsUnavailable(started.status()));
+    return Fail(link, end);
   }
+  trainer_ = *std::move(started);
+  trainer_->Send(agent_.assignment(), lighthouse_);
+  const Lock lock(mu_);
+  ++vitals_.trainer_starts;
 }
 
-v1::Member Daemon::Describe() const {
-  v1::Member member;
-  member.set_id(config_.self.id());
-  member.set_incarnation(config_.self.incarnation());
+void Daemon::TendHeartbeat(absl::Time now) {
+  // A frozen caller is a frozen worker.
+  if (lighthouse_.empty() ||
+      (config_.caller && config_.caller->StoppedFor(now) >= agent_.heartbeat_timeout())) {
+    return heartbeat_.reset();
+  }
+  v1::Member member = agent_.Claim();
   member.set_phase(trainer_ == nullptr ? "idle" : trainer_->pulse().phase());
   if (trainer_ != nullptr) member.set_progress(trainer_->pulse().progress());
   if (device_.kind() == "cuda") *member.mutable_gpu_usage() = meter_.Latest();
-  if (!assignment_.job_id().empty()) {
-    v1::JobClaim& claim = *member.mutable_claim();
-    claim.set_job_id(assignment_.job_id());
-    claim.set_generation(assignment_.generation());
-    claim.set_key(assignment_.quorum_key());
-    if (!assignment_.generation_ids().empty())
-      claim.set_generation_id(*assignment_.generation_ids().rbegin());
-    claim.set_min_members(assignment_.job().workers().min());
-  }
-  return member;
+  if (heartbeat_ == nullptr || heartbeat_->address() != lighthouse_)
+    heartbeat_ = std::make_unique<Heartbeat>(lighthouse_, member);
+  heartbeat_->Update(member);
 }
 
 absl::Status Daemon::CheckStanding(const CoordinatorLink& link, absl::Time now) {
   const absl::Status unreachable = absl::UnavailableError("not connected to the coordinator");
-  absl::Status standing = heartbeat_ == nullptr ? unreachable : heartbeat_->standing();
+  const absl::Status standing = heartbeat_ == nullptr ? unreachable : heartbeat_->standing();
   {
     const Lock lock(mu_);
     vitals_.ready = link.connected() ? standing : unreachable;
-    vitals_.busy = !assignment_.job_id().empty();
+    vitals_.busy = !agent_.assignment().job_id().empty();
   }
-  was_accepted_ |= standing.ok();
-  if (!link.refusal().ok())
-    standing = Prefixed("the coordinator refuses this worker", link.refusal());
-  // Once it has been accepted, it waits for a new token as it would for a server.
-  const bool barred =
-      absl::IsPermissionDenied(standing) || (absl::IsUnauthenticated(standing) && !was_accepted_);
-  if (!barred && !absl::IsAlreadyExists(standing)) {
-    refused_since_ = absl::InfiniteFuture();
-    return absl::OkStatus();
-  }
-  refused_since_ = std::min(refused_since_, now);
-  // The holder of our id may be our own predecessor, which the lighthouse has yet to give up on.
-  const absl::Duration patience = barred ? kTokenPatience : heartbeat_timeout_ + absl::Seconds(1);
-  const bool final = was_accepted_ || now - refused_since_ > patience;
-  return final ? standing : absl::OkStatus();
-}
-
-std::string_view Daemon::ReasonToExit(bool connected, absl::Time now) {
-  if (assignment_.dismissed()) return "the coordinator has let it go";
-  if (leave_by_ && !HasWork()) return "it has drained";
-  if (leave_by_ && now >= *leave_by_) return "the grace period is over";
-  const bool idle = assignment_.job_id().empty() || !connected;
-  idle_since_ = idle ? std::min(idle_since_, now) : absl::InfiniteFuture();
-  return now - idle_since_ >= config_.exit_when_idle ? "it has been idle for long enough" : "";
+  return agent_.CheckStanding(standing, link.refusal(), now);
 }
 
 absl::Status Daemon::Ready() const {

@@ -6,10 +6,12 @@
 
 #include "common/base/process.h"
 #include "common/rpc/metrics.h"
+#include "engine/agent/agent.h"
+#include "engine/agent/coordinator_link.h"
+#include "engine/agent/heartbeat.h"
 #include "regatta/internal/trainer.pb.h"
-#include "worker/daemon/coordinator_link.h"
+#include "worker/daemon/caller.h"
 #include "worker/daemon/gpu_meter.h"
-#include "worker/daemon/heartbeat.h"
 #include "worker/daemon/job_files.h"
 #include "worker/daemon/trainer_process.h"
 
@@ -18,20 +20,20 @@ namespace regatta {
 struct DaemonConfig {
   v1::WorkerInfo self;
   internal::TrainerConfig trainer;
-  // How long a task may go on after SIGTERM.
-  absl::Duration grace;
-  absl::Duration exit_when_idle;
+  Agent::Settings agent;
+  std::optional<Caller> caller = {};
 };
 
-// Keeps one device doing what the coordinator's latest assignment says: it starts a trainer for
-// each job, passes tasks on, and reports a trainer that fails, dies or hangs.
+// Keeps one device doing what the coordinator's latest assignment says: it starts a trainer or a
+// script's host for each job, passes tasks on, and reports one that fails, dies or hangs. Its Agent
+// makes the decisions.
 class Daemon {
  public:
   explicit Daemon(DaemonConfig config);
 
   // Until it is dismissed, drained or idle for too long. An error if its id is taken, or its token
-  // refused. `proven` is the configured device, with the verdict on its tuned path.
-  absl::Status Run(const v1::Device& proven, StopSignals& signals);
+  // refused. `proven` is the configured worker, with the verdict on its device.
+  absl::Status Run(const v1::WorkerInfo& proven, StopSignals& signals);
 
   // These two may be called from any thread.
   absl::Status Ready() const;
@@ -46,18 +48,15 @@ class Daemon {
   };
 
   void Sleep(const StopSignals& signals, const CoordinatorLink& link) const;
-  void Follow(const v1::AttendResponse& response);
+  void Follow(const v1::AttendResponse& response, absl::Time now);
   void TendFiles(CoordinatorLink& link, absl::Time now);
-  // Whether it has been out of touch with the cluster for the job's `timeouts.stall`.
-  bool Abandoned(bool connected, absl::Time now);
+  void DropTrainer(absl::Time now);
+  // Logs and reports what the trainer has said.
+  void PassOn(const TrainerProcess::News& news, CoordinatorLink& link);
   void TendTrainer(CoordinatorLink& link, absl::Time now);
   void Fail(CoordinatorLink& link, const v1::TaskFailure& failure);
-  // Whether there is a task that has not failed here.
-  bool HasWork() const;
-  v1::Member Describe() const;
+  void TendHeartbeat(absl::Time now);
   absl::Status CheckStanding(const CoordinatorLink& link, absl::Time now);
-  // Why to exit now; empty to go on.
-  std::string_view ReasonToExit(bool connected, absl::Time now);
 
   DaemonConfig config_;
   // For other threads to read.
@@ -65,21 +64,11 @@ class Daemon {
   const GpuMeter meter_;
   const JobFiles files_;
   absl::Time files_listed_ = absl::InfinitePast();
-  v1::Assignment assignment_;
-  // Of the last task that the trainer was given.
-  uint64_t trainer_generation_id_ = 0;
-  absl::Time cut_off_since_ = absl::InfiniteFuture();
-  v1::TaskRef failed_task_;
-  // A trainer's death can end a mesh's generation, and take this task away, before it is noticed.
-  v1::TaskRef last_replica_task_;
+  Agent agent_;
+  // Its HOST:PORT. Empty until the coordinator has answered.
+  std::string lighthouse_;
   std::unique_ptr<Heartbeat> heartbeat_;
-  absl::Duration heartbeat_timeout_ = absl::InfiniteDuration();
   std::unique_ptr<TrainerProcess> trainer_;
-  bool was_accepted_ = false;
-  absl::Time refused_since_ = absl::InfiniteFuture();
-  absl::Time idle_since_ = absl::InfiniteFuture();
-  // Set by SIGTERM.
-  std::optional<absl::Time> leave_by_;
   mutable Mutex mu_;
   Vitals vitals_ ABSL_GUARDED_BY(mu_);
 };

@@ -177,19 +177,23 @@ absl::StatusOr<std::vector<v1::Device>> ProbeGpus(const DriverPlaces& places) {
 
 absl::StatusOr<v1::Device> ChooseDevice(const std::string& wanted, const Hardware& hardware,
                                         uint32_t local_rank) {
-  if (wanted == "cpu" || (wanted == "auto" && !hardware.cuda_build)) return hardware.cpu;
+  const bool no_gpu = hardware.gpus.ok() && hardware.gpus->empty();
+  if (wanted == "cpu" || (wanted == "auto" && no_gpu)) return hardware.cpu;
   size_t index = 0;
   const bool any = wanted == "auto" || wanted == "cuda";
   if (!any && !(wanted.starts_with("cuda:") && absl::SimpleAtoi(wanted.substr(5), &index))) {
     return absl::InvalidArgumentError(
         absl::StrCat("--device: ", Quoted(wanted), " is not auto, cpu, cuda or cuda:N."));
   }
+  if (!hardware.cuda_build && wanted == "auto") {
+    return Unusable("this machine has a GPU, but this build has no CUDA for the built-in models",
+                    "Use the released wheel or `./dev build --cuda`");
+  }
   if (!hardware.cuda_build) {
     return absl::InvalidArgumentError("--device: this build has no CUDA. Use --device cpu.");
   }
   RETURN_IF_ERROR(hardware.gpus.status());
   const std::vector<v1::Device>& gpus = *hardware.gpus;
-  if (wanted == "auto" && gpus.empty()) return hardware.cpu;
   if (any && !gpus.empty()) index = local_rank % gpus.size();
   if (index >= gpus.size()) {
     return absl::InvalidArgumentError(

@@ -35,8 +35,8 @@ struct Hardware {
 };
 
 // `wanted` is "auto", "cpu", "cuda" or "cuda:N". Where it names no GPU, workers take turns by
-// `local_rank`. In a CUDA build, "auto" means the CPU only on a machine that shows no GPU: a faulty
-// driver, or a card that is too old, is FailedPrecondition.
+// `local_rank`. "auto" means the CPU only on a machine that shows no GPU: a build without CUDA, a
+// faulty driver, or a card that is too old, is FailedPrecondition.
 absl::StatusOr<v1::Device> ChooseDevice(const std::string& wanted, const Hardware& hardware,
                                         uint32_t local_rank);
 

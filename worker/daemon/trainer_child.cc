@@ -20,23 +20,28 @@ namespace {
 
 constexpr size_t kMaxLineBytes = 2000;
 
-// NAME=VALUE entries.
+// NAME=VALUE entries. The math libraries size their thread pools as they load.
+std::vector<std::string> ThreadSettings(const internal::TrainerConfig& config) {
+  return {absl::StrCat("OMP_NUM_THREADS=", config.threads()),
+          absl::StrCat("MKL_NUM_THREADS=", config.threads())};
+}
+
 std::vector<std::string> TrainerEnvironment(const internal::TrainerConfig& config,
                                             absl::Duration stall) {
   // c10d reads an int.
   const int64_t join_seconds =
       std::clamp<int64_t>(absl::ToInt64Seconds(stall), 1, std::numeric_limits<int>::max());
-  // The math libraries size their thread pools as they load.
-  return {absl::StrCat("OMP_NUM_THREADS=", config.threads()),
-          absl::StrCat("MKL_NUM_THREADS=", config.threads()),
-          // By default, c10d ends the whole process when NCCL loses a peer. We abort the group.
-          "TORCH_NCCL_ASYNC_ERROR_HANDLING=0", "TORCH_NCCL_ENABLE_MONITORING=0",
-          "TORCH_NCCL_RETHROW_CUDA_ERRORS=0", "TORCH_NCCL_DUMP_ON_TIMEOUT=0",
-          "TORCH_NCCL_PROPAGATE_ERROR=0",
-          // After a failure its watchdog would sleep for a minute, even with no dump to wait for.
-          "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=0",
-          // For the ranks to join a communicator.
-          absl::StrCat("TORCH_NCCL_NONBLOCKING_TIMEOUT=", join_seconds)};
+  std::vector<std::string> entries = {
+      // By default, c10d ends the whole process when NCCL loses a peer. We abort the group.
+      "TORCH_NCCL_ASYNC_ERROR_HANDLING=0", "TORCH_NCCL_ENABLE_MONITORING=0",
+      "TORCH_NCCL_RETHROW_CUDA_ERRORS=0", "TORCH_NCCL_DUMP_ON_TIMEOUT=0",
+      "TORCH_NCCL_PROPAGATE_ERROR=0",
+      // After a failure its watchdog would sleep for a minute, even with no dump to wait for.
+      "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=0",
+      // For the ranks to join a communicator.
+      absl::StrCat("TORCH_NCCL_NONBLOCKING_TIMEOUT=", join_seconds)};
+  std::ranges::copy(ThreadSettings(config), std::back_inserter(entries));
+  return entries;
 }
 
 }  // namespace
@@ -60,7 +65,23 @@ absl::Status BecomeTrainer(const char* role, const internal::TrainerConfig& conf
 absl::StatusOr<TrainerChild> TrainerChild::Start(const std::vector<std::string>& arguments,
                                                  const internal::TrainerConfig& config,
                                                  absl::Duration stall) {
-  const Path program = TrainerProgram();
+  std::vector<std::string> command = {TrainerProgram()};
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  return Spawn({.command = command, .environment = TrainerEnvironment(config, stall)});
+}
+
+absl::StatusOr<TrainerChild> TrainerChild::StartHost(const internal::TrainerConfig& config,
+                                                     int caller) {
+  ChildOptions options{.command = {ProgramFolder() / "worker", "host"},
+                       .environment = ThreadSettings(config),
+                       .own_group = true};
+  if (caller >= 0) options.descriptors.emplace_back(caller, kCallerSocket);
+  ASSIGN_OR_RETURN(TrainerChild host, Spawn(std::move(options)));
+  host.host_ = true;
+  return host;
+}
+
+absl::StatusOr<TrainerChild> TrainerChild::Spawn(ChildOptions options) {
   std::array<int, 2> sockets = {-1, -1};
   std::array<int, 2> pipe = {-1, -1};
   const bool made = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets.data()) == 0 &&
@@ -69,15 +90,11 @@ absl::StatusOr<TrainerChild> TrainerChild::Start(const std::vector<std::string>&
   Descriptor output(pipe[0]);
   const Descriptor their_socket(sockets[1]);
   const Descriptor their_output(pipe[1]);
-  if (!made) return FileError(errno, "start", program);
-  std::vector<std::string> command = {program};
-  command.insert(command.end(), arguments.begin(), arguments.end());
-  ASSIGN_OR_RETURN(std::unique_ptr<Child> child,
-                   Child::Start({.command = command,
-                                 .environment = TrainerEnvironment(config, stall),
-                                 .descriptors = {{their_output.get(), STDOUT_FILENO},
-                                                 {their_output.get(), STDERR_FILENO},
-                                                 {their_socket.get(), kTrainerSocket}}}));
+  if (!made) return FileError(errno, "start", options.command[0]);
+  options.descriptors.insert(options.descriptors.begin(), {{their_output.get(), STDOUT_FILENO},
+                                                           {their_output.get(), STDERR_FILENO},
+                                                           {their_socket.get(), kTrainerSocket}});
+  ASSIGN_OR_RETURN(std::unique_ptr<Child> child, Child::Start(options));
   return TrainerChild(std::move(child), std::move(socket), std::move(output));
 }
 
@@ -95,8 +112,11 @@ std::vector<std::string> TrainerChild::ReadOutput() {
 
 std::string TrainerChild::DescribeEnd() {
   const std::optional<int> status = AwaitEnd();
-  if (!status) return "the trainer hung while exiting";
-  const std::string how = "the trainer " + DescribeExit(*status);
+  const std::string who = host_ ? "the script's host " : "the trainer ";
+  if (!status) return who + "hung while exiting";
+  std::string how = who + DescribeExit(*status);
+  // Its last line may be a script's, which is for the site alone.
+  if (host_) return how;
   // A killed process had no say in its end.
   const bool killed = WIFSIGNALED(*status) && WTERMSIG(*status) == SIGKILL;
   return killed || last_line_.empty() ? how

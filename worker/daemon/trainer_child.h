@@ -8,8 +8,8 @@
 
 #include "absl/status/statusor.h"
 #include "common/base/process.h"
+#include "engine/agent/message_socket.h"
 #include "regatta/internal/trainer.pb.h"
-#include "worker/daemon/message_socket.h"
 
 namespace regatta {
 
@@ -21,12 +21,15 @@ absl::Status BecomeTrainer(const char* role, const internal::TrainerConfig& conf
                            const google::protobuf::Message& order,
                            absl::Duration stall = absl::InfiniteDuration());
 
-// A trainer with a socket to it, and a pipe from its output. Destroying it kills the process.
+// A trainer or a script's host, with a socket to it, and a pipe from its output. Destroying it
+// kills the process, and whatever a host has started.
 class TrainerChild {
  public:
   static absl::StatusOr<TrainerChild> Start(const std::vector<std::string>& arguments,
                                             const internal::TrainerConfig& config,
                                             absl::Duration stall);
+  // `caller` is the socket of a Caller, or -1.
+  static absl::StatusOr<TrainerChild> StartHost(const internal::TrainerConfig& config, int caller);
 
   MessageSocket& socket() { return socket_; }
   // There is something to read when one of them is readable.
@@ -41,12 +44,14 @@ class TrainerChild {
   std::string DescribeEnd();
 
  private:
+  static absl::StatusOr<TrainerChild> Spawn(ChildOptions options);
   TrainerChild(std::unique_ptr<Child> child, Descriptor socket, Descriptor output)
       : child_(std::move(child)), socket_(std::move(socket)), output_(std::move(output)) {}
 
   std::unique_ptr<Child> child_;
   MessageSocket socket_;
   Descriptor output_;
+  bool host_ = false;
   std::string partial_line_;
   std::string last_line_;
 };

@@ -1,38 +1,70 @@
 #include "worker/daemon/trainer_process.h"
 
+#include <sys/socket.h>
 #include <sys/wait.h>
 
 #include <csignal>
 
 #include "common/base/status_macros.h"
+#include "worker/daemon/privacy.h"
 
 namespace regatta {
+namespace {
 
-TrainerProcess::TrainerProcess(TrainerChild child, absl::Time now)
-    : child_(std::move(child)), watchdog_(now) {
+// More than a host gives its script.
+constexpr absl::Duration kRetirePatience = absl::Seconds(8);
+
+}  // namespace
+
+TrainerProcess::TrainerProcess(TrainerChild child, bool host, absl::Time now)
+    : child_(std::move(child)),
+      host_(host),
+      watchdog_(now, host ? "the script's host" : "the trainer") {
   pulse_.set_phase("starting");
   watchdog_.OnSignOfLife(now);
 }
 
 absl::StatusOr<std::unique_ptr<TrainerProcess>> TrainerProcess::Start(
-    const internal::TrainerConfig& config, absl::Duration stall, absl::Time now) {
-  ASSIGN_OR_RETURN(TrainerChild child, TrainerChild::Start({}, config, stall));
+    const internal::TrainerConfig& config, const v1::Assignment& assignment, int caller,
+    absl::Time now) {
+  const v1::JobSpec& job = assignment.job();
+  const bool host = RunsUserCode(job);
+  ASSIGN_OR_RETURN(TrainerChild child,
+                   host ? TrainerChild::StartHost(config, caller)
+                        : TrainerChild::Start({}, config, FromProto(job.timeouts().stall())));
   child.socket().Send(config);
-  return std::unique_ptr<TrainerProcess>(new TrainerProcess(std::move(child), now));
+  std::unique_ptr<TrainerProcess> process(new TrainerProcess(std::move(child), host, now));
+  process->job_id_ = assignment.job_id();
+  process->keeps_output_ = KeepsOutput(job, config);
+  return process;
 }
 
 void TrainerProcess::Send(const v1::Assignment& assignment, const std::string& lighthouse) {
-  internal::Order order;
-  *order.mutable_assignment() = assignment;
-  order.set_lighthouse(lighthouse);
-  child_.socket().Send(order);
+  *order_.mutable_assignment() = assignment;
+  order_.set_lighthouse(lighthouse);
+  child_.socket().Send(order_);
+}
+
+void TrainerProcess::ConfirmFlush() {
+  if (order_.flushed() == pulse_.flushes()) return;
+  order_.set_flushed(pulse_.flushes());
+  child_.socket().Send(order_);
+}
+
+bool TrainerProcess::Retire(absl::Time now) {
+  if (host_ && !retire_by_) {
+    shutdown(child_.socket().descriptor(), SHUT_WR);
+    retire_by_ = now + kRetirePatience;
+  }
+  return host_;
 }
 
 std::string TrainerProcess::DescribeEnd() {
   const std::string how = child_.DescribeEnd();
   const std::optional<int> status = child_.AwaitEnd();
   const bool killed = status && WIFSIGNALED(*status) && WTERMSIG(*status) == SIGKILL;
-  return killed ? how + ". If it ran out of memory, lower micro_batch_size or use fsdp" : how;
+  return killed && !host_ ? how + ". If it ran out of memory, lower micro_batch_size or use fsdp"
+                          : how;
 }
 
 TrainerProcess::News TrainerProcess::Poll(bool has_task, Watchdog::Limits limits, absl::Time now) {
@@ -42,7 +74,12 @@ TrainerProcess::News TrainerProcess::Poll(bool has_task, Watchdog::Limits limits
   while (child_.socket().Receive(pulse_)) {
     has_pulsed_ = true;
     watchdog_.OnPulse(pulse_.ticks(), now);
+    news.notes.insert(news.notes.end(), pulse_.notes().begin(), pulse_.notes().end());
     if (pulse_.has_failure()) news.failure = pulse_.failure();
+  }
+  if (retire_by_) {
+    if (!connected || now >= *retire_by_) news.end = "it was retired";
+    return news;
   }
   if (!has_pulsed_ && child_.IsWorking()) watchdog_.OnSignOfLife(now);
   if (pulse_.last()) {

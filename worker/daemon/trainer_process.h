@@ -6,25 +6,38 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "engine/agent/watchdog.h"
 #include "worker/daemon/trainer_child.h"
-#include "worker/daemon/watchdog.h"
 
 namespace regatta {
 
-// The daemon's hold on one trainer. Destroying it kills the process.
+// The daemon's hold on one trainer, or one script's host. Destroying it kills the process.
 class TrainerProcess {
  public:
   struct News {
     std::vector<std::string> output;
+    // As in Pulse.
+    std::vector<std::string> notes;
     std::optional<v1::TaskFailure> failure;
     // Why the trainer is of no more use, if it is not.
     std::optional<std::string> end;
   };
 
+  // `caller` is as for TrainerChild::StartHost.
   static absl::StatusOr<std::unique_ptr<TrainerProcess>> Start(
-      const internal::TrainerConfig& config, absl::Duration stall, absl::Time now);
+      const internal::TrainerConfig& config, const v1::Assignment& assignment, int caller,
+      absl::Time now);
+
+  const std::string& job_id() const { return job_id_; }
+  bool keeps_output() const { return keeps_output_; }
 
   void Send(const v1::Assignment& assignment, const std::string& lighthouse);
+  // Tells it, if it has asked, that its output so far has reached the coordinator.
+  void ConfirmFlush();
+  // Asks a host to end its script, and then itself, which Poll gives it a few seconds for. False
+  // for a trainer, which is simply destroyed.
+  bool Retire(absl::Time now);
+  bool retiring() const { return retire_by_.has_value(); }
   // Does not block, except briefly for a process that is exiting.
   News Poll(bool has_task, Watchdog::Limits limits, absl::Time now);
 
@@ -33,10 +46,15 @@ class TrainerProcess {
   std::vector<int> descriptors() const { return child_.descriptors(); }
 
  private:
-  TrainerProcess(TrainerChild child, absl::Time now);
+  TrainerProcess(TrainerChild child, bool host, absl::Time now);
   std::string DescribeEnd();
 
   TrainerChild child_;
+  bool host_;
+  std::string job_id_;
+  bool keeps_output_ = false;
+  std::optional<absl::Time> retire_by_;
+  internal::Order order_;
   Watchdog watchdog_;
   internal::Pulse pulse_;
   bool has_pulsed_ = false;

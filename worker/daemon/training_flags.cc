@@ -1,7 +1,6 @@
 #include "worker/daemon/training_flags.h"
 
 #include "absl/strings/str_cat.h"
-#include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "worker/daemon/device.h"
 
@@ -22,9 +21,8 @@ void TrainingFlags::AddTo(Command& command) {
       .AddSetting("--plain", &plain, "On a GPU, use neither graphs nor our fused kernels");
 }
 
-absl::StatusOr<internal::TrainerConfig> TrainingFlags::Resolve(const std::string& data_dir,
-                                                               uint32_t local_rank,
-                                                               uint32_t usual_threads) const {
+absl::StatusOr<internal::TrainerConfig> TrainingFlags::Check(const std::string& data_dir,
+                                                             uint32_t usual_threads) const {
   if (!(duty_cycle >= 0.001 && duty_cycle <= 1)) {  // NOLINT: this form refuses NaN.
     return absl::InvalidArgumentError("--duty-cycle must be from 0.001 to 1.");
   }
@@ -38,25 +36,30 @@ absl::StatusOr<internal::TrainerConfig> TrainingFlags::Resolve(const std::string
       !data_dir.empty() && !std::filesystem::is_directory(data_dir, missing)) {
     return absl::InvalidArgumentError("--data-dir: there is no folder " + data_dir + ".");
   }
-  const Hardware hardware{.cpu = ProbeCpu(),
-                          .gpus = device == "cpu" ? std::vector<v1::Device>() : ProbeGpus(),
-                          .cuda_build = BuildHasCuda()};
-  ASSIGN_OR_RETURN(*config.mutable_device(), ChooseDevice(device, hardware, local_rank));
-  if (!hardware.gpus.ok()) {
-    // What follows the cause is a remedy for a build that could use the GPU.
-    const std::string_view fault = hardware.gpus.status().message();
-    LogWarning("this build has no CUDA, so it trains on the CPU. A CUDA build would find that ",
-               fault.substr(0, fault.find(". ")), ". --device cpu silences this.");
-  } else if (!hardware.gpus->empty() && !hardware.cuda_build) {
-    LogWarning("this build has no CUDA, so it trains on the CPU and not on ",
-               hardware.gpus->front().name(), ". Use `./dev build --cuda`.");
-  }
-  if (plain && config.device().kind() == "cuda")
-    config.mutable_device()->set_plain_reason("it was started with --plain.");
   config.set_duty_cycle(duty_cycle);
   config.set_data_dir(data_dir);
   config.set_cache_dir(cache_dir);
   config.set_data_mirror(data_mirror);
+  return config;
+}
+
+absl::StatusOr<v1::Device> TrainingFlags::FindDevice(uint32_t local_rank) const {
+  // The wheel's commands set it, where the PyTorch that its trainer needs is not installed.
+  if (const char* why = std::getenv("REGATTA_NO_BUILTIN"); why != nullptr && *why != '\0')
+    return absl::FailedPreconditionError(why);
+  const Hardware hardware{.cpu = ProbeCpu(),
+                          .gpus = device == "cpu" ? std::vector<v1::Device>() : ProbeGpus(),
+                          .cuda_build = BuildHasCuda()};
+  ASSIGN_OR_RETURN(v1::Device found, ChooseDevice(device, hardware, local_rank));
+  if (plain && found.kind() == "cuda") found.set_plain_reason("it was started with --plain.");
+  return found;
+}
+
+absl::StatusOr<internal::TrainerConfig> TrainingFlags::Resolve(const std::string& data_dir,
+                                                               uint32_t local_rank,
+                                                               uint32_t usual_threads) const {
+  ASSIGN_OR_RETURN(internal::TrainerConfig config, Check(data_dir, usual_threads));
+  ASSIGN_OR_RETURN(*config.mutable_device(), FindDevice(local_rank));
   return config;
 }
 

@@ -14,7 +14,7 @@
 #include "worker/data/hdf5_array.h"
 #include "worker/data/holdout.h"
 #include "worker/data/labels.h"
-#include "worker/data/partition.h"
+#include "worker/data/subset.h"
 #include "worker/data/watched_files.h"
 #include "worker/text/withheld.h"
 

@@ -10,14 +10,10 @@
 #include "common/base/status_macros.h"
 #include "common/job/traits.h"
 #include "common/tensor/dtype.h"
-#include "worker/data/partition.h"
+#include "worker/data/subset.h"
 
 namespace regatta {
 namespace {
-
-// Multiples of the golden ratio spread evenly, so any run of them has nearly the exact share below
-// a bound.
-constexpr uint64_t kGoldenStep = 0x9E3779B97F4A7C15;
 
 uint64_t Mixed(uint64_t key) { return Random(key).Next(); }
 
@@ -25,11 +21,8 @@ uint64_t Mixed(uint64_t key) { return Random(key).Next(); }
 // share.
 std::vector<uint64_t> KeysOf(const Dataset& data) {
   const Samples& samples = data.train;
+  if (samples.reader == nullptr) return KeysByPosition(samples.size());
   std::vector<uint64_t> keys(samples.size());
-  if (samples.reader == nullptr) {
-    for (size_t i = 0; i < keys.size(); ++i) keys[i] = kGoldenStep * (i + 1);
-    return keys;
-  }
   const size_t targets = data.found.targets();
   std::unordered_map<uint64_t, uint32_t> repeats;
   for (size_t i = 0; i < keys.size(); ++i) {
@@ -47,28 +40,6 @@ std::vector<uint64_t> KeysOf(const Dataset& data) {
 }
 
 }  // namespace
-
-std::vector<bool> ChooseByKeys(double share, std::span<const uint64_t> keys) {
-  std::vector<bool> held(keys.size());
-  for (size_t i = 0; i < keys.size(); ++i)
-    held[i] = static_cast<double>(keys[i] >> 11) * 0x1p-53 < share;
-  const auto count = std::ranges::count(held, true);
-  const auto [least, greatest] = std::ranges::minmax_element(keys);
-  if (count == 0 && share * static_cast<double>(keys.size()) >= 0.5)
-    held[least - keys.begin()] = true;
-  if (count == std::ssize(keys) || keys.size() == 1) held[greatest - keys.begin()] = false;
-  return held;
-}
-
-std::vector<bool> ChooseBySeed(const v1::JobSpec& spec, size_t count) {
-  std::vector<uint32_t> order = FirstIndices(count);
-  Random(spec.seed(), Stream::kHoldout, {}).Shuffle(order);
-  const double share = spec.evaluation().holdout();
-  order.resize(std::min<size_t>(count - 1, std::llround(share * static_cast<double>(count))));
-  std::vector<bool> held(count);
-  for (const uint32_t index : order) held[index] = true;
-  return held;
-}
 
 void SplitOff(const v1::JobSpec& spec, const std::vector<bool>& held, Dataset& data) {
   std::array<std::vector<uint32_t>, 2> parts;
@@ -91,12 +62,7 @@ absl::Status HoldOut(const v1::JobSpec& spec, const DataContext& context, Datase
 }
 
 void SampleTests(const v1::JobSpec& spec, Samples& test) {
-  if (test.size() <= EvaluationLimit(spec)) return;
-  std::vector<uint32_t> order = FirstIndices(test.size());
-  Random(spec.seed(), Stream::kHoldout, {1}).Shuffle(order);
-  order.resize(EvaluationLimit(spec));
-  std::ranges::sort(order);
-  test = Subset(test, order);
+  if (test.size() > EvaluationLimit(spec)) test = Subset(test, TestedIndices(spec, test.size()));
 }
 
 }  // namespace regatta

@@ -11,7 +11,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "worker/data/labels.h"
-#include "worker/data/partition.h"
+#include "worker/data/subset.h"
 
 namespace regatta {
 namespace {

@@ -14,7 +14,7 @@
 #include "worker/data/format0.h"
 #include "worker/data/holdout.h"
 #include "worker/data/images.h"
-#include "worker/data/partition.h"
+#include "worker/data/subset.h"
 #include "worker/data/watched_files.h"
 #include "worker/text/withheld.h"
 

@@ -4,7 +4,7 @@
 
 #include "common/base/random.h"
 #include "common/base/status_macros.h"
-#include "worker/data/partition.h"
+#include "worker/data/subset.h"
 
 namespace regatta {
 namespace {

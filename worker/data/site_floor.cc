@@ -5,6 +5,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/deal.h"
 #include "common/job/description.h"
@@ -19,15 +20,6 @@ absl::Status BelowFloor(std::string_view what, uint32_t min_rows, std::string_vi
   return absl::PermissionDeniedError(absl::StrCat(what, " fewer than ", min_rows,
                                                   " of this site's rows. ", remedy,
                                                   ", or have the site lower its --min-rows."));
-}
-
-// The most that the whole job reads of these rows.
-double RowsDrawnOn(const v1::JobSpec& spec, size_t rows) {
-  const RoundWork work = WorkPerRound(spec);
-  if (work.epochs > 0 || EpochsTogether(spec) > 0) return static_cast<double>(rows);
-  const uint32_t shards = HasOwners(spec) ? 1 : spec.workers().count();
-  return std::min(static_cast<double>(rows), static_cast<double>(work.steps) * spec.batch_size() *
-                                                 shards * static_cast<double>(TotalRounds(spec)));
 }
 
 // Classes that are only numbered say no more than how many there are.
@@ -94,11 +86,22 @@ absl::Status CheckReferenceFloor(const Samples& reference, uint32_t min_rows) {
   return BelowFloor("trust.predictions would be about", min_rows, "Raise its batches");
 }
 
+double RowsDrawnOn(const v1::JobSpec& spec, size_t rows) {
+  const RoundWork work = WorkPerRound(spec);
+  if (work.epochs > 0 || EpochsTogether(spec) > 0) return static_cast<double>(rows);
+  const uint32_t shards = HasOwners(spec) ? 1 : spec.workers().count();
+  return std::min(static_cast<double>(rows), static_cast<double>(work.steps) * spec.batch_size() *
+                                                 shards * static_cast<double>(TotalRounds(spec)));
+}
+
+absl::Status CheckTrainingFloor(const v1::JobSpec& spec, size_t rows, uint32_t min_rows) {
+  if (rows == 0 || RowsDrawnOn(spec, rows) >= min_rows) return absl::OkStatus();
+  return BelowFloor("the job would train on", min_rows,
+                    "Raise data.limit or the steps, lower evaluation.holdout");
+}
+
 absl::Status CheckRowFloor(const v1::JobSpec& spec, const Dataset& data, uint32_t min_rows) {
-  if (data.train.size() > 0 && RowsDrawnOn(spec, data.train.size()) < min_rows) {
-    return BelowFloor("the job would train on", min_rows,
-                      "Raise data.limit or the steps, lower evaluation.holdout");
-  }
+  RETURN_IF_ERROR(CheckTrainingFloor(spec, data.train.size(), min_rows));
   for (const v1::Column& column : data.found.table().columns()) {
     if (column.count() == 0 || column.count() >= min_rows) continue;
     return BelowFloor(absl::StrCat("the mean of column ", Quoted(column.name()), " would describe"),

@@ -19,6 +19,10 @@ absl::Status NameClasses(const v1::JobSpec& spec, uint32_t min_rows, Dataset& da
 // cannot say.
 bool HasFloor(const v1::JobSpec& spec);
 
+// The most that the whole job reads of so many training rows.
+double RowsDrawnOn(const v1::JobSpec& spec, size_t rows);
+// PermissionDenied if that is too few.
+absl::Status CheckTrainingFloor(const v1::JobSpec& spec, size_t rows, uint32_t min_rows);
 // PermissionDenied if the job would train on, or describe, too few rows.
 absl::Status CheckRowFloor(const v1::JobSpec& spec, const Dataset& data, uint32_t min_rows);
 // How many of a site's `rows` a job of joined steps reads depends on the other sites' sizes, so

@@ -16,7 +16,7 @@
 #include "common/job/encoding.h"
 #include "common/tensor/dtype.h"
 #include "worker/data/cells.h"
-#include "worker/data/partition.h"
+#include "worker/data/subset.h"
 #include "worker/data/table_survey.h"
 #include "worker/text/withheld.h"
 

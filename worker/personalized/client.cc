@@ -122,7 +122,9 @@ absl::Status Client::LoadPrivate(const v1::Task& task) {
       held_ = name;
       return absl::OkStatus();
     }
-    absl::Status loaded = folder_.Load(name, PrivateState());
+    absl::StatusOr<TensorReader> file = folder_.Open(name);
+    absl::Status loaded =
+        file.ok() ? LoadState(BundleOf(*std::move(file)), PrivateState()) : file.status();
     if (loaded.ok()) held_ = name;
     if (!absl::IsDataLoss(loaded)) return loaded;
     if (!private_.empty()) {
@@ -214,7 +216,8 @@ absl::StatusOr<State> Client::FinishRound(uint64_t round, const LoopControl& con
         "its private tensors hold NaN or infinity. A lower learning rate may help.");
   }
   RETURN_IF_ERROR(AddPredictions(control, result));
-  ASSIGN_OR_RETURN(const uint32_t name, folder_.Save(PrivateState(), round));
+  const Bundle own = BundleOf(PrivateState());
+  ASSIGN_OR_RETURN(const uint32_t name, folder_.Save(own.layout, SourceOf(own), round));
   held_ = name;
   result.set_private_state(name);
   result.set_shard_samples(workload_.data.train.size());

@@ -2,8 +2,8 @@
 
 #include <optional>
 
+#include "engine/hub/private_folder.h"
 #include "worker/models/lora.h"
-#include "worker/personalized/private_folder.h"
 #include "worker/training/bundle.h"
 #include "worker/training/loops.h"
 #include "worker/training/workload.h"

@@ -1,10 +1,9 @@
 #include "worker/strategies/hub_rounds.h"
 
-#include <ATen/ops/zeros.h>
-
 #include <algorithm>
 
 #include "common/job/traits.h"
+#include "engine/hub/compression.h"
 #include "worker/training/state.h"
 
 namespace regatta {
@@ -20,11 +19,7 @@ HubRounds::HubRounds(const v1::JobSpec& spec, Learner& learner)
       codec_(CodecOf(spec)),
       single_(spec.strategy().has_single()),
       carries_(SyncEvery(spec) > 0) {
-  for (const NamedTensor& tensor : learner.model_state()) {
-    if (codec_ != Codec::kNone && tensor.role == v1::TENSOR_ROLE_PARAMETER) {
-      unsent_.push_back({tensor.name, at::zeros(tensor.value.sizes())});
-    }
-  }
+  if (codec_ != Codec::kNone) unsent_.resize(CompressedValues(LayoutOf(learner.model_state())));
 }
 
 State HubRounds::Travelling() const {
@@ -41,41 +36,27 @@ State HubRounds::Start() const {
 }
 
 void HubRounds::Begin(uint64_t committed_samples) {
-  const State live = Joined(learner_.InnerState(), unsent_);
-  if (!kept_at_ || committed_samples < *kept_at_) {
-    learner_.ResetInnerState();
-    for (const NamedTensor& tensor : unsent_) tensor.value.zero_();
-    if (carries_) kept_ = CopyToHost(live);
-  } else if (finished_ && committed_samples > *kept_at_) {
-    CopyValues(live, kept_);
-  } else {
-    CopyValues(kept_, live);
+  const Carry::From from = carries_ ? carry_.Begin(committed_samples) : Carry::From::kScratch;
+  if (from == Carry::From::kKept) {
+    CopyValues(kept_, learner_.InnerState());
+    unsent_ = kept_unsent_;
+    return;
   }
-  if (carries_) kept_at_ = committed_samples;
-  finished_ = false;
+  if (from == Carry::From::kScratch) {
+    learner_.ResetInnerState();
+    std::ranges::fill(unsent_, 0);
+  }
+  if (!carries_) return;
+  kept_.clear();
+  kept_ = CopyToHost(learner_.InnerState());
+  kept_unsent_ = unsent_;
 }
 
-State HubRounds::Finish(const State& global) {
-  finished_ = true;
-  if (codec_ == Codec::kNone) return Travelling();
-  const State trained = Travelling();
-  State update = AllocateOnHost(UpdateLayout(codec_, LayoutOf(trained)));
-  for (size_t i = 0, parameter = 0; i < trained.size(); ++i) {
-    if (trained[i].role != v1::TENSOR_ROLE_PARAMETER) {
-      update[i].value.copy_(trained[i].value);
-      continue;
-    }
-    const at::Tensor& before =
-        std::ranges::find(global, trained[i].name, &NamedTensor::name)->value;
-    const at::Tensor& change = unsent_[parameter].value;
-    change.add_(before.sub(trained[i].value.detach().cpu()));
-    const std::span<float> scales = codec_ == Codec::kInt8
-                                        ? FloatsOf(update[trained.size() + parameter].value)
-                                        : std::span<float>();
-    Encode(codec_, FloatsOf(change), BytesOf(update[i]), scales);
-    ++parameter;
-  }
-  return update;
+Bundle HubRounds::Finish(const State& global) {
+  carry_.Finish();
+  if (codec_ == Codec::kNone) return BundleOf(Travelling());
+  const State trained = OnHost(Travelling());
+  return BundleOf(Compress(codec_, ViewOf(global), ViewOf(trained), unsent_));
 }
 
 }  // namespace regatta

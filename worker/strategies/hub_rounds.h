@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
+#include <vector>
 
 #include "common/numeric/codec.h"
+#include "engine/hub/carry.h"
+#include "worker/training/bundle.h"
 #include "worker/training/learner.h"
 
 namespace regatta {
@@ -22,19 +24,19 @@ class HubRounds {
   // Sets the learner's inner state for a Train task, before its model is loaded.
   void Begin(uint64_t committed_samples);
   // What to submit, after training from `global`.
-  State Finish(const State& global);
+  Bundle Finish(const State& global);
 
  private:
   Learner& learner_;
   Codec codec_;
   bool single_;
   bool carries_;
-  // By parameter, if the job has compression.
-  State unsent_;
-  // The learner's inner state and `unsent_`, as they were at `kept_at_` committed samples.
+  Carry carry_;
+  // As for Compress. Empty if the job has no compression.
+  std::vector<float> unsent_;
+  // The learner's inner state and `unsent_`, as of the last committed update.
   State kept_;
-  std::optional<uint64_t> kept_at_;
-  bool finished_ = false;
+  std::vector<float> kept_unsent_;
 };
 
 }  // namespace regatta

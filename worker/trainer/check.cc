@@ -9,8 +9,8 @@
 
 #include "common/base/command_line.h"
 #include "common/base/status_macros.h"
+#include "engine/agent/message_socket.h"
 #include "worker/collectives/transport.h"
-#include "worker/daemon/message_socket.h"
 #include "worker/daemon/precision.h"
 #include "worker/training/runtime.h"
 #include "worker/training/trial.h"

@@ -8,7 +8,6 @@
 #include "common/base/command_line.h"
 #include "common/base/process.h"
 #include "common/base/text.h"
-#include "common/security/credentials.h"
 #include "worker/text/withheld.h"
 #include "worker/trainer/check.h"
 #include "worker/trainer/describe.h"
@@ -20,12 +19,11 @@
 namespace regatta {
 namespace {
 
-void Attempt(TaskRunner& runner, DaemonLink& daemon, const DaemonLink::Work& work) {
-  const absl::Status status = Catching([&] { return runner.Run(work); });
+void Attempt(TaskRunner& runner, HubSession& session) {
+  const absl::Status status = Catching([&] { return runner.Run(); });
   if (status.ok() || absl::IsAborted(status)) return;
   v1::TaskFailure failure;
-  *failure.mutable_ref() = work.assignment.task().ref();
-  failure.set_error(Printable(status.message()));
+  failure.set_error(Printable(status.message(), 1900));
   if (failure.error().find(kWithheld) != std::string::npos)
     *failure.mutable_error() +=
         " To see all of this, run `worker describe` with the job at the site.";
@@ -34,7 +32,7 @@ void Attempt(TaskRunner& runner, DaemonLink& daemon, const DaemonLink::Work& wor
   if (failure.permanent()) {
     for (const uint32_t name : runner.IntactPrivateStates()) failure.add_intact_states(name);
   }
-  daemon.Fail(failure, /*fatal=*/absl::IsInternal(status));
+  session.Fail(failure, /*fatal=*/absl::IsInternal(status));
 }
 
 int Main() {
@@ -47,18 +45,16 @@ int Main() {
   PrepareGrpc();
   // Gloo announces each new group there. Our own lines go to stderr.
   std::cout.setstate(std::ios::failbit);
-  DaemonLink daemon;
+  DaemonLink daemon(DaemonLink::OnHangUp::kExit);
   const internal::TrainerConfig& config = daemon.config();
-  const absl::Status known = DialAs({.ca = config.tls_ca(),
-                                     .cert = config.tls_cert(),
-                                     .key = config.tls_key(),
-                                     .token_file = config.token_file()});
-  // The daemon's thread cannot be joined.
-  if (!known.ok()) FlushAndExit(ExitCode(known));
   if (config.min_rows() > 0) WithholdData();
   PrepareRuntime(static_cast<int>(config.threads()));
-  TaskRunner runner(daemon);
-  while (true) Attempt(runner, daemon, daemon.Next());
+  HubSession session(daemon);
+  TaskRunner runner(session);
+  while (true) {
+    session.Enter("idle");
+    if (session.Begin(absl::Hours(1))) Attempt(runner, session);
+  }
 }
 
 }  // namespace

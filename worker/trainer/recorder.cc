@@ -13,12 +13,12 @@ constexpr absl::Duration kReportTimeout = absl::Seconds(5);
 
 }  // namespace
 
-Recorder::Recorder(v1::HubService::Stub& stub, HubClient& hub, const v1::Task& task, Path spool)
-    : stub_(stub),
-      hub_(hub),
-      ref_(task.ref()),
+Recorder::Recorder(HubSession& session, Path spool)
+    : stub_(session.stub()),
+      session_(session),
+      ref_(session.task().ref()),
       spool_(std::move(spool)),
-      standing_{.stored_round = task.replicate().checkpoint().round()},
+      standing_{.stored_round = session.task().replicate().checkpoint().round()},
       thread_([this] { Run(); }) {}
 
 Recorder::~Recorder() {

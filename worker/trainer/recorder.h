@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "worker/strategies/replica_manager.h"
-#include "worker/trainer/hub_client.h"
+#include "worker/trainer/transfers.h"
 
 namespace regatta {
 
@@ -13,11 +13,11 @@ namespace regatta {
 // that training never waits for the coordinator.
 class Recorder final : public Archive {
  public:
-  // `spool` is as for HubClient::Fetch.
-  Recorder(v1::HubService::Stub& stub, HubClient& hub, const v1::Task& task, Path spool);
+  // `spool` is as for FetchBundle.
+  Recorder(HubSession& session, Path spool);
   ~Recorder() override;
 
-  absl::StatusOr<Bundle> Fetch() override { return hub_.Fetch(spool_); }
+  absl::StatusOr<Bundle> Fetch() override { return FetchBundle(session_, spool_); }
   void Report(const v1::MeshProgress& progress) override;
   void Store(const internal::CourseState& course, Bundle tensors) override;
   Standing standing() const override;
@@ -36,7 +36,7 @@ class Recorder final : public Archive {
   absl::Status Send(const Parcel& parcel, v1::RecordResponse& response);
 
   v1::HubService::Stub& stub_;
-  HubClient& hub_;
+  HubSession& session_;
   const v1::TaskRef ref_;
   const Path spool_;
   Canceller canceller_;

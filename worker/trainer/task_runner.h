@@ -3,14 +3,12 @@
 #include <memory>
 #include <optional>
 
-#include "regatta/v1/hub.grpc.pb.h"
+#include "engine/hub/session.h"
 #include "worker/data/dataset.h"
 #include "worker/mesh/beacon.h"
 #include "worker/personalized/client.h"
 #include "worker/strategies/hub_rounds.h"
 #include "worker/strategies/replica_state.h"
-#include "worker/trainer/daemon_link.h"
-#include "worker/trainer/hub_client.h"
 #include "worker/training/loops.h"
 #include "worker/training/workload.h"
 
@@ -19,11 +17,11 @@ namespace regatta {
 // Does one job's tasks, keeping its data, model and last fetched weights between them.
 class TaskRunner {
  public:
-  explicit TaskRunner(DaemonLink& daemon);
+  explicit TaskRunner(HubSession& session) : session_(session) {}
 
-  // FailedPrecondition: trying again here is useless. Aborted: the task is no longer wanted.
-  // LibTorch's exceptions pass through.
-  absl::Status Run(const DaemonLink::Work& work);
+  // Does the session's task. FailedPrecondition: trying again here is useless. Aborted: the task is
+  // no longer wanted. LibTorch's exceptions pass through.
+  absl::Status Run();
 
   // Whether Run's failure was for want of something that may soon be back.
   bool IsShortage(const absl::Status& failure) const;
@@ -31,31 +29,22 @@ class TaskRunner {
   std::vector<uint32_t> IntactPrivateStates() const;
 
  private:
-  absl::Status Do(const DaemonLink::Work& work);
-  absl::Status LoadData(const v1::Assignment& assignment, HubClient& hub);
-  absl::Status BuildLearner(const v1::Assignment& assignment);
+  const internal::TrainerConfig& config() const { return session_.daemon().config(); }
+  absl::Status LoadData();
+  absl::Status BuildLearner();
   // The file that checkpoints pass through. Empty if the job can hold one in memory.
-  absl::StatusOr<Path> SpoolFor(const v1::JobSpec& spec) const;
+  absl::StatusOr<Path> Spool() const;
 
-  absl::Status LoadModel(const v1::Assignment& assignment, HubClient& hub);
-  LoopControl ControlFor(std::string_view phase, const Canceller& canceller);
-  void Enter(std::string_view phase);
+  absl::Status LoadModel();
+  LoopControl ControlFor(std::string_view phase);
 
-  absl::Status Initialize(const v1::Assignment& assignment, HubClient& hub);
-  absl::Status TrainShard(const DaemonLink::Work& work, HubClient& hub);
-  absl::Status ScoreClients(const DaemonLink::Work& work, HubClient& hub);
-  absl::Status EvaluateRange(const DaemonLink::Work& work, HubClient& hub);
-  absl::Status Replicate(const DaemonLink::Work& work, HubClient& hub);
+  absl::Status Initialize();
+  absl::Status TrainShard();
+  absl::Status ScoreClients();
+  absl::Status EvaluateRange();
+  absl::Status Replicate();
 
-  DaemonLink& daemon_;
-  std::unique_ptr<v1::HubService::Stub> stub_;
-  // The task before this one.
-  v1::TaskRef last_task_;
-  bool last_task_ended_ = true;
-  // When a call to the coordinator last began or moved a chunk.
-  absl::Time ticked_;
-  std::string_view phase_;
-  double progress_ = 0;
+  HubSession& session_;
   Workload workload_;
   // The slot that the data was loaded for.
   std::optional<uint32_t> data_slot_;

@@ -66,6 +66,15 @@ Bundle BundleOf(TensorReader reader) {
           }};
 }
 
+Bundle BundleOf(HostTensors tensors) {
+  const auto kept = std::make_shared<HostTensors>(std::move(tensors));
+  return {kept->layout, [kept](size_t tensor) {
+            const NamedTensor copy = AllocateOnHost({kept->layout[tensor]})[0];
+            std::ranges::copy(kept->values[tensor], BytesOf(copy).begin());
+            return copy.value;
+          }};
+}
+
 absl::StatusOr<Bundle> TakeSpooled(const Path& path) {
   const ScratchPath spooled(path);
   ASSIGN_OR_RETURN(TensorReader reader, TensorReader::OpenStored(path));
@@ -73,12 +82,8 @@ absl::StatusOr<Bundle> TakeSpooled(const Path& path) {
 }
 
 absl::StatusOr<uint32_t> WriteState(const State& state, const Path& path) {
-  ASSIGN_OR_RETURN(TensorWriter writer, TensorWriter::Create(path, LayoutOf(state)));
-  for (size_t i = 0; i < state.size(); ++i) {
-    const State host = OnHost({state[i]});
-    RETURN_IF_ERROR(writer.Append(i, {BytesOf(host[0]).data(), BytesOf(host[0]).size()}));
-  }
-  return writer.Finish();
+  const Bundle tensors = BundleOf(state);
+  return WriteTensors(tensors.layout, SourceOf(tensors), path);
 }
 
 ChunkSource SourceOf(const Bundle& bundle) {

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "absl/status/statusor.h"
-#include "common/tensor/stream.h"
+#include "engine/hub/tensors.h"
 #include "worker/models/model.h"
 
 namespace regatta {
@@ -19,6 +19,7 @@ struct Bundle {
 // It shares the state's tensors.
 Bundle BundleOf(State state);
 Bundle BundleOf(TensorReader reader);
+Bundle BundleOf(HostTensors tensors);
 // Of a file of our own, which it removes: its space is free again once the bundle is gone.
 absl::StatusOr<Bundle> TakeSpooled(const Path& path);
 

@@ -12,7 +12,7 @@
 #include "common/base/status_macros.h"
 #include "common/job/adapters.h"
 #include "common/job/encoding.h"
-#include "worker/data/partition.h"
+#include "worker/data/subset.h"
 #include "worker/models/torchscript.h"
 #include "worker/training/state.h"
 

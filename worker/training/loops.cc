@@ -5,7 +5,6 @@
 #include <ctime>
 #include <numeric>
 
-#include "common/base/random.h"
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
 #include "common/job/traits.h"
@@ -49,10 +48,6 @@ class Pacer {
   absl::Duration mark_;
 };
 
-uint64_t SeedAt(const SampleSource& source, uint64_t position) {
-  return Random(source.seed, Stream::kDropout, {position}).Next();
-}
-
 // Asking the plan could lease samples. Batches are evenly spaced, so a guess is nearly always
 // right. Nothing at the end of an epoch.
 std::optional<PlannedBatch> GuessAfter(const PlannedBatch& batch, SampleSource& source) {
@@ -75,10 +70,9 @@ std::vector<uint32_t> EvaluationBatch(uint64_t begin, uint64_t end) {
 
 SampleSource::SampleSource(const v1::JobSpec& spec, const Samples& all, uint32_t shard)
     : samples(all),
-      stream(
-          IsPersonalized(spec) ? FirstIndices(all.size()) : ShardIndices(spec, all.labels, shard),
-          spec.seed(), shard),
-      seed(Random(spec.seed(), Stream::kDropout, {shard}).Next()) {}
+      stream(IsPersonalized(spec) ? FirstIndices(all.size())
+                                  : ShardIndices(spec, all.size(), all.labels, shard),
+             spec.seed(), shard) {}
 
 absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
                                      const LoopControl& control) {
@@ -109,13 +103,15 @@ absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
     samples_now += batch->end - batch->begin;
 
     const std::vector<uint32_t> indices = work.source.stream.Slice(batch->begin, batch->end);
-    const Selection selection{work.source.samples, indices, SeedAt(work.source, batch->begin)};
+    const Selection selection{work.source.samples, indices,
+                              work.source.stream.SeedAt(batch->begin)};
     const std::optional<PlannedBatch> next = GuessAfter(*batch, work.source);
     const auto next_indices = [&] { return work.source.stream.Slice(next->begin, next->end); };
     const bool on_disk = work.source.samples.reader != nullptr;
     if (next && on_disk) {
-      learner.Prefetch({work.source.samples, next_indices(), SeedAt(work.source, next->begin)},
-                       /*training=*/true);
+      learner.Prefetch(
+          {work.source.samples, next_indices(), work.source.stream.SeedAt(next->begin)},
+          /*training=*/true);
     }
     learner.FollowSchedule(work.steps, batch->progress);
     ASSIGN_OR_RETURN(const at::Tensor loss,

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "worker/data/batch_plan.h"
-#include "worker/data/partition.h"
+#include "engine/order/batch_plan.h"
+#include "worker/data/subset.h"
 #include "worker/training/learner.h"
 
 namespace regatta {
@@ -26,8 +26,6 @@ struct SampleSource {
 
   const Samples& samples;
   SampleStream stream;
-  // With a batch's position, it decides the dropout.
-  uint64_t seed;
   // Of the last batch.
   std::optional<uint64_t> last_begin;
 };

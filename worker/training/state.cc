@@ -56,6 +56,13 @@ std::span<char> BytesOf(const NamedTensor& tensor) {
   return {static_cast<char*>(tensor.value.data_ptr()), tensor.value.nbytes()};
 }
 
+TensorViews ViewOf(const State& host) {
+  TensorViews views{LayoutOf(host), {}};
+  for (const NamedTensor& tensor : host)
+    views.values.emplace_back(BytesOf(tensor).data(), BytesOf(tensor).size());
+  return views;
+}
+
 std::span<float> FloatsOf(const at::Tensor& tensor) {
   return {tensor.data_ptr<float>(), static_cast<size_t>(tensor.numel())};
 }

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "absl/status/status.h"
-#include "common/tensor/stream.h"
+#include "engine/hub/tensors.h"
 #include "worker/models/model.h"
 
 namespace regatta {
@@ -20,6 +20,8 @@ State AllocateOnHost(const Layout& layout);
 
 // The bytes of a tensor of a state on the host.
 std::span<char> BytesOf(const NamedTensor& tensor);
+// Of a whole such state, which must outlive it.
+TensorViews ViewOf(const State& host);
 // Of a contiguous float32 tensor on the host.
 std::span<float> FloatsOf(const at::Tensor& tensor);
 // `host` must outlive it.

@@ -14,9 +14,9 @@
 #include "common/job/traits.h"
 #include "worker/data/format0.h"
 #include "worker/data/holdout.h"
-#include "worker/data/partition.h"
 #include "worker/data/site_floor.h"
 #include "worker/data/sources.h"
+#include "worker/data/subset.h"
 #include "worker/data/watched_files.h"
 #include "worker/pretrained/config.h"
 #include "worker/training/saved_sample.h"
@@ -80,7 +80,7 @@ absl::StatusOr<Samples> LoadReference(const Workload& workload, DataContext cont
 void KeepOwnSamples(const v1::JobSpec& spec, uint32_t client, Dataset& data) {
   if (!IsLocal(spec)) {
     for (Samples* part : {&data.train, &data.test})
-      *part = Subset(*part, ShardIndices(spec, part->labels, client));
+      *part = Subset(*part, ShardIndices(spec, part->size(), part->labels, client));
   }
   if (!Validates(spec) || data.validation.size() > 0 || data.train.size() < 2) return;
   std::vector<uint32_t> order = FirstIndices(data.train.size());

@@ -9,9 +9,9 @@
 
 #include "absl/time/clock.h"
 #include "common/rpc/listeners.h"
+#include "engine/agent/heartbeat.h"
 #include "lighthouse/service.h"
 #include "tests/support.h"
-#include "worker/daemon/heartbeat.h"
 #include "worker/data/sources.h"
 #include "worker/mesh/beacon.h"
 #include "worker/mesh/lighthouse_link.h"

@@ -1,7 +1,7 @@
 #include "worker/training/replayer.h"
 
 #include "tests/support.h"
-#include "worker/data/partition.h"
+#include "worker/data/subset.h"
 #include "worker/training/learner.h"
 #include "worker/training/workload.h"
 

@@ -1,0 +1,331 @@
+#include "worker/host/host.h"
+
+#include <cmath>
+#include <iostream>
+#include <limits>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/job/agreement.h"
+#include "common/job/description.h"
+#include "common/job/traits.h"
+#include "worker/daemon/privacy.h"
+#include "worker/host/failures.h"
+#include "worker/host/script_folders.h"
+
+namespace regatta {
+namespace {
+
+constexpr absl::Duration kIdlePoll = absl::Milliseconds(100);
+// For a script that has been stopped, as by SIGSTOP.
+constexpr absl::Duration kFrozenLimit = absl::Seconds(5);
+constexpr uint64_t kMaxStateBytes = uint64_t{256} << 30;
+
+// The script's life ends, and nothing has gone wrong.
+absl::Status Over() { return absl::CancelledError(); }
+
+}  // namespace
+
+Host::Host(HubSession& session)
+    : session_(session),
+      slot_(session.assignment().slot()),
+      watchdog_(MonotonicNow(), "the script"),
+      states_(session) {}
+
+absl::Status Host::Start() {
+  session_.Enter("loading");
+  RETURN_IF_ERROR(CheckId(session_.assignment().job_id()));
+  if (IsScript(session_.job())) RETURN_IF_ERROR(MakePrivateFolders(OutputFolder(session_)));
+  if (config().has_caller()) {
+    ASSIGN_OR_RETURN(script_, ScriptProcess::Lend());
+  } else {
+    ASSIGN_OR_RETURN(const ScriptPlace place, PlaceScript(session_));
+    ASSIGN_OR_RETURN(script_,
+                     ScriptProcess::Start(config().python(), place.script, place.working_folder));
+  }
+  return absl::OkStatus();
+}
+
+void Host::Run() {
+  if (const absl::Status started = Start(); !started.ok()) return FailTask(started);
+  ScriptLink& link = link_.emplace(script_->socket(), std::bind_front(&Host::Watch, this));
+  absl::Status status;
+  while (status.ok()) {
+    absl::StatusOr<internal::Call> call = link.Receive();
+    status = call.ok() ? Serve(*std::move(call)) : call.status();
+  }
+  // A script closes its socket a moment before its process ends.
+  while (absl::IsUnavailable(status) && script_->is_child() && !script_->Await(kIdlePoll)) {
+    if (const absl::Status watched = Watch(false); !watched.ok()) status = watched;
+  }
+  Conclude(status);
+}
+
+absl::Status Host::Watch(bool moved) {
+  if (session_.daemon().hung_up()) return Over();
+  if (script_->Await(absl::ZeroDuration())) return absl::UnavailableError("the script has ended.");
+  // A failure while it loads is that of the latest task.
+  if (!on_duty_ && !failed_) session_.Begin(absl::ZeroDuration());
+  session_.Tick();
+  const absl::Time now = MonotonicNow();
+  const bool stopped = script_->Stopped();
+  // The daemon leaves the cluster for as long as its caller is stopped.
+  if (moved || (stopped && !script_->is_child())) ++moves_;
+  if (!stopped || !script_->is_child()) watchdog_.OnPulse(moves_, now);
+  const std::optional<std::string> verdict = watchdog_.Check(
+      /*has_task=*/true, {kFrozenLimit, FromProto(session_.job().timeouts().stall())}, now);
+  if (!verdict) return absl::OkStatus();
+  const std::vector<std::string> stack = script_->Interrupt();
+  std::vector<std::string> lines;
+  for (const std::string& line : stack) lines.push_back(Printable(line));
+  if (IsScript(session_.job())) {
+    for (const std::string& line : lines) std::cerr << line << '\n';
+  } else {
+    session_.daemon().Note(lines);
+  }
+  return absl::DeadlineExceededError(*verdict + PlaceInStack(stack));
+}
+
+void Host::Conclude(const absl::Status& end) {
+  const std::optional<int> exit = script_->Await(absl::ZeroDuration());
+  const bool ended = absl::IsUnavailable(end);
+  if (absl::IsCancelled(end) || failed_ || (ended && !exit)) {
+    // A caller that has hung up is given the task again, unless it has gone for good.
+    if (ended && !exit && !failed_) absl::SleepFor(kIdlePoll);
+    return;
+  }
+  const bool finishing = on_duty_ && session_.task().has_finish();
+  if (ended && exit == 0 && finishing) {
+    script_.reset();
+    return FailTask(session_.busy() ? CommitOutputs(session_) : absl::OkStatus());
+  }
+  // The task in hand may have given way to another, which would meet the same end.
+  session_.Begin(absl::ZeroDuration());
+  const char* stage = finishing   ? "after its loop"
+                      : welcomed_ ? "before its loop had ended"
+                                  : "before it called regatta.init";
+  FailTask(ended && exit ? absl::InternalError(TellExit(*exit, stage)) : end);
+}
+
+void Host::FailTask(const absl::Status& error) {
+  if (error.ok() || absl::IsAborted(error) || !session_.busy()) return;
+  v1::TaskFailure failure;
+  failure.set_error(error.message());
+  failure.set_permanent(absl::IsFailedPrecondition(error));
+  failure.set_transient(absl::IsResourceExhausted(error));
+  failure.mutable_intact_states()->Assign(states_.intact().begin(), states_.intact().end());
+  session_.Fail(failure, /*fatal=*/false);
+}
+
+Host::Reply Host::Outcome(const absl::Status& status) {
+  FailTask(status);
+  Reply reply;
+  reply.answer.set_dropped(!status.ok() || (on_duty_ && !session_.busy()));
+  return reply;
+}
+
+absl::Status Host::Serve(internal::Call call) {
+  if (session_.daemon().hung_up()) return Over();
+  absl::StatusOr<Reply> reply = Reply();
+  if (call.has_hello()) {
+    reply = Welcome(call.hello());
+  } else if (call.has_count_steps()) {
+    reply->answer.set_steps(CountSteps(session_.job(), call.count_steps()));
+  } else if (call.has_declare()) {
+    reply = Declare(std::move(*call.mutable_declare()));
+  } else if (call.has_fail()) {
+    TakeFailure(call.fail());
+  } else if (call.has_tick()) {
+    session_.Tick(call.tick());
+    reply = Outcome(absl::OkStatus());
+    reply->answer.set_snapshot_due(round_ && round_->SnapshotDue());
+  } else if (call.has_next()) {
+    reply = NextDuty(call.next());
+  } else if (call.has_all_tests() && data_) {
+    *reply->answer.mutable_batches() = data_->TestBatches(0, std::numeric_limits<uint64_t>::max());
+  } else if (call.has_batches()) {
+    reply = NextBatches(call.batches());
+  } else {
+    reply = TakeWork(call.has_save() ? call.save() : call.commit(), call.has_commit());
+  }
+  RETURN_IF_ERROR(reply.status());
+  // Time that the host has taken is not the script's.
+  watchdog_.OnPulse(++moves_, MonotonicNow());
+  if (link_) RETURN_IF_ERROR(link_->Send(reply->answer, std::move(reply->raw)));
+  // A caller goes on after an exception, and a child is started again.
+  return failed_ && script_->is_child() ? Over() : absl::OkStatus();
+}
+
+absl::StatusOr<Host::Reply> Host::Welcome(const internal::Hello& hello) {
+  if (hello.version() != REGATTA_VERSION) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        config().python(), " has release ", Printable(hello.version(), 40),
+        " of regatta-train, and the worker is ", REGATTA_VERSION, ". Install that one."));
+  }
+  welcomed_ = true;
+  const v1::JobSpec& job = session_.job();
+  Reply reply;
+  internal::Welcome& welcome = *reply.answer.mutable_welcome();
+  *welcome.mutable_job() = job;
+  welcome.set_job_id(session_.assignment().job_id());
+  welcome.set_slot(slot_);
+  *welcome.mutable_device() = config().script_device();
+  if (!config().data_dir().empty())
+    welcome.set_data_dir(std::filesystem::absolute(config().data_dir()));
+  welcome.set_out_dir(OutputFolder(session_));
+  welcome.set_main(session_.daemon().main());
+  const double most = static_cast<double>(WorkPerRound(job).steps) * job.batch_size() *
+                      static_cast<double>(TotalRounds(job));
+  welcome.set_most_samples(static_cast<uint64_t>(std::min(most, 0x1p62)));
+  return reply;
+}
+
+Host::Reply Host::Declare(internal::Declaration declared) {
+  round_.reset();
+  const uint32_t floor = KeepsOutput(session_.job(), config()) ? config().min_rows() : 0;
+  absl::StatusOr<ScriptData> data =
+      ScriptData::Accept(session_.assignment(), std::move(declared), floor);
+  Reply reply;
+  if (data.ok()) {
+    *reply.answer.mutable_selection() = data_.emplace(*std::move(data)).Selection();
+  } else {
+    reply.answer.set_refusal(data.status().message());
+  }
+  return reply;
+}
+
+absl::StatusOr<Host::Reply> Host::NextDuty(uint32_t digest) {
+  if (!data_) return absl::InternalError("the script asks for a task, but has declared no model.");
+  ScriptData& data = *data_;
+  data.SetDigest(digest, session_.assignment().job_id());
+  round_.reset();
+  on_duty_ = failed_ = false;
+  while (true) {
+    if (!session_.busy()) session_.Enter("idle");
+    while (!session_.busy() && !session_.Begin(kIdlePoll)) RETURN_IF_ERROR(Watch(/*moved=*/true));
+    const v1::Assignment& assignment = session_.assignment();
+    const uint32_t format = assignment.has_data() ? assignment.data().format() : kDataFormat;
+    // The script's data, or its starting weights, are not those that the task needs.
+    if ((IsLocal(session_.job()) && assignment.slot() != slot_) ||
+        format != data.summary().format() ||
+        (session_.task().has_initialize() && touched_weights_)) {
+      return Over();
+    }
+    absl::StatusOr<std::optional<Reply>> prepared = Prepare(data);
+    if (prepared.ok() && prepared->has_value()) {
+      on_duty_ = true;
+      return std::move(*prepared).value_or(Reply());
+    }
+    round_.reset();
+    FailTask(prepared.status());
+  }
+}
+
+absl::Status Host::FetchModel(const ScriptData& data) {
+  touched_weights_ = true;
+  if (global_digest_ == session_.task().model_digest()) return absl::OkStatus();
+  session_.Enter("fetching");
+  global_digest_.reset();
+  RETURN_IF_ERROR(
+      session_.Fetch(HubSession::Wanted::kModel, std::bind_front(&HostTensors::Receive, &global_)));
+  if (const absl::Status same = CheckSameLayout(global_.layout, data.model()); !same.ok()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("this worker's model differs from the job's: ", same.message(),
+                     " Give every worker the same model."));
+  }
+  global_digest_ = session_.task().model_digest();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<Host::Reply>> Host::Prepare(ScriptData& data) {
+  const v1::Assignment& assignment = session_.assignment();
+  const v1::Task& task = session_.task();
+  v1::TaskResult result;
+  if (task.has_describe()) {
+    *result.mutable_data() = data.summary();
+  } else {
+    // A script that was started again may have found other data than it described.
+    RETURN_IF_ERROR(CheckAgreement(assignment.job(), assignment.data(), data.summary()));
+    RETURN_IF_ERROR(CheckSameData(assignment.fingerprint(), data.summary().fingerprint()));
+  }
+  if (task.has_describe() || (task.has_evaluate() && data.summary().test_samples() == 0)) {
+    RETURN_IF_ERROR(session_.Commit(result));
+    return std::nullopt;
+  }
+  Reply reply;
+  internal::Duty& duty = *reply.answer.mutable_duty();
+  *duty.mutable_task() = task;
+  duty.set_main(task.has_finish() ? task.finish().main() : session_.daemon().main());
+  if (task.has_initialize() && session_.job().model().has_init_from()) {
+    session_.Enter("fetching");
+    touched_weights_ = true;
+    RETURN_IF_ERROR(session_.Fetch(HubSession::Wanted::kModel,
+                                   std::bind_front(&HostTensors::Receive, &received_)));
+    *duty.mutable_given() = ToProto(received_.layout);
+    reply.raw = received_.View().values;
+  }
+  if (task.has_initialize() || task.has_pool()) return reply;
+  if (!task.has_train() && !task.has_evaluate() && !task.has_finish())
+    return absl::FailedPreconditionError("this worker does not know the task. Upgrade it.");
+
+  RETURN_IF_ERROR(FetchModel(data));
+  reply.raw = global_.View().values;
+  const uint64_t done = task.train().from_round() + task.evaluate().round() + task.finish().round();
+  duty.set_step(std::llround(data.Steps(0, done).end));
+  if (task.has_train()) {
+    ASSIGN_OR_RETURN(const auto rest, round_.emplace(session_, data, states_).Begin(duty));
+    reply.raw.insert(reply.raw.end(), rest.begin(), rest.end());
+  } else {
+    ASSIGN_OR_RETURN(state_, states_.Load());
+    duty.set_state_bytes(
+        reply.raw.emplace_back(ScriptPartOf(state_, session_.job(), data.model())).size());
+  }
+  session_.Enter(task.has_train() ? "training" : "evaluating");
+  return reply;
+}
+
+Host::Reply Host::NextBatches(uint64_t samples) {
+  if (!on_duty_ || !session_.busy() || !data_) return Outcome(absl::AbortedError(""));
+  const v1::SampleRange& range = session_.task().evaluate().range();
+  absl::StatusOr<internal::Batches> batches =
+      round_ ? round_->NextBatches(samples) : data_->TestBatches(range.begin(), range.end());
+  Reply reply = Outcome(batches.status());
+  if (batches.ok()) *reply.answer.mutable_batches() = *std::move(batches);
+  return reply;
+}
+
+absl::StatusOr<Host::Reply> Host::TakeWork(const internal::Work& work, bool commit) {
+  if (!on_duty_ || !data_ || !link_ || work.state_bytes() > kMaxStateBytes)
+    return absl::InternalError("the script has sent work that fits no task.");
+  const v1::Task& task = session_.task();
+  received_.Shape(task.has_initialize() ? data_->layout() : round_ ? data_->model() : Layout());
+  for (std::string& values : received_.values) RETURN_IF_ERROR(link_->Read(values));
+  state_.resize(work.state_bytes());
+  RETURN_IF_ERROR(link_->Read(state_));
+  if (!session_.busy()) return Outcome(absl::AbortedError(""));
+  if (!commit) {
+    if (round_) round_->SaveSnapshot(work, received_, state_);
+    return Reply();
+  }
+  on_duty_ = false;
+  if (round_) return Outcome(round_->Commit(work, global_, received_, std::move(state_)));
+  if (task.has_finish()) return Outcome(CommitOutputs(session_));
+  session_.Enter("sending");
+  const TensorViews tensors = received_.View();
+  return Outcome(session_.Commit(work.result(), tensors.layout, tensors.Source()));
+}
+
+void Host::TakeFailure(const internal::Failure& raised) {
+  failed_ = true;
+  // A failure between tasks is that of the next one.
+  while (!on_duty_ && !session_.busy() && !session_.daemon().hung_up()) session_.Begin(kIdlePoll);
+  const Told told = TellException(raised, session_.job(), KeepsOutput(session_.job(), config()));
+  session_.daemon().Note(told.lines);
+  // The job may end with this failure, and its log with it.
+  session_.daemon().FlushOutput();
+  if (session_.busy()) session_.Fail(told.failure, /*fatal=*/false);
+}
+
+}  // namespace regatta

@@ -1,0 +1,175 @@
+#include "worker/host/script_data.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/sha256.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/job/description.h"
+#include "common/job/traits.h"
+#include "engine/order/test_split.h"
+#include "worker/data/site_floor.h"
+
+namespace regatta {
+namespace {
+
+constexpr uint64_t kMaxScriptSamples = std::numeric_limits<uint32_t>::max();
+
+uint64_t Limited(const v1::JobSpec& job, uint64_t samples) {
+  return job.data().has_limit() ? std::min<uint64_t>(samples, job.data().limit()) : samples;
+}
+
+// A script makes its scheduler once, and may then train any shard. So all count the same steps.
+StepSpan EqualSteps(const v1::JobSpec& job, uint64_t samples, bool data_per_shard,
+                    uint64_t from_round, uint64_t round) {
+  const bool whole = IsLocal(job) || data_per_shard;
+  return StepsOf(job, {samples, from_round}, round,
+                 whole ? samples : DivideRoundingUp(samples, job.workers().count()));
+}
+
+}  // namespace
+
+std::string PackIndices(std::span<const uint32_t> indices) {
+  return {reinterpret_cast<const char*>(indices.data()), indices.size_bytes()};
+}
+
+uint64_t CountSteps(const v1::JobSpec& job, const internal::Declaration& declared) {
+  return std::llround(
+      EqualSteps(job, Limited(job, declared.samples()), declared.data_per_shard(), 0, 1).total);
+}
+
+absl::Status ScriptData::CheckFit() const {
+  const auto unfit = [](std::string_view why) { return absl::FailedPreconditionError(why); };
+  const bool dirichlet = job_.data().partition().has_dirichlet();
+  if (std::max(declared_.samples(), declared_.test_samples()) > kMaxScriptSamples)
+    return unfit(absl::StrCat("a dataset may have at most ", kMaxScriptSamples, " samples."));
+  if (own_loop()) {
+    if (!job_.strategy().has_fedavg() && !job_.strategy().single().has_epochs())
+      return unfit("run.rounds needs the strategy fedavg. Change the job, or use run.batches.");
+    if (IsBalanced(job_) || dirichlet || job_.data().has_limit()) {
+      return unfit(
+          "under run.rounds the script chooses its samples, so data.limit and the partitions "
+          "balanced and dirichlet cannot apply. Remove them, or use run.batches.");
+    }
+    return absl::OkStatus();
+  }
+  if (declared_.data_per_shard() && (SharesOneStream(job_) || dirichlet)) {
+    return unfit(
+        "this job deals out the samples of one dataset, and the script gives a function from shard "
+        "to dataset. Give one dataset, or use fedavg or the partition local.");
+  }
+  if (dirichlet && std::cmp_not_equal(declared_.labels_size(), declared_.samples())) {
+    return unfit(
+        "the partition dirichlet needs the class of each sample, as in "
+        "run.batches(dataset, labels=dataset.targets).");
+  }
+  return absl::OkStatus();
+}
+
+void ScriptData::Select(uint32_t format) {
+  train_ = FirstIndices(declared_.samples());
+  test_ = FirstIndices(declared_.test_samples());
+  const double share = job_.evaluation().holdout();
+  if (!declared_.has_test_samples() && share > 0 && !train_.empty()) {
+    // A stored job keeps the split that it began with.
+    const std::vector<bool> held = format == 0 ? ChooseBySeed(job_, train_.size())
+                                               : ChooseByKeys(share, KeysByPosition(train_.size()));
+    train_.clear();
+    for (uint32_t index = 0; index < held.size(); ++index)
+      (held[index] ? test_ : train_).push_back(index);
+    if (format != 0) summary_.set_holdout(share);
+  }
+  train_.resize(Limited(job_, train_.size()));
+  tested_ = format == 0 ? FirstIndices(std::min<uint64_t>(test_.size(), EvaluationLimit(job_)))
+                        : TestedIndices(job_, test_.size());
+  for (uint32_t& index : tested_) index = test_[index];
+}
+
+absl::StatusOr<ScriptData> ScriptData::Accept(const v1::Assignment& assignment,
+                                              internal::Declaration declared, uint32_t min_rows) {
+  ScriptData data;
+  const v1::JobSpec& job = data.job_ = assignment.job();
+  data.declared_ = std::move(declared);
+  RETURN_IF_ERROR(data.CheckFit());
+  const absl::StatusOr<Layout> layout = FromProto(data.declared_.layout());
+  if (!layout.ok())
+    return absl::FailedPreconditionError(Prefixed("the model", layout.status()).message());
+  data.layout_ = *layout;
+  data.model_ = Travelling(data.layout_);
+  const uint32_t format = assignment.has_data() ? assignment.data().format() : kDataFormat;
+  if (format != 0 && format != kDataFormat)
+    return absl::FailedPreconditionError("the job reads its data by newer rules. Upgrade Regatta.");
+  data.Select(format);
+
+  // A pooled job on the whole of its user's own toy data singles out no row.
+  const bool trial =
+      data.declared_.own_cluster() && !IsLocal(job) &&
+      RowsDrawnOn(job, data.train_.size()) == static_cast<double>(data.declared_.samples());
+  if (const absl::Status floor = CheckTrainingFloor(job, data.train_.size(), trial ? 0 : min_rows);
+      !floor.ok()) {
+    return absl::FailedPreconditionError(floor.message());
+  }
+  const bool withheld = !data.tested_.empty() && data.tested_.size() < min_rows;
+  if (withheld) data.tested_.clear();
+  // The coordinator takes no samples for an empty job.
+  data.summary_.set_train_samples(data.own_loop() ? 1 : data.train_.size());
+  data.summary_.set_test_samples(withheld ? 0 : data.test_.size());
+  data.summary_.set_evaluation_withheld(withheld);
+  data.summary_.set_weights_digest(data.declared_.frozen_digest());
+  data.summary_.set_format(format);
+  return data;
+}
+
+internal::Selection ScriptData::Selection() const {
+  internal::Selection selection;
+  selection.set_train(PackIndices(train_));
+  selection.set_test(PackIndices(test_));
+  selection.set_tested(tested_.size());
+  return selection;
+}
+
+void ScriptData::SetDigest(uint32_t digest, const std::string& job_id) {
+  digest_ = digest;
+  if (IsLocal(job_)) {
+    summary_.set_fingerprint(Crc32(Sha256Hex(absl::StrCat(job_id, "/", digest))) | 1);
+  } else {
+    summary_.set_digest(digest);
+  }
+}
+
+SampleStream& ScriptData::StreamOf(uint32_t shard, uint64_t samples) {
+  if (SharesOneStream(job_)) shard = 0;
+  if (stream_ && stream_key_ == std::pair(shard, samples)) return *stream_;
+  stream_key_ = {shard, samples};
+  if (declared_.data_per_shard())
+    return stream_.emplace(FirstIndices(Limited(job_, samples)), job_.seed(), shard);
+  const std::span<const int32_t> labels = declared_.labels();
+  std::vector<uint32_t> indices = ShardIndices(
+      job_, train_.size(), labels.first(std::min(labels.size(), train_.size())), shard);
+  for (uint32_t& index : indices) index = train_[index];
+  return stream_.emplace(std::move(indices), job_.seed(), shard);
+}
+
+StepSpan ScriptData::Steps(uint64_t from_round, uint64_t round) const {
+  return EqualSteps(job_, train_.size(), declared_.data_per_shard(), from_round, round);
+}
+
+internal::Batches ScriptData::TestBatches(uint64_t begin, uint64_t end) const {
+  end = std::min<uint64_t>(end, tested_.size());
+  internal::Batches batches;
+  for (uint64_t at = begin; at < end; at += kEvaluationBatch) {
+    internal::Batch& batch = *batches.add_batches();
+    batch.set_indices(
+        PackIndices(std::span(tested_).subspan(at, std::min(kEvaluationBatch, end - at))));
+    batch.set_seed(at);
+    batch.set_position(at);
+    batch.set_progress(static_cast<double>(at - begin) / static_cast<double>(end - begin));
+  }
+  batches.set_last(true);
+  return batches;
+}
+
+}  // namespace regatta

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/job/schedule.h"
+#include "common/tensor/layout.h"
+#include "engine/order/samples.h"
+#include "regatta/internal/host.pb.h"
+
+namespace regatta {
+
+// As host.proto has indices.
+std::string PackIndices(std::span<const uint32_t> indices);
+
+// The steps of a whole job for a script's scheduler. Only the size of the training data counts.
+uint64_t CountSteps(const v1::JobSpec& job, const internal::Declaration& declared);
+
+// The model and the samples that a script has declared, as one job uses them. The samples
+// themselves never reach the host.
+class ScriptData {
+ public:
+  // FailedPrecondition if they do not suit the job, or the site's floor of `min_rows` forbids it.
+  static absl::StatusOr<ScriptData> Accept(const v1::Assignment& assignment,
+                                           internal::Declaration declared, uint32_t min_rows);
+
+  // All the tensors, and those that are not frozen.
+  const Layout& layout() const { return layout_; }
+  const Layout& model() const { return model_; }
+  bool own_loop() const { return declared_.own_loop(); }
+  internal::Selection Selection() const;
+
+  // Of the selected samples.
+  void SetDigest(uint32_t digest, const std::string& job_id);
+  uint32_t digest() const { return digest_; }
+  const v1::DataSummary& summary() const { return summary_; }
+
+  // `samples` counts only where each shard has data of its own.
+  SampleStream& StreamOf(uint32_t shard, uint64_t samples);
+  // Those of a Train task, for a worker with an equal share.
+  StepSpan Steps(uint64_t from_round, uint64_t round) const;
+  // The test samples at these positions, in the batches that any worker would have.
+  internal::Batches TestBatches(uint64_t begin, uint64_t end) const;
+
+ private:
+  absl::Status CheckFit() const;
+  void Select(uint32_t format);
+
+  v1::JobSpec job_;
+  internal::Declaration declared_;
+  Layout layout_;
+  Layout model_;
+  std::vector<uint32_t> train_;
+  std::vector<uint32_t> test_;
+  std::vector<uint32_t> tested_;
+  uint32_t digest_ = 0;
+  v1::DataSummary summary_;
+  std::optional<SampleStream> stream_;
+  std::pair<uint32_t, uint64_t> stream_key_;
+};
+
+}  // namespace regatta

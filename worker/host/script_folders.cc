@@ -1,0 +1,107 @@
+#include "worker/host/script_folders.h"
+
+#include <algorithm>
+
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/job/script_files.h"
+#include "common/job/traits.h"
+#include "engine/hub/tensors.h"
+#include "worker/daemon/privacy.h"
+
+namespace regatta {
+namespace {
+
+absl::Status UnpackFiles(HubSession& session, const Path& folder) {
+  HostTensors files;
+  RETURN_IF_ERROR(
+      session.Fetch(HubSession::Wanted::kFiles, std::bind_front(&HostTensors::Receive, &files)));
+  RETURN_IF_ERROR(CheckFileLayout(files.layout, kScriptFilePrefix, kMaxScriptFileBytes));
+  for (size_t i = 0; i < files.layout.size(); ++i) {
+    const Path path = folder / files.layout[i].name.substr(kScriptFilePrefix.size());
+    RETURN_IF_ERROR(MakePrivateFolders(path.parent_path()));
+    RETURN_IF_ERROR(WriteWholeFile(path, files.values[i]));
+  }
+  return absl::OkStatus();
+}
+
+// A link to a file counts as that file.
+absl::StatusOr<Layout> ListOutputs(const Path& folder) {
+  namespace fs = std::filesystem;
+  Layout files;
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    std::error_code dangling;
+    const std::string name = entry->path().lexically_relative(folder);
+    if (entry->is_directory(dangling) && !entry->is_symlink(dangling)) continue;
+    if (!entry->is_regular_file(dangling)) {
+      return absl::FailedPreconditionError(
+          "run.out_dir has " + Quoted(name) +
+          ", which is no file. Write only files and folders there.");
+    }
+    files.push_back({std::string(kOutputPrefix) + name,
+                     DType::kU8,
+                     {entry->file_size(dangling)},
+                     v1::TENSOR_ROLE_FROZEN});
+  }
+  if (error && Exists(folder)) return FileError(error.value(), "read", folder);
+  std::ranges::sort(files, {}, &TensorInfo::name);
+  const absl::Status fit = CheckFileLayout(files, kOutputPrefix, kMaxOutputBytes);
+  if (fit.ok()) return files;
+  return absl::FailedPreconditionError(Prefixed("run.out_dir", fit).message());
+}
+
+}  // namespace
+
+absl::StatusOr<ScriptPlace> PlaceScript(HubSession& session) {
+  const internal::TrainerConfig& config = session.daemon().config();
+  const v1::Model::Script& script = session.job().model().script();
+  const auto own = config.scripts().find(script.name());
+  if (script.has_name() && own != config.scripts().end())
+    return ScriptPlace{own->second, Path(own->second).parent_path()};
+  // The coordinator deals by capabilities, but the site has the last word.
+  if (!script.has_path() || !config.allow_scripts())
+    return absl::FailedPreconditionError(
+        "it runs this script only with --allow-scripts or --script.");
+  Path folder = config.script_dir();
+  if (folder.empty()) {
+    folder =
+        std::filesystem::absolute(config.private_dir()) / session.assignment().job_id() / "files";
+    RETURN_IF_ERROR(UnpackFiles(session, folder));
+  }
+  return ScriptPlace{(folder / script.path()).lexically_normal(), folder};
+}
+
+Path OutputFolder(const HubSession& session) {
+  const internal::TrainerConfig& config = session.daemon().config();
+  const std::string& job_id = session.assignment().job_id();
+  if (IsLocal(session.job()) || KeepsOutput(session.job(), config))
+    return std::filesystem::absolute(config.outputs_dir()) / job_id;
+  return std::filesystem::absolute(config.private_dir()) / job_id / "out";
+}
+
+absl::Status CommitOutputs(HubSession& session) {
+  const Path folder = OutputFolder(session);
+  Layout files;
+  if (IsLocal(session.job()) || KeepsOutput(session.job(), session.daemon().config())) {
+    std::error_code not_empty;
+    if (!std::filesystem::remove(folder, not_empty))
+      session.daemon().Note({"the script's files stay at the site"});
+  } else if (session.task().finish().main()) {
+    ASSIGN_OR_RETURN(files, ListOutputs(folder));
+  }
+  // The job may end with this commit, and its log with it.
+  session.daemon().FlushOutput();
+  session.Enter("sending");
+  const auto read = [&](size_t file, uint64_t offset,
+                        std::span<char> out) -> absl::StatusOr<uint32_t> {
+    ASSIGN_OR_RETURN(const File opened,
+                     File::OpenToRead(folder / files[file].name.substr(kOutputPrefix.size())));
+    RETURN_IF_ERROR(opened.ReadAt(offset, out));
+    return Crc32({out.data(), out.size()});
+  };
+  return session.Commit({}, files, read);
+}
+
+}  // namespace regatta

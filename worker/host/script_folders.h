@@ -1,0 +1,24 @@
+// Where a script lies, and where what it writes goes.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "common/base/file.h"
+#include "engine/hub/session.h"
+
+namespace regatta {
+
+struct ScriptPlace {
+  Path script;
+  Path working_folder;
+};
+
+// Of the session's job. A script that travels is fetched with its files.
+absl::StatusOr<ScriptPlace> PlaceScript(HubSession& session);
+
+// The script's `run.out_dir`. It outlasts the job if its files stay at the site.
+Path OutputFolder(const HubSession& session);
+
+// Commits a Finish task. The main script's files go with it, if they may leave the site.
+absl::Status CommitOutputs(HubSession& session);
+
+}  // namespace regatta

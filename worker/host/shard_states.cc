@@ -1,0 +1,84 @@
+#include "worker/host/shard_states.h"
+
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "common/job/traits.h"
+
+namespace regatta {
+
+PrivateFolder ShardStates::Folder() const {
+  return PrivateFolder(Path(session_.daemon().config().private_dir()) /
+                       session_.assignment().job_id());
+}
+
+absl::StatusOr<std::string> ShardStates::LoadFromDisk(uint32_t name) {
+  const v1::Task& task = session_.task();
+  const PrivateFolder folder = Folder();
+  absl::StatusOr<TensorReader> file = folder.Open(name);
+  HostTensors stored;
+  const absl::Status read = file.ok() ? stored.Read(*file) : file.status();
+  if (read.ok()) return std::move(stored.values[0]);
+  if (!absl::IsDataLoss(read)) return read;
+  // Like a worker that joins, one that takes over a shard of pooled data starts afresh.
+  if (!IsLocal(session_.job())) {
+    session_.daemon().Note(
+        {absl::StrCat("the state of shard ", task.train().shard(),
+                      " is not on this worker, so its optimisers start afresh")});
+    return "";
+  }
+  for (const uint32_t other : task.private_states()) {
+    if (other != name && folder.IsIntact(other)) intact_.push_back(other);
+  }
+  return absl::FailedPreconditionError(
+      absl::StrCat("the script's state of this shard is lost: ", read.message(),
+                   ". Start the worker with the --state-dir that it had, and resume the job."));
+}
+
+absl::StatusOr<std::string> ShardStates::Load() {
+  intact_.clear();
+  const v1::Task& task = session_.task();
+  if (!IsScript(session_.job())) {
+    if (!task.has_train()) return "";
+    const Carry::From from = carry_.Begin(task.train().committed_samples());
+    if (from == Carry::From::kScratch) kept_.clear();
+    if (from == Carry::From::kLastAttempt) kept_ = std::exchange(attempted_, "");
+    return kept_;
+  }
+  const uint32_t name = task.private_states().empty() ? 0 : *task.private_states().rbegin();
+  if (ShardStateTravels(session_.job())) {
+    if (name == 0) return "";
+    HostTensors fetched;
+    RETURN_IF_ERROR(session_.Fetch(HubSession::Wanted::kShardState,
+                                   std::bind_front(&HostTensors::Receive, &fetched)));
+    return std::move(fetched.values[0]);
+  }
+  ASSIGN_OR_RETURN(std::string state, name == 0 ? "" : LoadFromDisk(name));
+  // A worker that stands in for another keeps its own shard's states.
+  if (task.has_train() && task.train().shard() == session_.assignment().slot())
+    Folder().KeepOnly(task.private_states(), task.train().from_round());
+  return state;
+}
+
+absl::Status ShardStates::Store(const std::string& state, v1::TaskResult& result,
+                                TensorViews& update) {
+  if (!IsScript(session_.job())) {
+    attempted_ = state;
+    carry_.Finish();
+    return absl::OkStatus();
+  }
+  if (state.empty()) return absl::OkStatus();
+  TensorViews alone;
+  const bool travels = ShardStateTravels(session_.job());
+  (travels ? update : alone)
+      .AddBytes(std::string(kShardStateTensor), v1::TENSOR_ROLE_SHARD_STATE, state);
+  if (travels) {
+    result.set_private_state(Crc32(state) | 1);
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(const uint32_t name,
+                   Folder().Save(alone.layout, alone.Source(), session_.task().train().round()));
+  result.set_private_state(name);
+  return absl::OkStatus();
+}
+
+}  // namespace regatta

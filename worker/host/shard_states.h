@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "engine/hub/carry.h"
+#include "engine/hub/private_folder.h"
+#include "engine/hub/session.h"
+
+namespace regatta {
+
+// What Python code carries from one round of a shard to the next, as bytes that only it can read.
+// A script's commits with the round, by its digest, and lies with the coordinator or on this
+// worker's disk: see ShardStateTravels. An external model's is in memory, as a trainer's is.
+class ShardStates {
+ public:
+  explicit ShardStates(HubSession& session) : session_(session) {}
+
+  // The one that the session's task starts from. Empty for the state that the script begins with.
+  absl::StatusOr<std::string> Load();
+  // If that has failed because a site's state is lost: the earlier ones that it still has.
+  const std::vector<uint32_t>& intact() const { return intact_; }
+  // Names `state` in the result of a Train task, and stores it or adds it to the update.
+  absl::Status Store(const std::string& state, v1::TaskResult& result, TensorViews& update);
+
+ private:
+  PrivateFolder Folder() const;
+  absl::StatusOr<std::string> LoadFromDisk(uint32_t name);
+
+  HubSession& session_;
+  std::vector<uint32_t> intact_;
+  // For an external model: those of its last committed update, and of its last attempt.
+  Carry carry_;
+  std::string kept_;
+  std::string attempted_;
+};
+
+}  // namespace regatta
