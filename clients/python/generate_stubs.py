@@ -1,4 +1,4 @@
-"""Generates the package `regatta.v1` from the public protos.
+"""Generates the packages `regatta.v1` and `regatta.internal` from the protos.
 
 A build runs it for the wheel. Run as a script, it writes into src/, for tests and type checks.
 """
@@ -11,6 +11,11 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+# For each package: its protos, and what its docstring calls it.
+PACKAGES = {
+    "regatta/v1": ("*.proto", "The public protocol"),
+    "regatta/internal": ("host.proto", "The protocol between a script and its host"),
+}
 
 
 def _compiler(out: Path) -> list[str]:
@@ -22,29 +27,43 @@ def _compiler(out: Path) -> list[str]:
     return [protoc, f"--plugin=protoc-gen-grpc={plugin}", f"--grpc_out={out}"]
 
 
-def generate(root: Path) -> Path:
-    """Gives ROOT/regatta/v1. Several processes may do this at once, and import meanwhile."""
+def _update(package: Path, fresh: Path) -> None:
+    """Leaves files that have not changed as they are, and replaces the others in one step each."""
+    names = {path.name for path in fresh.iterdir()}
+    for name in names:
+        old = package / name
+        if not old.exists() or old.read_bytes() != (fresh / name).read_bytes():
+            (fresh / name).replace(old)
+    for path in package.glob("*.py*"):
+        if path.name not in names:
+            path.unlink(missing_ok=True)
+
+
+def generate(root: Path) -> list[str]:
+    """Writes the packages below `root`, and gives their relative paths.
+
+    Several processes may do this at once, and import meanwhile.
+    """
     # A source distribution has its own copy.
     protos = HERE / "protos" if (HERE / "protos").is_dir() else HERE.parent.parent / "protos"
-    sources = sorted(protos.glob("regatta/v1/*.proto"))
+    sources = [
+        path
+        for name, (files, _) in PACKAGES.items()
+        for path in sorted(protos.glob(f"{name}/{files}"))
+    ]
     if not sources:
         raise SystemExit(f"there are no protos in {protos}. Build from a whole checkout.")
-    package = root / "regatta/v1"
-    package.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=package) as scratch:
+    for name in PACKAGES:
+        (root / name).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=root / "regatta/v1") as scratch:
         out = Path(scratch)
         options = [f"-I{protos}", f"--python_out={out}", f"--pyi_out={out}"]
         subprocess.run([*_compiler(out), *options, *sources], check=True, timeout=120)
-        (out / "regatta/v1/__init__.py").write_text('"""The public protocol. Generated."""\n')
-        fresh = {path.name: path for path in (out / "regatta/v1").iterdir()}
-        for name, path in fresh.items():
-            old = package / name
-            if not old.exists() or old.read_bytes() != path.read_bytes():
-                path.replace(old)
-    for path in package.glob("*.py*"):
-        if path.name not in fresh:
-            path.unlink(missing_ok=True)
-    return package
+        for name, (_, title) in PACKAGES.items():
+            (out / name).mkdir(exist_ok=True)
+            (out / name / "__init__.py").write_text(f'"""{title}. Generated."""\n')
+            _update(root / name, out / name)
+    return list(PACKAGES)
 
 
 if __name__ == "__main__":

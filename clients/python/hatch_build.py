@@ -15,7 +15,8 @@ class StubsHook(BuildHookInterface[Any]):
             generate(Path(self.root, "src"))
             return
         self.scratch = tempfile.TemporaryDirectory()
-        build_data["force_include"][str(generate(Path(self.scratch.name)))] = "regatta/v1"
+        for package in generate(Path(self.scratch.name)):
+            build_data["force_include"][f"{self.scratch.name}/{package}"] = package
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         if version != "editable":
