@@ -127,7 +127,6 @@ internal::Selection ScriptData::Selection() const {
   internal::Selection selection;
   selection.set_train(PackIndices(train_));
   selection.set_test(PackIndices(test_));
-  selection.set_tested(tested_.size());
   return selection;
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
+#include "common/base/random.h"
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
 #include "common/job/traits.h"
@@ -60,6 +61,8 @@ absl::StatusOr<std::vector<std::string_view>> ScriptRound::Begin(internal::Duty&
     session_.daemon().Note({absl::StrCat(SnapshotFile::kRestored, ", at step ", skipped_.steps())});
   }
   duty.set_state_bytes(raw.back().size());
+  const v1::Task::Train& task = session_.task().train();
+  duty.set_seed(Random(job.seed(), Stream::kAugmentation, {task.shard(), task.round()}).Next());
   start_ = MonotonicNow();
   return raw;
 }

@@ -41,6 +41,8 @@ class Credentials:
                 f"credentials: {home} has no ca.crt, tls.crt, tls.key or token. Name one holder's "
                 "folder, such as users/NAME or workers/ID."
             )
+        # By the names of the programs' flags.
+        self.files = {"tls-ca": ca, "tls-cert": cert, "tls-key": key, "token-file": token}
         self.ca = ca
         self.certificate = cert
         # The same settings for Python's TLS, whose errors say more than gRPC's.

@@ -12,10 +12,6 @@ import grpc
 from regatta._credentials import Credentials
 from regatta._proxy import is_loopback
 
-# gRPC's own resolver knows nothing of names from mDNS, LDAP or NIS. It reads this once, for the
-# whole process.
-os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
-
 # In seconds. For a call that carries no tensors.
 CALL_TIMEOUT = 30.0
 # For one that does. A dead or silent peer ends it sooner, through keepalive.

@@ -1,1 +1,1 @@
-"""A worker for external models: `api` is its face, `supervisor` and `trainer` its halves."""
+"""`regatta.Worker`: a recipe whose loop the job describes, on the session that scripts use."""

@@ -4,10 +4,9 @@ import logging
 import math
 import os
 import signal
-import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +15,24 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from regatta._credentials import Credentials, Location
+from regatta._errors import WorkerFailed
 from regatta._log import flush_log, log
+from regatta._loop.device import choose_device, describe_device
+from regatta._loop.errors import Ended, Unfit
+from regatta._loop.session import Session
 from regatta._proxy import is_loopback
-from regatta._rpc import coordinator_address, dial
+from regatta._rpc import coordinator_address
 from regatta._worker import identity
-from regatta._worker.coordinator_link import CoordinatorLink
+from regatta._worker.daemon import INTERRUPT, Daemon
 from regatta._worker.data import length_of, tag_of
-from regatta._worker.device import choose_device
-from regatta._worker.floor import choose_floor
+from regatta._worker.device import is_usable
+from regatta._worker.job import Job
 from regatta._worker.objective import EvalStep, LossFn, TrainStep, choose_objective
-from regatta._worker.snapshot import SnapshotFile
-from regatta._worker.supervisor import Settings, Supervisor
-from regatta._worker.trainer import INTERRUPT, Trainer
 from regatta._worker.workload import Samples, Workload, model_source
 
 _log = logging.getLogger("regatta")
+# In seconds.
+_FOR_EVER = 1e9
 
 
 class Worker:
@@ -110,6 +112,7 @@ class Worker:
         self._grace = grace
         self._exit_when_idle = exit_when_idle
         self._stop_requests = 0
+        self._daemon: Daemon | None = None
         place = choose_device(device or os.environ.get("REGATTA_DEVICE") or "auto")
         if isinstance(loss_fn, nn.Module):
             loss_fn.to(place)
@@ -120,7 +123,7 @@ class Worker:
             test_dataset=test_dataset,
             collate=collate_fn,
             data_version=data_version,
-            min_rows=choose_floor(min_rows),
+            min_rows=identity.choose_floor(min_rows),
             own_cluster=is_loopback(self._coordinator) and self._credentials.for_channel is None,
             device=place,
         )
@@ -144,32 +147,60 @@ class Worker:
             device = self._workload.device
             if device.type == "cuda":
                 stack.enter_context(torch.cuda.device(device))
-            info = identity.describe_worker(worker_id, self._name, device, self._labels)
-            log.info("worker %s for %r on %s", worker_id, self._name, info.device.name)
-            link = CoordinatorLink(self._coordinator, self._credentials, info)
-            snapshot = SnapshotFile(self._state_dir, worker_id)
-            connect = partial(dial, self._coordinator, self._credentials, tensors=True)
-            trainer = Trainer(self._workload, snapshot, connect, link)
-            if trainer.on_main_thread:
+            log.info("worker %s for %r", worker_id, self._name)
+            daemon = Daemon(f"external:{self._name}", describe_device(device), self._flags(worker_id))
+            stack.callback(daemon.close)
+            stack.callback(setattr, self, "_daemon", None)
+            self._daemon = daemon
+            for request in range(min(self._stop_requests, 2)):
+                daemon.ask_to_leave(again=request > 0)
+            if daemon.on_main_thread:
                 stack.enter_context(_handling(signal.SIGTERM, lambda *_: self.stop()))
                 stack.enter_context(_handling(signal.SIGINT, lambda *_: self.stop()))
-                stack.enter_context(_handling(INTERRUPT, trainer.on_interrupt))
-            settings = Settings(
-                self._coordinator, self._credentials, info, self._grace, self._exit_when_idle
-            )
-            supervisor = Supervisor(settings, link, trainer, lambda: self._stop_requests)
-            thread = threading.Thread(target=supervisor.run, name="regatta-supervisor", daemon=True)
-            thread.start()
-            stack.callback(thread.join)
-            stack.callback(supervisor.dismiss)
-            trainer.serve()
-        if supervisor.error:
-            raise supervisor.error
+                stack.enter_context(_handling(INTERRUPT, daemon.on_interrupt))
+            while True:
+                with daemon.next_job() as link, suppress(Ended):
+                    if link is None:
+                        break
+                    self._serve(Session(link))
+        daemon.check_end()
 
     def stop(self) -> None:
         """Has `run` finish its task and return. A second call abandons the task. Any thread or
         signal handler may call it."""
         self._stop_requests += 1
+        if daemon := self._daemon:
+            daemon.ask_to_leave(again=self._stop_requests > 1)
+
+    def _flags(self, worker_id: str) -> list[str]:
+        settings: dict[str, object] = {
+            "coordinator": self._coordinator,
+            "id": worker_id,
+            "state-dir": self._state_dir,
+            "min-rows": min(self._workload.min_rows, 2**32 - 1),
+            "grace": f"{min(self._grace, _FOR_EVER):f}s",
+            "exit-when-idle": f"{min(self._exit_when_idle, _FOR_EVER):f}s",
+            **self._credentials.files,
+        }
+        labels = [f"--label={key}={value}" for key, value in self._labels.items()]
+        return [f"--{name}={value}" for name, value in settings.items() if value is not None] + labels
+
+    def _serve(self, session: Session) -> None:
+        """An exception fails the task in hand. Only the host ends a job."""
+        job: Job | None = None
+        while True:
+            try:
+                job = job or Job(session, self._workload)
+                job.serve()
+            except Exception as error:
+                # Without a floor, the daemon logs all of it.
+                if self._workload.min_rows and (error.__cause__ or not isinstance(error, Unfit)):
+                    log.info("%s", "".join(traceback.format_exception(error)).rstrip())
+                session.fail(error)
+                if not is_usable(self._workload.device):
+                    raise WorkerFailed(
+                        f"{self._workload.device} is lost to this process. Start the worker again."
+                    ) from error
 
 
 @contextmanager

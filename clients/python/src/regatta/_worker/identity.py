@@ -5,26 +5,15 @@ import hashlib
 import itertools
 import os
 import re
-import secrets
 import socket
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import torch
-
 from regatta._disk import make_private_folders, open_private, try_lock
 from regatta._errors import WorkerFailed
-from regatta._version import __version__
-from regatta._worker.device import describe_device
-from regatta.v1.status_pb2 import WorkerInfo
 
-_CAPABILITIES = [
-    *(f"strategy:{kind}" for kind in ("fedavg", "local_sgd", "diloco")),
-    *(f"partition:{kind}" for kind in ("strided", "balanced", "local")),
-    *(f"compression:{kind}" for kind in ("bf16", "int8")),
-]
+_DEFAULT_MIN_ROWS = 10
 _MAX_LABELS = 64
 _MAX_LABEL_BYTES = 256
 # Of sun_path. The zeros that fill it are part of an abstract name.
@@ -49,6 +38,13 @@ def check_labels(labels: Mapping[str, str]) -> dict[str, str]:
             f"labels: give at most {_MAX_LABELS}, as strings of 1 to {_MAX_LABEL_BYTES} bytes."
         )
     return dict(labels)
+
+
+def choose_floor(given: int | None) -> int:
+    value = os.environ.get("REGATTA_MIN_ROWS") or _DEFAULT_MIN_ROWS if given is None else given
+    if not str(value).isdecimal():
+        raise ValueError(f"min_rows: {value!r} is not a whole number of 0 or more.")
+    return int(value)
 
 
 def default_state_dir() -> Path:
@@ -83,24 +79,10 @@ def claim_default_id(name: str, data_tag: str, state_dir: Path) -> Iterator[str]
 def _hold_name(worker_id: str, claim: ExitStack) -> bool:
     """Takes the lock that `worker` takes too, whatever its state folder: a name in Linux's abstract
     socket namespace."""
-    if sys.platform == "linux":
-        name = f"\0regatta-worker-{hashlib.sha256(worker_id.encode()).hexdigest()}"
-        lock = claim.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
-        try:
-            lock.bind(name.encode().ljust(_SOCKET_NAME_BYTES, b"\0"))
-        except OSError as error:
-            return error.errno != errno.EADDRINUSE
+    name = f"\0regatta-worker-{hashlib.sha256(worker_id.encode()).hexdigest()}"
+    lock = claim.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+    try:
+        lock.bind(name.encode().ljust(_SOCKET_NAME_BYTES, b"\0"))
+    except OSError as error:
+        return error.errno != errno.EADDRINUSE
     return True
-
-
-def describe_worker(
-    worker_id: str, name: str, device: torch.device, labels: Mapping[str, str]
-) -> WorkerInfo:
-    return WorkerInfo(
-        id=worker_id,
-        incarnation=secrets.randbits(64) | 1,
-        version=__version__,
-        device=describe_device(device),
-        labels=labels,
-        capabilities=[f"external:{name}", *_CAPABILITIES],
-    )

@@ -9,11 +9,13 @@ from torch import nn
 
 from regatta._report import as_settings
 from regatta._worker.data import Split
-from regatta._worker.device import choose_precision, describe_device, seed_generators
+from regatta._loop.device import describe_device
+from regatta._loop.generators import seed_generators
+from regatta._worker.device import choose_precision
 from regatta._worker.model import Model
 from regatta._worker.objective import Score
 from regatta._worker.passes import Passes, cut
-from regatta._worker.tensors import Tensors
+from regatta._loop.tensors import Tensors
 from regatta._worker.workload import Workload
 from regatta.v1.job_pb2 import JobSpec
 
@@ -97,13 +99,13 @@ class Learner:
             batches = cut(indices, self._job.batch_size)
             return [score for batch in batches for score in self._objective.score(passes, batch)]
 
-    def weigh(self, split: Split, indices: Sequence[int], seed: int) -> list[tuple[int, float]]:
-        """The rows and the weights of `score`, at less cost."""
+    def count(self, split: Split, indices: Sequence[int], seed: int) -> int:
+        """The rows of `score`, at less cost."""
         seed_generators(seed, self.device)
         passes = self._passes(split, None)
         with torch.no_grad():
             batches = cut(indices, self._job.batch_size)
-            return [self._objective.weigh(passes, batch) for batch in batches]
+            return sum(self._objective.count(passes, batch) for batch in batches)
 
     def _passes(self, split: Split, autocast: torch.dtype | None) -> Passes:
         size = self._job.micro_batch_size

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from regatta._worker import targets
-from regatta._worker.errors import Unfit
+from regatta._loop.errors import Unfit
 from regatta._worker.passes import Passes, backward_from, cut, detached_outputs, join
 
 LossFn = Callable[[Any, Any], torch.Tensor]
@@ -62,10 +62,9 @@ class Objective(ABC):
                 )
             yield Score(_scalar(loss).item(), len(part), correct=correct)
 
-    def weigh(self, passes: Passes, indices: Sequence[int]) -> tuple[int, float]:
-        """The sums of the rows and of the weights that `score` gives."""
-        scores = list(self.score(passes, indices))
-        return sum(score.rows for score in scores), sum(score.weight or 0 for score in scores)
+    def count(self, passes: Passes, indices: Sequence[int]) -> int:
+        """The sum of the rows that `score` gives."""
+        return sum(score.rows for score in self.score(passes, indices))
 
     @abstractmethod
     def _score(self, passes: Passes, indices: Sequence[int]) -> Iterator[Score]:
@@ -198,9 +197,8 @@ class _Supervised(Objective):
         weight = targets.weight_of(self._loss_fn, wanted)
         return Score(loss, self._rows_of(wanted, rows), weight, correct)
 
-    def weigh(self, passes: Passes, indices: Sequence[int]) -> tuple[int, float]:
-        wanted = _pair(passes.load(indices))[1]
-        return self._rows_of(wanted, len(indices)), targets.weight_of(self._loss_fn, wanted) or 0
+    def count(self, passes: Passes, indices: Sequence[int]) -> int:
+        return self._rows_of(_pair(passes.load(indices))[1], len(indices))
 
     def _rows_of(self, wanted: Any, rows: int) -> int:
         kept = targets.counted(self._loss_fn, wanted)

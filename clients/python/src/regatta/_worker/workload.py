@@ -7,11 +7,11 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from regatta._worker.device import seed_generators
-from regatta._worker.errors import Unfit
+from regatta._loop.generators import seed_generators
+from regatta._loop.errors import Unfit
 from regatta._worker.model import Model
 from regatta._worker.objective import Objective
-from regatta._worker.tensors import copy_to_host
+from regatta._loop.tensors import copy_to_host
 
 
 class Samples(Protocol):
@@ -42,10 +42,10 @@ def model_source(
     """No job starts from what an earlier one has learnt."""
     if isinstance(given, nn.Module):
         model = Model(given, device)
-        start = copy_to_host(model.travelling().values)
+        start = copy_to_host(model.weights.travelling())
 
         def rewind(_: int) -> Model:
-            model.load(start)
+            model.weights.load(start)
             return model
 
         return rewind

@@ -1,0 +1,85 @@
+"""Notices a loop that would train wrongly."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from regatta._loop.errors import Unfit
+
+
+def check_schedulers(others: Sequence[Any]) -> None:
+    """One that is not attached would start afresh with every process."""
+    # An object of any other kind may hold one.
+    if any(not isinstance(o, Optimizer | LRScheduler | torch.nn.Module | torch.GradScaler) for o in others):
+        return
+    scheduled = {id(other.optimizer) for other in others if isinstance(other, LRScheduler)}
+    for other in others:
+        wrapped = isinstance(other, Optimizer) and hasattr(other.step, "_wrapped_by_lr_sched")
+        if wrapped and id(other) not in scheduled:
+            raise Unfit(
+                f"the {type(other).__name__} has a scheduler that is not attached. Write "
+                "run.attach(model, optimizer, scheduler)."
+            )
+
+
+class StepChecks(ExitStack):
+    """Its hooks are in place until it is closed."""
+
+    def __init__(self, parameters: Sequence[torch.Tensor], others: Sequence[Any]) -> None:
+        super().__init__()
+        self._parameters = parameters
+        self._known = {id(other) for other in others}
+        # An attached optimiser may step an inner one, as SAM and Lookahead do.
+        self._known |= {
+            id(inner)
+            for other in others
+            if not isinstance(other, LRScheduler)
+            for inner in getattr(other, "__dict__", {}).values()
+            if isinstance(inner, Optimizer)
+        }
+        self._trained = False
+        # A hook on every parameter would slow the backward pass, so only the first to be called stays.
+        self._hooks = {
+            id(p): p.register_post_accumulate_grad_hook(self._on_gradient)
+            for p in parameters
+            if p.requires_grad and p.is_leaf
+        }
+        self._first: int | None = None
+        self.callback(self._remove_hooks)
+        self.enter_context(register_optimizer_step_post_hook(self._on_step))
+
+    def _remove_hooks(self, kept: int | None = None) -> None:
+        for key in self._hooks.keys() - {kept}:
+            self._hooks.pop(key).remove()
+
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        self._trained, self._first = True, self._first or id(parameter)
+
+    def _on_step(self, optimizer: Optimizer, *_: object) -> None:
+        if id(optimizer) in self._known:
+            self._trained = True
+            return
+        own = {id(parameter) for parameter in self._parameters}
+        if any(id(p) in own for group in optimizer.param_groups for p in group["params"]):
+            raise Unfit(
+                f"a {type(optimizer).__name__} that is not attached has stepped the model, so its "
+                "state would be lost. Write run.attach(model, optimizer)."
+            )
+
+    def before_batch(self) -> None:
+        self._trained = False
+
+    def after_batch(self) -> None:
+        """For one that was not skipped."""
+        if not self._trained and (self._first is None or all(p.grad is None for p in self._parameters)):
+            raise Unfit(
+                "the next batch was asked for, and the last had no backward pass. Call run.skip() "
+                "to leave one untrained. A trainer that reads ahead belongs on run.rounds."
+            )
+        if self._first is not None and len(self._hooks) > 1:
+            self._remove_hooks(kept=self._first)

@@ -1,0 +1,115 @@
+"""Runs a script's `evaluate`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from regatta._loop.errors import Unfit
+from regatta._loop.feed import Feed, Key
+from regatta._loop.figures import Pooled, check_name, number
+from regatta._loop.generators import keeping_generators, seed_generators
+from regatta._loop.session import Session
+from regatta.internal.host_pb2 import Batch
+from regatta.v1.hub_pb2 import Task, TaskResult
+
+Evaluate = Callable[[Any, Any], Mapping[str, Any]]
+
+
+class TestBatches:
+    """What `evaluate` goes through, as often as it likes."""
+
+    def __init__(self, session: Session, feed: Feed, planned: Sequence[Batch]) -> None:
+        self._session, self._feed = session, feed
+        size = 4 * session.job.micro_batch_size
+        self._batches = [
+            (Key(None, batch.indices[at : at + size], batch.seed + at // 4), batch.progress)
+            for batch in planned
+            for at in range(0, len(batch.indices), size)
+        ]
+        self.samples = sum(len(batch.indices) // 4 for batch in planned)
+        self.taken = 0
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        feed, keys = self._feed, [key for key, _ in self._batches]
+        if feed.is_stream(None):
+            loaded: Iterator[Any] = (feed.read_stream(None, k.seed, len(k.indices) // 4) for k in keys)
+        else:
+            loaded = feed.load(keys)
+        for done, ((key, progress), batch) in enumerate(zip(self._batches, loaded, strict=False)):
+            self._session.tick(progress)
+            seed_generators(key.seed)
+            self.taken = max(self.taken, done + 1)
+            yield batch
+
+
+class Evaluation:
+    def __init__(
+        self,
+        session: Session,
+        feed: Feed,
+        modules: Sequence[nn.Module],
+        evaluate: Evaluate,
+        device: torch.device,
+    ) -> None:
+        """The first of `modules` is the model."""
+        self._session, self._feed, self._device = session, feed, device
+        self._modules, self._evaluate = modules, evaluate
+        self._pooled: dict[str, Pooled] = {}
+
+    def run(self, planned: Sequence[Batch]) -> TaskResult:
+        batches = TestBatches(self._session, self._feed, planned)
+        result = TaskResult(samples=batches.samples)
+        if not batches.samples:
+            return result
+        with _evaluating(self._modules), keeping_generators(self._device), torch.no_grad():
+            seed_generators(planned[0].seed, self._device)
+            figures: object = self._evaluate(self._modules[0], batches)
+        if not isinstance(figures, Mapping) or not figures:
+            raise Unfit('evaluate must return a dict of figures, such as {"loss": mean_loss}.')
+        if batches.taken < len(batches):
+            raise Unfit(
+                "evaluate did not go through all the batches that it was given, so its figures "
+                "cannot be pooled. For fewer, set the job's evaluation.max_batches."
+            )
+        for name, value in figures.items():
+            check_name(name, len(result.metrics))
+            part = result.metrics[name]
+            if isinstance(value, Pooled):
+                self._pooled[name] = value
+                part.counts.extend(value.counts(name))
+                part.figure = value.figure(name, part.counts)
+            else:
+                part.sum, part.weight = number(name, value) * batches.samples, batches.samples
+        return result
+
+    def pool(self, task: Task.Pool) -> TaskResult:
+        # A script that has just been started again learns its functions from a few samples.
+        if not self._pooled.keys() >= task.sums.keys():
+            self.run(self._session.all_tests()[:1])
+        result = TaskResult()
+        for name, total in task.sums.items():
+            if name not in self._pooled:
+                raise Unfit(f"evaluate gave {name!r} as Pooled only on another worker.")
+            result.metrics[name].figure = self._pooled[name].figure(name, total.counts)
+        return result
+
+
+@contextmanager
+def _evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
+    modes = [(part, part.training) for module in modules for part in module.modules()]
+    for module in modules:
+        module.eval()
+    try:
+        yield
+    finally:
+        # Some layers do work in `train`, such as merging an adapter.
+        for module in modules:
+            module.train(next(mode for part, mode in modes if part is module))
+        for part, mode in modes:
+            part.training = mode

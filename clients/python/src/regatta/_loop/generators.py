@@ -1,0 +1,38 @@
+"""The global random generators, of whichever libraries the script has imported."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+
+def seed_generators(seed: int, device: "torch.device | None" = None) -> None:
+    """Without `device`, no GPU's is seeded."""
+    if library := sys.modules.get("torch"):
+        # torch.manual_seed would take longer than a small model's step.
+        library.default_generator.manual_seed(seed)
+        if device is not None and device.type == "cuda":
+            library.cuda.init()
+            library.cuda.default_generators[device.index].manual_seed(seed)
+    if library := sys.modules.get("numpy"):
+        library.random.seed(seed & 0xFFFFFFFF)
+    random.seed(seed)
+
+
+@contextmanager
+def keeping_generators(device: "torch.device") -> Iterator[None]:
+    """What is drawn inside is drawn again afterwards."""
+    import numpy
+    import torch
+
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)

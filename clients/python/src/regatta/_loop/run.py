@@ -1,0 +1,386 @@
+"""What a training script sees of its job."""
+
+import atexit
+import gc
+import io
+import math
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from google.protobuf.json_format import MessageToDict
+
+from regatta._errors import RegattaError
+from regatta._loop.errors import Ended, Unfit
+from regatta._loop.figures import number
+from regatta._loop.generators import seed_generators
+from regatta._loop.link import Link
+from regatta._loop.micro_batches import take_rows
+from regatta._loop.rounds import Rounds, RoundTask
+from regatta._loop.session import Session
+from regatta.v1.status_pb2 import Device
+
+if TYPE_CHECKING:
+    import torch
+
+    from regatta._loop.alone import Alone
+    from regatta._loop.evaluation import Evaluate
+    from regatta._loop.steps import Step, Steps
+
+_BREAK = (
+    "the script left its loop before the job had ended. In place of `break`, call run.stop(), "
+    "which ends the loop with the model stored."
+)
+
+
+@dataclass
+class Hosted:
+    """A process that a host has started has the one job."""
+
+    link: Link
+    run: "Run | None" = None
+
+
+hosted: Hosted | None = None
+
+
+def init(
+    *,
+    batch_size: int | None = None,
+    epochs: int | None = None,
+    micro_batch_size: int | None = None,
+    seed: int | None = None,
+) -> "Run":
+    """Finds this script's job and its place in it, and seeds the global random generators.
+
+    Under a worker, or with REGATTA_JOB, the job decides and the arguments do not count. Otherwise
+    they make a job for this one process, with its results in a new folder of runs/.
+    """
+    if hosted is not None:
+        if hosted.run is not None:
+            raise Unfit("a job's script calls regatta.init once. Pass its `run` on.")
+        hosted.run = Run(Session(hosted.link))
+        return hosted.run
+    from regatta._loop.alone import Alone
+
+    arguments = {"batch_size": batch_size, "epochs": epochs, "micro_batch_size": micro_batch_size}
+    device = Device(kind="cpu")
+    if "torch" in sys.modules:
+        from regatta._loop.device import describe_device
+
+        device = describe_device(_own_device())
+    alone = Alone(arguments | {"seed": seed}, device)
+    return Run(Session(alone.link), alone)
+
+
+def _own_device() -> "torch.device":
+    from regatta._loop.device import choose_device
+
+    return choose_device(os.environ.get("REGATTA_DEVICE") or "auto")
+
+
+def _plain(value: Any) -> Any:
+    """Protobuf has every number as a float, and a layer's width must be an int."""
+    if isinstance(value, dict):
+        return {key: _plain(value[key]) for key in sorted(value)}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+    return int(value) if whole else value
+
+
+class Run:
+    """A script's part in a job. `regatta.init` gives it.
+
+    Attributes:
+        config: The job's `model.script.config`.
+        data_dir: The worker's data folder, or None if it has none.
+        out_dir: What the main process writes there joins the results, unless its data is local.
+        shards: The number of the job's shards.
+    """
+
+    def __init__(self, session: Session, alone: "Alone | None" = None) -> None:
+        self._session, self._alone, self._process = session, alone, os.getpid()
+        welcome = session.welcome
+        self.config: dict[str, Any] = _plain(MessageToDict(welcome.job.model.script.config))
+        self.data_dir = Path(welcome.data_dir) if welcome.data_dir else None
+        self.out_dir = Path(welcome.out_dir)
+        self.shards = welcome.job.workers.count
+        self._steps: Steps | None = None
+        self._rounds: Rounds | None = None
+        self._looped = self._closed = False
+        self._seeded_torch = "torch" in sys.modules
+        seed_generators(welcome.job.seed, self.device if self._seeded_torch else None)
+        if alone is not None:
+            atexit.register(self._close_at_exit)
+
+    @cached_property
+    def device(self) -> "torch.device":
+        """The worker's device."""
+        import torch
+
+        given = self._session.welcome.device
+        device = torch.device("cuda", given.index) if given.kind == "cuda" else torch.device("cpu")
+        if self._alone is not None:
+            device = _own_device()
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        if not self._seeded_torch:
+            torch.manual_seed(self._session.job.seed)
+        return device
+
+    @property
+    def shard(self) -> int:
+        """This worker's slot. Only a process that is bound to one shard has it."""
+        if self.shards > 1 and not self._session.job.data.partition.HasField("local"):
+            raise Unfit(
+                "run.shard needs local data, as any process may otherwise train any shard. Give "
+                "run.batches a function from shard to dataset, or use task.shard under run.rounds."
+            )
+        return self._session.welcome.slot
+
+    @property
+    def step(self) -> int:
+        """The steps of an equal share before the batch in hand, in the whole job."""
+        planned = self._steps and self._steps.planned
+        return planned.step if planned else self._session.duty.step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the batch in hand, from 0. A process that joins late starts at a later one."""
+        return self._steps.epoch if self._steps else 0
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The figures of the last pooled evaluation. Empty before the first."""
+        return dict(sorted(self._session.duty.task.eval_metrics.items()))
+
+    @property
+    def is_main(self) -> bool:
+        """True in one live process."""
+        return self._session.duty.main
+
+    def total_steps(self, dataset: Any) -> int:
+        """The steps of the whole job on this data, for a scheduler."""
+        from regatta._loop.feed import Reader, is_function
+        from regatta._loop.generators import keeping_generators
+        from regatta._loop.steps import measure, own_shard
+
+        session = self._session
+        with keeping_generators(self.device):
+            own = Reader(dataset, None, list, session.job.seed).dataset(own_shard(session))
+            return session.count_steps(measure(session, own, is_function(dataset)))
+
+    def fully_shard(self, model: "torch.nn.Module", blocks: Any = None) -> "torch.nn.Module":
+        """Shards the model if the job's strategy does. None of those that scripts run under does."""
+        return model
+
+    def attach(
+        self,
+        model: "torch.nn.Module",
+        *others: Any,
+        test: Any = None,
+        evaluate: "Evaluate | None" = None,
+    ) -> None:
+        """Names the state that the job combines and stores. Nothing is wrapped.
+
+        Args:
+            model: On its device, and in its final form.
+            others: Every optimiser, and whatever else changes in training and has `state_dict` and
+                `load_state_dict`: schedulers, scalers, averages, a loss with parameters.
+            test: A dataset for `evaluate`.
+            evaluate: `evaluate(model, batches)` gives a dict of means over those batches' samples,
+                and of `Pooled` figures. It runs in eval mode, without gradients.
+        """
+        from regatta._loop.steps import Steps
+
+        if self._steps is not None or self._looped:
+            raise Unfit("run.attach is called once, before the loop. Give it everything at once.")
+        self._steps = Steps(self._session, self.device, model, others, test, evaluate)
+
+    def batches(
+        self, dataset: Any, *, labels: Any = None, data_version: str | None = None, **loader_options: Any
+    ) -> Iterator[Any]:
+        """Yields this worker's batches until the job ends. One batch is one step.
+
+        Args:
+            dataset: One with `__len__` and `__getitem__`, a function from a shard's number to such
+                a dataset, or with local data an IterableDataset.
+            labels: The class of each sample, for the partition `dirichlet`.
+            data_version: Workers compare this, and do not read all their data to compare it.
+            loader_options: Those of a DataLoader, but for the ones that choose the samples.
+        """
+        from regatta._loop.steps import Epoch
+
+        events = self._events(dataset, labels, data_version, loader_options)
+        return (event for event in events if not isinstance(event, Epoch))
+
+    def epochs(
+        self, dataset: Any, *, labels: Any = None, data_version: str | None = None, **loader_options: Any
+    ) -> Iterator[Iterator[Any]]:
+        """The batches of `batches`, as one iterator for each epoch. `run.epoch` has its number."""
+        return _by_epoch(self._events(dataset, labels, data_version, loader_options))
+
+    def _events(
+        self, dataset: Any, labels: Any, data_version: str | None, options: Mapping[str, Any]
+    ) -> Iterator[Any]:
+        if self._steps is None:
+            raise Unfit("call run.attach(model, optimizer) before the loop.")
+        self._begin_loop()
+        # A process that trains alone has nobody to compare its data with.
+        version = "" if self._alone else data_version
+        return self._then_close(self._steps.events(dataset, labels, version, options))
+
+    def rounds(self, model: Any) -> Iterator[RoundTask]:
+        """For a trainer that owns its loop: yields a task for each round and shard to train, with
+        the global weights in `model`. That is a Module, or a dict of NumPy arrays."""
+        if self._steps is not None:
+            raise Unfit("run.rounds takes the model itself. Remove run.attach, or use run.batches.")
+        self._begin_loop()
+        device = self.device if "torch" in sys.modules else None
+        self._rounds = Rounds(self._session, model, device)
+        return self._then_close(self._rounds.tasks(self.config))
+
+    def _begin_loop(self) -> None:
+        if self._looped:
+            raise Unfit(
+                "a job has one loop, and run.batches yields all its epochs. For code around each, "
+                "write `for batches in run.epochs(dataset):` and then `for batch in batches:`."
+            )
+        self._looped = True
+
+    def _then_close(self, events: Iterator[Any]) -> Iterator[Any]:
+        yield from events
+        if self._alone is not None:
+            from regatta._loop.alone import script_name
+
+            # A notebook has no end to wait for.
+            if script_name() is None:
+                self.close()
+
+    def _step(self, method: str) -> "Step":
+        if self._steps is None or self._steps.step is None:
+            raise Unfit(f"run.{method} is for the body of a loop over run.batches.")
+        return self._steps.step
+
+    def micro_batches(
+        self, batch: Any, count: Callable[[Any], Any] | None = None
+    ) -> Iterator[tuple[Any, float]]:
+        """Yields the parts of a batch by the job's `micro_batch_size`, each with the share by
+        which to scale its mean loss. If that mean is not over samples, `count(part)` gives what it
+        is over, such as the tokens. A part that counts 0 is left out."""
+        step, size = self._step("micro_batches"), self._session.job.micro_batch_size
+        step.was_cut = True
+        rows = [slice(at, min(at + size, step.samples)) for at in range(0, step.samples, size)]
+        parts = [take_rows(batch, own, step.samples) for own in rows] if len(rows) > 1 else [batch]
+        counts = [float(own.stop - own.start) for own in rows]
+        if count is not None:
+            counts = [_weight(count(part)) for part in parts]
+            step.weight, step.skipped = sum(counts), not any(counts)
+        for part, own in zip(parts, counts, strict=True):
+            if own:
+                step.share = own / sum(counts)
+                yield part, step.share
+        step.share = 1.0
+
+    def weight(self, count: Any) -> None:
+        """This batch weighs `count`, such as its tokens, in place of its samples."""
+        self._step("weight").weight = _weight(count)
+
+    def skip(self) -> None:
+        """This batch is left untrained on purpose."""
+        self._step("skip").skipped = True
+
+    def stop(self) -> None:
+        """The job succeeds at its next commit, and the loop then ends."""
+        loop = self._steps or self._rounds
+        if loop is None:
+            raise Unfit("run.stop is for the body of the loop.")
+        loop.stopping = True
+
+    def log(self, **figures: Any) -> None:
+        """Adds to the round's named means, each with the weight of the batch in hand. It never
+        waits for a GPU. "loss" is the job's training loss."""
+        loop, step = self._steps or self._rounds, self._steps and self._steps.step
+        if self._rounds is not None and self._rounds.means is not None:
+            self._rounds.tick()
+        if loop is None or loop.means is None:
+            if figures:
+                warnings.warn("run.log outside a round is not recorded.", stacklevel=2)
+            return
+        for name, value in figures.items():
+            loop.means.add(name, value, step.weight * step.share if step else 1)
+
+    def close(self) -> None:
+        """Ends the script's part, as the end of its process does. Under `python`, it returns once
+        the results are written."""
+        if self._closed:
+            return
+        self._closed = True
+        if self._alone is not None and not self._session.finished:
+            self._alone.abandon()
+        if not self._session.finished:
+            raise Unfit(_BREAK if self._looped else "the script never went through run.batches or run.rounds.")
+        if self._alone is not None:
+            _flush_files()
+            self._session.commit()
+            if self._alone.wait() != 0:
+                raise RegattaError("the job has failed, for the reason above.")
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() != self._process or self._closed:
+            return
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        # Python has reported an exception already, and exits with a code that says so.
+        crashed = hasattr(sys, "last_value")
+        try:
+            self.close()
+        except (Unfit, RegattaError, Ended) as error:
+            if crashed:
+                return
+            if not isinstance(error, Ended) and not self._session.hung_up:
+                print(f"error: {error}", file=sys.stderr, flush=True)
+            # An exit handler has no other way to set the exit code.
+            os._exit(1)
+
+
+def _weight(count: Any) -> float:
+    weight = number("count", count)
+    if not 0 <= weight < math.inf:
+        raise Unfit("a batch's weight must be a finite number of 0 or more.")
+    return weight
+
+
+def _by_epoch(events: Iterator[Any]) -> Iterator[Iterator[Any]]:
+    from regatta._loop.steps import Epoch
+
+    ended: list[Epoch] = []
+
+    def batches() -> Iterator[Any]:
+        for event in events:
+            if event is Epoch.END:
+                ended.append(event)
+                return
+            yield event
+
+    for event in events:
+        if event is Epoch.START:
+            ended.clear()
+            yield batches()
+        if not ended:
+            raise Unfit(_BREAK)
+
+
+def _flush_files() -> None:
+    """The script may have left a file of `out_dir` open, for the interpreter's end to close."""
+    for thing in gc.get_objects():
+        if type(thing) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                thing.flush()

@@ -1,0 +1,73 @@
+"""Keeps a script's schedulers at the step of a worker with an equal share, whatever this one has
+trained. Only those that the script steps with every batch are moved."""
+
+import copy
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, ReduceLROnPlateau
+
+from regatta._loop.attached import apply_settings, settings_of
+
+
+def _count_of(scheduler: Any) -> int:
+    while isinstance(scheduler, ChainedScheduler):
+        scheduler = scheduler._schedulers[0]
+    return int(scheduler.last_epoch)
+
+
+class Schedules:
+    def __init__(self, others: Sequence[Any]) -> None:
+        self._all = {
+            place: other
+            for place, other in enumerate(others)
+            if isinstance(other, LRScheduler) and not isinstance(other, ReduceLROnPlateau)
+        }
+        self._origins = {place: _count_of(scheduler) for place, scheduler in self._all.items()}
+        # By their places: those that were stepped with a batch, and those that once were not.
+        self._stepped: set[int] = set()
+        self._irregular: set[int] = set()
+        self._before: dict[int, int] = {}
+        self._undo: list[tuple[Any, Any, Any]] = []
+
+    @property
+    def per_batch(self) -> list[int]:
+        return sorted(self._stepped - self._irregular)
+
+    def learn(self, per_batch: Iterable[int]) -> None:
+        """What other workers have seen, for a process that has yet to train a batch."""
+        self._stepped.update(self._all.keys() & set(per_batch))
+
+    def before_batch(self, step: int, may_repeat: bool) -> None:
+        """`may_repeat` says that the next batch may have the same step."""
+        moved = [(self._all[place], self._origins[place] + step) for place in self.per_batch]
+        if any(_count_of(scheduler) > target for scheduler, target in moved):
+            for scheduler, state, settings in self._undo:
+                scheduler.load_state_dict(state)
+                apply_settings(scheduler.optimizer, settings)
+        behind = [(scheduler, target - _count_of(scheduler)) for scheduler, target in moved]
+        if any(steps > 0 for _, steps in behind):
+            with warnings.catch_warnings():
+                # PyTorch warns of a scheduler that steps before its optimiser has.
+                warnings.simplefilter("ignore", UserWarning)
+                for done in range(max(steps for _, steps in behind)):
+                    for scheduler, steps in behind:
+                        if done < steps:
+                            scheduler.step()
+        self._before = {place: _count_of(scheduler) for place, scheduler in self._all.items()}
+        candidates = [s for place, s in self._all.items() if place not in self._irregular]
+        self._undo = [
+            (s, *copy.deepcopy((s.state_dict(), settings_of(s.optimizer))))
+            for s in (candidates if may_repeat else [])
+        ]
+
+    def after_batch(self) -> None:
+        """For a batch that was trained."""
+        for place, before in self._before.items():
+            once = _count_of(self._all[place]) == before + 1
+            (self._stepped if once else self._irregular).add(place)
+
+    def forget(self) -> None:
+        """The schedulers have been given another state."""
+        self._undo = []

@@ -1,0 +1,174 @@
+"""A job's tasks, as the host deals them. `run.batches`, `run.rounds` and `Worker` all train the
+rounds that `Session.rounds` yields."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Protocol
+
+from regatta._loop.errors import Dropped, Unfit, describe_failure
+from regatta._loop.link import Link
+from regatta._chunks import size_of
+from regatta._version import __version__
+from regatta.internal.host_pb2 import Answer, Batch, Batches, Call, Declaration, Duty, Hello, Work
+from regatta.internal.host_pb2 import Selection as Selection
+from regatta.v1.hub_pb2 import Task, TaskResult
+from regatta.v1.tensor_pb2 import TensorInfo
+
+# The seconds between two reports of progress. The steps between them need no word with the host.
+_TICK_PERIOD = 0.1
+
+ReadInto = Callable[[Sequence[memoryview]], None]
+
+
+class State(Protocol):
+    """The tensors that a job combines."""
+
+    # Frozen tensors come last.
+    layout: list[TensorInfo]
+
+    def frozen_digest(self) -> int: ...
+    def outgoing(self, frozen: bool = False) -> list[memoryview]: ...
+    def receive(self, read_into: ReadInto) -> None: ...
+    def load_given(self, given: list[tuple[TensorInfo, bytearray]]) -> None: ...
+
+
+class Participant(Protocol):
+    """What a session needs of whoever trains, beside the rounds."""
+
+    def on_global_model(self) -> None:
+        """The state has the weights that a round starts from."""
+
+    def restore(self, inner: bytearray) -> None:
+        """Takes what `Round.commit` was given. No bytes stand for the state that it began with."""
+
+    def evaluate(self, batches: Sequence[Batch]) -> TaskResult: ...
+    def pool(self, task: Task.Pool) -> TaskResult: ...
+
+
+def indices_of(packed: bytes) -> list[int]:
+    return memoryview(packed).cast("I").tolist()
+
+
+class Session:
+    """A method that concerns a task raises Dropped once that is no longer wanted."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.welcome = link.call(Call(hello=Hello(version=__version__))).welcome
+        self.job = self.welcome.job
+        # The latest, or before the first an empty one.
+        self.duty = Duty(main=self.welcome.main)
+        self._ticked_at = time.monotonic()
+
+    @property
+    def finished(self) -> bool:
+        return self.duty.task.HasField("finish")
+
+    @property
+    def hung_up(self) -> bool:
+        return self._link.hung_up
+
+    def close(self) -> None:
+        self._link.close()
+
+    def call(self, call: Call, raw: Sequence[memoryview] = ()) -> Answer:
+        answer = self._link.call(call, raw)
+        if answer.refusal:
+            raise Unfit(answer.refusal)
+        if answer.dropped:
+            raise Dropped
+        return answer
+
+    def count_steps(self, data: Declaration) -> int:
+        return self.call(Call(count_steps=data)).steps
+
+    def declare(self, state: State, data: Declaration) -> Selection:
+        data.layout.tensors.extend(state.layout)
+        data.frozen_digest = state.frozen_digest()
+        return self.call(Call(declare=data)).selection
+
+    def all_tests(self) -> Sequence[Batch]:
+        return self.call(Call(all_tests=True)).batches.batches
+
+    def tick(self, progress: float) -> bool:
+        """Says that the script gets on. Gives whether a snapshot is due."""
+        if time.monotonic() - self._ticked_at < _TICK_PERIOD:
+            return False
+        self._ticked_at = time.monotonic()
+        return self.call(Call(tick=progress)).snapshot_due
+
+    def fail(self, error: BaseException) -> None:
+        self._link.call(Call(fail=describe_failure(error)))
+
+    def commit(self, result: TaskResult | None = None, raw: Sequence[memoryview] = ()) -> None:
+        with suppress(Dropped):
+            self.call(Call(commit=Work(result=result)), raw)
+
+    def rounds(self, state: State, participant: Participant, digest: int) -> Iterator["Round"]:
+        """Does the tasks between them by itself. It ends with the job's last model loaded."""
+        while not self.finished:
+            self.duty = duty = self.call(Call(next=digest)).duty
+            task = duty.task
+            if task.HasField("initialize"):
+                self._initialize(state)
+                continue
+            if not task.HasField("pool"):
+                state.receive(self._link.read_into)
+            if task.HasField("train"):
+                participant.on_global_model()
+            if duty.HasField("resumed"):
+                state.receive(self._link.read_into)
+            inner = self._link.read(duty.state_bytes)
+            if task.HasField("train"):
+                yield Round(self, state, inner)
+                continue
+            if inner:
+                participant.restore(inner)
+            with suppress(Dropped):
+                if task.HasField("evaluate"):
+                    self.commit(participant.evaluate(self.call(Call(batches=0)).batches.batches))
+                elif task.HasField("pool"):
+                    self.commit(participant.pool(task.pool))
+
+    def _initialize(self, state: State) -> None:
+        if self.duty.HasField("given"):
+            given = [(info, self._link.read(size_of(info))) for info in self.duty.given.tensors]
+            try:
+                state.load_given(given)
+            except Unfit as error:
+                raise Unfit(f"model.init_from {self.job.model.init_from!r}: {error}") from None
+        self.commit(raw=state.outgoing(frozen=True))
+
+
+class Round:
+    """One Train task. The state has the weights that it starts from."""
+
+    def __init__(self, session: Session, state: State, inner: bytearray) -> None:
+        self._session, self._state = session, state
+        self.task = session.duty.task.train
+        # For `Participant.restore`.
+        self.inner = inner
+        # What has been trained, at first by a snapshot.
+        self.work = session.duty.resumed
+
+    def pages(self, shard_samples: int = 0) -> Iterator[Batches]:
+        """The task's batches, a list at a time. Take the next once those have been trained."""
+        while True:
+            page = self._session.call(Call(batches=shard_samples)).batches
+            yield page
+            if page.last:
+                return
+
+    def count(self, samples: int) -> None:
+        self.work.steps += 1
+        self.work.result.samples += samples
+
+    def save(self, inner: bytes) -> None:
+        """Stores a snapshot of `work`."""
+        self.work.state_bytes = len(inner)
+        self._session.call(Call(save=self.work), [*self._state.outgoing(), memoryview(inner)])
+
+    def commit(self, inner: bytes) -> None:
+        self.work.state_bytes = len(inner)
+        self._session.call(Call(commit=self.work), [*self._state.outgoing(), memoryview(inner)])

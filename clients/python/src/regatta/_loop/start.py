@@ -1,0 +1,44 @@
+"""How a host starts a script: descriptor 3 is the socket for calls, and 4 the alarm."""
+
+import faulthandler
+import os
+import runpy
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+
+from regatta._loop import run
+from regatta._loop.errors import Ended, describe_failure
+from regatta._loop.link import Link
+from regatta.internal.host_pb2 import Call
+
+_CALLS, _ALARM = 3, 4
+
+
+def main() -> None:
+    link, own_process = Link(socket.socket(fileno=_CALLS)), os.getpid()
+    run.hosted = hosted = run.Hosted(link)
+    os.set_inheritable(_ALARM, False)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGURG, _ALARM, all_threads=False)
+    del sys.argv[0]
+    sys.path.insert(0, os.path.dirname(sys.argv[0]))
+    try:
+        try:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        except SystemExit as end:
+            if end.code or isinstance(end, Ended):
+                raise
+        if hosted.run is not None and os.getpid() == own_process:
+            hosted.run.close()
+    except (Exception, KeyboardInterrupt) as error:
+        calls = error.__traceback__
+        while calls and calls.tb_frame.f_code.co_filename != sys.argv[0]:
+            calls = calls.tb_next
+        traceback.print_exception(type(error), error, calls)
+        if os.getpid() == own_process:
+            with suppress(Ended):
+                link.call(Call(fail=describe_failure(error)))
+        sys.exit(1)

@@ -1,0 +1,120 @@
+"""State dicts as bytes, with every type kept, and without pickle.
+
+The bytes are the length of a JSON text in eight bytes, that text, and the values of the tensors and
+arrays in it. JSON's own scalars stand for themselves, and anything else is a list that starts with
+its kind. Plain JSON would turn `MultiStepLR`'s integer keys into strings.
+"""
+
+import collections
+import json
+from typing import Any
+
+import numpy
+import torch
+
+from regatta._loop.errors import Unfit
+from regatta._loop.tensors import bytes_of, from_bytes
+
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+_SEQUENCES["Size"] = torch.Size
+_MAPPINGS: dict[str, Any] = {
+    kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)
+}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, int, float)}
+
+
+def encode(tree: object, name: str) -> bytes:
+    """`name` is what an error calls it."""
+    values: list[memoryview] = []
+    try:
+        text = json.dumps(_flatten(tree, name, values), separators=(",", ":")).encode()
+    except RecursionError:
+        raise Unfit(f"{name} holds itself, or is nested too deeply to be stored.") from None
+    return b"".join([len(text).to_bytes(8, "little"), text, *values])
+
+
+def decode(data: bytes | bytearray, device: torch.device) -> Any:
+    """Tensors that were not on the CPU go to `device`."""
+    end = 8 + int.from_bytes(data[:8], "little")
+    return _Reader(memoryview(data)[end:], device).build(json.loads(data[8:end]))
+
+
+def _flatten(node: Any, path: str, values: list[memoryview]) -> Any:
+    kind = type(node)
+    if node is None or kind in (bool, int, float, str):
+        return node
+    if isinstance(node, torch.Tensor) and node.layout == torch.strided and not node.is_quantized:
+        values.append(bytes_of(node))
+        return ["tensor", str(node.dtype).removeprefix("torch."), list(node.shape), node.is_cpu]
+    if isinstance(node, numpy.ndarray | numpy.generic) and node.dtype.kind in "biufc":
+        values.append(memoryview(node.tobytes()))
+        return ["array" if kind is numpy.ndarray else "scalar", node.dtype.str, node.shape]
+    if kind is bytes:
+        values.append(memoryview(node))
+        return ["bytes", len(node)]
+    if kind in (torch.dtype, torch.device):
+        return [kind.__name__, str(node).removeprefix("torch.")]
+    if kind in _SEQUENCES.values() or kind is collections.deque:
+        items = sorted(node, key=repr) if kind in (set, frozenset) else node
+        flat = [_flatten(item, f"{path}[{i}]", values) for i, item in enumerate(items)]
+        return [kind.__name__, flat, getattr(node, "maxlen", None)]
+    factory = getattr(node, "default_factory", None)
+    if kind in _MAPPINGS.values() or (kind is collections.defaultdict and factory in _FACTORIES.values()):
+        pairs = [
+            [_flatten(key, path, values), _flatten(value, f"{path}[{key!r}]", values)]
+            for key, value in node.items()
+        ]
+        # A module's state dict has the versions of its layers there.
+        versions = _flatten(getattr(node, "_metadata", None), path, values)
+        return [kind.__name__, pairs, factory and factory.__name__, versions]
+    raise Unfit(
+        f"{path} is a {kind.__name__}, which cannot be stored. Keep to tensors, arrays, numbers "
+        "and text, in lists, tuples, sets and dicts."
+    )
+
+
+class _Reader:
+    def __init__(self, values: memoryview, device: torch.device) -> None:
+        self._values = values
+        self._device = device
+
+    def _take(self, count: int) -> memoryview:
+        taken, self._values = self._values[:count], self._values[count:]
+        return taken
+
+    def build(self, node: Any) -> Any:
+        if not isinstance(node, list):
+            return node
+        kind, *rest = node
+        if kind == "tensor":
+            dtype, shape = _dtype(rest[0]), torch.Size(rest[1])
+            tensor = from_bytes(self._take(shape.numel() * dtype.itemsize), dtype, shape)
+            return tensor if rest[2] else tensor.to(self._device)
+        if kind in ("array", "scalar"):
+            size = torch.Size(rest[1]).numel() * numpy.dtype(rest[0]).itemsize
+            array = numpy.frombuffer(self._take(size), rest[0]).reshape(rest[1]).copy()
+            return array if kind == "array" else array[()]
+        if kind == "bytes":
+            return bytes(self._take(rest[0]))
+        if kind == "dtype":
+            return _dtype(rest[0])
+        if kind == "device":
+            return torch.device("cpu") if rest[0] == "cpu" else self._device
+        if kind == "deque":
+            return collections.deque(map(self.build, rest[0]), rest[1])
+        if kind in _SEQUENCES:
+            return _SEQUENCES[kind]([self.build(item) for item in rest[0]])
+        items = {self.build(key): self.build(value) for key, value in rest[0]}
+        if kind == "defaultdict":
+            return collections.defaultdict(_FACTORIES[rest[1]], items)
+        mapping = _MAPPINGS[kind](items)
+        if rest[2] is not None:
+            mapping._metadata = self.build(rest[2])
+        return mapping
+
+
+def _dtype(name: str) -> torch.dtype:
+    dtype = vars(torch)[name]
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"the stored state names {name!r} as a dtype.")
+    return dtype

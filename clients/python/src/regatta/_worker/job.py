@@ -1,0 +1,112 @@
+"""One job of a Worker."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+
+from regatta._loop import tree
+from regatta._loop.errors import Dropped
+from regatta._loop.figures import Means
+from regatta._loop.session import Round, Session, indices_of
+from regatta._worker.data import Split, digest_data, length_of, test_samples_of
+from regatta._worker.learner import Learner
+from regatta._worker.workload import Workload
+from regatta.internal.host_pb2 import Batch, Declaration
+from regatta.v1.hub_pb2 import Task, TaskResult
+
+
+class Job:
+    """It is the session's Participant. Every task sets the weights and the optimiser's state that
+    it starts from, so one that fails or is taken back changes no later one."""
+
+    def __init__(self, session: Session, workload: Workload) -> None:
+        self._session, self._workload = session, workload
+        self._train = Split(workload, workload.dataset)
+        self._test = Split(workload, test_samples_of(workload))
+        self._learner = Learner(session.job, workload, workload.fresh_model(session.job.seed))
+        data = Declaration(samples=length_of(workload.dataset), own_cluster=workload.own_cluster)
+        if workload.test_dataset is not None:
+            data.test_samples = length_of(workload.test_dataset)
+        selection = session.declare(self._learner.model.weights, data)
+        self._digest = digest_data(workload, selection, session.job.seed, session.tick)
+        # The rows that count in all of the test samples.
+        self._counted: int | None = None
+
+    def serve(self) -> None:
+        """Until the host hangs up. It may be called again after an exception."""
+        for work in self._session.rounds(self._learner.model.weights, self, self._digest):
+            with suppress(Dropped), torch.enable_grad():
+                self._train_round(work)
+
+    def on_global_model(self) -> None:
+        self._learner.anchor()
+
+    def restore(self, inner: bytearray) -> None:
+        self._learner.load_inner_state(tree.decode(inner, self._workload.device) if inner else {})
+
+    def _inner(self) -> bytes:
+        return tree.encode(self._learner.inner_state(), "the optimiser's state")
+
+    def _train_round(self, work: Round) -> None:
+        learner, result = self._learner, work.work.result
+        self.restore(work.inner)
+        learner.model.set_training(True)
+        losses = Means(result.metrics)
+        result.precision = learner.precision
+        for page in work.pages():
+            for batch in page.batches:
+                indices = indices_of(batch.indices)
+                loss = learner.step(self._train, indices, batch.seed, batch.rate)
+                if loss is not None:
+                    losses.add("loss", loss, len(indices))
+                work.count(len(indices))
+                if self._session.tick(batch.progress):
+                    losses.write(result.metrics)
+                    work.save(self._inner())
+        learner.model.weights.check_frozen()
+        losses.write(result.metrics)
+        # Batches without targets are left out of the mean.
+        part = result.metrics["loss"]
+        part.sum, part.weight = part.sum / (part.weight or 1) * result.samples, result.samples
+        # Under fedavg it carries nothing, so a shard's update is the same whoever trains it.
+        work.commit(b"" if self._session.job.strategy.HasField("fedavg") else self._inner())
+
+    def evaluate(self, batches: Sequence[Batch]) -> TaskResult:
+        """Test samples whose targets are all ignored do not count."""
+        self._learner.model.set_training(False)
+        result, means, by_targets = TaskResult(), Means({}), False
+        for batch in batches:
+            for score in self._learner.score(self._test, indices_of(batch.indices), batch.seed):
+                result.samples += score.rows
+                means.add("loss", score.loss, score.rows if score.weight is None else score.weight)
+                by_targets |= score.weight is not None
+                if score.correct is not None and score.rows:
+                    result.metrics["accuracy"].sum += score.correct
+            self._session.tick(batch.progress)
+        means.write(result.metrics)
+        if "loss" not in result.metrics or (by_targets and self._has_too_few(result.samples)):
+            return TaskResult()
+        if "accuracy" in result.metrics:
+            result.metrics["accuracy"].weight = result.samples
+        if self._session.job.data.partition.HasField("local"):
+            # Each site weighs as its samples.
+            loss = result.metrics["loss"]
+            loss.sum, loss.weight = loss.sum * (result.samples / loss.weight), result.samples
+        return result
+
+    def _has_too_few(self, rows: int) -> bool:
+        """Whether all the test samples, of which these rows are a part, are below the floor."""
+        if rows >= self._workload.min_rows:
+            return False
+        if self._counted is None:
+            counted = 0
+            for batch in self._session.all_tests():
+                counted += self._learner.count(self._test, indices_of(batch.indices), batch.seed)
+                self._session.tick(1)
+            self._counted = counted
+        return self._counted < self._workload.min_rows
+
+    def pool(self, task: Task.Pool) -> TaskResult:
+        """All its figures are means, so it is never asked."""
+        return TaskResult()
