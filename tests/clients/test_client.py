@@ -13,8 +13,6 @@ import regatta
 from regatta._results import write_results
 from regatta._results_folder import replacing_results
 from regatta._rpc import Canceller
-from regatta._worker.hub import Hub
-from regatta._worker.watchdog import Watchdog
 from regatta.v1 import coordinator_pb2, hub_pb2
 from regatta.v1.job_pb2 import JobSpec
 from tests.clients.conftest import Site
@@ -272,26 +270,6 @@ class Stream:
 
     def cancel(self):
         self.parts = iter(())
-
-
-def test_a_worker_fetches_a_damaged_model_again_but_not_for_ever():
-    streams = map(Stream, [DAMAGED["checksum"], SOUND, *DAMAGED.values()])
-    stub = SimpleNamespace(Fetch=lambda *_: next(streams))
-    hub = Hub(stub, hub_pb2.TaskRef(), Canceller(), patience=60, tick=lambda: None)
-    assert bytes(hub.fetch().values["w"].tolist()) == b"abab"
-    with pytest.raises(ConnectionError, match="3 transfers were damaged"):
-        hub.fetch()
-
-
-def test_neither_a_long_task_nor_a_pause_of_the_process_is_a_stall():
-    watchdog = Watchdog(now=0)
-
-    def stalls(times, ticks):
-        check = watchdog.stalled
-        return [t for t in times if check(busy=True, ticks=ticks(t), limit=10, pause=2, now=t)]
-
-    assert stalls(range(100), lambda now: now // 9) == []
-    assert stalls(range(500, 515), lambda _: 11) == [510]
 
 
 def test_close_returns_after_a_ctrl_c_just_as_a_stream_began(hub, monkeypatch):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import regatta
-from regatta._worker.device import choose_device
+from regatta._loop.device import choose_device
 from tests.clients.oracle import Oracle, draws, model_of, shuffle
 from tests.clients.workload import FEATURES, Net, focal_loss, job_for, make_data
 from tests.cluster.jobs import CLASSES, SIDE, make_images

@@ -1,0 +1,108 @@
+"""The examples, unchanged, in every way that a script starts."""
+
+import json
+import os
+import signal
+
+import pytest
+import torch
+
+from tests.scripts import oracle
+from tools.cluster import Results
+from tools.processes import children_of, is_running, until
+
+
+def script_of(worker):
+    host = worker.trainer()
+    return host and next((pid for pid in children_of(host) if is_running(pid)), None)
+
+
+@pytest.mark.filterwarnings("ignore:This process.*multi-threaded")
+@pytest.mark.parametrize("kind", oracle.STRATEGIES)
+def test_one_process_plays_every_shard_and_matches_plain_pytorch(alone, kind):
+    job = oracle.job_for(kind)
+    job["workers"].pop("min")
+    (alone.folder / "job.json").write_text(json.dumps(job))
+    alone.monkeypatch.setenv("REGATTA_JOB", "job.json")
+    init = oracle.EXAMPLE["regatta"].init
+    alone.monkeypatch.setattr("regatta.init", lambda **_: alone.runs.append(init()) or alone.runs[0])
+    alone.monkeypatch.setattr("regatta._loop.alone.script_name", lambda: "train.py")
+    try:
+        oracle.EXAMPLE["main"]()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    alone.runs[0].close()
+    oracle.check(job, Results(alone.folder / "runs/job"))
+
+
+def test_it_runs_under_python_into_a_new_folder_each_time(scripts):
+    scripts.copy_examples()
+    (scripts.folder / "runs/train").mkdir(parents=True)
+    (scripts.folder / "runs/train/notes.txt").write_text("mine")
+    done = scripts.python("train.py")
+    assert done.returncode == 0, done.stderr
+    [folder] = set((scripts.folder / "runs").iterdir()) - {scripts.folder / "runs/train"}
+    results = Results(folder)
+    assert (results.summary["round"], results.summary["samples"]) == (3, 6000)
+    f1 = results.summary["eval"]["metrics"]["f1"]
+    assert f1 > 0.9 and folder.name in done.stdout
+    assert (folder / "out/report.txt").read_text() == f"F1 after {3 * 63} steps: {f1}\n"
+    oracle.EXAMPLE["make_model"](16).load_state_dict(torch.load(folder / "model.pt"))
+
+
+def test_it_runs_on_a_cluster_on_this_machine(scripts):
+    scripts.copy_examples()
+    job = oracle.job_for("fedavg")
+    results = scripts.run(job)
+    oracle.check(job, results)
+    assert {update["worker"] for line in results.rounds for update in line["updates"]} == {"worker-0", "worker-1"}
+    assert (results.folder / "out/report.txt").read_text().startswith("F1 after 36 steps")
+
+
+SLOWED = """
+import runpy, time
+from torch.optim.optimizer import register_optimizer_step_post_hook
+register_optimizer_step_post_hook(lambda *_: time.sleep(0.08))
+runpy.run_path("train.py", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["diloco", *(pytest.param(k, marks=pytest.mark.long) for k in ("single", "fedavg", "local_sgd"))],
+)
+def test_a_script_a_worker_and_the_coordinator_are_killed_and_the_bytes_are_the_same(scripts, kind):
+    scripts.copy_examples()
+    scripts.script(SLOWED, "slowed.py")
+    job = oracle.job_for(kind)
+    coordinator = scripts.start_coordinator()
+    workers = scripts.start_workers(job["workers"]["count"], "--allow-scripts")
+    calm = scripts.train(job)
+    job["model"]["script"] |= {"path": "slowed.py", "files": ["train.py"]}
+    job_id = scripts.submit(job)
+    scripts.reach(job_id, 1)
+    os.kill(until(lambda: script_of(workers[0]), "the script"), signal.SIGKILL)
+    scripts.reach(job_id, 3)
+    workers[-1].restart()
+    scripts.reach(job_id, 4)
+    coordinator.restart()
+    results = scripts.finish(job_id)
+    assert "killed by signal 9" in scripts.events(job_id, "task_failed")[0]["text"]
+    assert scripts.events(job_id, "left") and scripts.events(job_id, "restarted")
+    oracle.check(job, results)
+    assert results.model_bytes() == calm.model_bytes()
+    assert (results.folder / "out/report.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "holds"),
+    [
+        ("gan", lambda summary: summary["eval"]["metrics"]["distance"] < 1),
+        ("token_loss", lambda summary: summary["eval"]["metrics"]["perplexity"] < 1.2),
+        ("numpy_rounds", lambda summary: summary["train_metrics"]["accuracy"] > 0.95),
+    ],
+)
+def test_the_further_examples_learn(scripts, name, holds):
+    scripts.copy_examples()
+    results = scripts.run(json.loads((scripts.folder / f"{name}.json").read_text()))
+    assert holds(results.summary), results.summary
