@@ -1,4 +1,4 @@
-"""Logistic regression in NumPy, on many clients that each have a few samples. It needs no PyTorch."""
+"""Logistic regression in NumPy, on many clients with a few samples each. It needs no PyTorch."""
 
 from typing import Any
 

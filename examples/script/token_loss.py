@@ -15,7 +15,9 @@ WORDS, IGNORED = 20, -100
 
 run = regatta.init(batch_size=32, micro_batch_size=8, epochs=2)
 starts, lengths = torch.randint(WORDS, (2, 1200))
-sentences = [(start + torch.arange(3 + int(n))) % WORDS for start, n in zip(starts, lengths, strict=True)]
+sentences = [
+    (start + torch.arange(3 + int(n))) % WORDS for start, n in zip(starts, lengths, strict=True)
+]
 model = nn.Sequential(nn.Embedding(WORDS, 32), nn.Tanh(), nn.Linear(32, WORDS)).to(run.device)
 optimizer = torch.optim.AdamW(model.parameters(), 0.01)
 

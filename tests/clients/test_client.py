@@ -12,7 +12,6 @@ from safetensors.torch import save_file
 import regatta
 from regatta._results import write_results
 from regatta._results_folder import replacing_results
-from regatta._rpc import Canceller
 from regatta.v1 import coordinator_pb2, hub_pb2
 from regatta.v1.job_pb2 import JobSpec
 from tests.clients.conftest import Site

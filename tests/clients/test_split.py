@@ -13,7 +13,9 @@ class Spy:
 
     def __init__(self, hub, count, **arguments):
         self.hub, self.seen = hub, {True: [], False: []}
-        hub.start_thread(nn.Linear(1, 1), range(count), train_step=self.step, min_rows=0, **arguments)
+        hub.start_thread(
+            nn.Linear(1, 1), range(count), train_step=self.step, min_rows=0, **arguments
+        )
 
     def step(self, model, batch):
         self.seen[model.training] += batch.tolist()
@@ -46,4 +48,7 @@ def test_max_batches_takes_a_seeded_sample(hub):
     spy = Spy(hub, 20, test_dataset=range(500))
     for seed in (1, 2):
         train, test = spy.split(seed=seed, evaluation={"max_batches": 2})
-        assert (train, test) == (list(range(20)), sorted(shuffle(range(500), draws(seed, 7, 1))[:32]))
+        assert (train, test) == (
+            list(range(20)),
+            sorted(shuffle(range(500), draws(seed, 7, 1))[:32]),
+        )

@@ -41,7 +41,13 @@ class Scripts(Cluster):
     def python(self, script, **variables):
         env = self.env | variables
         return subprocess.run(
-            [sys.executable, script], cwd=self.folder, env=env, capture_output=True, text=True, timeout=120, check=False
+            [sys.executable, script],
+            cwd=self.folder,
+            env=env,
+            capture_output=True,
+            text=True,
+            timeout=120,
+            check=False,
         )
 
     def failure(self, job):

@@ -53,12 +53,15 @@ def test_a_script_travels_with_its_files_only_to_a_worker_that_allows_it(scripts
     write(
         scripts,
         before="from helpers.words import WORD",
-        after="print('said', WORD); (run.out_dir / f'{run.is_main}.txt').write_text(open('notes.txt').read())",
+        after="print('said', WORD); "
+        "(run.out_dir / f'{run.is_main}.txt').write_text(open('notes.txt').read())",
     )
     (scripts.folder / "helpers").mkdir()
     scripts.script("WORD = 'ahoy'", "helpers/words.py")
     scripts.script("a note", "notes.txt")
-    job_id = scripts.submit(job_for(2, script={"path": "train.py", "files": ["helpers", "notes.txt"]}))
+    job_id = scripts.submit(
+        job_for(2, script={"path": "train.py", "files": ["helpers", "notes.txt"]})
+    )
     for name in ("train.py", "notes.txt", "helpers/words.py"):
         (scripts.folder / name).unlink()
     scripts.start_worker("a", "--allow-scripts")
@@ -66,7 +69,9 @@ def test_a_script_travels_with_its_files_only_to_a_worker_that_allows_it(scripts
     scripts.start_worker("b", "--allow-scripts")
     results = scripts.finish(job_id)
     assert load_file(results.folder / "model.safetensors")["x"] == 2
-    assert {f.name: f.read_text() for f in (results.folder / "out").iterdir()} == {"True.txt": "a note"}
+    assert {f.name: f.read_text() for f in (results.folder / "out").iterdir()} == {
+        "True.txt": "a note"
+    }
     assert len(re.findall(r"[ab] \| said ahoy", log_of(scripts, job_id))) == 2
     until(lambda: not list(scripts.folder.glob("xdg/**/words.py")), "the files to go")
 
@@ -107,7 +112,10 @@ ENDS = {
     "crashes": ({"body": "os.kill(os.getpid(), signal.SIGSEGV)"}, "killed by signal 11"),
     "is killed": ({"body": "os.kill(os.getpid(), signal.SIGKILL)"}, "ran out of memory"),
     "runs out": ({"body": "bytearray(1 << 50)"}, "MemoryError"),
-    "hangs": ({"body": "time.sleep(300)"}, rf"no progress for 2s \(timeouts.stall\), in <module> at {BODY_LINE}"),
+    "hangs": (
+        {"body": "time.sleep(300)"},
+        rf"no progress for 2s \(timeouts.stall\), in <module> at {BODY_LINE}",
+    ),
     "lacks a package": ({"body": "import absent_package"}, "No module named 'absent_package'"),
     "exits": ({"body": "sys.exit(3)"}, "exited with code 3 before its loop had ended"),
     "fails late": ({"after": "1 / 0"}, "train.py:10: ZeroDivisionError"),

@@ -25,7 +25,9 @@ def test_one_process_plays_every_shard_and_matches_plain_pytorch(alone, kind):
     (alone.folder / "job.json").write_text(json.dumps(job))
     alone.monkeypatch.setenv("REGATTA_JOB", "job.json")
     init = oracle.EXAMPLE["regatta"].init
-    alone.monkeypatch.setattr("regatta.init", lambda **_: alone.runs.append(init()) or alone.runs[0])
+    alone.monkeypatch.setattr(
+        "regatta.init", lambda **_: alone.runs.append(init()) or alone.runs[0]
+    )
     alone.monkeypatch.setattr("regatta._loop.alone.script_name", lambda: "train.py")
     try:
         oracle.EXAMPLE["main"]()
@@ -55,7 +57,10 @@ def test_it_runs_on_a_cluster_on_this_machine(scripts):
     job = oracle.job_for("fedavg")
     results = scripts.run(job)
     oracle.check(job, results)
-    assert {update["worker"] for line in results.rounds for update in line["updates"]} == {"worker-0", "worker-1"}
+    assert {update["worker"] for line in results.rounds for update in line["updates"]} == {
+        "worker-0",
+        "worker-1",
+    }
     assert (results.folder / "out/report.txt").read_text().startswith("F1 after 36 steps")
 
 
@@ -69,7 +74,10 @@ runpy.run_path("train.py", run_name="__main__")
 
 @pytest.mark.parametrize(
     "kind",
-    ["diloco", *(pytest.param(k, marks=pytest.mark.long) for k in ("single", "fedavg", "local_sgd"))],
+    [
+        "diloco",
+        *(pytest.param(k, marks=pytest.mark.long) for k in ("single", "fedavg", "local_sgd")),
+    ],
 )
 def test_a_script_a_worker_and_the_coordinator_are_killed_and_the_bytes_are_the_same(scripts, kind):
     scripts.copy_examples()

@@ -185,7 +185,11 @@ MISTAKES = {
     "no state": (lambda r, m, o: r.attach(m, [o]), {}, "list, which lacks state_dict"),
     "needs pickle": (lambda r, m, o: r.attach(m, Keeps(print)), {}, r"Keeps'\]\['value'\] is a"),
     "test alone": (lambda r, m, o: r.attach(m, o, test=ROWS), {}, "test and evaluate together"),
-    "a loader": (lambda r, m, o: loop(r, m, o, o, dataset=DataLoader(ROWS)), {}, "DataLoader's `dataset`"),
+    "a loader": (
+        lambda r, m, o: loop(r, m, o, o, dataset=DataLoader(ROWS)),
+        {},
+        "DataLoader's `dataset`",
+    ),
     "whole batch": (lambda r, m, o: loop(r, m, o, o), {"micro_batch_size": 4}, "run.micro_batches"),
     "stream": (
         lambda r, m, o: loop(r, m, o, o, dataset=Counting()),
@@ -209,7 +213,11 @@ MISTAKES = {
     "no number": (evaluating(lambda m, b: {"f1": list(b)}), {}, "'f1' is a list"),
     "some batches": (evaluating(lambda m, b: {"loss": 1}), {}, "evaluation.max_batches"),
     **{
-        option: (lambda r, m, o, x=option: loop(r, m, o, o, options={x: 1}), {}, f"takes no {option}")
+        option: (
+            lambda r, m, o, x=option: loop(r, m, o, o, options={x: 1}),
+            {},
+            f"takes no {option}",
+        )
         for option in ("shuffle", "sampler", "batch_size", "drop_last")
     },
 }
@@ -281,7 +289,9 @@ def test_a_batch_scheduler_follows_an_equal_share_whatever_the_shard_trains(alon
         scheduler.step()
     assert len(shards) > 2
     for line in alone.results().rounds:
-        assert [u["samples"] for u in line["updates"]] == [sizes[u["shard"]] for u in line["updates"]]
+        assert [u["samples"] for u in line["updates"]] == [
+            sizes[u["shard"]] for u in line["updates"]
+        ]
 
 
 def test_fedavg_clears_the_optimisers_state_and_keeps_the_rest_with_the_shard(alone):
@@ -313,15 +323,26 @@ def test_whatever_an_optimiser_trains_is_combined_by_weight_and_is_in_the_result
         run.log(seen=x.mean())
     results = alone.results()
     state = stored(results)
-    assert state.keys() == {"weight", "bias", "attached.0.weight", "attached.0.bias", "attached.1.4"}
+    assert state.keys() == {
+        "weight",
+        "bias",
+        "attached.0.weight",
+        "attached.0.bias",
+        "attached.1.4",
+    }
     assert state["attached.1.4"] == state["attached.0.bias"] == scale == 1.75
-    assert (results.summary["train_metrics"], results.summary["train_loss"]) == ({"seen": 1.75}, None)
+    assert (results.summary["train_metrics"], results.summary["train_loss"]) == (
+        {"seen": 1.75},
+        None,
+    )
 
 
 def test_micro_batches_give_the_gradient_of_the_mean_over_tokens(alone):
     run = alone.init({"single": {"steps": 3}}, micro_batch_size=3)
     labels = torch.randint(3, (32, 5)).masked_fill(torch.rand(32, 5) < 0.5, -100)
-    samples = [{"x": torch.randn(5, 2).double(), "y": y, "name": str(i)} for i, y in enumerate(labels)]
+    samples = [
+        {"x": torch.randn(5, 2).double(), "y": y, "name": str(i)} for i, y in enumerate(labels)
+    ]
     model = nn.Linear(2, 3).double()
     twin = copy.deepcopy(model)
     run.attach(model)
@@ -350,7 +371,10 @@ def test_evaluate_runs_in_eval_mode_and_leaves_no_trace(alone):
     def evaluate(module, batches):
         assert not torch.is_grad_enabled() and not any(m.training for m in module.modules())
         tested[:] = [round(float(x) * 32) for (batch,) in batches for x in batch]
-        return {"accuracy": 0.25, "rows": regatta.Pooled(numpy.array([len(tested)]), lambda n: n[0])}
+        return {
+            "accuracy": 0.25,
+            "rows": regatta.Pooled(numpy.array([len(tested)]), lambda n: n[0]),
+        }
 
     run.attach(model, optimizer, test=ROWS, evaluate=evaluate)
     for batch in run.batches(ROWS):
@@ -378,7 +402,9 @@ def test_loader_processes_live_for_the_job_and_change_no_sample(alone):
         run = alone.init(FEDAVG, 2)
         model, optimizer = parts(lr=1e-4)
         run.attach(model, optimizer)
-        batches = [b for b in run.batches(Noisy(), num_workers=workers) if step(model, optimizer, b)]
+        batches = [
+            b for b in run.batches(Noisy(), num_workers=workers) if step(model, optimizer, b)
+        ]
         seen[workers] = [torch.cat(column) for column in zip(*batches, strict=True)]
         alone.results()
     assert seen[0][0].equal(seen[2][0]) and len(seen[0][0].unique()) == 96
@@ -389,12 +415,16 @@ def test_a_site_reads_an_iterable_dataset_in_its_own_order(alone):
     run = alone.init({"fedavg": {"rounds": 2, "local_steps": 2}}, data={"partition": {"local": {}}})
     model, optimizer = parts(lr=1e-4)
     run.attach(model, optimizer)
-    rows = [b[0].flatten().long().tolist() for b in run.batches(Counting()) if step(model, optimizer, b)]
+    rows = [
+        b[0].flatten().long().tolist() for b in run.batches(Counting()) if step(model, optimizer, b)
+    ]
     assert rows == [[*range(8)], [*range(8, 16)], [*range(16, 20)], [*range(8)]]
 
 
 def test_dirichlet_deals_each_sample_to_one_shard_by_its_class(alone):
-    run = alone.init({"fedavg": {}}, 4, data={"partition": {"dirichlet": {"alpha": 0.001}}}, batch_size=32)
+    run = alone.init(
+        {"fedavg": {}}, 4, data={"partition": {"dirichlet": {"alpha": 0.001}}}, batch_size=32
+    )
     model, optimizer = parts()
     run.attach(model, optimizer)
     names = ["odd" if n % 2 else "even" for n in range(32)]
@@ -444,13 +474,30 @@ def test_inner_state_keeps_every_type():
     layer = nn.BatchNorm1d(2).state_dict()
     state = {
         3: collections.Counter({10: 2}),
-        (1, "a"): [None, True, 2**70, float("-inf"), "é", b"\xff", {1, 2}, torch.Size([2]), torch.bfloat16],
+        (1, "a"): [
+            None,
+            True,
+            2**70,
+            float("-inf"),
+            "é",
+            b"\xff",
+            {1, 2},
+            torch.Size([2]),
+            torch.bfloat16,
+        ],
         "window": collections.deque([1.5], maxlen=4),
         "lists": collections.defaultdict(list, a=[1]),
         "scalar": numpy.float32(0.1),
     }
-    tensors = [torch.randn(3, 2).bfloat16().T, torch.zeros(0), torch.tensor(7), numpy.eye(2, dtype="int16")]
-    back, back_tensors, back_layer = tree.decode(tree.encode([state, tensors, layer], "it"), torch.device("cpu"))
+    tensors = [
+        torch.randn(3, 2).bfloat16().T,
+        torch.zeros(0),
+        torch.tensor(7),
+        numpy.eye(2, dtype="int16"),
+    ]
+    back, back_tensors, back_layer = tree.decode(
+        tree.encode([state, tensors, layer], "it"), torch.device("cpu")
+    )
     assert repr(back) == repr(state)
     torch.testing.assert_close(back_tensors, tensors, rtol=0, atol=0)
     assert type(back_layer) is type(layer) and back_layer._metadata == layer._metadata

@@ -25,7 +25,8 @@ run = regatta.init()
 model, seen = torch.nn.Linear(1, 1, bias=False).double(), Seen()
 torch.nn.init.zeros_(model.weight)
 optimizer = torch.optim.SGD(model.parameters(), lr=1)
-scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 + step * run.config.get("slope", 0))
+slope = run.config.get("slope", 0)
+scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 + step * slope)
 
 def evaluate(model, batches):
     values = torch.cat([x for (x,) in batches])
@@ -35,7 +36,7 @@ site = run.shard if run.config.get("local") else 0
 test = TensorDataset(torch.full((10 + 20 * site,), 1.0 + site))
 run.attach(model, optimizer, seen, scheduler, test=test, evaluate=evaluate)
 for _ in run.batches(TensorDataset(torch.zeros(40))):
-    assert optimizer.param_groups[0]["lr"] == 1 + run.step * run.config.get("slope", 0) or run.step < 5
+    assert optimizer.param_groups[0]["lr"] == 1 + run.step * slope or run.step < 5
     seen.steps += 1
     optimizer.zero_grad()
     (-model.weight * seen.steps).sum().backward()
@@ -67,7 +68,9 @@ def test_a_sites_state_stays_on_its_disk_and_the_job_goes_back_when_that_is_an_o
     job_id = scripts.submit(job)
     scripts.reach(job_id, 2)
     own = scripts.folder / "xdg/regatta/worker/w1.private" / job_id
-    backup = shutil.copytree(own, scripts.folder / "backup", ignore=shutil.ignore_patterns("state-new*"))
+    backup = shutil.copytree(
+        own, scripts.folder / "backup", ignore=shutil.ignore_patterns("state-new*")
+    )
     scripts.reach(job_id, 5)
     workers[1].kill()
     shutil.rmtree(own)
@@ -80,12 +83,16 @@ def test_a_sites_state_stays_on_its_disk_and_the_job_goes_back_when_that_is_an_o
     assert abs(figures["metrics"]["root"] - 70**0.5) < 1e-6 and figures["metrics"]["mean"] == 1.75
     roots = sorted(client["metrics"]["root"] ** 2 for client in figures["clients"])
     assert [round(root) for root in roots] == [10, 60]
-    assert not any(b"kept at the site" in f.read_bytes() for f in scripts.state.glob("jobs/*/round-*"))
+    assert not any(
+        b"kept at the site" in f.read_bytes() for f in scripts.state.glob("jobs/*/round-*")
+    )
 
 
 def test_under_balanced_every_sample_is_trained_once_at_the_schedules_rate(scripts):
     scripts.script(COUNTING)
-    results = scripts.run(job_for({"fedavg": {"rounds": 4}}, "balanced", slope=0.01) | {"compression": "bf16"})
+    results = scripts.run(
+        job_for({"fedavg": {"rounds": 4}}, "balanced", slope=0.01) | {"compression": "bf16"}
+    )
     results.check_ledger(per_round=40)
     assert {update["shard"] for line in results.rounds for update in line["updates"]} == {0, 1}
 

@@ -60,7 +60,10 @@ class Alone:
             command = [str(_programs.find("coordinator")), "run", f"--caller={theirs.fileno()}"]
             # In a session of its own, Ctrl-C reaches it only through the script.
             self._process = subprocess.Popen(
-                [*command, *job], stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
+                [*command, *job],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
             )
             theirs.close()
             sockets = await_host(self._socket)

@@ -83,7 +83,11 @@ def _bytes_of(array: Any) -> memoryview:
 
 def _describe(name: object, array: object) -> TensorInfo:
     known = isinstance(array, numpy.ndarray | numpy.generic) and array.dtype in _DTYPE_NAMES
-    if not isinstance(name, str) or not isinstance(array, numpy.ndarray | numpy.generic) or not known:
+    if (
+        not isinstance(name, str)
+        or not isinstance(array, numpy.ndarray | numpy.generic)
+        or not known
+    ):
         raise Unfit(
             f"the model's {name!r} is not a NumPy array of real numbers under a name. Give "
             "run.rounds a dict of those, or a torch.nn.Module."

@@ -37,7 +37,9 @@ def weights_of(model: nn.Module, others: Sequence[Any] = ()) -> tuple[Weights, l
             parts[f"attached.{place}."] = other
         else:
             rest.append(other)
-    owned = {id(p) for part in parts.values() if isinstance(part, nn.Module) for p in part.parameters()}
+    owned = {
+        id(p) for part in parts.values() if isinstance(part, nn.Module) for p in part.parameters()
+    }
     for place, other in enumerate(others):
         for number, parameter in enumerate(parameters_of(other)):
             if id(parameter) not in owned:
@@ -89,15 +91,20 @@ class InnerState:
         states = tree.decode(data or self._bare_start, self._device)
         names = [type(other).__name__ for other in self._others]
         if list(states) != [f"{place} {name}" for place, name in enumerate(names)]:
+            stored = [key.split()[1] for key in states]
             raise Unfit(
-                f"the job's stored state is of {[key.split()[1] for key in states]}, but the script "
+                f"the job's stored state is of {stored}, but the script "
                 f"attaches {names}. Attach what it did when the job began."
             )
-        for other, state, start in zip(self._others, states.values(), self._start_memories, strict=True):
+        for other, state, start in zip(
+            self._others, states.values(), self._start_memories, strict=True
+        ):
             if not isinstance(other, Optimizer):
                 other.load_state_dict(state)
                 continue
-            _load_memories(other, copy.deepcopy(start) if state["state"] is None else state["state"])
+            _load_memories(
+                other, copy.deepcopy(start) if state["state"] is None else state["state"]
+            )
             apply_settings(other, state["groups"])
 
     def _encode(self, memories: bool) -> bytes:
@@ -115,7 +122,10 @@ def _is_ordinary(optimizer: Optimizer) -> bool:
     """PyTorch's own `load_state_dict` casts the state to the parameters' types, which would make a
     round that starts from stored state differ from a loop that never stopped."""
     kind = type(optimizer)
-    return kind.state_dict is Optimizer.state_dict and kind.load_state_dict is Optimizer.load_state_dict
+    return (
+        kind.state_dict is Optimizer.state_dict
+        and kind.load_state_dict is Optimizer.load_state_dict
+    )
 
 
 def _memories_of(optimizer: Optimizer) -> Any:
@@ -143,6 +153,7 @@ def _load_memories(optimizer: Optimizer, memories: Any) -> None:
 
 def _counts_on_device(optimizer: Optimizer, parameter: torch.Tensor) -> bool:
     return any(
-        (group.get("fused") or group.get("capturable")) and any(p is parameter for p in group["params"])
+        (group.get("fused") or group.get("capturable"))
+        and any(p is parameter for p in group["params"])
         for group in optimizer.param_groups
     )

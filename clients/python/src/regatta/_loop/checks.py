@@ -15,7 +15,10 @@ from regatta._loop.errors import Unfit
 def check_schedulers(others: Sequence[Any]) -> None:
     """One that is not attached would start afresh with every process."""
     # An object of any other kind may hold one.
-    if any(not isinstance(o, Optimizer | LRScheduler | torch.nn.Module | torch.GradScaler) for o in others):
+    if any(
+        not isinstance(o, Optimizer | LRScheduler | torch.nn.Module | torch.GradScaler)
+        for o in others
+    ):
         return
     scheduled = {id(other.optimizer) for other in others if isinstance(other, LRScheduler)}
     for other in others:
@@ -43,7 +46,7 @@ class StepChecks(ExitStack):
             if isinstance(inner, Optimizer)
         }
         self._trained = False
-        # A hook on every parameter would slow the backward pass, so only the first to be called stays.
+        # Hooks on all parameters would slow the backward pass, so only the first one called stays.
         self._hooks = {
             id(p): p.register_post_accumulate_grad_hook(self._on_gradient)
             for p in parameters
@@ -76,7 +79,9 @@ class StepChecks(ExitStack):
 
     def after_batch(self) -> None:
         """For one that was not skipped."""
-        if not self._trained and (self._first is None or all(p.grad is None for p in self._parameters)):
+        if not self._trained and (
+            self._first is None or all(p.grad is None for p in self._parameters)
+        ):
             raise Unfit(
                 "the next batch was asked for, and the last had no backward pass. Call run.skip() "
                 "to leave one untrained. A trainer that reads ahead belongs on run.rounds."

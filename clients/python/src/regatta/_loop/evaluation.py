@@ -38,7 +38,9 @@ class TestBatches:
     def __iter__(self) -> Iterator[Any]:
         feed, keys = self._feed, [key for key, _ in self._batches]
         if feed.is_stream(None):
-            loaded: Iterator[Any] = (feed.read_stream(None, k.seed, len(k.indices) // 4) for k in keys)
+            loaded: Iterator[Any] = (
+                feed.read_stream(None, k.seed, len(k.indices) // 4) for k in keys
+            )
         else:
             loaded = feed.load(keys)
         for done, ((key, progress), batch) in enumerate(zip(self._batches, loaded, strict=False)):

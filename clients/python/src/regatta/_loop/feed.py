@@ -29,7 +29,11 @@ class Key(NamedTuple):
 
 def is_function(dataset: object) -> bool:
     """Whether it makes a dataset of a shard's number."""
-    return callable(dataset) and not hasattr(dataset, "__getitem__") and not hasattr(dataset, "__iter__")
+    return (
+        callable(dataset)
+        and not hasattr(dataset, "__getitem__")
+        and not hasattr(dataset, "__iter__")
+    )
 
 
 def length_of(dataset: Any, most: int = 0, tick: Callable[[], object] = lambda: None) -> int:
@@ -135,7 +139,9 @@ class Feed:
             parts = itertools.islice(self.reader.dataset(shard), len(indices) // 4)
         else:
             chunks = range(0, len(indices), 4 * _DIGEST_CHUNK)
-            parts = self.load([Key(shard, indices[at : at + 4 * _DIGEST_CHUNK], at, True) for at in chunks])
+            parts = self.load(
+                [Key(shard, indices[at : at + 4 * _DIGEST_CHUNK], at, True) for at in chunks]
+            )
         digest = 0
         for part in parts:
             digest = digest_of(part, digest)
@@ -162,7 +168,9 @@ class _Stream:
                 seed_generators((self._seed + at) % 2**64)
                 sample = list(itertools.islice(self._iterator, 1))
                 if not sample:
-                    raise Unfit("the IterableDataset has fewer samples than it had, or than its length.")
+                    raise Unfit(
+                        "the IterableDataset has fewer samples than it had, or than its length."
+                    )
                 taken += sample if at >= position else []
             self._next = position + count
             return taken

@@ -30,7 +30,9 @@ class Pooled:
         try:
             counts: list[float] = torch.as_tensor(self.sums, dtype=torch.float64).flatten().tolist()
         except (TypeError, ValueError, RuntimeError):
-            raise Unfit(f"the sums of {name!r} are not a tensor, an array or a list of numbers.") from None
+            raise Unfit(
+                f"the sums of {name!r} are not a tensor, an array or a list of numbers."
+            ) from None
         if len(counts) > _MOST_COUNTS:
             raise Unfit(f"{name!r} has over {_MOST_COUNTS} sums. Count in a coarser histogram.")
         return counts
@@ -42,15 +44,23 @@ class Pooled:
         total = total.reshape(torch.as_tensor(self.sums).shape)
         if isinstance(self.sums, torch.Tensor):
             # A wide type, as the total may not fit that of one worker's part.
-            sums = total.to(self.sums.device, None if self.sums.is_floating_point() else torch.int64)
+            sums = total.to(
+                self.sums.device, None if self.sums.is_floating_point() else torch.int64
+            )
         else:
             sums = total.numpy() if hasattr(self.sums, "dtype") else total.tolist()
         return number(name, self.finish(sums))
 
 
 def check_name(name: object, known: int) -> None:
-    if not isinstance(name, str) or not name.isprintable() or not 0 < len(name.encode()) <= _MOST_NAME_BYTES:
-        raise Unfit(f"a figure's name must be 1 to {_MOST_NAME_BYTES} bytes of text, unlike {name!r}.")
+    if (
+        not isinstance(name, str)
+        or not name.isprintable()
+        or not 0 < len(name.encode()) <= _MOST_NAME_BYTES
+    ):
+        raise Unfit(
+            f"a figure's name must be 1 to {_MOST_NAME_BYTES} bytes of text, unlike {name!r}."
+        )
     if known >= _MOST_FIGURES:
         raise Unfit(f"a script may have {_MOST_FIGURES} figures, and {name!r} is one more.")
 

@@ -40,7 +40,7 @@ class RoundTask:
         self.local_epochs = job.strategy.fedavg.local_epochs or int(not self.local_steps)
 
     def send(self, samples: int, metrics: Mapping[str, Any] | None = None) -> None:
-        """Sends the model as it is now. It weighs as `samples`, and so do the means in `metrics`."""
+        """Sends the model as it is. It weighs as `samples`, and so do the means in `metrics`."""
         means = self._rounds.means
         if means is None or self._rounds.task is not self:
             raise Unfit("this task has been sent already. Call send once for each.")
@@ -107,4 +107,7 @@ class Rounds:
                 seed_generators(session.duty.seed, self._device)
                 yield self.task
                 if self.means is not None:
-                    raise Unfit("the next round was asked for, and the last was not sent. Call task.send(samples=...).")
+                    raise Unfit(
+                        "the next round was asked for, and the last was not sent. "
+                        "Call task.send(samples=...)."
+                    )

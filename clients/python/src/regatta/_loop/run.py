@@ -153,7 +153,7 @@ class Run:
 
     @property
     def epoch(self) -> int:
-        """The epoch of the batch in hand, from 0. A process that joins late starts at a later one."""
+        """The epoch of the batch in hand, from 0. A process that joins late inherits it."""
         return self._steps.epoch if self._steps else 0
 
     @property
@@ -178,7 +178,7 @@ class Run:
             return session.count_steps(measure(session, own, is_function(dataset)))
 
     def fully_shard(self, model: "torch.nn.Module", blocks: Any = None) -> "torch.nn.Module":
-        """Shards the model if the job's strategy does. None of those that scripts run under does."""
+        """Shards the model if the job's strategy does. None of the hub's does."""
         return model
 
     def attach(
@@ -205,7 +205,12 @@ class Run:
         self._steps = Steps(self._session, self.device, model, others, test, evaluate)
 
     def batches(
-        self, dataset: Any, *, labels: Any = None, data_version: str | None = None, **loader_options: Any
+        self,
+        dataset: Any,
+        *,
+        labels: Any = None,
+        data_version: str | None = None,
+        **loader_options: Any,
     ) -> Iterator[Any]:
         """Yields this worker's batches until the job ends. One batch is one step.
 
@@ -222,7 +227,12 @@ class Run:
         return (event for event in events if not isinstance(event, Epoch))
 
     def epochs(
-        self, dataset: Any, *, labels: Any = None, data_version: str | None = None, **loader_options: Any
+        self,
+        dataset: Any,
+        *,
+        labels: Any = None,
+        data_version: str | None = None,
+        **loader_options: Any,
     ) -> Iterator[Iterator[Any]]:
         """The batches of `batches`, as one iterator for each epoch. `run.epoch` has its number."""
         return _by_epoch(self._events(dataset, labels, data_version, loader_options))
@@ -326,7 +336,11 @@ class Run:
         if self._alone is not None and not self._session.finished:
             self._alone.abandon()
         if not self._session.finished:
-            raise Unfit(_BREAK if self._looped else "the script never went through run.batches or run.rounds.")
+            raise Unfit(
+                _BREAK
+                if self._looped
+                else "the script never went through run.batches or run.rounds."
+            )
         if self._alone is not None:
             _flush_files()
             self._session.commit()

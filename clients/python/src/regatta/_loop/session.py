@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Protocol
 
+from regatta._chunks import size_of
 from regatta._loop.errors import Dropped, Unfit, describe_failure
 from regatta._loop.link import Link
-from regatta._chunks import size_of
 from regatta._version import __version__
 from regatta.internal.host_pb2 import Answer, Batch, Batches, Call, Declaration, Duty, Hello, Work
 from regatta.internal.host_pb2 import Selection as Selection

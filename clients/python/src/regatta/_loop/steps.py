@@ -50,13 +50,19 @@ def own_shard(session: Session) -> int:
 
 def measure(session: Session, dataset: Any, per_shard: bool) -> Declaration:
     local = session.job.data.partition.HasField("local")
-    if isinstance(dataset, torch.utils.data.IterableDataset) and not local and session.job.workers.count > 1:
+    if (
+        isinstance(dataset, torch.utils.data.IterableDataset)
+        and not local
+        and session.job.workers.count > 1
+    ):
         raise Unfit(
             "an IterableDataset cannot be dealt out among workers. Give a dataset with __len__ and "
             '__getitem__, or each site its own, with "data": {"partition": {"local": {}}}.'
         )
     samples = length_of(dataset, session.welcome.most_samples, lambda: session.tick(0))
-    return Declaration(samples=samples, data_per_shard=per_shard and not local and session.job.workers.count > 1)
+    return Declaration(
+        samples=samples, data_per_shard=per_shard and not local and session.job.workers.count > 1
+    )
 
 
 class Steps:
@@ -135,7 +141,9 @@ class Steps:
         self._data = measure(session, feed.reader.dataset(shard), is_function(dataset))
         if self._evaluate is not None:
             self._data.test_samples = length_of(test, tick=lambda: session.tick(0))
-            self._evaluation = Evaluation(session, feed, self._modules, self._evaluate, self._device)
+            self._evaluation = Evaluation(
+                session, feed, self._modules, self._evaluate, self._device
+            )
         if labels is not None and session.job.data.partition.HasField("dirichlet"):
             self._data.labels.extend(_class_numbers(labels))
         selection = session.declare(self._weights, self._data)
@@ -158,7 +166,7 @@ class Steps:
 
     def _enter(self, work: Round, batch: Batch, opens_epoch: bool) -> Iterator[Epoch]:
         """What the script does around an epoch must count once in the state that commits. So
-        whatever it does only because this process was elsewhere comes before the state is loaded."""
+        what it does only because this process was elsewhere comes before the state is loaded."""
         self.epoch = batch.epoch
         yield from self._end_epoch() if opens_epoch else self._start_epoch(batch)
         self.restore(work.inner)
@@ -187,7 +195,9 @@ class Steps:
                     self._note(result)
                     work.save(self._inner.capture(memories=True))
                 later = page.batches[at + 1].step if at + 1 < len(page.batches) else batch.step
-                yield from self._take_step(work, batch, next(loaded), may_repeat=later == batch.step)
+                yield from self._take_step(
+                    work, batch, next(loaded), may_repeat=later == batch.step
+                )
                 if self.stopping and may_cut:
                     break
             if self.stopping and may_cut:
@@ -229,7 +239,9 @@ class Steps:
         result = work.work.result
         if step.weight != samples or result.HasField("weight_per_sample"):
             mean = result.weight_per_sample if result.HasField("weight_per_sample") else 1.0
-            result.weight_per_sample = (mean * result.samples + step.weight) / (result.samples + samples)
+            result.weight_per_sample = (mean * result.samples + step.weight) / (
+                result.samples + samples
+            )
         work.count(samples)
 
     def _note(self, result: TaskResult) -> None:

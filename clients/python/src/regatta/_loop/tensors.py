@@ -39,7 +39,9 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return memoryview(memory).cast("B")
 
 
-def from_bytes(data: bytes | bytearray | memoryview, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+def from_bytes(
+    data: bytes | bytearray | memoryview, dtype: torch.dtype, shape: Sequence[int]
+) -> torch.Tensor:
     """A copy, on the CPU."""
     tensor = torch.empty(list(shape), dtype=dtype, device="cpu")
     if tensor.nbytes:

@@ -59,7 +59,9 @@ def _flatten(node: Any, path: str, values: list[memoryview]) -> Any:
         flat = [_flatten(item, f"{path}[{i}]", values) for i, item in enumerate(items)]
         return [kind.__name__, flat, getattr(node, "maxlen", None)]
     factory = getattr(node, "default_factory", None)
-    if kind in _MAPPINGS.values() or (kind is collections.defaultdict and factory in _FACTORIES.values()):
+    if kind in _MAPPINGS.values() or (
+        kind is collections.defaultdict and factory in _FACTORIES.values()
+    ):
         pairs = [
             [_flatten(key, path, values), _flatten(value, f"{path}[{key!r}]", values)]
             for key, value in node.items()

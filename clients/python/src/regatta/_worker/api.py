@@ -148,7 +148,9 @@ class Worker:
             if device.type == "cuda":
                 stack.enter_context(torch.cuda.device(device))
             log.info("worker %s for %r", worker_id, self._name)
-            daemon = Daemon(f"external:{self._name}", describe_device(device), self._flags(worker_id))
+            daemon = Daemon(
+                f"external:{self._name}", describe_device(device), self._flags(worker_id)
+            )
             stack.callback(daemon.close)
             stack.callback(setattr, self, "_daemon", None)
             self._daemon = daemon
@@ -183,7 +185,9 @@ class Worker:
             **self._credentials.files,
         }
         labels = [f"--label={key}={value}" for key, value in self._labels.items()]
-        return [f"--{name}={value}" for name, value in settings.items() if value is not None] + labels
+        return [
+            f"--{name}={value}" for name, value in settings.items() if value is not None
+        ] + labels
 
     def _serve(self, session: Session) -> None:
         """An exception fails the task in hand. Only the host ends a job."""

@@ -43,7 +43,9 @@ class Daemon:
         self._idle.set()
         self._socket, theirs = introduce(capability, device)
         # The Worker has read its variables already, and the others are not meant for it.
-        environment = {k: v for k, v in os.environ.items() if not k.startswith(("REGATTA_", "NOTIFY_SOCKET"))}
+        environment = {
+            k: v for k, v in os.environ.items() if not k.startswith(("REGATTA_", "NOTIFY_SOCKET"))
+        }
         with theirs:
             own = [f"--caller={theirs.fileno()}", "--log-format=json"]
             # In a session of its own, Ctrl-C reaches it only through `stop`.
@@ -71,7 +73,9 @@ class Daemon:
             return
         calls, alarm = sockets
         self._idle = idle = threading.Event()
-        threading.Thread(target=self._heed, args=(alarm, idle), name="regatta-alarm", daemon=True).start()
+        threading.Thread(
+            target=self._heed, args=(alarm, idle), name="regatta-alarm", daemon=True
+        ).start()
         try:
             with suppress(Interrupted):
                 try:
@@ -115,14 +119,13 @@ class Daemon:
         self._interrupt(self._idle)
 
     def _heed(self, alarm: socket.socket, idle: threading.Event) -> None:
-        with alarm:
-            with suppress(OSError):
-                if not alarm.recv(1):
-                    return
-                frame = sys._current_frames().get(self._thread)
-                calls = reversed(traceback.extract_stack(frame))
-                stack = [f'  File "{c.filename}", line {c.lineno} in {c.name}\n' for c in calls]
-                alarm.sendall("".join(stack).encode(errors="replace"))
+        with alarm, suppress(OSError):
+            if not alarm.recv(1):
+                return
+            frame = sys._current_frames().get(self._thread)
+            calls = reversed(traceback.extract_stack(frame))
+            stack = [f'  File "{c.filename}", line {c.lineno} in {c.name}\n' for c in calls]
+            alarm.sendall("".join(stack).encode(errors="replace"))
         self._interrupt(idle)
 
     def _interrupt(self, idle: threading.Event) -> None:

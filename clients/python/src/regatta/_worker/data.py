@@ -43,13 +43,18 @@ def test_samples_of(workload: Workload) -> Samples:
     return workload.dataset if workload.test_dataset is None else workload.test_dataset
 
 
-def digest_data(workload: Workload, selection: Selection, seed: int, tick: Callable[[float], object]) -> int:
+def digest_data(
+    workload: Workload, selection: Selection, seed: int, tick: Callable[[float], object]
+) -> int:
     """Reads each sample once, unless the user vouches for them with a version."""
     if workload.data_version is not None:
         return zlib.crc32(workload.data_version.encode())
     # Random augmentations then come out the same on every worker.
     seed_generators(seed, workload.device)
-    parts = [(workload.dataset, indices_of(selection.train)), (test_samples_of(workload), indices_of(selection.test))]
+    parts = [
+        (workload.dataset, indices_of(selection.train)),
+        (test_samples_of(workload), indices_of(selection.test)),
+    ]
     total = sum(len(indices) for _, indices in parts)
     digest = done = 0
     for dataset, indices in parts:

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from regatta._report import as_settings
-from regatta._worker.data import Split
 from regatta._loop.device import describe_device
 from regatta._loop.generators import seed_generators
+from regatta._loop.tensors import Tensors
+from regatta._report import as_settings
+from regatta._worker.data import Split
 from regatta._worker.device import choose_precision
 from regatta._worker.model import Model
 from regatta._worker.objective import Score
 from regatta._worker.passes import Passes, cut
-from regatta._loop.tensors import Tensors
 from regatta._worker.workload import Workload
 from regatta.v1.job_pb2 import JobSpec
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from regatta._worker import targets
 from regatta._loop.errors import Unfit
+from regatta._worker import targets
 from regatta._worker.passes import Passes, backward_from, cut, detached_outputs, join
 
 LossFn = Callable[[Any, Any], torch.Tensor]

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from regatta._loop.generators import keeping_generators
 from regatta._loop.errors import Unfit
+from regatta._loop.generators import keeping_generators
 
 _NO_ROWS = (
     "micro_batch_size needs {} that are tensors with one row for each sample. Leave it out of the "

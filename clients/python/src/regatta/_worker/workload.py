@@ -7,11 +7,11 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from regatta._loop.generators import seed_generators
 from regatta._loop.errors import Unfit
+from regatta._loop.generators import seed_generators
+from regatta._loop.tensors import copy_to_host
 from regatta._worker.model import Model
 from regatta._worker.objective import Objective
-from regatta._loop.tensors import copy_to_host
 
 
 class Samples(Protocol):
