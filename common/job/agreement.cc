@@ -252,7 +252,7 @@ absl::StatusOr<v1::DataSummary> CombineData(const v1::JobSpec& job, const Sites&
       },
       agreed);
   const bool inherits =
-      !init_preprocess.empty() && agreed.format() == kDataFormat && !job.model().has_external();
+      !init_preprocess.empty() && agreed.format() == kDataFormat && !RunsUserCode(job);
   const auto against_earlier = [](const absl::Status& status) {
     if (status.ok()) return status;
     return absl::FailedPreconditionError(absl::StrCat(

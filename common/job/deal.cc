@@ -99,6 +99,13 @@ size_t ShardsPerRound(const v1::JobSpec& job) {
   return static_cast<size_t>(std::max(1.0, std::ceil(share - 1e-9)));
 }
 
+size_t UpdatesNeeded(const v1::JobSpec& job) {
+  const size_t quota = ShardsPerRound(job);
+  const size_t least = job.workers().min();
+  const size_t spare = std::min<size_t>(quota, SeatsOf(job) - least);
+  return std::max(std::min(quota, least), quota - spare);
+}
+
 uint64_t StepsPerEpoch(const v1::JobSpec& job, uint64_t epoch_size) {
   return DivideRoundingUp(epoch_size, uint64_t{job.batch_size()} * job.workers().count());
 }

@@ -40,6 +40,10 @@ Deal DealRound(const v1::JobSpec& job, uint64_t epoch_size, const v1::DataPositi
 // How many shards train in a round: all, or under `fedavg` its `fraction` of them.
 size_t ShardsPerRound(const v1::JobSpec& job);
 
+// How many of those are enough once the round's deadline has passed. Each worker that the job can
+// spare may hold up one shard.
+size_t UpdatesNeeded(const v1::JobSpec& job);
+
 // Under `ddp` and `fsdp`, for an epoch of `epoch_size` samples in all.
 uint64_t StepsPerEpoch(const v1::JobSpec& job, uint64_t epoch_size);
 

@@ -85,7 +85,7 @@ std::string TrainingPathOf(const v1::JobSpec& job) {
 }
 
 std::string PrintDescription(const v1::JobSpec& job, const v1::DataSummary& data) {
-  if (job.model().has_external()) return "";
+  if (RunsUserCode(job)) return "";
   Json json = {{"input_shape", std::vector(data.shape().begin(), data.shape().end())},
                {"classes", data.classes()}};
   if (!IsLanguageModel(job)) {

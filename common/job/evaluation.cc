@@ -14,49 +14,91 @@ namespace {
 
 // `Result` is an EvalResult or a ClientResult.
 template <typename Result>
-Result FiguresOf(const v1::JobSpec& job, const EvaluationSums& sums) {
-  const auto samples = static_cast<double>(sums.samples);
+Result ResultWith(const v1::JobSpec& job, uint64_t samples, NamedFigures figures) {
   Result result;
-  result.set_samples(sums.samples);
-  result.set_loss(sums.loss / samples);
-  if (IsLanguageModel(job)) result.set_perplexity(std::exp(result.loss()));
-  if (sums.correct)
-    result.set_accuracy(static_cast<double>(*sums.correct) / (samples * LabelsPerSample(job)));
+  result.set_samples(samples);
+  result.set_loss(LossAmong(figures));
+  if (IsLanguageModel(job)) {
+    result.set_perplexity(std::exp(result.loss()));
+    figures[kPerplexityMetric] = result.perplexity();
+  }
+  if (figures.contains(kAccuracyMetric)) result.set_accuracy(figures.at(kAccuracyMetric));
+  *result.mutable_metrics() = std::move(figures);
   return result;
 }
 
 template <typename Result>
-std::string Describe(const Result& result) {
-  if (!std::isfinite(result.loss())) return "loss NaN";
-  if (result.has_perplexity()) return absl::StrFormat("perplexity %.2f", result.perplexity());
-  return result.has_accuracy() ? absl::StrFormat("accuracy %.2f%%", 100 * result.accuracy())
-                               : absl::StrFormat("loss %.4f", result.loss());
+bool IsUnsound(const Result& result) {
+  return HasLoss(result) && !std::isfinite(result.loss());
+}
+
+// In the order of their names.
+void AppendFigures(const NamedFigures& figures, const std::vector<std::string_view>& except,
+                   std::vector<std::string>& texts) {
+  for (const auto& [name, value] : std::map<std::string, double>(figures.begin(), figures.end())) {
+    if (std::ranges::count(except, name) == 0)
+      texts.push_back(absl::StrFormat("%s %.4g", name, value));
+  }
+}
+
+template <typename Result>
+void AppendOtherFigures(const Result& result, std::vector<std::string>& texts) {
+  AppendFigures(result.metrics(),
+                {kLossMetric, kAccuracyMetric, result.has_perplexity() ? kPerplexityMetric : ""},
+                texts);
+}
+
+// At least one, of which the first is the score.
+template <typename Result>
+std::vector<std::string> FigureTexts(const Result& result) {
+  if (IsUnsound(result)) return {"loss NaN"};
+  std::vector<std::string> texts;
+  if (result.has_perplexity()) {
+    texts.push_back(absl::StrFormat("perplexity %.2f", result.perplexity()));
+  } else if (result.has_accuracy()) {
+    texts.push_back(absl::StrFormat("accuracy %.2f%%", 100 * result.accuracy()));
+  }
+  if (HasLoss(result)) texts.push_back(absl::StrFormat("loss %.4f", result.loss()));
+  AppendOtherFigures(result, texts);
+  if (texts.empty()) texts.emplace_back("no figures");
+  return texts;
 }
 
 }  // namespace
 
+MetricSums SumsOfLoss(const v1::JobSpec& job, uint64_t samples, double loss_sum,
+                      std::optional<uint64_t> correct) {
+  MetricSums sums;
+  sums[kLossMetric].set_sum(loss_sum);
+  sums[kLossMetric].set_weight(static_cast<double>(samples));
+  if (correct) {
+    sums[kAccuracyMetric].set_sum(static_cast<double>(*correct));
+    sums[kAccuracyMetric].set_weight(static_cast<double>(samples) * LabelsPerSample(job));
+  }
+  return sums;
+}
+
 void EvaluationSums::Add(const v1::JobSpec& job, uint32_t shard, const std::string& worker,
-                         const EvaluationSums& part) {
-  if (part.samples == 0) return;
-  if (HasOwners(job) && !std::isfinite(part.loss)) {
+                         uint64_t part_samples, const MetricSums& part) {
+  auto own = ResultWith<v1::ClientResult>(job, part_samples, FiguresOf(part));
+  if (part_samples == 0 || own.metrics().empty()) return;
+  if (HasOwners(job) && IsUnsound(own)) {
     ++unsound;
   } else {
-    samples += part.samples;
-    loss += part.loss;
-    if (part.correct) correct = correct.value_or(0) + *part.correct;
+    samples += part_samples;
+    fit.Update(AddMetrics(part, metrics));
   }
   if (!HasOwners(job)) return;
-  v1::ClientResult& client = clients.emplace_back(FiguresOf<v1::ClientResult>(job, part));
-  client.set_shard(shard);
-  client.set_worker(worker);
+  own.set_shard(shard);
+  own.set_worker(worker);
+  clients.push_back(std::move(own));
 }
 
 v1::EvalResult ResultOf(const v1::JobSpec& job, const EvaluationSums& sums, uint64_t round) {
-  auto eval = FiguresOf<v1::EvalResult>(job, sums);
-  if (sums.unsound > job.workers().count() - job.workers().min()) {
-    eval.set_loss(NAN);
-    if (eval.has_perplexity()) eval.set_perplexity(NAN);
-  }
+  NamedFigures figures = FiguresOf(sums.metrics);
+  if (sums.samples == 0 || sums.unsound > job.workers().count() - job.workers().min())
+    figures[kLossMetric] = NAN;
+  auto eval = ResultWith<v1::EvalResult>(job, sums.samples, std::move(figures));
   eval.set_round(round);
   eval.mutable_clients()->Assign(sums.clients.begin(), sums.clients.end());
   return eval;
@@ -74,9 +116,9 @@ bool IsUnscheduled(const v1::JobSpec& job, const v1::MeshProgress& progress) {
 }
 
 std::string WhyUnsound(const v1::EvalResult& eval) {
-  if (std::isfinite(eval.loss())) return "";
+  if (!IsUnsound(eval)) return "";
   const auto client = std::ranges::find_if(
-      eval.clients(), [](const v1::ClientResult& one) { return !std::isfinite(one.loss()); });
+      eval.clients(), [](const v1::ClientResult& one) { return IsUnsound(one); });
   return absl::StrCat("the evaluation of round ", eval.round(), " is NaN or infinite",
                       client == eval.clients().end() ? "" : " on worker " + client->worker(),
                       ". Look for huge values in the test data, or lower the learning rate.");
@@ -92,7 +134,7 @@ std::string DescribeLeftOut(const v1::JobStatus& status) {
                                  Counted(omitted.rounds(), "round")));
   }
   for (const v1::ClientResult& client : status.eval().clients()) {
-    if (!std::isfinite(client.loss()))
+    if (IsUnsound(client))
       parts.push_back("the evaluation of " + name(client.shard(), client.worker()) + " is NaN");
   }
   if (!status.evaluation_withheld().empty()) {
@@ -103,15 +145,29 @@ std::string DescribeLeftOut(const v1::JobStatus& status) {
   return absl::StrJoin(parts, "; ");
 }
 
-std::string DescribeScore(const v1::EvalResult& eval) { return Describe(eval); }
-std::string DescribeScore(const v1::ClientResult& client) { return Describe(client); }
+std::string DescribeScore(const v1::EvalResult& eval) { return FigureTexts(eval)[0]; }
+std::string DescribeScore(const v1::ClientResult& client) { return FigureTexts(client)[0]; }
+
+std::string DescribeFigures(const v1::EvalResult& eval) {
+  return absl::StrJoin(FigureTexts(eval), ", ");
+}
+
+std::string DescribeOtherFigures(const v1::ClientResult& client) {
+  std::vector<std::string> texts;
+  AppendOtherFigures(client, texts);
+  return absl::StrJoin(texts, ", ");
+}
+
+std::string DescribeTraining(double loss, const NamedFigures& figures) {
+  std::vector<std::string> texts;
+  if (!std::isnan(loss)) texts.push_back(absl::StrFormat("loss %.4f", loss));
+  AppendFigures(figures, {kLossMetric}, texts);
+  return absl::StrJoin(texts, ", ");
+}
 
 std::string DescribeEvaluation(const v1::EvalResult& eval) {
-  if (!std::isfinite(eval.loss())) return absl::StrCat("round ", eval.round(), ": loss NaN");
-  const bool scored = eval.has_perplexity() || eval.has_accuracy();
-  return absl::StrFormat("round %d: %sloss %.4f on %s", eval.round(),
-                         scored ? DescribeScore(eval) + ", " : "", eval.loss(),
-                         Counted(eval.samples(), "test sample"));
+  return absl::StrCat("round ", eval.round(), ": ", DescribeFigures(eval),
+                      IsUnsound(eval) ? "" : " on " + Counted(eval.samples(), "test sample"));
 }
 
 }  // namespace regatta

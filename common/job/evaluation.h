@@ -4,35 +4,56 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <vector>
 
+#include "common/job/metric_sums.h"
+#include "common/job/traits.h"
 #include "regatta/v1/hub.pb.h"
 #include "regatta/v1/job.pb.h"
 #include "regatta/v1/status.pb.h"
 
 namespace regatta {
 
+// The sums that a `loss_sum` and a `correct` stand for.
+MetricSums SumsOfLoss(const v1::JobSpec& job, uint64_t samples, double loss_sum,
+                      std::optional<uint64_t> correct);
+
+// `Part` is a TaskResult or a Contribution. A script gives named sums, and an external model may.
+template <typename Part>
+MetricSums SumsOf(const v1::JobSpec& job, const Part& part) {
+  if constexpr (std::is_same_v<Part, v1::TaskResult>) {
+    if (IsScript(job) || (RunsUserCode(job) && !part.metrics().empty()))
+      return {part.metrics().begin(), part.metrics().end()};
+  }
+  return SumsOfLoss(job, part.samples(), part.loss_sum(),
+                    part.has_correct() ? std::optional(part.correct()) : std::nullopt);
+}
+
 struct EvaluationSums {
   uint64_t samples = 0;
-  double loss = 0;
-  std::optional<uint64_t> correct;
+  MetricSums metrics;
   std::vector<v1::ClientResult> clients;
   // The clients whose loss is NaN or infinite, and which are in none of the sums.
   uint32_t unsound = 0;
+  // Not OK if the parts cannot be added up.
+  absl::Status fit;
 
-  // `Part` is a TaskResult or a Contribution.
   template <typename Part>
   void Add(const v1::JobSpec& job, uint32_t shard, const std::string& worker, const Part& part) {
-    Add(job, shard, worker,
-        {part.samples(),
-         part.loss_sum(),
-         part.has_correct() ? std::optional(part.correct()) : std::nullopt,
-         {}});
+    Add(job, shard, worker, part.samples(), SumsOf(job, part));
   }
-  void Add(const v1::JobSpec& job, uint32_t shard, const std::string& worker,
-           const EvaluationSums& part);
+  void Add(const v1::JobSpec& job, uint32_t shard, const std::string& worker, uint64_t part_samples,
+           const MetricSums& part);
   bool empty() const { return samples == 0 && unsound == 0; }
 };
+
+// False if a script gave only other figures. `Result` is an EvalResult or a ClientResult. Those
+// that an earlier release stored have a loss, and no named figures.
+template <typename Result>
+bool HasLoss(const Result& result) {
+  return result.metrics().empty() || result.metrics().contains(kLossMetric);
+}
 
 // `sums` is not empty. The loss is NaN if more clients' are than `workers.min` lets the job spare.
 v1::EvalResult ResultOf(const v1::JobSpec& job, const EvaluationSums& sums, uint64_t round);
@@ -53,6 +74,12 @@ std::string DescribeLeftOut(const v1::JobStatus& status);
 // "accuracy 98.50%" or "perplexity 12.30".
 std::string DescribeScore(const v1::EvalResult& eval);
 std::string DescribeScore(const v1::ClientResult& client);
+// "accuracy 98.50%, loss 0.0451, f1 0.9712".
+std::string DescribeFigures(const v1::EvalResult& eval);
+// "f1 0.9712": those that have no field of their own in the message. Empty if none.
+std::string DescribeOtherFigures(const v1::ClientResult& client);
+// "loss 0.0451, lr 0.001". Empty if nothing was logged.
+std::string DescribeTraining(double loss, const NamedFigures& figures);
 // "round 3: accuracy 98.50%, loss 0.0451 on 10000 test samples".
 std::string DescribeEvaluation(const v1::EvalResult& eval);
 

@@ -73,6 +73,14 @@ absl::Status ApplyOverride(std::string_view setting, Json& job) {
     }
     type = field->message_type();
     if (type == nullptr) return absl::InvalidArgumentError(path + " has no fields. Set it whole.");
+    if (type->well_known_type() != google::protobuf::Descriptor::WELLKNOWNTYPE_STRUCT) continue;
+    for (const std::string_view key : absl::StrSplit(rest, '.')) {
+      if (!target->is_object() && !target->is_null())
+        return absl::InvalidArgumentError(path + " is no object. Set it whole.");
+      target = &(*target)[std::string(key)];
+      path = JoinPath(path, key);
+    }
+    break;
   }
   ASSIGN_OR_RETURN(*target, ParseValue(text, is_text));
   return absl::OkStatus();
@@ -81,7 +89,8 @@ absl::Status ApplyOverride(std::string_view setting, Json& job) {
 }  // namespace
 
 absl::StatusOr<v1::JobSpec> ParseJob(std::string_view bytes,
-                                     const std::vector<std::string>& overrides) {
+                                     const std::vector<std::string>& overrides,
+                                     const AdjustJob& adjust) {
   ASSIGN_OR_RETURN(const std::string text, DecodeText(bytes));
   if (absl::StripAsciiWhitespace(text).empty()) {
     return absl::InvalidArgumentError("the file is empty. See examples/quickstart.json.");
@@ -92,15 +101,16 @@ absl::StatusOr<v1::JobSpec> ParseJob(std::string_view bytes,
   }
   v1::JobSpec job;
   RETURN_IF_ERROR(ReadMessage(json, job));
+  if (adjust) RETURN_IF_ERROR(adjust(job));
   RETURN_IF_ERROR(ResolveJob(job));
   return job;
 }
 
-absl::StatusOr<v1::JobSpec> LoadJobFile(const Path& path,
-                                        const std::vector<std::string>& overrides) {
+absl::StatusOr<v1::JobSpec> LoadJobFile(const Path& path, const std::vector<std::string>& overrides,
+                                        const AdjustJob& adjust) {
   const absl::StatusOr<std::string> bytes = ReadWholeFile(path, kMaxJobBytes);
   if (!bytes.ok()) return absl::InvalidArgumentError(bytes.status().message());
-  absl::StatusOr<v1::JobSpec> job = ParseJob(*bytes, overrides);
+  absl::StatusOr<v1::JobSpec> job = ParseJob(*bytes, overrides, adjust);
   if (!job.ok()) return Prefixed(path.string(), job.status());
   return job;
 }

@@ -115,7 +115,7 @@ void ResolveFedAvg(const Section& fedavg, const v1::JobSpec& job) {
 void ResolveLocalSteps(const Section& settings, const v1::JobSpec& job) {
   settings.Number("rounds", 1, kCount);
   settings.Number("sync_every", 100, {.low = 1, .high = kMaxSyncEvery});
-  if (job.model().has_external()) settings.Default("transport", "hub");
+  if (RunsUserCode(job)) settings.Default("transport", "hub");
   settings.Word("transport", {"mesh", "hub"});
   if (!job.strategy().has_diloco()) return;
   const Section outer = settings.Enter("outer_optimizer");
@@ -154,8 +154,7 @@ void ResolveStrategy(const Section& strategy, const v1::JobSpec& job) {
   }
 }
 
-void CheckSlots(const Section& section, const v1::Workers& workers) {
-  const auto count = static_cast<int>(workers.count());
+void CheckSlots(const Section& section, const v1::Workers& workers, int count) {
   section.Require(workers.devices_size() <= 1 || workers.devices_size() == count, "devices",
                   absl::StrCat("has ", workers.devices_size(), " patterns. Give one, or one for ",
                                "each of the ", count, " workers."));
@@ -184,16 +183,25 @@ void CheckSlots(const Section& section, const v1::Workers& workers) {
 
 void ResolveWorkers(const Section& workers, const v1::JobSpec& job) {
   const v1::Workers& settings = job.workers();
-  const int listed = std::max({1, settings.ids_size(), settings.devices_size()});
-  workers.Number("count", listed, {.low = 1, .high = kMaxWorkers});
+  const auto listed =
+      std::max<int64_t>({1, settings.ids_size(), settings.devices_size(), settings.processes()});
+  workers.Number("count", static_cast<double>(listed), {.low = 1, .high = kMaxWorkers});
   const uint32_t count = settings.count();
   workers.Require(count == 1 || !job.strategy().has_single(), "count",
                   "the single strategy runs on one worker. Use ddp or fedavg for more.");
   workers.Require(count <= kMaxReplicas || !IsMesh(job), "count",
                   absl::StrCat("a mesh has at most ", kMaxReplicas, " workers. Use the hub."));
-  workers.Number("min", HasOwners(job) ? count : (count + 1) / 2,
-                 {.low = 1, .high = static_cast<double>(count)});
-  CheckSlots(workers, settings);
+  workers.Require(IsScript(job) || !settings.has_processes(), "processes",
+                  "only a script trains several shards in one process. Remove it.");
+  workers.Check("processes", {.low = 1, .high = static_cast<double>(count)});
+  const uint32_t seats = SeatsOf(job);
+  workers.Require(
+      seats == count || !(IsLocal(job) || IsBalanced(job)), "processes",
+      "under the local and balanced partitions, each shard needs a process of its own. "
+      "Use the default partition, and pass run.batches a function from shard to dataset.");
+  workers.Number("min", HasOwners(job) ? seats : (seats + 1) / 2,
+                 {.low = 1, .high = static_cast<double>(seats)});
+  CheckSlots(workers, settings, static_cast<int>(seats));
 }
 
 void ResolveTimeouts(const Section& timeouts, const v1::JobSpec& job) {
@@ -219,6 +227,7 @@ void ResolveCheckpoint(const Section& checkpoint, const v1::JobSpec& job) {
 void ResolveEvaluation(const Section& evaluation, const v1::JobSpec& job) {
   evaluation.Number("every_rounds", 1, {.high = kCount.high});
   evaluation.Check("max_batches", kCount);
+  if (IsScript(job)) return;
   const v1::Data& data = job.data();
   const bool own_split = data.has_builtin() || data.has_idx() || data.tokens().has_test_path() ||
                          data.text().has_test_path() || data.csv().has_test_path() ||
@@ -253,7 +262,7 @@ absl::Status CheckAggregator(const v1::JobSpec& job) {
                                ShardsPerRound(job),
                                ". Raise workers.count or fraction, or use norm_clip."));
   }
-  if (job.workers().min() < 2)
+  if (UpdatesNeeded(job) < 2)
     return refuse("with a workers.min of 1, one update could decide a round. Raise it.");
   return absl::OkStatus();
 }
@@ -266,11 +275,12 @@ absl::Status ResolveJob(v1::JobSpec& job) {
   root.Text("name", job.name(), kMaxTextBytes);
   job.set_seed(job.seed());
   job.set_priority(job.priority());
+  if (IsScript(job)) ResolveScript(root, job);
   ResolveModel(root.Enter("model"), job);
 
   if (job.model().has_external()) {
     root.Forbid({"loss"}, "the workers of an external model bring their own. Remove it.");
-  } else {
+  } else if (!IsScript(job)) {
     root.Word("loss", {"cross_entropy", "mse", "bce", "model"});
     root.Require(job.loss() != "model" || job.model().has_torchscript(), "loss",
                  "only a torchscript module can give its own.");
@@ -278,10 +288,10 @@ absl::Status ResolveJob(v1::JobSpec& job) {
                  R"(a language model's is "cross_entropy".)");
   }
   ResolveData(root.Enter("data"), job);
-  ResolveInnerOptimizer(root.Enter("optimizer"), job);
+  if (!IsScript(job)) ResolveInnerOptimizer(root.Enter("optimizer"), job);
   const double batch = root.Number("batch_size", 128, kSize);
   root.Number("micro_batch_size", batch, {.low = 1, .high = batch});
-  root.Word("precision", {"auto", "fp32", "bf16", "fp16"});
+  if (!IsScript(job)) root.Word("precision", {"auto", "fp32", "bf16", "fp16"});
   ResolveStrategy(root.Enter("strategy"), job);
   root.Word("compression", {"none", "bf16", "int8"});
   root.Require(job.compression() == "none" || job.strategy().has_fedavg() || SyncEvery(job) > 0,

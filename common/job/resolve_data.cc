@@ -200,7 +200,7 @@ void ResolveSequences(const Section& data, const v1::JobSpec& job) {
 
 void ResolveData(const Section& data, const v1::JobSpec& job) {
   if (job.model().has_external()) ResolveExternalData(data, job);
-  const std::string kind = job.model().has_external() ? "" : data.Choose();
+  const std::string kind = RunsUserCode(job) ? "" : data.Choose();
   const Section partition = data.Enter("partition");
   if (partition.Choose("strided") == "dirichlet") {
     partition.Enter("dirichlet").Number("alpha", 0.5, {.low = 1e-6, .high = 1e9});

@@ -6,6 +6,8 @@
 
 namespace regatta {
 
+// Before all else, so that what a script does for itself is refused as such.
+void ResolveScript(const Section& root, v1::JobSpec& job);
 void ResolveModel(const Section& model, const v1::JobSpec& job);
 // After the model.
 void ResolveData(const Section& data, const v1::JobSpec& job);

@@ -1,5 +1,6 @@
 #include "common/json/print_message.h"
 
+#include <cmath>
 #include <map>
 
 #include "absl/strings/ascii.h"
@@ -69,6 +70,30 @@ Json CollectionOf(const Message& message, const FieldDescriptor* field, JsonStyl
   return sorted;
 }
 
+Json JsonOfStruct(const google::protobuf::Struct& object);
+
+Json JsonOfValue(const google::protobuf::Value& value) {
+  if (value.has_struct_value()) return JsonOfStruct(value.struct_value());
+  if (value.has_string_value()) return value.string_value();
+  if (value.has_bool_value()) return value.bool_value();
+  if (value.has_number_value()) {
+    // A Struct has only real numbers, but whoever wrote 128 expects no 128.0.
+    const double number = value.number_value();
+    const bool whole = number == std::floor(number) && std::abs(number) < 0x1p53;
+    return whole ? Json(static_cast<int64_t>(number)) : Json(number);
+  }
+  if (!value.has_list_value()) return nullptr;
+  Json list = Json::array();
+  for (const auto& element : value.list_value().values()) list.push_back(JsonOfValue(element));
+  return list;
+}
+
+Json JsonOfStruct(const google::protobuf::Struct& object) {
+  std::map<std::string, Json> sorted;
+  for (const auto& [key, value] : object.fields()) sorted[key] = JsonOfValue(value);
+  return sorted;
+}
+
 Json ObjectOf(const Message& message, JsonStyle style) {
   if (const auto* duration = DynamicCastMessage<google::protobuf::Duration>(&message)) {
     return TimeUtil::ToString(*duration);
@@ -76,11 +101,8 @@ Json ObjectOf(const Message& message, JsonStyle style) {
   if (const auto* time = DynamicCastMessage<google::protobuf::Timestamp>(&message)) {
     return TimeUtil::ToString(*time);
   }
-  if (const auto* texts = DynamicCastMessage<google::protobuf::Struct>(&message)) {
-    std::map<std::string, std::string> sorted;
-    for (const auto& [key, value] : texts->fields()) sorted[key] = value.string_value();
-    return sorted;
-  }
+  if (const auto* object = DynamicCastMessage<google::protobuf::Struct>(&message))
+    return JsonOfStruct(*object);
   if (const auto* row = DynamicCastMessage<google::protobuf::ListValue>(&message)) {
     Json list = Json::array();
     for (const google::protobuf::Value& value : row->values()) {

@@ -116,12 +116,32 @@ absl::StatusOr<std::string> ReadText(const Json& json, std::string_view path,
   return Expected(path, "text in double quotes", json);
 }
 
-absl::Status ReadTexts(const Json& json, std::string_view path, google::protobuf::Struct& texts) {
-  if (!json.is_object()) return Expected(path, R"(an object such as {"key": "value"})", json);
-  for (const auto& [key, value] : json.items()) {
-    if (!value.is_string()) return Expected(JoinPath(path, key), "text in double quotes", value);
-    (*texts.mutable_fields())[key].set_string_value(value.get<std::string>());
+absl::Status ReadStruct(const Json& json, std::string_view path, google::protobuf::Struct& object);
+
+absl::Status ReadAnyValue(const Json& json, std::string_view path, google::protobuf::Value& value) {
+  if (json.is_object()) return ReadStruct(json, path, *value.mutable_struct_value());
+  if (json.is_array()) {
+    google::protobuf::ListValue& list = *value.mutable_list_value();
+    for (const Json& element : json)
+      RETURN_IF_ERROR(ReadAnyValue(element, path, *list.add_values()));
+  } else if (json.is_string()) {
+    value.set_string_value(json.get<std::string>());
+  } else if (json.is_boolean()) {
+    value.set_bool_value(json.get<bool>());
+  } else if (json.is_number()) {
+    if (json.is_number_integer() && std::abs(json.get<double>()) >= 0x1p53)
+      return Problem(path, "a whole number of 2^53 or more would be rounded. Put it in quotes.");
+    value.set_number_value(json.get<double>());
+  } else {
+    value.set_null_value(google::protobuf::NULL_VALUE);
   }
+  return absl::OkStatus();
+}
+
+absl::Status ReadStruct(const Json& json, std::string_view path, google::protobuf::Struct& object) {
+  if (!json.is_object()) return Expected(path, R"(an object such as {"key": "value"})", json);
+  for (const auto& [key, value] : json.items())
+    RETURN_IF_ERROR(ReadAnyValue(value, JoinPath(path, key), (*object.mutable_fields())[key]));
   return absl::OkStatus();
 }
 
@@ -203,8 +223,8 @@ absl::Status ReadObject(const Json& json, std::string_view path, Message& messag
   if (auto* row = google::protobuf::DynamicCastMessage<google::protobuf::ListValue>(&message)) {
     return ReadRow(json, path, *row);
   }
-  if (auto* texts = google::protobuf::DynamicCastMessage<google::protobuf::Struct>(&message)) {
-    return ReadTexts(json, path, *texts);
+  if (auto* object = google::protobuf::DynamicCastMessage<google::protobuf::Struct>(&message)) {
+    return ReadStruct(json, path, *object);
   }
   if (!json.is_object()) return Expected(path, ExampleOf(type, json), json);
   std::set<int> seen;

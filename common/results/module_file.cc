@@ -79,14 +79,6 @@ absl::Status CheckModuleLayout(const Layout& layout) {
   return CheckSameLayout(ModuleLayout(std::min(TotalBytes(layout), kMaxModuleBytes)), layout);
 }
 
-ChunkSource ModuleSource(std::string_view bytes) {
-  return
-      [bytes](size_t /*tensor*/, uint64_t offset, std::span<char> out) -> absl::StatusOr<uint32_t> {
-        bytes.copy(out.data(), out.size(), offset);
-        return Crc32({out.data(), out.size()});
-      };
-}
-
 absl::Status WriteModule(const Attachments& attachments, TensorReader& model, const Path& folder) {
   const std::string* given = FindAttachment(attachments, kModuleTensor);
   if (given == nullptr) return absl::DataLossError("the download lacks the job's module.");

@@ -28,8 +28,6 @@ absl::StatusOr<std::string> ReadModule(const Path& path);
 
 Layout ModuleLayout(uint64_t bytes);
 absl::Status CheckModuleLayout(const Layout& layout);
-// `bytes` must outlive it.
-ChunkSource ModuleSource(std::string_view bytes);
 
 // Writes the attached module into `folder`, as kModuleFile with the values of `model`, or else as
 // kPackedModuleFile. Whatever the places say, only records of tensors change.

@@ -62,7 +62,7 @@ std::string DescribeClients(const v1::JobStatus& status) {
 
 std::vector<Path> ResultNames(const v1::JobSpec& job) {
   std::vector<Path> names = {kSummaryFile, kMetricsFile, kJobFile};
-  if (!job.model().has_external()) names.emplace_back(kPreprocessFile);
+  if (!RunsUserCode(job)) names.emplace_back(kPreprocessFile);
   // Results of format 1 have one module for all the clients.
   if (job.model().has_torchscript() && IsPersonalized(job)) names.emplace_back(kModuleFile);
   for (uint32_t client = 0; client < (IsPersonalized(job) ? job.workers().count() : 1); ++client) {
@@ -94,7 +94,10 @@ absl::Status CompleteResults(const v1::DownloadHeader& header, const Attachments
 std::string DescribeResults(const v1::JobSpec& job, const v1::JobStatus& status,
                             const Path& folder) {
   std::string text;
-  if (status.has_eval()) {
+  if (status.has_eval() && IsScript(job)) {
+    text = absl::StrCat("Evaluation: ", DescribeFigures(status.eval()), " on ",
+                        Counted(status.eval().samples(), "test sample"), "\n");
+  } else if (status.has_eval()) {
     text = absl::StrCat(absl::StrReplaceAll(DescribeScore(status.eval()), {{" ", ": "}}), " on ",
                         Counted(status.eval().samples(), "test sample"), "\n");
     text[0] = absl::ascii_toupper(text[0]);
@@ -106,6 +109,8 @@ std::string DescribeResults(const v1::JobSpec& job, const v1::JobStatus& status,
     absl::StrAppend(&text, "Lowest loss, in ", (folder / kBestFolder).string(), ": ",
                     DescribeEvaluation(status.best_eval()), "\n");
   }
+  if (IsScript(job) && Exists(folder / kOutputFolder))
+    absl::StrAppend(&text, "The script's files: ", (folder / kOutputFolder).string(), "\n");
   if (Exists(first / kPackedModuleFile)) {
     absl::StrAppend(&text, "There is no ", kModuleFile,
                     ", as the trained tensors have no place in ",

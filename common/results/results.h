@@ -20,7 +20,9 @@ inline constexpr const char* kPreprocessFile = "preprocess.json";
 inline constexpr const char* kEventFile = "events.out.tfevents.0.regatta";
 // Within the results, those of the best round, if that is not the last.
 inline constexpr const char* kBestFolder = "best";
-// Under `run`: a folder for each worker that has kept private tensors back.
+// What a script wrote for the results.
+inline constexpr const char* kOutputFolder = "out";
+// Under `run`: a folder for each worker that has kept private tensors or a script's files back.
 inline constexpr const char* kPrivateFolder = "private";
 
 // The files that the job's results may have, from their folder.

@@ -71,6 +71,17 @@ std::vector<Path> FilesBelow(const Path& root, const Path& inner = {}) {
   return names;
 }
 
+// Whether `name` is a file that Regatta wrote, or a folder of only such files.
+bool WroteAll(const Manifest& manifest, const Path& folder, const Path& name) {
+  if (std::error_code absent;
+      !std::filesystem::is_directory(std::filesystem::symlink_status(folder / name, absent)))
+    return manifest.Wrote(folder, name);
+  const std::vector<Path> entries = EntriesOf(folder / name);
+  return !entries.empty() && std::ranges::all_of(entries, [&](const Path& entry) {
+    return WroteAll(manifest, folder, name / entry.filename());
+  });
+}
+
 // With its folders, as far as they are empty then.
 void RemoveFile(const Path& folder, Path name) {
   std::error_code unless_empty;
@@ -96,6 +107,9 @@ absl::Status MoveFile(const Path& from, const Path& to, const Path& name) {
 std::vector<Path> InputsOf(const v1::JobSpec& job, const Path& job_file, const Path& data_dir) {
   std::vector<Path> inputs = {job_file};
   if (!UploadOf(job).empty()) inputs.push_back(job_file.parent_path() / UploadOf(job));
+  const v1::Model::Script& script = job.model().script();
+  if (script.has_path()) inputs.push_back(job_file.parent_path() / script.path());
+  for (const std::string& path : script.files()) inputs.push_back(job_file.parent_path() / path);
   for (const std::string& path : DataPathsOf(job)) inputs.push_back(data_dir / path);
   return inputs;
 }
@@ -186,12 +200,13 @@ absl::Status ResultsFolder::CheckFiles(const std::vector<Path>& names) const {
       return WouldReplace(path, "which the job reads");
   }
   for (const Path& name : names) {
-    if (IsTaken(folder_ / name) && !manifest_.Wrote(folder_, name))
+    if (IsTaken(folder_ / name) && !WroteAll(manifest_, folder_, name))
       return WouldReplace(folder_ / name,
                           "which Regatta did not write, or which has changed since");
     for (Path above = name.parent_path(); !above.empty(); above = above.parent_path()) {
-      if (std::error_code absent;
-          IsTaken(folder_ / above) && !std::filesystem::is_directory(folder_ / above, absent))
+      if (std::error_code absent; IsTaken(folder_ / above) &&
+                                  !std::filesystem::is_directory(folder_ / above, absent) &&
+                                  !manifest_.Wrote(folder_, above))
         return WouldReplace(folder_ / above, "which Regatta did not write");
     }
   }

@@ -115,15 +115,14 @@ uint64_t TotalBytes(const Layout& layout) {
 }
 
 Layout Travelling(Layout layout) {
-  std::erase_if(layout, [](const TensorInfo& t) {
-    return t.role == v1::TENSOR_ROLE_OUTER_STATE || t.role == v1::TENSOR_ROLE_FROZEN;
-  });
+  std::erase_if(layout, [](const TensorInfo& t) { return !Travels(t); });
   return layout;
 }
 
 Layout Exported(Layout layout) {
   std::erase_if(layout, [](const TensorInfo& t) {
-    return t.role == v1::TENSOR_ROLE_INNER_STATE || t.role == v1::TENSOR_ROLE_OUTER_STATE;
+    return t.role == v1::TENSOR_ROLE_INNER_STATE || t.role == v1::TENSOR_ROLE_OUTER_STATE ||
+           t.role == v1::TENSOR_ROLE_SHARD_STATE;
   });
   return layout;
 }

@@ -46,7 +46,11 @@ v1::TensorLayout ToProto(const Layout& layout);
 
 uint64_t TotalBytes(const Layout& layout);
 
-// The tensors of a hub job that pass between workers and the coordinator.
+// The tensors of a hub job's model that pass between workers and the coordinator.
+inline bool Travels(const TensorInfo& tensor) {
+  return tensor.role != v1::TENSOR_ROLE_OUTER_STATE && tensor.role != v1::TENSOR_ROLE_FROZEN &&
+         tensor.role != v1::TENSOR_ROLE_SHARD_STATE;
+}
 Layout Travelling(Layout layout);
 // The model's state dict.
 Layout Exported(Layout layout);

@@ -22,17 +22,14 @@ absl::Status NotSafetensors(const Path& path, std::string_view why) {
 
 }  // namespace
 
-TensorReader::TensorReader(File file, SafetensorsHeader header, uint64_t data_start,
-                           uint32_t digest)
+TensorReader::TensorReader(File file, std::shared_ptr<const Index> index)
     : file_(std::move(file)),
-      header_(std::move(header)),
-      data_start_(data_start),
-      digest_(digest),
-      cursors_(header_.layout.size()) {
-  for (size_t i = 0; i < layout().size(); ++i) indices_[layout()[i].name] = i;
-}
+      index_(std::move(index)),
+      checks_sums_(!index_->header.checksums.empty()),
+      cursors_(layout().size()) {}
 
-absl::StatusOr<TensorReader> TensorReader::Open(const Path& path) {
+absl::StatusOr<TensorReader> TensorReader::Open(const Path& path,
+                                                std::shared_ptr<const Index> known) {
   ASSIGN_OR_RETURN(File file, File::OpenToRead(path));
   ASSIGN_OR_RETURN(const uint64_t size, file.Size());
   std::array<char, kLengthBytes> start{};
@@ -47,34 +44,40 @@ absl::StatusOr<TensorReader> TensorReader::Open(const Path& path) {
   }
   std::string text(length, '\0');
   RETURN_IF_ERROR(file.ReadAt(kLengthBytes, text));
+  const uint32_t digest = Crc32(text, Crc32(magic));
+  if (known != nullptr && known->digest == digest)
+    return TensorReader(std::move(file), std::move(known));
   absl::StatusOr<SafetensorsHeader> header = DecodeHeader(text, size - kLengthBytes - length);
   if (!header.ok()) return NotSafetensors(path, header.status().message());
-  return TensorReader(std::move(file), *std::move(header), kLengthBytes + length,
-                      Crc32(text, Crc32(magic)));
+  Index index{*std::move(header), kLengthBytes + length, digest, {}};
+  for (size_t i = 0; const TensorInfo& tensor : index.header.layout)
+    index.places[tensor.name] = i++;
+  return TensorReader(std::move(file), std::make_shared<const Index>(std::move(index)));
 }
 
 absl::StatusOr<TensorReader> TensorReader::OpenGiven(const Path& path) {
-  absl::StatusOr<TensorReader> reader = Open(path);
+  absl::StatusOr<TensorReader> reader = Open(path, nullptr);
   if (!reader.ok()) return absl::InvalidArgumentError(reader.status().message());
   // Other tools may have changed the tensors and kept the metadata.
-  reader->header_.checksums.clear();
+  reader->checks_sums_ = false;
   return reader;
 }
 
 absl::StatusOr<TensorReader> TensorReader::OpenStored(const Path& path,
-                                                      std::optional<uint32_t> digest) {
-  absl::StatusOr<TensorReader> reader = Open(path);
+                                                      std::optional<uint32_t> digest,
+                                                      std::shared_ptr<const Index> known) {
+  absl::StatusOr<TensorReader> reader = Open(path, std::move(known));
   if (absl::IsNotFound(reader.status())) return absl::DataLossError(reader.status().message());
   if (reader.ok() &&
-      (reader->header_.checksums.empty() || reader->digest_ != digest.value_or(reader->digest_))) {
+      (!reader->checks_sums_ || reader->digest() != digest.value_or(reader->digest()))) {
     return absl::DataLossError(absl::StrCat(path.string(), " is damaged: its header has changed"));
   }
   return reader;
 }
 
 std::optional<size_t> TensorReader::Find(const std::string& name) const {
-  const auto found = indices_.find(name);
-  return found == indices_.end() ? std::nullopt : std::optional(found->second);
+  const auto found = index_->places.find(name);
+  return found == index_->places.end() ? std::nullopt : std::optional(found->second);
 }
 
 absl::StatusOr<uint32_t> TensorReader::Read(size_t tensor, std::span<char> out) {
@@ -86,7 +89,7 @@ absl::StatusOr<uint32_t> TensorReader::Read(size_t tensor, std::span<char> out) 
   cursor = {cursor.offset + out.size(), JoinCrc32(cursor.crc, crc, out.size())};
   if (cursor.offset < info.Bytes()) return crc;
   const uint32_t whole = std::exchange(cursor, {}).crc;
-  if (!header_.checksums.empty() && whole != header_.checksums[tensor]) {
+  if (checks_sums_ && whole != index_->header.checksums[tensor]) {
     return absl::DataLossError(absl::StrCat(path().string(), " is damaged: tensor ",
                                             Quoted(info.name), " fails its checksum"));
   }

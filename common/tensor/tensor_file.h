@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -19,17 +20,30 @@ namespace regatta {
 // Not thread-safe: it tracks how far each tensor has been read.
 class TensorReader {
  public:
+  // What a file's header says. Readers of one file may share it.
+  struct Index {
+    SafetensorsHeader header;
+    uint64_t data_start = 0;
+    uint32_t digest = 0;
+    std::map<std::string, size_t> places;
+  };
+
   // For a user's file. Every failure is InvalidArgument.
   static absl::StatusOr<TensorReader> OpenGiven(const Path& path);
   // For a file of our own. DataLoss if it is missing, malformed or has another digest.
+  // If it has the header of `known`, that is not parsed again.
   static absl::StatusOr<TensorReader> OpenStored(const Path& path,
-                                                 std::optional<uint32_t> digest = std::nullopt);
+                                                 std::optional<uint32_t> digest = std::nullopt,
+                                                 std::shared_ptr<const Index> known = nullptr);
 
-  const Layout& layout() const { return header_.layout; }
-  uint32_t digest() const { return digest_; }
+  const std::shared_ptr<const Index>& index() const { return index_; }
+  const Layout& layout() const { return index_->header.layout; }
+  uint32_t digest() const { return index_->digest; }
   std::optional<size_t> Find(const std::string& name) const;
   // Where a tensor starts in the file.
-  uint64_t FileOffset(size_t tensor) const { return data_start_ + header_.offsets[tensor]; }
+  uint64_t FileOffset(size_t tensor) const {
+    return index_->data_start + index_->header.offsets[tensor];
+  }
   const Path& path() const { return file_.path(); }
 
   // Reads the next bytes of a tensor, and gives their CRC-32. The read that reaches its end checks
@@ -45,15 +59,13 @@ class TensorReader {
     uint32_t crc = 0;
   };
 
-  static absl::StatusOr<TensorReader> Open(const Path& path);
-  TensorReader(File file, SafetensorsHeader header, uint64_t data_start, uint32_t digest);
+  static absl::StatusOr<TensorReader> Open(const Path& path, std::shared_ptr<const Index> known);
+  TensorReader(File file, std::shared_ptr<const Index> index);
 
   File file_;
-  SafetensorsHeader header_;
-  uint64_t data_start_;
-  uint32_t digest_;
+  std::shared_ptr<const Index> index_;
+  bool checks_sums_;
   std::vector<Cursor> cursors_;
-  std::map<std::string, size_t> indices_;
 };
 
 // The file is valid only after Finish, which writes the header. It syncs nothing.

@@ -70,7 +70,8 @@ void CapLargestWeight(std::vector<double>& weights) {
   if (weights.size() < 2) return;
   std::vector<double> sorted = weights;
   std::ranges::sort(sorted);
-  *std::ranges::max_element(weights) = sorted[sorted.size() - 2];
+  if (const double second = sorted[sorted.size() - 2]; second > 0)
+    *std::ranges::max_element(weights) = second;
 }
 
 }  // namespace

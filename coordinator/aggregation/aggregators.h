@@ -38,8 +38,8 @@ size_t DroppedAtEachEnd(const v1::Aggregator& settings, size_t updates);
 // another, so the global model then counts as a third.
 std::unique_ptr<Aggregator> MakeTrimmedMean(size_t dropped);
 
-// For parameters. `weights` are positive, one per update, and need not sum to 1. InvalidArgument if
-// there are too few for the rule.
+// For parameters. `weights`, one per update, are not negative and have a positive sum.
+// InvalidArgument if there are too few for the rule.
 absl::StatusOr<std::unique_ptr<Aggregator>> MakeAggregator(const v1::Aggregator& settings,
                                                            std::vector<double> weights,
                                                            const MeasureDistances& measure);

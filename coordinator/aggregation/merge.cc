@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <map>
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
@@ -58,13 +59,7 @@ class Merger {
 
   absl::StatusOr<uint32_t> Run(const Path& out) {
     if (updates_.empty()) return Copy(out);
-    std::vector<double> weights;
-    weights.reserve(updates_.size());
-    for (const UpdateFile& update : updates_) {
-      weights.push_back(settings_.weighting() == "uniform" ? 1
-                                                           : static_cast<double>(update.samples));
-    }
-    ASSIGN_OR_RETURN(aggregator_, MakeAggregator(settings_.aggregator(), std::move(weights),
+    ASSIGN_OR_RETURN(aggregator_, MakeAggregator(settings_.aggregator(), Weights(),
                                                  [this] { return Distances(); }));
     // A buffer has no part in the norm, so clipping would not bound it.
     if (settings_.aggregator().has_norm_clip()) for_buffers_ = MakeTrimmedMean(dropped_);
@@ -80,9 +75,12 @@ class Merger {
                           v1::TENSOR_ROLE_OUTER_STATE});
       }
     }
-    const size_t first_frozen = layout.size();
-    std::ranges::copy_if(global_.layout(), std::back_inserter(layout),
-                         [](const TensorInfo& t) { return t.role == v1::TENSOR_ROLE_FROZEN; });
+    const size_t first_copied = layout.size();
+    const std::vector<Copied> copied = TensorsToCopy();
+    for (const Copied& tensor : copied) {
+      layout.push_back(tensor.reader->layout()[tensor.index]);
+      layout.back().name = tensor.name;
+    }
     ASSIGN_OR_RETURN(TensorWriter writer, TensorWriter::Create(out, layout));
     for (size_t tensor = 0; tensor < model_.size(); ++tensor) {
       RETURN_IF_ERROR(EachBlock(model_[tensor], [&](size_t count) {
@@ -91,14 +89,54 @@ class Merger {
                    : MergeIntegers(tensor, count, writer);
       }));
     }
-    for (size_t tensor = first_frozen; tensor < layout.size(); ++tensor) {
-      RETURN_IF_ERROR(
-          CopyTensor(global_, tensor + global_.layout().size() - layout.size(), writer, tensor));
-    }
+    for (size_t place = first_copied; const Copied& tensor : copied)
+      RETURN_IF_ERROR(CopyTensor(*tensor.reader, tensor.index, writer, place++));
     return writer.Finish();
   }
 
  private:
+  // A tensor that goes into the next model as it is, under `name`.
+  struct Copied {
+    std::string name;
+    TensorReader* reader;
+    size_t index;
+  };
+
+  std::vector<double> Weights() const {
+    const bool weighed =
+        std::ranges::any_of(updates_, [](const UpdateFile& u) { return u.weight_per_sample > 0; });
+    std::vector<double> weights;
+    weights.reserve(updates_.size());
+    for (const UpdateFile& update : updates_) {
+      const double weight =
+          static_cast<double>(update.samples) * (weighed ? update.weight_per_sample : 1);
+      weights.push_back(settings_.weighting() == "uniform" ? 1 : weight);
+    }
+    return weights;
+  }
+
+  // The frozen tensors, and then the shards' states in the order of their names.
+  std::vector<Copied> TensorsToCopy() {
+    std::vector<Copied> copied;
+    std::map<std::string, Copied> states;
+    for (size_t i = 0; i < global_.layout().size(); ++i) {
+      const TensorInfo& tensor = global_.layout()[i];
+      if (tensor.role == v1::TENSOR_ROLE_FROZEN) copied.push_back({tensor.name, &global_, i});
+      if (tensor.role == v1::TENSOR_ROLE_SHARD_STATE)
+        states[tensor.name] = {tensor.name, &global_, i};
+    }
+    for (UpdateFile& update : updates_) {
+      if (!update.state_of) continue;
+      const std::string name = ShardStateName(*update.state_of);
+      const Layout& own = update.reader.layout();
+      states.erase(name);
+      if (own.back().role == v1::TENSOR_ROLE_SHARD_STATE)
+        states[name] = {name, &update.reader, own.size() - 1};
+    }
+    for (const auto& [name, state] : states) copied.push_back(state);
+    return copied;
+  }
+
   template <typename Action>
   absl::Status EachBlock(const TensorInfo& tensor, Action action) const {
     for (uint64_t done = 0; done < tensor.Elements(); done += block_) {
@@ -173,7 +211,8 @@ class Merger {
     RETURN_IF_ERROR(rule.Combine({updates_.size(), read, base}, merged));
     if (stepped) {
       // Before the first step the global model has no state, and the state is zero.
-      const bool stored = global_.layout().size() == layout.size();
+      const bool stored = first_state < global_.layout().size() &&
+                          global_.layout()[first_state].role == v1::TENSOR_ROLE_OUTER_STATE;
       std::vector<std::span<double>> states;
       for (size_t i = 0; i < states_.size(); ++i) {
         std::ranges::fill(states.emplace_back(states_[i].data(), count), 0);
@@ -259,6 +298,8 @@ class Merger {
 };
 
 }  // namespace
+
+std::string ShardStateName(uint32_t shard) { return absl::StrCat("regatta/shard_state/", shard); }
 
 absl::StatusOr<uint32_t> MergeUpdates(const v1::JobSpec& spec, uint64_t outer_step,
                                       TensorReader& global, std::vector<UpdateFile>& updates,

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -10,10 +12,18 @@
 namespace regatta {
 
 struct UpdateFile {
-  // Its layout is the UpdateLayout of the travelling part of the global model's.
+  // Its layout is the UpdateLayout of the travelling part of the global model's. A shard's state
+  // may follow.
   TensorReader reader;
   uint64_t samples = 0;
+  // Multiplies its weight, unless that of every update is zero.
+  double weight_per_sample = 1;
+  // The shard whose state it replaces with its own, or removes if it has none.
+  std::optional<uint32_t> state_of = {};
 };
+
+// The tensor of a round's file that holds a shard's state.
+std::string ShardStateName(uint32_t shard);
 
 // Writes the next global model to `out`, and gives its digest. It streams, so its memory depends
 // on neither the model's size nor the number of updates.

@@ -10,7 +10,6 @@
 #include "common/job/resolve.h"
 #include "common/job/traits.h"
 #include "common/results/given_adapter.h"
-#include "common/results/module_file.h"
 #include "common/results/preprocess_file.h"
 #include "common/tensor/stream.h"
 
@@ -37,17 +36,17 @@ absl::Status CheckValues(TensorReader& reader) {
 }  // namespace
 
 absl::StatusOr<Submission> LoadSubmission(const Path& job_file,
-                                          const std::vector<std::string>& overrides) {
+                                          const std::vector<std::string>& overrides,
+                                          const AdjustJob& adjust) {
   Submission submission;
-  ASSIGN_OR_RETURN(submission.spec, LoadJobFile(job_file, overrides));
+  ASSIGN_OR_RETURN(submission.spec, LoadJobFile(job_file, overrides, adjust));
   RETURN_IF_ERROR(Prefixed(job_file.string(), CheckAggregator(submission.spec)));
-  if (submission.spec.model().has_torchscript()) {
-    ASSIGN_OR_RETURN(submission.module,
-                     ReadModule(job_file.parent_path() / UploadOf(submission.spec)));
-  }
+  ASSIGN_OR_RETURN(submission.files, ReadJobFiles(submission.spec, job_file.parent_path()));
   if (!submission.spec.model().has_init_from()) return submission;
-  ASSIGN_OR_RETURN(submission.init_preprocess,
-                   PreprocessBeside(job_file.parent_path() / UploadOf(submission.spec)));
+  if (!IsScript(submission.spec)) {
+    ASSIGN_OR_RETURN(submission.init_preprocess,
+                     PreprocessBeside(job_file.parent_path() / UploadOf(submission.spec)));
+  }
   absl::StatusOr<TensorReader> reader =
       TensorReader::OpenGiven(job_file.parent_path() / submission.spec.model().init_from());
   RETURN_IF_ERROR(Prefixed(job_file.string() + ": model.init_from",
@@ -83,11 +82,17 @@ absl::Status Client::Retry(const std::function<absl::Status()>& attempt) const {
 
 absl::StatusOr<std::string> Client::Submit(Submission& submission,
                                            const std::string& request_id) const {
-  const Layout layout =
-      submission.init ? submission.init->layout() : ModuleLayout(submission.module.size());
-  const ChunkSource source =
-      submission.init ? FileSource(*submission.init, layout) : ModuleSource(submission.module);
-  const bool uploads = !UploadOf(submission.spec).empty();
+  Layout layout = submission.init ? submission.init->layout() : Layout();
+  const size_t first_file = layout.size();
+  layout.insert(layout.end(), submission.files.layout.begin(), submission.files.layout.end());
+  const ChunkSource source = [&](size_t tensor, uint64_t offset,
+                                 std::span<char> out) -> absl::StatusOr<uint32_t> {
+    if (submission.init && tensor < first_file)
+      return FileSource(*submission.init, layout)(tensor, offset, out);
+    submission.files.contents[tensor - first_file].copy(out.data(), out.size(), offset);
+    return Crc32({out.data(), out.size()});
+  };
+  const bool uploads = !layout.empty();
   v1::SubmitJobResponse response;
   RETURN_IF_ERROR(Retry([&] {
     grpc::ClientContext context;

@@ -8,6 +8,8 @@
 #include "absl/status/statusor.h"
 #include "common/base/file.h"
 #include "common/base/status_macros.h"
+#include "common/job/job_file.h"
+#include "common/results/job_upload.h"
 #include "common/rpc/client.h"
 #include "common/tensor/tensor_file.h"
 #include "regatta/v1/coordinator.grpc.pb.h"
@@ -18,15 +20,15 @@ namespace regatta {
 struct Submission {
   v1::JobSpec spec;
   std::optional<TensorReader> init;
-  // The bytes of its TorchScript file.
-  std::string module;
+  UploadedFiles files;
   // As in SubmitJobRequest.
   std::string init_preprocess;
 };
 
-// Every failure is InvalidArgument. `init_from` or a module is looked for beside the job file.
+// Every failure is InvalidArgument. What the job uploads is looked for beside the job file.
 absl::StatusOr<Submission> LoadSubmission(const Path& job_file,
-                                          const std::vector<std::string>& overrides);
+                                          const std::vector<std::string>& overrides,
+                                          const AdjustJob& adjust = nullptr);
 
 // The command line's connection to a coordinator.
 class Client {

@@ -114,6 +114,11 @@ absl::Status DescribeData(const Arguments& arguments) {
 absl::Status Validate(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Submission submission,
                    LoadSubmission(arguments.subject, arguments.overrides));
+  if (!arguments.data_dir.empty() && IsScript(submission.spec)) {
+    return absl::InvalidArgumentError(
+        "--data-dir: a script reads its own data, so there is none to describe. Leave the flag "
+        "out, or try the script with `python`.");
+  }
   if (!arguments.data_dir.empty()) return DescribeData(arguments);
   if (!arguments.json) std::cerr << arguments.subject << " is valid. With its defaults:\n";
   std::cout << PrintMessage(submission.spec, JsonStyle::kSettings);

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
+#include "common/job/script_files.h"
 #include "common/json/print_message.h"
 #include "common/results/results.h"
 #include "common/tensor/stream.h"
@@ -55,6 +56,44 @@ absl::Status Receive(const Client& client, const v1::DownloadRequest& request, c
   return FinishReading(context, *reader, received);
 }
 
+absl::Status ReceiveOutputFiles(grpc::ClientReader<v1::DownloadResponse>& reader,
+                                const Path& folder) {
+  v1::DownloadResponse response;
+  if (!reader.Read(&response)) return absl::UnavailableError("the download has no header.");
+  ASSIGN_OR_RETURN(const Layout layout, FromProto(response.header().layout()));
+  RETURN_IF_ERROR(CheckFileLayout(layout, kOutputPrefix, kMaxOutputBytes));
+  // An empty file has no chunks.
+  for (const TensorInfo& file : layout) {
+    RETURN_IF_ERROR(MakeFolders((folder / file.name).parent_path()));
+    if (file.Bytes() == 0) RETURN_IF_ERROR(WriteWholeFile(folder / file.name, ""));
+  }
+  absl::StatusOr<File> file;
+  const auto next = [&] { return reader.Read(&response) ? &response.chunk() : nullptr; };
+  return ReceiveTensors(layout, next, [&](const v1::TensorChunk& chunk) {
+    if (chunk.offset() == 0) file = File::Create(folder / layout[chunk.tensor()].name);
+    return file.ok() ? file->WriteAt(chunk.offset(), chunk.data()) : file.status();
+  });
+}
+
+// The model is worth having without the script's files, so their loss is only a warning.
+absl::Status ReceiveOutputs(const Client& client, v1::DownloadHeader& header, const Path& folder) {
+  v1::DownloadRequest request;
+  request.set_job_id(header.status().id());
+  request.set_round(header.status().round());
+  request.set_outputs(true);
+  absl::Status received = client.Retry([&] {
+    grpc::ClientContext context;
+    SetTimeout(context, kTransferTimeout);
+    const auto reader = client.tensor_stub().Download(&context, request);
+    return FinishReading(context, *reader, ReceiveOutputFiles(*reader, folder));
+  });
+  if (!absl::IsDataLoss(received)) return received;
+  Discard(folder / kOutputFolder);
+  header.add_warnings(absl::StrCat("there is no out/, as the script's files are damaged (",
+                                   received.message(), ")"));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<v1::DownloadHeader> StageResults(const Client& client,
@@ -64,6 +103,7 @@ absl::StatusOr<v1::DownloadHeader> StageResults(const Client& client,
   Attachments attachments;
   RETURN_IF_ERROR(
       client.Retry([&] { return Receive(client, request, folder, header, attachments); }));
+  if (header.outputs()) RETURN_IF_ERROR(ReceiveOutputs(client, header, folder));
   RETURN_IF_ERROR(CompleteResults(header, std::exchange(attachments, {}), folder));
   for (const std::string& warning : header.warnings()) {
     std::cerr << "warning: " << Printable(warning) << ". This is round " << header.status().round()

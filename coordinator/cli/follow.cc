@@ -63,14 +63,18 @@ class Display {
 }  // namespace
 
 absl::StatusOr<v1::JobStatus> FollowJob(const Client& client, const std::string& job_id,
-                                        Canceller& canceller) {
+                                        Canceller& canceller, bool rounds_only) {
   Display display;
   v1::ReadLogRequest unread;
   unread.set_job_id(job_id);
+  const auto print = [&](const v1::LogEntry& entry) {
+    if (!rounds_only || entry.kind() == "committed" || entry.kind() == "evaluated" ||
+        entry.kind() == "data")
+      display.Print(FormatEntry(entry));
+  };
   return client.Watch(job_id, canceller, [&](const v1::JobStatus& status) {
     // What cannot be read now is read with the next status.
-    client.ReadLog(unread, [&](const v1::LogEntry& entry) { display.Print(FormatEntry(entry)); })
-        .IgnoreError();
+    client.ReadLog(unread, print).IgnoreError();
     display.Show(status);
   });
 }

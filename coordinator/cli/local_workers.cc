@@ -1,5 +1,6 @@
 #include "coordinator/cli/local_workers.h"
 
+#include <poll.h>
 #include <sys/wait.h>
 
 #include <csignal>
@@ -10,20 +11,30 @@
 #include "common/base/command_line.h"
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
+#include "common/job/traits.h"
 
 namespace regatta {
 namespace {
 
 constexpr int kMaxFailures = 3;
 constexpr absl::Duration kExitPatience = absl::Seconds(2);
+// Under this number a worker gets the caller's socket.
+constexpr int kCallerDescriptor = 3;
+
+// What is sent on the socket is for the worker, so it is never read here.
+bool HasHungUp(int socket) {
+  pollfd wanted{.fd = socket, .events = POLLRDHUP, .revents = 0};
+  return poll(&wanted, 1, 0) > 0;
+}
 
 }  // namespace
 
-LocalWorkers::LocalWorkers(const v1::JobSpec& spec, const Options& options) {
+LocalWorkers::LocalWorkers(const v1::JobSpec& spec, const Options& options)
+    : caller_(options.caller) {
   const v1::Workers& wanted = spec.workers();
   // Ids sort in the order of their slots.
-  const auto digits = static_cast<int>(absl::StrCat(wanted.count() - 1).size());
-  for (int i = 0; std::cmp_less(i, wanted.count()); ++i) {
+  const auto digits = static_cast<int>(absl::StrCat(SeatsOf(spec) - 1).size());
+  for (int i = 0; std::cmp_less(i, SeatsOf(spec)); ++i) {
     Slot& slot = slots_.emplace_back();
     slot.id = wanted.ids().empty() ? absl::StrFormat("worker-%0*d", digits, i) : wanted.ids(i);
     slot.options.own_group = true;
@@ -48,6 +59,14 @@ LocalWorkers::LocalWorkers(const v1::JobSpec& spec, const Options& options) {
                             "--quiet"};
     if (!options.device.empty()) slot.options.command.push_back("--device=" + options.device);
     if (options.plain) slot.options.command.emplace_back("--plain");
+    if (caller_) {
+      slot.options.descriptors = {{*caller_, kCallerDescriptor}};
+      slot.options.command.push_back(absl::StrCat("--caller=", kCallerDescriptor));
+    } else if (IsScript(spec)) {
+      slot.options.command.emplace_back("--allow-scripts");
+      slot.options.command.push_back("--script-dir=" + options.script_dir.string());
+      if (!options.python.empty()) slot.options.command.push_back("--python=" + options.python);
+    }
     for (const auto& [key, value] : wanted.labels()) {
       slot.options.command.push_back(absl::StrCat("--label=", key, "=", value));
     }
@@ -66,10 +85,12 @@ LocalWorkers::~LocalWorkers() {
 }
 
 absl::Status LocalWorkers::Tend(bool starting) {
+  if (caller_ && HasHungUp(*caller_)) return absl::AbortedError("the script has ended early.");
   for (Slot& slot : slots_) {
     if (slot.child != nullptr) {
       const std::optional<int> status = slot.child->Await(absl::ZeroDuration());
       if (!status) continue;
+      if (caller_) return absl::AbortedError("the script's worker " + DescribeExit(*status) + ".");
       const bool killed = WIFSIGNALED(*status) && WTERMSIG(*status) == SIGKILL;
       const bool own_fault = *status != 0 && !killed;
       const bool misused = WIFEXITED(*status) && WEXITSTATUS(*status) == kExitUsage;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,11 @@ class LocalWorkers {
     bool plain = false;
     Path data_dir;
     Path state_dir;
+    // The rest are for a script: where its files are, and what runs it.
+    Path script_dir;
+    std::string python;
+    // Instead, a socket to the script that has started us. Its worker is not started again.
+    std::optional<int> caller;
   };
 
   // One per slot, with the ids and labels that the job asks for.
@@ -29,6 +35,7 @@ class LocalWorkers {
 
   // Starts each worker that is not running. Fails once one keeps failing by itself, or while they
   // are `starting` at its first failure: what keeps a worker from joining would do so again.
+  // Aborted once a caller or its worker has gone.
   absl::Status Tend(bool starting);
 
  private:
@@ -40,6 +47,7 @@ class LocalWorkers {
   };
 
   std::vector<Slot> slots_;
+  std::optional<int> caller_;
 };
 
 }  // namespace regatta

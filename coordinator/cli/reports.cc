@@ -66,13 +66,16 @@ std::string FormatCrew(const v1::JobStatus& status) {
 
 std::string FormatClients(const v1::EvalResult& eval) {
   if (eval.clients().empty()) return "";
-  std::vector<Row> rows = {{"CLIENT", "WORKER", "LOSS", "PERPLEXITY", "ACCURACY", "TEST SAMPLES"}};
+  std::vector<Row> rows = {
+      {"CLIENT", "WORKER", "LOSS", "PERPLEXITY", "ACCURACY", "TEST SAMPLES", ""}};
   for (const v1::ClientResult& client : eval.clients()) {
     rows.push_back(
-        {absl::StrCat(client.shard()), client.worker(), absl::StrFormat("%.4f", client.loss()),
+        {absl::StrCat(client.shard()), client.worker(),
+         HasLoss(client) ? absl::StrFormat("%.4f", client.loss()) : "-",
          client.has_perplexity() ? absl::StrFormat("%.2f", client.perplexity()) : "-",
          client.has_accuracy() ? absl::StrFormat("%.2f%%", 100 * client.accuracy()) : "-",
-         absl::StrCat(client.samples())});
+         absl::StrCat(client.samples()), DescribeOtherFigures(client)});
+    if (!rows.back().back().empty()) rows[0].back() = "OTHER FIGURES";
   }
   return "\n" + FormatTable(std::move(rows));
 }
@@ -97,6 +100,28 @@ std::string FormatUsage(const v1::GpuUsage& usage) {
   return absl::StrJoin(parts, ", ");
 }
 
+std::string FormatDevices(const v1::WorkerStatus& worker) {
+  const std::string& own = worker.device().name();
+  const std::string& of_scripts = worker.script_device().name();
+  return of_scripts.empty() || of_scripts == own
+             ? own
+             : absl::StrCat(own, " (scripts: ", of_scripts, ")");
+}
+
+// A line for each reason that is not empty, with the workers that give it.
+std::string FormatReasons(const v1::ListWorkersResponse& workers, std::string_view lead,
+                          std::string (*reason_of)(const v1::WorkerStatus&)) {
+  std::map<std::string, std::vector<std::string>> sharing;
+  for (const v1::WorkerStatus& worker : workers.workers()) {
+    const std::string reason = reason_of(worker);
+    if (!reason.empty()) sharing[Printable(reason)].push_back(Printable(worker.id()));
+  }
+  std::string text;
+  for (const auto& [reason, ids] : sharing)
+    absl::StrAppend(&text, lead, absl::StrJoin(ids, ", "), ": ", reason, "\n");
+  return text;
+}
+
 }  // namespace
 
 std::string FormatStatus(const v1::JobStatus& status) {
@@ -113,9 +138,10 @@ std::string FormatStatus(const v1::JobStatus& status) {
                                status.checkpoint_round()));
   if (status.has_last_commit_time()) {
     add("last commit", FormatTime(status.last_commit_time()));
+    const std::string figures = DescribeTraining(status.train_loss(), status.train_metrics());
     add("trained",
-        absl::StrFormat("%s in %.1f s, last loss %.4f", Counted(status.samples(), "sample"),
-                        status.train_seconds(), status.train_loss()));
+        absl::StrFormat("%s in %.1f s%s", Counted(status.samples(), "sample"),
+                        status.train_seconds(), figures.empty() ? "" : ", last " + figures));
   }
   if (status.bytes_sent() > 0) add("sent", FormatBytes(status.bytes_sent()) + " of updates");
   if (status.has_eval()) add("evaluation", DescribeEvaluation(status.eval()));
@@ -153,23 +179,20 @@ std::string FormatWorkers(const v1::ListWorkersResponse& workers) {
       {"WORKER", "STATE", "JOB", "PHASE", "DEVICE", "MEMORY", "GPU USE", "LABELS"}};
   for (const v1::WorkerStatus& worker : workers.workers()) {
     rows.push_back({worker.id(), worker.state(), worker.job_id(), worker.phase(),
-                    worker.device().name(), FormatBytes(worker.device().memory_bytes()),
+                    FormatDevices(worker), FormatBytes(worker.device().memory_bytes()),
                     FormatUsage(worker.gpu_usage()), FormatPairs(worker.labels())});
   }
-  const std::string reasons = FormatPlainReasons(workers);
+  const std::string reasons =
+      FormatPlainReasons(workers) +
+      FormatReasons(workers, "No built-in models on ",
+                    [](const v1::WorkerStatus& worker) { return worker.builtin_refusal(); });
   return FormatTable(std::move(rows)) + (reasons.empty() ? "" : "\n" + reasons);
 }
 
 std::string FormatPlainReasons(const v1::ListWorkersResponse& workers) {
-  std::map<std::string, std::vector<std::string>> sharing;
-  for (const v1::WorkerStatus& worker : workers.workers()) {
-    const std::string& reason = worker.device().plain_reason();
-    if (!reason.empty()) sharing[Printable(reason)].push_back(Printable(worker.id()));
-  }
-  std::string text;
-  for (const auto& [reason, ids] : sharing)
-    absl::StrAppend(&text, "The plain GPU path on ", absl::StrJoin(ids, ", "), ": ", reason, "\n");
-  return text;
+  return FormatReasons(workers, "The plain GPU path on ", [](const v1::WorkerStatus& worker) {
+    return worker.device().plain_reason();
+  });
 }
 
 std::string FormatEntry(const v1::LogEntry& entry) {

@@ -1,15 +1,22 @@
 #include "coordinator/cli/run.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
+
 #include <future>
 #include <iostream>
 #include <numeric>
 
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "common/base/command_line.h"
 #include "common/base/detached_stderr.h"
 #include "common/base/log.h"
+#include "common/base/random.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
 #include "common/job/adapters.h"
+#include "common/job/evaluation.h"
 #include "common/job/traits.h"
 #include "common/json/print_message.h"
 #include "common/results/private_files.h"
@@ -19,6 +26,8 @@
 #include "coordinator/cli/follow.h"
 #include "coordinator/cli/local_workers.h"
 #include "coordinator/cli/reports.h"
+#include "coordinator/cli/run_job.h"
+#include "coordinator/core/job.h"
 #include "coordinator/core/placement.h"
 #include "coordinator/service/server.h"
 #include "lighthouse/membership.h"
@@ -31,13 +40,17 @@ using Stub = Client::Stub;
 constexpr absl::Duration kPoll = absl::Milliseconds(10);
 constexpr absl::Duration kStartPatience = absl::Minutes(10);
 constexpr absl::Duration kQuietStart = absl::Seconds(5);
+constexpr absl::Duration kStorePatience = absl::Minutes(10);
 constexpr uint32_t kMaxLocalWorkers = 256;
 
 // The same for two runs exactly when the second may go on from the first, wherever their files are.
 // The name of a state folder of format 1 had `data_dir` in it too.
-absl::StatusOr<std::string> Fingerprint(Submission& submission, const Path& data_dir = {}) {
-  uint32_t crc = Crc32(PrintMessage(submission.spec, JsonStyle::kSettings) + data_dir.string());
-  if (!submission.module.empty()) crc = Crc32(submission.module, crc);
+absl::StatusOr<std::string> Fingerprint(LocalJob& job, const Path& data_dir = {}) {
+  Submission& submission = job.submission;
+  uint32_t crc = Crc32(PrintMessage(job.identity, JsonStyle::kSettings) + data_dir.string());
+  for (const std::string& file : submission.files.contents) crc = Crc32(file, crc);
+  if (IsScript(job.identity))
+    crc = Crc32(ToProto(submission.files.layout).SerializeAsString(), crc);
   if (submission.init) {
     ASSIGN_OR_RETURN(const uint32_t weights, submission.init->Verify());
     crc = JoinCrc32(crc, weights, 1);
@@ -46,10 +59,10 @@ absl::StatusOr<std::string> Fingerprint(Submission& submission, const Path& data
 }
 
 // Takes over the job's state of format 1, and says what other jobs have left.
-absl::Status ReviewStates(Submission& submission, const Path& data_dir, const Path& state) {
+absl::Status ReviewStates(LocalJob& job, const Path& data_dir, const Path& state) {
   for (const Path& other : EntriesOf(state.parent_path())) {
     if (other == state || !other.filename().string().starts_with(kRunStatePrefix)) continue;
-    ASSIGN_OR_RETURN(const std::string earlier, Fingerprint(submission, data_dir));
+    ASSIGN_OR_RETURN(const std::string earlier, Fingerprint(job, data_dir));
     if (!Exists(state) && other.filename() == absl::StrCat(kRunStatePrefix, earlier)) {
       RETURN_IF_ERROR(Rename(other, state));
     } else {
@@ -66,17 +79,18 @@ void WarnUnlessDevicesFit(v1::JobSpec& spec, const v1::ListWorkersResponse& star
     v1::WorkerInfo& info = infos[workers.size()];
     info.set_id(worker.id());
     *info.mutable_device() = worker.device();
+    if (worker.has_script_device()) *info.mutable_script_device() = worker.script_device();
     *info.mutable_labels() = worker.labels();
     for (const std::string& capability : RequiredCapabilities(spec))
       info.add_capabilities(capability);
     workers.push_back(&info);
   }
-  std::vector<uint32_t> slots(spec.workers().count());
+  std::vector<uint32_t> slots(SeatsOf(spec));
   std::iota(slots.begin(), slots.end(), 0);
   const std::vector<std::string> owners(spec.workers().ids().begin(), spec.workers().ids().end());
   if (Match({spec, owners, {}}, slots, workers).size() == slots.size()) return;
   std::cerr << "warning: this machine cannot meet workers.devices. Going on with "
-            << Printable(started.workers(0).device().name()) << ".\n";
+            << Printable(DeviceFor(spec, infos[0]).name()) << ".\n";
   spec.mutable_workers()->clear_devices();
 }
 
@@ -86,6 +100,14 @@ void MentionPlainPath(const v1::JobSpec& spec, v1::ListWorkersResponse started) 
       worker.mutable_device()->clear_plain_reason();
   }
   std::cerr << FormatPlainReasons(started);
+}
+
+absl::Status CheckBuiltinModels(const v1::ListWorkersResponse& started) {
+  for (const v1::WorkerStatus& worker : started.workers()) {
+    if (!worker.builtin_refusal().empty())
+      return absl::InvalidArgumentError(Printable(worker.builtin_refusal()));
+  }
+  return absl::OkStatus();
 }
 
 class LocalRun {
@@ -99,13 +121,17 @@ class LocalRun {
         results_(results) {}
 
   // Cancelled: a signal arrived.
-  absl::StatusOr<v1::JobStatus> Train(Submission& submission) {
+  absl::StatusOr<v1::JobStatus> Train(Submission& submission, bool for_caller) {
     ASSIGN_OR_RETURN(const v1::ListWorkersResponse started, AwaitWorkers(submission.spec));
-    MentionPlainPath(submission.spec, started);
+    if (!IsScript(submission.spec)) {
+      RETURN_IF_ERROR(CheckBuiltinModels(started));
+      MentionPlainPath(submission.spec, started);
+    }
     WarnUnlessDevicesFit(submission.spec, started);
     ASSIGN_OR_RETURN(const std::string id, SubmitOrResume(submission));
     Canceller canceller;
-    auto last = std::async(std::launch::async, [&] { return FollowJob(client_, id, canceller); });
+    auto last = std::async(std::launch::async,
+                           [&] { return FollowJob(client_, id, canceller, for_caller); });
     absl::Status status;
     while (status.ok() && last.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
       status = Step(/*starting=*/false);
@@ -179,7 +205,7 @@ class LocalRun {
       RETURN_IF_ERROR(Step(/*starting=*/true));
       ASSIGN_OR_RETURN(v1::ListWorkersResponse started,
                        client_.Call(&Stub::ListWorkers, v1::ListWorkersRequest()));
-      if (std::cmp_equal(started.workers_size(), spec.workers().count())) return started;
+      if (std::cmp_equal(started.workers_size(), SeatsOf(spec))) return started;
       if (explained || MonotonicNow() < start + kQuietStart) continue;
       std::cerr << "Waiting for the workers. A GPU is checked before its first job.\n";
       explained = true;
@@ -219,25 +245,107 @@ absl::StatusOr<std::string> StagePrivateTensors(Server& server, const std::strin
   return text;
 }
 
-// Writes what there is to write of a job that has ended, and says so.
-absl::Status Conclude(Server& server, const v1::JobStatus& status, const Path& state,
-                      ResultsFolder& results) {
-  if (status.state() != v1::JOB_STATE_SUCCEEDED) {
-    RETURN_IF_ERROR(results.WriteSummaryAlone(status));
-    return OutcomeOf(status);
+// A site's script keeps what it writes, so its worker's folder has the only copy.
+absl::StatusOr<std::string> StageSiteFiles(const std::string& id, const Path& state,
+                                           const Path& staging, const Path& out) {
+  for (const Path& worker : EntriesOf(state / "workers")) {
+    const std::string name = worker.filename();
+    const Path own = worker / (name + ".outputs") / id;
+    if (EntriesOf(own).empty()) continue;
+    RETURN_IF_ERROR(MakePrivateFolders(staging / kPrivateFolder));
+    std::error_code error;
+    std::filesystem::copy(own, staging / kPrivateFolder / name,
+                          std::filesystem::copy_options::recursive, error);
+    if (error) return FileError(error.value(), "copy", own);
   }
+  if (!Exists(staging / kPrivateFolder)) return "";
+  return absl::StrCat("Each site's files: ", (out / kPrivateFolder).string(), "\n");
+}
+
+// Writes the results of the job's latest round, and gives the last lines to print.
+absl::StatusOr<std::string> WriteLatest(Server& server, const LocalJob& job,
+                                        const v1::JobStatus& status, const Path& state,
+                                        ResultsFolder& results) {
   v1::DownloadRequest request;
   request.set_job_id(status.id());
+  if (status.state() != v1::JOB_STATE_SUCCEEDED) request.set_round(status.round());
   ASSIGN_OR_RETURN(const Path staging, results.Stage());
   ASSIGN_OR_RETURN(const v1::DownloadHeader header,
                    StageResults(Client(server.address()), request, staging));
+  for (const Path& file : {staging / kJobFile, staging / kBestFolder / kJobFile}) {
+    if (job.as_given && Exists(file))
+      RETURN_IF_ERROR(WriteWholeFile(file, PrintMessage(*job.as_given, JsonStyle::kSettings)));
+  }
   ASSIGN_OR_RETURN(const std::string of_private,
-                   StagePrivateTensors(server, status.id(), state, staging, results.path()));
+                   IsScript(header.job())
+                       ? StageSiteFiles(status.id(), state, staging, results.path())
+                       : StagePrivateTensors(server, status.id(), state, staging, results.path()));
   RETURN_IF_ERROR(results.PublishStaged(server.DataDigest(status.id())));
   FlushStderr();
-  std::cout << DescribeResults(header.job(), status, results.path()) << of_private
-            << FormatLeftOut(status);
-  return absl::OkStatus();
+  return DescribeResults(header.job(), status, results.path()) + of_private + FormatLeftOut(status);
+}
+
+// The advice to download the model is of no use once this coordinator has gone.
+absl::Status LocalOutcomeOf(v1::JobStatus status) {
+  status.set_reason(status.reason().substr(0, status.reason().rfind(kModelIsStored)));
+  return OutcomeOf(status);
+}
+
+// Writes what there is to write of a job that has ended, and says so. Gives whether that is its
+// model, which a script that fails after its last round has too.
+absl::StatusOr<bool> Conclude(Server& server, const LocalJob& job, const v1::JobStatus& status,
+                              const Path& state, ResultsFolder& results) {
+  const bool trained = IsScript(job.identity) && status.round() == status.total_rounds() &&
+                       WhyUnsound(status.eval()).empty();
+  if (status.state() != v1::JOB_STATE_SUCCEEDED && !trained) {
+    RETURN_IF_ERROR(results.WriteSummaryAlone(status));
+    return false;
+  }
+  ASSIGN_OR_RETURN(const std::string text, WriteLatest(server, job, status, state, results));
+  std::cout << text << std::flush;
+  return true;
+}
+
+// The job's status once it has stored all that the caller sent, and has ended. Empty if it was
+// never submitted.
+absl::StatusOr<v1::JobStatus> EndCallersJob(Server& server) {
+  server.BeginShutdown();
+  const absl::Time give_up = MonotonicNow() + kStorePatience;
+  while (!server.Quiet() && MonotonicNow() < give_up) absl::SleepFor(kPoll);
+  const Client client(server.address());
+  ASSIGN_OR_RETURN(const v1::ListJobsResponse stored,
+                   client.Call(&Stub::ListJobs, v1::ListJobsRequest()));
+  if (stored.jobs().empty()) return v1::JobStatus();
+  const std::string& id = stored.jobs(0).id();
+  if (!HasEnded(stored.jobs(0).state()))
+    RETURN_IF_ERROR(client.CallForJob(&Stub::CancelJob, id).status());
+  ASSIGN_OR_RETURN(const v1::GetJobResponse job, client.CallForJob(&Stub::GetJob, id));
+  return job.status();
+}
+
+// Gives whether the job succeeded. `trouble` is why it was no longer followed, if it had not ended.
+absl::StatusOr<bool> ConcludeForCaller(Server& server, const LocalJob& job,
+                                       const absl::Status& trouble, const Path& state,
+                                       ResultsFolder& results) {
+  if (!trouble.ok() && !absl::IsAborted(trouble) && !absl::IsCancelled(trouble)) return trouble;
+  ASSIGN_OR_RETURN(const v1::JobStatus status, EndCallersJob(server));
+  if (status.state() == v1::JOB_STATE_SUCCEEDED)
+    return Conclude(server, job, status, state, results);
+  // Python has printed what the script raised. A fault that was found here, it has not.
+  const bool scripts_own = status.rejected_updates().empty() &&
+                           std::ranges::any_of(status.workers(), [](const v1::JobWorker& worker) {
+                             return !worker.last_error().empty();
+                           });
+  if (status.state() == v1::JOB_STATE_FAILED && !scripts_own)
+    std::cerr << Printable(LocalOutcomeOf(status).message()) << '\n';
+  if (status.round() == 0) {
+    std::cerr << "The script did not finish a round, so there are no results.\n";
+    return false;
+  }
+  RETURN_IF_ERROR(WriteLatest(server, job, status, state, results).status());
+  std::cerr << "The script did not finish. The results of round " << status.round() << " of "
+            << status.total_rounds() << " are in " << results.path().string() << ".\n";
+  return false;
 }
 
 // Gives the job's last status.
@@ -247,7 +355,7 @@ absl::StatusOr<v1::JobStatus> TrainLocally(Server& server, Submission& submissio
                                            int& signal) {
   LocalWorkers workers(submission.spec, options);
   LocalRun run(signals, server, workers, results);
-  absl::StatusOr<v1::JobStatus> last = run.Train(submission);
+  absl::StatusOr<v1::JobStatus> last = run.Train(submission, options.caller.has_value());
   signal = run.signal();
   return last;
 }
@@ -276,22 +384,79 @@ absl::StatusOr<Path> DataFolderOf(const RunOptions& options) {
   return absl::InvalidArgumentError("--data-dir: there is no folder " + folder.string() + ".");
 }
 
-absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
-  ASSIGN_OR_RETURN(Submission submission, LoadSubmission(options.job_file, options.overrides));
-  if (submission.spec.model().has_external()) {
+// A job keeps the processes that it began with.
+absl::Status KeepStoredWorkers(const Server& server, v1::JobSpec& spec) {
+  const Client client(server.address());
+  ASSIGN_OR_RETURN(const v1::ListJobsResponse stored,
+                   client.Call(&Stub::ListJobs, v1::ListJobsRequest()));
+  if (stored.jobs().empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const v1::GetJobResponse job,
+                   client.CallForJob(&Stub::GetJob, stored.jobs(0).id()));
+  if (SeatsOf(job.job()) == SeatsOf(spec)) return absl::OkStatus();
+  std::cerr << "The job keeps the workers.processes of " << SeatsOf(job.job())
+            << " that it began with.\n";
+  *spec.mutable_workers() = job.job().workers();
+  return absl::OkStatus();
+}
+
+// Its descriptor is for the one worker, and for no other child.
+absl::Status CheckCaller(const RunOptions& options) {
+  if (!options.caller) return absl::OkStatus();
+  const auto socket = static_cast<int>(*options.caller);
+  if (struct stat file{}; fstat(socket, &file) != 0 || !S_ISSOCK(file.st_mode) ||
+                          fcntl(socket, F_SETFD, FD_CLOEXEC) != 0)
     return absl::InvalidArgumentError(
-        "an external model needs your own workers. Start them beside `coordinator serve`, and use "
-        "`coordinator submit`.");
+        "--caller: that is no open socket. The flag is for regatta.init.");
+  if (options.processes)
+    return absl::InvalidArgumentError("--caller and --processes exclude each other.");
+  return absl::OkStatus();
+}
+
+LocalWorkers::Options WorkerOptions(const RunOptions& options, const v1::JobSpec& spec,
+                                    const Server& server, const Path& data_dir, const Path& state) {
+  // Threads may change how sums round, so they go by the shards and not by the processes.
+  return {
+      .coordinator = server.address(),
+      .threads = options.threads.value_or(std::max(1U, UsableCores() / spec.workers().count())),
+      .device = options.device,
+      .plain = options.plain,
+      .data_dir = data_dir.lexically_normal(),
+      .state_dir = state / "workers",
+      .script_dir = std::filesystem::absolute(options.job_file).parent_path(),
+      .python = options.python,
+      .caller = options.caller ? std::optional(static_cast<int>(*options.caller)) : std::nullopt};
+}
+
+// Removes the state, unless it has a round to go on from that is not in the results.
+void CleanUp(std::unique_ptr<Server> server, const Path& state, bool wrote_model, bool may_go_on,
+             ResultsFolder& results) {
+  // What cannot be asked about may have one.
+  const uint64_t round = wrote_model || !may_go_on ? 0 : StoredRound(*server, state).value_or(1);
+  server.reset();
+  if (round > 0) {
+    std::cerr << "Round " << round << " is kept in " << state.string()
+              << ". The same command goes on from there; remove that folder to start afresh.\n";
+    return;
   }
-  const uint32_t count = submission.spec.workers().count();
-  if (count > kMaxLocalWorkers || options.threads == 0U) {
+  Discard(state);
+  if (!wrote_model) results.Abandon();
+}
+
+// Gives the exit code, unless there is an error to print.
+absl::StatusOr<int> Run(const RunOptions& options, StopSignals& signals, int& signal) {
+  RETURN_IF_ERROR(CheckCaller(options));
+  ASSIGN_OR_RETURN(LocalJob job, LoadLocalJob(options, UsableCores()));
+  v1::JobSpec& spec = job.submission.spec;
+  if (SeatsOf(spec) > kMaxLocalWorkers || options.threads == 0U) {
     return absl::InvalidArgumentError(absl::StrCat("run starts at most ", kMaxLocalWorkers,
                                                    " workers, each with at least 1 thread."));
   }
   ASSIGN_OR_RETURN(const Path data_dir, DataFolderOf(options));
-  ASSIGN_OR_RETURN(const std::string fingerprint, Fingerprint(submission));
-  const Claimant claimant{"run:" + fingerprint, submission.spec,
-                          InputsOf(submission.spec, options.job_file, data_dir), options.overwrite};
+  // A caller's files are not known, so no two of its runs are taken for the same.
+  ASSIGN_OR_RETURN(const std::string fingerprint,
+                   options.caller ? absl::StrCat(absl::Hex(UniqueNumber())) : Fingerprint(job));
+  const Claimant claimant{"run:" + fingerprint, spec, InputsOf(spec, options.job_file, data_dir),
+                          options.overwrite};
   ASSIGN_OR_RETURN(const std::unique_ptr<ResultsFolder> results,
                    ResultsFolder::Open(options.out.empty()
                                            ? ResultsFolder::Default(claimant, /*unfinished=*/true)
@@ -299,7 +464,7 @@ absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
                                        claimant));
   const Path state =
       std::filesystem::absolute(results->path() / absl::StrCat(kRunStatePrefix, fingerprint));
-  RETURN_IF_ERROR(ReviewStates(submission, data_dir, state));
+  RETURN_IF_ERROR(ReviewStates(job, data_dir, state));
   RETURN_IF_ERROR(MakePrivateFolders(state));
   MakePrivate(state);
   ASSIGN_OR_RETURN(std::unique_ptr<Server> server,
@@ -308,32 +473,29 @@ absl::Status Run(const RunOptions& options, StopSignals& signals, int& signal) {
                                   .lighthouse = "",
                                   .heartbeat_timeout = kDefaultHeartbeatTimeout}));
   ASSIGN_OR_RETURN(const uint64_t began_at, StoredRound(*server, state));
+  if (IsScript(spec)) RETURN_IF_ERROR(KeepStoredWorkers(*server, spec));
   RETURN_IF_ERROR(results->Claim());
   const absl::StatusOr<v1::JobStatus> last =
-      TrainLocally(*server, submission,
-                   {.coordinator = server->address(),
-                    .threads = options.threads.value_or(std::max(1U, UsableCores() / count)),
-                    .device = options.device,
-                    .plain = options.plain,
-                    .data_dir = data_dir.lexically_normal(),
-                    .state_dir = state / "workers"},
+      TrainLocally(*server, job.submission, WorkerOptions(options, spec, *server, data_dir, state),
                    *results, signals, signal);
+  if (options.caller) {
+    const absl::StatusOr<bool> succeeded =
+        ConcludeForCaller(*server, job, last.status(), state, *results);
+    CleanUp(std::move(server), state, Exists(results->path() / kModelFile), /*may_go_on=*/false,
+            *results);
+    RETURN_IF_ERROR(succeeded.status());
+    return *succeeded ? kExitDone : kExitFailed;
+  }
   // Snapshots may hold much of a first round.
   if (absl::IsCancelled(last.status())) return last.status();
-  absl::Status outcome = last.ok() ? Conclude(*server, *last, state, *results) : last.status();
-  // A new job that was refused as it began has nothing to go on from. What cannot be asked about
-  // may.
+  const absl::StatusOr<bool> wrote_model =
+      last.ok() ? Conclude(*server, job, *last, state, *results) : last.status();
+  // A new job that was refused as it began has nothing to go on from.
   const bool refused = began_at == 0 && absl::IsInvalidArgument(last.status());
-  const uint64_t round = outcome.ok() || refused ? 0 : StoredRound(*server, state).value_or(1);
-  server.reset();
-  if (round > 0) {
-    std::cerr << "Round " << round << " is kept in " << state.string()
-              << ". The same command goes on from there; remove that folder to start afresh.\n";
-    return outcome;
-  }
-  Discard(state);
-  if (!outcome.ok()) results->Abandon();
-  return outcome;
+  CleanUp(std::move(server), state, wrote_model.value_or(false), !refused, *results);
+  RETURN_IF_ERROR(wrote_model.status());
+  RETURN_IF_ERROR(LocalOutcomeOf(*last));
+  return kExitDone;
 }
 
 }  // namespace
@@ -345,7 +507,8 @@ int RunJob(RunOptions options) {
   if (options.workers)
     options.overrides.push_back(absl::StrCat("workers.count=", *options.workers));
   int signal = 0;
-  const int code = ExitCode(Run(options, signals, signal));
+  const absl::StatusOr<int> ended = Run(options, signals, signal);
+  const int code = ended.ok() ? *ended : ExitCode(ended.status());
   return signal == 0 ? code : 128 + signal;
 }
 

@@ -11,6 +11,7 @@ struct RunOptions {
   std::string job_file;
   std::vector<std::string> overrides;
   std::optional<uint32_t> workers;
+  std::optional<uint32_t> processes;
   std::optional<uint32_t> threads;
   // Empty leaves it to the workers.
   std::string device;
@@ -18,6 +19,10 @@ struct RunOptions {
   std::string data_dir;
   std::string out;
   bool overwrite = false;
+  // For a script. Empty leaves it to the workers.
+  std::string python;
+  // An inherited socket to a script that is running already, and is to be the job's one process.
+  std::optional<uint32_t> caller;
 };
 
 // `coordinator run`: a whole cluster on this machine, for one job. Its state stays in the output

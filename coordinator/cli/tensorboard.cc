@@ -45,11 +45,18 @@ internal::BoardEvent EventOf(Json line) {
   };
   const auto add_scores = [&](const std::string& group, Json& result) {
     for (const char* name : {"loss", "accuracy", "perplexity"})
-      add(group + "/" + name, result[name]);
+      if (!result["metrics"].contains(name)) add(group + "/" + name, result[name]);
+    for (const auto& [name, value] : result["metrics"].items())
+      add(absl::StrCat(group, "/", name), value);
   };
   add("train/loss", line["train_loss"]);
   add("train/samples", line["samples"]);
   add("train/seconds", line["seconds"]);
+  for (const auto& [name, value] : line["train_metrics"].items()) {
+    // A logged figure does not mingle with ours of the same name.
+    const bool taken = name == "samples" || name == "seconds";
+    if (name != "loss") add((taken ? "train/logged_" : "train/") + name, value);
+  }
   add_scores("eval", line["eval"]);
   for (Json& client : line["eval"]["clients"])
     add_scores("client_" + client["shard"].dump(), client);

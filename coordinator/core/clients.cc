@@ -40,6 +40,36 @@ void NamePrivateStates(const Progress& progress, uint32_t client, v1::Task& task
   task.mutable_private_states()->MergeFrom(states.names());
 }
 
+uint32_t StateHolder(const v1::JobSpec& spec, uint32_t shard) {
+  return IsBalanced(spec) && spec.strategy().has_fedavg() ? 0 : shard;
+}
+
+std::optional<uint32_t> StateHolder(const v1::JobSpec& spec, const v1::Task& task, uint32_t slot) {
+  if (!IsScript(spec) || task.has_describe() || task.has_initialize()) return std::nullopt;
+  if (task.has_train()) return StateHolder(spec, task.train().shard());
+  return IsLocal(spec) || spec.strategy().has_single() ? std::optional(slot) : std::nullopt;
+}
+
+void AddShardStates(const std::vector<Outcome>& trained, Commit& commit) {
+  auto& shards = *commit.progress.mutable_clients();
+  const bool one_for_all = IsBalanced(commit.spec) && commit.spec.strategy().has_fedavg();
+  for (size_t next = 0; const Outcome& outcome : trained) {
+    if (!outcome.upload) continue;
+    const uint32_t holder = StateHolder(commit.spec, outcome.shard);
+    const auto index = static_cast<int>(holder);
+    const uint32_t name = outcome.result.private_state();
+    if (name != 0 || (index < shards.size() && !shards[index].names().empty())) {
+      while (shards.size() <= index) shards.Add();
+      AddState(name, commit.spec.checkpoint().keep(), shards[index]);
+    }
+    if (ShardStateTravels(commit.spec)) commit.updates[next++].state_of = holder;
+    if (one_for_all) break;
+  }
+  for (internal::ClientStates& states : shards) {
+    if (IsCheckpoint(commit.progress) && !states.names().empty()) states.set_checkpointed(true);
+  }
+}
+
 void MarkBest(const Progress& best, Progress& progress) {
   *progress.mutable_best_eval() = best.eval();
   progress.mutable_best_eval()->clear_clients();
@@ -55,7 +85,7 @@ std::optional<v1::JobRelease> ReleaseOf(const v1::JobSpec& spec, const Progress&
   const auto client =
       static_cast<int>(std::ranges::find(last.owners(), worker) - last.owners().begin());
   if (IsPersonalized(spec) && client == last.owners_size()) return std::nullopt;
-  if (client >= last.clients_size() || last.clients(client).names().empty() ||
+  if (IsScript(spec) || client >= last.clients_size() || last.clients(client).names().empty() ||
       !KeepsTensorsBack(spec, client)) {
     release.set_everything(true);
     return release;

@@ -1,4 +1,4 @@
-// What a `personalized` round has beyond any other hub round: private states and scores.
+// The private states of `personalized` clients and of a script's shards, and the clients' scores.
 #pragma once
 
 #include <memory>
@@ -10,6 +10,15 @@ namespace regatta {
 
 // Tells a client's task which private states it has as of `progress`.
 void NamePrivateStates(const Progress& progress, uint32_t client, v1::Task& task);
+
+// Whose state a script's shard trains with: its own, or under `balanced` fedavg the one for all.
+uint32_t StateHolder(const v1::JobSpec& spec, uint32_t shard);
+
+// The same for a script's task in `slot`, if it has a state.
+std::optional<uint32_t> StateHolder(const v1::JobSpec& spec, const v1::Task& task, uint32_t slot);
+
+// Adds the states that a script's shards reported to the round's commit, which has their updates.
+void AddShardStates(const std::vector<Outcome>& trained, Commit& commit);
 
 // Makes `best`, which may be `progress` itself, the best round as of `progress`.
 void MarkBest(const Progress& best, Progress& progress);

@@ -23,7 +23,10 @@ std::string PhaseOf(const Member& member, const v1::Member* pulse) {
   const bool vague = heard == "idle" || heard == "training" || heard == "evaluating";
   if (!member.task || member.task->has_replicate() || !vague) return heard;
   if (member.task->has_train()) return "training";
-  return member.task->has_evaluate() || member.task->has_score() ? "evaluating" : "loading";
+  if (member.task->has_finish()) return "finishing";
+  return member.task->has_evaluate() || member.task->has_score() || member.task->has_pool()
+             ? "evaluating"
+             : "loading";
 }
 
 }  // namespace
@@ -285,7 +288,8 @@ Cluster::Effects Cluster::Settle(absl::Time now) {
 }
 
 Cluster::Fingerprint Cluster::FingerprintOf(const Worker& worker) const {
-  if (worker.job == nullptr) return {Pulse(worker) != nullptr, worker.draining, "", 0, 0, 0, false};
+  if (worker.job == nullptr)
+    return {Pulse(worker) != nullptr, worker.draining, "", 0, 0, 0, false, false};
   const auto& task = worker.job->crew().members().at(worker.slot).task;
   return {true,
           worker.draining,
@@ -293,7 +297,8 @@ Cluster::Fingerprint Cluster::FingerprintOf(const Worker& worker) const {
           worker.slot,
           worker.job->record().generation(),
           task ? task->ref().number() : 0,
-          worker.job->stopping()};
+          worker.job->stopping(),
+          worker.slot == worker.job->crew().members().begin()->first};
 }
 
 std::optional<v1::Assignment> Cluster::AssignmentOf(uint64_t incarnation) const {
@@ -324,7 +329,7 @@ v1::JobStatus Cluster::Describe(const Job& job, const std::vector<Offer>& offers
   if (status.state() != v1::JOB_STATE_QUEUED && status.state() != v1::JOB_STATE_RUNNING) {
     return status;
   }
-  if (job.crew().size() < job.spec().workers().min() && !job.stopping()) {
+  if (job.crew().size() < job.least_workers() && !job.stopping()) {
     status.set_waiting_for(scheduler_.Explain(job, offers, now));
   }
   if (!lighthouse_reachable_ && (IsMesh(job.spec()) || !status.waiting_for().empty())) {
@@ -371,6 +376,9 @@ std::vector<v1::WorkerStatus> Cluster::ListWorkers() const {
     if (pulse != nullptr && pulse->has_gpu_usage())
       *status.mutable_gpu_usage() = pulse->gpu_usage();
     *status.mutable_device() = worker.info.device();
+    if (worker.info.has_script_device())
+      *status.mutable_script_device() = worker.info.script_device();
+    status.set_builtin_refusal(worker.info.builtin_refusal());
     *status.mutable_labels() = worker.info.labels();
     status.set_version(worker.info.version());
   }

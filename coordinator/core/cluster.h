@@ -97,8 +97,8 @@ class Cluster {
   bool Quiet() const;
 
  private:
-  // Alive, draining, job, slot, generation, task, pausing.
-  using Fingerprint = std::tuple<bool, bool, std::string, uint32_t, uint64_t, uint64_t, bool>;
+  // Alive, draining, job, slot, generation, task, pausing, main.
+  using Fingerprint = std::tuple<bool, bool, std::string, uint32_t, uint64_t, uint64_t, bool, bool>;
 
   struct Worker {
     v1::WorkerInfo info;

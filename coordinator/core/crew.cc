@@ -13,14 +13,14 @@ Crew::Crew(uint32_t slots, const std::optional<Progress>& remembered) : memory_(
   }
 }
 
-void Crew::Seat(uint32_t slot, const v1::WorkerInfo& worker) {
+void Crew::Seat(uint32_t slot, const v1::WorkerInfo& worker, const std::string& device) {
   Member& member = members_[slot];
   member.id = worker.id();
   member.incarnation = worker.incarnation();
   member.slot = slot;
   Tally& tally = tallies_[worker.id()];
   tally.report.set_id(worker.id());
-  tally.report.set_device(worker.device().name());
+  tally.report.set_device(device);
   tally.departure = 0;
 }
 

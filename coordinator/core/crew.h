@@ -48,7 +48,7 @@ class Crew {
   // `remembered` seeds the workers' speeds.
   Crew(uint32_t slots, const std::optional<Progress>& remembered);
 
-  void Seat(uint32_t slot, const v1::WorkerInfo& worker);
+  void Seat(uint32_t slot, const v1::WorkerInfo& worker, const std::string& device);
   void Unseat(uint32_t slot);
 
   // `task` has its ref.

@@ -27,9 +27,15 @@ inline Mileage MileageOf(const Progress& progress) {
           !progress.position().owed().empty()};
 }
 
-// Whether all of the job has been trained and evaluated.
+// The round at which the job ends, as far as `progress` tells.
+inline uint64_t LastRound(const v1::JobSpec& spec, const Progress& progress) {
+  return progress.stopped() ? progress.round() : TotalRounds(spec, MileageOf(progress));
+}
+
+// Whether all of the job has been trained and evaluated, and its scripts have run to their end.
 inline bool IsFinal(const v1::JobSpec& spec, const Progress& progress) {
-  return progress.round() == TotalRounds(spec, MileageOf(progress)) && !progress.evaluation_due();
+  return progress.round() == LastRound(spec, progress) && !progress.evaluation_due() &&
+         !progress.finish_due();
 }
 
 // The path of an upload that has fully arrived and passed its checks. Whoever made the pointer
@@ -43,6 +49,9 @@ struct Update {
   uint32_t shard = 0;
   // For `personalized`.
   uint64_t shard_samples = 0;
+  // These two are for a script, and are as in UpdateFile.
+  double weight_per_sample = 1;
+  std::optional<uint32_t> state_of = {};
 };
 
 // Stores the record.
@@ -88,6 +97,13 @@ struct SaveEvaluation {
   uint32_t keep = 0;
 };
 
+// Stores what the main script wrote for the results, and then that the job needs no more.
+struct SaveOutputs {
+  Progress progress;
+  // Null if it wrote nothing.
+  Upload files;
+};
+
 struct AppendLog {
   std::vector<v1::LogEntry> entries;
 };
@@ -97,10 +113,10 @@ struct DeleteJob {};
 struct DiskOp {
   std::string job_id;
   uint64_t generation = 0;
-  std::variant<SaveJob, Restore, Commit, SaveEvaluation, AppendLog, DeleteJob> action;
+  std::variant<SaveJob, Restore, Commit, SaveEvaluation, SaveOutputs, AppendLog, DeleteJob> action;
 };
 
-// After Restore, Commit and SaveEvaluation: the job's latest stored round, if any.
+// After Restore, Commit, SaveEvaluation and SaveOutputs: the job's latest stored round, if any.
 // ResourceExhausted means a full disk, Unavailable another shortage, and DataLoss a damaged file.
 using DiskResult = absl::StatusOr<std::optional<Progress>>;
 

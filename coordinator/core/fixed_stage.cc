@@ -21,7 +21,9 @@ FixedStage::FixedStage(std::vector<Piece> pieces, Rules rules) : rules_(rules) {
 
 std::vector<size_t> FixedStage::Waiting(const Crew& crew) const {
   std::vector<size_t> waiting;
-  for (size_t i = 0; i < states_.size(); ++i) {
+  for (size_t i = first_open_; i < states_.size(); ++i) {
+    // Enough for every member, even with a piece kept for each that was lost.
+    if (rules_.in_turn && waiting.size() > 2 * crew.size()) break;
     if (done_ + holdings_.size() + waiting.size() >= rules_.quota) break;
     const State& state = states_[i];
     const bool possible = !rules_.bound || crew.members().contains(state.piece.slot);
@@ -41,6 +43,7 @@ bool FixedStage::Suits(const State& state, const Member& member, const Crew& cre
 
 void FixedStage::Deal(Crew& crew, const Assign& assign, absl::Time now) {
   const std::vector<size_t> waiting = Waiting(crew);
+  since_dealt_ = now - last_dealt_;
   if (waiting.empty()) return;
   const std::vector<Member*> available = crew.Available();
   const auto deal_where = [&](auto matches) {
@@ -51,6 +54,8 @@ void FixedStage::Deal(Crew& crew, const Assign& assign, absl::Time now) {
         if (state.held || !matches(state, *member)) continue;
         if (!rules_.bound && !Suits(state, *member, crew, now)) continue;
         state.held = true;
+        last_dealt_ = now;
+        since_dealt_ = absl::ZeroDuration();
         if (state.worker != member->id) state.losses = 0;
         state.worker = member->id;
         holdings_[member->slot] = index;
@@ -103,10 +108,15 @@ absl::Status FixedStage::Complete(const Member& member, Outcome outcome) {
   outcome.shard = state.piece.slot;
   state.outcome = std::move(outcome);
   ++done_;
+  while (first_open_ < states_.size() && states_[first_open_].outcome) ++first_open_;
   return absl::OkStatus();
 }
 
 bool FixedStage::MayOmitRest(const Crew& crew, absl::Duration elapsed) const {
+  if (rules_.in_turn) {
+    return done_ >= rules_.needed && done_ + holdings_.size() == rules_.quota &&
+           std::min(elapsed, since_dealt_) >= rules_.deadline;
+  }
   return done_ >= rules_.needed &&
          (elapsed >= rules_.deadline || (holdings_.empty() && Waiting(crew).empty()));
 }

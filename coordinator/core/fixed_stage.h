@@ -25,6 +25,9 @@ class FixedStage final : public Stage {
     // How many are enough after `deadline`, or when the owners of the rest are absent.
     size_t needed = 0;
     absl::Duration deadline = absl::InfiniteDuration();
+    // The pieces outnumber the workers, and queue for them. None is given up while it waits, and
+    // the deadline runs from when the last was handed out.
+    bool in_turn = false;
   };
 
   FixedStage(std::vector<Piece> pieces, Rules rules);
@@ -63,6 +66,11 @@ class FixedStage final : public Stage {
   // From a slot to the index of the piece that its member holds.
   std::map<uint32_t, size_t> holdings_;
   size_t done_ = 0;
+  // The pieces before this one are done.
+  size_t first_open_ = 0;
+  // When a piece was last handed out, and how long before the last call of Deal that was.
+  absl::Time last_dealt_;
+  absl::Duration since_dealt_;
 };
 
 }  // namespace regatta

@@ -7,8 +7,10 @@
 #include "common/job/evaluation.h"
 #include "common/job/traits.h"
 #include "coordinator/core/clients.h"
+#include "coordinator/core/finish_stage.h"
 #include "coordinator/core/ledger.h"
 #include "coordinator/core/plan.h"
+#include "coordinator/core/pool_stage.h"
 
 namespace regatta {
 namespace {
@@ -32,7 +34,7 @@ Job::Job(JobRecord record, std::optional<Progress> progress, uint64_t seed,
       seed_(seed),
       outbox_(outbox),
       key_digest_(KeyDigest(record_.quorum_key())),
-      crew_(spec().workers().count(), progress_),
+      crew_(SeatsOf(spec()), progress_),
       owners_(spec().workers().ids().begin(), spec().workers().ids().end()) {
   if (HasOwners(spec()) && progress_) {
     owners_.assign(progress_->owners().begin(), progress_->owners().end());
@@ -131,7 +133,7 @@ absl::Status Job::Cancel(const std::string& actor) {
 
 std::vector<uint32_t> Job::OpenSlots() const {
   std::vector<uint32_t> open;
-  for (uint32_t slot = 0; slot < spec().workers().count(); ++slot) {
+  for (uint32_t slot = 0; slot < SeatsOf(spec()); ++slot) {
     if (!crew_.members().contains(slot)) open.push_back(slot);
   }
   return open;
@@ -151,10 +153,11 @@ void Job::Requeue() {
 }
 
 void Job::Seat(uint32_t slot, const v1::WorkerInfo& worker) {
-  crew_.Seat(slot, worker);
+  const std::string& device = DeviceFor(spec(), worker).name();
+  crew_.Seat(slot, worker, device);
   // It was only cut off.
   lost_.erase(worker.incarnation());
-  Note("joined", worker.id(), absl::StrCat("slot ", slot, ", on ", worker.device().name()));
+  Note("joined", worker.id(), absl::StrCat("slot ", slot, ", on ", device));
 }
 
 void Job::Drain(uint32_t slot, const std::string& actor) {
@@ -173,6 +176,7 @@ void Job::DropStage() {
 void Job::NextGeneration() {
   stage_.reset();
   unscored_.reset();
+  unpooled_.reset();
   term_.reset();
   for (auto& [slot, member] : crew_.members()) {
     if (member.task && member.task->has_replicate()) member.overtaken = member.task->ref();
@@ -198,6 +202,12 @@ void Job::Stop(v1::JobState state, std::string_view reason, std::string_view act
   record_.set_state(state);
   record_.set_reason(has_reason ? reason : "");
   Note(StateName(state), "", reason, actor);
+  if (state == v1::JOB_STATE_FAILED && progress_ && finishing() &&
+      WhyUnsound(progress_->eval()).empty()) {
+    absl::StrAppend(record_.mutable_reason(), reason.ends_with('.') ? "" : ".", kModelIsStored,
+                    ", and `coordinator download ", id(), " --round ", progress_->round(),
+                    " --out DIR` writes it.");
+  }
   // So a worker that misses this, and is seated again, starts afresh like the others.
   record_.clear_generation_ids();
   record_.clear_paused_by();
@@ -206,6 +216,7 @@ void Job::Stop(v1::JobState state, std::string_view reason, std::string_view act
   term_.reset();
   stage_.reset();
   unscored_.reset();
+  unpooled_.reset();
   live_.reset();
   while (crew_.size() > 0) crew_.Unseat(crew_.members().begin()->first);
   shortage_.clear();
@@ -226,7 +237,7 @@ void Job::Conclude() {
 // Replicas act on the lighthouse's quorum, so for a mesh that must be ours. On the hub it is enough
 // that the members have heard of this generation.
 bool Job::Quorate(const v1::Quorum& quorum) const {
-  const uint32_t least = spec().workers().min();
+  const uint32_t least = least_workers();
   if (IsMesh(spec())) {
     return crew_.size() >= least && quorum.formed() &&
            quorum.generation() == record_.generation() && quorum.generation_id() == generation_id();
@@ -254,7 +265,10 @@ void Job::Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
     Send(Restore{record_, room_, intact_});
   }
   const bool waiting = storing_ || restore_at_ != absl::InfiniteFuture();
-  if (!waiting && progress_ && IsFinal(spec(), *progress_)) return Conclude();
+  // A script's last lines are not run on a model that fails the job.
+  if (!waiting && progress_ &&
+      (IsFinal(spec(), *progress_) || (finishing() && !WhyUnsound(progress_->eval()).empty())))
+    return Conclude();
   StopIfStored(now);
   if (running() && !waiting) AdvanceStage(quorum, may_begin, now);
 }
@@ -269,11 +283,16 @@ void Job::AdvanceStage(const v1::Quorum& quorum, bool may_begin, absl::Time now)
   if (stage_ == nullptr && quorate && may_begin) OpenStage(quorum.term(), now);
   // Replicas that have stopped for a pause are not started again.
   if (stage_ == nullptr || (stop_ && stop_->had_replicas)) return;
-  if (quorate) {
+  if (quorate || finishing()) {
     stage_->Deal(
         crew_, [&](Member& member, const v1::Task& task) { Assign(member, task, now); }, now);
   } else {
     patience_from_ = now;
+  }
+  if (stage_->Stuck()) {
+    unpooled_.reset();
+    DropStage();
+    return AdvanceStage(quorum, may_begin, now);
   }
   if (stage_->Whole() || (quorate && stage_->MayOmitRest(crew_, now - patience_from_))) {
     CloseStage(now);
@@ -284,7 +303,7 @@ void Job::AdvanceStage(const v1::Quorum& quorum, bool may_begin, absl::Time now)
 void Job::OpenStage(uint64_t term, absl::Time now) {
   const auto ready = static_cast<size_t>(std::ranges::count_if(
       crew_.members(), [](const auto& entry) { return entry.second.ready(); }));
-  if (ready < (data_ ? spec().workers().min() : crew_.size())) return;
+  if (ready < (data_ ? least_workers() : crew_.size())) return;
   if (!data_) {
     const absl::StatusOr<v1::DataSummary> agreed = AgreeOnData(record_, crew_);
     if (!agreed.ok()) {
@@ -302,6 +321,8 @@ void Job::OpenStage(uint64_t term, absl::Time now) {
     term_ = term;
   } else if (progress_->evaluation_due()) {
     stage_ = PlanEvaluation(spec(), *progress_, crew_);
+  } else if (finishing()) {
+    stage_ = std::make_unique<FinishStage>(*progress_);
   } else {
     stage_ = PlanTraining(spec(), *progress_, record_.generation(), crew_);
   }
@@ -325,9 +346,34 @@ void Job::NameShards(Progress& progress) const {
   progress.mutable_fingerprints()->Assign(fingerprints_.begin(), fingerprints_.end());
 }
 
+void Job::CloseEvaluation(const Progress& progress) {
+  const std::vector<Outcome> outcomes = stage_->Outcomes();
+  DropStage();
+  std::optional<EvaluationSums> sums = std::exchange(unpooled_, std::nullopt);
+  if (sums) {
+    for (auto& [name, sum] : sums->metrics) {
+      if (!IsMean(sum) && !sum.has_figure())
+        sum.set_figure(outcomes[0].result.metrics().at(name).figure());
+    }
+  } else {
+    sums = SumEvaluation(spec(), outcomes);
+  }
+  if (!sums->fit.ok()) return Stop(v1::JOB_STATE_FAILED, sums->fit.message());
+  stage_ = PoolStage::Plan(progress, sums->metrics, outcomes, crew_);
+  if (stage_ != nullptr) {
+    unpooled_ = std::move(sums);
+    return;
+  }
+  Send(SaveEvaluation{WithEvaluation(spec(), progress, *sums), spec().checkpoint().keep()});
+  storing_ = true;
+}
+
 void Job::CloseStage(absl::Time now) {
-  if (progress_ && progress_->evaluation_due()) {
-    Send(SaveEvaluation{WithEvaluation(spec(), *progress_, *stage_), spec().checkpoint().keep()});
+  if (progress_ && progress_->evaluation_due()) return CloseEvaluation(*progress_);
+  if (progress_ && finishing()) {
+    SaveOutputs save{*progress_, stage_->Outcomes()[0].upload};
+    save.progress.set_finish_due(false);
+    Send(std::move(save));
   } else if (Commit commit = CommitOfStage(now); commit.scores.empty() && NeedsScoring(commit)) {
     DropStage();
     stage_ = PlanScoring(unscored_.emplace(std::move(commit)));

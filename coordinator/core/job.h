@@ -13,12 +13,16 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/base/time.h"
+#include "common/job/evaluation.h"
 #include "coordinator/core/crew.h"
 #include "coordinator/core/disk_op.h"
 #include "coordinator/core/placement.h"
 #include "coordinator/core/stage.h"
 
 namespace regatta {
+
+// How the last sentence of its reason begins, if a job fails after its last round and evaluation.
+inline constexpr std::string_view kModelIsStored = " The trained model is stored";
 
 // The state machine of one job: from queued to ended, a stage at a time. It does no I/O; what it
 // wants stored goes to `outbox`. job.cc has its life cycle, job_tasks.cc its workers' calls,
@@ -46,6 +50,12 @@ class Job {
   bool running() const { return record_.state() == v1::JOB_STATE_RUNNING; }
   // It is storing a checkpoint, and then stops running.
   bool stopping() const { return stop_.has_value(); }
+  // All that is left is for its scripts to run to their end.
+  bool finishing() const {
+    return progress_ && progress_->finish_due() && !progress_->evaluation_due();
+  }
+  // The fewest workers with which it goes on.
+  uint32_t least_workers() const { return finishing() ? 1 : spec().workers().min(); }
   // Nothing happens to it until a user asks.
   bool dormant() const { return !queued() && !running() && save_at_ == absl::InfiniteFuture(); }
   // Neither a worker nor the disk is doing anything for it that needs the coordinator.
@@ -79,7 +89,7 @@ class Job {
   void Account(const v1::Quorum& quorum, absl::Time now);
   void OnDiskDone(const DiskOp& op, const DiskResult& result, absl::Time now);
   // An error met while storing an upload or reading a model for a task of `generation`.
-  void OnDiskError(uint64_t generation, const absl::Status& error, uint64_t file_bytes,
+  void OnDiskError(uint64_t generation, const absl::Status& error, uint64_t refused_bytes,
                    absl::Time now);
 
   // From workers. Aborted: the task is not wanted.
@@ -153,6 +163,7 @@ class Job {
   bool Quorate(const v1::Quorum& quorum) const;
   void OpenStage(uint64_t term, absl::Time now);
   void CloseStage(absl::Time now);
+  void CloseEvaluation(const Progress& progress);
   Commit CommitOfStage(absl::Time now);
   void OnStored(const DiskOp& op, absl::Time now);
 
@@ -196,6 +207,8 @@ class Job {
   std::unique_ptr<Stage> stage_;
   // A round that has been trained, while the stage scores it.
   std::optional<Commit> unscored_;
+  // An evaluation's sums, while the stage makes figures of their counts.
+  std::optional<EvaluationSums> unpooled_;
   absl::Time stage_start_;
   // The stage's deadline runs from here.
   absl::Time patience_from_;
@@ -216,7 +229,7 @@ class Job {
   std::string_view phase_;
   absl::Time accounted_;
 
-  // A Restore, Commit or SaveEvaluation of this generation is unanswered.
+  // A Restore, Commit, SaveEvaluation or SaveOutputs of this generation is unanswered.
   bool storing_ = false;
   int disk_failures_ = 0;
   // Since the job last advanced: the incarnations that were lost early in a task and are not back.

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
+#include "common/job/deal.h"
 #include "common/job/traits.h"
 #include "coordinator/core/job.h"
 
@@ -52,7 +53,7 @@ void Job::NoteAdvance() {
 
 // One lost worker says nothing about the job, so this limit is wider than for failed tasks.
 void Job::CheckLosses() {
-  if (lost_.size() < std::max(kFewestFatalLosses, kMaxTries * spec().workers().count())) return;
+  if (lost_.size() < std::max(kFewestFatalLosses, kMaxTries * SeatsOf(spec()))) return;
   Stop(v1::JOB_STATE_FAILED,
        absl::StrCat(lost_.size(),
                     " workers in a row were lost soon after starting a task, while no worker got "
@@ -75,8 +76,13 @@ bool Job::WaitOutShortage(Member& member, const std::string& error) {
 void Job::OnFailure(const v1::TaskFailure& failure) {
   if (Member* member = HolderOf(failure.ref())) {
     const std::string error = Printable(failure.error());
-    if (IsPersonalized(spec()) && !failure.intact_states().empty()) {
-      intact_ = {member->slot, {failure.intact_states().begin(), failure.intact_states().end()}};
+    if (HasOwners(spec()) && (IsPersonalized(spec()) || IsScript(spec())) &&
+        !failure.intact_states().empty()) {
+      IntactStates intact{member->slot,
+                          {failure.intact_states().begin(), failure.intact_states().end()}};
+      // The state that a script begins with cannot be lost.
+      if (IsScript(spec())) intact.names.push_back(0);
+      intact_ = std::move(intact);
       Restart(absl::StrCat("worker ", member->id, ": ", error));
     } else if (!failure.transient() || !WaitOutShortage(*member, error)) {
       Fail(*member, error, failure.permanent());
@@ -147,17 +153,23 @@ void Job::EndWaits(absl::Time now) {
   }
 }
 
-void Job::OnDiskError(uint64_t generation, const absl::Status& error, uint64_t file_bytes,
+void Job::OnDiskError(uint64_t generation, const absl::Status& error, uint64_t refused_bytes,
                       absl::Time now) {
   if (!running() || generation != record_.generation()) return;
   if (absl::IsResourceExhausted(error)) {
     if (room_ == 0) {
       // Each worker's upload, and the model that they make, with up to three times as much state.
-      file_bytes = std::max(file_bytes, progress_ ? progress_->file_bytes() : 0);
+      const uint64_t file_bytes = std::max(refused_bytes, progress_ ? progress_->file_bytes() : 0);
       const uint64_t merged = OuterOptimizerOf(spec()) != nullptr ? 4 : 1;
       // A personalized round is as large as all its uploads together.
-      const uint64_t uploads = IsPersonalized(spec()) ? 1 : spec().workers().count();
-      room_ = (IsMesh(spec()) ? 1 : uploads + merged) * file_bytes + kSpareRoom;
+      const uint64_t uploads = IsPersonalized(spec()) ? 1 : ShardsPerRound(spec());
+      // A round's file has the states of all a script's shards, and an upload only one of them.
+      const uint64_t upload_bytes =
+          ShardStateTravels(spec()) && refused_bytes > 0 ? refused_bytes : file_bytes;
+      room_ =
+          (IsMesh(spec()) ? file_bytes : uploads * upload_bytes + merged * file_bytes) + kSpareRoom;
+      // What a script writes for the results is stored as it arrives.
+      if (finishing()) room_ = refused_bytes + kSpareRoom;
       shortage_ = absl::StrCat("the coordinator's disk is full (", error.message(), ")");
       NextGeneration();
       Note("paused", "", shortage_);

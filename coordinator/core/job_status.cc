@@ -1,5 +1,6 @@
 // The part of Job that tells users how it is doing.
 #include <algorithm>
+#include <cmath>
 
 #include "common/base/text.h"
 #include "coordinator/core/job.h"
@@ -14,6 +15,7 @@ std::string_view Job::Phase(const v1::Quorum& quorum) const {
   if (!Quorate(quorum)) return "waiting";
   if (stage_ == nullptr || !progress_) return "loading";
   if (unscored_) return "scoring";
+  if (finishing()) return "finishing";
   return progress_->evaluation_due() && !term_ ? "evaluating" : "training";
 }
 
@@ -32,6 +34,7 @@ v1::JobStatus Job::Status(const v1::Quorum& quorum) const {
   status.set_state(record_.state());
   status.set_reason(record_.reason());
   status.set_total_rounds(TotalRounds(spec()));
+  if (IsScript(spec())) status.set_train_loss(NAN);
   status.set_priority(spec().priority());
   status.set_generation(record_.generation());
   *status.mutable_submit_time() = record_.submit_time();

@@ -19,15 +19,42 @@ constexpr size_t kMaxOutputLines = 200;
 constexpr uint64_t kMaxSamples = uint64_t{1} << 40;
 constexpr int kMaxSampleDimensions = 16;
 constexpr int kMaxNotes = 32;
+constexpr uint32_t kMaxSchedulers = 256;
+// Likewise far above any real one, and low enough that a sum of weights stays finite.
+constexpr double kMaxWeightPerSample = 1e200;
 
 absl::Status Stale(const v1::TaskRef& ref) {
   return Refusal(Rejection::kStale, absl::StrCat("task ", ref.number(), " of generation ",
                                                  ref.generation(), " is no longer wanted."));
 }
 
+// What only the user's own code reports.
+absl::Status CheckOwnFigures(const v1::Task& task, const v1::TaskResult& result) {
+  if (const absl::Status fit = CheckMetrics(result); !fit.ok())
+    return Refusal(Rejection::kInvalid, fit.message());
+  if (!task.has_train()) return absl::OkStatus();
+  for (const auto& [name, sum] : result.metrics()) {
+    if (!IsMean(sum)) return Refusal(Rejection::kInvalid, "a training figure must be a mean.");
+    if (name == kLossMetric && !std::isfinite(sum.sum()))
+      return Refusal(Rejection::kNonFinite, "its loss is NaN or infinite.");
+  }
+  const double weight = result.weight_per_sample();
+  if (std::isnan(weight) || weight < 0 || weight > kMaxWeightPerSample)
+    return Refusal(Rejection::kInvalid, "its weight is negative or not finite.");
+  // The bound on each keeps that of their union too.
+  if (std::cmp_greater(result.batch_schedulers_size(), kMaxSchedulers) ||
+      std::ranges::any_of(result.batch_schedulers(),
+                          [](uint32_t i) { return i >= kMaxSchedulers; })) {
+    return Refusal(Rejection::kInvalid, absl::StrCat("a scheduler must be among the first ",
+                                                     kMaxSchedulers, " attached objects."));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckResult(const v1::JobSpec& spec, const v1::Task& task,
                          const v1::TaskResult& result, bool has_tensors) {
-  if (has_tensors != (task.has_initialize() || (task.has_train() && result.samples() > 0))) {
+  if (!task.finish().main() &&
+      has_tensors != (task.has_initialize() || (task.has_train() && result.samples() > 0))) {
     return Refusal(Rejection::kInvalid,
                    has_tensors ? "it should not carry tensors." : "it carries no tensors.");
   }
@@ -42,6 +69,7 @@ absl::Status CheckResult(const v1::JobSpec& spec, const v1::Task& task,
       !std::isfinite(result.samples_per_second())) {
     return Refusal(Rejection::kInvalid, "its figures are impossible.");
   }
+  RETURN_IF_ERROR(CheckOwnFigures(task, result));
   return CheckScores(spec, task, result);
 }
 
@@ -60,6 +88,13 @@ void Job::Assign(Member& member, v1::Task task, absl::Time now) {
       task.mutable_train()->set_committed_samples(worker->samples());
     }
   }
+  if (const std::optional<uint32_t> holder = StateHolder(spec(), task, member.slot);
+      holder && progress_) {
+    NamePrivateStates(*progress_, *holder, task);
+    if (task.has_train() && !task.private_states().empty())
+      absl::StrAppend(task.mutable_train()->mutable_resume_key(), "/",
+                      *task.private_states().rbegin());
+  }
   crew_.Give(member, std::move(task));
   member.task_start = now;
 }
@@ -73,6 +108,7 @@ v1::Assignment Job::AssignmentOf(uint32_t slot) const {
   assignment.set_draining(crew_.members().at(slot).draining);
   assignment.set_quorum_key(record_.quorum_key());
   *assignment.mutable_generation_ids() = record_.generation_ids();
+  assignment.set_main(slot == crew_.members().begin()->first);
   assignment.set_pausing(stopping());
   assignment.set_fingerprint(FingerprintOf(slot));
   if (data_) *assignment.mutable_data() = *data_;

@@ -1,7 +1,9 @@
 #include "coordinator/core/ledger.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
+#include <set>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -25,23 +27,40 @@ bool Passes(uint64_t every, uint64_t from, uint64_t to) {
   return every > 0 && to / every > from / every;
 }
 
-v1::RoundMetrics MetricsOf(const std::vector<Outcome>& outcomes) {
+v1::RoundMetrics MetricsOf(const v1::JobSpec& spec, const std::vector<Outcome>& outcomes) {
   v1::RoundMetrics metrics;
-  double loss_sum = 0;
+  MetricSums total;
   for (const Outcome& outcome : outcomes) {
     const uint64_t samples = outcome.result.samples();
+    const MetricSums own = SumsOf(spec, outcome.result);
     v1::UpdateMetrics& update = *metrics.add_updates();
     update.set_shard(outcome.shard);
     update.set_worker(outcome.worker);
     update.set_samples(samples);
-    update.set_train_loss(outcome.result.loss_sum() / static_cast<double>(samples));
+    update.set_train_loss(LossAmong(FiguresOf(own)));
     update.mutable_ranges()->Assign(outcome.ranges.begin(), outcome.ranges.end());
     update.set_bytes_sent(outcome.result.bytes_sent());
     metrics.set_samples(metrics.samples() + samples);
-    loss_sum += outcome.result.loss_sum();
+    // Training has only means, which always add up.
+    AddMetrics(own, total).IgnoreError();
   }
-  metrics.set_train_loss(loss_sum / static_cast<double>(metrics.samples()));
+  NamedFigures figures = FiguresOf(total);
+  metrics.set_train_loss(LossAmong(figures));
+  const auto names_figures = [](const Outcome& one) { return !one.result.metrics().empty(); };
+  if (RunsUserCode(spec) && std::ranges::any_of(outcomes, names_figures))
+    *metrics.mutable_train_metrics() = std::move(figures);
   return metrics;
+}
+
+// Adds what a script says of its job with its updates.
+void HeedScript(const std::vector<Outcome>& outcomes, Progress& next) {
+  std::set<uint32_t> schedulers(next.batch_schedulers().begin(), next.batch_schedulers().end());
+  for (const Outcome& outcome : outcomes) {
+    next.set_stopped(next.stopped() || outcome.result.stop());
+    schedulers.insert(outcome.result.batch_schedulers().begin(),
+                      outcome.result.batch_schedulers().end());
+  }
+  next.mutable_batch_schedulers()->Assign(schedulers.begin(), schedulers.end());
 }
 
 // Shares of one stream weigh by the samples trained. So do shards if a worker does not give its
@@ -95,6 +114,7 @@ Commit CommitOfInitialization(const v1::JobSpec& spec, const v1::DataSummary& da
   commit.spec = spec;
   commit.updates = {{.upload = stage.Outcomes()[0].upload}};
   *commit.progress.mutable_data() = data;
+  if (IsScript(spec)) commit.progress.set_train_loss(NAN);
   commit.progress.set_evaluation_due(IsPersonalized(spec) && spec.evaluation().every_rounds() > 0);
   return commit;
 }
@@ -105,8 +125,11 @@ Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Sta
   const std::vector<uint32_t> omitted = stage.Omitted();
   const uint64_t round = NextRound(spec, base);
   const double seconds = absl::ToDoubleSeconds(elapsed);
-  Commit commit{
-      .spec = spec, .base = base, .updates = {}, .progress = base, .metrics = MetricsOf(outcomes)};
+  Commit commit{.spec = spec,
+                .base = base,
+                .updates = {},
+                .progress = base,
+                .metrics = MetricsOf(spec, outcomes)};
   Progress& next = commit.progress;
   std::vector<double> speeds;
   const bool by_rows = WeighsByRows(spec, outcomes);
@@ -115,6 +138,8 @@ Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Sta
       const uint64_t rows = std::max<uint64_t>(outcome.result.shard_samples(), 1);
       commit.updates.push_back(
           {outcome.upload, by_rows ? rows : outcome.result.samples(), outcome.shard, rows});
+      if (IsScript(spec) && outcome.result.has_weight_per_sample())
+        commit.updates.back().weight_per_sample = outcome.result.weight_per_sample();
     }
     speeds.push_back(outcome.result.samples_per_second());
     next.set_bytes_sent(next.bytes_sent() + outcome.result.bytes_sent());
@@ -129,6 +154,7 @@ Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Sta
   if (SharesOneStream(spec)) next.mutable_position()->set_cursor(next.samples());
   next.set_train_seconds(base.train_seconds() + seconds);
   next.set_train_loss(commit.metrics.train_loss());
+  *next.mutable_train_metrics() = commit.metrics.train_metrics();
   next.set_omitted_shards(base.omitted_shards() + omitted.size());
   for (const uint32_t shard : omitted) {
     next.mutable_omissions()->Resize(static_cast<int>(spec.workers().count()), 0);
@@ -139,7 +165,9 @@ Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Sta
   next.mutable_workers()->Assign(workers.begin(), workers.end());
   next.set_advice(Advise(spec, speeds, seconds, CreditWorkers(outcomes, seconds, next)));
 
-  const bool last = round == TotalRounds(spec);
+  if (IsScript(spec)) HeedScript(outcomes, next);
+  const bool last = next.stopped() || round == TotalRounds(spec);
+  next.set_finish_due(last && IsScript(spec));
   // A client writes its own model out as it evaluates.
   next.set_evaluation_due((base.data().test_samples() > 0 || IsPersonalized(spec)) &&
                           (last || Passes(spec.evaluation().every_rounds(), base.round(), round)));
@@ -149,13 +177,18 @@ Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Sta
     next.set_checkpoint_round(round);
   }
   if (IsPersonalized(spec)) AddClients(outcomes, commit);
+  if (IsScript(spec)) AddShardStates(outcomes, commit);
   return commit;
 }
 
-Progress WithEvaluation(const v1::JobSpec& spec, Progress progress, const Stage& stage) {
+EvaluationSums SumEvaluation(const v1::JobSpec& spec, const std::vector<Outcome>& evaluated) {
   EvaluationSums sums;
-  for (const Outcome& outcome : stage.Outcomes())
+  for (const Outcome& outcome : evaluated)
     sums.Add(spec, outcome.shard, outcome.worker, outcome.result);
+  return sums;
+}
+
+Progress WithEvaluation(const v1::JobSpec& spec, Progress progress, const EvaluationSums& sums) {
   progress.set_evaluation_due(false);
   if (sums.empty()) return progress;
   *progress.mutable_eval() = ResultOf(spec, sums, progress.round());
@@ -165,13 +198,14 @@ Progress WithEvaluation(const v1::JobSpec& spec, Progress progress, const Stage&
 }
 
 void DescribeProgress(const v1::JobSpec& spec, const Progress& progress, v1::JobStatus& status) {
-  status.set_total_rounds(TotalRounds(spec, MileageOf(progress)));
+  status.set_total_rounds(LastRound(spec, progress));
   status.set_round(progress.round());
   status.set_checkpoint_round(progress.checkpoint_round());
   status.set_samples(progress.samples());
   status.set_bytes_sent(progress.bytes_sent());
   status.set_train_seconds(progress.train_seconds());
   status.set_train_loss(progress.train_loss());
+  *status.mutable_train_metrics() = progress.train_metrics();
   status.set_omitted_shards(progress.omitted_shards());
   status.set_advice(progress.advice());
   *status.mutable_workers() = progress.workers();
@@ -197,10 +231,13 @@ void DescribeProgress(const v1::JobSpec& spec, const Progress& progress, v1::Job
 std::string DescribeCommit(const Commit& commit) {
   if (!commit.base) return "the starting weights are stored";
   const v1::RoundMetrics& metrics = commit.metrics;
-  std::string text = absl::StrFormat(
-      "round %d of %d: %s from %s in %.1f s, training loss %.4f", metrics.round(),
-      TotalRounds(commit.spec), Counted(metrics.samples(), "sample"),
-      Counted(commit.updates.size(), "update"), metrics.seconds(), metrics.train_loss());
+  std::string text =
+      absl::StrFormat("round %d of %d: %s from %s in %.1f s", metrics.round(),
+                      LastRound(commit.spec, commit.progress), Counted(metrics.samples(), "sample"),
+                      Counted(commit.updates.size(), "update"), metrics.seconds());
+  if (const std::string figures = DescribeTraining(metrics.train_loss(), metrics.train_metrics());
+      !figures.empty())
+    text += ", training " + figures;
   if (!metrics.omitted_shards().empty()) {
     text += "; omitted shards " + absl::StrJoin(metrics.omitted_shards(), ", ");
   }

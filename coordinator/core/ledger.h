@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "common/job/evaluation.h"
 #include "coordinator/core/stage.h"
 
 namespace regatta {
@@ -22,7 +23,8 @@ Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Sta
 std::string Advise(const v1::JobSpec& spec, std::vector<double> speeds, double seconds,
                    double idle_share);
 
-Progress WithEvaluation(const v1::JobSpec& spec, Progress progress, const Stage& stage);
+EvaluationSums SumEvaluation(const v1::JobSpec& spec, const std::vector<Outcome>& evaluated);
+Progress WithEvaluation(const v1::JobSpec& spec, Progress progress, const EvaluationSums& sums);
 
 // Sets the figures of `status` that commit and roll back with a round.
 void DescribeProgress(const v1::JobSpec& spec, const Progress& progress, v1::JobStatus& status);

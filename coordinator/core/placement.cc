@@ -45,10 +45,15 @@ std::string JobLack(const Demand& demand, const std::vector<std::string>& capabi
     return "was dropped from the job until it restarts: " + barred->second;
   }
   for (const std::string& capability : capabilities) {
-    if (std::ranges::count(worker.capabilities(), capability) == 0) {
-      return capability == "model:torchscript" ? "was not started with --allow-torchscript"
-                                               : "does not support " + capability;
-    }
+    if (std::ranges::count(worker.capabilities(), capability) > 0) continue;
+    if (!RunsUserCode(demand.spec) && !worker.builtin_refusal().empty())
+      return "cannot train the built-in models: " + Printable(worker.builtin_refusal());
+    if (capability == "model:torchscript") return "was not started with --allow-torchscript";
+    if (capability == "model:script") return "was not started with --allow-scripts";
+    if (capability.starts_with("script:"))
+      return absl::StrCat("was not started with --script ", demand.spec.model().script().name(),
+                          "=FILE");
+    return "does not support " + capability;
   }
   for (const auto& [key, value] : demand.spec.workers().labels()) {
     const auto label = worker.labels().find(key);
@@ -104,7 +109,8 @@ class Matcher {
     const std::string_view owner = OwnerOf(demand_, slot);
     if (owner.empty() ? candidate.owner : owner != candidate.worker->id()) return false;
     const std::string* pattern = PatternOf(demand_.spec.workers(), slot);
-    return pattern == nullptr || DeviceMatches(*pattern, candidate.worker->device());
+    return pattern == nullptr ||
+           DeviceMatches(*pattern, DeviceFor(demand_.spec, *candidate.worker));
   }
 
   bool Augment(uint32_t slot) {
@@ -137,6 +143,10 @@ std::string DescribeSlot(const Demand& demand, uint32_t slot) {
 
 }  // namespace
 
+const v1::Device& DeviceFor(const v1::JobSpec& spec, const v1::WorkerInfo& worker) {
+  return IsScript(spec) && worker.has_script_device() ? worker.script_device() : worker.device();
+}
+
 bool DeviceMatches(std::string_view pattern, const v1::Device& device) {
   if (absl::EqualsIgnoreCase(pattern, "cpu") || absl::EqualsIgnoreCase(pattern, "cuda")) {
     return absl::EqualsIgnoreCase(pattern, device.kind());
@@ -161,9 +171,9 @@ std::string ExplainShortage(const Demand& demand, const std::vector<uint32_t>& o
   const std::vector<std::string> capabilities = RequiredCapabilities(demand.spec);
   for (size_t i = 0; i < std::min(spare.size(), kExplained); ++i) {
     const std::string lack = JobLack(demand, capabilities, *spare[i]);
-    parts.push_back(
-        absl::StrCat(spare[i]->id(), " ",
-                     lack.empty() ? "has device " + Quoted(spare[i]->device().name()) : lack));
+    parts.push_back(absl::StrCat(
+        spare[i]->id(), " ",
+        lack.empty() ? "has device " + Quoted(DeviceFor(demand.spec, *spare[i]).name()) : lack));
   }
   return absl::StrJoin(parts, "; ");
 }

@@ -23,6 +23,9 @@ struct Demand {
 
 using Workers = std::vector<const v1::WorkerInfo*>;
 
+// What the worker would train the job on.
+const v1::Device& DeviceFor(const v1::JobSpec& spec, const v1::WorkerInfo& worker);
+
 // Whether `pattern` is the device's kind, or whole words of its name: "A10" is not an A100.
 bool DeviceMatches(std::string_view pattern, const v1::Device& device);
 

@@ -24,12 +24,15 @@ using Pieces = std::vector<FixedStage::Piece>;
 FixedStage::Rules RulesForShards(const v1::JobSpec& spec, size_t quota) {
   return {.bound = HasOwners(spec),
           .quota = quota,
-          .needed = std::min<size_t>(quota, spec.workers().min()),
-          .deadline = FromProto(spec.timeouts().round())};
+          .needed =
+              HasOwners(spec) ? std::min<size_t>(quota, spec.workers().min()) : UpdatesNeeded(spec),
+          .deadline = FromProto(spec.timeouts().round()),
+          .in_turn = SeatsOf(spec) < spec.workers().count()};
 }
 
-std::unique_ptr<Stage> EveryPieceOf(Pieces pieces) {
-  const FixedStage::Rules rules{.quota = pieces.size(), .needed = pieces.size()};
+std::unique_ptr<Stage> EveryPieceOf(Pieces pieces, bool in_turn = false) {
+  const FixedStage::Rules rules{
+      .quota = pieces.size(), .needed = pieces.size(), .in_turn = in_turn};
   return std::make_unique<FixedStage>(std::move(pieces), rules);
 }
 
@@ -42,32 +45,40 @@ std::unique_ptr<Stage> PlanBalanced(const v1::JobSpec& spec, const Progress& pro
       MakeRange(progress.round() * per_round, (progress.round() + 1) * per_round);
   // Leases are not stored, so a share means nothing to another generation.
   absl::StrAppend(task.mutable_train()->mutable_resume_key(), "/", generation);
+  *task.mutable_train()->mutable_span() = samples;
   return std::make_unique<BalancedStage>(std::move(task), samples, spec.batch_size());
 }
 
-std::vector<const Member*> ReadyMembers(const Crew& crew) {
-  std::vector<const Member*> ready;
-  for (const auto& [slot, member] : crew.members()) {
-    if (member.ready()) ready.push_back(&member);
+// Those of the ready members, or all the shards if each member trains several.
+std::vector<uint32_t> ShardsToDealAmong(const v1::JobSpec& spec, const Crew& crew) {
+  std::vector<uint32_t> shards;
+  if (SeatsOf(spec) < spec.workers().count()) {
+    shards.resize(spec.workers().count());
+    std::iota(shards.begin(), shards.end(), 0);
+    return shards;
   }
-  return ready;
+  for (const auto& [slot, member] : crew.members()) {
+    if (member.ready()) shards.push_back(slot);
+  }
+  return shards;
 }
 
-// An even deal among the members of the moment, none of which is ever omitted.
+// An even deal, no part of which is ever omitted.
 std::unique_ptr<Stage> PlanDealt(const v1::JobSpec& spec, const Progress& progress,
                                  const v1::Task& task, const Crew& crew) {
-  const std::vector<const Member*> ready = ReadyMembers(crew);
+  const std::vector<uint32_t> shards = ShardsToDealAmong(spec, crew);
   const Deal deal = DealRound(spec, progress.data().train_samples(), progress.position(),
-                              std::vector<double>(ready.size()));
+                              std::vector<double>(shards.size()));
   Pieces pieces;
-  for (size_t i = 0; i < ready.size(); ++i) {
+  for (size_t i = 0; i < shards.size(); ++i) {
     if (deal.shares[i].empty()) continue;
-    v1::Task::Train& train = *pieces.emplace_back(task, ready[i]->slot).task.mutable_train();
-    train.set_shard(ready[i]->slot);
+    v1::Task::Train& train = *pieces.emplace_back(task, shards[i]).task.mutable_train();
+    train.set_shard(shards[i]);
     train.mutable_ranges()->Assign(deal.shares[i].begin(), deal.shares[i].end());
-    absl::StrAppend(train.mutable_resume_key(), "/", i, "/", ready.size());
+    *train.mutable_span() = MakeRange(progress.position().cursor(), deal.next.cursor());
+    absl::StrAppend(train.mutable_resume_key(), "/", i, "/", shards.size());
   }
-  return EveryPieceOf(std::move(pieces));
+  return EveryPieceOf(std::move(pieces), SeatsOf(spec) < spec.workers().count());
 }
 
 }  // namespace
@@ -113,6 +124,7 @@ std::unique_ptr<Stage> PlanTraining(const v1::JobSpec& spec, const Progress& pro
   task.mutable_train()->set_from_round(progress.round());
   task.mutable_train()->set_round(NextRound(spec, progress));
   task.mutable_train()->set_resume_key(absl::StrCat(progress.round(), "/", progress.digest()));
+  *task.mutable_train()->mutable_batch_schedulers() = progress.batch_schedulers();
   if (IsBalanced(spec)) return PlanBalanced(spec, progress, std::move(task), generation);
   if (SharesOneStream(spec)) return PlanDealt(spec, progress, task, crew);
 
@@ -121,18 +133,18 @@ std::unique_ptr<Stage> PlanTraining(const v1::JobSpec& spec, const Progress& pro
   const size_t quota = ShardsPerRound(spec);
   if (spec.strategy().has_fedavg() && spec.strategy().fedavg().fraction() < 1)
     Random(spec.seed(), Stream::kSelection, {progress.round()}).Shuffle(shards);
+  // A local shard whose owner is absent gives way to the next one. A pooled shard never does.
+  if (!IsLocal(spec)) shards.resize(quota);
   Pieces pieces;
   for (const uint32_t shard : shards) {
     v1::Task& own = pieces.emplace_back(task, shard).task;
     v1::Task::Train& train = *own.mutable_train();
     train.set_shard(shard);
     absl::StrAppend(train.mutable_resume_key(), "/", shard);
-    NamePrivateStates(progress, shard, own);
+    if (IsPersonalized(spec)) NamePrivateStates(progress, shard, own);
     if (!own.private_states().empty())
       absl::StrAppend(train.mutable_resume_key(), "/", *own.private_states().rbegin());
   }
-  // A local shard whose owner is absent gives way to the next one. A pooled shard never does.
-  if (!IsLocal(spec)) pieces.resize(quota);
   return std::make_unique<FixedStage>(std::move(pieces), RulesForShards(spec, quota));
 }
 
@@ -145,7 +157,7 @@ std::unique_ptr<Stage> PlanEvaluation(const v1::JobSpec& spec, const Progress& p
     task.set_model_digest(progress.digest());
     *task.mutable_evaluate()->mutable_range() = MakeRange(begin, end);
     task.mutable_evaluate()->set_round(progress.round());
-    NamePrivateStates(progress, slot, task);
+    if (IsPersonalized(spec)) NamePrivateStates(progress, slot, task);
   };
   if (HasOwners(spec)) {
     for (uint32_t slot = 0; slot < spec.workers().count(); ++slot) add(slot, 0, limit);

@@ -32,7 +32,7 @@ void Remove(const Seats& seats, Workers& workers) {
 }
 
 Seats SeatsFor(const Job& job, const Workers& workers) {
-  if (workers.empty() || job.crew().size() == job.spec().workers().count()) return {};
+  if (workers.empty() || job.crew().size() == SeatsOf(job.spec())) return {};
   return Match(job.demand(), job.OpenSlots(), workers);
 }
 
@@ -41,7 +41,7 @@ void Seat(Job& job, const Seats& seats, Workers& free) {
   Remove(seats, free);
 }
 
-bool IsShort(const Job& job) { return job.crew().size() < job.spec().workers().min(); }
+bool IsShort(const Job& job) { return job.crew().size() < job.least_workers(); }
 absl::Duration JoinTimeout(const Job& job) { return FromProto(job.spec().timeouts().join()); }
 
 absl::Time SinceOrNow(const std::map<std::string, absl::Time>& since, const Job& job,
@@ -77,7 +77,7 @@ void Scheduler::Place(std::vector<Job*> jobs, const std::vector<Offer>& offers, 
       if (offer.seated || offer.last_job != job->id()) continue;
       // In its old slot, it can go on from its snapshot.
       Seats seats;
-      if (offer.last_slot < job->spec().workers().count() &&
+      if (offer.last_slot < SeatsOf(job->spec()) &&
           !job->crew().members().contains(offer.last_slot)) {
         seats = Match(job->demand(), {offer.last_slot}, {offer.worker});
       }
@@ -93,14 +93,13 @@ void Scheduler::Place(std::vector<Job*> jobs, const std::vector<Offer>& offers, 
   for (Job* job : jobs) {
     const Seats seats = job->queued() ? SeatsFor(*job, free) : Seats();
     if (seats.empty()) continue;
-    const v1::Workers& wanted = job->spec().workers();
     const absl::Time since = SinceOrNow(startable_since_, *job, now);
-    const bool enough = seats.size() >= wanted.min();
-    if (seats.size() == wanted.count() ||
+    const bool enough = seats.size() >= job->least_workers();
+    if (seats.size() == SeatsOf(job->spec()) ||
         (enough && (job->progress() || now - since >= JoinTimeout(*job)))) {
       job->Start();
       Seat(*job, seats, free);
-    } else if (enough || SeatsFor(*job, everyone).size() >= wanted.min()) {
+    } else if (enough || SeatsFor(*job, everyone).size() >= job->least_workers()) {
       if (enough) still_startable[job->id()] = since;
       Remove(seats, free);
     }
@@ -120,21 +119,21 @@ std::string Scheduler::Explain(const Job& job, const std::vector<Offer>& offers,
   std::vector<uint32_t> open = job.OpenSlots();
   std::erase_if(open, [&](uint32_t slot) { return possible.contains(slot); });
 
-  const v1::Workers& wanted = job.spec().workers();
+  const uint32_t least = job.least_workers();
   if (offers.empty()) {
-    return Counted(wanted.min(), "worker") + ", and none is connected. Start one with `worker`";
+    return Counted(least, "worker") + ", and none is connected. Start one with `worker`";
   }
   const size_t reachable = own.size() + possible.size();
-  if (reachable < wanted.min()) {
+  if (reachable < least) {
     return absl::StrFormat("%s (it needs %d, and %d can run it): %s",
-                           Counted(wanted.min() - reachable, "more worker"), wanted.min(),
-                           reachable, ExplainShortage(job.demand(), open, others));
+                           Counted(least - reachable, "more worker"), least, reachable,
+                           ExplainShortage(job.demand(), open, others));
   }
   if (!job.queued() || !startable_since_.contains(job.id())) {
     return "workers that other jobs are using, or are ahead in the queue for";
   }
   const absl::Duration left = startable_since_.at(job.id()) + JoinTimeout(job) - now;
-  return absl::StrCat("all ", wanted.count(), " workers, or else ",
+  return absl::StrCat("all ", SeatsOf(job.spec()), " workers, or else ",
                       absl::FormatDuration(absl::Ceil(left, absl::Seconds(1))), " to pass",
                       open.empty() ? "" : ": " + ExplainShortage(job.demand(), open, others));
 }

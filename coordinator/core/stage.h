@@ -53,6 +53,8 @@ class Stage {
   virtual bool Whole() const = 0;
   // Whether the pieces that are not done may be given up, `elapsed` after the stage began.
   virtual bool MayOmitRest(const Crew& /*crew*/, absl::Duration /*elapsed*/) const { return false; }
+  // Whether it can never be whole, so that the job has to plan it anew.
+  virtual bool Stuck() const { return false; }
   // In shard order.
   virtual std::vector<Outcome> Outcomes() const = 0;
   virtual std::vector<uint32_t> Omitted() const { return {}; }

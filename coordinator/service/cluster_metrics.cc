@@ -1,10 +1,12 @@
 #include "coordinator/service/cluster_metrics.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
+#include "common/job/evaluation.h"
 #include "common/job/traits.h"
 #include "common/tensor/stream.h"
 
@@ -16,8 +18,17 @@ void AddClients(const v1::JobStatus& job, Metrics& metrics) {
     const std::string number = absl::StrCat(client.shard());
     const Metrics::Labels of_client = {
         {"job_id", job.id()}, {"client", number}, {"worker", client.worker()}};
-    metrics.Add("regatta_client_eval_loss", "The latest evaluation's loss on a client's own data.",
-                client.loss(), of_client);
+    for (const auto& [name, value] : client.metrics()) {
+      metrics.Add("regatta_client_eval_figure", "A named figure of the latest evaluation there.",
+                  value,
+                  {{"job_id", job.id()},
+                   {"client", number},
+                   {"worker", client.worker()},
+                   {"figure", name}});
+    }
+    if (HasLoss(client))
+      metrics.Add("regatta_client_eval_loss",
+                  "The latest evaluation's loss on a client's own data.", client.loss(), of_client);
     if (client.has_accuracy())
       metrics.Add("regatta_client_eval_accuracy_ratio", "The latest evaluation's accuracy there.",
                   client.accuracy(), of_client);
@@ -37,7 +48,7 @@ void AddCounters(const v1::JobStatus& job, Metrics& metrics) {
     return map.contains(key) ? map.at(key) : 0;
   };
   for (const std::string_view phase :
-       {"waiting", "loading", "training", "scoring", "storing", "evaluating"}) {
+       {"waiting", "loading", "training", "scoring", "storing", "evaluating", "finishing"}) {
     metrics.Add("regatta_job_phase_seconds_total", "Where a job's time has gone.",
                 value_in(job.phase_seconds(), phase), {{"job_id", job.id()}, {"phase", phase}});
   }
@@ -73,10 +84,19 @@ void AddJob(const v1::JobStatus& job, Metrics& metrics) {
   if (job.has_last_commit_time()) {
     metrics.Add("regatta_job_last_commit_timestamp_seconds", "When the last round was committed.",
                 job.last_commit_time().seconds(), of_job);
-    metrics.Add("regatta_job_train_loss", "The last round's training loss.", job.train_loss(),
-                of_job);
+    if (!std::isnan(job.train_loss()))
+      metrics.Add("regatta_job_train_loss", "The last round's training loss.", job.train_loss(),
+                  of_job);
   }
-  if (job.has_eval()) {
+  for (const auto& [name, value] : job.train_metrics()) {
+    metrics.Add("regatta_job_train_figure", "A figure that a script logged in the last round.",
+                value, {{"job_id", job.id()}, {"figure", name}});
+  }
+  for (const auto& [name, value] : job.eval().metrics()) {
+    metrics.Add("regatta_job_eval_figure", "A named figure of the latest evaluation.", value,
+                {{"job_id", job.id()}, {"figure", name}});
+  }
+  if (job.has_eval() && HasLoss(job.eval())) {
     metrics.Add("regatta_job_eval_loss", "The latest evaluation's loss.", job.eval().loss(),
                 of_job);
   }

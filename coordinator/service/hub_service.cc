@@ -3,8 +3,12 @@
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/job/adapters.h"
+#include "common/job/script_files.h"
 #include "common/results/attachments.h"
+#include "common/results/job_upload.h"
 #include "common/rpc/client.h"
+#include "coordinator/aggregation/merge.h"
+#include "coordinator/core/clients.h"
 #include "lighthouse/membership.h"
 
 namespace regatta {
@@ -19,8 +23,6 @@ absl::Duration RepeatPeriod(const Cluster& cluster) {
                   HeartbeatPeriod(cluster.heartbeat_timeout(), cluster.known_workers()));
 }
 
-bool Travels(const TensorInfo& tensor) { return !Travelling({tensor}).empty(); }
-
 absl::Status AsLayoutRefusal(const absl::Status& status) {
   return status.ok() ? status : Refusal(Rejection::kLayout, status.message());
 }
@@ -34,6 +36,24 @@ absl::Status CheckStartLayout(const v1::JobSpec& spec, Layout layout) {
     return absl::InvalidArgumentError("attachments must follow the model's tensors.");
   while (layout.size() > 1 && layout.back().role == v1::TENSOR_ROLE_FROZEN) layout.pop_back();
   return CheckSameLayout(IsMesh(spec) ? layout : Travelling(layout), layout);
+}
+
+absl::Status CheckOutputLayout(const Layout& layout) {
+  const auto frozen = [](const TensorInfo& file) { return file.role == v1::TENSOR_ROLE_FROZEN; };
+  if (!std::ranges::all_of(layout, frozen))
+    return absl::InvalidArgumentError("a file for the results must have the role FROZEN.");
+  return CheckFileLayout(layout, kOutputPrefix, kMaxOutputBytes);
+}
+
+// Takes the shard's state off the end of an update's layout.
+absl::Status TakeShardState(Layout& layout) {
+  const TensorInfo& last = layout.back();
+  if (last.name != kShardStateTensor || last.role != v1::TENSOR_ROLE_SHARD_STATE ||
+      last.dtype != DType::kU8)
+    return absl::InvalidArgumentError(
+        R"(it names a shard state, so it must end with the U8 tensor "state" of the role SHARD_STATE.)");
+  layout.pop_back();
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -128,19 +148,30 @@ grpc::Status HubService::Lease(grpc::ServerContext* context, const v1::LeaseRequ
   return ToGrpc(lease.status());
 }
 
-absl::StatusOr<Splice> HubService::Source::Open() const {
+absl::StatusOr<Splice> HubService::Open(const Source& source) {
   Splice tensors;
-  for (const Update& update : snapshot) {
+  for (const Update& update : source.snapshot) {
     ASSIGN_OR_RETURN(TensorReader file, TensorReader::OpenStored(*update.upload));
     tensors.Add(std::move(file), [&](TensorInfo& tensor) {
       AddClientPrefix(update.shard, tensor);
       return tensor.role != v1::TENSOR_ROLE_PRIVATE;
     });
   }
-  if (path.empty()) return tensors;
-  ASSIGN_OR_RETURN(TensorReader file, TensorReader::OpenStored(path, digest));
+  if (source.path.empty()) return tensors;
+  const auto known = [&] {
+    const Lock lock(index_mu_);
+    return last_index_ != nullptr && source.digest == last_index_->digest ? last_index_ : nullptr;
+  };
+  ASSIGN_OR_RETURN(TensorReader file,
+                   TensorReader::OpenStored(source.path, source.digest, known()));
+  if (source.digest) {
+    const Lock lock(index_mu_);
+    last_index_ = file.index();
+  }
   tensors.Add(std::move(file), [&](TensorInfo& tensor) {
-    return (mesh || Travels(tensor)) && (!client || StripClientPrefix(*client, tensor));
+    if (source.choice) return source.choice(tensor);
+    return (source.mesh || Travels(tensor)) &&
+           (!source.client || StripClientPrefix(*source.client, tensor));
   });
   return tensors;
 }
@@ -152,6 +183,9 @@ absl::StatusOr<HubService::Source> HubService::SourceOf(const v1::TaskRef& ref, 
     const std::optional<Progress>& progress = job.progress();
     if (task.has_initialize() && job.spec().model().has_init_from()) {
       source.path = engine_.store().InitPath(job.id());
+      source.choice = [spec = job.spec()](const TensorInfo& tensor) {
+        return Travels(tensor) && !IsJobFile(spec, tensor);
+      };
     } else if (task.has_score()) {
       source.snapshot = job.Snapshot();
     } else if (progress && !task.has_describe()) {
@@ -167,6 +201,32 @@ absl::StatusOr<HubService::Source> HubService::SourceOf(const v1::TaskRef& ref, 
   });
 }
 
+absl::StatusOr<HubService::Source> HubService::SourceOf(const v1::FetchRequest& request) {
+  const v1::TaskRef& ref = request.ref();
+  if (!request.module() && !request.shard_state()) return SourceOf(ref, /*latest=*/false);
+  return WithJob(ref, [&](Job& job, absl::Time) -> absl::StatusOr<Source> {
+    ASSIGN_OR_RETURN(const v1::Task task, job.FindTask(ref));
+    const v1::JobSpec& spec = job.spec();
+    if (request.module()) {
+      if (!spec.model().has_torchscript() && !spec.model().script().has_path())
+        return absl::InvalidArgumentError("this job has no files to fetch.");
+      return Source{.path = engine_.store().InitPath(job.id()),
+                    .digest = {},
+                    .choice = [spec](const TensorInfo& tensor) { return IsJobFile(spec, tensor); }};
+    }
+    const std::optional<Progress>& progress = job.progress();
+    const std::optional<uint32_t> holder = StateHolder(spec, task, job.SlotOf(ref));
+    if (!progress || !holder || !ShardStateTravels(spec) || task.private_states().empty() ||
+        *task.private_states().rbegin() == 0)
+      return absl::InvalidArgumentError("this task has no shard state to fetch.");
+    return Source{.path = engine_.store().RoundPath(job.id(), progress->round()),
+                  .digest = progress->digest(),
+                  .choice = [name = ShardStateName(*holder)](TensorInfo& tensor) {
+                    return std::exchange(tensor.name, kShardStateTensor) == name;
+                  }};
+  });
+}
+
 absl::Status HubService::DiskTrouble(const v1::TaskRef& ref, const absl::Status& error,
                                      uint64_t file_bytes) {
   return WithJob(ref, [&](Job& job, absl::Time now) {
@@ -179,15 +239,8 @@ absl::Status HubService::DiskTrouble(const v1::TaskRef& ref, const absl::Status&
 absl::Status HubService::SendModel(const v1::FetchRequest& request,
                                    grpc::ServerWriter<v1::FetchResponse>& writer) {
   const v1::TaskRef& ref = request.ref();
-  const auto module_of = [&](Job& job, absl::Time) -> absl::StatusOr<Source> {
-    RETURN_IF_ERROR(job.FindTask(ref).status());
-    return Source{
-        .path = job.spec().model().has_torchscript() ? engine_.store().InitPath(job.id()) : Path(),
-        .digest = {}};
-  };
-  ASSIGN_OR_RETURN(const Source source,
-                   request.module() ? WithJob(ref, module_of) : SourceOf(ref, /*latest=*/false));
-  absl::StatusOr<Splice> tensors = source.Open();
+  ASSIGN_OR_RETURN(const Source source, SourceOf(request));
+  absl::StatusOr<Splice> tensors = Open(source);
   if (!tensors.ok()) return DiskTrouble(ref, tensors.status(), 0);
   const Layout& layout = tensors->layout();
   if (layout.empty()) return absl::InvalidArgumentError("this task has no model to fetch.");
@@ -207,7 +260,27 @@ grpc::Status HubService::Fetch(grpc::ServerContext* context, const v1::FetchRequ
   return ToGrpc(SendModel(*request, *writer));
 }
 
-absl::Status HubService::CheckUploadLayout(const v1::TaskRef& ref, const Layout& layout) {
+absl::Status HubService::CheckUploadLayout(const v1::TaskRef& ref, const Layout& layout,
+                                           const v1::TaskResult& result) {
+  bool states_travel = false;
+  ASSIGN_OR_RETURN(const v1::Task task, WithJob(ref, [&](Job& job, absl::Time) {
+                     states_travel = ShardStateTravels(job.spec());
+                     return job.FindTask(ref);
+                   }));
+  if (task.has_finish()) {
+    return AsLayoutRefusal(
+        task.finish().main()
+            ? CheckOutputLayout(layout)
+            : absl::InvalidArgumentError("only the main script has files for the results."));
+  }
+  if (!task.has_train() || !states_travel || result.private_state() == 0)
+    return CheckModelLayout(ref, layout);
+  Layout model = layout;
+  RETURN_IF_ERROR(AsLayoutRefusal(TakeShardState(model)));
+  return CheckModelLayout(ref, model);
+}
+
+absl::Status HubService::CheckModelLayout(const v1::TaskRef& ref, const Layout& layout) {
   ASSIGN_OR_RETURN(const Source source, SourceOf(ref, /*latest=*/true));
   if (!source.digest) {
     ASSIGN_OR_RETURN(const v1::JobSpec spec, WithJob(ref, [](const Job& job, absl::Time) {
@@ -215,19 +288,20 @@ absl::Status HubService::CheckUploadLayout(const v1::TaskRef& ref, const Layout&
                      }));
     return AsLayoutRefusal(CheckStartLayout(spec, layout));
   }
-  const absl::StatusOr<Splice> base = source.Open();
+  const absl::StatusOr<Splice> base = Open(source);
   if (base.ok()) {
     return AsLayoutRefusal(CheckSameLayout(UpdateLayout(source.codec, base->layout()), layout));
   }
   // Another replica's checkpoint may just have replaced it.
   engine_.Flush(ref.job_id());
   ASSIGN_OR_RETURN(const Source again, SourceOf(ref, /*latest=*/true));
-  return again.path == source.path ? base.status() : CheckUploadLayout(ref, layout);
+  return again.path == source.path ? base.status() : CheckModelLayout(ref, layout);
 }
 
 template <typename Request, typename Accept>
 absl::Status HubService::Receive(const v1::TaskRef& ref, const Request& first,
-                                 grpc::ServerReader<Request>& reader, Accept accept) {
+                                 const v1::TaskResult& result, grpc::ServerReader<Request>& reader,
+                                 Accept accept) {
   Request later;
   const auto next = [&]() -> const v1::TensorChunk* {
     if (!reader.Read(&later)) return nullptr;
@@ -239,7 +313,8 @@ absl::Status HubService::Receive(const v1::TaskRef& ref, const Request& first,
   uint64_t bytes = 0;
   if (first.has_layout()) {
     const absl::StatusOr<Layout> layout = FromProto(first.layout());
-    status = layout.ok() ? CheckUploadLayout(ref, *layout) : AsLayoutRefusal(layout.status());
+    status =
+        layout.ok() ? CheckUploadLayout(ref, *layout, result) : AsLayoutRefusal(layout.status());
     if (status.ok()) {
       bytes = TotalBytes(*layout);
       upload = engine_.NewUpload();
@@ -264,11 +339,11 @@ grpc::Status HubService::Submit(grpc::ServerContext* context,
   if (const absl::Status own = CheckOwner(*context, ref); !own.ok()) return ToGrpc(own);
   const auto screen = [&](Job& job, absl::Time now) { return job.Screen(ref, now); };
   if (const std::optional<absl::Status> answer = WithJob(ref, screen)) return ToGrpc(*answer);
-  return ToGrpc(
-      Receive(ref, first, *reader, [&](Job& job, Upload upload, uint64_t bytes, absl::Time now) {
-        first.mutable_result()->set_bytes_sent(bytes);
-        return job.Accept(first.result(), std::move(upload), now);
-      }));
+  return ToGrpc(Receive(ref, first, first.result(), *reader,
+                        [&](Job& job, Upload upload, uint64_t bytes, absl::Time now) {
+                          first.mutable_result()->set_bytes_sent(bytes);
+                          return job.Accept(first.result(), std::move(upload), now);
+                        }));
 }
 
 grpc::Status HubService::Record(grpc::ServerContext* context,
@@ -280,10 +355,10 @@ grpc::Status HubService::Record(grpc::ServerContext* context,
             "the first request must hold the progress, with at most 2,000,000 values."};
   }
   if (const absl::Status own = CheckOwner(*context, first.ref()); !own.ok()) return ToGrpc(own);
-  const absl::Status recorded =
-      Receive(first.ref(), first, *reader, [&](Job& job, Upload upload, uint64_t, absl::Time now) {
-        return job.Record(first, std::move(upload), now);
-      });
+  const absl::Status recorded = Receive(first.ref(), first, {}, *reader,
+                                        [&](Job& job, Upload upload, uint64_t, absl::Time now) {
+                                          return job.Record(first, std::move(upload), now);
+                                        });
   if (!recorded.ok()) return ToGrpc(recorded);
   if (first.has_layout()) engine_.Flush(first.ref().job_id());
   return ToGrpc(WithJob(first.ref(), [&](const Job& job, absl::Time) {

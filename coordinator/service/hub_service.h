@@ -49,10 +49,13 @@ class HubService final : public v1::HubService::Service {
     // Under `personalized`: whose tensors of the round, or for scoring the updates in its place.
     std::optional<uint32_t> client = {};
     std::vector<Update> snapshot = {};
-
-    // The tensors that the worker gets.
-    absl::StatusOr<Splice> Open() const;
+    // Which of the file's tensors, if not those of the model.
+    Splice::Choice choice = nullptr;
   };
+
+  // The tensors that the worker gets.
+  absl::StatusOr<Splice> Open(const Source& source) ABSL_LOCKS_EXCLUDED(index_mu_);
+  absl::StatusOr<Source> SourceOf(const v1::FetchRequest& request);
 
   // Calls `change(job, now)` for the task's job. Aborted if there is none.
   template <typename Change>
@@ -65,11 +68,13 @@ class HubService final : public v1::HubService::Service {
   absl::StatusOr<Source> SourceOf(const v1::TaskRef& ref, bool latest);
   absl::Status SendModel(const v1::FetchRequest& request,
                          grpc::ServerWriter<v1::FetchResponse>& writer);
-  absl::Status CheckUploadLayout(const v1::TaskRef& ref, const Layout& layout);
+  absl::Status CheckUploadLayout(const v1::TaskRef& ref, const Layout& layout,
+                                 const v1::TaskResult& result);
+  absl::Status CheckModelLayout(const v1::TaskRef& ref, const Layout& layout);
   // Spools the tensors that follow `first`, if it has a layout, and calls
   // `accept(job, upload, bytes, now)` if they are sound.
   template <typename Request, typename Accept>
-  absl::Status Receive(const v1::TaskRef& ref, const Request& first,
+  absl::Status Receive(const v1::TaskRef& ref, const Request& first, const v1::TaskResult& result,
                        grpc::ServerReader<Request>& reader, Accept accept);
   // Tells the job of a fault of our own disk. The task is then no longer wanted.
   absl::Status DiskTrouble(const v1::TaskRef& ref, const absl::Status& error, uint64_t file_bytes);
@@ -77,6 +82,10 @@ class HubService final : public v1::HubService::Service {
   Engine& engine_;
   Guard& guard_;
   std::string lighthouse_;
+  // Of the round that was opened last. Its header may list a state for each of many shards, and is
+  // not worth parsing again for every task.
+  Mutex index_mu_;
+  std::shared_ptr<const TensorReader::Index> last_index_ ABSL_GUARDED_BY(index_mu_);
   std::atomic<uint64_t> bytes_sent_ = 0;
   std::atomic<uint64_t> bytes_received_ = 0;
 };

@@ -8,10 +8,11 @@
 #include "common/base/random.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/deal.h"
 #include "common/job/description.h"
 #include "common/job/resolve.h"
 #include "common/job/traits.h"
-#include "common/results/module_file.h"
+#include "common/results/job_upload.h"
 #include "common/rpc/client.h"
 #include "common/security/roles.h"
 #include "common/security/tokens.h"
@@ -32,9 +33,9 @@ constexpr absl::Duration kPausePatience = absl::Seconds(20);
 // For the database, the listeners and a few connections.
 constexpr uint64_t kOtherOpenFiles = 48;
 
-// A merge reads every shard's update at once.
+// A merge reads every update of its round at once.
 absl::Status CheckOpenFiles(const v1::JobSpec& job) {
-  const uint64_t needed = job.workers().count() + kOtherOpenFiles;
+  const uint64_t needed = ShardsPerRound(job) + kOtherOpenFiles;
   rlimit files{};
   if (IsMesh(job) || getrlimit(RLIMIT_NOFILE, &files) != 0 || needed <= files.rlim_cur)
     return absl::OkStatus();
@@ -85,6 +86,17 @@ absl::Status AddAttachments(const Store& store, const v1::GetJobResponse& job, S
   return absl::OkStatus();
 }
 
+// Sends the files that a script wrote. They have a stream of their own, so that their names and
+// those of the model's tensors cannot be confused.
+absl::Status SendOutputs(const Path& path, grpc::ServerWriter<v1::DownloadResponse>& writer) {
+  ASSIGN_OR_RETURN(TensorReader files, TensorReader::OpenStored(path));
+  v1::DownloadResponse response;
+  *response.mutable_header()->mutable_layout() = ToProto(files.layout());
+  writer.Write(response);
+  return SendTensors(files.layout(), FileSource(files, files.layout()), *response.mutable_chunk(),
+                     [&] { return writer.Write(response); });
+}
+
 template <typename Message>
 grpc::Status Answer(absl::StatusOr<Message> result, Message& response) {
   if (!result.ok()) return ToGrpc(result.status());
@@ -120,10 +132,11 @@ absl::StatusOr<std::string> UserService::Create(const Context& context,
   if (request.request_id().size() > kMaxRequestIdBytes) {
     return absl::InvalidArgumentError("request_id is longer than 128 bytes.");
   }
-  if (request.has_init_layout() == UploadOf(record.spec()).empty()) {
-    return absl::InvalidArgumentError(
-        "init_layout must come together with model.init_from or model.torchscript.");
+  Layout layout;
+  if (request.has_init_layout()) {
+    ASSIGN_OR_RETURN(layout, FromProto(request.init_layout()));
   }
+  RETURN_IF_ERROR(CheckJobUpload(record.spec(), layout));
   if (!request.init_preprocess().empty()) {
     if (!record.spec().model().has_init_from())
       return absl::InvalidArgumentError("init_preprocess needs model.init_from.");
@@ -145,9 +158,7 @@ absl::StatusOr<std::string> UserService::Create(const Context& context,
 
   const ScratchPath spooled(engine_.store().NewSpoolPath());
   std::optional<Path> init;
-  if (request.has_init_layout()) {
-    ASSIGN_OR_RETURN(const Layout layout, FromProto(request.init_layout()));
-    if (record.spec().model().has_torchscript()) RETURN_IF_ERROR(CheckModuleLayout(layout));
+  if (!layout.empty()) {
     const auto next = [&] { return reader.Read(&request) ? &request.chunk() : nullptr; };
     RETURN_IF_ERROR(
         Prefixed("model.init_from", ReceiveFile(layout, next, spooled.path()).status()));
@@ -273,6 +284,12 @@ absl::Status UserService::Send(const v1::DownloadRequest& request,
   ASSIGN_OR_RETURN(Store::OpenRound round, engine_.store().OpenForDownload(request));
   const bool latest = !request.has_round() && !request.best();
   if (latest) RETURN_IF_ERROR(CheckLatest(job, round.progress));
+  const Path outputs = engine_.store().OutputsPath(request.job_id());
+  const bool has_outputs = IsFinal(job.job(), round.progress) && Exists(outputs);
+  if (request.outputs()) {
+    return has_outputs ? SendOutputs(outputs, writer)
+                       : absl::NotFoundError("no script wrote files for that round's results.");
+  }
   Splice tensors;
   tensors.Add(std::move(round.reader),
               [](const TensorInfo& tensor) { return !Exported({tensor}).empty(); });
@@ -290,6 +307,7 @@ absl::Status UserService::Send(const v1::DownloadRequest& request,
   header.set_classes(round.progress.data().classes());
   *header.mutable_data() = round.progress.data();
   header.set_preprocess(PrintDescription(job.job(), header.data()));
+  header.set_outputs(has_outputs);
   header.set_best_round(round.best_round);
   if (latest && job.status().state() != v1::JOB_STATE_SUCCEEDED)
     header.add_warnings("the job is " + StateName(job.status().state()) + ", and not finished");

@@ -41,9 +41,11 @@ std::vector<Path> Others(const Path& folder, const std::set<Path>& wanted) {
 }
 
 bool HasIntactState(const Progress& round, const IntactStates& intact) {
-  if (std::cmp_greater_equal(intact.client, round.clients_size())) return false;
-  const auto& names = round.clients(static_cast<int>(intact.client)).names();
-  return !names.empty() && std::ranges::count(intact.names, *names.rbegin()) > 0;
+  v1::Task task;
+  NamePrivateStates(round, intact.client, task);
+  // Zero stands for the state that a script begins with.
+  const uint32_t name = task.private_states().empty() ? 0 : *task.private_states().rbegin();
+  return std::ranges::count(intact.names, name) > 0;
 }
 
 std::optional<uint32_t> DigestOfUpload(const Path& path) {
@@ -94,7 +96,7 @@ absl::Status Store::ReportStrays() {
                  " is left alone.");
       continue;
     }
-    std::set<Path> files = {InitPath(id), AttachmentsPath(id)};
+    std::set<Path> files = {InitPath(id), AttachmentsPath(id), OutputsPath(id)};
     for (const Progress& round : catalog_->KeptRounds(id).value_or(std::vector<Progress>())) {
       const Path path = *files.insert(RoundPath(id, round.round())).first;
       if (!Exists(path)) LogWarning(path.string(), " is missing, though the database lists it.");
@@ -317,7 +319,8 @@ absl::StatusOr<Mixed> Store::WriteModel(const std::string& job_id, const Commit&
     if (IsPersonalized(commit.spec)) {
       clients.push_back({update.shard, std::move(reader), update.shard_samples});
     } else {
-      updates.push_back({std::move(reader), update.samples});
+      updates.push_back(
+          {std::move(reader), update.samples, update.weight_per_sample, update.state_of});
     }
   }
   if (IsPersonalized(commit.spec))
@@ -360,6 +363,18 @@ DiskResult Store::Do(const std::string& job_id, const SaveEvaluation& save) {
   }
   RETURN_IF_ERROR(catalog_->AddEvaluation(job_id, save.progress));
   Prune(job_id, save.keep);
+  return save.progress;
+}
+
+DiskResult Store::Do(const std::string& job_id, const SaveOutputs& save) {
+  if (save.files) {
+    RETURN_IF_ERROR(Publish(*save.files, OutputsPath(job_id)));
+  } else if (Exists(OutputsPath(job_id))) {
+    // They are of a last round that was rolled back.
+    Discard(OutputsPath(job_id));
+    RETURN_IF_ERROR(Sync(JobFolder(job_id)));
+  }
+  RETURN_IF_ERROR(catalog_->AddEvaluation(job_id, save.progress));
   return save.progress;
 }
 

@@ -16,7 +16,8 @@ namespace regatta {
 // The coordinator's state folder:
 //
 //   regatta.db                              jobs, rounds and logs
-//   jobs/ID/init.safetensors                the job's `init_from`
+//   jobs/ID/init.safetensors                the job's `init_from`, and its files
+//   jobs/ID/outputs.safetensors             what its script wrote for the results
 //   jobs/ID/attachments.safetensors         files for its results, such as a tokenizer's
 //   jobs/ID/round-N.safetensors             the model after round N, and the optimisers' state
 //   spool/                                  uploads and files being written; emptied at the start
@@ -47,6 +48,9 @@ class Store {
   Path NewSpoolPath();
   Path InitPath(const std::string& job_id) const;
   Path RoundPath(const std::string& job_id, uint64_t round) const;
+  Path OutputsPath(const std::string& job_id) const {
+    return JobFolder(job_id) / "outputs.safetensors";
+  }
 
   // Stores a new job, with its spooled `init_from` if any. Gives its id: an earlier job's, if its
   // owner has submitted the same job with the same request id before.
@@ -86,6 +90,7 @@ class Store {
   DiskResult Do(const std::string& job_id, const Restore& restore);
   DiskResult Do(const std::string& job_id, const Commit& commit);
   DiskResult Do(const std::string& job_id, const SaveEvaluation& save);
+  DiskResult Do(const std::string& job_id, const SaveOutputs& save);
   DiskResult Do(const std::string& job_id, const AppendLog& log);
   DiskResult Do(const std::string& job_id, const DeleteJob& removal);
 

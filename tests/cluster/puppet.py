@@ -20,18 +20,16 @@ def raw(tensor):
 
 
 class Puppet:
-    def __init__(self, api, address, name, channel=None):
+    def __init__(self, api, address, name, channel=None, **info):
         self.api = api
         self.channel = channel or grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
         self.hub = api.HubServiceStub(self.channel)
         self.assignment = api.Assignment()
         self.seen = None
         self.closed = threading.Event()
-        self.info = api.WorkerInfo(
-            id=name,
-            incarnation=int.from_bytes(os.urandom(7)) + 1,
-            capabilities=["model:mlp", "data:synthetic", "partition:strided", "strategy:fedavg"],
-        )
+        capabilities = ["model:mlp", "data:synthetic", "partition:strided", "strategy:fedavg"]
+        info.setdefault("capabilities", capabilities)
+        self.info = api.WorkerInfo(id=name, incarnation=int.from_bytes(os.urandom(7)) + 1, **info)
         self.threads = [threading.Thread(target=run) for run in (self._attend, self._beat)]
         for thread in self.threads:
             thread.start()

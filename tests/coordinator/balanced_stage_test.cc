@@ -16,7 +16,7 @@ class BalancedTest : public testing::Test {
       v1::WorkerInfo worker;
       worker.set_id(absl::StrCat("w", slot));
       worker.set_incarnation(slot + 1);
-      crew.Seat(slot, worker);
+      crew.Seat(slot, worker, "CPU");
       crew.members()[slot].data.emplace();
     }
   }

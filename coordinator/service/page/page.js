@@ -47,10 +47,13 @@ function table(names, rows) {
   return make("table", {}, row("th", names), rows.map((cells) => row("td", cells)));
 }
 
+const figures = (named = {}) => Object.entries(named).map(([name, value]) => `${name} ${number(value) || "NaN"}`).join(", ");
+
 function score(result) {
   if (!result) return "";
   if (result.perplexity != null) return `perplexity ${number(result.perplexity)}`;
-  return result.accuracy == null ? `loss ${number(result.loss)}` : percent(result.accuracy);
+  if (result.accuracy != null) return percent(result.accuracy);
+  return figures(result.metrics) || `loss ${number(result.loss)}`;
 }
 
 const obstacle = (job) => (job.waiting_for ? `Waiting for ${job.waiting_for}` : job.reason);
@@ -149,6 +152,8 @@ function drawJob({ status, strategy, rounds, events, timeline }) {
       `${strategy}, round ${status.round} of ${status.total_rounds}, checkpoint ${status.checkpoint_round}, `,
       `${status.samples.toLocaleString()} samples`,
       status.last_commit_time && `, last commit at ${clock(status.last_commit_time)}`),
+    figures(status.train_metrics) && make("p", {}, `Training: ${figures(status.train_metrics)}`),
+    figures(status.eval?.metrics) && make("p", {}, `Evaluation of round ${status.eval.round}: ${figures(status.eval.metrics)}`),
     spent.length > 0 && note(`Time: ${spent.map(([phase, seconds]) => `${phase} ${duration(seconds)}`).join(", ")}`),
     status.advice && note(status.advice));
 

@@ -30,6 +30,8 @@ from regatta._rpc import (
     is_connection_error,
     outcome,
 )
+from regatta._safetensors import TensorFile
+from regatta._script_files import OUTPUTS, write_outputs
 from regatta.v1 import coordinator_pb2 as pb
 from regatta.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 from regatta.v1.status_pb2 import (
@@ -93,22 +95,23 @@ class Client:
         `job` is a dict, a JobSpec or the path of a job file. A user who repeats a `request_id` with
         the same job and upload gets the job that it first created. Raises InvalidJob.
         """
-        spec, init, preprocess = load_job(job)
+        spec, uploads, preprocess = load_job(job)
         first = pb.SubmitJobRequest(
             job=spec, request_id=request_id or uuid.uuid4().hex, init_preprocess=preprocess
         )
-        if init:
+        origins = [(file, tensor) for file in uploads for tensor in range(len(file.layout))]
+        layout = [file.layout[tensor] for file, tensor in origins]
+        if uploads:
             first.init_layout.SetInParent()
-            first.init_layout.tensors.extend(init.layout)
+            first.init_layout.tensors.extend(layout)
 
         def requests() -> Iterator[pb.SubmitJobRequest]:
             yield first
-            if init:
-                for chunk in chunks_of(init.layout, init.read):
-                    yield pb.SubmitJobRequest(chunk=chunk)
+            for chunk in chunks_of(layout, lambda i: TensorFile.read(*origins[i])):
+                yield pb.SubmitJobRequest(chunk=chunk)
 
-        stub = self._tensor_stub if init else self._stub
-        timeout = TRANSFER_TIMEOUT if init else CALL_TIMEOUT
+        stub = self._tensor_stub if uploads else self._stub
+        timeout = TRANSFER_TIMEOUT if uploads else CALL_TIMEOUT
         try:
             return str(self._retry(lambda: stub.SubmitJob(requests(), timeout)).job_id)
         except CallFailed as error:
@@ -234,11 +237,31 @@ class Client:
 
         try:
             header = self._retry(attempt)
+            if header.outputs:
+                self._receive_outputs(header, staging)
         except DamagedStream as error:
             raise CallFailed("DATA_LOSS", f"{error} Download it again.") from None
         for warning in header.warnings:
             _log.warning("%s. This is round %d.", warning, header.status.round)
         return header
+
+    def _receive_outputs(self, header: pb.DownloadHeader, staging: Path) -> None:
+        """The model is worth having without the script's files, so their loss is only a warning."""
+        status = header.status
+        request = pb.DownloadRequest(job_id=status.id, round=status.round, outputs=True)
+
+        def attempt() -> None:
+            call = self._tensor_stub.Download(request, TRANSFER_TIMEOUT)
+            with Canceller().guard(call) as responses:
+                write_outputs(responses, staging)
+
+        try:
+            self._retry(attempt)
+        except CallFailed as error:
+            if error.code != "DATA_LOSS":
+                raise
+            discard(staging / OUTPUTS)
+            header.warnings.append(f"there is no out/, as the script's files are damaged ({error})")
 
     def _call(self, method: Any, request: object) -> Any:
         return self._retry(lambda: method(request, CALL_TIMEOUT))

@@ -15,6 +15,7 @@ from regatta._errors import InvalidJob
 from regatta._given_adapter import check_given_adapter
 from regatta._module_file import open_module
 from regatta._safetensors import TensorFile, open_file
+from regatta._script_files import open_script
 from regatta.v1.job_pb2 import JobSpec
 
 Job = Mapping[str, Any] | JobSpec | str | os.PathLike[str]
@@ -29,8 +30,8 @@ _NAMING_FIELDS = {"label", "features", "ignore", "columns", "classes", "label_ma
 
 class Submission(NamedTuple):
     spec: JobSpec
-    # The file of `init_from`, or a TorchScript module.
-    upload: TensorFile | None = None
+    # The file of `init_from`, and then the job's files: a TorchScript module, or a script's.
+    uploads: list[TensorFile]
     # How the job that made `init_from` read its data.
     init_preprocess: str = ""
 
@@ -44,6 +45,8 @@ def load_job(job: Job) -> Submission:
         spec = _parse(job)
     else:
         folder, spec = Path(job).parent, read_job(Path(job))
+    script = spec.model.script
+    files = open_script(script, folder) if script.HasField("path") else []
     if spec.model.torchscript.path:
         field, kind, read = "torchscript.path", "TorchScript", open_module
         path = folder / spec.model.torchscript.path
@@ -52,9 +55,10 @@ def load_job(job: Job) -> Submission:
         path = folder / spec.model.init_from
         check_given_adapter(spec.model, path)
     else:
-        return Submission(spec)
+        return Submission(spec, files)
+    inherits = field == "init_from" and not spec.model.HasField("script")
     try:
-        return Submission(spec, read(path), _preprocess_of(path) if field == "init_from" else "")
+        return Submission(spec, [read(path), *files], _preprocess_of(path) if inherits else "")
     except OSError as error:
         raise InvalidJob(f"model.{field}: {error}") from None
     except ValueError as error:
@@ -134,6 +138,8 @@ def _as_proto_json(value: Any, message: Any, path: str) -> Any:
     """`message` describes the value, unless that is a scalar."""
     if value is not None and message and message.full_name == "google.protobuf.Duration":
         return _as_seconds(value, path)
+    if isinstance(value, Mapping) and message and message.full_name == "google.protobuf.Struct":
+        return _as_plain_json(value, path)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, list | tuple):
@@ -156,6 +162,18 @@ def _as_proto_json(value: Any, message: Any, path: str) -> Any:
         else:
             result[field.name] = _as_proto_json(item, field.message_type, place)
     return result
+
+
+def _as_plain_json(value: Any, path: str) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_plain_json(item, f"{path}.{key}") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_plain_json(item, path) for item in value]
+    if isinstance(value, int) and abs(value) >= 1 << 53:
+        raise InvalidJob(
+            f"{path}: a whole number of 2^53 or more would be rounded. Put it in quotes."
+        )
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _as_names(value: Any) -> Any:

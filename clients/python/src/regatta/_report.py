@@ -5,7 +5,7 @@ from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
-from google.protobuf.struct_pb2 import ListValue
+from google.protobuf.struct_pb2 import ListValue, Struct
 from google.protobuf.timestamp_pb2 import Timestamp
 
 
@@ -41,9 +41,21 @@ def _object(message: Message, everything: bool) -> dict[str, Any]:
     return result
 
 
+def _plain(value: Any) -> Any:
+    if isinstance(value, Struct):
+        return {key: _plain(value[key]) for key in sorted(value.fields)}
+    if isinstance(value, ListValue):
+        return [_plain(item) for item in value.items()]
+    # A Struct has only real numbers, but whoever wrote 128 expects no 128.0.
+    whole = isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53
+    return int(value) if whole else value
+
+
 def _value(field: Any, value: Any, everything: bool) -> Any:
     if isinstance(value, Duration | Timestamp):
         return value.ToJsonString()
+    if isinstance(value, Struct):
+        return _plain(value)
     if isinstance(value, ListValue):
         return [_value(field, item, everything) for item in value.items()]
     if isinstance(value, Message):

@@ -33,7 +33,7 @@ BEST = "best"
 def result_names(job: JobSpec) -> list[str]:
     """The files that the job's results may have, from their folder."""
     names = [SUMMARY, METRICS, JOB]
-    if not job.model.HasField("external"):
+    if job.model.WhichOneof("kind") not in ("external", "script"):
         names.append(_PREPROCESS)
     # Results of format 1 have one module for all the clients.
     if job.model.HasField("torchscript") and _clients(job):

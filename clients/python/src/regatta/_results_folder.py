@@ -99,6 +99,8 @@ def _inputs_of(job: JobSpec) -> list[str]:
     paths = [
         model.torchscript.path or model.init_from,
         model.pretrained.path,
+        model.script.path,
+        *model.script.files,
         job.strategy.personalized.trust.predictions.path,
         *(getattr(source, name, "") for name in ("path", "test_path")),
     ]
@@ -118,11 +120,21 @@ def _check_files(folder: Path, manifest: Manifest, job: JobSpec, names: list[str
             raise refuse(path, "which the job reads")
     for name in names:
         # A link that leads nowhere is somebody's too.
-        if os.path.lexists(folder / name) and not manifest.wrote(folder, name):
+        if os.path.lexists(folder / name) and not _wrote_all(folder, manifest, name):
             raise refuse(folder / name, "which Regatta did not write, or which has changed since")
         for above in Path(name).parents:
-            if os.path.lexists(folder / above) and not (folder / above).is_dir():
+            in_the_way = os.path.lexists(folder / above) and not (folder / above).is_dir()
+            if in_the_way and not manifest.wrote(folder, above.as_posix()):
                 raise refuse(folder / above, "which Regatta did not write")
+
+
+def _wrote_all(folder: Path, manifest: Manifest, name: str) -> bool:
+    """Whether it is a file that Regatta wrote, or a folder of only such files."""
+    path = folder / name
+    if path.is_symlink() or not path.is_dir():
+        return manifest.wrote(folder, name)
+    names = [f"{name}/{entry.name}" for entry in path.iterdir()]
+    return bool(names) and all(_wrote_all(folder, manifest, inner) for inner in names)
 
 
 def _swap(folder: Path, manifest: Manifest, job: JobSpec, key: str) -> None:

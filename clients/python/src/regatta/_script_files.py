@@ -1,0 +1,92 @@
+"""The files that travel to and from a script, each as one tensor of bytes."""
+
+import itertools
+import stat
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from regatta._chunks import DamagedStream, checked
+from regatta._errors import InvalidJob
+from regatta._safetensors import TensorFile
+from regatta.v1.coordinator_pb2 import DownloadResponse
+from regatta.v1.model_pb2 import Model
+from regatta.v1.tensor_pb2 import TENSOR_ROLE_FROZEN, TensorInfo
+
+# Within the results, what the script wrote for them.
+OUTPUTS = "out"
+_MAX_FILES = 10_000
+_MAX_BYTES = 256 << 20
+
+
+def open_script(script: Model.Script, folder: Path) -> list[TensorFile]:
+    """The script and its `files`, whose paths start at `folder`. Raises InvalidJob."""
+    path = _below(script.path, "path")
+    if not (folder / path).is_file():
+        raise InvalidJob(
+            f"model.script.path: there is no file {folder / path}. The path starts at the job "
+            "file's folder."
+        )
+    sizes: dict[str, int] = {}
+    try:
+        for given in (path, *(_below(name, "files") for name in script.files)):
+            for name, size in _listed(folder, given):
+                sizes[name] = size
+                if len(sizes) > _MAX_FILES:
+                    raise ValueError(f"there are more than the limit of {_MAX_FILES} files.")
+        if (total := sum(sizes.values())) > _MAX_BYTES:
+            raise ValueError(
+                f"they have {total} bytes, and the limit is 256 MiB. Keep data in the workers' "
+                "--data-dir."
+            )
+        return [_as_tensor(folder, name, size) for name, size in sorted(sizes.items())]
+    except (OSError, ValueError) as error:
+        raise InvalidJob(f"model.script.files: {error}") from None
+
+
+def _below(given: str, field: str) -> PurePosixPath:
+    path = PurePosixPath(given)
+    if path.is_absolute() or Path(given).anchor or not path.parts or ".." in Path(given).parts:
+        raise InvalidJob(
+            f"model.script.{field}: {given!r} must be a relative path below the job file's "
+            'folder, such as "src/train.py". Move the job file above it.'
+        )
+    return path
+
+
+def _listed(folder: Path, name: PurePosixPath) -> Iterator[tuple[str, int]]:
+    """Each file's name and size."""
+    found = (folder / name).stat()
+    if stat.S_ISREG(found.st_mode):
+        yield str(name), found.st_size
+        return
+    for entry in (folder / name).iterdir():
+        if not (
+            entry.name.startswith(".") or entry.name == "__pycache__" or entry.suffix == ".pyc"
+        ):
+            yield from _listed(folder, name / entry.name)
+
+
+def _as_tensor(folder: Path, name: str, size: int) -> TensorFile:
+    # An error during the upload would reach the caller only as a cancelled call.
+    (folder / name).open("rb").close()
+    info = TensorInfo(name=f"files/{name}", dtype="U8", shape=[size], role=TENSOR_ROLE_FROZEN)
+    return TensorFile(folder / name, [info], [0])
+
+
+def write_outputs(responses: Iterator[DownloadResponse], staging: Path) -> None:
+    """Writes a download of a script's files below OUTPUTS, a chunk at a time."""
+    first = next(responses, None)
+    if first is None or not first.HasField("header"):
+        raise DamagedStream("the download has no header.")
+    layout = first.header.layout.tensors
+    for info in layout:
+        parts = info.name.split("/")
+        # On Windows, a backslash or a drive would make other parts of it.
+        if parts[0] != OUTPUTS or ".." in parts or list(Path(*parts).parts) != parts:
+            raise DamagedStream(f"{info.name!r} is not a plain path below {OUTPUTS}/.")
+        (staging / info.name).parent.mkdir(parents=True, exist_ok=True)
+        (staging / info.name).write_bytes(b"")
+    chunks = checked(layout, (response.chunk for response in responses))
+    for tensor, own in itertools.groupby(chunks, key=lambda chunk: chunk[0]):
+        with (staging / layout[tensor].name).open("wb") as file:
+            file.writelines(data for _, _, data in own)

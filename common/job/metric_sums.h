@@ -1,0 +1,41 @@
+// Named figures, as sums that workers' parts are added to.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "absl/status/status.h"
+#include "regatta/v1/hub.pb.h"
+
+namespace regatta {
+
+// The figures that have fields of their own too.
+inline constexpr const char* kLossMetric = "loss";
+inline constexpr const char* kAccuracyMetric = "accuracy";
+inline constexpr const char* kPerplexityMetric = "perplexity";
+
+// As in hub.proto.
+inline constexpr size_t kMaxMetrics = 256;
+inline constexpr size_t kMaxMetricNameBytes = 64;
+inline constexpr size_t kMaxMetricCounts = 65536;
+
+using MetricSums = std::map<std::string, v1::MetricSum>;
+using NamedFigures = google::protobuf::Map<std::string, double>;
+
+inline bool IsMean(const v1::MetricSum& sum) { return sum.counts().empty() && !sum.has_figure(); }
+
+// InvalidArgument unless the result's metrics are within the limits, and all counts come with a
+// figure.
+absl::Status CheckMetrics(const v1::TaskResult& result);
+
+// Counts that have been added to others lose their figure. FailedPrecondition if a name is a mean
+// in only one of the two, or has counts of another length.
+absl::Status AddMetrics(const MetricSums& part, MetricSums& total);
+
+// Without means that have no weight, and counts that have no figure.
+NamedFigures FiguresOf(const MetricSums& sums);
+
+// NaN if there is none.
+double LossAmong(const NamedFigures& figures);
+
+}  // namespace regatta

@@ -1,0 +1,110 @@
+#include "common/results/job_upload.h"
+
+#include <algorithm>
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/job/script_files.h"
+#include "common/job/traits.h"
+#include "common/results/module_file.h"
+
+namespace regatta {
+namespace {
+
+// From a path below the job file's folder to the file's size.
+using FileSizes = std::map<std::string, uint64_t>;
+
+bool IsLeftBehind(const std::string& name) {
+  return name.starts_with('.') || name == "__pycache__" || name.ends_with(".pyc");
+}
+
+absl::Status ListJobFiles(const Path& folder, const Path& name, FileSizes& sizes) {
+  const Path path = folder / name;
+  std::error_code error;
+  if (std::filesystem::is_directory(path, error)) {
+    for (std::filesystem::directory_iterator entry(path, error), end; !error && entry != end;
+         entry.increment(error)) {
+      const Path own = entry->path().filename();
+      if (!IsLeftBehind(own)) RETURN_IF_ERROR(ListJobFiles(folder, name / own, sizes));
+    }
+  } else if (!error) {
+    sizes[name] = std::filesystem::file_size(path, error);
+  }
+  if (error) return FileError(error.value(), "read", path);
+  if (sizes.size() <= kMaxScriptFiles) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("there are more than the limit of ", kMaxScriptFiles, " files."));
+}
+
+absl::StatusOr<UploadedFiles> ReadScriptFiles(const v1::Model::Script& script, const Path& folder) {
+  if (std::error_code absent; !std::filesystem::is_regular_file(folder / script.path(), absent)) {
+    return absl::InvalidArgumentError(absl::StrCat("model.script.path: there is no file ",
+                                                   (folder / script.path()).string(),
+                                                   ". The path starts at the job file's folder."));
+  }
+  FileSizes sizes;
+  RETURN_IF_ERROR(Prefixed("model.script.path", ListJobFiles(folder, script.path(), sizes)));
+  for (const std::string& name : script.files())
+    RETURN_IF_ERROR(Prefixed("model.script.files", ListJobFiles(folder, name, sizes)));
+  UploadedFiles files;
+  for (const auto& [name, size] : sizes)
+    files.layout.push_back(
+        {absl::StrCat(kScriptFilePrefix, name), DType::kU8, {size}, v1::TENSOR_ROLE_FROZEN});
+  absl::Status fit = CheckFileLayout(files.layout, kScriptFilePrefix, kMaxScriptFileBytes);
+  if (!fit.ok() && TotalBytes(files.layout) > kMaxScriptFileBytes)
+    fit = absl::InvalidArgumentError(
+        absl::StrCat(fit.message(), " Keep data in the workers' --data-dir."));
+  fit.Update(CheckLayout(files.layout));
+  RETURN_IF_ERROR(Prefixed("model.script.files", fit));
+  for (TensorInfo& file : files.layout) {
+    ASSIGN_OR_RETURN(
+        files.contents.emplace_back(),
+        ReadWholeFile(folder / file.name.substr(kScriptFilePrefix.size()), kMaxScriptFileBytes));
+    file.shape = {files.contents.back().size()};
+  }
+  return files;
+}
+
+}  // namespace
+
+absl::StatusOr<UploadedFiles> ReadJobFiles(const v1::JobSpec& job, const Path& folder) {
+  UploadedFiles files;
+  if (job.model().has_torchscript()) {
+    ASSIGN_OR_RETURN(files.contents.emplace_back(), ReadModule(folder / UploadOf(job)));
+    files.layout = ModuleLayout(files.contents[0].size());
+  }
+  if (!job.model().script().has_path()) return files;
+  absl::StatusOr<UploadedFiles> read = ReadScriptFiles(job.model().script(), folder);
+  return read.ok() ? std::move(read)
+                   : absl::InvalidArgumentError(Printable(read.status().message()));
+}
+
+bool IsJobFile(const v1::JobSpec& job, const TensorInfo& tensor) {
+  return job.model().has_torchscript() ||
+         (job.model().script().has_path() && tensor.name.starts_with(kScriptFilePrefix));
+}
+
+absl::Status CheckJobUpload(const v1::JobSpec& job, const Layout& layout) {
+  const auto first =
+      std::ranges::find_if(layout, [&](const TensorInfo& t) { return IsJobFile(job, t); });
+  const Layout files(first, layout.end());
+  const v1::Model& model = job.model();
+  if ((first != layout.begin()) != model.has_init_from() ||
+      (model.has_torchscript() && files.empty())) {
+    return absl::InvalidArgumentError(
+        "init_layout must come together with model.init_from or model.torchscript, and beside "
+        "their tensors may hold only a script's files.");
+  }
+  if (model.has_torchscript()) return CheckModuleLayout(files);
+  if (!model.script().has_path()) return absl::OkStatus();
+  RETURN_IF_ERROR(Prefixed("model.script.files",
+                           CheckFileLayout(files, kScriptFilePrefix, kMaxScriptFileBytes)));
+  const std::string script = absl::StrCat(kScriptFilePrefix, model.script().path());
+  if (std::ranges::count(files, script, &TensorInfo::name) > 0) return absl::OkStatus();
+  return absl::InvalidArgumentError("model.script.path: init_layout lacks the script, " +
+                                    Quoted(script) + ".");
+}
+
+}  // namespace regatta

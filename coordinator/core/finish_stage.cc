@@ -1,0 +1,35 @@
+#include "coordinator/core/finish_stage.h"
+
+namespace regatta {
+
+FinishStage::FinishStage(const Progress& last) {
+  task_.set_model_digest(last.digest());
+  task_.mutable_finish()->set_round(last.round());
+}
+
+void FinishStage::Deal(Crew& crew, const Assign& assign, absl::Time /*now*/) {
+  awaits_members_ = false;
+  for (auto& [slot, member] : crew.members()) {
+    const bool main = outcomes_.empty() && !main_slot_ && member.available();
+    if (!main && (!member.ready() || finished_.contains(member.incarnation))) continue;
+    awaits_members_ = true;
+    if (!member.available()) continue;
+    if (main) main_slot_ = slot;
+    task_.mutable_finish()->set_main(main);
+    assign(member, task_);
+  }
+}
+
+bool FinishStage::Release(const Member& member) {
+  const bool main = main_slot_ == member.slot;
+  if (main) main_slot_.reset();
+  return main;
+}
+
+absl::Status FinishStage::Complete(const Member& member, Outcome outcome) {
+  finished_.insert(member.incarnation);
+  if (Release(member)) outcomes_.push_back(std::move(outcome));
+  return absl::OkStatus();
+}
+
+}  // namespace regatta

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "coordinator/core/stage.h"
+
+namespace regatta {
+
+// After a script's last round: each ready member lets its script run to its end, and one of them
+// does so as the main one. Nobody waits for a member that is lost, unless it was the main one.
+//
+// Invariant: at most one member holds the main task. Its result is the only outcome.
+class FinishStage final : public Stage {
+ public:
+  explicit FinishStage(const Progress& last);
+
+  void Deal(Crew& crew, const Assign& assign, absl::Time now) override;
+  void Lose(const Member& member, absl::Time /*now*/) override { Release(member); }
+  int Fail(const Member& member) override { return Release(member) ? ++main_failures_ : 0; }
+  absl::Status Complete(const Member& member, Outcome outcome) override;
+  bool Whole() const override { return !outcomes_.empty() && !awaits_members_; }
+  std::vector<Outcome> Outcomes() const override { return outcomes_; }
+
+ private:
+  // Gives whether it held the main task.
+  bool Release(const Member& member);
+
+  v1::Task task_;
+  std::optional<uint32_t> main_slot_;
+  int main_failures_ = 0;
+  // By incarnation.
+  std::set<uint64_t> finished_;
+  // As of the last call of Deal.
+  bool awaits_members_ = true;
+  std::vector<Outcome> outcomes_;
+};
+
+}  // namespace regatta
