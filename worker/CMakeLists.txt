@@ -57,7 +57,7 @@ if(REGATTA_TRAINER)
     file(GLOB sources CONFIGURE_DEPENDS cuda/*.cc)
     add_library(regatta_gpu OBJECT ${sources})
     regatta_compile_by_folder(regatta_gpu)
-    target_link_libraries(regatta_gpu PRIVATE torch absl::statusor absl::time)
+    target_link_libraries(regatta_gpu PRIVATE torch torch_cuda absl::statusor absl::time)
     target_compile_definitions(regatta_gpu PRIVATE USE_C10D_NCCL)
 
     # LibTorch's CMake files turn TORCH_CUDA_ARCH_LIST into the flags for each card.

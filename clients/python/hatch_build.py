@@ -7,12 +7,14 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
+HERE = Path(__file__).resolve().parent
+
 
 class StubsHook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        generate = runpy.run_path(f"{self.root}/generate_stubs.py")["generate"]
+        generate = runpy.run_path(f"{HERE}/generate_stubs.py")["generate"]
         if version == "editable":
-            generate(Path(self.root, "src"))
+            generate(HERE / "src")
             return
         self.scratch = tempfile.TemporaryDirectory()
         for package in generate(Path(self.scratch.name)):

@@ -5,11 +5,19 @@ file(GLOB opened_later
      ${lib}/libmkl_def.so.* ${lib}/libmkl_mc3.so.* ${lib}/libmkl_avx*.so.* ${lib}/libmkl_vml_*.so.*
      ${lib}/libcudnn*.so.? ${lib}/libnvrtc*.so.* ${lib}/libcaffe2_nvrtc.so ${lib}/libtorch_cuda_linalg.so)
 
+# The wheel has this folder as site-packages/regatta/_native, and leaves PyTorch and CUDA to pip.
+if(REGATTA_PYPI_TORCH)
+  set(trainer_rpath ":$ORIGIN/../../../torch/lib:$ORIGIN/../../../nvidia/cuda_runtime/lib")
+  set(not_ours "^libtorch;^libc10;^libcudart;^libgomp")
+endif()
+
 function(regatta_install target folder component)
   install(CODE "
     set(program \"$<TARGET_FILE:${target}>\")
     set(folder ${folder})
     set(environment \"${CMAKE_PREFIX_PATH}\")
+    set(rpath \"$ORIGIN/../lib${${target}_rpath}\")
+    set(not_ours \"${not_ours}\")
     set(modules \"${ARGN}\")
     include(\"${CMAKE_CURRENT_SOURCE_DIR}/install_program.cmake\")" COMPONENT ${component})
 endfunction()

@@ -1,4 +1,5 @@
 # Installs `program` in `folder`, and in lib/ the `modules` and all that they need of `environment`.
+# Libraries whose names match one of `not_ours` are left out.
 if(POLICY CMP0207)
   cmake_policy(SET CMP0207 NEW)
 endif()
@@ -6,12 +7,12 @@ set(prefix "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}")
 get_filename_component(name "${program}" NAME)
 file(INSTALL "${program}" DESTINATION "${CMAKE_INSTALL_PREFIX}/${folder}" TYPE PROGRAM)
 # The environment's compiler always puts its own folder there.
-file(RPATH_SET FILE "${prefix}/${folder}/${name}" NEW_RPATH "$ORIGIN/../lib")
+file(RPATH_SET FILE "${prefix}/${folder}/${name}" NEW_RPATH "${rpath}")
 
 set(CMAKE_OBJDUMP "${environment}/bin/x86_64-conda-linux-gnu-objdump")
 # The GPU's driver is the system's, and need not be here.
 file(GET_RUNTIME_DEPENDENCIES EXECUTABLES "${program}" MODULES ${modules}
-     PRE_EXCLUDE_REGEXES "^libcuda\\.so" "^libnvidia-"
+     PRE_EXCLUDE_REGEXES "^libcuda\\.so" "^libnvidia-" ${not_ours}
      RESOLVED_DEPENDENCIES_VAR libraries CONFLICTING_DEPENDENCIES_PREFIX twice)
 foreach(file IN LISTS twice_FILENAMES)
   list(APPEND libraries ${twice_${file}})
