@@ -95,6 +95,7 @@ void Job::Assign(Member& member, v1::Task task, absl::Time now) {
       absl::StrAppend(task.mutable_train()->mutable_resume_key(), "/",
                       *task.private_states().rbegin());
   }
+  if (IsScript(spec()) && progress_) *task.mutable_eval_metrics() = progress_->eval().metrics();
   crew_.Give(member, std::move(task));
   member.task_start = now;
 }

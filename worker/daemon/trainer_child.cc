@@ -41,6 +41,7 @@ std::vector<std::string> TrainerEnvironment(const internal::TrainerConfig& confi
       // For the ranks to join a communicator.
       absl::StrCat("TORCH_NCCL_NONBLOCKING_TIMEOUT=", join_seconds)};
   std::ranges::copy(ThreadSettings(config), std::back_inserter(entries));
+  std::ranges::copy(TrainerLibraryEnvironment(), std::back_inserter(entries));
   return entries;
 }
 
@@ -48,10 +49,20 @@ std::vector<std::string> TrainerEnvironment(const internal::TrainerConfig& confi
 
 Path TrainerProgram() { return (ProgramFolder() / "../libexec/trainer").lexically_normal(); }
 
+std::vector<std::string> TrainerLibraryEnvironment() {
+  const char* folders = std::getenv("REGATTA_TRAINER_LIBRARIES");
+  if (folders == nullptr || *folders == '\0') return {};
+  std::string entry = absl::StrCat("LD_LIBRARY_PATH=", folders);
+  const char* others = std::getenv("LD_LIBRARY_PATH");
+  if (others != nullptr && *others != '\0') absl::StrAppend(&entry, ":", others);
+  return {entry};
+}
+
 absl::Status BecomeTrainer(const char* role, const internal::TrainerConfig& config,
                            const google::protobuf::Message& order, absl::Duration stall) {
   for (const std::string& entry : TrainerEnvironment(config, stall)) {
-    const std::pair<std::string, std::string> parts = absl::StrSplit(entry, '=');
+    const std::pair<std::string, std::string> parts =
+        absl::StrSplit(entry, absl::MaxSplits('=', 1));
     setenv(parts.first.c_str(), parts.second.c_str(), /*replace=*/1);
   }
   const Path program = TrainerProgram();
