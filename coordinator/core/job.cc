@@ -283,7 +283,8 @@ void Job::AdvanceStage(const v1::Quorum& quorum, bool may_begin, absl::Time now)
   if (stage_ == nullptr && quorate && may_begin) OpenStage(quorum.term(), now);
   // Replicas that have stopped for a pause are not started again.
   if (stage_ == nullptr || (stop_ && stop_->had_replicas)) return;
-  if (quorate || finishing()) {
+  // Pooling and finishing take one worker, whoever else is there.
+  if (quorate || unpooled_ || finishing()) {
     stage_->Deal(
         crew_, [&](Member& member, const v1::Task& task) { Assign(member, task, now); }, now);
   } else {

@@ -81,6 +81,7 @@ def names(folder):
 
 PLAIN = {"regatta.json", "summary.json", "metrics.jsonl", "job.json", "model.pt"}
 PLAIN.add("model.safetensors")
+BUILT_IN = PLAIN | {"preprocess.json"}
 
 
 def test_the_best_round_lies_beside_the_last(done, download, earlier):
@@ -118,7 +119,7 @@ def test_only_overwrite_replaces_another_job_and_then_all_of_it(done, download, 
     assert "holds another job's results" in download(done.plain, earlier)
     assert everything(earlier) == before
     assert download(done.plain, earlier, overwrite=True) == ""
-    assert names(earlier) == PLAIN | {"notes.txt"}
+    assert names(earlier) == BUILT_IN | {"notes.txt"}
     assert Results(earlier).summary["id"] == done.plain
 
 
@@ -176,7 +177,7 @@ def test_a_folder_serves_one_process_at_a_time(done, download, tmp_path):
     (tmp_path / ".regatta-staging").mkdir()
     (tmp_path / ".regatta-staging/half").touch()
     assert download(done.plain, tmp_path) == ""
-    assert names(tmp_path) == PLAIN
+    assert names(tmp_path) == BUILT_IN
 
 
 def test_only_overwrite_takes_the_folder_of_a_run_or_a_launch(done, download, tmp_path):
@@ -188,7 +189,7 @@ def test_only_overwrite_takes_the_folder_of_a_run_or_a_launch(done, download, tm
     (tmp_path / "checkpoints/mine").touch()
     assert "another job's checkpoints" in download(done.plain, tmp_path)
     assert download(done.plain, tmp_path, overwrite=True) == ""
-    assert names(tmp_path) == PLAIN | {"checkpoints", "checkpoints/mine"}
+    assert names(tmp_path) == BUILT_IN | {"checkpoints", "checkpoints/mine"}
 
 
 def test_a_refused_download_leaves_no_folder(done, tmp_path):
