@@ -15,6 +15,9 @@ namespace regatta {
 
 Path TrainerProgram();
 
+// The NAME=VALUE entries that let it load PyTorch from where the wheel's console script found it.
+std::vector<std::string> TrainerLibraryEnvironment();
+
 // Replaces this process by a trainer, whose arguments are `role` and the number of an open file
 // that holds `order`. `stall` is the job's `timeouts.stall`. It returns only if that fails.
 absl::Status BecomeTrainer(const char* role, const internal::TrainerConfig& config,
