@@ -157,7 +157,8 @@ def test_workers_with_the_same_data_and_different_floors_share_a_job(cluster, st
     cluster.start_coordinator()
     cluster.start_worker("w0", "--min-rows=0")
     cluster.start_worker("w1")
-    job = table_job(save(cluster, as_csv(boats(25))).name, ignore=["name"])
+    classes = ["Dinghy", "Sloop", "Schöner"]
+    job = table_job(save(cluster, as_csv(boats(25))).name, ignore=["name"], classes=classes)
     results = cluster.train(job | {"strategy": strategy, "workers": {"count": 2, "min": 2}})
     assert results.summary["evaluation_withheld"] == ["w1"]
     assert not results.summary["eval"]
