@@ -101,9 +101,10 @@ absl::StatusOr<std::string> HostForPeers(const Flags& flags) {
 }
 
 void WithdrawBuiltinModels(std::string_view why, v1::WorkerInfo& self) {
-  google::protobuf::erase_if(*self.mutable_capabilities(), [](const std::string& capability) {
-    return capability.starts_with("model:") && capability != "model:script";
+  const auto builtin = std::ranges::remove_if(*self.mutable_capabilities(), [](const auto& name) {
+    return name.starts_with("model:") && name != "model:script";
   });
+  self.mutable_capabilities()->erase(builtin.begin(), builtin.end());
   self.set_builtin_refusal(why);
   *self.mutable_device() = self.script_device();
 }

@@ -25,7 +25,7 @@ inline constexpr std::string_view kModuleTensor = "torchscript/module";
 inline constexpr std::string_view kScriptFilePrefix = "files/";
 inline constexpr std::string_view kOutputPrefix = "out/";
 // The tensor that holds a script's shard state, in an update.
-inline constexpr std::string_view kShardStateTensor = "state";
+inline constexpr std::string_view kShardStateTensor = "shard/state";
 
 // Test samples are evaluated this many at a time, however they are split between workers, so the
 // result does not depend on the split.

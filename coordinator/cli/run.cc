@@ -331,13 +331,13 @@ absl::StatusOr<bool> ConcludeForCaller(Server& server, const LocalJob& job,
   ASSIGN_OR_RETURN(const v1::JobStatus status, EndCallersJob(server));
   if (status.state() == v1::JOB_STATE_SUCCEEDED)
     return Conclude(server, job, status, state, results);
-  // Python has printed what the script raised. A fault that was found here, it has not.
-  const bool scripts_own = status.rejected_updates().empty() &&
-                           std::ranges::any_of(status.workers(), [](const v1::JobWorker& worker) {
-                             return !worker.last_error().empty();
-                           });
-  if (status.state() == v1::JOB_STATE_FAILED && !scripts_own)
-    std::cerr << Printable(LocalOutcomeOf(status).message()) << '\n';
+  // Python prints what the script raises, which never reaches the job. Any other fault is told
+  // here.
+  if (status.state() == v1::JOB_STATE_FAILED) {
+    std::cerr << "error: " << Printable(LocalOutcomeOf(status).message()) << '\n';
+  } else if (!status.workers().empty() && !status.workers(0).last_error().empty()) {
+    std::cerr << "error: " << Printable(status.workers(0).last_error()) << '\n';
+  }
   if (status.round() == 0) {
     std::cerr << "The script did not finish a round, so there are no results.\n";
     return false;

@@ -51,7 +51,7 @@ absl::Status TakeShardState(Layout& layout) {
   if (last.name != kShardStateTensor || last.role != v1::TENSOR_ROLE_SHARD_STATE ||
       last.dtype != DType::kU8)
     return absl::InvalidArgumentError(
-        R"(it names a shard state, so it must end with the U8 tensor "state" of the role SHARD_STATE.)");
+        R"(it names a shard state, so it must end with the U8 tensor "shard/state" of the role SHARD_STATE.)");
   layout.pop_back();
   return absl::OkStatus();
 }

@@ -47,7 +47,7 @@ class ScriptPuppet(Puppet):
         assert self.answer(task, tensors, **result) == ("OK", "")
 
     def update(self, task, value, state=b"", **result):
-        tail = [("state", "SHARD_STATE", state)] if state else []
+        tail = [("shard/state", "SHARD_STATE", state)] if state else []
         result = {"samples": 10, "private_state": zlib.crc32(state), **result}
         self.do(task, [weight(value), *tail], **result)
 
@@ -207,7 +207,7 @@ def test_one_process_trains_every_shard_with_its_own_state(cluster, join):
     assert (task.train.shard, task.train.batch_schedulers) == (0, [0, 3, 4])
     assert task.private_states == [zlib.crc32(b"zero")]
     assert worker.get(task) == {"w": weight(1)[2]}
-    assert worker.get(task, shard_state=True) == {"state": b"zero"}
+    assert worker.get(task, shard_state=True) == {"shard/state": b"zero"}
     assert "must end with" in worker.answer(task, [weight(1)], samples=1, private_state=7)[1]
     worker.update(worker.task("train"), 1)
     worker.do(worker.task("train"), samples=0)
@@ -220,7 +220,7 @@ def test_one_process_trains_every_shard_with_its_own_state(cluster, join):
     worker.update(task, 1.5)
     for state in (b"one", b"two"):
         task = worker.task("train")
-        assert worker.get(task, shard_state=True) == {"state": state}
+        assert worker.get(task, shard_state=True) == {"shard/state": state}
         worker.update(task, 1.5, state)
     results = finish(cluster, job_id, [worker])
     assert set(load_file(results.folder / "model.safetensors")) == {"w", "mask"}
@@ -330,7 +330,7 @@ def test_counts_of_unequal_lengths_fail_the_job(cluster, join):
 def test_a_site_keeps_its_state_and_its_loss_rolls_the_job_back(cluster, join):
     site = join("a")
     begin(cluster, [site], {"fedavg": {"rounds": 9}}, data={"partition": {"local": {}}})
-    tensors = [weight(1), ("state", "SHARD_STATE", b"rows")]
+    tensors = [weight(1), ("shard/state", "SHARD_STATE", b"rows")]
     assert "not part of" in site.answer(site.task("train"), tensors, samples=1, private_state=5)[1]
     for name in (5, 6):
         site.update(site.task("train"), name, private_state=name)
@@ -373,7 +373,7 @@ def test_a_job_that_fails_after_its_last_round_says_where_the_model_is(cluster, 
     job_id = begin(cluster, [worker], {"single": {}})
     worker.update(worker.task("train"), 3, b"average")
     task = worker.task("finish")
-    assert worker.get(task, shard_state=True) == {"state": b"average"}
+    assert worker.get(task, shard_state=True) == {"shard/state": b"average"}
     worker.fail(task, permanent=True)
     assert f"download {job_id} --round 1" in await_failure(cluster, job_id)
     assert trained(cluster.download(job_id, "--round=1")) == 3

@@ -162,8 +162,7 @@ void Client::StepRoutersIfDue() {
   for (uint64_t step = end - turns.steps(); step < end; ++step) {
     const std::vector<uint32_t> indices =
         router_samples_.stream.Slice(step * size, (step + 1) * size);
-    learner_.StepRouters({router_samples_.samples, indices,
-                          Random(router_samples_.seed, Stream::kDropout, {step}).Next()});
+    learner_.StepRouters({router_samples_.samples, indices, router_samples_.stream.SeedAt(step)});
   }
 }
 

@@ -103,13 +103,14 @@ class Feed:
         self.reader = Reader(train, test, options.pop("collate_fn", None) or default_collate, seed)
         self._seed = seed
         self._keys: list[Key] = []
-        self._options = {"generator": torch.Generator(), **options}
+        self._options: dict[str, Any] = {"generator": torch.Generator(), **options}
         self._options |= {"batch_size": None, "collate_fn": _as_it_is}
         parallel = bool(options.get("num_workers"))
+        lasting: dict[str, Any] = self._options | {"persistent_workers": parallel}
         loader: Any = DataLoader(
             self.reader,  # type: ignore[arg-type]
             sampler=self._keys,
-            **self._options | {"persistent_workers": parallel},
+            **lasting,
         )
         self._loader = loader if parallel or options.get("pin_memory") else None
         self._streams: dict[int | None, _Stream] = {}

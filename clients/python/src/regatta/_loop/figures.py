@@ -42,6 +42,7 @@ class Pooled:
 
         total = torch.tensor(list(counts), dtype=torch.float64)
         total = total.reshape(torch.as_tensor(self.sums).shape)
+        sums: Any
         if isinstance(self.sums, torch.Tensor):
             # A wide type, as the total may not fit that of one worker's part.
             sums = total.to(
