@@ -13,6 +13,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(REGATTA_LIBEXEC ${PROJECT_BINARY_DIR}/libexec)
 
+# Before glibc 2.34, a second run of CMake would otherwise add -pthread, and so rebuild everything.
+set(THREADS_PREFER_PTHREAD_FLAG ON)
 # Protobuf and gRPC come before Torch, which would otherwise find Protobuf its own way.
 find_package(Protobuf CONFIG REQUIRED)
 find_package(gRPC CONFIG REQUIRED)
