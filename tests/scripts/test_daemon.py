@@ -221,7 +221,7 @@ def test_the_scripts_own_pytorch_decides_which_gpu_is_offered(scripts):
     assert scripts.train(job_for(workers={"devices": ["Old Card"]})).summary["round"] == 2
 
 
-def test_under_python_an_exception_keeps_the_latest_round(scripts):
+def test_under_python_an_exception_keeps_the_latest_round_and_the_next_run_has_a_new_folder(scripts):
     write(scripts, body="1 / (3 - task.round)")
     (scripts.folder / "job.json").write_text(json.dumps(job_for(rounds=5)))
     done = scripts.python("train.py", REGATTA_JOB="job.json")
@@ -229,6 +229,10 @@ def test_under_python_an_exception_keeps_the_latest_round(scripts):
     results = Results(scripts.folder / "runs/job")
     assert load_file(results.folder / "model.safetensors")["x"] == 2
     assert not [path for path in results.folder.iterdir() if path.is_dir()]
+    write(scripts)
+    assert scripts.python("train.py", REGATTA_JOB="job.json").returncode == 0
+    assert [line["round"] for line in Results(scripts.folder / "runs/job-2").rounds] == [1, 2, 3, 4, 5]
+    assert load_file(results.folder / "model.safetensors")["x"] == 2
     write(scripts, body="break")
     done = scripts.python("train.py")
     assert done.returncode == 1 and "run.stop()" in done.stderr

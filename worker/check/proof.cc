@@ -24,9 +24,11 @@ constexpr absl::Duration kLockPoll = absl::Milliseconds(100);
 // loader lists them, as it does for ldd.
 absl::StatusOr<std::string> DescribeBuild() {
   const Descriptor list(memfd_create("libraries", MFD_CLOEXEC));
+  std::vector<std::string> environment = TrainerLibraryEnvironment();
+  environment.emplace_back("LD_TRACE_LOADED_OBJECTS=1");
   ASSIGN_OR_RETURN(const std::unique_ptr<Child> loader,
                    Child::Start({.command = {TrainerProgram()},
-                                 .environment = {"LD_TRACE_LOADED_OBJECTS=1"},
+                                 .environment = environment,
                                  .descriptors = {{list.get(), STDOUT_FILENO}}}));
   loader->Await(absl::Minutes(1));
   ASSIGN_OR_RETURN(const std::string lines,
