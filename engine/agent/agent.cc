@@ -76,7 +76,11 @@ bool Agent::Abandoned(bool has_coordinator, bool has_lighthouse, absl::Time now)
 absl::Status Agent::CheckStanding(absl::Status standing, const absl::Status& refusal,
                                   absl::Time now) {
   was_accepted_ |= standing.ok();
-  if (!refusal.ok()) standing = Prefixed("the coordinator refuses this worker", refusal);
+  if (!refusal.ok()) {
+    standing = Prefixed("the coordinator refuses this worker", refusal);
+  } else if (!absl::IsAlreadyExists(standing)) {
+    standing = Prefixed("the lighthouse refuses this worker", standing);
+  }
   // Once it has been accepted, it waits for a new token as it would for a server.
   const bool barred =
       absl::IsPermissionDenied(standing) || (absl::IsUnauthenticated(standing) && !was_accepted_);

@@ -17,7 +17,7 @@ def training_after(site, job_id, rounds):
 
 
 def snapshot_of(site, name):
-    return site.folder / f"xdg/regatta/worker/{name}.snapshot.pt"
+    return site.folder / f"xdg/regatta/worker/{name}.snapshot"
 
 
 def test_fedavg_keeps_its_bytes_through_kills_and_a_freeze(site):
@@ -115,7 +115,7 @@ def test_a_stalled_task_is_interrupted_or_ends_the_process(hub):
     results = hub.train(job)
     assert results.model_bytes() == calm.model_bytes()
     error = results.summary["workers"][0]["last_error"]
-    assert "no progress for 2 s (timeouts.stall), in fumble at" in error
+    assert "no progress for 2s (timeouts.stall), in fumble at" in error
 
     (hub.switches / "w0-wedge").touch()
     job_id = hub.submit(job)

@@ -264,7 +264,8 @@ def test_a_worker_that_is_not_let_in_says_why_and_ends(strict, caplog):
 def test_a_waiting_worker_names_a_failure_of_tls(strict, caplog):
     strict.start_thread(credentials=None)
     strict.start_thread(tls_ca=strict.stranger / "ca.crt")
-    until(lambda: "it uses TLS" in caplog.text and "not trusted" in caplog.text, "both warnings")
+    causes = ("it uses TLS", "not from the authority")
+    until(lambda: all(cause in caplog.text for cause in causes), "both warnings")
     strict.stop_threads()
 
 

@@ -184,7 +184,7 @@ def test_another_model_under_the_same_name_is_named(hub):
     hub.start_thread(nn.Linear(FEATURES, 4))
     status = hub.until(hub.submit(job_for()), lambda status: "dropped" in status["waiting_for"])
     reason = status["waiting_for"]
-    assert "'weight' of F32[3, 6]" in reason and "'weight' of F32[4, 6]" in reason
+    assert all(part in reason for part in ('tensor "weight"', "F32[3, 6]", "F32[4, 6]"))
 
 
 class Opaque:
@@ -248,14 +248,14 @@ def test_neither_a_failed_nor_a_rejected_attempt_leaves_a_trace(hub):
 
 
 def test_a_damaged_snapshot_is_passed_over(hub):
-    snapshot = hub.folder / "workers/w.snapshot.pt"
+    snapshot = hub.folder / "workers/w.snapshot"
     damage = []
 
     def loss_fn(logits, labels):
         if not damage and snapshot.exists():
             content = bytearray(snapshot.read_bytes())
-            damage.append(content.index(b"/data/0"))
-            content[damage[0] + 200] ^= 0x10
+            damage.append(len(content) - 1000)
+            content[damage[0]] ^= 0x10
             snapshot.write_bytes(content)
             raise OSError("once")
         time.sleep(0 if damage else 0.05)

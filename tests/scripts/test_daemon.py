@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tools.cluster import Results
-from tools.processes import children_of, is_running, until
+from tools.processes import BIN, children_of, is_running, until
 
 # With no PyTorch to import, it starts in a moment.
 SCRIPT = """
@@ -236,3 +236,36 @@ def test_under_python_an_exception_keeps_the_latest_round_and_the_next_run_has_a
     write(scripts, body="break")
     done = scripts.python("train.py")
     assert done.returncode == 1 and "run.stop()" in done.stderr
+
+
+def test_run_goes_on_after_ctrl_c_with_other_processes(scripts):
+    write(scripts, body="time.sleep(0.02); model['x'] += task.shard")
+    job = scripts.write(job_for(rounds=12) | {"workers": {"count": 5}})
+    out = scripts.folder / "out"
+    first = scripts.start("run", BIN / "coordinator", "run", job, "--out", out, "--processes=2")
+    first.expect("round 2 of 12")
+    first.signal(signal.SIGINT)
+    assert first.wait() == 130
+    assert "Going on from round" in scripts.cli("run", job, "--out", out, "--processes=1").stderr
+    assert load_file(out / "model.safetensors")["x"] == pytest.approx(12 * 3)
+
+
+def test_run_keeps_the_model_of_a_script_that_fails_after_its_loop(scripts):
+    write(scripts, after="1 / 0")
+    out = scripts.folder / "out"
+    assert "ZeroDivisionError" in scripts.cli("run", scripts.write(job_for()), "--out", out, code=1).stderr
+    assert load_file(out / "model.safetensors")["x"] == 2
+
+
+def test_run_keeps_each_sites_files_apart(scripts):
+    write(scripts, after="(run.out_dir / 'site.txt').write_text(str(run.shard))")
+    folder = scripts.run(job_for(2, data={"partition": {"local": {}}})).folder
+    assert [path.read_text() for path in sorted(folder.glob("private/*/site.txt"))] == ["0", "1"]
+    assert not (folder / "out").exists()
+
+
+def test_a_launch_refuses_a_script(scripts):
+    write(scripts)
+    job = scripts.write(job_for(strategy={"single": {}}))
+    launch = scripts.start("launch", BIN / "worker", "launch", job, "--out", scripts.folder / "out")
+    assert launch.wait() == 2 and "regatta run" in launch.output()

@@ -23,7 +23,7 @@ from regatta._rpc import (
     RETRY_PAUSE,
     TRANSFER_TIMEOUT,
     Backoff,
-    Canceller,
+    cancelling,
     coordinator_address,
     dial,
     hang_up,
@@ -138,7 +138,7 @@ class Client:
             # However little time is left, one more status may tell that the job has ended.
             left = None if deadline is None else max(deadline - time.monotonic(), RETRY_PAUSE)
             try:
-                with Canceller().guard(self._stub.WatchJob(request, left)) as responses:
+                with cancelling(self._stub.WatchJob(request, left)) as responses:
                     for response in responses:
                         status = response.status
                         yield status
@@ -232,7 +232,7 @@ class Client:
     def _receive(self, request: pb.DownloadRequest, staging: Path) -> pb.DownloadHeader:
         def attempt() -> pb.DownloadHeader:
             call = self._tensor_stub.Download(request, TRANSFER_TIMEOUT)
-            with Canceller().guard(call) as responses:
+            with cancelling(call) as responses:
                 return write_results(responses, staging)
 
         try:
@@ -252,7 +252,7 @@ class Client:
 
         def attempt() -> None:
             call = self._tensor_stub.Download(request, TRANSFER_TIMEOUT)
-            with Canceller().guard(call) as responses:
+            with cancelling(call) as responses:
                 write_outputs(responses, staging)
 
         try:

@@ -2,15 +2,12 @@
 
 import socket
 import ssl
-import time
 
 from regatta._credentials import Credentials
 from regatta._proxy import host_of, proxy_variable
 
 # In seconds.
 _TIMEOUT = 2.0
-_FIRST_LOOK = 1.0
-_NEXT_LOOK = 5.0
 
 
 def explain(address: str, credentials: Credentials) -> str | None:
@@ -57,32 +54,3 @@ def _explain_silence(connection: ssl.SSLSocket, credentials: Credentials) -> str
         f"it refuses the client certificate {credentials.certificate}, which has expired or is "
         "from another CA. Make a new one with `coordinator credentials`"
     )
-
-
-class Outage:
-    """Follows the failed attempts to reach one server, so that each cause is told once."""
-
-    def __init__(self, address: str, credentials: Credentials) -> None:
-        self._address = address
-        self._credentials = credentials
-        self._told: set[str] = set()
-        self._look_at = 0.0
-
-    def end(self) -> None:
-        self._told.clear()
-
-    def news(self, code: str, message: str) -> str | None:
-        """What the failure adds to those before it. This may take some seconds."""
-        if not self._told:
-            self._look_at = time.monotonic() + _FIRST_LOOK
-        if code not in self._told:
-            self._told.add(code)
-            return message
-        if code != "UNAVAILABLE" or time.monotonic() < self._look_at:
-            return None
-        cause = explain(self._address, self._credentials)
-        self._look_at = time.monotonic() + _NEXT_LOOK
-        if cause is None or cause in self._told:
-            return None
-        self._told.add(cause)
-        return cause

@@ -18,8 +18,6 @@ CALL_TIMEOUT = 30.0
 TRANSFER_TIMEOUT = 12 * 3600.0
 # The first between attempts to reach a server.
 RETRY_PAUSE = 0.1
-# The longest for a worker's standing calls, which must be back within a heartbeat timeout.
-STANDING_PAUSE = 0.4
 _CLOSE_PATIENCE = 2.0
 
 _OPTIONS = {
@@ -95,11 +93,6 @@ def is_connection_error(code: str) -> bool:
     return code in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED")
 
 
-def is_refusal(code: str) -> bool:
-    """Whether the server objects to who we are."""
-    return code in ("UNAUTHENTICATED", "PERMISSION_DENIED")
-
-
 def outcome(error: Any) -> tuple[str, str]:
     """The status code's name and the message of one of CALL_ERRORS."""
     if isinstance(error, grpc.FutureCancelledError):
@@ -125,36 +118,10 @@ class Backoff:
         self._last = 0.0
 
 
-class Canceller:
-    """Lets one thread end the calls that another makes, one after the other."""
-
-    def __init__(self) -> None:
-        self._cancelled = threading.Event()
-        self._call: Any = None
-
-    @property
-    def cancelled(self) -> bool:
-        return self._cancelled.is_set()
-
-    def cancel(self) -> None:
-        """Ends the current call and every later one."""
-        self._cancelled.set()
-        if (call := self._call) is not None:
-            call.cancel()
-
-    def pause(self, seconds: float) -> bool:
-        """Sleeps. False, at once, if cancelled."""
-        return not self._cancelled.wait(seconds)
-
-    @contextmanager
-    def guard(self, call: Any) -> Iterator[Any]:
-        """Takes a stream or a future, which ends with the block at the latest."""
-        # Each side writes before it reads, so one of them sees the other without a lock.
-        self._call = call
-        try:
-            if self.cancelled:
-                call.cancel()
-            yield call
-        finally:
-            self._call = None
-            call.cancel()
+@contextmanager
+def cancelling(call: Any) -> Iterator[Any]:
+    """Takes a stream or a future, which ends with the block at the latest."""
+    try:
+        yield call
+    finally:
+        call.cancel()

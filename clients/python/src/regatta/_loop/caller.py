@@ -2,7 +2,7 @@
 
 import socket
 
-from regatta._loop.link import frame, keep_from_forks
+from regatta._loop.link import frame, keep_from_forks, wake_often
 from regatta._version import __version__
 from regatta.internal.host_pb2 import Introduction
 from regatta.v1.status_pb2 import Device
@@ -12,15 +12,19 @@ def introduce(capability: str, device: Device) -> tuple[socket.socket, socket.so
     """Our end of a socket, and the one for the worker's --caller. The worker goes with ours."""
     ours, theirs = socket.socketpair()
     ours.sendall(frame(Introduction(version=__version__, capability=capability, device=device)))
-    return keep_from_forks(ours), theirs
+    return wake_often(keep_from_forks(ours)), theirs
 
 
 def await_host(ours: socket.socket) -> tuple[socket.socket, socket.socket] | None:
     """The socket for calls and the alarm, once the worker has a job. None if it has gone."""
-    try:
-        _, descriptors, _, _ = socket.recv_fds(ours, 1, 2)
-    except ConnectionError:
-        return None
+    descriptors: list[int] | None = None
+    while descriptors is None:
+        try:
+            _, descriptors, _, _ = socket.recv_fds(ours, 1, 2)
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            return None
     if not descriptors:
         return None
     calls, alarm = (keep_from_forks(socket.socket(fileno=number)) for number in descriptors)

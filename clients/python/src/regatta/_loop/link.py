@@ -2,6 +2,7 @@
 
 import os
 import socket
+import struct
 import weakref
 from collections.abc import Callable, Iterable
 
@@ -23,6 +24,13 @@ def keep_from_forks(sock: socket.socket) -> socket.socket:
     return sock
 
 
+def wake_often(sock: socket.socket) -> socket.socket:
+    """Its reads raise BlockingIOError after a tenth of a second. Python runs a signal's handler on
+    the main thread, and does not wake that for a signal which another thread has got."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 100_000))
+    return sock
+
+
 def _close_in_fork() -> None:
     for sock in list(_open):
         sock.close()
@@ -40,7 +48,7 @@ class Link:
     """Every method raises what `on_hang_up` gives, once the host has gone."""
 
     def __init__(self, sock: socket.socket, on_hang_up: Callable[[], Ended] = Ended) -> None:
-        self._socket = keep_from_forks(sock)
+        self._socket = wake_often(keep_from_forks(sock))
         self._on_hang_up = on_hang_up
         self.hung_up = False
 
@@ -70,6 +78,8 @@ class Link:
         while first < len(rest):
             try:
                 moved = move(rest[first : first + _MOST_BUFFERS])
+            except BlockingIOError:
+                continue
             except ConnectionError:
                 moved = 0
             if moved == 0:

@@ -23,6 +23,7 @@ from regatta.v1.status_pb2 import Device
 INTERRUPT = signal.SIGURG
 # The seconds that an interrupted step may take to end. A signal waits for PyTorch's operation.
 _UNWIND = 5.0
+_STUCK = "the stalled task cannot be interrupted. Start the worker again."
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
 
@@ -100,7 +101,7 @@ class Daemon:
         """Once it is closed: raises WorkerFailed unless it was meant to go."""
         code = self._process.returncode
         if self._stuck:
-            raise WorkerFailed("the stalled task could not be interrupted. Start the worker again.")
+            raise WorkerFailed(_STUCK)
         # A signal that comes in its first moments ends it at once.
         if code not in (0, -signal.SIGTERM, -signal.SIGINT):
             raise WorkerFailed(self._error or f"its `worker` process ended with code {code}.")
@@ -141,6 +142,6 @@ class Daemon:
         self._process.kill()
         if self.on_main_thread:
             # A process whose main thread never comes back could neither work nor be restarted.
-            log.error("ending the process: the stalled task cannot be interrupted.")
+            log.error("ending the process: %s", _STUCK)
             flush_log()
             os._exit(1)
