@@ -1,4 +1,4 @@
-"""Regatta beside Flower, torchft and PyTorch: the same work on the same cores, in turn.
+"""Regatta beside Flower, pfl, torchft and PyTorch: the same work on the same cores, in turn.
 
 A ratio is the peer's median cost over Regatta's, so above 1 Regatta is the better.
 """
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench.versus import federated, steps, wire
+from bench.versus import federated, loops, steps, wire
 from bench.versus.chart import draw
 from bench.versus.contest import Contest
 from tools.cluster import Json
@@ -28,6 +28,10 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
     "frozen": partial(steps.lost_peer, "frozen"),
     "quorum": wire.quorum,
     "slow-link": wire.far_diloco,
+    "script-steps": loops.script_steps,
+    "script-launch": loops.script_launch,
+    "many-clients": partial(loops.many_clients, "cnn", rounds=5),
+    "many-clients-mlp": partial(loops.many_clients, "mlp", rounds=15),
 }
 
 

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tools.cluster import Cluster, Json
@@ -25,12 +25,23 @@ class Contest:
     sides: dict[str, Callable[[], Costs]]
     # (peer, unit, the least ratio of its cost to ours, our side)
     targets: list[tuple[str, str, float, str]]
+    # Figures that show the work to be the same, with the share by which a run may differ from ours.
+    tolerances: dict[str, float] = field(default_factory=dict)
+
+    def check_work(self, runs: dict[str, list[Costs]]) -> None:
+        for name, tolerance in self.tolerances.items():
+            seen = {side: [costs[name] for costs in runs[side]] for side in runs}
+            ours = seen[OURS][0]
+            values = (value for values in seen.values() for value in values)
+            if not all(abs(value - ours) <= tolerance * ours for value in values):
+                raise AssertionError(f"{self.work}: the sides differ in their {name}: {seen}")
 
     def run(self, repeats: int) -> list[Json]:
         runs: dict[str, list[Costs]] = {name: [] for name in self.sides}
         for _ in range(repeats):
             for name, measure in self.sides.items():
                 runs[name].append(measure())
+            self.check_work(runs)
 
         def spread(side: str, unit: str) -> Json:
             values = [costs[unit] for costs in runs[side]]
@@ -48,6 +59,17 @@ class Contest:
             }
             for peer, unit, target, side in self.targets
         ]
+
+
+def install(python: Path, requirement: str) -> None:
+    """Into the virtual environment of `python`, which also sees this interpreter's PyTorch."""
+    if not python.exists():
+        subprocess.run(
+            [sys.executable, "-m", "venv", "--system-site-packages", python.parents[1]], check=True
+        )
+    subprocess.run(
+        [python, "-m", "pip", "install", "-q", "--no-warn-conflicts", requirement], check=True
+    )
 
 
 @contextmanager

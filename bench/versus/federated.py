@@ -1,34 +1,23 @@
 """Against Flower."""
 
 import statistics
-import subprocess
-import sys
 import time
 from datetime import datetime
 from functools import partial
 from itertools import pairwise
 
 from bench.common import fashion_mnist_root, wait_quietly
-from bench.versus.contest import OURS, Contest, Costs, figures, finish, scratch, script
+from bench.versus.contest import OURS, Contest, Costs, figures, finish, install, scratch, script
 from tools.cluster import Cluster, Json
 from tools.processes import ROOT, Process, free_port, status_field
 
-FLOWER = "flwr==1.28.0"
+# The extra pins Ray.
+FLOWER = "flwr[simulation]==1.28.0"
 # Flower pins packages that the development environment has in other versions.
 PYTHON = ROOT / ".env-peers/bin/python"
 CLIENTS = 4
 # An mlp's hidden layers, the values that they make, and the rounds to run.
 MODELS = {"256 MiB": ([8192, 8184], 1 << 26, 4), "1.7 MB": ([648, 648], 425_000, 40)}
-
-
-def install() -> None:
-    if not PYTHON.exists():
-        subprocess.run(
-            [sys.executable, "-m", "venv", "--system-site-packages", PYTHON.parents[1]], check=True
-        )
-    subprocess.run(
-        [PYTHON, "-m", "pip", "install", "-q", "--no-warn-conflicts", FLOWER], check=True
-    )
 
 
 def flower_server(cluster: Cluster, rounds: int) -> tuple[Process, str]:
@@ -108,7 +97,7 @@ def flower_round(values: int, rounds: int) -> Costs:
 
 
 def launch() -> Contest:
-    install()
+    install(PYTHON, FLOWER)
     loops = {"Flower, usual loop": ("usual", 2.5), "Flower, tuned loop": ("tuned", 1.8)}
     return Contest(
         "launch to merged cnn",
@@ -119,7 +108,7 @@ def launch() -> Contest:
 
 
 def empty_round(size: str) -> Contest:
-    install()
+    install(PYTHON, FLOWER)
     hidden, values, rounds = MODELS[size]
     targets = [("s", 4.0), ("MiB", 5.0)] if size == "256 MiB" else [("s", 2.0)]
     return Contest(
