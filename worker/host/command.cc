@@ -6,6 +6,7 @@
 #include <csignal>
 
 #include "common/base/command_line.h"
+#include "common/base/heap.h"
 #include "common/base/process.h"
 #include "worker/daemon/caller.h"
 #include "worker/host/host.h"
@@ -26,6 +27,7 @@ int HostScripts(int /*argc*/, char** /*argv*/) {
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   for (const int socket : {kTrainerSocket, kCallerSocket}) fcntl(socket, F_SETFD, FD_CLOEXEC);
   PrepareGrpc();
+  TuneHeapForServing();
   DaemonLink daemon(DaemonLink::OnHangUp::kCancel);
   HubSession session(daemon);
   while (!daemon.hung_up()) {

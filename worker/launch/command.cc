@@ -72,6 +72,10 @@ absl::Status ChooseBackends(const Flags& flags, Order& order) {
 
 absl::StatusOr<v1::JobSpec> LoadJob(const Flags& flags, uint32_t ranks) {
   ASSIGN_OR_RETURN(v1::JobSpec job, LoadJobFile(flags.job_file, flags.overrides));
+  if (IsScript(job)) {
+    return absl::InvalidArgumentError(
+        "model.script: a launch runs only the built-in models. Use `python` or `regatta run`.");
+  }
   if (!IsMesh(job) && !job.strategy().has_single()) {
     return absl::InvalidArgumentError(
         "launch runs single, ddp, fsdp, and local_sgd or diloco on a mesh. This job needs a "
