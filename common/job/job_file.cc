@@ -1,5 +1,7 @@
 #include "common/job/job_file.h"
 
+#include <cmath>
+
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -86,6 +88,15 @@ absl::Status ApplyOverride(std::string_view setting, Json& job) {
   return absl::OkStatus();
 }
 
+// A Struct does not tell 1.0 from 1, and Python does.
+void NoteFloats(const Json& config, v1::Model::Script& script) {
+  const Json flat = config.flatten();
+  for (const auto& [pointer, value] : flat.items()) {
+    if (value.is_number_float() && std::trunc(value.get<double>()) == value.get<double>())
+      script.add_floats(pointer);
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<v1::JobSpec> ParseJob(std::string_view bytes,
@@ -101,6 +112,8 @@ absl::StatusOr<v1::JobSpec> ParseJob(std::string_view bytes,
   }
   v1::JobSpec job;
   RETURN_IF_ERROR(ReadMessage(json, job));
+  if (job.model().script().has_config())
+    NoteFloats(json["model"]["script"]["config"], *job.mutable_model()->mutable_script());
   if (adjust) RETURN_IF_ERROR(adjust(job));
   RETURN_IF_ERROR(ResolveJob(job));
   return job;

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "common/base/text.h"
 #include "common/job/resolve_parts.h"
@@ -27,6 +29,35 @@ bool IsPlainJson(const google::protobuf::Value& value, int depth) {
   return std::ranges::all_of(value.list_value().values(), plain) &&
          std::ranges::all_of(value.struct_value().fields(),
                              [&](const auto& field) { return plain(field.second); });
+}
+
+// Takes the JSON pointers of the value's numbers out of `pointers`.
+void EraseNumbers(const google::protobuf::Value& value, const std::string& pointer,
+                  std::set<std::string>& pointers) {
+  if (value.has_number_value()) pointers.erase(pointer);
+  for (int at = 0; const google::protobuf::Value& item : value.list_value().values())
+    EraseNumbers(item, absl::StrCat(pointer, "/", at++), pointers);
+  for (const auto& [key, item] : value.struct_value().fields()) {
+    EraseNumbers(item,
+                 absl::StrCat(pointer, "/", absl::StrReplaceAll(key, {{"~", "~0"}, {"/", "~1"}})),
+                 pointers);
+  }
+}
+
+void ResolveFloats(const Section& section, v1::Model::Script& script) {
+  std::set<std::string> pointers(script.floats().begin(), script.floats().end());
+  script.mutable_floats()->Assign(pointers.begin(), pointers.end());
+  size_t bytes = 0;
+  for (const std::string& pointer : pointers) bytes += pointer.size();
+  section.Require(bytes <= 4 * kMaxConfigBytes, "config",
+                  "has too many numbers. Put them in a file, and list that in files.");
+  google::protobuf::Value config;
+  *config.mutable_struct_value() = script.config();
+  EraseNumbers(config, "", pointers);
+  if (!pointers.empty()) {
+    section.Require(false, "floats",
+                    Quoted(*pointers.begin()) + " is no number of config. Remove it.");
+  }
 }
 
 // Leaves the path as the names of the job's files spell it.
@@ -61,6 +92,7 @@ void ResolveScriptSource(const Section& section, v1::Model::Script& script) {
                     absl::StrCat("its numbers must be finite, and it may nest at most ",
                                  kMaxConfigDepth, " deep, unlike ", Quoted(key), "."));
   }
+  if (script.config().ByteSizeLong() <= kMaxConfigBytes) ResolveFloats(section, script);
 }
 
 }  // namespace

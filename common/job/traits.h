@@ -106,12 +106,14 @@ bool IsMesh(const v1::JobSpec& job);
 // Steps per round under `local_sgd` and `diloco`; zero under the other strategies.
 uint32_t SyncEvery(const v1::JobSpec& job);
 
-// Whether a script's shard states pass through the coordinator, so that any worker can take any
-// shard. Otherwise they stay on the workers' disks: a site's may hold its data, and those of
-// `local_sgd` and `diloco` hold optimisers, which would triple the traffic.
+// Whether the coordinator stores a state with each update of a script's shard. A site's may hold
+// its data, and so stays on its disk.
+inline bool HubKeepsShardStates(const v1::JobSpec& job) { return IsScript(job) && !IsLocal(job); }
+
+// Whether that is the whole state. The optimisers of `local_sgd` and `diloco` would triple the
+// traffic, so there it is a portable one without them, and the whole is on the worker's disk.
 inline bool ShardStateTravels(const v1::JobSpec& job) {
-  return IsScript(job) && !IsLocal(job) &&
-         (SyncEvery(job) == 0 || SeatsOf(job) < job.workers().count());
+  return HubKeepsShardStates(job) && (SyncEvery(job) == 0 || SeatsOf(job) < job.workers().count());
 }
 
 // Whether the job's workers train on positions of one stream of all the samples, and not on shards.

@@ -20,6 +20,11 @@ bool IsPlausible(const v1::Prediction& prediction) {
          std::ranges::all_of(prediction.probabilities(), [](float p) { return p >= 0 && p <= 1; });
 }
 
+// Whether all of a script's shards go on from the state of the lowest.
+bool HasOneState(const v1::JobSpec& spec) {
+  return IsBalanced(spec) && spec.strategy().has_fedavg();
+}
+
 // Each kept checkpoint needs one state, and the latest round another.
 void AddState(uint32_t name, uint32_t kept_checkpoints, internal::ClientStates& states) {
   auto& names = *states.mutable_names();
@@ -40,29 +45,33 @@ void NamePrivateStates(const Progress& progress, uint32_t client, v1::Task& task
   task.mutable_private_states()->MergeFrom(states.names());
 }
 
-uint32_t StateHolder(const v1::JobSpec& spec, uint32_t shard) {
-  return IsBalanced(spec) && spec.strategy().has_fedavg() ? 0 : shard;
-}
-
-std::optional<uint32_t> StateHolder(const v1::JobSpec& spec, const v1::Task& task, uint32_t slot) {
+std::optional<uint32_t> StateHolder(const v1::JobSpec& spec, const Progress& progress,
+                                    const v1::Task& task, uint32_t slot) {
   if (!IsScript(spec) || task.has_describe() || task.has_initialize()) return std::nullopt;
-  if (task.has_train()) return StateHolder(spec, task.train().shard());
-  return IsLocal(spec) || spec.strategy().has_single() ? std::optional(slot) : std::nullopt;
+  if (HasOneState(spec)) return 0;
+  const uint32_t own = task.has_train() ? task.train().shard() : slot;
+  const auto& trained = progress.trained_shards();
+  const bool goes_on =
+      task.has_train() && (SyncEvery(spec) == 0 || std::ranges::binary_search(trained, own));
+  return IsLocal(spec) || trained.empty() || goes_on ? own : trained[0];
 }
 
 void AddShardStates(const std::vector<Outcome>& trained, Commit& commit) {
+  if (!commit.updates.empty()) commit.progress.clear_trained_shards();
+  for (const Update& update : commit.updates) commit.progress.add_trained_shards(update.shard);
+  std::ranges::sort(*commit.progress.mutable_trained_shards());
   auto& shards = *commit.progress.mutable_clients();
-  const bool one_for_all = IsBalanced(commit.spec) && commit.spec.strategy().has_fedavg();
+  const bool one_for_all = HasOneState(commit.spec);
   for (size_t next = 0; const Outcome& outcome : trained) {
     if (!outcome.upload) continue;
-    const uint32_t holder = StateHolder(commit.spec, outcome.shard);
+    const uint32_t holder = one_for_all ? 0 : outcome.shard;
     const auto index = static_cast<int>(holder);
     const uint32_t name = outcome.result.private_state();
     if (name != 0 || (index < shards.size() && !shards[index].names().empty())) {
       while (shards.size() <= index) shards.Add();
       AddState(name, commit.spec.checkpoint().keep(), shards[index]);
     }
-    if (ShardStateTravels(commit.spec)) commit.updates[next++].state_of = holder;
+    if (HubKeepsShardStates(commit.spec)) commit.updates[next++].state_of = holder;
     if (one_for_all) break;
   }
   for (internal::ClientStates& states : shards) {

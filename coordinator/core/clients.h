@@ -11,11 +11,11 @@ namespace regatta {
 // Tells a client's task which private states it has as of `progress`.
 void NamePrivateStates(const Progress& progress, uint32_t client, v1::Task& task);
 
-// Whose state a script's shard trains with: its own, or under `balanced` fedavg the one for all.
-uint32_t StateHolder(const v1::JobSpec& spec, uint32_t shard);
-
-// The same for a script's task in `slot`, if it has a state.
-std::optional<uint32_t> StateHolder(const v1::JobSpec& spec, const v1::Task& task, uint32_t slot);
+// Whose state the task of a script in `slot` begins with, if it has one. A site keeps to its own,
+// and so does a shard that trains, unless it joins `local_sgd` or `diloco`. Anything else takes
+// that of the last round's lowest shard.
+std::optional<uint32_t> StateHolder(const v1::JobSpec& spec, const Progress& progress,
+                                    const v1::Task& task, uint32_t slot);
 
 // Adds the states that a script's shards reported to the round's commit, which has their updates.
 void AddShardStates(const std::vector<Outcome>& trained, Commit& commit);

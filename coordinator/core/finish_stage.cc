@@ -1,8 +1,13 @@
 #include "coordinator/core/finish_stage.h"
 
+#include "common/base/time.h"
+#include "common/job/traits.h"
+
 namespace regatta {
 
-FinishStage::FinishStage(const Progress& last) {
+FinishStage::FinishStage(const v1::JobSpec& spec, const Progress& last)
+    : deadline_(FromProto(spec.timeouts().round())) {
+  if (IsLocal(spec)) sites_.insert(last.trained_shards().begin(), last.trained_shards().end());
   task_.set_model_digest(last.digest());
   task_.mutable_finish()->set_round(last.round());
 }
@@ -28,6 +33,7 @@ bool FinishStage::Release(const Member& member) {
 
 absl::Status FinishStage::Complete(const Member& member, Outcome outcome) {
   finished_.insert(member.incarnation);
+  sites_.erase(member.slot);
   if (Release(member)) outcomes_.push_back(std::move(outcome));
   return absl::OkStatus();
 }

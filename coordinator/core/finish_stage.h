@@ -9,25 +9,34 @@
 namespace regatta {
 
 // After a script's last round: each ready member lets its script run to its end, and one of them
-// does so as the main one. Nobody waits for a member that is lost, unless it was the main one.
+// does so as the main one. A member that is lost is waited for if it was the main one, and for
+// `timeouts.round` if it is a site that had a part in the last round, as its files are its own.
 //
 // Invariant: at most one member holds the main task. Its result is the only outcome.
 class FinishStage final : public Stage {
  public:
-  explicit FinishStage(const Progress& last);
+  FinishStage(const v1::JobSpec& spec, const Progress& last);
 
   void Deal(Crew& crew, const Assign& assign, absl::Time now) override;
   void Lose(const Member& member, absl::Time /*now*/) override { Release(member); }
   int Fail(const Member& member) override { return Release(member) ? ++main_failures_ : 0; }
   absl::Status Complete(const Member& member, Outcome outcome) override;
-  bool Whole() const override { return !outcomes_.empty() && !awaits_members_; }
+  bool Whole() const override { return MembersAreDone() && sites_.empty(); }
+  bool MayOmitRest(const Crew& /*crew*/, absl::Duration elapsed) const override {
+    return MembersAreDone() && elapsed >= deadline_;
+  }
+  std::vector<uint32_t> Omitted() const override { return {sites_.begin(), sites_.end()}; }
   std::vector<Outcome> Outcomes() const override { return outcomes_; }
 
  private:
+  bool MembersAreDone() const { return !outcomes_.empty() && !awaits_members_; }
   // Gives whether it held the main task.
   bool Release(const Member& member);
 
   v1::Task task_;
+  // The slots of the sites that have yet to finish.
+  std::set<uint32_t> sites_;
+  absl::Duration deadline_;
   std::optional<uint32_t> main_slot_;
   int main_failures_ = 0;
   // By incarnation.

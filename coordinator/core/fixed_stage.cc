@@ -32,7 +32,13 @@ std::vector<size_t> FixedStage::Waiting(const Crew& crew) const {
   return waiting;
 }
 
-bool FixedStage::Suits(const State& state, const Member& member, const Crew& crew, absl::Time now) {
+bool FixedStage::Suits(const State& state, const Member& member, const Crew& crew,
+                       absl::Time now) const {
+  if (rules_.stateful && member.slot != state.piece.slot && state.failures < 2 &&
+      state.losses < kMostLosses) {
+    const auto owner = crew.members().find(state.piece.slot);
+    if (owner != crew.members().end() && !owner->second.draining) return false;
+  }
   if (state.worker != member.id) return now >= state.kept_until;
   // The last try goes to another worker, if there is one, to tell a bad piece from a bad machine.
   return (state.failures < 2 && state.losses < kMostLosses) ||

@@ -28,6 +28,9 @@ class FixedStage final : public Stage {
     // The pieces outnumber the workers, and queue for them. None is given up while it waits, and
     // the deadline runs from when the last was handed out.
     bool in_turn = false;
+    // A piece's own slot has a state that no other has. So it waits for a member that is there,
+    // also while that restarts.
+    bool stateful = false;
   };
 
   FixedStage(std::vector<Piece> pieces, Rules rules);
@@ -58,7 +61,7 @@ class FixedStage final : public Stage {
 
   // The indices of the pieces that should be handed out, and could be.
   std::vector<size_t> Waiting(const Crew& crew) const;
-  static bool Suits(const State& state, const Member& member, const Crew& crew, absl::Time now);
+  bool Suits(const State& state, const Member& member, const Crew& crew, absl::Time now) const;
   State& Release(const Member& member);
 
   std::vector<State> states_;

@@ -323,7 +323,7 @@ void Job::OpenStage(uint64_t term, absl::Time now) {
   } else if (progress_->evaluation_due()) {
     stage_ = PlanEvaluation(spec(), *progress_, crew_);
   } else if (finishing()) {
-    stage_ = std::make_unique<FinishStage>(*progress_);
+    stage_ = std::make_unique<FinishStage>(spec(), *progress_);
   } else {
     stage_ = PlanTraining(spec(), *progress_, record_.generation(), crew_);
   }
@@ -372,6 +372,8 @@ void Job::CloseEvaluation(const Progress& progress) {
 void Job::CloseStage(absl::Time now) {
   if (progress_ && progress_->evaluation_due()) return CloseEvaluation(*progress_);
   if (progress_ && finishing()) {
+    for (const uint32_t slot : stage_->Omitted())
+      Note("left", owners_[slot], "the site was away, so its script has not run to its end");
     SaveOutputs save{*progress_, stage_->Outcomes()[0].upload};
     save.progress.set_finish_due(false);
     Send(std::move(save));

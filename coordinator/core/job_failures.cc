@@ -165,7 +165,7 @@ void Job::OnDiskError(uint64_t generation, const absl::Status& error, uint64_t r
       const uint64_t uploads = IsPersonalized(spec()) ? 1 : ShardsPerRound(spec());
       // A round's file has the states of all a script's shards, and an upload only one of them.
       const uint64_t upload_bytes =
-          ShardStateTravels(spec()) && refused_bytes > 0 ? refused_bytes : file_bytes;
+          HubKeepsShardStates(spec()) && refused_bytes > 0 ? refused_bytes : file_bytes;
       room_ =
           (IsMesh(spec()) ? file_bytes : uploads * upload_bytes + merged * file_bytes) + kSpareRoom;
       // What a script writes for the results is stored as it arrives.

@@ -88,7 +88,8 @@ void Job::Assign(Member& member, v1::Task task, absl::Time now) {
       task.mutable_train()->set_committed_samples(worker->samples());
     }
   }
-  if (const std::optional<uint32_t> holder = StateHolder(spec(), task, member.slot);
+  if (const std::optional<uint32_t> holder =
+          progress_ ? StateHolder(spec(), *progress_, task, member.slot) : std::nullopt;
       holder && progress_) {
     NamePrivateStates(*progress_, *holder, task);
     if (task.has_train() && !task.private_states().empty())

@@ -30,9 +30,8 @@ FixedStage::Rules RulesForShards(const v1::JobSpec& spec, size_t quota) {
           .in_turn = SeatsOf(spec) < spec.workers().count()};
 }
 
-std::unique_ptr<Stage> EveryPieceOf(Pieces pieces, bool in_turn = false) {
-  const FixedStage::Rules rules{
-      .quota = pieces.size(), .needed = pieces.size(), .in_turn = in_turn};
+std::unique_ptr<Stage> EveryPieceOf(Pieces pieces) {
+  const FixedStage::Rules rules{.quota = pieces.size(), .needed = pieces.size()};
   return std::make_unique<FixedStage>(std::move(pieces), rules);
 }
 
@@ -78,7 +77,11 @@ std::unique_ptr<Stage> PlanDealt(const v1::JobSpec& spec, const Progress& progre
     *train.mutable_span() = MakeRange(progress.position().cursor(), deal.next.cursor());
     absl::StrAppend(train.mutable_resume_key(), "/", i, "/", shards.size());
   }
-  return EveryPieceOf(std::move(pieces), SeatsOf(spec) < spec.workers().count());
+  const FixedStage::Rules rules{.quota = pieces.size(),
+                                .needed = pieces.size(),
+                                .in_turn = SeatsOf(spec) < spec.workers().count(),
+                                .stateful = IsScript(spec) && !ShardStateTravels(spec)};
+  return std::make_unique<FixedStage>(std::move(pieces), rules);
 }
 
 }  // namespace

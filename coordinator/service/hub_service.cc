@@ -215,8 +215,9 @@ absl::StatusOr<HubService::Source> HubService::SourceOf(const v1::FetchRequest& 
                     .choice = [spec](const TensorInfo& tensor) { return IsJobFile(spec, tensor); }};
     }
     const std::optional<Progress>& progress = job.progress();
-    const std::optional<uint32_t> holder = StateHolder(spec, task, job.SlotOf(ref));
-    if (!progress || !holder || !ShardStateTravels(spec) || task.private_states().empty() ||
+    const std::optional<uint32_t> holder =
+        progress ? StateHolder(spec, *progress, task, job.SlotOf(ref)) : std::nullopt;
+    if (!progress || !holder || !HubKeepsShardStates(spec) || task.private_states().empty() ||
         *task.private_states().rbegin() == 0)
       return absl::InvalidArgumentError("this task has no shard state to fetch.");
     return Source{.path = engine_.store().RoundPath(job.id(), progress->round()),
@@ -264,7 +265,7 @@ absl::Status HubService::CheckUploadLayout(const v1::TaskRef& ref, const Layout&
                                            const v1::TaskResult& result) {
   bool states_travel = false;
   ASSIGN_OR_RETURN(const v1::Task task, WithJob(ref, [&](Job& job, absl::Time) {
-                     states_travel = ShardStateTravels(job.spec());
+                     states_travel = HubKeepsShardStates(job.spec());
                      return job.FindTask(ref);
                    }));
   if (task.has_finish()) {

@@ -339,6 +339,26 @@ def test_a_site_keeps_its_state_and_its_loss_rolls_the_job_back(cluster, join):
     assert (task.train.from_round, task.private_states) == (1, [5])
 
 
+@pytest.mark.parametrize("returns", [True, False])
+def test_a_site_that_is_away_at_the_end_is_waited_for(cluster, join, returns):
+    a, b = join("a"), join("b")
+    limit = {"round": "60s" if returns else "3s"}
+    job_id = begin(cluster, [a, b], {"fedavg": {}}, data={"partition": {"local": {}}}, timeouts=limit)
+    for site in (a, b):
+        site.update(site.task("train"), 3)
+    b.task("finish")
+    b.close()
+    until(lambda: cluster.events(job_id, "left"), "b to leave")
+    a.do(a.task("finish"))
+    if returns:
+        b = join("b")
+        b.do(b.task("describe"), data={"train_samples": 100})
+        b.do(b.task("finish"))
+    assert trained(cluster.finish(job_id)) == 3
+    missed = [e["worker"] for e in cluster.events(job_id, "left") if "to its end" in e["text"]]
+    assert missed == ([] if returns else ["b"])
+
+
 def test_the_main_scripts_files_join_the_results(cluster, join):
     a, b = join("a"), join("b")
     job_id = begin(cluster, [a, b], {"fedavg": {}}, frozen=[("out/empty", "FROZEN", b"model")])

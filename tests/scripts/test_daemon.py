@@ -4,6 +4,9 @@ import json
 import os
 import re
 import signal
+import sys
+import time
+from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file
@@ -236,6 +239,17 @@ def test_under_python_an_exception_keeps_the_latest_round_and_the_next_run_has_a
     write(scripts, body="break")
     done = scripts.python("train.py")
     assert done.returncode == 1 and "run.stop()" in done.stderr
+
+
+def test_under_python_a_script_may_be_stopped_for_long_after_its_loop(scripts):
+    write(scripts, after="os.kill(os.getpid(), signal.SIGSTOP); (run.out_dir / 'end').touch()")
+    script = scripts.start("script", sys.executable, scripts.folder / "train.py", cwd=scripts.folder)
+    until(lambda: "(stopped)" in Path(f"/proc/{script.pid}/status").read_text(), "it to stop")
+    # Longer than a worker's heartbeats may fail.
+    time.sleep(8)
+    script.signal(signal.SIGCONT)
+    assert script.wait() == 0
+    assert (scripts.folder / "runs/train/out/end").exists()
 
 
 def test_run_goes_on_after_ctrl_c_with_other_processes(scripts):

@@ -16,7 +16,10 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import regatta
 from regatta._loop import tree
+from regatta._loop.errors import describe_failure
+from regatta._loop.schedules import Schedules
 from tests.clients.oracle import draws, shuffle
+from tools.cluster import Results
 
 FEDAVG = {"fedavg": {"rounds": 3}}
 ROWS = TensorDataset(torch.arange(32.0)[:, None] / 32)
@@ -42,8 +45,10 @@ def stored(results):
 
 def test_the_job_gives_the_config_the_seed_and_the_steps(alone):
     script = {"path": "train.py", "config": {"width": 128, "lr": 0.5, "sizes": [1, 2], "on": True}}
+    script["config"]["a/b"] = {"betas": [0.0, 0.9, 3, 1e20]}
     run = alone.init(FEDAVG, 2, model={"script": script})
     assert run.config == script["config"] and type(run.config["sizes"][0]) is int
+    assert repr(run.config["a/b"]["betas"]) == "[0.0, 0.9, 3, 1e+20]"
     assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(5))
     assert random.random() == random.Random(5).random()
     assert (run.shards, run.total_steps(ROWS), run.data_dir) == (2, 6, alone.folder)
@@ -102,6 +107,13 @@ def forgets_later(run, model, optimizer):
         if run.step < 2:
             step(model, optimizer, batch)
             optimizer.zero_grad()
+
+
+def forgets_with_old_gradients(run, model, optimizer):
+    run.attach(model, optimizer)
+    for batch in run.batches(ROWS):
+        if run.step < 2:
+            step(model, optimizer, batch)
 
 
 def loops_twice(run, model, optimizer):
@@ -175,6 +187,7 @@ def evaluating(evaluate):
 MISTAKES = {
     "reads ahead": (reads_ahead, {}, "no backward pass.*run.rounds"),
     "forgets later": (forgets_later, {}, r"run.skip\(\)"),
+    "old gradients": (forgets_with_old_gradients, {}, r"run.skip\(\)"),
     "loops twice": (loops_twice, {}, "run.epochs"),
     "breaks": (breaks, {}, r"run.stop\(\)"),
     "breaks an epoch": (breaks_an_epoch, {}, r"run.stop\(\)"),
@@ -183,7 +196,7 @@ MISTAKES = {
     "no scheduler": (forgets_the_scheduler, {}, "scheduler that is not attached"),
     "thaws": (thaws, {}, "'bias' had no requires_grad"),
     "no state": (lambda r, m, o: r.attach(m, [o]), {}, "list, which lacks state_dict"),
-    "needs pickle": (lambda r, m, o: r.attach(m, Keeps(print)), {}, r"Keeps'\]\['value'\] is a"),
+    "needs pickle": (lambda r, m, o: r.attach(m, Keeps(print)), {}, "holds a builtin_function"),
     "test alone": (lambda r, m, o: r.attach(m, o, test=ROWS), {}, "test and evaluate together"),
     "a loader": (
         lambda r, m, o: loop(r, m, o, o, dataset=DataLoader(ROWS)),
@@ -262,6 +275,7 @@ def test_code_around_an_epoch_runs_once_for_each_shards_state(alone, strategy):
             step(model, optimizer, batch)
             seen.add((run.epoch, heads.value, optimizer.param_groups[0]["lr"]))
         scheduler.step()
+        assert run.step == (run.epoch + 1) * 4 // count
     assert sorted(seen) == [(0, 1, 0.1), (1, 2, 0.05), (2, 3, 0.025), (3, 4, 0.025)][: 5 - count]
 
 
@@ -292,6 +306,54 @@ def test_a_batch_scheduler_follows_an_equal_share_whatever_the_shard_trains(alon
         assert [u["samples"] for u in line["updates"]] == [
             sizes[u["shard"]] for u in line["updates"]
         ]
+
+
+def test_a_new_process_does_not_take_a_scheduler_of_every_fourth_batch_for_one_of_each():
+    for job_has_trained in (True, False):
+        _, optimizer = parts()
+        optimizer.step()
+        scheduler = lr_scheduler.StepLR(optimizer, 1)
+        schedules = Schedules([optimizer, scheduler])
+        schedules.learn([], job_has_trained)
+        for at in range(43, 49):
+            schedules.before_batch(at, may_repeat=False)
+            if at % 4 == 3:
+                scheduler.step()
+            schedules.after_batch()
+        assert (scheduler.last_epoch, schedules.per_batch) == (2, [])
+
+
+def test_an_optimiser_within_an_attached_one_is_attached(alone):
+    run = alone.init(FEDAVG, 2)
+    model, inner = parts(momentum=0.9)
+    wrapper = Keeps(0)
+    wrapper.inner = inner
+    run.attach(model, wrapper)
+    for batch in run.batches(ROWS):
+        assert bool(inner.state) == (run.step % 2 == 1)
+        step(model, inner, batch)
+    assert run.step == 6
+
+
+def test_the_keys_of_attached_state_stay_at_a_site():
+    with pytest.raises(ValueError) as raised:
+        tree.encode({"Ada": print}, "it")
+    failure = describe_failure(raised.value)
+    assert "Ada" in failure.text and "Ada" not in f"{failure.bare_text}{failure.bare_traceback}"
+
+
+def test_in_a_notebook_the_loops_end_or_an_exception_writes_the_results(alone):
+    alone.monkeypatch.setattr("regatta._loop.alone.script_name", lambda: None)
+    run = alone.init()
+    loop(run, *(own := parts()), own[1])
+    assert run.out_dir == alone.folder / "runs/job0/out" and run.out_dir.is_dir()
+    assert (alone.folder / "runs/job0/model.safetensors").exists()
+    run = alone.init()
+    run.attach(*(own := parts()))
+    with pytest.raises(ZeroDivisionError):
+        for batch in run.batches(ROWS):
+            step(*own, batch) * (1 / (5 - run.step))
+    assert Results(alone.folder / "runs/job1").summary["round"] == 1
 
 
 def test_fedavg_clears_the_optimisers_state_and_keeps_the_rest_with_the_shard(alone):
@@ -419,6 +481,23 @@ def test_a_site_reads_an_iterable_dataset_in_its_own_order(alone):
         b[0].flatten().long().tolist() for b in run.batches(Counting()) if step(model, optimizer, b)
     ]
     assert rows == [[*range(8)], [*range(8, 16)], [*range(16, 20)], [*range(8)]]
+
+
+class Shuffling(IterableDataset):
+    def __iter__(self):
+        return ((torch.tensor([n + random.random()]),) for n in torch.randperm(16).tolist())
+
+
+@forks
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_iterable_dataset_draws_anew_in_each_epoch(alone, workers):
+    run = alone.init({"single": {"epochs": 3}}, batch_size=16)
+    model, optimizer = parts(lr=1e-4)
+    run.attach(model, optimizer)
+    batches = run.batches(Shuffling(), num_workers=workers)
+    epochs = [b[0].flatten() for b in batches if step(model, optimizer, b)]
+    assert len({tuple(epoch.long().tolist()) for epoch in epochs}) == 3
+    assert len(torch.cat(epochs).frac().unique()) > 40
 
 
 def test_dirichlet_deals_each_sample_to_one_shard_by_its_class(alone):

@@ -153,6 +153,8 @@ absl::Status Host::Serve(internal::Call call) {
   RETURN_IF_ERROR(reply.status());
   // Time that the host has taken is not the script's.
   watchdog_.OnPulse(++moves_, MonotonicNow());
+  for (const std::string_view bytes : reply->raw)
+    reply->answer.set_raw_bytes(reply->answer.raw_bytes() + bytes.size());
   if (link_) RETURN_IF_ERROR(link_->Send(reply->answer, std::move(reply->raw)));
   // A caller goes on after an exception, and a child is started again.
   return failed_ && script_->is_child() ? Over() : absl::OkStatus();
@@ -176,6 +178,7 @@ absl::StatusOr<Host::Reply> Host::Welcome(const internal::Hello& hello) {
     welcome.set_data_dir(std::filesystem::absolute(config().data_dir()));
   welcome.set_out_dir(OutputFolder(session_));
   welcome.set_main(session_.daemon().main());
+  welcome.set_wants_portable_state(HubKeepsShardStates(job) && !ShardStateTravels(job));
   const double most = static_cast<double>(WorkPerRound(job).steps) * job.batch_size() *
                       static_cast<double>(TotalRounds(job));
   welcome.set_most_samples(static_cast<uint64_t>(std::min(most, 0x1p62)));
@@ -278,7 +281,7 @@ absl::StatusOr<std::optional<Host::Reply>> Host::Prepare(ScriptData& data) {
     ASSIGN_OR_RETURN(const auto rest, round_.emplace(session_, data, states_).Begin(duty));
     reply.raw.insert(reply.raw.end(), rest.begin(), rest.end());
   } else {
-    ASSIGN_OR_RETURN(state_, states_.Load());
+    ASSIGN_OR_RETURN(state_, states_.Load(UnsentBytes(session_.job(), data.model())));
     duty.set_state_bytes(
         reply.raw.emplace_back(ScriptPartOf(state_, session_.job(), data.model())).size());
   }
@@ -288,6 +291,10 @@ absl::StatusOr<std::optional<Host::Reply>> Host::Prepare(ScriptData& data) {
 
 Host::Reply Host::NextBatches(uint64_t samples) {
   if (!on_duty_ || !session_.busy() || !data_) return Outcome(absl::AbortedError(""));
+  if (round_) {
+    if (const absl::Status enough = data_->CheckShard(samples); !enough.ok())
+      return Outcome(enough);
+  }
   const v1::SampleRange& range = session_.task().evaluate().range();
   absl::StatusOr<internal::Batches> batches =
       round_ ? round_->NextBatches(samples) : data_->TestBatches(range.begin(), range.end());
@@ -297,20 +304,23 @@ Host::Reply Host::NextBatches(uint64_t samples) {
 }
 
 absl::StatusOr<Host::Reply> Host::TakeWork(const internal::Work& work, bool commit) {
-  if (!on_duty_ || !data_ || !link_ || work.state_bytes() > kMaxStateBytes)
+  if (!on_duty_ || !data_ || !link_ ||
+      std::max(work.state_bytes(), work.portable_bytes()) > kMaxStateBytes)
     return absl::InternalError("the script has sent work that fits no task.");
   const v1::Task& task = session_.task();
   received_.Shape(task.has_initialize() ? data_->layout() : round_ ? data_->model() : Layout());
   for (std::string& values : received_.values) RETURN_IF_ERROR(link_->Read(values));
   state_.resize(work.state_bytes());
   RETURN_IF_ERROR(link_->Read(state_));
+  std::string portable(work.portable_bytes(), '\0');
+  RETURN_IF_ERROR(link_->Read(portable));
   if (!session_.busy()) return Outcome(absl::AbortedError(""));
   if (!commit) {
     if (round_) round_->SaveSnapshot(work, received_, state_);
     return Reply();
   }
   on_duty_ = false;
-  if (round_) return Outcome(round_->Commit(work, global_, received_, std::move(state_)));
+  if (round_) return Outcome(round_->Commit(work, global_, received_, std::move(state_), portable));
   if (task.has_finish()) return Outcome(CommitOutputs(session_));
   session_.Enter("sending");
   const TensorViews tensors = received_.View();

@@ -112,6 +112,7 @@ absl::StatusOr<ScriptData> ScriptData::Accept(const v1::Assignment& assignment,
       !floor.ok()) {
     return absl::FailedPreconditionError(floor.message());
   }
+  data.min_rows_ = min_rows;
   const bool withheld = !data.tested_.empty() && data.tested_.size() < min_rows;
   if (withheld) data.tested_.clear();
   // The coordinator takes no samples for an empty job.
@@ -121,6 +122,12 @@ absl::StatusOr<ScriptData> ScriptData::Accept(const v1::Assignment& assignment,
   data.summary_.set_weights_digest(data.declared_.frozen_digest());
   data.summary_.set_format(format);
   return data;
+}
+
+absl::Status ScriptData::CheckShard(uint64_t samples) const {
+  if (!declared_.data_per_shard()) return absl::OkStatus();
+  const absl::Status floor = CheckTrainingFloor(job_, Limited(job_, samples), min_rows_);
+  return floor.ok() ? floor : absl::FailedPreconditionError(floor.message());
 }
 
 internal::Selection ScriptData::Selection() const {

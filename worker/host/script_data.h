@@ -38,7 +38,9 @@ class ScriptData {
   uint32_t digest() const { return digest_; }
   const v1::DataSummary& summary() const { return summary_; }
 
-  // `samples` counts only where each shard has data of its own.
+  // The floor, and the order of a shard's samples. `samples` counts only where each shard has data
+  // of its own.
+  absl::Status CheckShard(uint64_t samples) const;
   SampleStream& StreamOf(uint32_t shard, uint64_t samples);
   // Those of a Train task, for a worker with an equal share.
   StepSpan Steps(uint64_t from_round, uint64_t round) const;
@@ -57,6 +59,7 @@ class ScriptData {
   std::vector<uint32_t> test_;
   std::vector<uint32_t> tested_;
   uint32_t digest_ = 0;
+  uint32_t min_rows_ = 0;
   v1::DataSummary summary_;
   std::optional<SampleStream> stream_;
   std::pair<uint32_t, uint64_t> stream_key_;

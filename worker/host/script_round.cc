@@ -35,9 +35,12 @@ SnapshotFile SnapshotOf(const HubSession& session, const ScriptData& data) {
 
 }  // namespace
 
+size_t UnsentBytes(const v1::JobSpec& job, const Layout& model) {
+  return CarriesUnsent(job) ? CompressedValues(model) * sizeof(float) : 0;
+}
+
 std::string_view ScriptPartOf(std::string_view state, const v1::JobSpec& job, const Layout& model) {
-  const size_t unsent = CarriesUnsent(job) ? CompressedValues(model) * sizeof(float) : 0;
-  return state.substr(0, state.size() - std::min(state.size(), unsent));
+  return state.substr(0, state.size() - std::min(state.size(), UnsentBytes(job, model)));
 }
 
 ScriptRound::ScriptRound(HubSession& session, ScriptData& data, ShardStates& states)
@@ -45,7 +48,7 @@ ScriptRound::ScriptRound(HubSession& session, ScriptData& data, ShardStates& sta
 
 absl::StatusOr<std::vector<std::string_view>> ScriptRound::Begin(internal::Duty& duty) {
   const v1::JobSpec& job = session_.job();
-  ASSIGN_OR_RETURN(state_, states_.Load());
+  ASSIGN_OR_RETURN(state_, states_.Load(UnsentBytes(job, data_.model())));
   std::vector<std::string_view> raw = {ScriptPartOf(state_, job, data_.model())};
   if (CodecOf(job) != Codec::kNone) unsent_.resize(CompressedValues(data_.model()));
   std::string_view(state_)
@@ -131,7 +134,8 @@ void ScriptRound::SaveSnapshot(const internal::Work& work, const HostTensors& mo
 }
 
 absl::Status ScriptRound::Commit(const internal::Work& work, const HostTensors& global,
-                                 const HostTensors& model, std::string state) {
+                                 const HostTensors& model, std::string state,
+                                 std::string_view portable) {
   const v1::JobSpec& job = session_.job();
   v1::TaskResult result = work.result();
   result.set_shard_samples(round_ ? round_->Result().shard_samples() : result.samples());
@@ -150,7 +154,7 @@ absl::Status ScriptRound::Commit(const internal::Work& work, const HostTensors& 
   }
   if (CarriesUnsent(job))
     state.append(reinterpret_cast<const char*>(unsent_.data()), unsent_.size() * sizeof(float));
-  RETURN_IF_ERROR(states_.Store(state, result, update));
+  RETURN_IF_ERROR(states_.Store(state, portable, result, update));
   absl::Status sent = session_.Commit(result, update.layout, update.Source());
   // After a rejection, the next try must not start from what was rejected.
   if (absl::IsInvalidArgument(sent)) Discard(session_.daemon().config().snapshot_path());

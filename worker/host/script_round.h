@@ -27,7 +27,7 @@ class ScriptRound {
   void SaveSnapshot(const internal::Work& work, const HostTensors& model, std::string_view state);
   // `model` and `state` are what the script has made of `global`.
   absl::Status Commit(const internal::Work& work, const HostTensors& global,
-                      const HostTensors& model, std::string state);
+                      const HostTensors& model, std::string state, std::string_view portable);
 
  private:
   internal::Batch Describe(const PlannedBatch& planned, SampleStream& stream) const;
@@ -49,7 +49,8 @@ class ScriptRound {
   absl::Time start_;
 };
 
-// The part of a shard's state that is the script's.
+// How much of the end of a shard's state is the host's, and the part before that: the script's.
+size_t UnsentBytes(const v1::JobSpec& job, const Layout& model);
 std::string_view ScriptPartOf(std::string_view state, const v1::JobSpec& job, const Layout& model);
 
 }  // namespace regatta

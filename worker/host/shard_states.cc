@@ -11,7 +11,15 @@ PrivateFolder ShardStates::Folder() const {
                        session_.assignment().job_id());
 }
 
-absl::StatusOr<std::string> ShardStates::LoadFromDisk(uint32_t name) {
+absl::StatusOr<std::string> ShardStates::Fetch() {
+  HostTensors fetched;
+  RETURN_IF_ERROR(session_.Fetch(HubSession::Wanted::kShardState,
+                                 std::bind_front(&HostTensors::Receive, &fetched)));
+  if (fetched.values.size() != 1) return absl::InternalError("the coordinator sent no state.");
+  return std::move(fetched.values[0]);
+}
+
+absl::StatusOr<std::string> ShardStates::LoadFromDisk(uint32_t name, size_t padding) {
   const v1::Task& task = session_.task();
   const PrivateFolder folder = Folder();
   absl::StatusOr<TensorReader> file = folder.Open(name);
@@ -19,12 +27,14 @@ absl::StatusOr<std::string> ShardStates::LoadFromDisk(uint32_t name) {
   const absl::Status read = file.ok() ? stored.Read(*file) : file.status();
   if (read.ok()) return std::move(stored.values[0]);
   if (!absl::IsDataLoss(read)) return read;
-  // Like a worker that joins, one that takes over a shard of pooled data starts afresh.
-  if (!IsLocal(session_.job())) {
-    session_.daemon().Note(
-        {absl::StrCat("the state of shard ", task.train().shard(),
-                      " is not on this worker, so its optimisers start afresh")});
-    return "";
+  if (HubKeepsShardStates(session_.job())) {
+    if (task.has_train()) {
+      session_.daemon().Note({absl::StrCat("the optimisers of shard ", task.train().shard(),
+                                           " were not on this worker, and start afresh")});
+    }
+    ASSIGN_OR_RETURN(std::string portable, Fetch());
+    portable.append(padding, '\0');
+    return portable;
   }
   for (const uint32_t other : task.private_states()) {
     if (other != name && folder.IsIntact(other)) intact_.push_back(other);
@@ -34,7 +44,7 @@ absl::StatusOr<std::string> ShardStates::LoadFromDisk(uint32_t name) {
                    ". Start the worker with the --state-dir that it had, and resume the job."));
 }
 
-absl::StatusOr<std::string> ShardStates::Load() {
+absl::StatusOr<std::string> ShardStates::Load(size_t padding) {
   intact_.clear();
   const v1::Task& task = session_.task();
   if (!IsScript(session_.job())) {
@@ -45,36 +55,33 @@ absl::StatusOr<std::string> ShardStates::Load() {
     return kept_;
   }
   const uint32_t name = task.private_states().empty() ? 0 : *task.private_states().rbegin();
-  if (ShardStateTravels(session_.job())) {
-    if (name == 0) return "";
-    HostTensors fetched;
-    RETURN_IF_ERROR(session_.Fetch(HubSession::Wanted::kShardState,
-                                   std::bind_front(&HostTensors::Receive, &fetched)));
-    return std::move(fetched.values[0]);
-  }
-  ASSIGN_OR_RETURN(std::string state, name == 0 ? "" : LoadFromDisk(name));
+  if (ShardStateTravels(session_.job())) return name == 0 ? "" : Fetch();
+  ASSIGN_OR_RETURN(std::string state, name == 0 ? "" : LoadFromDisk(name, padding));
   // A worker that stands in for another keeps its own shard's states.
   if (task.has_train() && task.train().shard() == session_.assignment().slot())
     Folder().KeepOnly(task.private_states(), task.train().from_round());
   return state;
 }
 
-absl::Status ShardStates::Store(const std::string& state, v1::TaskResult& result,
-                                TensorViews& update) {
+absl::Status ShardStates::Store(const std::string& state, std::string_view portable,
+                                v1::TaskResult& result, TensorViews& update) {
   if (!IsScript(session_.job())) {
     attempted_ = state;
     carry_.Finish();
     return absl::OkStatus();
   }
   if (state.empty()) return absl::OkStatus();
-  TensorViews alone;
-  const bool travels = ShardStateTravels(session_.job());
-  (travels ? update : alone)
-      .AddBytes(std::string(kShardStateTensor), v1::TENSOR_ROLE_SHARD_STATE, state);
-  if (travels) {
+  const auto add = [](TensorViews& tensors, std::string_view bytes) {
+    tensors.AddBytes(std::string(kShardStateTensor), v1::TENSOR_ROLE_SHARD_STATE, bytes);
+  };
+  if (ShardStateTravels(session_.job())) {
+    add(update, state);
     result.set_private_state(Crc32(state) | 1);
     return absl::OkStatus();
   }
+  if (HubKeepsShardStates(session_.job())) add(update, portable);
+  TensorViews alone;
+  add(alone, state);
   ASSIGN_OR_RETURN(const uint32_t name,
                    Folder().Save(alone.layout, alone.Source(), session_.task().train().round()));
   result.set_private_state(name);

@@ -18,15 +18,19 @@ class ShardStates {
   explicit ShardStates(HubSession& session) : session_(session) {}
 
   // The one that the session's task starts from. Empty for the state that the script begins with.
-  absl::StatusOr<std::string> Load();
+  // A portable one gets `padding` zeros, in place of what the host had appended.
+  absl::StatusOr<std::string> Load(size_t padding);
   // If that has failed because a site's state is lost: the earlier ones that it still has.
   const std::vector<uint32_t>& intact() const { return intact_; }
-  // Names `state` in the result of a Train task, and stores it or adds it to the update.
-  absl::Status Store(const std::string& state, v1::TaskResult& result, TensorViews& update);
+  // Names `state` in the result of a Train task, and stores it or adds it to the update. If
+  // the coordinator is to keep only a portable state, that is added.
+  absl::Status Store(const std::string& state, std::string_view portable, v1::TaskResult& result,
+                     TensorViews& update);
 
  private:
   PrivateFolder Folder() const;
-  absl::StatusOr<std::string> LoadFromDisk(uint32_t name);
+  absl::StatusOr<std::string> Fetch();
+  absl::StatusOr<std::string> LoadFromDisk(uint32_t name, size_t padding);
 
   HubSession& session_;
   std::vector<uint32_t> intact_;

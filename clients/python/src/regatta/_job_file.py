@@ -161,7 +161,22 @@ def _as_proto_json(value: Any, message: Any, path: str) -> Any:
             result[field.name] = _as_names(item)
         else:
             result[field.name] = _as_proto_json(item, field.message_type, place)
+    if message.full_name == "regatta.v1.Model.Script" and (
+        floats := _whole_floats(result.get("config"))
+    ):
+        result["floats"] = [*result.get("floats", []), *floats]
     return result
+
+
+def _whole_floats(value: Any, pointer: str = "") -> list[str]:
+    """As JSON pointers. A Struct does not tell 1.0 from 1."""
+    if not isinstance(value, dict | list):
+        return [pointer] if isinstance(value, float) and value.is_integer() else []
+    found = []
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        name = str(key).replace("~", "~0").replace("/", "~1")
+        found += _whole_floats(item, f"{pointer}/{name}")
+    return found
 
 
 def _as_plain_json(value: Any, path: str) -> Any:

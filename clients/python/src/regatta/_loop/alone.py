@@ -28,6 +28,11 @@ def script_name() -> str | None:
     return Path(file).name if file else None
 
 
+def results_around(out_dir: Path) -> Path:
+    """While a job runs, its `out_dir` lies in a state folder within that of its results."""
+    return next(p for p in out_dir.parents if p.name.startswith(".state-")).parent
+
+
 def _job_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
     name = script_name() or "script.py"
     fields = {key: value for key, value in arguments.items() if value is not None}

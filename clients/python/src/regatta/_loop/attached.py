@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from regatta._loop import tree
 from regatta._loop.errors import Unfit
@@ -48,6 +49,19 @@ def weights_of(model: nn.Module, others: Sequence[Any] = ()) -> tuple[Weights, l
     return Weights(parts, hidden=_COMPILED), rest
 
 
+def with_inner_optimizers(others: Sequence[Any]) -> list[Any]:
+    """An attached optimiser may step an inner one, as SAM and Lookahead do."""
+    found = {id(other): other for other in others}
+    inner = {
+        id(held): held
+        for other in others
+        if not isinstance(other, LRScheduler)
+        for held in getattr(other, "__dict__", {}).values()
+        if isinstance(held, Optimizer) and id(held) not in found
+    }
+    return [*others, *inner.values()]
+
+
 def parameters_of(other: object) -> list[torch.Tensor]:
     groups = other.param_groups if isinstance(other, Optimizer) else []
     return [parameter for group in groups for parameter in group["params"]]
@@ -73,8 +87,8 @@ class InnerState:
     def __init__(self, others: Sequence[Any], device: torch.device) -> None:
         self._others = others
         self._device = device
-        self._start = self._encode(memories=True)
-        self._bare_start = self._encode(memories=False)
+        self._start = self.encode(memories=True)
+        self._bare_start = self.encode(memories=False)
         self._start_memories = [
             copy.deepcopy(_memories_of(other)) if isinstance(other, Optimizer) else None
             for other in others
@@ -84,7 +98,7 @@ class InnerState:
 
     def capture(self, memories: bool) -> bytes:
         """No bytes if nothing has changed. Without `memories`, it leaves out `optimizer.state`."""
-        data = self._encode(memories)
+        data = self.encode(memories)
         return b"" if data == (self._start if memories else self._bare_start) else data
 
     def restore(self, data: bytes | bytearray) -> None:
@@ -107,7 +121,7 @@ class InnerState:
             )
             apply_settings(other, state["groups"])
 
-    def _encode(self, memories: bool) -> bytes:
+    def encode(self, memories: bool) -> bytes:
         states = {}
         for place, other in enumerate(self._others):
             states[f"{place} {type(other).__name__}"] = (

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
 from regatta._loop.errors import Unfit
 
@@ -37,24 +38,20 @@ class StepChecks(ExitStack):
         super().__init__()
         self._parameters = parameters
         self._known = {id(other) for other in others}
-        # An attached optimiser may step an inner one, as SAM and Lookahead do.
-        self._known |= {
-            id(inner)
-            for other in others
-            if not isinstance(other, LRScheduler)
-            for inner in getattr(other, "__dict__", {}).values()
-            if isinstance(inner, Optimizer)
-        }
         self._trained = False
-        # Hooks on all parameters would slow the backward pass, so only the first one called stays.
-        self._hooks = {
-            id(p): p.register_post_accumulate_grad_hook(self._on_gradient)
-            for p in parameters
-            if p.requires_grad and p.is_leaf
-        }
+        self._hooks: dict[int, RemovableHandle] = {}
+        self._add_hooks()
+        # Hooks on all parameters would slow the backward pass, so only the first one called stays,
+        # until a batch has done without it.
         self._first: int | None = None
+        self._keeps_all = False
         self.callback(self._remove_hooks)
         self.enter_context(register_optimizer_step_post_hook(self._on_step))
+
+    def _add_hooks(self) -> None:
+        for p in self._parameters:
+            if p.requires_grad and p.is_leaf and id(p) not in self._hooks:
+                self._hooks[id(p)] = p.register_post_accumulate_grad_hook(self._on_gradient)
 
     def _remove_hooks(self, kept: int | None = None) -> None:
         for key in self._hooks.keys() - {kept}:
@@ -80,11 +77,14 @@ class StepChecks(ExitStack):
     def after_batch(self) -> None:
         """For one that was not skipped."""
         if not self._trained and (
-            self._first is None or all(p.grad is None for p in self._parameters)
+            self._first is None or self._keeps_all or all(p.grad is None for p in self._parameters)
         ):
             raise Unfit(
                 "the next batch was asked for, and the last had no backward pass. Call run.skip() "
                 "to leave one untrained. A trainer that reads ahead belongs on run.rounds."
             )
-        if self._first is not None and len(self._hooks) > 1:
+        if not self._trained:
+            self._keeps_all = True
+            self._add_hooks()
+        if self._first is not None and not self._keeps_all and len(self._hooks) > 1:
             self._remove_hooks(kept=self._first)

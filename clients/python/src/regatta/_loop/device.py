@@ -18,7 +18,7 @@ def _has_gpu() -> bool:
             return False
         raise ValueError(
             f"device: PyTorch cannot use NVIDIA's driver: {str(error).splitlines()[0]} "
-            'Mend the driver, or train on the CPU with device="cpu".'
+            'Mend the driver, or train on the CPU with REGATTA_DEVICE=cpu or device="cpu".'
         ) from None
     return True
 

@@ -39,7 +39,7 @@ class TestBatches:
         feed, keys = self._feed, [key for key, _ in self._batches]
         if feed.is_stream(None):
             loaded: Iterator[Any] = (
-                feed.read_stream(None, k.seed, len(k.indices) // 4) for k in keys
+                feed.read_stream(None, 0, k.seed, len(k.indices) // 4) for k in keys
             )
         else:
             loaded = feed.load(keys)

@@ -1,6 +1,7 @@
 """Loads the batches that the host has planned."""
 
 import itertools
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -125,12 +126,14 @@ class Feed:
     def is_stream(self, shard: int | None) -> bool:
         return isinstance(self.reader.dataset(shard), IterableDataset)
 
-    def read_stream(self, shard: int | None, position: int, count: int) -> Any:
+    def read_stream(self, shard: int | None, epoch: int, position: int, count: int) -> Any:
         """The batch at that position of an IterableDataset."""
         if shard not in self._streams:
-            loader = DataLoader(self.reader.dataset(shard), **self._options)
-            self._streams[shard] = _Stream(loader, self._seed)
-        return self.reader.collate(self._streams[shard].read(position, count))
+            # Processes that lived on would keep their generators, which a late start cannot match.
+            options: dict[str, Any] = self._options | {"persistent_workers": False}
+            loader = DataLoader(self.reader.dataset(shard), **options)
+            self._streams[shard] = _Stream(loader, f"{self._seed}/{shard}")
+        return self.reader.collate(self._streams[shard].read(epoch, position, count))
 
     def digest(self, shard: int | None, indices: bytes, tick: Callable[[], object]) -> int:
         """Reads each of those samples once."""
@@ -154,19 +157,22 @@ class _Stream:
     """An IterableDataset, read in its own order. Each sample is drawn under a seed of its own, so
     that it is the same whether the ones before it were trained on or passed over."""
 
-    def __init__(self, samples: Iterable[Any], seed: int) -> None:
-        self._samples, self._seed = samples, seed
+    def __init__(self, loader: "DataLoader[Any]", key: str) -> None:
+        self._loader, self._key = loader, key
         self._iterator: Iterator[Any] | None = None
-        self._next = 0
+        self._epoch = self._next = 0
 
-    def read(self, position: int, count: int) -> Sequence[Any]:
+    def read(self, epoch: int, position: int, count: int) -> Sequence[Any]:
+        seed = random.Random(f"{self._key}/{epoch}").getrandbits(62)
         with keeping_generators(torch.device("cpu")):
-            if self._iterator is None or position < self._next:
-                seed_generators(self._seed)
-                self._iterator, self._next = iter(self._samples), 0
+            if self._iterator is None or epoch != self._epoch or position < self._next:
+                seed_generators(seed)
+                # Loader processes get their seeds from it.
+                self._loader.generator = torch.Generator().manual_seed(seed)
+                self._iterator, self._epoch, self._next = iter(self._loader), epoch, 0
             taken = []
             for at in range(self._next, position + count):
-                seed_generators((self._seed + at) % 2**64)
+                seed_generators(seed + 1 + at)
                 sample = list(itertools.islice(self._iterator, 1))
                 if not sample:
                     raise Unfit(

@@ -51,13 +51,19 @@ class Link:
         self._socket = wake_often(keep_from_forks(sock))
         self._on_hang_up = on_hang_up
         self.hung_up = False
+        self._unread = 0
 
     def close(self) -> None:
         self._socket.close()
 
     def call(self, call: Call, raw: Iterable[memoryview] = ()) -> Answer:
+        # An exception may have come between the last answer and its bytes.
+        while self._unread > 0:
+            self.read(min(self._unread, 1 << 20))
         self._move(self._send, [memoryview(frame(call)), *raw])
-        return Answer.FromString(bytes(self.read(int.from_bytes(self.read(4), "little"))))
+        answer = Answer.FromString(bytes(self.read(int.from_bytes(self.read(4), "little"))))
+        self._unread = answer.raw_bytes
+        return answer
 
     def read(self, count: int) -> bytearray:
         data = bytearray(count)
@@ -71,7 +77,9 @@ class Link:
         return self._socket.sendmsg(buffers, (), socket.MSG_NOSIGNAL)
 
     def _receive(self, buffers: list[memoryview]) -> int:
-        return self._socket.recvmsg_into(buffers, 0, socket.MSG_WAITALL)[0]
+        count = self._socket.recvmsg_into(buffers, 0, socket.MSG_WAITALL)[0]
+        self._unread -= count
+        return count
 
     def _move(self, move: Callable[[list[memoryview]], int], buffers: Iterable[memoryview]) -> None:
         rest, first = [buffer for buffer in buffers if buffer.nbytes], 0

@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -85,14 +85,17 @@ def _own_device() -> "torch.device":
     return choose_device(os.environ.get("REGATTA_DEVICE") or "auto")
 
 
-def _plain(value: Any) -> Any:
+def _typed(value: Any, floats: Container[str], pointer: str = "") -> Any:
     """Protobuf has every number as a float, and a layer's width must be an int."""
     if isinstance(value, dict):
-        return {key: _plain(value[key]) for key in sorted(value)}
+        names = {key: key.replace("~", "~0").replace("/", "~1") for key in sorted(value)}
+        return {key: _typed(value[key], floats, f"{pointer}/{names[key]}") for key in names}
     if isinstance(value, list):
-        return [_plain(item) for item in value]
-    whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
-    return int(value) if whole else value
+        return [_typed(item, floats, f"{pointer}/{at}") for at, item in enumerate(value)]
+    if type(value) not in (int, float):
+        return value
+    whole = float(value).is_integer() and abs(value) <= 2**53
+    return int(value) if whole and pointer not in floats else float(value)
 
 
 class Run:
@@ -108,7 +111,8 @@ class Run:
     def __init__(self, session: Session, alone: "Alone | None" = None) -> None:
         self._session, self._alone, self._process = session, alone, os.getpid()
         welcome = session.welcome
-        self.config: dict[str, Any] = _plain(MessageToDict(welcome.job.model.script.config))
+        script = welcome.job.model.script
+        self.config: dict[str, Any] = _typed(MessageToDict(script.config), set(script.floats))
         self.data_dir = Path(welcome.data_dir) if welcome.data_dir else None
         self.out_dir = Path(welcome.out_dir)
         self.shards = welcome.job.workers.count
@@ -266,13 +270,21 @@ class Run:
         self._looped = True
 
     def _then_close(self, events: Iterator[Any]) -> Iterator[Any]:
-        yield from events
-        if self._alone is not None:
-            from regatta._loop.alone import script_name
+        from regatta._loop.alone import results_around, script_name
 
-            # A notebook has no end to wait for.
-            if script_name() is None:
-                self.close()
+        if self._alone is None or script_name() is not None:
+            yield from events
+            return
+        # A notebook has no end to wait for.
+        try:
+            yield from events
+        except BaseException:
+            self._closed = True
+            self._alone.abandon()
+            raise
+        self.close()
+        self.out_dir = results_around(self.out_dir) / "out"
+        self.out_dir.mkdir(exist_ok=True)
 
     def _step(self, method: str) -> "Step":
         if self._steps is None or self._steps.step is None:
@@ -343,8 +355,7 @@ class Run:
             )
         if self._alone is not None:
             _flush_files()
-            self._session.commit()
-            if self._alone.wait() != 0:
+            if (self._alone.wait() if self._session.finish() else self._alone.abandon()) != 0:
                 raise RegattaError("the job has failed, for the reason above.")
 
     def _close_at_exit(self) -> None:

@@ -25,9 +25,13 @@ class Schedules:
             if isinstance(other, LRScheduler) and not isinstance(other, ReduceLROnPlateau)
         }
         self._origins = {place: _count_of(scheduler) for place, scheduler in self._all.items()}
-        # By their places: those that were stepped with a batch, and those that once were not.
+        # By their places: those that are stepped with each batch, those that may be, and those
+        # that are not.
         self._stepped: set[int] = set()
+        self._suspected: set[int] = set()
         self._irregular: set[int] = set()
+        self._job_knows = False
+        self._step = 0
         self._before: dict[int, int] = {}
         self._undo: list[tuple[Any, Any, Any]] = []
 
@@ -35,9 +39,10 @@ class Schedules:
     def per_batch(self) -> list[int]:
         return sorted(self._stepped - self._irregular)
 
-    def learn(self, per_batch: Iterable[int]) -> None:
+    def learn(self, per_batch: Iterable[int], job_has_trained: bool) -> None:
         """What other workers have seen, for a process that has yet to train a batch."""
         self._stepped.update(self._all.keys() & set(per_batch))
+        self._job_knows = job_has_trained
 
     def before_batch(self, step: int, may_repeat: bool) -> None:
         """`may_repeat` says that the next batch may have the same step."""
@@ -55,6 +60,7 @@ class Schedules:
                     for scheduler, steps in behind:
                         if done < steps:
                             scheduler.step()
+        self._step = step
         self._before = {place: _count_of(scheduler) for place, scheduler in self._all.items()}
         candidates = [s for place, s in self._all.items() if place not in self._irregular]
         self._undo = [
@@ -65,8 +71,13 @@ class Schedules:
     def after_batch(self) -> None:
         """For a batch that was trained."""
         for place, before in self._before.items():
-            once = _count_of(self._all[place]) == before + 1
-            (self._stepped if once else self._irregular).add(place)
+            if _count_of(self._all[place]) != before + 1:
+                self._irregular.add(place)
+            elif before == self._origins[place] + self._step or place in self._suspected:
+                self._stepped.add(place)
+            elif place not in self._stepped:
+                # It lags: this worker began late, or the script steps it every few batches.
+                (self._irregular if self._job_knows else self._suspected).add(place)
 
     def forget(self) -> None:
         """The schedulers have been given another state."""

@@ -60,6 +60,7 @@ class Session:
         # The latest, or before the first an empty one.
         self.duty = Duty(main=self.welcome.main)
         self._ticked_at = time.monotonic()
+        self._digest = 0
 
     @property
     def finished(self) -> bool:
@@ -105,8 +106,18 @@ class Session:
         with suppress(Dropped):
             self.call(Call(commit=Work(result=result)), raw)
 
+    def finish(self) -> bool:
+        """Commits the Finish task, again if it was taken back. False if the job has gone back."""
+        while self.finished:
+            with suppress(Dropped):
+                self.call(Call(commit=Work()))
+                return True
+            self.duty = self.call(Call(next=self._digest)).duty
+        return False
+
     def rounds(self, state: State, participant: Participant, digest: int) -> Iterator["Round"]:
         """Does the tasks between them by itself. It ends with the job's last model loaded."""
+        self._digest = digest
         while not self.finished:
             self.duty = duty = self.call(Call(next=digest)).duty
             task = duty.task
@@ -169,6 +180,7 @@ class Round:
         self.work.state_bytes = len(inner)
         self._session.call(Call(save=self.work), [*self._state.outgoing(), memoryview(inner)])
 
-    def commit(self, inner: bytes) -> None:
-        self.work.state_bytes = len(inner)
-        self._session.call(Call(commit=self.work), [*self._state.outgoing(), memoryview(inner)])
+    def commit(self, inner: bytes, portable: bytes = b"") -> None:
+        self.work.state_bytes, self.work.portable_bytes = len(inner), len(portable)
+        raw = [*self._state.outgoing(), memoryview(inner), memoryview(portable)]
+        self._session.call(Call(commit=self.work), raw)

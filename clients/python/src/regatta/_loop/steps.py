@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from regatta._loop.attached import InnerState, weights_of
+from regatta._loop.attached import InnerState, weights_of, with_inner_optimizers
 from regatta._loop.checks import StepChecks, check_schedulers
 from regatta._loop.digest import digest_of
 from regatta._loop.errors import Dropped, Unfit
@@ -80,7 +80,7 @@ class Steps:
         if (test is None) != (evaluate is None):
             raise Unfit("run.attach takes test and evaluate together. Give both, or neither.")
         self._session, self._device, self._test, self._evaluate = session, device, test, evaluate
-        self._weights, self._others = weights_of(model, others)
+        self._weights, self._others = weights_of(model, with_inner_optimizers(others))
         self._modules = [model, *(other for other in others if isinstance(other, nn.Module))]
         check_schedulers(self._others)
         self._inner = InnerState(self._others, device)
@@ -172,7 +172,10 @@ class Steps:
         self.restore(work.inner)
         work.inner = bytearray()
         self.means = Means(work.work.result.metrics)
-        self._schedules.learn([*work.task.batch_schedulers, *work.work.result.batch_schedulers])
+        self._schedules.learn(
+            [*work.task.batch_schedulers, *work.work.result.batch_schedulers],
+            job_has_trained=work.task.from_round > 0 or work.work.steps > 1,
+        )
         yield from self._start_epoch(batch)
 
     def _train(self, work: Round) -> Iterator[Any]:
@@ -191,13 +194,14 @@ class Steps:
                     yield from self._end_epoch()
                     self.epoch = batch.epoch
                     yield from self._start_epoch(batch)
-                if session.tick(batch.progress):
+                later = page.batches[at + 1].step if at + 1 < len(page.batches) else batch.step
+                self._schedules.before_batch(batch.step, may_repeat=later == batch.step)
+                # One before the first batch would hold the code above an epoch, which then reran.
+                if session.tick(batch.progress) and work.work.steps:
                     self._note(result)
                     work.save(self._inner.capture(memories=True))
-                later = page.batches[at + 1].step if at + 1 < len(page.batches) else batch.step
-                yield from self._take_step(
-                    work, batch, next(loaded), may_repeat=later == batch.step
-                )
+                yield from self._take_step(work, batch, next(loaded))
+                self.planned = Batch(step=batch.step + 1)
                 if self.stopping and may_cut:
                     break
             if self.stopping and may_cut:
@@ -209,7 +213,10 @@ class Steps:
             yield from self._end_epoch()
         self._weights.check_frozen()
         self._note(result)
-        work.commit(self._inner.capture(memories=not session.job.strategy.HasField("fedavg")))
+        work.commit(
+            self._inner.capture(memories=not session.job.strategy.HasField("fedavg")),
+            self._inner.encode(memories=False) if session.welcome.wants_portable_state else b"",
+        )
 
     def _load(self, shard: int, batches: Sequence[Batch]) -> Iterator[Any]:
         feed = self._feed
@@ -218,11 +225,11 @@ class Steps:
             return
         rows = min(self._data.samples, self._session.job.data.limit or self._data.samples)
         for batch in batches:
-            yield feed.read_stream(shard, batch.position % rows, len(batch.indices) // 4)
+            epoch, position = divmod(batch.position, rows)
+            yield feed.read_stream(shard, epoch, position, len(batch.indices) // 4)
 
-    def _take_step(self, work: Round, batch: Batch, data: Any, may_repeat: bool) -> Iterator[Any]:
+    def _take_step(self, work: Round, batch: Batch, data: Any) -> Iterator[Any]:
         samples = len(batch.indices) // 4
-        self._schedules.before_batch(batch.step, may_repeat)
         self._checks.before_batch()
         seed_generators(batch.seed, self._device)
         self.step = step = Step(samples, samples)

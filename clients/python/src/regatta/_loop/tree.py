@@ -23,6 +23,10 @@ _MAPPINGS: dict[str, Any] = {
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, int, float)}
 
 
+class _Unstorable(Exception):
+    """Its arguments are the name of a type, and where that was met."""
+
+
 def encode(tree: object, name: str) -> bytes:
     """`name` is what an error calls it."""
     values: list[memoryview] = []
@@ -30,6 +34,12 @@ def encode(tree: object, name: str) -> bytes:
         text = json.dumps(_flatten(tree, name, values), separators=(",", ":")).encode()
     except RecursionError:
         raise Unfit(f"{name} holds itself, or is nested too deeply to be stored.") from None
+    except _Unstorable as error:
+        # The keys on the way there may be a site's data.
+        raise Unfit(
+            f"{name} holds a {error.args[0]}, which cannot be stored. Keep to tensors, arrays, "
+            "numbers and text, in lists, tuples, sets and dicts"
+        ) from TypeError(f"it is {error.args[1]}")
     return b"".join([len(text).to_bytes(8, "little"), text, *values])
 
 
@@ -69,10 +79,7 @@ def _flatten(node: Any, path: str, values: list[memoryview]) -> Any:
         # A module's state dict has the versions of its layers there.
         versions = _flatten(getattr(node, "_metadata", None), path, values)
         return [kind.__name__, pairs, factory and factory.__name__, versions]
-    raise Unfit(
-        f"{path} is a {kind.__name__}, which cannot be stored. Keep to tensors, arrays, numbers "
-        "and text, in lists, tuples, sets and dicts."
-    )
+    raise _Unstorable(kind.__name__, path)
 
 
 class _Reader:
