@@ -49,12 +49,17 @@ absl::Status CheckSamples(const v1::JobSpec& job, const v1::DataSummary& agreed,
       "it stores real numbers where the job's data has integers. Store them alike.");
 }
 
-absl::Status CheckPooled(const v1::DataSummary& agreed, const v1::DataSummary& own) {
+absl::Status CheckPooled(const v1::JobSpec& job, const v1::DataSummary& agreed,
+                         const v1::DataSummary& own) {
   if (own.digest() != agreed.digest() || own.train_samples() != agreed.train_samples()) {
     return absl::FailedPreconditionError(absl::StrFormat(
-        "its data (%d training samples, digest %08x) differs from the job's (%d, digest %08x). "
-        "Give every worker the same files, or use the local partition.",
-        own.train_samples(), own.digest(), agreed.train_samples(), agreed.digest()));
+        "its data (%d training samples, digest %08x) differs from the job's (%d, digest %08x). %s",
+        own.train_samples(), own.digest(), agreed.train_samples(), agreed.digest(),
+        IsScript(job) ? "If the files are the same, the script draws unseeded random numbers: "
+                        "split the data after regatta.init, which seeds the global generators, and "
+                        "for augmentation with another generator give run.batches a data_version. "
+                        "Sites with data of their own use the local partition."
+                      : "Give every worker the same files, or use the local partition."));
   }
   if (own.test_samples() < agreed.test_samples()) {
     return absl::FailedPreconditionError(
@@ -236,7 +241,7 @@ absl::Status CheckAgreement(const v1::JobSpec& job, const v1::DataSummary& agree
         "trust.predictions.");
   }
   RETURN_IF_ERROR(CheckClasses(job, agreed, own));
-  return IsLocal(job) ? absl::OkStatus() : CheckPooled(agreed, own);
+  return IsLocal(job) ? absl::OkStatus() : CheckPooled(job, agreed, own);
 }
 
 absl::StatusOr<v1::DataSummary> CombineData(const v1::JobSpec& job, const Sites& workers,

@@ -82,6 +82,9 @@ absl::Status ApplyOverride(std::string_view setting, Json& job) {
       target = &(*target)[std::string(key)];
       path = JoinPath(path, key);
     }
+    if (text == "True" || text == "False" || text == "None")
+      return absl::InvalidArgumentError(
+          "that would be text. Write true, false or null, or quote it.");
     break;
   }
   ASSIGN_OR_RETURN(*target, ParseValue(text, is_text));

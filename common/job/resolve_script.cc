@@ -71,6 +71,8 @@ void ResolveScriptPath(const Section& script, std::string_view field, std::strin
       below, field,
       Quoted(path) +
           R"( must be a relative path below the job file's folder, such as "src/train.py". Move the job file above it.)");
+  script.Require(path.find('\\') == std::string::npos, field,
+                 Quoted(path) + " has a backslash. Write / between folders.");
   if (below) path = absl::StrJoin(parts, "/");
 }
 

@@ -75,7 +75,8 @@ absl::StatusOr<v1::JobStatus> FollowJob(const Client& client, const std::string&
   return client.Watch(job_id, canceller, [&](const v1::JobStatus& status) {
     // What cannot be read now is read with the next status.
     client.ReadLog(unread, print).IgnoreError();
-    display.Show(status);
+    // A caller is its job's only worker, and there is none to start.
+    if (!rounds_only || status.waiting_for().empty()) display.Show(status);
   });
 }
 

@@ -73,6 +73,13 @@ LocalWorkers::LocalWorkers(const v1::JobSpec& spec, const Options& options)
   }
 }
 
+std::vector<std::string> LocalWorkers::ids() const {
+  std::vector<std::string> ids;
+  ids.reserve(slots_.size());
+  for (const Slot& slot : slots_) ids.push_back(slot.id);
+  return ids;
+}
+
 // A worker that is asked to go waits for its trainer to end; one that is killed cannot.
 LocalWorkers::~LocalWorkers() {
   std::erase_if(slots_, [](const Slot& slot) { return slot.child == nullptr; });

@@ -37,6 +37,7 @@ class LocalWorkers {
   // are `starting` at its first failure: what keeps a worker from joining would do so again.
   // Aborted once a caller or its worker has gone.
   absl::Status Tend(bool starting);
+  std::vector<std::string> ids() const;
 
  private:
   struct Slot {

@@ -27,6 +27,7 @@
 #include "coordinator/cli/local_workers.h"
 #include "coordinator/cli/reports.h"
 #include "coordinator/cli/run_job.h"
+#include "coordinator/cli/script_outputs.h"
 #include "coordinator/core/job.h"
 #include "coordinator/core/placement.h"
 #include "coordinator/service/server.h"
@@ -245,23 +246,6 @@ absl::StatusOr<std::string> StagePrivateTensors(Server& server, const std::strin
   return text;
 }
 
-// A site's script keeps what it writes, so its worker's folder has the only copy.
-absl::StatusOr<std::string> StageSiteFiles(const std::string& id, const Path& state,
-                                           const Path& staging, const Path& out) {
-  for (const Path& worker : EntriesOf(state / "workers")) {
-    const std::string name = worker.filename();
-    const Path own = worker / (name + ".outputs") / id;
-    if (EntriesOf(own).empty()) continue;
-    RETURN_IF_ERROR(MakePrivateFolders(staging / kPrivateFolder));
-    std::error_code error;
-    std::filesystem::copy(own, staging / kPrivateFolder / name,
-                          std::filesystem::copy_options::recursive, error);
-    if (error) return FileError(error.value(), "copy", own);
-  }
-  if (!Exists(staging / kPrivateFolder)) return "";
-  return absl::StrCat("Each site's files: ", (out / kPrivateFolder).string(), "\n");
-}
-
 // Writes the results of the job's latest round, and gives the last lines to print.
 absl::StatusOr<std::string> WriteLatest(Server& server, const LocalJob& job,
                                         const v1::JobStatus& status, const Path& state,
@@ -278,7 +262,7 @@ absl::StatusOr<std::string> WriteLatest(Server& server, const LocalJob& job,
   }
   ASSIGN_OR_RETURN(const std::string of_private,
                    IsScript(header.job())
-                       ? StageSiteFiles(status.id(), state, staging, results.path())
+                       ? StageOutputs(state, staging, results.path())
                        : StagePrivateTensors(server, status.id(), state, staging, results.path()));
   RETURN_IF_ERROR(results.PublishStaged(server.DataDigest(status.id())));
   FlushStderr();
@@ -354,6 +338,10 @@ absl::StatusOr<v1::JobStatus> TrainLocally(Server& server, Submission& submissio
                                            const ResultsFolder& results, StopSignals& signals,
                                            int& signal) {
   LocalWorkers workers(submission.spec, options);
+  if (IsScript(submission.spec) && !IsLocal(submission.spec)) {
+    for (const std::string& id : workers.ids())
+      RETURN_IF_ERROR(ShareOutputs(options.state_dir.parent_path(), id));
+  }
   LocalRun run(signals, server, workers, results);
   absl::StatusOr<v1::JobStatus> last = run.Train(submission, options.caller.has_value());
   signal = run.signal();
@@ -438,8 +426,20 @@ void CleanUp(std::unique_ptr<Server> server, const Path& state, bool wrote_model
               << ". The same command goes on from there; remove that folder to start afresh.\n";
     return;
   }
-  Discard(state);
+  if (wrote_model || RescueOutputs(state, results.path())) Discard(state);
   if (!wrote_model) results.Abandon();
+}
+
+// Editing a script makes another job of it, which its user may not expect.
+void NoteUnfinished(const std::string& name, const Path& own) {
+  const Path first = own.parent_path() / name;
+  if (first == own || std::ranges::none_of(EntriesOf(first), [](const Path& entry) {
+        return entry.filename().string().starts_with(kRunStatePrefix);
+      }))
+    return;
+  std::cerr << first.string()
+            << " is unfinished, but had other settings or files. So this starts afresh, in "
+            << own.string() << ".\n";
 }
 
 // Gives the exit code, unless there is an error to print.
@@ -475,6 +475,8 @@ absl::StatusOr<int> Run(const RunOptions& options, StopSignals& signals, int& si
   ASSIGN_OR_RETURN(const uint64_t began_at, StoredRound(*server, state));
   if (IsScript(spec)) RETURN_IF_ERROR(KeepStoredWorkers(*server, spec));
   RETURN_IF_ERROR(results->Claim());
+  if (IsScript(spec) && began_at == 0 && options.out.empty() && !options.caller)
+    NoteUnfinished(spec.name(), results->path());
   const absl::StatusOr<v1::JobStatus> last =
       TrainLocally(*server, job.submission, WorkerOptions(options, spec, *server, data_dir, state),
                    *results, signals, signal);

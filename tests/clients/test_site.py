@@ -143,7 +143,9 @@ def test_a_snapshot_is_private_and_goes_with_its_job(hub):
     until(lambda: hub.workers().get("w0", {}).get("state") == "idle", "the worker")
     assert snapshot.exists()
     hub.cli("delete", job_id)
-    until(lambda: not any(path.is_file() for path in snapshot.parent.rglob("*")), "the snapshot to go")
+    until(
+        lambda: not any(path.is_file() for path in snapshot.parent.rglob("*")), "the snapshot to go"
+    )
 
 
 def test_a_paused_job_goes_on_from_its_snapshot(hub):

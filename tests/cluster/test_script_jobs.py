@@ -281,6 +281,7 @@ def evaluate_at_sites(cluster, sites, counts):
         tests=10,
         data={"partition": {"local": {}}},
         workers={"count": len(sites), "min": 1},
+        timeouts={"round": "5s"},
     )
     for site in sites:
         site.update(site.task("train"), 1, private_state=5, metrics={"reward": mean(20)})
@@ -343,7 +344,9 @@ def test_a_site_keeps_its_state_and_its_loss_rolls_the_job_back(cluster, join):
 def test_a_site_that_is_away_at_the_end_is_waited_for(cluster, join, returns):
     a, b = join("a"), join("b")
     limit = {"round": "60s" if returns else "3s"}
-    job_id = begin(cluster, [a, b], {"fedavg": {}}, data={"partition": {"local": {}}}, timeouts=limit)
+    job_id = begin(
+        cluster, [a, b], {"fedavg": {}}, data={"partition": {"local": {}}}, timeouts=limit
+    )
     for site in (a, b):
         site.update(site.task("train"), 3)
     b.task("finish")

@@ -69,6 +69,8 @@ class Alone:
         self.folder, self.monkeypatch, self.runs = folder, monkeypatch, []
         monkeypatch.chdir(folder)
         monkeypatch.setenv("REGATTA_DEVICE", "cpu")
+        # One of pytest's own processes may have no file, as a notebook has none.
+        monkeypatch.setattr("regatta._loop.alone.script_name", lambda: "train.py")
         monkeypatch.setenv("XDG_STATE_HOME", str(folder / "xdg"))
 
     def init(self, strategy=None, count=1, **fields):

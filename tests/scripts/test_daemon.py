@@ -56,7 +56,7 @@ def test_a_script_travels_with_its_files_only_to_a_worker_that_allows_it(scripts
     write(
         scripts,
         before="from helpers.words import WORD",
-        after="print('said', WORD); "
+        after="print('50%\\rsaid', WORD); "
         "(run.out_dir / f'{run.is_main}.txt').write_text(open('notes.txt').read())",
     )
     (scripts.folder / "helpers").mkdir()
@@ -75,6 +75,8 @@ def test_a_script_travels_with_its_files_only_to_a_worker_that_allows_it(scripts
     assert {f.name: f.read_text() for f in (results.folder / "out").iterdir()} == {
         "True.txt": "a note"
     }
+    until(lambda: not list(scripts.folder.glob("xdg/**/True.txt")), "the delivered file to go")
+    assert len(list(scripts.folder.glob("xdg/**/False.txt"))) == 1
     assert len(re.findall(r"[ab] \| said ahoy", log_of(scripts, job_id))) == 2
     until(lambda: not list(scripts.folder.glob("xdg/**/words.py")), "the files to go")
 
@@ -224,7 +226,9 @@ def test_the_scripts_own_pytorch_decides_which_gpu_is_offered(scripts):
     assert scripts.train(job_for(workers={"devices": ["Old Card"]})).summary["round"] == 2
 
 
-def test_under_python_an_exception_keeps_the_latest_round_and_the_next_run_has_a_new_folder(scripts):
+def test_under_python_an_exception_keeps_the_latest_round_and_the_next_run_has_a_new_folder(
+    scripts,
+):
     write(scripts, body="1 / (3 - task.round)")
     (scripts.folder / "job.json").write_text(json.dumps(job_for(rounds=5)))
     done = scripts.python("train.py", REGATTA_JOB="job.json")
@@ -234,7 +238,13 @@ def test_under_python_an_exception_keeps_the_latest_round_and_the_next_run_has_a
     assert not [path for path in results.folder.iterdir() if path.is_dir()]
     write(scripts)
     assert scripts.python("train.py", REGATTA_JOB="job.json").returncode == 0
-    assert [line["round"] for line in Results(scripts.folder / "runs/job-2").rounds] == [1, 2, 3, 4, 5]
+    assert [line["round"] for line in Results(scripts.folder / "runs/job-2").rounds] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
     assert load_file(results.folder / "model.safetensors")["x"] == 2
     write(scripts, body="break")
     done = scripts.python("train.py")
@@ -243,7 +253,7 @@ def test_under_python_an_exception_keeps_the_latest_round_and_the_next_run_has_a
 
 def test_under_python_a_script_may_be_stopped_for_long_after_its_loop(scripts):
     write(scripts, after="os.kill(os.getpid(), signal.SIGSTOP); (run.out_dir / 'end').touch()")
-    script = scripts.start("script", sys.executable, scripts.folder / "train.py", cwd=scripts.folder)
+    script = scripts.start("script", "env", "-C", scripts.folder, sys.executable, "train.py")
     until(lambda: "(stopped)" in Path(f"/proc/{script.pid}/status").read_text(), "it to stop")
     # Longer than a worker's heartbeats may fail.
     time.sleep(8)
@@ -253,7 +263,8 @@ def test_under_python_a_script_may_be_stopped_for_long_after_its_loop(scripts):
 
 
 def test_run_goes_on_after_ctrl_c_with_other_processes(scripts):
-    write(scripts, body="time.sleep(0.02); model['x'] += task.shard")
+    note = "(run.out_dir / f'{task.round}-{task.shard}').touch()"
+    write(scripts, body=f"time.sleep(0.02); model['x'] += task.shard; {note}")
     job = scripts.write(job_for(rounds=12) | {"workers": {"count": 5}})
     out = scripts.folder / "out"
     first = scripts.start("run", BIN / "coordinator", "run", job, "--out", out, "--processes=2")
@@ -262,13 +273,25 @@ def test_run_goes_on_after_ctrl_c_with_other_processes(scripts):
     assert first.wait() == 130
     assert "Going on from round" in scripts.cli("run", job, "--out", out, "--processes=1").stderr
     assert load_file(out / "model.safetensors")["x"] == pytest.approx(12 * 3)
+    assert len(list((out / "out").iterdir())) == 12 * 5
 
 
 def test_run_keeps_the_model_of_a_script_that_fails_after_its_loop(scripts):
-    write(scripts, after="1 / 0")
+    write(scripts, after="(run.out_dir / 'saved').touch(); 1 / 0")
     out = scripts.folder / "out"
-    assert "ZeroDivisionError" in scripts.cli("run", scripts.write(job_for()), "--out", out, code=1).stderr
+    assert (
+        "ZeroDivisionError"
+        in scripts.cli("run", scripts.write(job_for()), "--out", out, code=1).stderr
+    )
     assert load_file(out / "model.safetensors")["x"] == 2
+    assert (out / "out/saved").exists()
+
+
+def test_a_job_without_results_keeps_what_its_script_wrote(scripts):
+    write(scripts, body="(run.out_dir / 'saved').touch(); 1 / 0")
+    for folder in ("unfinished", "unfinished-2"):
+        assert folder in scripts.python("train.py").stderr
+        assert (scripts.folder / "runs/train" / folder / "out/saved").exists()
 
 
 def test_run_keeps_each_sites_files_apart(scripts):

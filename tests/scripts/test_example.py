@@ -28,7 +28,6 @@ def test_one_process_plays_every_shard_and_matches_plain_pytorch(alone, kind):
     alone.monkeypatch.setattr(
         "regatta.init", lambda **_: alone.runs.append(init()) or alone.runs[0]
     )
-    alone.monkeypatch.setattr("regatta._loop.alone.script_name", lambda: "train.py")
     try:
         oracle.EXAMPLE["main"]()
     finally:

@@ -135,6 +135,18 @@ def breaks_an_epoch(run, model, optimizer):
         step(model, optimizer, next(batches))
 
 
+def counts_epochs(run, model, optimizer):
+    run.attach(model, optimizer)
+    for _ in enumerate(run.epochs(ROWS)):
+        pass
+
+
+def never_steps(run, model, optimizer):
+    run.attach(model, optimizer)
+    for (x,) in run.batches(ROWS):
+        model(x.double()).sum().backward()
+
+
 def loop(run, model, optimizer, *attached, dataset=ROWS, options=None, **arguments):
     run.attach(model, *attached, **arguments)
     for batch in run.batches(dataset, **options or {}):
@@ -191,6 +203,13 @@ MISTAKES = {
     "loops twice": (loops_twice, {}, "run.epochs"),
     "breaks": (breaks, {}, r"run.stop\(\)"),
     "breaks an epoch": (breaks_an_epoch, {}, r"run.stop\(\)"),
+    "counts epochs": (counts_epochs, {}, "run.epoch"),
+    "never steps": (never_steps, {}, r"without optimizer.step\(\).*run.micro_batches"),
+    "no mean": (
+        evaluating(lambda m, b: {"accuracy": sum(len(x) for (x,) in b) / len(ROWS)}),
+        {"evaluation": {"max_batches": 2}},
+        r"'accuracy' grows.*len\(batches.dataset\)",
+    ),
     "no attach": (lambda r, m, o: r.batches(ROWS), {}, "call run.attach"),
     "no optimiser": (loop, {}, "SGD that is not attached"),
     "no scheduler": (forgets_the_scheduler, {}, "scheduler that is not attached"),
@@ -261,6 +280,56 @@ def test_a_skipped_batch_counts_and_stop_ends_the_job_at_its_next_commit(alone):
     assert (summary["state"], summary["round"], summary["samples"]) == ("succeeded", 2, 48)
 
 
+@pytest.mark.parametrize(
+    "strategy", [{"single": {"epochs": 9}}, {"local_sgd": {"rounds": 9, "sync_every": 4}}]
+)
+@pytest.mark.parametrize("where", ["above", "within", "below"])
+def test_a_break_after_stop_keeps_the_model_that_it_stopped_on(alone, strategy, where):
+    run = alone.init(strategy)
+    model, optimizer = parts()
+    run.attach(model, optimizer)
+    stopped_on = []
+
+    def stops(place, at):
+        if place == where and run.step == at:
+            stopped_on.append(copy.deepcopy(dict(model.state_dict())))
+            run.stop()
+        return stopped_on
+
+    for batches in run.epochs(ROWS):
+        if stops("above", 8):
+            break
+        for batch in batches:
+            if stops("within", 6):
+                break
+            step(model, optimizer, batch)
+        if stops("below", 8):
+            break
+    results = alone.results()
+    assert results.summary["state"] == "succeeded" and results.summary["round"] <= 3
+    torch.testing.assert_close(stored(results), stopped_on[0], rtol=0, atol=1e-15)
+
+
+def test_a_break_after_stop_ends_a_loop_over_rounds(alone):
+    run = alone.init({"fedavg": {"rounds": 9}}, 2)
+    model = {"x": numpy.zeros(1)}
+    for task in run.rounds(model):
+        if task.round == 3:
+            run.stop()
+            break
+        model["x"] += 1
+        task.send(samples=1)
+    assert model["x"] == 2 and stored(alone.results())["x"] == 2
+
+
+def test_the_scripts_own_seed_is_the_jobs_where_there_is_none(alone, capfd):
+    torch.manual_seed(77)
+    alone.runs.append(regatta.init())
+    assert torch.initial_seed() == 77 and "note" not in capfd.readouterr().err
+    alone.init()
+    assert "the job's seed is 5, and the script's 77" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("strategy", [{"single": {"epochs": 4}}, {"single": {"steps": 16}}, FEDAVG])
 def test_code_around_an_epoch_runs_once_for_each_shards_state(alone, strategy):
     count = 2 if "fedavg" in strategy else 1
@@ -271,6 +340,7 @@ def test_code_around_an_epoch_runs_once_for_each_shards_state(alone, strategy):
     seen = set()
     for batches in run.epochs(ROWS):
         heads.value += 1
+        assert len(batches) == 4 // count
         for batch in batches:
             step(model, optimizer, batch)
             seen.add((run.epoch, heads.value, optimizer.param_groups[0]["lr"]))
@@ -311,8 +381,8 @@ def test_a_batch_scheduler_follows_an_equal_share_whatever_the_shard_trains(alon
 def test_a_new_process_does_not_take_a_scheduler_of_every_fourth_batch_for_one_of_each():
     for job_has_trained in (True, False):
         _, optimizer = parts()
-        optimizer.step()
         scheduler = lr_scheduler.StepLR(optimizer, 1)
+        optimizer.step()
         schedules = Schedules([optimizer, scheduler])
         schedules.learn([], job_has_trained)
         for at in range(43, 49):
@@ -336,8 +406,9 @@ def test_an_optimiser_within_an_attached_one_is_attached(alone):
 
 
 def test_the_keys_of_attached_state_stay_at_a_site():
-    with pytest.raises(ValueError) as raised:
-        tree.encode({"Ada": print}, "it")
+    state = {"Ada": print}
+    with pytest.raises(ValueError, match="cannot be stored") as raised:
+        tree.encode(state, "it")
     failure = describe_failure(raised.value)
     assert "Ada" in failure.text and "Ada" not in f"{failure.bare_text}{failure.bare_traceback}"
 
@@ -434,7 +505,7 @@ def test_evaluate_runs_in_eval_mode_and_leaves_no_trace(alone):
         assert not torch.is_grad_enabled() and not any(m.training for m in module.modules())
         tested[:] = [round(float(x) * 32) for (batch,) in batches for x in batch]
         return {
-            "accuracy": 0.25,
+            "accuracy": len(tested) / 4 / len(batches.dataset),
             "rows": regatta.Pooled(numpy.array([len(tested)]), lambda n: n[0]),
         }
 

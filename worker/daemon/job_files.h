@@ -8,12 +8,17 @@
 
 namespace regatta {
 
-// What jobs leave in a worker's state folder: one snapshot, and a folder for each `personalized`
-// job.
+// In a job's private folder, it says that the coordinator has got what the job's script wrote.
+inline constexpr const char* kOutputsDelivered = "outputs-delivered";
+
+// What jobs leave in a worker's state folder: one snapshot, a private folder for each script and
+// each `personalized` job, and what scripts have written. The last stays unless it was delivered.
 class JobFiles {
  public:
   explicit JobFiles(const internal::TrainerConfig& config)
-      : snapshot_(config.snapshot_path()), folders_(config.private_dir()) {}
+      : snapshot_(config.snapshot_path()),
+        folders_(config.private_dir()),
+        outputs_(config.outputs_dir()) {}
 
   // The worker's job is now this one, or none. Another's snapshot goes.
   void SwitchTo(const std::string& job_id) const;
@@ -28,6 +33,7 @@ class JobFiles {
 
   Path snapshot_;
   Path folders_;
+  Path outputs_;
 };
 
 }  // namespace regatta

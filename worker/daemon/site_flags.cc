@@ -45,6 +45,7 @@ void SiteFlags::ApplyTo(const std::vector<std::string>& own_folders,
                                config.token_file(),
                                config.snapshot_path(),
                                config.private_dir(),
+                               config.outputs_dir(),
                                hub.token_file,
                                hub.token_file.parent_path() / "stored_tokens",
                                "/proc"};

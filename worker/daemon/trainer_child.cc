@@ -114,6 +114,9 @@ std::vector<std::string> TrainerChild::ReadOutput() {
   std::array<char, 1 << 16> buffer{};
   const ssize_t got = read(output_.get(), buffer.data(), buffer.size());
   for (const char c : std::string_view(buffer.data(), std::max<ssize_t>(got, 0))) {
+    // Of a progress bar, only the last drawing counts.
+    if (c != '\n' && partial_line_.ends_with('\r')) partial_line_.clear();
+    if (c == '\n' && partial_line_.ends_with('\r')) partial_line_.pop_back();
     if (c != '\n' && partial_line_.size() < kMaxLineBytes) partial_line_ += c;
     if (c != '\n' || partial_line_.empty()) continue;
     lines.push_back(last_line_ = Printable(std::exchange(partial_line_, "")));

@@ -19,6 +19,10 @@ Told TellException(const internal::Failure& raised, const v1::JobSpec& job, bool
   told.failure.set_error(IsScript(job) && !raised.line().empty()
                              ? absl::StrCat("at ", raised.line(), ": ", Printable(what, 1500))
                              : what);
+  if (job.model().script().has_path() && what.starts_with("ModuleNotFoundError"))
+    absl::StrAppend(
+        told.failure.mutable_error(),
+        ". Install it on the worker, or if it is your own, list it in model.script.files");
   told.failure.set_permanent(raised.permanent());
   told.failure.set_transient(raised.transient());
   // A script has printed its own.

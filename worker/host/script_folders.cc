@@ -7,6 +7,7 @@
 #include "common/job/script_files.h"
 #include "common/job/traits.h"
 #include "engine/hub/tensors.h"
+#include "worker/daemon/job_files.h"
 #include "worker/daemon/privacy.h"
 
 namespace regatta {
@@ -74,22 +75,24 @@ absl::StatusOr<ScriptPlace> PlaceScript(HubSession& session) {
 }
 
 Path OutputFolder(const HubSession& session) {
-  const internal::TrainerConfig& config = session.daemon().config();
-  const std::string& job_id = session.assignment().job_id();
-  if (IsLocal(session.job()) || KeepsOutput(session.job(), config))
-    return std::filesystem::absolute(config.outputs_dir()) / job_id;
-  return std::filesystem::absolute(config.private_dir()) / job_id / "out";
+  return std::filesystem::absolute(session.daemon().config().outputs_dir()) /
+         session.assignment().job_id();
 }
 
 absl::Status CommitOutputs(HubSession& session) {
+  const internal::TrainerConfig& config = session.daemon().config();
   const Path folder = OutputFolder(session);
+  // `coordinator run` takes the files from the folder, which its workers may share.
+  const bool collected = config.has_caller() || !config.script_dir().empty();
+  const bool stays = IsLocal(session.job()) || KeepsOutput(session.job(), config);
+  const bool delivers = !collected && !stays && session.task().finish().main();
   Layout files;
-  if (IsLocal(session.job()) || KeepsOutput(session.job(), session.daemon().config())) {
-    std::error_code not_empty;
-    if (!std::filesystem::remove(folder, not_empty))
-      session.daemon().Note({"the script's files stay at the site"});
-  } else if (session.task().finish().main()) {
+  if (delivers) {
     ASSIGN_OR_RETURN(files, ListOutputs(folder));
+  } else if (std::error_code kept; !collected && !std::filesystem::remove(folder, kept)) {
+    session.daemon().Note({stays ? "the script's files stay at the site"
+                                 : "this was not the main script at the end, so its files stay in "
+                                   "this worker's --state-dir"});
   }
   // The job may end with this commit, and its log with it.
   session.daemon().FlushOutput();
@@ -101,7 +104,14 @@ absl::Status CommitOutputs(HubSession& session) {
     RETURN_IF_ERROR(opened.ReadAt(offset, out));
     return Crc32({out.data(), out.size()});
   };
-  return session.Commit({}, files, read);
+  if (!delivers) return session.Commit({}, files, read);
+  // The job's release may follow its last commit at once.
+  const Path mark = Path(config.private_dir()) / session.assignment().job_id() / kOutputsDelivered;
+  RETURN_IF_ERROR(MakePrivateFolders(mark.parent_path()));
+  RETURN_IF_ERROR(WriteWholeFile(mark, ""));
+  absl::Status sent = session.Commit({}, files, read);
+  if (!sent.ok()) Discard(mark);
+  return sent;
 }
 
 }  // namespace regatta

@@ -15,7 +15,7 @@ struct ScriptPlace {
 // Of the session's job. A script that travels is fetched with its files.
 absl::StatusOr<ScriptPlace> PlaceScript(HubSession& session);
 
-// The script's `run.out_dir`. It outlasts the job if its files stay at the site.
+// The script's `run.out_dir`. It outlasts the job, unless its files have joined the results.
 Path OutputFolder(const HubSession& session);
 
 // Commits a Finish task. The main script's files go with it, if they may leave the site.

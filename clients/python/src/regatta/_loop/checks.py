@@ -1,5 +1,6 @@
 """Notices a loop that would train wrongly."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -38,7 +39,15 @@ class StepChecks(ExitStack):
         super().__init__()
         self._parameters = parameters
         self._known = {id(other) for other in others}
-        self._trained = False
+        # Whether the batch in hand has had a backward pass.
+        self.trained = False
+        # A scaler leaves out a step by itself.
+        self._must_step = any(isinstance(other, Optimizer) for other in others) and not any(
+            isinstance(other, torch.GradScaler) for other in others
+        )
+        self._ever_stepped = self._stepped = False
+        # The batches that have been trained since the last step.
+        self._pending = 0
         self._hooks: dict[int, RemovableHandle] = {}
         self._add_hooks()
         # Hooks on all parameters would slow the backward pass, so only the first one called stays,
@@ -58,11 +67,11 @@ class StepChecks(ExitStack):
             self._hooks.pop(key).remove()
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
-        self._trained, self._first = True, self._first or id(parameter)
+        self.trained, self._first = True, self._first or id(parameter)
 
     def _on_step(self, optimizer: Optimizer, *_: object) -> None:
         if id(optimizer) in self._known:
-            self._trained = True
+            self.trained = self._stepped = self._ever_stepped = True
             return
         own = {id(parameter) for parameter in self._parameters}
         if any(id(p) in own for group in optimizer.param_groups for p in group["params"]):
@@ -72,18 +81,32 @@ class StepChecks(ExitStack):
             )
 
     def before_batch(self) -> None:
-        self._trained = False
+        self.trained = self._stepped = False
+
+    def after_round(self, first: bool) -> None:
+        """Gradients do not outlast a round."""
+        pending, self._pending = self._pending, 0
+        if not pending or not self._must_step:
+            return
+        remedy = (
+            "One batch is one step. To accumulate, raise the job's batch_size, give it a "
+            "micro_batch_size, and use run.micro_batches."
+        )
+        if first and pending > 1 and not self._ever_stepped:
+            raise Unfit(f"a whole round has passed without optimizer.step(). {remedy}")
+        warnings.warn(f"a round's last gradients had no step, and are lost. {remedy}", stacklevel=1)
 
     def after_batch(self) -> None:
         """For one that was not skipped."""
-        if not self._trained and (
+        if not self.trained and (
             self._first is None or self._keeps_all or all(p.grad is None for p in self._parameters)
         ):
             raise Unfit(
                 "the next batch was asked for, and the last had no backward pass. Call run.skip() "
                 "to leave one untrained. A trainer that reads ahead belongs on run.rounds."
             )
-        if not self._trained:
+        self._pending = 0 if self._stepped else self._pending + 1
+        if not self.trained:
             self._keeps_all = True
             self._add_hooks()
         if self._first is not None and not self._keeps_all and len(self._hooks) > 1:

@@ -15,6 +15,10 @@ _LIBRARIES = (
     "<frozen",
     "<string>",
 )
+LEFT_THE_LOOP = (
+    "the script left its loop before the job had ended. To end early with the model stored, call "
+    "run.stop() before `break`."
+)
 
 
 class Unfit(ValueError):

@@ -1,17 +1,19 @@
 """Runs a script's `evaluate`."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import Subset
 
 from regatta._loop.errors import Unfit
 from regatta._loop.feed import Feed, Key
 from regatta._loop.figures import Pooled, check_name, number
 from regatta._loop.generators import keeping_generators, seed_generators
-from regatta._loop.session import Session
+from regatta._loop.session import Session, indices_of
 from regatta.internal.host_pb2 import Batch
 from regatta.v1.hub_pb2 import Task, TaskResult
 
@@ -29,11 +31,18 @@ class TestBatches:
             for batch in planned
             for at in range(0, len(batch.indices), size)
         ]
+        self._planned = planned
         self.samples = sum(len(batch.indices) // 4 for batch in planned)
         self.taken = 0
 
     def __len__(self) -> int:
         return len(self._batches)
+
+    @property
+    def dataset(self) -> Subset[Any]:
+        """The samples of these batches."""
+        indices = indices_of(b"".join(batch.indices for batch in self._planned))
+        return Subset(self._feed.reader.dataset(None), indices)
 
     def __iter__(self) -> Iterator[Any]:
         feed, keys = self._feed, [key for key, _ in self._batches]
@@ -58,19 +67,18 @@ class Evaluation:
         modules: Sequence[nn.Module],
         evaluate: Evaluate,
         device: torch.device,
+        samples: int,
     ) -> None:
-        """The first of `modules` is the model."""
+        """The first of `modules` is the model, and `samples` are those of the whole test set."""
         self._session, self._feed, self._device = session, feed, device
         self._modules, self._evaluate = modules, evaluate
         self._pooled: dict[str, Pooled] = {}
+        self._samples = samples
+        self._has_means = False
 
-    def run(self, planned: Sequence[Batch]) -> TaskResult:
-        batches = TestBatches(self._session, self._feed, planned)
-        result = TaskResult(samples=batches.samples)
-        if not batches.samples:
-            return result
+    def _call(self, batches: TestBatches, seed: int) -> Mapping[str, Any]:
         with _evaluating(self._modules), keeping_generators(self._device), torch.no_grad():
-            seed_generators(planned[0].seed, self._device)
+            seed_generators(seed, self._device)
             figures: object = self._evaluate(self._modules[0], batches)
         if not isinstance(figures, Mapping) or not figures:
             raise Unfit('evaluate must return a dict of figures, such as {"loss": mean_loss}.')
@@ -79,6 +87,36 @@ class Evaluation:
                 "evaluate did not go through all the batches that it was given, so its figures "
                 "cannot be pooled. For fewer, set the job's evaluation.max_batches."
             )
+        return figures
+
+    def _check_means(self, batch: Batch) -> None:
+        """A mean stays the same if a batch comes twice. `correct / len(test_set)` doubles, and of a
+        share of the test set it would be a wrong figure."""
+        once, twice = (
+            self._call(TestBatches(self._session, self._feed, [batch] * n), batch.seed)
+            for n in (1, 2)
+        )
+        plain = {k: number(k, v) for k, v in once.items() if not isinstance(v, Pooled)}
+        for name, value in plain.items():
+            if 0 < abs(value) < math.inf and math.isclose(
+                number(name, twice.get(name, value)), 2 * value, rel_tol=0.01
+            ):
+                raise Unfit(
+                    f"evaluate's {name!r} grows with the samples that it is given, which are only "
+                    "a part of the test set. Divide by len(batches.dataset), or give a count as "
+                    "regatta.Pooled(count, float)."
+                )
+        # Zero doubles to zero.
+        self._has_means = all(plain.values())
+
+    def run(self, planned: Sequence[Batch]) -> TaskResult:
+        batches = TestBatches(self._session, self._feed, planned)
+        result = TaskResult(samples=batches.samples)
+        if not batches.samples:
+            return result
+        if batches.samples < self._samples and not self._has_means:
+            self._check_means(planned[0])
+        figures = self._call(batches, planned[0].seed)
         for name, value in figures.items():
             check_name(name, len(result.metrics))
             part = result.metrics[name]

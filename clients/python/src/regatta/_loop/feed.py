@@ -99,6 +99,8 @@ class Feed:
             raise Unfit(
                 f"run.batches takes no {taken[0]}, as the job decides which samples make a batch. "
                 "Remove it. The batch_size goes into the job, or into regatta.init."
+                + " To drop a short batch, call run.skip() and continue."
+                * ("drop_last" in taken)
             )
         options = dict(options)
         self.reader = Reader(train, test, options.pop("collate_fn", None) or default_collate, seed)

@@ -23,6 +23,12 @@ def seed_generators(seed: int, device: "torch.device | None" = None) -> None:
     random.seed(seed)
 
 
+def chosen_seed() -> int | None:
+    """What the script has given to torch.manual_seed. PyTorch's own seeds have 64 random bits."""
+    library = sys.modules.get("torch")
+    return int(library.initial_seed()) if library and library.initial_seed() < 2**32 else None
+
+
 @contextmanager
 def keeping_generators(device: "torch.device") -> Iterator[None]:
     """What is drawn inside is drawn again afterwards."""

@@ -1,7 +1,7 @@
 """The loop behind `run.rounds`."""
 
 import sys
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Generator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, suppress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -74,7 +74,8 @@ class Rounds:
         self.task: RoundTask | None = None
         # Of the task in hand, until it is sent.
         self.means: Means | None = None
-        self.stopping = False
+        # The script has asked for the end, and has left its loop.
+        self.stopping = self.leaving = False
 
     def on_global_model(self) -> None:
         for parameter in getattr(self.weights, "parameters", ()):
@@ -94,7 +95,7 @@ class Rounds:
         with suppress(Dropped):
             self.session.tick(0)
 
-    def tasks(self, config: Mapping[str, Any]) -> Iterator[RoundTask]:
+    def tasks(self, config: Mapping[str, Any]) -> Generator[RoundTask, None, None]:
         session = self.session
         session.declare(self.weights, Declaration(own_loop=True))
         with ExitStack() as hooks:
@@ -106,6 +107,8 @@ class Rounds:
                 self.task, self.means = RoundTask(self, work, config), Means({})
                 seed_generators(session.duty.seed, self._device)
                 yield self.task
+                if self.leaving and self.means is not None:
+                    self.task.send(samples=0)
                 if self.means is not None:
                     raise Unfit(
                         "the next round was asked for, and the last was not sent. "

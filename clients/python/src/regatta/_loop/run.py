@@ -1,25 +1,27 @@
 """What a training script sees of its job."""
 
 import atexit
+import collections
 import gc
 import io
+import itertools
 import math
 import os
 import sys
 import warnings
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Generator, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from google.protobuf.json_format import MessageToDict
 
 from regatta._errors import RegattaError
-from regatta._loop.errors import Ended, Unfit
+from regatta._loop.errors import LEFT_THE_LOOP, Ended, Unfit
 from regatta._loop.figures import number
-from regatta._loop.generators import seed_generators
+from regatta._loop.generators import chosen_seed, seed_generators
 from regatta._loop.link import Link
 from regatta._loop.micro_batches import take_rows
 from regatta._loop.rounds import Rounds, RoundTask
@@ -32,11 +34,6 @@ if TYPE_CHECKING:
     from regatta._loop.alone import Alone
     from regatta._loop.evaluation import Evaluate
     from regatta._loop.steps import Step, Steps
-
-_BREAK = (
-    "the script left its loop before the job had ended. In place of `break`, call run.stop(), "
-    "which ends the loop with the model stored."
-)
 
 
 @dataclass
@@ -62,21 +59,22 @@ def init(
     Under a worker, or with REGATTA_JOB, the job decides and the arguments do not count. Otherwise
     they make a job for this one process, with its results in a new folder of runs/.
     """
+    arguments = {"batch_size": batch_size, "epochs": epochs, "micro_batch_size": micro_batch_size}
+    arguments["seed"] = chosen_seed() if seed is None else seed
     if hosted is not None:
         if hosted.run is not None:
             raise Unfit("a job's script calls regatta.init once. Pass its `run` on.")
-        hosted.run = Run(Session(hosted.link))
+        hosted.run = Run(Session(hosted.link), None, arguments)
         return hosted.run
     from regatta._loop.alone import Alone
 
-    arguments = {"batch_size": batch_size, "epochs": epochs, "micro_batch_size": micro_batch_size}
     device = Device(kind="cpu")
     if "torch" in sys.modules:
         from regatta._loop.device import describe_device
 
         device = describe_device(_own_device())
-    alone = Alone(arguments | {"seed": seed}, device)
-    return Run(Session(alone.link), alone)
+    alone = Alone(arguments, device)
+    return Run(Session(alone.link), alone, arguments)
 
 
 def _own_device() -> "torch.device":
@@ -108,7 +106,9 @@ class Run:
         shards: The number of the job's shards.
     """
 
-    def __init__(self, session: Session, alone: "Alone | None" = None) -> None:
+    def __init__(
+        self, session: Session, alone: "Alone | None", arguments: Mapping[str, Any]
+    ) -> None:
         self._session, self._alone, self._process = session, alone, os.getpid()
         welcome = session.welcome
         script = welcome.job.model.script
@@ -118,11 +118,22 @@ class Run:
         self.shards = welcome.job.workers.count
         self._steps: Steps | None = None
         self._rounds: Rounds | None = None
+        self._events: Generator[Any, None, None] | None = None
         self._looped = self._closed = False
         self._seeded_torch = "torch" in sys.modules
+        for name in ("batch_size", "seed"):
+            self._note_overruled(name, arguments[name])
         seed_generators(welcome.job.seed, self.device if self._seeded_torch else None)
         if alone is not None:
             atexit.register(self._close_at_exit)
+
+    def _note_overruled(self, name: str, own: int | None) -> None:
+        if self.is_main and own not in (None, used := getattr(self._session.job, name)):
+            print(
+                f"note: the job's {name} is {used}, and the script's {own} does not count. Set it "
+                "in the job file, or without one in regatta.init.",
+                file=sys.stderr,
+            )
 
     @cached_property
     def device(self) -> "torch.device":
@@ -206,6 +217,7 @@ class Run:
 
         if self._steps is not None or self._looped:
             raise Unfit("run.attach is called once, before the loop. Give it everything at once.")
+        self._note_overruled("seed", chosen_seed())
         self._steps = Steps(self._session, self.device, model, others, test, evaluate)
 
     def batches(
@@ -225,10 +237,10 @@ class Run:
             data_version: Workers compare this, and do not read all their data to compare it.
             loader_options: Those of a DataLoader, but for the ones that choose the samples.
         """
-        from regatta._loop.steps import Epoch
+        from regatta._loop.epochs import without_epochs
 
-        events = self._events(dataset, labels, data_version, loader_options)
-        return (event for event in events if not isinstance(event, Epoch))
+        events = self._prepare(dataset, labels, data_version, loader_options)
+        return self._loop(events, without_epochs)
 
     def epochs(
         self,
@@ -239,17 +251,21 @@ class Run:
         **loader_options: Any,
     ) -> Iterator[Iterator[Any]]:
         """The batches of `batches`, as one iterator for each epoch. `run.epoch` has its number."""
-        return _by_epoch(self._events(dataset, labels, data_version, loader_options))
+        from regatta._loop.epochs import Uncounted, by_epoch
 
-    def _events(
+        events = self._prepare(dataset, labels, data_version, loader_options)
+        steps = cast("Steps", self._steps)
+        return Uncounted(self._loop(events, lambda own: by_epoch(own, steps)))
+
+    def _prepare(
         self, dataset: Any, labels: Any, data_version: str | None, options: Mapping[str, Any]
-    ) -> Iterator[Any]:
+    ) -> Generator[Any, None, None]:
         if self._steps is None:
             raise Unfit("call run.attach(model, optimizer) before the loop.")
         self._begin_loop()
         # A process that trains alone has nobody to compare its data with.
         version = "" if self._alone else data_version
-        return self._then_close(self._steps.events(dataset, labels, version, options))
+        return self._steps.events(dataset, labels, version, options)
 
     def rounds(self, model: Any) -> Iterator[RoundTask]:
         """For a trainer that owns its loop: yields a task for each round and shard to train, with
@@ -259,7 +275,7 @@ class Run:
         self._begin_loop()
         device = self.device if "torch" in sys.modules else None
         self._rounds = Rounds(self._session, model, device)
-        return self._then_close(self._rounds.tasks(self.config))
+        return self._loop(self._rounds.tasks(self.config), iter)
 
     def _begin_loop(self) -> None:
         if self._looped:
@@ -269,22 +285,32 @@ class Run:
             )
         self._looped = True
 
-    def _then_close(self, events: Iterator[Any]) -> Iterator[Any]:
+    def _loop(
+        self, events: Generator[Any, None, None], shape: Callable[[Iterator[Any]], Iterator[Any]]
+    ) -> Iterator[Any]:
+        """What `shape` makes of the events. It leaves them open, for `_leave`."""
         from regatta._loop.alone import results_around, script_name
 
-        if self._alone is None or script_name() is not None:
-            yield from events
-            return
-        # A notebook has no end to wait for.
+        self._events = events
         try:
-            yield from events
-        except BaseException:
-            self._closed = True
-            self._alone.abandon()
-            raise
-        self.close()
-        self.out_dir = results_around(self.out_dir) / "out"
-        self.out_dir.mkdir(exist_ok=True)
+            yield from shape(itertools.chain(events))
+        finally:
+            self._leave()
+            # A notebook has no end to wait for.
+            if self._alone is not None and script_name() is None:
+                with suppress(Unfit):
+                    self.close()
+                self.out_dir = results_around(self.out_dir) / "out"
+                self.out_dir.mkdir(parents=True, exist_ok=True)
+
+    def _leave(self) -> None:
+        """After `stop`, the job gets to its end without the script, if that has left its loop."""
+        events, loop, self._events = self._events, self._steps or self._rounds, None
+        if events is not None and loop is not None:
+            if loop.stopping:
+                loop.leaving = True
+                collections.deque(events, maxlen=0)
+            events.close()
 
     def _step(self, method: str) -> "Step":
         if self._steps is None or self._steps.step is None:
@@ -320,7 +346,7 @@ class Run:
         self._step("skip").skipped = True
 
     def stop(self) -> None:
-        """The job succeeds at its next commit, and the loop then ends."""
+        """The job succeeds at its next commit, and the loop then ends. A `break` may follow."""
         loop = self._steps or self._rounds
         if loop is None:
             raise Unfit("run.stop is for the body of the loop.")
@@ -345,11 +371,12 @@ class Run:
         if self._closed:
             return
         self._closed = True
+        self._leave()
         if self._alone is not None and not self._session.finished:
             self._alone.abandon()
         if not self._session.finished:
             raise Unfit(
-                _BREAK
+                LEFT_THE_LOOP
                 if self._looped
                 else "the script never went through run.batches or run.rounds."
             )
@@ -381,26 +408,6 @@ def _weight(count: Any) -> float:
     if not 0 <= weight < math.inf:
         raise Unfit("a batch's weight must be a finite number of 0 or more.")
     return weight
-
-
-def _by_epoch(events: Iterator[Any]) -> Iterator[Iterator[Any]]:
-    from regatta._loop.steps import Epoch
-
-    ended: list[Epoch] = []
-
-    def batches() -> Iterator[Any]:
-        for event in events:
-            if event is Epoch.END:
-                ended.append(event)
-                return
-            yield event
-
-    for event in events:
-        if event is Epoch.START:
-            ended.clear()
-            yield batches()
-        if not ended:
-            raise Unfit(_BREAK)
 
 
 def _flush_files() -> None:

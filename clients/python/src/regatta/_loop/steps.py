@@ -1,8 +1,9 @@
 """The loop behind `run.batches` and `run.epochs`."""
 
 import enum
+import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -93,7 +94,9 @@ class Steps:
         self.means: Means | None = None
         self.planned: Batch | None = None
         self.step: Step | None = None
-        self.stopping = False
+        # The script has asked for the end, and has left its loop.
+        self.stopping = self.leaving = False
+        self.batches_per_epoch = 0
 
     def on_global_model(self) -> None:
         for parameter in self._weights.parameters:
@@ -113,7 +116,7 @@ class Steps:
 
     def events(
         self, dataset: Any, labels: Any, data_version: str | None, options: Mapping[str, Any]
-    ) -> Iterator[Any]:
+    ) -> Generator[Any, None, None]:
         """Batches and Epochs, until the job ends."""
         digest = self._prepare(dataset, labels, data_version, options)
         try:
@@ -142,11 +145,14 @@ class Steps:
         if self._evaluate is not None:
             self._data.test_samples = length_of(test, tick=lambda: session.tick(0))
             self._evaluation = Evaluation(
-                session, feed, self._modules, self._evaluate, self._device
+                session, feed, self._modules, self._evaluate, self._device, self._data.test_samples
             )
         if labels is not None and session.job.data.partition.HasField("dirichlet"):
             self._data.labels.extend(_class_numbers(labels))
         selection = session.declare(self._weights, self._data)
+        whole = self._data.data_per_shard or session.job.data.partition.HasField("local")
+        joined = session.job.batch_size * (1 if whole else session.job.workers.count)
+        self.batches_per_epoch = math.ceil(len(selection.train) / 4 / joined)
         if data_version is not None:
             return zlib.crc32(str(data_version).encode())
         parts = [(shard, selection.train)] + [(None, selection.test)] * (test is not None)
@@ -194,6 +200,8 @@ class Steps:
                     yield from self._end_epoch()
                     self.epoch = batch.epoch
                     yield from self._start_epoch(batch)
+                if self.leaving and may_cut:
+                    break
                 later = page.batches[at + 1].step if at + 1 < len(page.batches) else batch.step
                 self._schedules.before_batch(batch.step, may_repeat=later == batch.step)
                 # One before the first batch would hold the code above an epoch, which then reran.
@@ -212,6 +220,7 @@ class Steps:
         elif page.next_epoch > self.epoch and not self.stopping:
             yield from self._end_epoch()
         self._weights.check_frozen()
+        self._checks.after_round(first=work.task.from_round == 0 and not self.stopping)
         self._note(result)
         work.commit(
             self._inner.capture(memories=not session.job.strategy.HasField("fedavg")),
@@ -235,6 +244,8 @@ class Steps:
         self.step = step = Step(samples, samples)
         yield data
         self.step = None
+        if self.leaving and not self._checks.trained:
+            step.skipped, step.weight = True, 0
         if not step.skipped:
             self._checks.after_batch()
             self._schedules.after_batch()
@@ -243,6 +254,8 @@ class Steps:
                 "the job has a micro_batch_size, and the script took the batch whole. Go through "
                 "run.micro_batches(batch), or remove micro_batch_size."
             )
+        if self.leaving and not step.weight and not work.task.span.end:
+            return
         result = work.work.result
         if step.weight != samples or result.HasField("weight_per_sample"):
             mean = result.weight_per_sample if result.HasField("weight_per_sample") else 1.0
