@@ -70,7 +70,8 @@ def test_every_level_matches_ddp(cluster, make_job, steps, tolerance):
     (_, ddp), *sharded = each_strategy(cluster, make_job(cluster), 3, steps)
     for _, results in sharded:
         assert_same_model(results, ddp, tolerance)
-        assert results.summary["eval"] == pytest.approx(ddp.summary["eval"], rel=100 * tolerance)
+        own, wanted = (r.summary["eval"] | r.summary["eval"]["metrics"] for r in (results, ddp))
+        assert own | {"metrics": 0} == pytest.approx(wanted | {"metrics": 0}, rel=100 * tolerance)
         assert results.check_stream() == ddp.check_stream()
 
 

@@ -382,7 +382,11 @@ class Run:
             )
         if self._alone is not None:
             _flush_files()
-            if (self._alone.wait() if self._session.finish() else self._alone.abandon()) != 0:
+            # The job may end, and the host with it, before the last commit is answered.
+            with suppress(Ended):
+                if not self._session.finish():
+                    self._alone.abandon()
+            if self._alone.wait() != 0:
                 raise RegattaError("the job has failed, for the reason above.")
 
     def _close_at_exit(self) -> None:
