@@ -17,7 +17,7 @@ namespace {
 constexpr int kMostBatches = 1024;
 constexpr uint64_t kMostIndices = 1 << 24;
 // The share of a script's time that goes into snapshots. An external model has a trainer's.
-constexpr double kScriptSnapshotShare = 0.005;
+constexpr double kScriptSnapshotShare = 0.003;
 
 bool CarriesUnsent(const v1::JobSpec& job) {
   return CodecOf(job) != Codec::kNone && SyncEvery(job) > 0;

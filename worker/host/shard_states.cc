@@ -55,7 +55,11 @@ absl::StatusOr<std::string> ShardStates::Load(size_t padding) {
     return kept_;
   }
   const uint32_t name = task.private_states().empty() ? 0 : *task.private_states().rbegin();
-  if (ShardStateTravels(session_.job())) return name == 0 ? "" : Fetch();
+  if (ShardStateTravels(session_.job())) {
+    if (name == 0) return "";
+    if (name != attempted_name_) return Fetch();
+    return attempted_;
+  }
   ASSIGN_OR_RETURN(std::string state, name == 0 ? "" : LoadFromDisk(name, padding));
   // A worker that stands in for another keeps its own shard's states.
   if (task.has_train() && task.train().shard() == session_.assignment().slot())
@@ -76,7 +80,9 @@ absl::Status ShardStates::Store(const std::string& state, std::string_view porta
   };
   if (ShardStateTravels(session_.job())) {
     add(update, state);
-    result.set_private_state(Crc32(state) | 1);
+    attempted_ = state;
+    attempted_name_ = Crc32(state) | 1;
+    result.set_private_state(attempted_name_);
     return absl::OkStatus();
   }
   if (HubKeepsShardStates(session_.job())) add(update, portable);

@@ -38,6 +38,8 @@ class ShardStates {
   Carry carry_;
   std::string kept_;
   std::string attempted_;
+  // For a script: the name of `attempted_`, which spares fetching what this worker has just sent.
+  uint32_t attempted_name_ = 0;
 };
 
 }  // namespace regatta

@@ -73,6 +73,10 @@ def main(name: str, clients: int, per_round: int, rounds: int, folder: Path) -> 
     print("samples", module.samples, flush=True)
     if os.environ["PFL_WORKER_RANK"] == "0":
         np.savez(folder / "model.npz", *weights_of(module.model))
+    # pfl leaves its group open, and Gloo's threads may then abort the exit.
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

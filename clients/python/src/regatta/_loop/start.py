@@ -1,5 +1,6 @@
 """How a host starts a script: descriptor 3 is the socket for calls, and 4 the alarm."""
 
+import ctypes
 import faulthandler
 import os
 import runpy
@@ -15,6 +16,16 @@ from regatta._loop.link import Link
 from regatta.internal.host_pb2 import Call
 
 _CALLS, _ALARM = 3, 4
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def _tune_heap() -> None:
+    """As in the built-in trainer, so that each step's tensors are not paged in anew."""
+    if not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def main() -> None:
@@ -23,6 +34,7 @@ def main() -> None:
     os.set_inheritable(_ALARM, False)
     faulthandler.enable()
     faulthandler.register(signal.SIGURG, _ALARM, all_threads=False)
+    _tune_heap()
     del sys.argv[0]
     sys.path.insert(0, os.path.dirname(sys.argv[0]))
     try:
