@@ -134,7 +134,9 @@ class LocalRun {
     auto last = std::async(std::launch::async,
                            [&] { return FollowJob(client_, id, canceller, for_caller); });
     absl::Status status;
-    while (status.ok() && last.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
+    // A caller's worker is never started again, so there is little to look after beside its script.
+    const std::chrono::milliseconds rest(for_caller ? 200 : 0);
+    while (status.ok() && last.wait_for(rest) != std::future_status::ready) {
       status = Step(/*starting=*/false);
       status.Update(CheckDataOnce(id));
     }

@@ -1,12 +1,20 @@
 #include "coordinator/core/finish_stage.h"
 
+#include <algorithm>
+
 #include "common/base/time.h"
 #include "common/job/traits.h"
 
 namespace regatta {
+namespace {
+
+// Enough for a worker and its script to start again.
+constexpr absl::Duration kLongestWait = absl::Minutes(2);
+
+}  // namespace
 
 FinishStage::FinishStage(const v1::JobSpec& spec, const Progress& last)
-    : deadline_(FromProto(spec.timeouts().round())) {
+    : deadline_(std::min(kLongestWait, FromProto(spec.timeouts().round()))) {
   if (IsLocal(spec)) sites_.insert(last.trained_shards().begin(), last.trained_shards().end());
   task_.set_model_digest(last.digest());
   task_.mutable_finish()->set_round(last.round());

@@ -9,8 +9,8 @@
 namespace regatta {
 
 // After a script's last round: each ready member lets its script run to its end, and one of them
-// does so as the main one. A member that is lost is waited for if it was the main one, and for
-// `timeouts.round` if it is a site that had a part in the last round, as its files are its own.
+// does so as the main one. A member that is lost is waited for if it was the main one, and for a
+// while if it is a site that had a part in the last round, as its files are its own.
 //
 // Invariant: at most one member holds the main task. Its result is the only outcome.
 class FinishStage final : public Stage {
