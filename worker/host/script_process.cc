@@ -58,8 +58,9 @@ absl::StatusOr<std::unique_ptr<ScriptProcess>> ScriptProcess::Start(const std::s
   ASSIGN_OR_RETURN(const auto theirs, process->MakeSockets());
   const Descriptor nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
   // With -m, a file of the working folder could stand in for the package.
-  const char* start = "import sys; sys.path[:] = filter(None, sys.path); "
- " from regatta._loop.start import main; main()";
+  const char* start =
+      "import sys; sys.path[:] = filter(None, sys.path); "
+      " from regatta._loop.start import main; main()";
   ASSIGN_OR_RETURN(process->child_, Child::Start({.command = {python, "-u", "-c", start, script},
                                                   .descriptors = {{nothing.get(), STDIN_FILENO},
                                                                   {theirs.first.get(), 3},
