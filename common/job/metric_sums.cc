@@ -11,8 +11,8 @@ namespace regatta {
 absl::Status CheckMetrics(const v1::TaskResult& result) {
   size_t counts = 0;
   for (const auto& [name, sum] : result.metrics()) {
-    const auto refuse = [&](std::string_view problem) {
-      return absl::InvalidArgumentError(absl::StrCat("its figure ", Quoted(name), " ", problem));
+    const auto refuse = [&figure = name](std::string_view problem) {
+      return absl::InvalidArgumentError(absl::StrCat("its figure ", Quoted(figure), " ", problem));
     };
     if (name.empty() || name.size() > kMaxMetricNameBytes || Printable(name) != name)
       return refuse(

@@ -21,10 +21,11 @@ absl::Status CheckFileLayout(const Layout& layout, std::string_view prefix, uint
     const std::string_view name = file.name;
     bool plain = name.starts_with(prefix) && file.dtype == DType::kU8 && file.shape.size() == 1 &&
                  Printable(name, name.size()) == name;
-    for (const std::string_view part : absl::StrSplit(name, '/')) {
-      const std::string_view parent(name.data(), part.data());
-      plain = plain && !part.empty() && part != "." && part != ".." &&
-              !names.contains(parent.substr(0, parent.size() - 1));
+    for (size_t end = 0; const std::string_view part : absl::StrSplit(name, '/')) {
+      end += part.size();
+      const bool in_a_file = end < name.size() && names.contains(name.substr(0, end));
+      plain = plain && !part.empty() && part != "." && part != ".." && !in_a_file;
+      ++end;
     }
     if (!plain) {
       return absl::InvalidArgumentError(absl::StrCat(

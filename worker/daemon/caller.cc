@@ -24,7 +24,7 @@ absl::StatusOr<Caller> Caller::Meet(int descriptor) {
   constexpr int kLowest = 10;
   Caller caller;
   caller.pid_ = MakerOf(descriptor);
-  const absl::Status stranger =
+  absl::Status stranger =
       absl::InvalidArgumentError("--caller: only the Python package starts a worker so.");
   if (caller.pid_ == 0) return stranger;
   caller.socket_ = Descriptor(fcntl(descriptor, F_DUPFD_CLOEXEC, kLowest));

@@ -54,7 +54,7 @@ void Host::Run() {
   absl::Status status;
   while (status.ok()) {
     absl::StatusOr<internal::Call> call = link.Receive();
-    status = call.ok() ? Serve(*std::move(call)) : call.status();
+    status = call.ok() ? Serve(std::move(*call)) : call.status();
   }
   // A script closes its socket a moment before its process ends.
   while (absl::IsUnavailable(status) && script_->is_child() && !script_->Await(kIdlePoll)) {
@@ -79,6 +79,7 @@ absl::Status Host::Watch(bool moved) {
   if (!verdict) return absl::OkStatus();
   const std::vector<std::string> stack = script_->Interrupt();
   std::vector<std::string> lines;
+  lines.reserve(stack.size());
   for (const std::string& line : stack) lines.push_back(Printable(line));
   if (IsScript(session_.job())) {
     for (const std::string& line : lines) std::cerr << line << '\n';

@@ -41,7 +41,7 @@ absl::Status ScriptLink::Read(std::span<char> out) {
 absl::StatusOr<internal::Call> ScriptLink::Receive() {
   uint32_t length = 0;
   RETURN_IF_ERROR(Read({reinterpret_cast<char*>(&length), sizeof length}));
-  const absl::Status garbled = absl::DataLossError(
+  absl::Status garbled = absl::DataLossError(
       "the script's socket has had bytes that are no call. Use `run` from one thread, and leave "
       "descriptors alone that the script has not opened.");
   if (length > kMaxCallBytes) return garbled;

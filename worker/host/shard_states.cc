@@ -24,7 +24,7 @@ absl::StatusOr<std::string> ShardStates::LoadFromDisk(uint32_t name, size_t padd
   const PrivateFolder folder = Folder();
   absl::StatusOr<TensorReader> file = folder.Open(name);
   HostTensors stored;
-  const absl::Status read = file.ok() ? stored.Read(*file) : file.status();
+  absl::Status read = file.ok() ? stored.Read(*file) : file.status();
   if (read.ok()) return std::move(stored.values[0]);
   if (!absl::IsDataLoss(read)) return read;
   if (HubKeepsShardStates(session_.job())) {
