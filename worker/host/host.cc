@@ -54,7 +54,7 @@ void Host::Run() {
   absl::Status status;
   while (status.ok()) {
     absl::StatusOr<internal::Call> call = link.Receive();
-    status = call.ok() ? Serve(std::move(*call)) : call.status();
+    status = call.ok() ? Serve(*call) : call.status();
   }
   // A script closes its socket a moment before its process ends.
   while (absl::IsUnavailable(status) && script_->is_child() && !script_->Await(kIdlePoll)) {
@@ -127,7 +127,7 @@ Host::Reply Host::Outcome(const absl::Status& status) {
   return reply;
 }
 
-absl::Status Host::Serve(internal::Call call) {
+absl::Status Host::Serve(internal::Call& call) {
   if (session_.daemon().hung_up()) return Over();
   absl::StatusOr<Reply> reply = Reply();
   if (call.has_hello()) {

@@ -36,7 +36,7 @@ class Host {
   absl::Status Start();
   // An error of these ends the script's life. One of a task only fails that task.
   absl::Status Watch(bool moved);
-  absl::Status Serve(internal::Call call);
+  absl::Status Serve(internal::Call& call);
   void Conclude(const absl::Status& end);
   void FailTask(const absl::Status& error);
 
