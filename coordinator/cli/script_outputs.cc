@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
+#include "common/base/text.h"
 #include "common/results/results.h"
 
 namespace regatta {
@@ -31,6 +32,22 @@ std::map<Path, Path> FoldersOf(const Path& state) {
   return places;
 }
 
+// A link to a file counts as that file.
+absl::Status Copy(const Path& from, const Path& to) {
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(from, error), end; !error && entry != end;
+       entry.increment(error)) {
+    std::error_code dangling;
+    if (entry->is_regular_file(dangling) || fs::is_directory(entry->symlink_status(dangling)))
+      continue;
+    return absl::FailedPreconditionError(absl::StrCat(
+        "run.out_dir has ", Quoted(entry->path().filename().string()), ", which is no file."));
+  }
+  RETURN_IF_ERROR(MakePrivateFolders(to.parent_path()));
+  fs::copy(from, to, fs::copy_options::recursive, error);
+  return error ? FileError(error.value(), "copy", from) : absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status ShareOutputs(const Path& state, const std::string& worker) {
@@ -44,10 +61,13 @@ absl::Status ShareOutputs(const Path& state, const std::string& worker) {
 
 absl::StatusOr<std::string> StageOutputs(const Path& state, const Path& staging, const Path& out) {
   for (const auto& [folder, place] : FoldersOf(state)) {
-    RETURN_IF_ERROR(MakePrivateFolders((staging / place).parent_path()));
-    std::error_code error;
-    fs::copy(folder, staging / place, fs::copy_options::recursive, error);
-    if (error) return FileError(error.value(), "copy", folder);
+    absl::Status copied = Copy(folder, staging / place);
+    if (copied.ok()) continue;
+    // The model's results do not depend on them.
+    std::cerr << "warning: " << copied.message() << '\n';
+    for (const char* name : {"out", kPrivateFolder}) Discard(staging / name);
+    if (!RescueOutputs(state, out)) return copied;
+    break;
   }
   if (!Exists(staging / kPrivateFolder)) return "";
   return absl::StrCat("Each site's files: ", (out / kPrivateFolder).string(), "\n");

@@ -13,7 +13,7 @@ namespace regatta {
 absl::Status ShareOutputs(const Path& state, const std::string& worker);
 
 // Copies the job's files to `staging`: the shared ones, or each site's own. Gives what to say of
-// them, once they are in `out`.
+// them, once they are in `out`. Files that cannot be copied are rescued instead.
 absl::StatusOr<std::string> StageOutputs(const Path& state, const Path& staging, const Path& out);
 
 // Moves any files to a new folder of `out`, for a job that has no results. False if that fails.

@@ -91,6 +91,12 @@ double CreditWorkers(const std::vector<Outcome>& outcomes, double seconds, Progr
   return all_idle / (seconds * static_cast<double>(work.size()));
 }
 
+bool StoppedUntrained(const Outcome& outcome) {
+  const v1::TaskResult& result = outcome.result;
+  return result.stop() &&
+         (!outcome.upload || (result.has_weight_per_sample() && result.weight_per_sample() == 0));
+}
+
 }  // namespace
 
 std::string Advise(const v1::JobSpec& spec, std::vector<double> speeds, double seconds,
@@ -121,8 +127,12 @@ Commit CommitOfInitialization(const v1::JobSpec& spec, const v1::DataSummary& da
 
 Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Stage& stage,
                         const Crew& crew, absl::Duration elapsed, absl::Duration since_checkpoint) {
-  const std::vector<Outcome> outcomes = stage.Outcomes();
+  std::vector<Outcome> outcomes = stage.Outcomes();
   const std::vector<uint32_t> omitted = stage.Omitted();
+  // Scripts that stop and leave their deal untrained get no further step from the outer momentum.
+  if (SyncEvery(spec) > 0 && std::ranges::all_of(outcomes, StoppedUntrained)) {
+    for (Outcome& outcome : outcomes) outcome.upload = nullptr;
+  }
   const uint64_t round = NextRound(spec, base);
   const double seconds = absl::ToDoubleSeconds(elapsed);
   Commit commit{.spec = spec,

@@ -294,6 +294,14 @@ def test_a_job_without_results_keeps_what_its_script_wrote(scripts):
         assert (scripts.folder / "runs/train" / folder / "out/saved").exists()
 
 
+def test_a_dangling_link_among_a_scripts_files_costs_no_result(scripts):
+    write(scripts, after="(run.out_dir / 'latest').symlink_to('gone')")
+    done = scripts.python("train.py")
+    assert done.returncode == 0 and '"latest", which is no file' in done.stderr
+    assert (scripts.folder / "runs/train/model.safetensors").exists()
+    assert (scripts.folder / "runs/train/unfinished/out/latest").is_symlink()
+
+
 def test_run_keeps_each_sites_files_apart(scripts):
     write(scripts, after="(run.out_dir / 'site.txt').write_text(str(run.shard))")
     folder = scripts.run(job_for(2, data={"partition": {"local": {}}})).folder

@@ -310,6 +310,32 @@ def test_a_break_after_stop_keeps_the_model_that_it_stopped_on(alone, strategy, 
     torch.testing.assert_close(stored(results), stopped_on[0], rtol=0, atol=1e-15)
 
 
+def test_a_break_above_an_epoch_takes_no_outer_step_even_from_a_named_loop(alone):
+    run = alone.init({"diloco": {"rounds": 9, "sync_every": 2}}, 2)
+    model, optimizer = parts()
+    run.attach(model, optimizer)
+    epochs = run.epochs(ROWS)
+    for batches in epochs:
+        if run.epoch == 2:
+            stopped_on = copy.deepcopy(dict(model.state_dict()))
+            run.stop()
+            break
+        for batch in batches:
+            step(model, optimizer, batch)
+    assert run.step > 4
+    torch.testing.assert_close(stored(alone.results()), stopped_on, rtol=0, atol=0)
+
+
+def test_an_exception_after_the_break_is_raised_at_the_end(alone):
+    run = alone.init()
+    run.attach(*parts(), test=ROWS, evaluate=lambda *_: {}["age"])
+    for _ in run.batches(ROWS):
+        run.stop()
+        break
+    with pytest.raises(KeyError, match="age"):
+        run.close()
+
+
 def test_a_break_after_stop_ends_a_loop_over_rounds(alone):
     run = alone.init({"fedavg": {"rounds": 9}}, 2)
     model = {"x": numpy.zeros(1)}

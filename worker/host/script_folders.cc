@@ -97,18 +97,25 @@ absl::Status CommitOutputs(HubSession& session) {
   // The job may end with this commit, and its log with it.
   session.daemon().FlushOutput();
   session.Enter("sending");
+  // The job's release may follow its last commit at once, so the mark comes with the last bytes.
+  const Path mark = Path(config.private_dir()) / session.assignment().job_id() / kOutputsDelivered;
+  uint64_t unread = TotalBytes(files);
+  const auto count = [&](uint64_t bytes) -> absl::Status {
+    unread -= std::min(unread, bytes);
+    if (!delivers || unread > 0) return absl::OkStatus();
+    RETURN_IF_ERROR(MakePrivateFolders(mark.parent_path()));
+    return WriteWholeFile(mark, "");
+  };
   const auto read = [&](size_t file, uint64_t offset,
                         std::span<char> out) -> absl::StatusOr<uint32_t> {
     ASSIGN_OR_RETURN(const File opened,
                      File::OpenToRead(folder / files[file].name.substr(kOutputPrefix.size())));
     RETURN_IF_ERROR(opened.ReadAt(offset, out));
+    RETURN_IF_ERROR(count(out.size()));
     return Crc32({out.data(), out.size()});
   };
-  if (!delivers) return session.Commit({}, files, read);
-  // The job's release may follow its last commit at once.
-  const Path mark = Path(config.private_dir()) / session.assignment().job_id() / kOutputsDelivered;
-  RETURN_IF_ERROR(MakePrivateFolders(mark.parent_path()));
-  RETURN_IF_ERROR(WriteWholeFile(mark, ""));
+  Discard(mark);
+  RETURN_IF_ERROR(count(0));
   absl::Status sent = session.Commit({}, files, read);
   if (!sent.ok()) Discard(mark);
   return sent;

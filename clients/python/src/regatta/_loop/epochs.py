@@ -1,6 +1,5 @@
 """The events of `Steps`, in the shapes of `run.batches` and `run.epochs`."""
 
-import gc
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -49,22 +48,3 @@ class EpochBatches:
         raise AttributeError(
             "a worker may get only a part of the dataset. Count the samples of its batches."
         )
-
-
-class Uncounted:
-    """Epochs that refuse `enumerate`, whose count is of this process, and not of the job."""
-
-    def __init__(self, epochs: Iterator[EpochBatches]) -> None:
-        self._epochs, self._begun = epochs, False
-
-    def __iter__(self) -> "Uncounted":
-        return self
-
-    def __next__(self) -> EpochBatches:
-        if not self._begun and any(type(user) is enumerate for user in gc.get_referrers(self)):
-            raise Unfit(
-                "enumerate(run.epochs(...)) would miscount after a restart. Write "
-                "`for batches in run.epochs(dataset):`, and take the number from run.epoch."
-            )
-        self._begun = True
-        return next(self._epochs)

@@ -109,12 +109,12 @@ class Evaluation:
         # Zero doubles to zero.
         self._has_means = all(plain.values())
 
-    def run(self, planned: Sequence[Batch]) -> TaskResult:
+    def run(self, planned: Sequence[Batch], check: bool = True) -> TaskResult:
         batches = TestBatches(self._session, self._feed, planned)
         result = TaskResult(samples=batches.samples)
         if not batches.samples:
             return result
-        if batches.samples < self._samples and not self._has_means:
+        if check and batches.samples < self._samples and not self._has_means:
             self._check_means(planned[0])
         figures = self._call(batches, planned[0].seed)
         for name, value in figures.items():
@@ -131,7 +131,7 @@ class Evaluation:
     def pool(self, task: Task.Pool) -> TaskResult:
         # A script that has just been started again learns its functions from a few samples.
         if not self._pooled.keys() >= task.sums.keys():
-            self.run(self._session.all_tests()[:1])
+            self.run(self._session.all_tests()[:1], check=False)
         result = TaskResult()
         for name, total in task.sums.items():
             if name not in self._pooled:

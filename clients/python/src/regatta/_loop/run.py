@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Container, Generator, Iterator, Mapping
 from contextlib import suppress
@@ -23,6 +24,7 @@ from regatta._loop.errors import LEFT_THE_LOOP, Ended, Unfit
 from regatta._loop.figures import number
 from regatta._loop.generators import chosen_seed, seed_generators
 from regatta._loop.link import Link
+from regatta._loop.loop import Loop
 from regatta._loop.micro_batches import take_rows
 from regatta._loop.rounds import Rounds, RoundTask
 from regatta._loop.session import Session
@@ -34,6 +36,9 @@ if TYPE_CHECKING:
     from regatta._loop.alone import Alone
     from regatta._loop.evaluation import Evaluate
     from regatta._loop.steps import Step, Steps
+
+_Events = Generator[Any, None, None]
+_Shape = Callable[[Iterator[Any]], Iterator[Any]]
 
 
 @dataclass
@@ -118,7 +123,8 @@ class Run:
         self.shards = welcome.job.workers.count
         self._steps: Steps | None = None
         self._rounds: Rounds | None = None
-        self._events: Generator[Any, None, None] | None = None
+        self._events: _Events | None = None
+        self._late_error: BaseException | None = None
         self._looped = self._closed = False
         self._seeded_torch = "torch" in sys.modules
         for name in ("batch_size", "seed"):
@@ -251,15 +257,15 @@ class Run:
         **loader_options: Any,
     ) -> Iterator[Iterator[Any]]:
         """The batches of `batches`, as one iterator for each epoch. `run.epoch` has its number."""
-        from regatta._loop.epochs import Uncounted, by_epoch
+        from regatta._loop.epochs import by_epoch
 
         events = self._prepare(dataset, labels, data_version, loader_options)
         steps = cast("Steps", self._steps)
-        return Uncounted(self._loop(events, lambda own: by_epoch(own, steps)))
+        return self._loop(events, lambda own: by_epoch(own, steps), epochs=True)
 
     def _prepare(
         self, dataset: Any, labels: Any, data_version: str | None, options: Mapping[str, Any]
-    ) -> Generator[Any, None, None]:
+    ) -> _Events:
         if self._steps is None:
             raise Unfit("call run.attach(model, optimizer) before the loop.")
         self._begin_loop()
@@ -285,9 +291,17 @@ class Run:
             )
         self._looped = True
 
-    def _loop(
-        self, events: Generator[Any, None, None], shape: Callable[[Iterator[Any]], Iterator[Any]]
-    ) -> Iterator[Any]:
+    def _loop(self, events: _Events, shape: _Shape, epochs: bool = False) -> Loop:
+        items = self._shaped(events, shape)
+
+        def on_left() -> None:
+            loop = self._steps or self._rounds
+            if loop is not None and loop.stopping and os.getpid() == self._process:
+                items.close()
+
+        return Loop(items, on_left, epochs)
+
+    def _shaped(self, events: _Events, shape: _Shape) -> _Events:
         """What `shape` makes of the events. It leaves them open, for `_leave`."""
         from regatta._loop.alone import results_around, script_name
 
@@ -309,7 +323,11 @@ class Run:
         if events is not None and loop is not None:
             if loop.stopping:
                 loop.leaving = True
-                collections.deque(events, maxlen=0)
+                try:
+                    collections.deque(events, maxlen=0)
+                except BaseException as error:
+                    # Python drops what is raised at a `break`.
+                    self._late_error = error
             events.close()
 
     def _step(self, method: str) -> "Step":
@@ -374,6 +392,8 @@ class Run:
         self._leave()
         if self._alone is not None and not self._session.finished:
             self._alone.abandon()
+        if self._late_error is not None:
+            raise self._late_error
         if not self._session.finished:
             raise Unfit(
                 LEFT_THE_LOOP
@@ -398,10 +418,12 @@ class Run:
         crashed = hasattr(sys, "last_value")
         try:
             self.close()
-        except (Unfit, RegattaError, Ended) as error:
+        except BaseException as error:
             if crashed:
                 return
-            if not isinstance(error, Ended) and not self._session.hung_up:
+            if not isinstance(error, Unfit | RegattaError | Ended):
+                traceback.print_exception(error)
+            elif not isinstance(error, Ended) and not self._session.hung_up:
                 print(f"error: {error}", file=sys.stderr, flush=True)
             # An exit handler has no other way to set the exit code.
             os._exit(1)
