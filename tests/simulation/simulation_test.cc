@@ -305,9 +305,12 @@ uint64_t Setting(const char* variable, uint64_t fallback) {
   return text != nullptr && absl::SimpleAtoi(text, &value) ? value : fallback;
 }
 
+// Fewer may miss one of the rare outcomes that the test looks for.
+constexpr uint64_t kDefaultSeeds = 2000;
+
 TEST(Simulation, InvariantsHoldThroughSeededFaults) {
   const uint64_t only = Setting("REGATTA_SEED", 0);
-  const uint64_t last = only > 0 ? only : Setting("REGATTA_SEEDS", 2000);
+  const uint64_t last = only > 0 ? only : Setting("REGATTA_SEEDS", kDefaultSeeds);
   Tally tally;
   for (uint64_t seed = std::max<uint64_t>(only, 1); seed <= last; ++seed) {
     try {
@@ -317,7 +320,7 @@ TEST(Simulation, InvariantsHoldThroughSeededFaults) {
              << " build/tests/unit_tests --gtest_filter='Simulation.*'";
     }
   }
-  if (only > 0) return;
+  if (only > 0 || last < kDefaultSeeds) return;
   for (const char* outcome :
        {"a job failed", "a shard was omitted", "rejected as stale", "rejected as repeated",
         "rejected as non_finite", "compared with an undisturbed run", "a replica healed",
