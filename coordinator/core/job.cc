@@ -372,7 +372,9 @@ void Job::CloseEvaluation(const Progress& progress) {
 void Job::CloseStage(absl::Time now) {
   if (progress_ && progress_->evaluation_due()) return CloseEvaluation(*progress_);
   if (progress_ && finishing()) {
-    SaveOutputs save{*progress_, stage_->Outcomes()[0].upload};
+    const Outcome main = stage_->Outcomes()[0];
+    SaveOutputs save{*progress_, main.upload};
+    if (main.upload) save.progress.set_outputs_worker(main.worker);
     for (const uint32_t slot : stage_->Omitted())
       Note("left", owners_[slot], "the site was away, so its script has not run to its end");
     save.progress.set_finish_due(false);

@@ -109,6 +109,8 @@ class ClusterTest : public testing::Test {
           stored[op.job_id] = commit->progress;
           metrics = commit->metrics;
         }
+        if (const auto* save = std::get_if<SaveOutputs>(&op.action))
+          stored[op.job_id] = save->progress;
         cluster.OnDiskDone(op, stored[op.job_id], At(now));
       }
     }
@@ -124,7 +126,8 @@ class ClusterTest : public testing::Test {
     *result.mutable_ref() = task.ref();
     result.set_samples(10);
     result.mutable_data()->set_train_samples(10);
-    const Upload upload = task.has_describe() ? nullptr : std::make_shared<std::string>();
+    const bool bare = task.has_describe() || (task.has_finish() && !task.finish().main());
+    const Upload upload = bare ? nullptr : std::make_shared<std::string>();
     ASSERT_OK(cluster.FindJob(task.ref().job_id()).value()->Accept(result, upload, At(now)));
     Settle();
   }
@@ -244,6 +247,22 @@ TEST_F(ClusterTest, OnlyAJobThatWasDeletedIsReleasedAndNoneThatIsMerelyUnknown) 
   const std::vector<v1::JobRelease> releases = cluster.Releases("a", {"job", "unknown"});
   ASSERT_EQ(releases.size(), 1);
   EXPECT_TRUE(releases[0].everything());
+}
+
+TEST_F(ClusterTest, OnlyTheWorkerWhoseFilesWereStoredMayRemoveThem) {
+  Begin(2, {R"(model={"script": {"path": "train.py"}})", "data={}", "workers.min=1"});
+  for (int round = 0; round < 9; ++round) {
+    Finish("a");
+    Finish("b");
+  }
+  ASSERT_TRUE(AssignmentOf("a").task().finish().main());
+  Kill("a");
+  Finish("b");
+  ASSERT_TRUE(AssignmentOf("b").task().finish().main());
+  Finish("b");
+  ASSERT_EQ(Status().state(), v1::JOB_STATE_SUCCEEDED);
+  EXPECT_FALSE(cluster.Releases("a", {"job"}).at(0).outputs_stored());
+  EXPECT_TRUE(cluster.Releases("b", {"job"}).at(0).outputs_stored());
 }
 
 TEST_F(ClusterTest, BadDataOnAWorkerThatCannotBeReplacedFailsTheJob) {

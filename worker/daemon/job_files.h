@@ -8,11 +8,9 @@
 
 namespace regatta {
 
-// In a job's private folder, it says that the coordinator has got what the job's script wrote.
-inline constexpr const char* kOutputsDelivered = "outputs-delivered";
-
 // What jobs leave in a worker's state folder: one snapshot, a private folder for each script and
-// each `personalized` job, and what scripts have written. The last stays unless it was delivered.
+// each `personalized` job, and what scripts have written. The last stays unless the coordinator has
+// stored it.
 class JobFiles {
  public:
   explicit JobFiles(const internal::TrainerConfig& config)

@@ -7,7 +7,6 @@
 #include "common/job/script_files.h"
 #include "common/job/traits.h"
 #include "engine/hub/tensors.h"
-#include "worker/daemon/job_files.h"
 #include "worker/daemon/privacy.h"
 
 namespace regatta {
@@ -89,7 +88,12 @@ absl::Status CommitOutputs(HubSession& session) {
   Layout files;
   if (delivers) {
     ASSIGN_OR_RETURN(files, ListOutputs(folder));
-  } else if (std::error_code kept; !collected && !std::filesystem::remove(folder, kept)) {
+  }
+  if (!files.empty()) {
+    // The daemon asks for the release of each job that has a private folder.
+    RETURN_IF_ERROR(MakePrivateFolders(Path(config.private_dir()) / session.assignment().job_id()));
+  } else if (std::error_code kept;
+             !collected && !std::filesystem::remove(folder, kept) && !delivers) {
     session.daemon().Note({stays ? "the script's files stay at the site"
                                  : "this was not the main script at the end, so its files stay in "
                                    "this worker's --state-dir"});
@@ -97,28 +101,14 @@ absl::Status CommitOutputs(HubSession& session) {
   // The job may end with this commit, and its log with it.
   session.daemon().FlushOutput();
   session.Enter("sending");
-  // The job's release may follow its last commit at once, so the mark comes with the last bytes.
-  const Path mark = Path(config.private_dir()) / session.assignment().job_id() / kOutputsDelivered;
-  uint64_t unread = TotalBytes(files);
-  const auto count = [&](uint64_t bytes) -> absl::Status {
-    unread -= std::min(unread, bytes);
-    if (!delivers || unread > 0) return absl::OkStatus();
-    RETURN_IF_ERROR(MakePrivateFolders(mark.parent_path()));
-    return WriteWholeFile(mark, "");
-  };
   const auto read = [&](size_t file, uint64_t offset,
                         std::span<char> out) -> absl::StatusOr<uint32_t> {
     ASSIGN_OR_RETURN(const File opened,
                      File::OpenToRead(folder / files[file].name.substr(kOutputPrefix.size())));
     RETURN_IF_ERROR(opened.ReadAt(offset, out));
-    RETURN_IF_ERROR(count(out.size()));
     return Crc32({out.data(), out.size()});
   };
-  Discard(mark);
-  RETURN_IF_ERROR(count(0));
-  absl::Status sent = session.Commit({}, files, read);
-  if (!sent.ok()) Discard(mark);
-  return sent;
+  return session.Commit({}, files, read);
 }
 
 }  // namespace regatta
