@@ -1,5 +1,6 @@
 """Killed and frozen processes."""
 
+import contextlib
 import fcntl
 import os
 import re
@@ -159,11 +160,17 @@ def test_a_dead_or_frozen_trainer_is_replaced(cluster, undisturbed, number, erro
 @pytest.mark.parametrize("victim", ["w0", "coordinator"])
 def test_a_long_round_goes_on_from_the_workers_snapshots(cluster, undisturbed, victim):
     cluster.start_coordinator()
-    cluster.start_workers(2, "--duty-cycle=0.5")
+    worker, other = cluster.start_workers(2, "--duty-cycle=0.5")
     job_id = cluster.submit(LONG_ROUND)
     snapshot = cluster.folder / "xdg/regatta/worker/w0.snapshot"
     until(snapshot.exists, "a snapshot")
+    # Otherwise the other worker may finish its own shard during the restart, and take this one.
+    held = other.trainer()
+    os.kill(held, signal.SIGSTOP)
     cluster.processes[victim].restart()
+    worker.expect("going on from this worker's snapshot")
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(held, signal.SIGCONT)
     assert_same(cluster.finish(job_id), undisturbed(LONG_ROUND))
     assert "w0 | going on from this worker's snapshot" in cluster.cli("logs", job_id).stdout
     assert "snapshot" not in cluster.cli("events", job_id).stdout
