@@ -1,11 +1,10 @@
 """Runs the GoogleTest programs, a suite at a time."""
 
-import os
 import subprocess
 
 import pytest
 
-from tools.processes import BUILD, ROOT
+from tools.processes import BUILD
 
 # Without a GPU, they multiply in bfloat16 on the CPU.
 LONG = ["FusedModels", "FusedResNet"]
@@ -38,7 +37,6 @@ def test_suite(program, suite):
         errors="replace",
         timeout=3000,
         check=False,
-        env=os.environ | {"TSAN_OPTIONS": f"suppressions={ROOT}/tests/sanitizers/thread.supp"},
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "[       OK ]" in done.stdout

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from regatta import Client, as_dict
 from tools.network import Network
-from tools.processes import BIN, ROOT, Process, free_port, until
+from tools.processes import BIN, Process, free_port, until
 
 Json = dict[str, Any]
 USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "regatta"
@@ -42,7 +42,6 @@ class Cluster:
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("REGATTA_")} | {
             "XDG_STATE_HOME": str(folder / "xdg"),
             "REGATTA_COORDINATOR": self.address,
-            "TSAN_OPTIONS": f"suppressions={ROOT}/tests/sanitizers/thread.supp",
         }
         if device := os.environ.get("REGATTA_DEVICE"):
             self.env["REGATTA_DEVICE"] = device

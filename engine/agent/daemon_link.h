@@ -35,6 +35,8 @@ class DaemonLink {
   // A task that it has not given before, if one comes within `limit`.
   std::optional<Work> Next(absl::Duration limit);
   bool hung_up() const { return hung_up_; }
+  // Waits for the link's thread, which ends when the daemon hangs up.
+  void Join() { thread_.join(); }
   // As in Assignment.
   bool main() const { return main_; }
   // Whether the worker is to leave after its task.

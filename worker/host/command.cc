@@ -34,7 +34,7 @@ int HostScripts(int /*argc*/, char** /*argv*/) {
     if (!session.busy()) session.Enter("idle");
     if (session.busy() || session.Begin(absl::Seconds(1))) Host(session).Run();
   }
-  // The daemon's thread is still in its link.
+  daemon.Join();
   FlushAndExit(kExitDone);
 }
 
