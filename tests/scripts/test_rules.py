@@ -1,6 +1,5 @@
-"""What a loop may rely on, and what it is refused. One process plays every shard."""
+"""What a loop may rely on. One process plays every shard."""
 
-import collections
 import copy
 import os
 import random
@@ -12,31 +11,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import IterableDataset, TensorDataset
 
 import regatta
-from regatta._loop import tree
-from regatta._loop.errors import describe_failure
 from regatta._loop.schedules import Schedules
 from tests.clients.oracle import draws, shuffle
+from tests.scripts.loops import FEDAVG, ROWS, Counting, Keeps, loop, parts, step
 from tools.cluster import Results
 
-FEDAVG = {"fedavg": {"rounds": 3}}
-ROWS = TensorDataset(torch.arange(32.0)[:, None] / 32)
 forks = pytest.mark.filterwarnings("ignore:This process.*multi-threaded")
-
-
-def parts(**settings):
-    model = nn.Linear(1, 1).double()
-    return model, torch.optim.SGD(model.parameters(), **{"lr": 0.1} | settings)
-
-
-def step(model, optimizer, batch):
-    optimizer.zero_grad()
-    loss = (model(batch[0].double()) - 1).square().mean()
-    loss.backward()
-    optimizer.step()
-    return loss
 
 
 def stored(results):
@@ -70,196 +53,6 @@ def test_the_arguments_make_a_job_where_there_is_none(alone):
     run.attach(model, optimizer)
     sizes = [len(batch[0]) for batch in run.batches(ROWS) if step(model, optimizer, batch)]
     assert sizes == 2 * [5, 5, 5, 5, 5, 5, 2] and run.shard == 0
-
-
-@pytest.mark.parametrize("variable", ["WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"])
-def test_ranks_of_a_launcher_do_not_each_train_alone(alone, variable):
-    alone.monkeypatch.setenv(variable, "2")
-    with pytest.raises(regatta.RegattaError, match=variable):
-        regatta.init()
-
-
-@pytest.mark.parametrize(
-    ("fields", "named"),
-    [
-        ({"strategy": {"ddp": {}}}, "ddp"),
-        ({"strategy": {"fsdp": {}}}, "fsdp"),
-        ({"strategy": {"diloco": {"transport": "mesh"}}}, "mesh"),
-        ({"optimizer": {"sgd": {}}}, "optimizer"),
-        ({"loss": "mse"}, "loss"),
-        ({"evaluation": {"holdout": 0.1}}, "holdout"),
-    ],
-)
-def test_what_a_scripts_job_cannot_have_is_refused_by_name(alone, capfd, fields, named):
-    with pytest.raises(regatta.InvalidJob):
-        alone.init(**fields)
-    assert named in capfd.readouterr().err
-
-
-def reads_ahead(run, model, optimizer):
-    run.attach(model, optimizer)
-    list(run.batches(ROWS))
-
-
-def forgets_later(run, model, optimizer):
-    run.attach(model, optimizer)
-    for batch in run.batches(ROWS):
-        if run.step < 2:
-            step(model, optimizer, batch)
-            optimizer.zero_grad()
-
-
-def forgets_with_old_gradients(run, model, optimizer):
-    run.attach(model, optimizer)
-    for batch in run.batches(ROWS):
-        if run.step < 2:
-            step(model, optimizer, batch)
-
-
-def loops_twice(run, model, optimizer):
-    run.attach(model, optimizer)
-    run.batches(ROWS)
-    run.batches(ROWS)
-
-
-def breaks(run, model, optimizer):
-    run.attach(model, optimizer)
-    for _ in run.batches(ROWS):
-        break
-    run.close()
-
-
-def breaks_an_epoch(run, model, optimizer):
-    run.attach(model, optimizer)
-    for batches in run.epochs(ROWS):
-        step(model, optimizer, next(batches))
-
-
-def counts_epochs(run, model, optimizer):
-    run.attach(model, optimizer)
-    for _ in enumerate(run.epochs(ROWS)):
-        pass
-
-
-def never_steps(run, model, optimizer):
-    run.attach(model, optimizer)
-    for (x,) in run.batches(ROWS):
-        model(x.double()).sum().backward()
-
-
-def loop(run, model, optimizer, *attached, dataset=ROWS, options=None, **arguments):
-    run.attach(model, *attached, **arguments)
-    for batch in run.batches(dataset, **options or {}):
-        step(model, optimizer, batch)
-
-
-def forgets_the_scheduler(run, model, optimizer):
-    lr_scheduler.StepLR(optimizer, 1)
-    run.attach(model, optimizer)
-
-
-def thaws(run, model, optimizer):
-    model.bias.requires_grad_(False)
-    run.attach(model, optimizer)
-    model.bias.requires_grad_(True)
-    for batch in run.batches(ROWS):
-        step(model, optimizer, batch)
-
-
-def never_sends(run, model, _):
-    list(run.rounds(model))
-
-
-def sends_twice(run, model, _):
-    task = next(run.rounds(model))
-    task.send(samples=1)
-    task.send(samples=1)
-
-
-class Keeps:
-    def __init__(self, value):
-        self.value = value
-
-    def state_dict(self):
-        return {"value": self.value}
-
-    def load_state_dict(self, state):
-        self.value = state["value"]
-
-
-class Counting(IterableDataset):
-    def __iter__(self):
-        return ((torch.tensor([n + random.random()]),) for n in range(20))
-
-
-def evaluating(evaluate):
-    return lambda r, m, o: loop(r, m, o, o, test=ROWS, evaluate=evaluate)
-
-
-MISTAKES = {
-    "reads ahead": (reads_ahead, {}, "no backward pass.*run.rounds"),
-    "forgets later": (forgets_later, {}, r"run.skip\(\)"),
-    "old gradients": (forgets_with_old_gradients, {}, r"run.skip\(\)"),
-    "loops twice": (loops_twice, {}, "run.epochs"),
-    "breaks": (breaks, {}, r"run.stop\(\)"),
-    "breaks an epoch": (breaks_an_epoch, {}, r"run.stop\(\)"),
-    "counts epochs": (counts_epochs, {}, "run.epoch"),
-    "never steps": (never_steps, {}, r"without optimizer.step\(\).*run.micro_batches"),
-    "no mean": (
-        evaluating(lambda m, b: {"accuracy": sum(len(x) for (x,) in b) / len(ROWS)}),
-        {"evaluation": {"max_batches": 2}},
-        r"'accuracy' grows.*len\(batches.dataset\)",
-    ),
-    "no attach": (lambda r, m, o: r.batches(ROWS), {}, "call run.attach"),
-    "no optimiser": (loop, {}, "SGD that is not attached"),
-    "no scheduler": (forgets_the_scheduler, {}, "scheduler that is not attached"),
-    "thaws": (thaws, {}, "'bias' had no requires_grad"),
-    "no state": (lambda r, m, o: r.attach(m, [o]), {}, "list, which lacks state_dict"),
-    "needs pickle": (lambda r, m, o: r.attach(m, Keeps(print)), {}, "holds a builtin_function"),
-    "test alone": (lambda r, m, o: r.attach(m, o, test=ROWS), {}, "test and evaluate together"),
-    "a loader": (
-        lambda r, m, o: loop(r, m, o, o, dataset=DataLoader(ROWS)),
-        {},
-        "DataLoader's `dataset`",
-    ),
-    "whole batch": (lambda r, m, o: loop(r, m, o, o), {"micro_batch_size": 4}, "run.micro_batches"),
-    "stream": (
-        lambda r, m, o: loop(r, m, o, o, dataset=Counting()),
-        {"strategy": FEDAVG, "count": 2},
-        "IterableDataset cannot be dealt",
-    ),
-    "no labels": (
-        lambda r, m, o: loop(r, m, o, o),
-        {"strategy": FEDAVG, "count": 2, "data": {"partition": {"dirichlet": {}}}},
-        "labels=",
-    ),
-    "function": (
-        lambda r, m, o: loop(r, m, o, o, dataset=lambda _: ROWS),
-        {"strategy": {"local_sgd": {}}, "count": 2},
-        "deals out the samples of one dataset",
-    ),
-    "rounds": (never_sends, {"strategy": {"diloco": {}}}, "needs the strategy fedavg"),
-    "never sends": (never_sends, {"strategy": FEDAVG}, "task.send"),
-    "sends twice": (sends_twice, {"strategy": FEDAVG}, "sent already"),
-    "no dict": (evaluating(lambda m, b: len(list(b))), {}, "dict of figures"),
-    "no number": (evaluating(lambda m, b: {"f1": list(b)}), {}, "'f1' is a list"),
-    "some batches": (evaluating(lambda m, b: {"loss": 1}), {}, "evaluation.max_batches"),
-    **{
-        option: (
-            lambda r, m, o, x=option: loop(r, m, o, o, options={x: 1}),
-            {},
-            f"takes no {option}",
-        )
-        for option in ("shuffle", "sampler", "batch_size", "drop_last")
-    },
-}
-
-
-@pytest.mark.parametrize("mistake", MISTAKES)
-def test_a_loop_that_would_be_wrong_raises_and_says_what_to_write(alone, mistake):
-    script, fields, message = MISTAKES[mistake]
-    with pytest.raises(ValueError, match=message):
-        script(alone.init(**fields), *parts())
 
 
 def test_a_skipped_batch_counts_and_stop_ends_the_job_at_its_next_commit(alone):
@@ -429,14 +222,6 @@ def test_an_optimiser_within_an_attached_one_is_attached(alone):
         assert bool(inner.state) == (run.step % 2 == 1)
         step(model, inner, batch)
     assert run.step == 6
-
-
-def test_the_keys_of_attached_state_stay_at_a_site():
-    state = {"Ada": print}
-    with pytest.raises(ValueError, match="cannot be stored") as raised:
-        tree.encode(state, "it")
-    failure = describe_failure(raised.value)
-    assert "Ada" in failure.text and "Ada" not in f"{failure.bare_text}{failure.bare_traceback}"
 
 
 def test_in_a_notebook_the_loops_end_or_an_exception_writes_the_results(alone):
@@ -644,36 +429,3 @@ def test_two_runs_share_nothing_and_work_off_the_main_thread(alone):
     for thread in threads:
         thread.join(60)
     assert [model["x"].item() for model in models] == [2, 5]
-
-
-def test_inner_state_keeps_every_type():
-    layer = nn.BatchNorm1d(2).state_dict()
-    state = {
-        3: collections.Counter({10: 2}),
-        (1, "a"): [
-            None,
-            True,
-            2**70,
-            float("-inf"),
-            "é",
-            b"\xff",
-            {1, 2},
-            torch.Size([2]),
-            torch.bfloat16,
-        ],
-        "window": collections.deque([1.5], maxlen=4),
-        "lists": collections.defaultdict(list, a=[1]),
-        "scalar": numpy.float32(0.1),
-    }
-    tensors = [
-        torch.randn(3, 2).bfloat16().T,
-        torch.zeros(0),
-        torch.tensor(7),
-        numpy.eye(2, dtype="int16"),
-    ]
-    back, back_tensors, back_layer = tree.decode(
-        tree.encode([state, tensors, layer], "it"), torch.device("cpu")
-    )
-    assert repr(back) == repr(state)
-    torch.testing.assert_close(back_tensors, tensors, rtol=0, atol=0)
-    assert type(back_layer) is type(layer) and back_layer._metadata == layer._metadata
