@@ -64,6 +64,23 @@ void BecomeChild(const ChildOptions& options, pid_t parent, char** arguments, ch
   execvpe(arguments[0], arguments, environment);
 }
 
+// The errno with which `child` failed to become its program, or 0. A child that is stopped on the
+// way, or stuck on a dead mount, is not waited for: its owner watches it like any other, and a
+// later failure shows as its exit.
+int AwaitExec(pid_t child, const Descriptor& failure) {
+  constexpr int kStepMilliseconds = 50;
+  constexpr int kSteps = 200;
+  pollfd wanted{.fd = failure.get(), .events = POLLIN, .revents = 0};
+  for (int step = 0; step < kSteps; ++step) {
+    if (poll(&wanted, 1, kStepMilliseconds) > 0) {
+      int error = 0;
+      return read(failure.get(), &error, sizeof error) > 0 ? error : 0;
+    }
+    if (StateOfProcess(child) == 'T') break;
+  }
+  return 0;
+}
+
 void RaiseLimits() {
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
@@ -97,9 +114,8 @@ absl::StatusOr<std::unique_ptr<Child>> Child::Start(const ChildOptions& options)
   close(ends[1]);
   if (pid < 0) return FileError(error, "start", options.command[0]);
   std::unique_ptr<Child> child(new Child(pid, options.own_group));
-  if (TEMP_FAILURE_RETRY(read(failure.get(), &error, sizeof error)) > 0) {
-    return FileError(error, "start", options.command[0]);
-  }
+  error = AwaitExec(pid, failure);
+  if (error != 0) return FileError(error, "start", options.command[0]);
   return child;
 }
 
