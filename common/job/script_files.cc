@@ -1,5 +1,6 @@
 #include "common/job/script_files.h"
 
+#include <algorithm>
 #include <set>
 
 #include "absl/strings/str_cat.h"
@@ -33,6 +34,30 @@ absl::Status CheckFileLayout(const Layout& layout, std::string_view prefix, uint
     }
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<Layout> ListOutputs(const Path& folder) {
+  namespace fs = std::filesystem;
+  Layout files;
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    std::error_code dangling;
+    const std::string name = entry->path().lexically_relative(folder);
+    if (entry->is_directory(dangling) && !entry->is_symlink(dangling)) continue;
+    if (!entry->is_regular_file(dangling)) {
+      return absl::FailedPreconditionError(
+          "run.out_dir has " + Quoted(name) +
+          ", which is no file. Write only files and folders there.");
+    }
+    files.push_back({std::string(kOutputPrefix) + name,
+                     DType::kU8,
+                     {entry->file_size(dangling)},
+                     v1::TENSOR_ROLE_FROZEN});
+  }
+  if (error && Exists(folder)) return FileError(error.value(), "read", folder);
+  std::ranges::sort(files, {}, &TensorInfo::name);
+  return files;
 }
 
 }  // namespace regatta

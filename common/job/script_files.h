@@ -4,7 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "common/base/file.h"
 #include "common/tensor/layout.h"
 
 namespace regatta {
@@ -18,5 +19,9 @@ inline constexpr uint64_t kMaxOutputBytes = uint64_t{64} << 30;
 // path, none lies within another, and all together are within the limits. So they can be written
 // below any folder.
 absl::Status CheckFileLayout(const Layout& layout, std::string_view prefix, uint64_t most_bytes);
+
+// What a script wrote in `folder`, its `run.out_dir`, in the order of the names. A link to a file
+// counts as that file. FailedPrecondition if anything there is neither a file nor a folder.
+absl::StatusOr<Layout> ListOutputs(const Path& folder);
 
 }  // namespace regatta

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
-#include "common/base/text.h"
+#include "common/job/script_files.h"
 #include "common/results/results.h"
 
 namespace regatta {
@@ -32,18 +32,10 @@ std::map<Path, Path> FoldersOf(const Path& state) {
   return places;
 }
 
-// A link to a file counts as that file.
 absl::Status Copy(const Path& from, const Path& to) {
-  std::error_code error;
-  for (fs::recursive_directory_iterator entry(from, error), end; !error && entry != end;
-       entry.increment(error)) {
-    std::error_code dangling;
-    if (entry->is_regular_file(dangling) || fs::is_directory(entry->symlink_status(dangling)))
-      continue;
-    return absl::FailedPreconditionError(absl::StrCat(
-        "run.out_dir has ", Quoted(entry->path().filename().string()), ", which is no file."));
-  }
+  RETURN_IF_ERROR(ListOutputs(from).status());
   RETURN_IF_ERROR(MakePrivateFolders(to.parent_path()));
+  std::error_code error;
   fs::copy(from, to, fs::copy_options::recursive, error);
   return error ? FileError(error.value(), "copy", from) : absl::OkStatus();
 }

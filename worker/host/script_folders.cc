@@ -1,7 +1,5 @@
 #include "worker/host/script_folders.h"
 
-#include <algorithm>
-
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/script_files.h"
@@ -25,28 +23,8 @@ absl::Status UnpackFiles(HubSession& session, const Path& folder) {
   return absl::OkStatus();
 }
 
-// A link to a file counts as that file.
-absl::StatusOr<Layout> ListOutputs(const Path& folder) {
-  namespace fs = std::filesystem;
-  Layout files;
-  std::error_code error;
-  for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    std::error_code dangling;
-    const std::string name = entry->path().lexically_relative(folder);
-    if (entry->is_directory(dangling) && !entry->is_symlink(dangling)) continue;
-    if (!entry->is_regular_file(dangling)) {
-      return absl::FailedPreconditionError(
-          "run.out_dir has " + Quoted(name) +
-          ", which is no file. Write only files and folders there.");
-    }
-    files.push_back({std::string(kOutputPrefix) + name,
-                     DType::kU8,
-                     {entry->file_size(dangling)},
-                     v1::TENSOR_ROLE_FROZEN});
-  }
-  if (error && Exists(folder)) return FileError(error.value(), "read", folder);
-  std::ranges::sort(files, {}, &TensorInfo::name);
+absl::StatusOr<Layout> OutputsToSend(const Path& folder) {
+  ASSIGN_OR_RETURN(Layout files, ListOutputs(folder));
   const absl::Status fit = CheckFileLayout(files, kOutputPrefix, kMaxOutputBytes);
   if (fit.ok()) return files;
   return absl::FailedPreconditionError(Prefixed("run.out_dir", fit).message());
@@ -87,7 +65,7 @@ absl::Status CommitOutputs(HubSession& session) {
   const bool delivers = !collected && !stays && session.task().finish().main();
   Layout files;
   if (delivers) {
-    ASSIGN_OR_RETURN(files, ListOutputs(folder));
+    ASSIGN_OR_RETURN(files, OutputsToSend(folder));
   }
   if (!files.empty()) {
     // The daemon asks for the release of each job that has a private folder.
