@@ -1,6 +1,9 @@
 #include "engine/hub/snapshot_file.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
+#include <cstdio>
 
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
@@ -52,8 +55,11 @@ absl::Status SnapshotFile::Write(const Layout& layout, const ChunkSource& source
   RETURN_IF_ERROR(MakePrivateFolders(path_.parent_path()));
   const ScratchPath fresh(path_.string() + ".new");
   RETURN_IF_ERROR(WriteTensors(all.layout, read, fresh.path()).status());
-  // Renaming over a file makes ext4 write it out. This way, most snapshots never leave memory.
-  Discard(path_);
+  // Renaming over a file makes ext4 write it out, and removing the old one first would leave a kill
+  // with neither. After an exchange, most snapshots never leave memory. The first has nothing to be
+  // exchanged with, and NFS exchanges nothing.
+  if (renameat2(AT_FDCWD, fresh.path().c_str(), AT_FDCWD, path_.c_str(), RENAME_EXCHANGE) == 0)
+    return absl::OkStatus();
   return Rename(fresh.path(), path_);
 }
 
