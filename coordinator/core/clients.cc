@@ -91,7 +91,7 @@ void MarkBest(const Progress& best, Progress& progress) {
 std::optional<v1::JobRelease> ReleaseOf(const v1::JobSpec& spec, const Progress& last,
                                         const std::string& worker) {
   v1::JobRelease release;
-  release.set_outputs_stored(!worker.empty() && worker == last.outputs_worker());
+  if (last.has_outputs_sender()) release.set_outputs_sender(last.outputs_sender());
   const auto client =
       static_cast<int>(std::ranges::find(last.owners(), worker) - last.owners().begin());
   if (IsPersonalized(spec) && client == last.owners_size()) return std::nullopt;

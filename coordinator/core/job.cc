@@ -374,7 +374,7 @@ void Job::CloseStage(absl::Time now) {
   if (progress_ && finishing()) {
     const Outcome main = stage_->Outcomes()[0];
     SaveOutputs save{*progress_, main.upload};
-    if (main.upload) save.progress.set_outputs_worker(main.worker);
+    if (main.upload) save.progress.set_outputs_sender(main.incarnation);
     for (const uint32_t slot : stage_->Omitted())
       Note("left", owners_[slot], "the site was away, so its script has not run to its end");
     save.progress.set_finish_due(false);

@@ -175,6 +175,7 @@ absl::Status Job::Accept(const v1::TaskResult& result, Upload upload, absl::Time
   absl::Status verdict = CheckResult(spec(), task, result, upload != nullptr);
   if (verdict.ok() && !task.has_describe()) {
     verdict = stage_->Complete(member, {.worker = member.id,
+                                        .incarnation = member.incarnation,
                                         .result = result,
                                         .upload = std::move(upload),
                                         .busy = now - member.task_start,

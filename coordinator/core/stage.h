@@ -15,6 +15,7 @@ namespace regatta {
 struct Outcome {
   uint32_t shard = 0;
   std::string worker;
+  uint64_t incarnation = 0;
   v1::TaskResult result;
   Upload upload;
   // From handing out the task to the result's arrival.

@@ -261,8 +261,19 @@ TEST_F(ClusterTest, OnlyTheWorkerWhoseFilesWereStoredMayRemoveThem) {
   ASSERT_TRUE(AssignmentOf("b").task().finish().main());
   Finish("b");
   ASSERT_EQ(Status().state(), v1::JOB_STATE_SUCCEEDED);
-  EXPECT_FALSE(cluster.Releases("a", {"job"}).at(0).outputs_stored());
-  EXPECT_TRUE(cluster.Releases("b", {"job"}).at(0).outputs_stored());
+  EXPECT_EQ(cluster.Releases("b", {"job"}).at(0).outputs_sender(), workers["b"].incarnation());
+}
+
+TEST_F(ClusterTest, AMainWorkerThatSendsNoFilesMayRemoveNone) {
+  Begin(1, {R"(model={"script": {"path": "train.py"}})", "data={}"});
+  for (int round = 0; round < 9; ++round) Finish("a");
+  const v1::Task task = AssignmentOf("a").task();
+  ASSERT_TRUE(task.finish().main());
+  v1::TaskResult result;
+  *result.mutable_ref() = task.ref();
+  ASSERT_OK(cluster.FindJob("job").value()->Accept(result, /*upload=*/nullptr, At(now)));
+  Settle();
+  EXPECT_FALSE(cluster.Releases("a", {"job"}).at(0).has_outputs_sender());
 }
 
 TEST_F(ClusterTest, BadDataOnAWorkerThatCannotBeReplacedFailsTheJob) {

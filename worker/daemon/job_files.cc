@@ -36,7 +36,8 @@ std::vector<std::string> JobFiles::List() const {
 void JobFiles::Release(const v1::JobRelease& release) const {
   if (!CheckId(release.job_id()).ok()) return;
   if (JobOfSnapshot() == release.job_id()) SwitchTo("");
-  if (release.outputs_stored()) Discard(outputs_ / release.job_id());
+  if (release.has_outputs_sender() && release.outputs_sender() == incarnation_)
+    Discard(outputs_ / release.job_id());
   ApplyRelease(folders_ / release.job_id(), release);
 }
 

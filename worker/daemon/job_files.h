@@ -9,14 +9,15 @@
 namespace regatta {
 
 // What jobs leave in a worker's state folder: one snapshot, a private folder for each script and
-// each `personalized` job, and what scripts have written. The last stays unless the coordinator has
-// stored it.
+// each `personalized` job, and what scripts have written. The last stays unless this very process
+// sent it, and the coordinator has stored it.
 class JobFiles {
  public:
   explicit JobFiles(const internal::TrainerConfig& config)
       : snapshot_(config.snapshot_path()),
         folders_(config.private_dir()),
-        outputs_(config.outputs_dir()) {}
+        outputs_(config.outputs_dir()),
+        incarnation_(config.incarnation()) {}
 
   // The worker's job is now this one, or none. Another's snapshot goes.
   void SwitchTo(const std::string& job_id) const;
@@ -32,6 +33,7 @@ class JobFiles {
   Path snapshot_;
   Path folders_;
   Path outputs_;
+  uint64_t incarnation_;
 };
 
 }  // namespace regatta
