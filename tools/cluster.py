@@ -71,9 +71,10 @@ class Cluster:
                 process.wait(20)
             except subprocess.TimeoutExpired:
                 process.kill()
-                hung.append(name)
+                hung.append(f"{name} did not stop. Its log ends:\n{process.output()[-4000:]}")
         if hung:
-            raise AssertionError(f"{hung} did not stop")
+            # pytest keeps no folder of a test that fails only here.
+            raise AssertionError("\n".join(hung))
         for process in self.processes.values():
             check_for_crash(process.log.read_text(errors="replace"))
 

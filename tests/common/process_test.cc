@@ -14,10 +14,10 @@ namespace {
 absl::StatusOr<std::unique_ptr<Child>> StartFrozen(const std::string& program) {
   // A fork handler cannot be removed, so it is switched off instead.
   static std::atomic<bool> freezing = false;
-  static const int registered = pthread_atfork(nullptr, nullptr, [] {
+  static const int kRegistered = pthread_atfork(nullptr, nullptr, [] {
     if (freezing) raise(SIGSTOP);
   });
-  EXPECT_EQ(registered, 0);
+  EXPECT_EQ(kRegistered, 0);
   freezing = true;
   absl::StatusOr<std::unique_ptr<Child>> child = Child::Start({.command = {program}});
   freezing = false;
