@@ -8,6 +8,8 @@ SIDE = 8
 CLASSES = 4
 # What `small_job` trains on in each round.
 SAMPLES = 1600
+# For workers, so that a test has time to strike between a long round's first snapshot and its end.
+LONG_ROUND_PACE = "--duty-cycle=0.2"
 
 
 def small_job(rounds=3, count=2, minimum=None, fedavg=None, partition="strided", **fields):

@@ -9,7 +9,15 @@ import time
 
 import pytest
 
-from tests.cluster.jobs import SAMPLES, endless_job, long_round_job, phases, present, small_job
+from tests.cluster.jobs import (
+    LONG_ROUND_PACE,
+    SAMPLES,
+    endless_job,
+    long_round_job,
+    phases,
+    present,
+    small_job,
+)
 from tools.cluster import Cluster
 from tools.processes import BIN, is_running, until
 
@@ -148,7 +156,7 @@ def test_a_frozen_worker_is_dropped_and_rejoins(cluster, undisturbed):
 )
 def test_a_dead_or_frozen_trainer_is_replaced(cluster, undisturbed, number, error):
     cluster.start_coordinator(TIMEOUT)
-    worker, _ = cluster.start_workers(2, "--duty-cycle=0.5")
+    worker, _ = cluster.start_workers(2, LONG_ROUND_PACE)
     job_id = cluster.submit(LONG_ROUND)
     until((cluster.folder / "xdg/regatta/worker/w0.snapshot").exists, "a snapshot")
     os.kill(worker.trainer(), number)
@@ -160,7 +168,7 @@ def test_a_dead_or_frozen_trainer_is_replaced(cluster, undisturbed, number, erro
 @pytest.mark.parametrize("victim", ["w0", "coordinator"])
 def test_a_long_round_goes_on_from_the_workers_snapshots(cluster, undisturbed, victim):
     cluster.start_coordinator()
-    worker, other = cluster.start_workers(2, "--duty-cycle=0.5")
+    worker, other = cluster.start_workers(2, LONG_ROUND_PACE)
     job_id = cluster.submit(LONG_ROUND)
     snapshot = cluster.folder / "xdg/regatta/worker/w0.snapshot"
     until(snapshot.exists, "a snapshot")

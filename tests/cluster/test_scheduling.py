@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.cluster.jobs import (
+    LONG_ROUND_PACE,
     SAMPLES,
     endless_job,
     long_round_job,
@@ -147,7 +148,7 @@ def test_a_fixed_split_on_unequal_workers_suggests_balanced_which_follows_their_
 @pytest.mark.parametrize("how", ["drain", "sigterm", "evict"])
 def test_a_leaving_worker_finishes_its_task_unless_it_is_evicted(cluster, how):
     cluster.start_coordinator()
-    leaver, _ = cluster.start_workers(2, "--duty-cycle=0.5", "--grace=2m")
+    leaver, _ = cluster.start_workers(2, LONG_ROUND_PACE, "--grace=2m")
     job_id = cluster.submit(long_round_job(rounds=2, steps=6000))
     until((cluster.folder / "xdg/regatta/worker/w0.snapshot").exists, "training to begin")
     if how == "sigterm":
@@ -162,7 +163,7 @@ def test_a_leaving_worker_finishes_its_task_unless_it_is_evicted(cluster, how):
 
 def test_a_draining_worker_hands_in_its_part_of_a_balanced_round(cluster):
     cluster.start_coordinator()
-    leaver, _ = cluster.start_workers(2, "--duty-cycle=0.5")
+    leaver, _ = cluster.start_workers(2, LONG_ROUND_PACE)
     job_id = cluster.submit(long_round_job(steps=6000, partition="balanced"))
     until((cluster.folder / "xdg/regatta/worker/w0.snapshot").exists, "training to begin")
     leaver.signal(signal.SIGTERM)
@@ -185,7 +186,7 @@ def test_sigterm_waits_no_longer_than_the_grace_period(cluster):
 
 def test_the_coordinator_stores_the_round_in_flight_before_it_stops(cluster):
     coordinator = cluster.start_coordinator("--grace=2m")
-    cluster.start_workers(2, "--duty-cycle=0.5")
+    cluster.start_workers(2, LONG_ROUND_PACE)
     cluster.submit(long_round_job(rounds=2, steps=4000))
     until((cluster.folder / "xdg/regatta/worker/w0.snapshot").exists, "training to begin")
     coordinator.signal(signal.SIGTERM)
