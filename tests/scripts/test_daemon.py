@@ -19,7 +19,7 @@ SCRIPT = """
 import os, pathlib, signal, subprocess, sys, time
 import numpy, regatta
 {before}
-run = regatta.init()
+run = regatta.init(); {first}
 model = {{"x": numpy.zeros(1)}}
 for task in run.rounds(model):
     {body}
@@ -30,8 +30,8 @@ for task in run.rounds(model):
 BODY_LINE = "train.py:7"
 
 
-def write(scripts, before="", body="pass", after=""):
-    scripts.script(SCRIPT.format(before=before, body=body, after=after))
+def write(scripts, before="", first="", body="pass", after=""):
+    scripts.script(SCRIPT.format(before=before, first=first, body=body, after=after))
 
 
 def job_for(count=1, rounds=2, script=None, **fields):
@@ -79,6 +79,33 @@ def test_a_script_travels_with_its_files_only_to_a_worker_that_allows_it(scripts
     assert len(list(scripts.folder.glob("xdg/**/False.txt"))) == 1
     assert len(re.findall(r"[ab] \| said ahoy", log_of(scripts, job_id))) == 2
     until(lambda: not list(scripts.folder.glob("xdg/**/words.py")), "the files to go")
+
+
+def test_what_a_script_writes_after_its_files_were_sent_stays(scripts):
+    write(
+        scripts,
+        first="(run.out_dir / f'start-{os.getpid()}').touch()",
+        after="(run.out_dir / str(run.is_main)).touch()\n"
+        "while not pathlib.Path(os.environ['GATES'], str(run.is_main)).exists(): time.sleep(0.05)",
+    )
+    scripts.env["GATES"] = str(scripts.folder)
+    start(scripts, "--allow-scripts", count=2)
+    job_id = scripts.submit(job_for(2))
+    [sent] = until(lambda: list(scripts.folder.glob("xdg/**/True")), "the main script's end")
+    out, name = sent.parent, sent.parents[1].stem
+    until(lambda: scripts.workers()[name]["phase"] == "evaluating", "a heartbeat from this task")
+    (scripts.folder / "True").touch()
+    until(lambda: scripts.workers()[name]["phase"] == "idle", "its files to be accepted")
+
+    # The other script holds the job open, while the main worker is lost and comes back.
+    scripts.processes[name].freeze()
+    until(lambda: name not in scripts.workers(), "the worker to be lost")
+    scripts.processes[name].thaw()
+    until(lambda: len(list(out.glob("start-*"))) == 2, "its script to start again")
+    (scripts.folder / "False").touch()
+    assert len(list((scripts.finish(job_id).folder / "out").glob("start-*"))) == 1
+    until(lambda: not list(scripts.folder.glob("xdg/**/files/train.py")), "the job's release")
+    assert len(list(out.glob("start-*"))) == 2
 
 
 @pytest.mark.parametrize(

@@ -20,13 +20,19 @@ TEST(JobFiles, OnlyTheIncarnationThatSentAScriptsFilesRemovesThem) {
   v1::JobRelease release;
   release.set_job_id("job");
   release.set_everything(true);
-  files.Release(release);
-  EXPECT_TRUE(Exists(written)) << "nobody sent any";
+  const auto send_and_release = [&] {
+    folder.Write(Path("private/job") / kOutputsSentMarker, "");
+    files.Release(release);
+  };
+  send_and_release();
+  EXPECT_TRUE(Exists(written)) << "the coordinator has stored none";
   release.set_outputs_sender(6);
-  files.Release(release);
+  send_and_release();
   EXPECT_TRUE(Exists(written)) << "an earlier or a later process under this id sent its own";
   release.set_outputs_sender(7);
   files.Release(release);
+  EXPECT_TRUE(Exists(written)) << "a script has started since";
+  send_and_release();
   EXPECT_FALSE(Exists(written));
 }
 

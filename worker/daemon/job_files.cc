@@ -36,9 +36,10 @@ std::vector<std::string> JobFiles::List() const {
 void JobFiles::Release(const v1::JobRelease& release) const {
   if (!CheckId(release.job_id()).ok()) return;
   if (JobOfSnapshot() == release.job_id()) SwitchTo("");
-  if (release.has_outputs_sender() && release.outputs_sender() == incarnation_)
-    Discard(outputs_ / release.job_id());
-  ApplyRelease(folders_ / release.job_id(), release);
+  const Path folder = folders_ / release.job_id();
+  const bool stored = release.has_outputs_sender() && release.outputs_sender() == incarnation_;
+  if (stored && Exists(folder / kOutputsSentMarker)) Discard(outputs_ / release.job_id());
+  ApplyRelease(folder, release);
 }
 
 }  // namespace regatta

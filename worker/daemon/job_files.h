@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/base/file.h"
@@ -8,9 +9,13 @@
 
 namespace regatta {
 
+// An empty file in a job's private folder. It is there from the sending of a script's files until a
+// script starts again, which may write others.
+inline constexpr std::string_view kOutputsSentMarker = "outputs-sent";
+
 // What jobs leave in a worker's state folder: one snapshot, a private folder for each script and
 // each `personalized` job, and what scripts have written. The last stays unless this very process
-// sent it, and the coordinator has stored it.
+// sent it, no script has started since, and the coordinator has stored it.
 class JobFiles {
  public:
   explicit JobFiles(const internal::TrainerConfig& config)

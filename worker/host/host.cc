@@ -37,7 +37,7 @@ Host::Host(HubSession& session)
 absl::Status Host::Start() {
   session_.Enter("loading");
   RETURN_IF_ERROR(CheckId(session_.assignment().job_id()));
-  if (IsScript(session_.job())) RETURN_IF_ERROR(MakePrivateFolders(OutputFolder(session_)));
+  if (IsScript(session_.job())) RETURN_IF_ERROR(PrepareOutputFolder(session_));
   if (config().has_caller()) {
     ASSIGN_OR_RETURN(script_, ScriptProcess::Lend());
   } else {

@@ -5,10 +5,16 @@
 #include "common/job/script_files.h"
 #include "common/job/traits.h"
 #include "engine/hub/tensors.h"
+#include "worker/daemon/job_files.h"
 #include "worker/daemon/privacy.h"
 
 namespace regatta {
 namespace {
+
+Path PrivateFolderOf(const HubSession& session) {
+  return std::filesystem::absolute(session.daemon().config().private_dir()) /
+         session.assignment().job_id();
+}
 
 absl::Status UnpackFiles(HubSession& session, const Path& folder) {
   HostTensors files;
@@ -44,8 +50,7 @@ absl::StatusOr<ScriptPlace> PlaceScript(HubSession& session) {
         "it runs this script only with --allow-scripts or --script.");
   Path folder = config.script_dir();
   if (folder.empty()) {
-    folder =
-        std::filesystem::absolute(config.private_dir()) / session.assignment().job_id() / "files";
+    folder = PrivateFolderOf(session) / "files";
     RETURN_IF_ERROR(UnpackFiles(session, folder));
   }
   return ScriptPlace{(folder / script.path()).lexically_normal(), folder};
@@ -54,6 +59,11 @@ absl::StatusOr<ScriptPlace> PlaceScript(HubSession& session) {
 Path OutputFolder(const HubSession& session) {
   return std::filesystem::absolute(session.daemon().config().outputs_dir()) /
          session.assignment().job_id();
+}
+
+absl::Status PrepareOutputFolder(const HubSession& session) {
+  Discard(PrivateFolderOf(session) / kOutputsSentMarker);
+  return MakePrivateFolders(OutputFolder(session));
 }
 
 absl::Status CommitOutputs(HubSession& session) {
@@ -69,7 +79,8 @@ absl::Status CommitOutputs(HubSession& session) {
   }
   if (!files.empty()) {
     // The daemon asks for the release of each job that has a private folder.
-    RETURN_IF_ERROR(MakePrivateFolders(Path(config.private_dir()) / session.assignment().job_id()));
+    RETURN_IF_ERROR(MakePrivateFolders(PrivateFolderOf(session)));
+    RETURN_IF_ERROR(WriteWholeFile(PrivateFolderOf(session) / kOutputsSentMarker, ""));
   } else if (std::error_code kept;
              !collected && !std::filesystem::remove(folder, kept) && !delivers) {
     session.daemon().Note({stays ? "the script's files stay at the site"

@@ -18,6 +18,9 @@ absl::StatusOr<ScriptPlace> PlaceScript(HubSession& session);
 // The script's `run.out_dir`. It outlasts the job, unless its files have joined the results.
 Path OutputFolder(const HubSession& session);
 
+// Makes that folder, before a script starts. Whatever it holds then counts as not sent.
+absl::Status PrepareOutputFolder(const HubSession& session);
+
 // Commits a Finish task. The main script's files go with it, if they may leave the site.
 absl::Status CommitOutputs(HubSession& session);
 
