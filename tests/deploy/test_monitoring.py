@@ -134,6 +134,14 @@ def show_a_gpu(cluster, prometheus):
     until(lambda: "gpu" not in cluster.workers(), "the GPU to go")
 
 
+def await_fresh_phases(prometheus):
+    """Workers' phases are sampled, so they lag. The first new sample may have begun already."""
+    total = 'floor(100 * sum(regatta_worker_phase_seconds_total{worker="w0"}))'
+    for _ in range(2):
+        [series] = prometheus.see(total)
+        prometheus.see(f"{total} > {series['value'][1]}")
+
+
 @pytest.fixture(scope="module")
 def history(tmp_path_factory):
     """A mesh loses a worker and heals it, while a personalized job waits its turn. That one then
@@ -157,6 +165,7 @@ def history(tmp_path_factory):
         prometheus.see("regatta_quorum_size == 2 and on () regatta_job_workers == 2")
         prometheus.see("regatta_lighthouse_members == 2 and on () up == 0")
         prometheus.see('ALERTS{alertname="RegattaTargetDown"}')
+        await_fresh_phases(prometheus)
         left_by_victim = prometheus.now(about_victim)
         cluster.processes["w2"].start()
         see_train(cluster, mesh, *WORKERS)
