@@ -5,6 +5,7 @@
 #include <optional>
 #include <string_view>
 
+#include "common/base/file.h"
 #include "common/rpc/client.h"
 #include "common/tensor/stream.h"
 #include "engine/agent/daemon_link.h"
@@ -35,6 +36,10 @@ class HubSession {
   const v1::Assignment& assignment() const { return work_.assignment; }
   const v1::JobSpec& job() const { return work_.assignment.job(); }
   const v1::Task& task() const { return work_.assignment.task(); }
+  // Where this worker keeps the job's files, until the job is released.
+  Path private_folder() const {
+    return Path(daemon_.config().private_dir()) / assignment().job_id();
+  }
   DaemonLink& daemon() const { return daemon_; }
   v1::HubService::Stub& stub() const { return *stub_; }
 

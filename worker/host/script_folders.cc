@@ -11,11 +11,6 @@
 namespace regatta {
 namespace {
 
-Path PrivateFolderOf(const HubSession& session) {
-  return std::filesystem::absolute(session.daemon().config().private_dir()) /
-         session.assignment().job_id();
-}
-
 absl::Status UnpackFiles(HubSession& session, const Path& folder) {
   HostTensors files;
   RETURN_IF_ERROR(
@@ -50,7 +45,7 @@ absl::StatusOr<ScriptPlace> PlaceScript(HubSession& session) {
         "it runs this script only with --allow-scripts or --script.");
   Path folder = config.script_dir();
   if (folder.empty()) {
-    folder = PrivateFolderOf(session) / "files";
+    folder = std::filesystem::absolute(session.private_folder()) / "files";
     RETURN_IF_ERROR(UnpackFiles(session, folder));
   }
   return ScriptPlace{(folder / script.path()).lexically_normal(), folder};
@@ -62,7 +57,7 @@ Path OutputFolder(const HubSession& session) {
 }
 
 absl::Status PrepareOutputFolder(const HubSession& session) {
-  Discard(PrivateFolderOf(session) / kOutputsSentMarker);
+  Discard(session.private_folder() / kOutputsSentMarker);
   return MakePrivateFolders(OutputFolder(session));
 }
 
@@ -79,8 +74,8 @@ absl::Status CommitOutputs(HubSession& session) {
   }
   if (!files.empty()) {
     // The daemon asks for the release of each job that has a private folder.
-    RETURN_IF_ERROR(MakePrivateFolders(PrivateFolderOf(session)));
-    RETURN_IF_ERROR(WriteWholeFile(PrivateFolderOf(session) / kOutputsSentMarker, ""));
+    RETURN_IF_ERROR(MakePrivateFolders(session.private_folder()));
+    RETURN_IF_ERROR(WriteWholeFile(session.private_folder() / kOutputsSentMarker, ""));
   } else if (std::error_code kept;
              !collected && !std::filesystem::remove(folder, kept) && !delivers) {
     session.daemon().Note({stays ? "the script's files stay at the site"

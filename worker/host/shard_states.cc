@@ -6,10 +6,7 @@
 
 namespace regatta {
 
-PrivateFolder ShardStates::Folder() const {
-  return PrivateFolder(Path(session_.daemon().config().private_dir()) /
-                       session_.assignment().job_id());
-}
+PrivateFolder ShardStates::Folder() const { return PrivateFolder(session_.private_folder()); }
 
 absl::StatusOr<std::string> ShardStates::Fetch() {
   HostTensors fetched;

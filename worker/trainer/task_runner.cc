@@ -97,7 +97,7 @@ absl::Status TaskRunner::BuildLearner() {
   if (IsPersonalized(spec)) {
     RETURN_IF_ERROR(CheckId(assignment.job_id()));
     client_ = std::make_unique<Client>(workload_, *learner_, assignment.slot(),
-                                       Path(config().private_dir()) / assignment.job_id());
+                                       session_.private_folder());
   } else if (!IsMesh(spec)) {
     rounds_ = std::make_unique<HubRounds>(spec, *learner_);
   }
