@@ -74,6 +74,7 @@ endfunction()
 
 add_subdirectory(common)
 add_subdirectory(engine)
+add_subdirectory(storage)
 add_subdirectory(lighthouse)
 add_subdirectory(coordinator)
 add_subdirectory(worker)

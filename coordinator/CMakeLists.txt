@@ -2,7 +2,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS */*.cc)
 add_library(regatta_coordinator STATIC ${sources})
 regatta_compile_by_folder(regatta_coordinator)
 target_link_libraries(regatta_coordinator
-  PUBLIC regatta_lighthouse PRIVATE Eigen3::Eigen SQLite3::SQLite3)
+  PUBLIC regatta_lighthouse regatta_storage PRIVATE Eigen3::Eigen)
 # These loops run over every value of every update.
 set_source_files_properties(aggregation/aggregators.cc aggregation/mix.cc PROPERTIES COMPILE_OPTIONS -O3)
 

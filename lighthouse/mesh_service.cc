@@ -12,13 +12,13 @@ namespace {
 constexpr absl::Duration kLongestWait = absl::Seconds(1);
 
 // It is finished once reading has ended and no write is in flight, by whichever comes last. The
-// engine's lock guards `writing_`, `end_` and `cursor_`.
+// state's lock guards `writing_`, `end_` and `cursor_`.
 class ReplicaStream final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>,
-                            public LighthouseEngine::Subscriber {
+                            public LighthouseState::Subscriber {
  public:
-  ReplicaStream(LighthouseEngine& engine, Guard& guard, grpc::CallbackServerContext& context,
+  ReplicaStream(LighthouseState& state, Guard& guard, grpc::CallbackServerContext& context,
                 uint64_t number)
-      : engine_(engine), guard_(guard), context_(context), number_(number) {
+      : state_(state), guard_(guard), context_(context), number_(number) {
     StartRead(&heard_);
   }
 
@@ -37,7 +37,7 @@ class ReplicaStream final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grp
     const absl::Status heard = ok ? Hear() : absl::OkStatus();
     if (ok && heard.ok()) return StartRead(&heard_);
     bool last = false;
-    engine_.Unsubscribe(*this, [&] {
+    state_.Unsubscribe(*this, [&] {
       end_ = ToGrpc(heard);
       last = !writing_;
     });
@@ -46,7 +46,7 @@ class ReplicaStream final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grp
 
   void OnWriteDone(bool ok) override {
     std::optional<grpc::Status> end;
-    engine_.Subscribe(*this, [&] {
+    state_.Subscribe(*this, [&] {
       writing_ = false;
       end = end_;
       return ok && !end;
@@ -65,14 +65,14 @@ class ReplicaStream final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grp
       stream_ = {QuorumName(request.job_id(), request.quorum_key()), request.term(),
                  request.replica().worker(), number_};
     RETURN_IF_ERROR(guard_.CheckIs(context_, stream_.worker));
-    RETURN_IF_ERROR(engine_.Update([&](Membership&, Meshes& meshes, absl::Time now) {
+    RETURN_IF_ERROR(state_.Update([&](Membership&, Meshes& meshes, absl::Time now) {
       return meshes.Hear(stream_, request, now);
     }));
-    if (first) engine_.Subscribe(*this, [] { return true; });
+    if (first) state_.Subscribe(*this, [] { return true; });
     return absl::OkStatus();
   }
 
-  LighthouseEngine& engine_;
+  LighthouseState& state_;
   Guard& guard_;
   grpc::CallbackServerContext& context_;
   const uint64_t number_;
@@ -88,7 +88,7 @@ class ReplicaStream final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grp
 
 grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>* MeshService::Replicate(
     grpc::CallbackServerContext* context) {
-  return new ReplicaStream(engine_, guard_, *context, ++streams_);
+  return new ReplicaStream(state_, guard_, *context, ++streams_);
 }
 
 grpc::Status MeshService::Share(grpc::ServerContext* context, const v1::ShareRequest* request,
@@ -102,15 +102,15 @@ grpc::Status MeshService::Share(grpc::ServerContext* context, const v1::ShareReq
              return caller->Covers(member.first);
            });
   };
-  if (!engine_.Update(is_member))
+  if (!state_.Update(is_member))
     return {grpc::StatusCode::ABORTED, "this worker is not in the job's quorum."};
   absl::StatusOr<v1::ShareResponse> shared;
   const auto answered = [&](Meshes& meshes) {
     shared = meshes.Share(*request);
     return !shared.ok() || shared->has_value();
   };
-  if (!engine_.Update([&](Membership&, Meshes& meshes, absl::Time) { return answered(meshes); })) {
-    engine_.AwaitMesh(name, kLongestWait, answered);
+  if (!state_.Update([&](Membership&, Meshes& meshes, absl::Time) { return answered(meshes); })) {
+    state_.AwaitMesh(name, kLongestWait, answered);
   }
   if (shared.ok()) *response = *shared;
   return ToGrpc(shared.status());

@@ -3,7 +3,7 @@
 #include <atomic>
 
 #include "common/rpc/guard.h"
-#include "lighthouse/engine.h"
+#include "lighthouse/state.h"
 #include "regatta/v1/mesh.grpc.pb.h"
 
 namespace regatta {
@@ -12,7 +12,7 @@ namespace regatta {
 class MeshService final
     : public v1::MeshService::WithRawCallbackMethod_Replicate<v1::MeshService::Service> {
  public:
-  MeshService(LighthouseEngine& engine, Guard& guard) : engine_(engine), guard_(guard) {}
+  MeshService(LighthouseState& state, Guard& guard) : state_(state), guard_(guard) {}
 
   grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>* Replicate(
       grpc::CallbackServerContext* context) override;
@@ -20,7 +20,7 @@ class MeshService final
                      v1::ShareResponse* response) override;
 
  private:
-  LighthouseEngine& engine_;
+  LighthouseState& state_;
   Guard& guard_;
   std::atomic<uint64_t> streams_ = 0;
 };

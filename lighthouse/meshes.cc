@@ -7,7 +7,7 @@
 namespace regatta {
 namespace {
 
-constexpr size_t kMaxRequestBytes = 16 << 10;
+constexpr size_t kMaxRequestBytes = 64 << 10;
 // In heartbeat timeouts. A worker that is alive should have a trainer asking well within it.
 constexpr int kJoinTimeouts = 2;
 
@@ -27,7 +27,7 @@ absl::Status Meshes::Hear(const Stream& stream, const v1::ReplicateRequest& requ
       QuorumName(request.job_id(), request.quorum_key()) != stream.quorum ||
       request.term() != stream.term || request.replica().worker() != stream.worker) {
     return absl::InvalidArgumentError(
-        "a stream carries one replica's requests, of 16 KiB at most.");
+        "a stream carries one replica's requests, of 64 KiB at most.");
   }
   const Membership::JobQuorum* quorum = membership_.FindQuorum(stream.quorum);
   if (quorum == nullptr || quorum->term != stream.term) return TermIsOver();

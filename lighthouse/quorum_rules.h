@@ -15,7 +15,7 @@ struct QuorumRules {
   bool needs_majority = false;
 };
 
-struct Roll {
+struct Attendance {
   size_t alive = 0;
   // Those of them that ask, and may be admitted.
   size_t asking = 0;
@@ -26,11 +26,14 @@ struct Roll {
 
 enum class QuorumDecision { kIssue, kTooFew, kNoMajority, kAwaitStragglers };
 
-inline QuorumDecision DecideQuorum(const Roll& roll, const QuorumRules& rules, absl::Time now) {
-  if (roll.asking == 0 || roll.asking < rules.min) return QuorumDecision::kTooFew;
-  if (roll.continuing) return QuorumDecision::kIssue;
-  if (rules.needs_majority && 2 * roll.asking <= roll.alive) return QuorumDecision::kNoMajority;
-  const bool patient = roll.asking < roll.alive && now - roll.first_asked < rules.join_timeout;
+inline QuorumDecision DecideQuorum(const Attendance& attendance, const QuorumRules& rules,
+                                   absl::Time now) {
+  if (attendance.asking == 0 || attendance.asking < rules.min) return QuorumDecision::kTooFew;
+  if (attendance.continuing) return QuorumDecision::kIssue;
+  if (rules.needs_majority && 2 * attendance.asking <= attendance.alive)
+    return QuorumDecision::kNoMajority;
+  const bool patient =
+      attendance.asking < attendance.alive && now - attendance.first_asked < rules.join_timeout;
   return patient ? QuorumDecision::kAwaitStragglers : QuorumDecision::kIssue;
 }
 

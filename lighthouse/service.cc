@@ -18,9 +18,9 @@ absl::Duration SpacingAfter(const v1::View& view) {
 class HeartbeatStream final
     : public grpc::ServerBidiReactor<v1::HeartbeatRequest, v1::HeartbeatResponse> {
  public:
-  HeartbeatStream(LighthouseEngine& engine, Guard& guard, grpc::CallbackServerContext& context,
+  HeartbeatStream(LighthouseState& state, Guard& guard, grpc::CallbackServerContext& context,
                   uint64_t number)
-      : engine_(engine), guard_(guard), context_(context), number_(number) {
+      : state_(state), guard_(guard), context_(context), number_(number) {
     StartRead(&request_);
   }
 
@@ -37,7 +37,7 @@ class HeartbeatStream final
     if (id_ != request_.member().id())
       return absl::InvalidArgumentError("a stream carries the heartbeats of one id.");
     RETURN_IF_ERROR(guard_.CheckIs(context_, id_));
-    return engine_.Update([&](Membership& membership, Meshes&, absl::Time now) {
+    return state_.Update([&](Membership& membership, Meshes&, absl::Time now) {
       *response_.mutable_heartbeat_timeout() = ToProto(membership.timeout());
       *response_.mutable_period() = ToProto(membership.period());
       return membership.Heartbeat(request_.member(), number_, now);
@@ -45,13 +45,13 @@ class HeartbeatStream final
   }
 
   void Leave(const absl::Status& status) {
-    engine_.Update([&](Membership& membership, Meshes&, absl::Time now) {
+    state_.Update([&](Membership& membership, Meshes&, absl::Time now) {
       membership.Disconnect(id_, number_, now);
     });
     Finish(ToGrpc(status));
   }
 
-  LighthouseEngine& engine_;
+  LighthouseState& state_;
   Guard& guard_;
   grpc::CallbackServerContext& context_;
   const uint64_t number_;
@@ -68,7 +68,7 @@ absl::Status CheckHeartbeatTimeout(absl::Duration timeout) {
 }
 
 void LighthouseService::Collect(Metrics& metrics) {
-  engine_.Update([&](const Membership& membership, const Meshes& meshes, absl::Time) {
+  state_.Update([&](const Membership& membership, const Meshes& meshes, absl::Time) {
     metrics.Add("regatta_lighthouse_members", "Live members.", membership.View().members_size());
     // A label must be unique, so of the quorums that claim one job only the oldest is shown.
     std::map<std::string_view, std::string> shown;
@@ -96,7 +96,7 @@ void LighthouseService::Collect(Metrics& metrics) {
 
 grpc::ServerBidiReactor<v1::HeartbeatRequest, v1::HeartbeatResponse>* LighthouseService::Heartbeat(
     grpc::CallbackServerContext* context) {
-  return new HeartbeatStream(engine_, guard_, *context, ++streams_);
+  return new HeartbeatStream(state_, guard_, *context, ++streams_);
 }
 
 grpc::Status LighthouseService::WatchView(grpc::ServerContext* context,
@@ -104,7 +104,7 @@ grpc::Status LighthouseService::WatchView(grpc::ServerContext* context,
                                           grpc::ServerWriter<v1::WatchViewResponse>* writer) {
   v1::WatchViewResponse response;
   uint64_t seen = 0;
-  while (std::optional<v1::View> view = engine_.AwaitView(seen, kViewPeriod)) {
+  while (std::optional<v1::View> view = state_.AwaitView(seen, kViewPeriod)) {
     if (const absl::Status valid = guard_.Caller(*context).status(); !valid.ok())
       return ToGrpc(valid);
     *response.mutable_view() = *std::move(view);

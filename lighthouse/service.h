@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "common/rpc/metrics.h"
-#include "lighthouse/engine.h"
 #include "lighthouse/mesh_service.h"
+#include "lighthouse/state.h"
 #include "regatta/v1/lighthouse.grpc.pb.h"
 
 namespace regatta {
@@ -18,12 +18,12 @@ class LighthouseService final
     : public v1::LighthouseService::WithCallbackMethod_Heartbeat<v1::LighthouseService::Service> {
  public:
   explicit LighthouseService(absl::Duration heartbeat_timeout, Guard& guard = Guard::None())
-      : guard_(guard), engine_(heartbeat_timeout), mesh_(engine_, guard) {}
+      : guard_(guard), state_(heartbeat_timeout), mesh_(state_, guard) {}
 
   std::vector<grpc::Service*> services() { return {this, &mesh_}; }
   // Ends every watch. Call it before the server closes its connections, or watchers would be told
   // that everyone has died.
-  void Stop() { engine_.Stop(); }
+  void Stop() { state_.Stop(); }
   void Collect(Metrics& metrics);
 
   grpc::ServerBidiReactor<v1::HeartbeatRequest, v1::HeartbeatResponse>* Heartbeat(
@@ -33,7 +33,7 @@ class LighthouseService final
 
  private:
   Guard& guard_;
-  LighthouseEngine engine_;
+  LighthouseState state_;
   MeshService mesh_;
   std::atomic<uint64_t> streams_ = 0;
 };

@@ -56,18 +56,18 @@ std::optional<TorchftQuorums::Issued> TorchftQuorums::Decide(absl::Time now) {
   };
   std::vector<std::string> ids;
   bool shrink_only = false;
-  roll_ = {.alive = heard_.size(), .first_asked = now};
+  attendance_ = {.alive = heard_.size(), .first_asked = now};
   for (const auto& [id, request] : requests_) {
     if (!heard_.contains(id)) continue;
     ids.push_back(id);
     shrink_only |= request.member.shrink_only() && !previous_.empty();
-    roll_.first_asked = std::min(roll_.first_asked, request.since);
+    attendance_.first_asked = std::min(attendance_.first_asked, request.since);
   }
   // Newcomers that ask and are left out count neither towards `min` nor as stragglers.
-  if (shrink_only) roll_.alive -= std::erase_if(ids, std::not_fn(was_member));
-  roll_.asking = ids.size();
-  roll_.continuing = !previous_.empty() && std::ranges::includes(ids, previous_);
-  decision_ = DecideQuorum(roll_, rules_, now);
+  if (shrink_only) attendance_.alive -= std::erase_if(ids, std::not_fn(was_member));
+  attendance_.asking = ids.size();
+  attendance_.continuing = !previous_.empty() && std::ranges::includes(ids, previous_);
+  decision_ = DecideQuorum(attendance_, rules_, now);
   if (decision_ != QuorumDecision::kIssue) return std::nullopt;
 
   Issued issued;
@@ -84,8 +84,8 @@ std::optional<TorchftQuorums::Issued> TorchftQuorums::Decide(absl::Time now) {
 }
 
 std::string TorchftQuorums::Explain() const {
-  const std::string asking =
-      absl::StrCat(roll_.asking, " of ", Counted(roll_.alive, "live replica"), " asked");
+  const std::string asking = absl::StrCat(attendance_.asking, " of ",
+                                          Counted(attendance_.alive, "live replica"), " asked");
   if (decision_ == QuorumDecision::kTooFew) {
     return absl::StrCat(asking, ", and --min_replicas is ", rules_.min);
   }

@@ -65,7 +65,7 @@ class TorchftQuorums {
   int64_t id_;
   // Sorted.
   std::vector<std::string> previous_;
-  Roll roll_;
+  Attendance attendance_;
   QuorumDecision decision_ = QuorumDecision::kTooFew;
 };
 

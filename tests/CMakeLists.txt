@@ -30,19 +30,19 @@ target_link_libraries(fuzz_entry PUBLIC regatta_worker)
 if(REGATTA_SANITIZE MATCHES fuzzer)
   # Only what the parsers need, which halves the build.
   file(GLOB parsers ../common/job/*.cc ../common/json/*.cc ../common/tensor/*.cc)
-  file(GLOB tables ../worker/data/table_*.cc)
+  file(GLOB tables ../worker/native/data/table_*.cc)
   list(APPEND parsers ${tables})
   foreach(name common/base/decoder common/base/detached_stderr
                common/base/file common/base/random common/base/sha256
-               common/base/text common/numeric/codec worker/data/cells worker/data/class_book
-               worker/data/csv_source worker/data/dataset worker/data/holdout worker/data/idx
-               worker/data/images worker/data/labels worker/data/subset engine/order/samples
-               engine/order/test_split worker/data/site_floor
-               worker/data/token_file worker/data/vocabulary worker/data/watched_files
-               common/base/log common/results/module_records worker/text/chat worker/text/csv
-               worker/text/documents worker/text/json_records
-               worker/text/text_file worker/text/unicode
-               worker/text/withheld)
+               common/base/text common/numeric/codec worker/native/data/cells worker/native/data/class_book
+               worker/native/data/csv_source worker/native/data/dataset worker/native/data/holdout worker/native/data/idx
+               worker/native/data/images worker/native/data/labels worker/native/data/subset engine/order/samples
+               engine/order/test_split worker/native/data/site_floor
+               worker/native/data/token_file worker/native/data/vocabulary worker/native/data/watched_files
+               common/base/log common/results/module_records worker/native/text/chat worker/native/text/csv
+               worker/native/text/documents worker/native/text/json_records
+               worker/native/text/text_file worker/native/text/unicode
+               worker/native/text/withheld)
     list(APPEND parsers ../${name}.cc)
   endforeach()
   add_executable(fuzz fuzz/program/main.cc fuzz/targets.cc ${parsers})

@@ -9,9 +9,10 @@ from tools.processes import ROOT
 MAY_USE = {
     "common": {"common"},
     "lighthouse": {"common", "lighthouse"},
-    "coordinator": {"common", "lighthouse", "coordinator"},
+    "storage": {"common", "storage"},
+    "coordinator": {"common", "lighthouse", "storage", "coordinator"},
     "engine": {"common", "engine"},
-    "worker": {"common", "engine", "worker"},
+    "worker": {"common", "engine", "storage", "worker"},
 }
 
 

@@ -12,12 +12,7 @@
 #include "common/base/text.h"
 #include "common/job/traits.h"
 #include "common/rpc/listeners.h"
-#include "worker/check/command.h"
-#include "worker/check/proof.h"
-#include "worker/commands/describe.h"
-#include "worker/commands/merge.h"
-#include "worker/commands/predict.h"
-#include "worker/commands/tokenize.h"
+#include "engine/mesh/probe_port.h"
 #include "worker/daemon/daemon.h"
 #include "worker/daemon/default_id.h"
 #include "worker/daemon/device.h"
@@ -26,7 +21,12 @@
 #include "worker/daemon/training_flags.h"
 #include "worker/host/command.h"
 #include "worker/launch/command.h"
-#include "worker/mesh/beacon.h"
+#include "worker/native/check/command.h"
+#include "worker/native/check/proof.h"
+#include "worker/native/commands/describe.h"
+#include "worker/native/commands/merge.h"
+#include "worker/native/commands/predict.h"
+#include "worker/native/commands/tokenize.h"
 
 namespace regatta {
 namespace {
@@ -95,7 +95,7 @@ absl::StatusOr<std::string> HostForPeers(const Flags& flags) {
         "--advertise: a mesh's gradients are neither encrypted nor authenticated. Add --open-mesh "
         "if you trust the network, or use hub jobs.");
   }
-  const absl::Status own = Beacon::Open(flags.advertise, "").status();
+  const absl::Status own = ProbePort::Open(flags.advertise, "").status();
   if (!own.ok()) return absl::InvalidArgumentError(own.message());
   return flags.advertise;
 }

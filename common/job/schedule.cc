@@ -8,7 +8,7 @@
 
 namespace regatta {
 
-StepSpan StepsOf(const v1::JobSpec& job, const Mileage& so_far, uint64_t to_round,
+StepSpan StepsOf(const v1::JobSpec& job, const JobCounters& so_far, uint64_t to_round,
                  uint64_t shard_size) {
   const auto real = [](uint64_t count) { return static_cast<double>(count); };
   const uint64_t size = so_far.epoch_size;

@@ -67,7 +67,7 @@ RoundWork WorkPerRound(const v1::JobSpec& job) {
   return {.epochs = strategy.fedavg().local_epochs(), .steps = strategy.fedavg().local_steps()};
 }
 
-uint64_t TotalRounds(const v1::JobSpec& job, const Mileage& so_far) {
+uint64_t TotalRounds(const v1::JobSpec& job, const JobCounters& so_far) {
   const v1::Strategy& strategy = job.strategy();
   if (strategy.has_single()) return std::max(strategy.single().epochs(), strategy.single().steps());
   const uint64_t epochs = EpochsTogether(job);

@@ -140,7 +140,7 @@ struct RoundWork {
 RoundWork WorkPerRound(const v1::JobSpec& job);
 
 // How far a job has got, in epochs of `epoch_size` samples.
-struct Mileage {
+struct JobCounters {
   uint64_t epoch_size = 0;
   uint64_t round = 0;
   uint64_t samples = 0;
@@ -150,7 +150,7 @@ struct Mileage {
 
 // The value of the `round` counter at which the job ends. For EpochsTogether that is zero before
 // the data is known. A job that owes samples after its last round takes another for them.
-uint64_t TotalRounds(const v1::JobSpec& job, const Mileage& so_far = {});
+uint64_t TotalRounds(const v1::JobSpec& job, const JobCounters& so_far = {});
 
 // How many test samples are evaluated at most (at each site, for local data).
 uint64_t EvaluationLimit(const v1::JobSpec& job);

@@ -11,25 +11,13 @@
 
 #include "absl/status/statusor.h"
 #include "common/job/traits.h"
-#include "regatta/internal/store.pb.h"
+#include "storage/progress.h"
 
 namespace regatta {
 
-using internal::JobRecord;
-using internal::Progress;
-
-inline bool IsCheckpoint(const Progress& progress) {
-  return progress.checkpoint_round() == progress.round();
-}
-
-inline Mileage MileageOf(const Progress& progress) {
-  return {progress.data().train_samples(), progress.round(), progress.samples(),
-          !progress.position().owed().empty()};
-}
-
 // The round at which the job ends, as far as `progress` tells.
 inline uint64_t LastRound(const v1::JobSpec& spec, const Progress& progress) {
-  return progress.stopped() ? progress.round() : TotalRounds(spec, MileageOf(progress));
+  return progress.stopped() ? progress.round() : TotalRounds(spec, CountersOf(progress));
 }
 
 // Whether all of the job has been trained and evaluated, and its scripts have run to their end.

@@ -74,7 +74,7 @@ void Job::Follow(Progress reported, absl::Time now) {
     crew_.NotePrecision(member.id, Printable(worker->precision(), 16));
     if (further) member.strikes = member.shortages = 0;
   }
-  const bool last = live.round() == TotalRounds(spec(), MileageOf(live));
+  const bool last = live.round() == TotalRounds(spec(), CountersOf(live));
   if (further && (last || now - last_event_ >= kEventPeriod)) {
     last_event_ = now;
     Note("committed", "", DescribeReport(spec(), live));

@@ -1,7 +1,6 @@
 #include "coordinator/core/mesh_ledger.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "absl/strings/str_format.h"
 #include "common/base/text.h"
@@ -32,36 +31,10 @@ std::string AdviseMesh(const v1::JobSpec& spec, const v1::MeshProgress& report) 
   return Advise(spec, speeds, report.train_seconds(), idle_share);
 }
 
-// Both messages have these fields.
-template <typename From, typename To>
-void CopyFigures(const From& from, To& to) {
-  *to.mutable_version() = from.version();
-  *to.mutable_position() = from.position();
-  to.set_round(from.round());
-  to.set_samples(from.samples());
-  to.set_bytes_sent(from.bytes_sent());
-  to.set_train_seconds(from.train_seconds());
-  to.set_train_loss(from.train_loss());
-  if (from.has_eval()) *to.mutable_eval() = from.eval();
-  if (from.has_best_eval()) *to.mutable_best_eval() = from.best_eval();
-  to.set_evaluation_due(from.evaluation_due());
-  *to.mutable_omissions() = from.omissions();
-  *to.mutable_workers() = from.workers();
-  *to.mutable_commit_time() = from.commit_time();
-}
-
 }  // namespace
 
-v1::MeshProgress ToMeshProgress(const Progress& progress) {
-  v1::MeshProgress mesh;
-  CopyFigures(progress, mesh);
-  return mesh;
-}
-
 Progress WithReport(const v1::JobSpec& spec, Progress stored, const v1::MeshProgress& report) {
-  CopyFigures(report, stored);
-  stored.set_omitted_shards(
-      std::accumulate(report.omissions().begin(), report.omissions().end(), uint64_t{0}));
+  stored = WithMeshProgress(std::move(stored), report);
   stored.set_advice(AdviseMesh(spec, report));
   return stored;
 }
@@ -108,7 +81,7 @@ std::string DescribeReport(const v1::JobSpec& spec, const Progress& live) {
       live.workers(), [](const v1::JobWorker& worker) { return worker.phase() != "left"; });
   return absl::StrFormat("%s %d of %d on %s: %s so far, training loss %.4f",
                          StepsTogether(spec) ? "step" : "round", live.round(),
-                         TotalRounds(spec, MileageOf(live)), Counted(present, "worker"),
+                         TotalRounds(spec, CountersOf(live)), Counted(present, "worker"),
                          Counted(live.samples(), "sample"), live.train_loss());
 }
 

@@ -8,8 +8,6 @@
 
 namespace regatta {
 
-v1::MeshProgress ToMeshProgress(const Progress& progress);
-
 // `stored`, moved on to what the mesh reports. It still names the stored checkpoint and file.
 Progress WithReport(const v1::JobSpec& spec, Progress stored, const v1::MeshProgress& report);
 

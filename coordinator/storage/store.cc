@@ -14,7 +14,7 @@
 #include "common/tensor/splice.h"
 #include "coordinator/aggregation/merge.h"
 #include "coordinator/core/clients.h"
-#include "coordinator/storage/retention.h"
+#include "storage/retention.h"
 
 namespace regatta {
 namespace {

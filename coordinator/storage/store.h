@@ -9,7 +9,7 @@
 #include "common/tensor/tensor_file.h"
 #include "coordinator/aggregation/mix.h"
 #include "coordinator/core/disk_op.h"
-#include "coordinator/storage/catalog.h"
+#include "storage/catalog.h"
 
 namespace regatta {
 

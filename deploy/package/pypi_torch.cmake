@@ -18,7 +18,7 @@ target_link_libraries(torch INTERFACE ${site}/torch/lib/libtorch_cpu.so ${site}/
 if(REGATTA_PYPI_CUDA)
   enable_language(CUDA)
   find_package(CUDAToolkit REQUIRED)
-  # Only the sources in worker/cuda/ use this, so the others are the same with and without CUDA.
+  # Only the sources in worker/native/cuda/ use this, so the others are the same with and without CUDA.
   add_library(torch_cuda INTERFACE IMPORTED)
   foreach(library cublas cusolver cusparse nccl)
     target_include_directories(torch_cuda INTERFACE ${site}/nvidia/${library}/include)

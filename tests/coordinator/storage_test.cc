@@ -1,6 +1,6 @@
 #include "common/job/traits.h"
-#include "coordinator/storage/catalog.h"
 #include "coordinator/storage/store.h"
+#include "storage/catalog.h"
 #include "tests/support.h"
 
 namespace regatta {

@@ -11,13 +11,13 @@
 #include "common/json/print_message.h"
 #include "common/results/module_records.h"
 #include "common/tensor/stream.h"
-#include "worker/data/csv_source.h"
-#include "worker/data/idx.h"
-#include "worker/data/images.h"
-#include "worker/data/site_floor.h"
-#include "worker/data/token_file.h"
-#include "worker/data/watched_files.h"
-#include "worker/text/documents.h"
+#include "worker/native/data/csv_source.h"
+#include "worker/native/data/idx.h"
+#include "worker/native/data/images.h"
+#include "worker/native/data/site_floor.h"
+#include "worker/native/data/token_file.h"
+#include "worker/native/data/watched_files.h"
+#include "worker/native/text/documents.h"
 
 namespace regatta {
 namespace {

@@ -99,7 +99,7 @@ void FakeReplica::Heal() {
     const v1::Task task = task_.value().task();
     const Action load = WhileOpen([this, task] {
       if (task.replicate().checkpoint().round() > 0) ++host_.wire.tally["a mesh rolled back"];
-      Load({Course::StateAt(task.replicate().checkpoint()), task.model_digest()});
+      Load({ProgressTracker::StateAt(task.replicate().checkpoint()), task.model_digest()});
     });
     host_.call(task.ref(), [task, load, read = host_.read_checkpoint](Job& job) {
       return job.FindTask(task.ref()).ok() && read(job) == task.model_digest() ? load : nullptr;
@@ -138,7 +138,7 @@ void FakeReplica::Work() {
   Require(
       std::cmp_greater_equal(attempt().participants_size(), task_.value().job().workers().min()),
       "an attempt has at least `min` participants");
-  const Course& course = course_.value();
+  const ProgressTracker& course = course_.value();
   v1::Contribution part;
   if (course.Disbands()) {
     ++host_.wire.tally["shards were dealt anew"];
@@ -197,7 +197,7 @@ void FakeReplica::Vote(v1::Contribution part) {
 void FakeReplica::Commit(const v1::Verdict& verdict) {
   Require(request_.vote().attempt() == verdict.attempt() && request_.vote().has_contribution(),
           "nothing commits without every participant's vote");
-  Course& course = course_.value();
+  ProgressTracker& course = course_.value();
   if (!course.reviewing()) model_ += sum_;
   const bool checkpoint = course.Commit(attempt(), verdict, host_.pace, host_.loop.now());
   *request_.mutable_version() = verdict.version();

@@ -6,15 +6,15 @@
 #include <string>
 #include <tuple>
 
+#include "engine/mesh/progress_tracker.h"
 #include "tests/simulation/servers.h"
-#include "worker/mesh/course.h"
 
 namespace regatta::simulation {
 
 // A mesh's model is the sum of a mark for each sample trained on, so it shows one missed or
 // repeated.
 struct Snapshot {
-  internal::CourseState course;
+  internal::TrackerState course;
   uint32_t model = 0;
 };
 
@@ -30,7 +30,7 @@ struct Wire {
   std::map<std::string, int>& tally;
 };
 
-// A trainer of a mesh job, with the real Course. It follows mesh.proto as RunReplica does.
+// A trainer of a mesh job, with the real ProgressTracker. It follows mesh.proto as RunReplica does.
 class FakeReplica : public std::enable_shared_from_this<FakeReplica> {
  public:
   struct Host {
@@ -80,7 +80,7 @@ class FakeReplica : public std::enable_shared_from_this<FakeReplica> {
   void Leave();
 
   Host host_;
-  std::optional<Course> course_;
+  std::optional<ProgressTracker> course_;
   uint32_t model_ = 0;
   std::optional<v1::Assignment> task_;
   bool draining_ = false;

@@ -258,7 +258,7 @@ class World {
     const v1::JobSpec& spec = job.record.spec();
     const Progress& last = job.rounds.back().progress;
     Require(
-        last.round() == TotalRounds(spec, MileageOf(last)) && last.eval().round() == last.round(),
+        last.round() == TotalRounds(spec, CountersOf(last)) && last.eval().round() == last.round(),
         "a job succeeds only once its last round is stored and evaluated");
     Require(job.record.generation() < kIntrudersGeneration, "an intruder touches no job's quorum");
     Require(last.position().owed().empty(), "a job succeeds only once no sample is owed");

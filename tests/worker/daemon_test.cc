@@ -4,7 +4,7 @@
 #include "worker/daemon/device.h"
 #include "worker/daemon/gpu_meter.h"
 #include "worker/daemon/precision.h"
-#include "worker/training/duty_cycle.h"
+#include "worker/native/training/duty_cycle.h"
 
 namespace regatta {
 namespace {

@@ -4,10 +4,10 @@
 #include "absl/cleanup/cleanup.h"
 #include "engine/order/batch_plan.h"
 #include "tests/support.h"
-#include "worker/data/builtin.h"
-#include "worker/data/idx.h"
-#include "worker/data/sources.h"
-#include "worker/data/subset.h"
+#include "worker/native/data/builtin.h"
+#include "worker/native/data/idx.h"
+#include "worker/native/data/sources.h"
+#include "worker/native/data/subset.h"
 
 namespace regatta {
 namespace {

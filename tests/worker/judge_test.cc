@@ -1,4 +1,4 @@
-#include "worker/check/judge.h"
+#include "worker/native/check/judge.h"
 
 #include <gmock/gmock.h>
 

@@ -1,7 +1,7 @@
 #include "worker/daemon/site_flags.h"
 
 #include "common/base/file.h"
-#include "worker/huggingface/settings.h"
+#include "worker/native/huggingface/settings.h"
 
 namespace regatta {
 namespace {

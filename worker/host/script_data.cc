@@ -11,7 +11,7 @@
 #include "common/job/description.h"
 #include "common/job/traits.h"
 #include "engine/order/test_split.h"
-#include "worker/data/site_floor.h"
+#include "worker/native/data/site_floor.h"
 
 namespace regatta {
 namespace {

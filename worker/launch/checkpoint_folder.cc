@@ -27,7 +27,7 @@ constexpr uint32_t kFormat = 1;
 constexpr size_t kMaxRecordBytes = 64 << 20;
 constexpr size_t kCrcDigits = 8;
 
-uint64_t RoundOf(const Record& record) { return record.course().progress().round(); }
+uint64_t RoundOf(const Record& record) { return record.tracker().progress().round(); }
 
 std::string Sealed(std::string_view bytes) {
   return absl::StrFormat("%08x%s", Crc32(bytes), bytes);
@@ -249,9 +249,9 @@ std::optional<Record> CheckpointFolder::Best() const {
   const std::vector<uint64_t> rounds = Rounds();
   for (const uint64_t round : std::views::reverse(rounds)) {
     Record record = ReadRecord(round).value_or(Record());
-    const v1::EvalResult& eval = record.course().progress().eval();
+    const v1::EvalResult& eval = record.tracker().progress().eval();
     if (eval.round() == round &&
-        IsBetter(eval, best ? best->course().progress().eval() : v1::EvalResult()))
+        IsBetter(eval, best ? best->tracker().progress().eval() : v1::EvalResult()))
       best = std::move(record);
   }
   return best;
@@ -262,7 +262,7 @@ void CheckpointFolder::Prune() const {
   uint32_t scheduled = 0;
   for (const uint64_t round : Rounds()) {
     const Record record = ReadRecord(round).value_or(Record());
-    const bool recent = !IsUnscheduled(record.job(), record.course().progress()) &&
+    const bool recent = !IsUnscheduled(record.job(), record.tracker().progress()) &&
                         ++scheduled <= latest_.job().checkpoint().keep();
     if (!recent && round != best && round != RoundOf(latest_)) Remove(round);
   }
@@ -279,7 +279,7 @@ absl::Status CheckpointFolder::Export(const Record& record, const Path& staging)
   if (log_bytes > 0)
     std::filesystem::copy_file(folder_ / kMetricsFile, staging / kMetricsFile, error);
   if (error) return FileError(error.value(), "write", staging / kMetricsFile);
-  return WriteLines(staging / kMetricsFile, log_bytes, record.course().lines()).status();
+  return WriteLines(staging / kMetricsFile, log_bytes, record.tracker().lines()).status();
 }
 
 }  // namespace regatta

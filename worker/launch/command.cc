@@ -15,12 +15,12 @@
 #include "common/job/resolve.h"
 #include "common/job/traits.h"
 #include "common/results/results_folder.h"
-#include "worker/check/proof.h"
 #include "worker/daemon/trainer_child.h"
 #include "worker/daemon/training_flags.h"
 #include "worker/launch/checkpoint_folder.h"
 #include "worker/launch/place.h"
 #include "worker/launch/secret.h"
+#include "worker/native/check/proof.h"
 
 namespace regatta {
 namespace {

@@ -13,8 +13,8 @@
 #include "common/job/job_file.h"
 #include "common/job/traits.h"
 #include "common/results/preprocess_file.h"
-#include "worker/data/holdout.h"
-#include "worker/data/sources.h"
+#include "worker/native/data/holdout.h"
+#include "worker/native/data/sources.h"
 
 namespace regatta {
 namespace {

@@ -1,5 +1,6 @@
-// Enough of CUDA to run the kernels of worker/kernels/ on a CPU. It checks their arithmetic, their
-// indexing and their barriers, and says nothing of speed, streams or a GPU's memory model.
+// Enough of CUDA to run the kernels of worker/native/cuda/kernels/ on a CPU. It checks their
+// arithmetic, their indexing and their barriers, and says nothing of speed, streams or a GPU's
+// memory model.
 #pragma once
 
 #include <c10/util/BFloat16.h>

@@ -6,12 +6,12 @@
 #include <array>
 #include <stdexcept>
 
-#include "worker/kernels/channel_norm.cu"
-#include "worker/kernels/cross_entropy.cu"
-#include "worker/kernels/elementwise.cu"
-#include "worker/kernels/pooling.cu"
-#include "worker/kernels/row_norm.cu"
-#include "worker/kernels/row_sums.cu"
+#include "worker/native/cuda/kernels/channel_norm.cu"
+#include "worker/native/cuda/kernels/cross_entropy.cu"
+#include "worker/native/cuda/kernels/elementwise.cu"
+#include "worker/native/cuda/kernels/pooling.cu"
+#include "worker/native/cuda/kernels/row_norm.cu"
+#include "worker/native/cuda/kernels/row_sums.cu"
 
 namespace regatta::kernels {
 namespace {

@@ -1,14 +1,14 @@
-// Takes the place of worker/cuda/ in a trainer whose "GPU" is the CPU. Its tuned path has the fault
-// that FAKE_GPU_FAULT names, if any.
-#include "worker/training/gpu.h"
+// Takes the place of worker/native/cuda/ in a trainer whose "GPU" is the CPU. Its tuned path has
+// the fault that FAKE_GPU_FAULT names, if any.
+#include "worker/native/training/gpu.h"
 
 #include <csignal>
 #include <cstdlib>
 #include <stdexcept>
 
 #include "absl/time/clock.h"
-#include "worker/collectives/transport.h"
-#include "worker/models/cpu_operators.h"
+#include "worker/native/collectives/transport.h"
+#include "worker/native/models/cpu_operators.h"
 
 namespace regatta {
 namespace {

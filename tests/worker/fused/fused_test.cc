@@ -11,8 +11,8 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/function.h>
 
-#include "worker/fused/fused_operators.h"
-#include "worker/models/autocast.h"
+#include "worker/native/cuda/fused/fused_operators.h"
+#include "worker/native/models/autocast.h"
 
 namespace regatta {
 namespace {

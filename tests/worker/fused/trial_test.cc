@@ -1,12 +1,12 @@
 // The check's own comparison, of whole models in bfloat16: it passes the fused operators, and does
 // not pass operators with a mistake in them.
-#include "worker/training/trial.h"
+#include "worker/native/training/trial.h"
 
 #include <ATen/Context.h>
 
 #include "tests/support.h"
-#include "worker/check/judge.h"
-#include "worker/fused/fused_operators.h"
+#include "worker/native/check/judge.h"
+#include "worker/native/cuda/fused/fused_operators.h"
 
 namespace regatta {
 namespace {

@@ -7,11 +7,11 @@
 #include "common/base/status_macros.h"
 #include "common/job/job_file.h"
 #include "worker/daemon/device.h"
-#include "worker/training/bundle.h"
-#include "worker/training/learner.h"
-#include "worker/training/runtime.h"
-#include "worker/training/state.h"
-#include "worker/training/workload.h"
+#include "worker/native/training/bundle.h"
+#include "worker/native/training/learner.h"
+#include "worker/native/training/runtime.h"
+#include "worker/native/training/state.h"
+#include "worker/native/training/workload.h"
 
 namespace regatta {
 namespace {

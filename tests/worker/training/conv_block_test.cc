@@ -1,4 +1,4 @@
-#include "worker/models/cpu_operators.h"
+#include "worker/native/models/cpu_operators.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>

@@ -7,8 +7,8 @@
 
 #include <vector>
 
-#include "worker/models/cpu_operators.h"
-#include "worker/models/dropout.h"
+#include "worker/native/models/cpu_operators.h"
+#include "worker/native/models/dropout.h"
 
 namespace regatta {
 namespace {

@@ -10,15 +10,15 @@
 #include "absl/time/clock.h"
 #include "common/rpc/listeners.h"
 #include "engine/agent/heartbeat.h"
+#include "engine/mesh/lighthouse_link.h"
+#include "engine/mesh/probe_port.h"
 #include "lighthouse/service.h"
 #include "tests/support.h"
-#include "worker/data/sources.h"
-#include "worker/mesh/beacon.h"
-#include "worker/mesh/lighthouse_link.h"
-#include "worker/strategies/fixed_mesh.h"
-#include "worker/strategies/replica_manager.h"
-#include "worker/training/runtime.h"
-#include "worker/training/state.h"
+#include "worker/native/data/sources.h"
+#include "worker/native/strategies/fixed_mesh.h"
+#include "worker/native/strategies/replica_manager.h"
+#include "worker/native/training/runtime.h"
+#include "worker/native/training/state.h"
 
 namespace regatta {
 namespace {
@@ -52,7 +52,7 @@ class Shelf final : public Archive {
  public:
   absl::StatusOr<Bundle> Fetch() override { return BundleOf(start); }
   void Report(const v1::MeshProgress& /*progress*/) override {}
-  void Store(const internal::CourseState& stored, Bundle bundle) override {
+  void Store(const internal::TrackerState& stored, Bundle bundle) override {
     const Lock lock(mu_);
     course = stored;
     tensors = AllocateOnHost(bundle.layout);
@@ -65,7 +65,7 @@ class Shelf final : public Archive {
 
   State start;
   State tensors;
-  internal::CourseState course;
+  internal::TrackerState course;
 
  private:
   mutable Mutex mu_;
@@ -202,7 +202,7 @@ class MeshInProcess : public testing::Test {
   LighthouseService lighthouse{absl::Seconds(30)};
   std::unique_ptr<Listeners> listeners = Listeners::Start({}, lighthouse.services(), {}).value();
   std::string address = listeners->LocalAddress();
-  std::unique_ptr<Beacon> beacon = Beacon::Open("127.0.0.1", "").value();
+  std::unique_ptr<ProbePort> beacon = ProbePort::Open("127.0.0.1", "").value();
   Shelf shelf;
   std::list<Node> nodes;
   std::list<LighthouseLink> links;

@@ -5,8 +5,8 @@
 #include <ATen/ops/conv2d.h>
 #include <array>
 #include <vector>
-#include "worker/models/cpu_operators.h"
-#include "worker/models/relayout.h"
+#include "worker/native/cpu_kernels/relayout.h"
+#include "worker/native/models/cpu_operators.h"
 
 namespace regatta {
 namespace {

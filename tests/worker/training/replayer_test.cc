@@ -1,9 +1,9 @@
-#include "worker/training/replayer.h"
+#include "worker/native/training/replayer.h"
 
 #include "tests/support.h"
-#include "worker/data/subset.h"
-#include "worker/training/learner.h"
-#include "worker/training/workload.h"
+#include "worker/native/data/subset.h"
+#include "worker/native/training/learner.h"
+#include "worker/native/training/workload.h"
 
 namespace regatta {
 namespace {

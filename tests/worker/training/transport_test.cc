@@ -1,4 +1,4 @@
-#include "worker/collectives/transport.h"
+#include "worker/native/collectives/transport.h"
 
 #include <ATen/ops/ones.h>
 #include <gtest/gtest.h>

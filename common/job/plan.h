@@ -1,0 +1,70 @@
+// What a job's strategy and partition mean for the programs that run it. It is worked out once, so
+// that no other code needs to know a strategy by its name.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "common/job/traits.h"
+
+namespace regatta {
+
+// What workers make of their samples, and the job combines.
+enum class Exchange {
+  // Each shard's trained weights, as under `single` and `fedavg`.
+  kWeights,
+  // Each client's shared tensors, which are mixed for each client, as under `personalized`.
+  kClientWeights,
+  // The changes of `sync_every` local steps, by optimisers that outlast the round.
+  kChanges,
+  // One step's gradients, so that a round is a step.
+  kGradients,
+};
+
+// It is cheap to copy.
+struct Plan {
+  // `job` is resolved.
+  Plan(const v1::JobSpec& job);  // NOLINT
+
+  const v1::JobSpec& job() const { return *spec; }
+  bool steps_together() const { return exchange == Exchange::kGradients; }
+  bool personalized() const { return exchange == Exchange::kClientWeights; }
+
+  std::shared_ptr<const v1::JobSpec> spec;
+
+  // The strategy sets these.
+  Exchange exchange = Exchange::kWeights;
+  // Replicas exchange tensors among themselves, and not through the coordinator.
+  bool mesh = false;
+  // Each replica holds only a share of the state.
+  bool sharded = false;
+  // There is one worker, whose optimiser lives as long as the job.
+  bool alone = false;
+  // The job's length: in rounds, or for gradients perhaps in epochs. The other is zero.
+  uint64_t rounds = 0;
+  uint64_t epochs = 0;
+  // How much one shard trains in a round.
+  RoundWork work;
+  // The steps of a round under kChanges. Otherwise zero.
+  uint32_t sync_every = 0;
+  // How many of the shards train in a round.
+  size_t shards_per_round = 0;
+  std::optional<v1::OuterOptimizer> outer_optimizer;
+
+  // These follow from those, the model and the partition.
+  // Workers train on positions of one stream of all the samples, and not on shards.
+  bool one_stream = false;
+  // A shard's work can be done only by the worker that first took its slot.
+  bool has_owners = false;
+  // The coordinator stores a state with each update of a script's shard. A site's may hold its
+  // data, and so stays on its disk.
+  bool hub_keeps_shard_states = false;
+  // That is the whole state. The optimisers of kChanges would triple the traffic, so there it is a
+  // portable one without them, and the whole is on the worker's disk.
+  bool shard_state_travels = false;
+  // A script cannot take more than its batch, so a step has none for a worker that is missing.
+  bool joined_batch_shrinks = false;
+};
+
+}  // namespace regatta

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/base/sync.h"
+#include "regatta/v1/coordinator.pb.h"
+#include "storage/database.h"
+#include "storage/progress.h"
+
+namespace regatta {
+
+// Jobs, rounds and logs in SQLite. Each method is one transaction. Thread-safe.
+class Catalog {
+ public:
+  struct StoredJob {
+    JobRecord record;
+    std::optional<Progress> progress;
+    // Then the record has only its id.
+    bool damaged = false;
+  };
+
+  // It brings one of format 1 up to date. FailedPrecondition if a newer Regatta wrote it.
+  static absl::StatusOr<std::unique_ptr<Catalog>> Open(const Path& path);
+
+  absl::StatusOr<std::vector<StoredJob>> LoadJobs();
+  // The latest 100,000.
+  absl::StatusOr<std::vector<std::string>> DeletedJobs();
+  // The jobs that were submitted with it.
+  absl::StatusOr<std::vector<JobRecord>> FindRequest(const std::string& request_id);
+  absl::Status InsertJob(const JobRecord& record);
+  absl::Status UpdateJob(const JobRecord& record);
+  absl::Status DeleteJob(const std::string& job_id);
+
+  // `earlier` are the metrics of rounds before it that have no tensors.
+  absl::Status AddRound(const std::string& job_id, const Progress& progress,
+                        const v1::RoundMetrics& metrics,
+                        const std::vector<v1::RoundMetrics>& earlier);
+  absl::Status AddEvaluation(const std::string& job_id, const Progress& progress);
+  // The rounds whose tensors are kept, newest first. It warns of a damaged one, and leaves it out.
+  absl::StatusOr<std::vector<Progress>> KeptRounds(const std::string& job_id);
+  // Keeps only the round's metrics.
+  absl::Status ForgetTensors(const std::string& job_id, uint64_t round);
+  absl::Status DropRoundsFrom(const std::string& job_id, uint64_t round);
+  // The next few hundred rounds in (after, last].
+  absl::StatusOr<std::vector<v1::RoundMetrics>> ReadMetrics(const std::string& job_id,
+                                                            uint64_t after, uint64_t last);
+  // About `count` rounds, evenly spaced, with the last.
+  absl::StatusOr<std::vector<v1::RoundMetrics>> SampleMetrics(const std::string& job_id, int count);
+
+  // Numbers and timestamps the entries. A job keeps its last 10,000 events, and as many lines.
+  absl::Status AppendLog(const std::string& job_id, std::vector<v1::LogEntry> entries);
+  absl::StatusOr<v1::ReadLogResponse> ReadLog(const v1::ReadLogRequest& request);
+  // Newest first, without the routine ones of each round.
+  absl::StatusOr<std::vector<v1::LogEntry>> LastEvents(const std::string& job_id, int count);
+
+ private:
+  explicit Catalog(std::unique_ptr<Database> database) : database_(std::move(database)) {}
+  absl::Status Write(bool durable, const std::function<absl::Status(Database&)>& body);
+  absl::Status Read(const char* sql, std::initializer_list<Database::Value> values,
+                    const Database::OnRow& on_row);
+
+  Mutex mu_;
+  std::unique_ptr<Database> database_ ABSL_GUARDED_BY(mu_);
+};
+
+}  // namespace regatta

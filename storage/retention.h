@@ -1,0 +1,17 @@
+// Which rounds keep their tensors. `rounds` is always newest first.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "storage/progress.h"
+
+namespace regatta {
+
+// The trained round with the lowest evaluation loss; null if none was evaluated.
+const Progress* BestRound(const std::vector<Progress>& rounds);
+
+// All but the latest round, the last `keep` checkpoints and the best one.
+std::vector<uint64_t> ExpiredRounds(const std::vector<Progress>& rounds, uint32_t keep);
+
+}  // namespace regatta

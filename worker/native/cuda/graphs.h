@@ -1,0 +1,11 @@
+#pragma once
+
+#include "worker/native/training/gpu.h"
+
+namespace regatta {
+
+// Gpu::Record, on this thread's GPU.
+std::unique_ptr<Recording> RecordGraphs(
+    const std::function<void(const Recording::Interlude&)>& work);
+
+}  // namespace regatta

@@ -1,0 +1,21 @@
+// How arrays as they are stored, in HDF5 or by torch.save, become a model's inputs.
+#pragma once
+
+#include <string>
+
+#include "worker/native/data/dataset.h"
+
+namespace regatta {
+
+// Settles the scale and the layout of arrays from the training data, whose type is in
+// `data.found`, and gives both parts a reader that applies them. `test_type` is as DataSummary's
+// `input_type`. InvalidArgument says what the job must declare.
+absl::Status SettleArrays(const v1::JobSpec& spec, const DataContext& context,
+                          const std::string& test_type, Dataset& data);
+
+// The same for new arrays of `type`, from the description of a model that was trained on
+// `settings`.
+absl::Status PrepareArrays(const v1::Data& settings, const v1::DataSummary& trained,
+                           const std::string& type, Samples& samples);
+
+}  // namespace regatta

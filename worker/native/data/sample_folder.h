@@ -1,0 +1,21 @@
+#pragma once
+
+#include <array>
+#include <string_view>
+#include <vector>
+
+#include "worker/native/data/dataset.h"
+
+namespace regatta {
+
+inline constexpr auto kSampleExtensions = std::to_array<std::string_view>({".pt", ".pth"});
+
+// Reads every file once for its label, and then again whenever its input is needed.
+absl::StatusOr<Dataset> LoadSampleFolder(const v1::JobSpec& spec, const DataContext& context);
+
+// Unlabelled, for a model that was trained on `settings`. The first of `files`, which are not none,
+// decides the shape.
+absl::StatusOr<Samples> OpenSampleFiles(const std::vector<Path>& files, const v1::Data& settings,
+                                        const v1::DataSummary& trained, const DataContext& context);
+
+}  // namespace regatta

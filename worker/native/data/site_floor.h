@@ -1,0 +1,40 @@
+// A site's floor: nothing leaves a daemon that is about fewer rows than its --min-rows. With a
+// floor of zero, everything here passes.
+#pragma once
+
+#include "worker/native/data/dataset.h"
+#include "worker/native/data/table_plan.h"
+
+namespace regatta {
+
+// Lists the column's categories that the job declared, or that `min_rows` rows share. The others
+// count as missing, unless another site names them. Gives whether it has listed all.
+bool NameCategories(const TableColumn& own, uint32_t min_rows, v1::Column& column);
+// Sets the data's `class_rows`, for the classes that `min_rows` rows share. A class cannot be left
+// out as a category is, so this is PermissionDenied if a rarer one would have to be named.
+// `data.limit` must not have been applied.
+absl::Status NameClasses(const v1::JobSpec& spec, uint32_t min_rows, Dataset& data);
+
+// Whether the job's rows are a site's own. Its submitter chooses the partition, so that alone
+// cannot say.
+bool HasFloor(const v1::JobSpec& spec);
+
+// The most that the whole job reads of so many training rows.
+double RowsDrawnOn(const v1::JobSpec& spec, size_t rows);
+// PermissionDenied if that is too few.
+absl::Status CheckTrainingFloor(const v1::JobSpec& spec, size_t rows, uint32_t min_rows);
+// PermissionDenied if the job would train on, or describe, too few rows.
+absl::Status CheckRowFloor(const v1::JobSpec& spec, const Dataset& data, uint32_t min_rows);
+// How many of a site's `rows` a job of joined steps reads depends on the other sites' sizes, so
+// this comes once they are agreed. Its error is FailedPrecondition.
+absl::Status CheckShareOfSteps(const v1::JobSpec& spec, const v1::DataSummary& agreed,
+                               uint64_t rows, uint32_t min_rows);
+// As CheckRowFloor, for the samples whose predictions are sent, under trust by predictions.
+absl::Status CheckReferenceFloor(const Samples& reference, uint32_t min_rows);
+
+// Whether an evaluation of at most `limit` of these samples may not be sent.
+inline bool IsTooFew(const Samples& samples, uint64_t limit, uint32_t min_rows) {
+  return samples.size() > 0 && std::min<uint64_t>(samples.size(), limit) < min_rows;
+}
+
+}  // namespace regatta

@@ -1,0 +1,79 @@
+// Which columns of a table are read, and what the job declares of them.
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "worker/native/data/dataset.h"
+#include "worker/native/data/vocabulary.h"
+#include "worker/native/text/csv.h"
+
+namespace regatta {
+
+struct TableColumn {
+  // The cells of the last kind are not kept.
+  enum class Kind { kUnknown, kNumbers, kCategories, kSkipped };
+
+  // As in v1::Column.
+  std::string name;
+  Kind kind = Kind::kUnknown;
+
+  // What the job says: that it is among `features`, that it is in `categories`, and that all its
+  // categories are listed there.
+  bool chosen = false;
+  bool declared = false;
+  bool closed = false;
+  std::map<std::string, std::string> replace = {};
+
+  // What the training file shows. The first three are as in v1::Column.
+  bool identifier = false;
+  bool row_number = false;
+  std::string unit = {};
+  Vocabulary vocabulary = {};
+  // By word: the rows that have it.
+  std::vector<uint64_t> rows = {};
+  // For a column of numbers: its cells that are none.
+  uint64_t words = 0;
+  // The cells of `replace` that some file has.
+  std::set<std::string> replaced = {};
+
+  // Its place in the file in hand.
+  size_t index = 0;
+
+  // Its cell in `row`, after `replace`.
+  std::string_view CellOf(const std::vector<std::string>& row);
+};
+
+struct TablePlan {
+  const v1::Data::Csv& settings;
+  bool format0 = false;
+  // Sorted by name.
+  std::vector<TableColumn> features = {};
+  // New samples for a trained model have none.
+  bool has_label = false;
+  TableColumn label = {};
+  // Of the training file, if it has no header. Otherwise zero.
+  size_t width = 0;
+  // As in DataSummary.
+  std::vector<std::string> unmatched = {};
+  // Whether the job gives the label by its name, and whether it so gives every column that it uses.
+  bool names_label = true;
+  bool names_all = false;
+  // These two are as in v1::Table, of the files so far.
+  bool decimal_comma = false;
+  bool doubtful_points = false;
+};
+
+// The columns of the training file that the job asks for. Errors here name the line, and not the
+// file.
+absl::StatusOr<TablePlan> PlanTable(const Path& path, const v1::Data::Csv& settings,
+                                    const DataContext& context);
+// The columns of a trained model's inputs.
+TablePlan PlanInputs(const v1::Data::Csv& settings, const v1::DataSummary& trained);
+
+// Opens a file, and finds the plan's columns in it.
+absl::StatusOr<CsvReader> OpenTable(const Path& path, TablePlan& plan);
+
+}  // namespace regatta

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "worker/native/data/table_plan.h"
+
+namespace regatta {
+
+// The first pass over a CSV file. It settles the kinds of the plan's columns that are not known
+// yet, and gives the file's decimal mark. InvalidArgument names the line, and where there are two
+// ways to read the file what the job must declare.
+absl::StatusOr<char> SurveyTable(const Path& path, bool training, const DataContext& context,
+                                 TablePlan& plan);
+
+// What a job may declare of a column that has a `word` among numbers.
+std::string AskAboutWord(const TableColumn& column, std::string_view word);
+
+}  // namespace regatta

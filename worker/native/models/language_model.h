@@ -1,0 +1,75 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "worker/native/models/lora.h"
+#include "worker/native/models/model.h"
+
+namespace regatta {
+
+// What gpt2 and llama have in common: the head, and layers that take the job's adapters.
+class LanguageModel : public Model {
+ public:
+  at::Tensor Logits(const at::Tensor& output) const override;
+  Objective Score(const at::Tensor& output, const at::Tensor& labels, std::optional<double> weight,
+                  at::ScalarType compute_type) const override;
+
+ protected:
+  // On [tokens, width].
+  using Function = std::function<at::Tensor(const at::Tensor& x, Mode mode)>;
+  struct Linear {
+    // Within its block's attention or `mlp`: "c_fc".
+    std::string name;
+    Layer layer;
+    // GPT-2 stores a weight as [in, out].
+    bool transposed = false;
+
+    int64_t inputs() const { return layer.weight.size(transposed ? 0 : 1); }
+    int64_t outputs() const { return layer.weight.size(transposed ? 1 : 0); }
+  };
+  // down(activation(up[0](x), up[1](x), ...)).
+  struct FeedForward {
+    std::vector<Linear> up;
+    std::function<at::Tensor(const std::vector<at::Tensor>& inner)> activation;
+    Linear down;
+  };
+
+  explicit LanguageModel(const ModelContext& context);
+
+  // The layer `scope`.NAME with its adapter, if the job has any.
+  Function AddAttentionAdapter(const std::string& scope, const Linear& linear);
+  // The layers of `scope` with the job's experts and their router, if it has any.
+  Function AddExperts(const std::string& scope, const FeedForward& base);
+  // [vocabulary, width].
+  void SetHead(at::Tensor table) { head_ = std::move(table); }
+
+ private:
+  struct Expert {
+    std::vector<Adapter> up;
+    Adapter down;
+  };
+
+  // Of values that follow from the job's seed and the name, so that all clients start alike.
+  at::Tensor Draw(const std::string& name, at::IntArrayRef shape, const Distribution& from) const;
+  Adapter AddAdapter(const std::string& scope, const Linear& linear);
+  std::vector<at::Tensor> AddRouter(const std::string& scope, int64_t width);
+
+  at::Tensor Apply(const Linear& linear, const at::Tensor& x, bool with_bias = true) const;
+  // `sum` and the adapter's part for `x`, each row of which is weighted by `gate` if that is
+  // defined.
+  at::Tensor Adapt(const at::Tensor& sum, const Adapter& adapter, const at::Tensor& x, Mode mode,
+                   const at::Tensor& gate = {}) const;
+  at::Tensor Gates(const std::vector<at::Tensor>& router, const at::Tensor& x, Mode mode) const;
+  at::Tensor Mix(const FeedForward& base, const std::vector<Expert>& experts,
+                 const at::Tensor& gates, const at::Tensor& x, Mode mode) const;
+  void PenaliseTails(const std::vector<Expert>& experts) const;
+
+  const v1::JobSpec spec_;
+  const v1::Lora& lora_ = spec_.model().lora();
+  uint32_t client_;
+  at::Tensor head_;
+};
+
+}  // namespace regatta

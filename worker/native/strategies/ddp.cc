@@ -1,0 +1,174 @@
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include "common/base/status_macros.h"
+#include "worker/native/strategies/buffer_mean.h"
+#include "worker/native/strategies/mesh_strategy.h"
+#include "worker/native/training/state.h"
+
+namespace regatta {
+namespace {
+
+// As in PyTorch: a small first bucket starts the overlap early.
+constexpr int64_t kFirstBucketValues = (1 << 20) / sizeof(float);
+constexpr int64_t kBucketValues = (25 << 20) / sizeof(float);
+
+// Gradients go into buckets as the backward pass makes them, last layer first, and each bucket is
+// summed while the pass goes on. A rank's mean gradient is weighted by its samples, so the result
+// is the mean over all samples whatever the shares.
+//
+// The host waits for a GPU once: when Train reads the loss, after the backward pass. All else that
+// the vote needs is on its way to the host by then, or comes with the sums.
+class Ddp final : public MeshStrategy {
+ public:
+  Ddp(const v1::JobSpec& spec, Learner& learner)
+      : learner_(learner),
+        batch_size_(spec.batch_size()),
+        model_(WithCopiedBuffers(learner.model_state())),
+        loss_scale_(CopyToHost(learner.loss_scale().state())),
+        buffers_(learner.model_state(), model_),
+        places_(learner.parameters().size()) {
+    for (size_t i = places_.size(); i-- > 0;) {
+      if (buckets_.empty() ||
+          buckets_.back().size >= (buckets_.size() == 1 ? kFirstBucketValues : kBucketValues)) {
+        buckets_.emplace_back();
+      }
+      places_[i] = {.bucket = buckets_.size() - 1, .offset = buckets_.back().size};
+      buckets_.back().size += learner.parameters()[i].numel();
+      ++buckets_.back().parameters;
+    }
+  }
+
+  State Committed() const override {
+    const State stepped = Joined(Joined(model_, learner_.optimizer().state()), loss_scale_);
+    return Joined(stepped, learner_.UseState());
+  }
+
+  void Rewind() override {
+    buffers_.Rewind();
+    CopyValues(loss_scale_, learner_.loss_scale().state());
+  }
+  bool TrainsAlone() const override { return false; }
+
+  absl::StatusOr<v1::TaskResult> Train(TrainingWork work, const LoopControl& control,
+                                       Group& group) override {
+    // An abandoned group may still write to the old ones.
+    const bool renew = !std::exchange(summed_, false);
+    for (Bucket& bucket : buckets_) {
+      if (renew) bucket.values = at::empty({bucket.size}, learner_.device());
+      bucket.missing = bucket.parameters;
+    }
+    for (Place& place : places_) place.filled = false;
+    launched_ = 0;
+    // This rank may have no batch.
+    if (ParameterUse* use = learner_.parameter_use()) use->BeginStep();
+    if (group.size() > 1) own_total_ = at::zeros({}, learner_.device());
+    totals_ = at::zeros({std::ssize(buckets_)},
+                        at::TensorOptions().pinned_memory(learner_.device().is_cuda()));
+    work.step = [&](const Selection& batch) {
+      weight_ = static_cast<double>(batch.indices.size()) / batch_size_;
+      at::Tensor loss = learner_.ComputeGradients(batch, [&](size_t i, const at::Tensor& gradient) {
+        Slot(i).copy_(gradient);
+        Filled(i, group);
+      });
+      buffers_.BeginReading();
+      return loss;
+    };
+    return regatta::Train(learner_, std::move(work), control);
+  }
+
+  absl::Status Exchange(uint64_t own_samples, Group& group) override {
+    for (size_t i = 0; i < places_.size(); ++i) {
+      if (places_[i].filled) continue;
+      Slot(i).zero_();
+      Filled(i, group);
+    }
+    buffers_.Exchange(static_cast<double>(own_samples), group);
+    if (const ParameterUse* use = learner_.parameter_use())
+      group.AllReduce(use->used(), Reduction::kMax);
+    for (const NamedTensor& own : learner_.loss_scale().state()) {
+      negated_scale_ = own.value.neg();
+      group.AllReduce(negated_scale_, Reduction::kMax);
+    }
+    RETURN_IF_ERROR(group.Await());
+    summed_ = true;
+    if (IsFinite(totals_) && buffers_.Finite()) return absl::OkStatus();
+    return NotFinite(/*own_fault=*/!IsFinite(group.size() > 1 ? own_total_ : totals_));
+  }
+
+  absl::Status Apply(uint64_t all_samples, uint64_t /*round*/) override {
+    const double to_mean = batch_size_ / static_cast<double>(all_samples);
+    for (const Bucket& bucket : buckets_) {
+      if (to_mean != 1) bucket.values.mul_(to_mean);
+    }
+    for (size_t i = 0; i < places_.size(); ++i) learner_.parameters()[i].mutable_grad() = Slot(i);
+    learner_.ApplyGradients();
+    buffers_.Apply(all_samples);
+    // All go on with the lowest scale that any of them needed.
+    for (const NamedTensor& scale : loss_scale_) scale.value.copy_(negated_scale_.neg());
+    CopyValues(loss_scale_, learner_.loss_scale().state());
+    return absl::OkStatus();
+  }
+
+ private:
+  struct Bucket {
+    int64_t size = 0;
+    size_t parameters = 0;
+    size_t missing = 0;
+    at::Tensor values;
+  };
+  struct Place {
+    size_t bucket = 0;
+    int64_t offset = 0;
+    bool filled = false;
+  };
+
+  // With the parameter's own strides, which the fused optimisers need.
+  at::Tensor Slot(size_t i) const {
+    const at::Tensor& values = buckets_[places_[i].bucket].values;
+    const at::Tensor& parameter = learner_.parameters()[i];
+    return values.as_strided(parameter.sizes(), parameter.strides(), places_[i].offset);
+  }
+
+  // Every rank must launch the buckets in the same order.
+  void Filled(size_t i, Group& group) {
+    places_[i].filled = true;
+    --buckets_[places_[i].bucket].missing;
+    for (; launched_ < buckets_.size() && buckets_[launched_].missing == 0; ++launched_) {
+      const at::Tensor& values = buckets_[launched_].values;
+      if (weight_ != 1) values.mul_(weight_);
+      if (group.size() > 1) own_total_.add_(values.dot(values));
+      group.AllReduce(values);
+      group.Then(values.device(), [values, total = totals_[static_cast<int64_t>(launched_)]] {
+        total.copy_(values.dot(values), /*non_blocking=*/true);
+      });
+    }
+  }
+
+  Learner& learner_;
+  double batch_size_;
+  // As committed. An attempt changes no parameter, so those are the live ones.
+  State model_;
+  State loss_scale_;
+  BufferMean buffers_;
+  std::vector<Bucket> buckets_;
+  // By parameter.
+  std::vector<Place> places_;
+  size_t launched_ = 0;
+  double weight_ = 1;
+  // Of the squares, which an optimiser takes too. A sum is finite only if all its terms are, and is
+  // the quickest way to ask.
+  at::Tensor own_total_;
+  // On the host: the same of each bucket, once it is summed over the ranks.
+  at::Tensor totals_;
+  at::Tensor negated_scale_;
+  bool summed_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<MeshStrategy> MakeDdp(const v1::JobSpec& spec, Learner& learner) {
+  return std::make_unique<Ddp>(spec, learner);
+}
+
+}  // namespace regatta

@@ -1,0 +1,237 @@
+#include <ATen/ops/scalar_tensor.h>
+
+#include <cmath>
+#include <map>
+
+#include "common/base/status_macros.h"
+#include "worker/native/collectives/messages.h"
+#include "worker/native/strategies/buffer_mean.h"
+#include "worker/native/strategies/mesh_strategy.h"
+#include "worker/native/strategies/shards.h"
+
+namespace regatta {
+namespace {
+
+// A GPU's waits are measured by its own clock, so they can come out a little above the host's
+// total.
+constexpr double kLeastOwnShare = 0.001;
+
+ShardLevel LevelOf(const v1::JobSpec& spec) {
+  const std::string& shard = spec.strategy().fsdp().shard();
+  if (shard == "optimizer") return ShardLevel::kOptimizer;
+  return shard == "gradients" ? ShardLevel::kGradients : ShardLevel::kFull;
+}
+
+// The steps of `ddp`, with each rank stepping one shard of every block. Its checkpoints are those
+// of `ddp` too, and are read and written a block at a time.
+class Fsdp final : public MeshStrategy {
+ public:
+  Fsdp(const v1::JobSpec& spec, Learner& learner)
+      : spec_(spec),
+        learner_(learner),
+        model_(WithCopiedBuffers(learner.model_state())),
+        buffers_(learner.model_state(), model_),
+        memories_(Optimizer::MemoryNames(spec.optimizer())) {
+    learner.optimizer() = Optimizer(spec.optimizer(), {});
+    for (const NamedTensor& tensor : model_) {
+      if (tensor.role == v1::TENSOR_ROLE_PARAMETER) names_.push_back(tensor.name);
+    }
+  }
+
+  State Committed() const override {
+    State whole = model_;
+    std::erase_if(whole, [](const NamedTensor& t) { return t.role == v1::TENSOR_ROLE_PARAMETER; });
+    whole.push_back(learner_.optimizer().state()[0]);
+    return Joined(Joined(whole, learner_.loss_scale().state()), learner_.UseState());
+  }
+
+  Layout CheckpointLayout() const override {
+    State all = Joined(model_, {learner_.optimizer().state()[0]});
+    for (size_t kind = 1; kind <= memories_.size(); ++kind) {
+      for (size_t i = 0; i < names_.size(); ++i) {
+        all.push_back({NameOf(kind, i), learner_.parameters()[i], v1::TENSOR_ROLE_INNER_STATE});
+      }
+    }
+    return LayoutOf(Joined(Joined(all, learner_.loss_scale().state()), learner_.UseState()));
+  }
+
+  absl::Status Load(const Bundle& checkpoint, Group& group) override {
+    ASSIGN_OR_RETURN(const std::vector<size_t> matches,
+                     MatchTensors(checkpoint, CheckpointLayout()));
+    const std::map<std::string, size_t> places = Places();
+    const auto read = [&](const std::string& name) {
+      return checkpoint.read(matches[places.at(name)]);
+    };
+    shards_ = std::make_unique<Shards>(learner_.model(), LevelOf(spec_),
+                                       learner_.precision() != "fp32", group);
+    learner_.optimizer() = Optimizer(spec_.optimizer(), shards_->AsParameters());
+    if (ParameterUse* use = learner_.parameter_use()) use->Place(shards_->Pieces());
+    for (const NamedTensor& tensor : Committed()) {
+      ASSIGN_OR_RETURN(const at::Tensor value, read(tensor.name));
+      tensor.value.copy_(value);
+    }
+    Rewind();
+    return ForEachSharded([&](const Sharded& part) -> absl::Status {
+      for (size_t i = 0; i < part.names.size(); ++i) {
+        ASSIGN_OR_RETURN(const at::Tensor value, read(part.names[i]));
+        part.block.KeepOwnPart(i, value, part.values);
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  absl::Status Save(const Sink& sink, Group& group) override {
+    const std::map<std::string, size_t> places = Places();
+    for (const NamedTensor& tensor : sink ? Committed() : State()) {
+      RETURN_IF_ERROR(sink(places.at(tensor.name), tensor.value));
+    }
+    return ForEachSharded([&](const Sharded& part) -> absl::Status {
+      ASSIGN_OR_RETURN(const std::vector<at::Tensor> values,
+                       part.block.Assemble(part.values, group));
+      for (size_t i = 0; sink && i < values.size(); ++i) {
+        RETURN_IF_ERROR(sink(places.at(part.names[i]), values[i]));
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  // An aborted attempt ends a sharded mesh, so there is nothing else to go back on.
+  void Rewind() override { buffers_.Rewind(); }
+  bool TrainsAlone() const override { return false; }
+
+  absl::StatusOr<v1::TaskResult> Train(TrainingWork work, const LoopControl& control,
+                                       Group& group) override {
+    const Samples& samples = work.source.samples;
+    const absl::Duration waited = group.Waited();
+    work.step = [&](const Selection& batch) { return SumGradients(batch, group); };
+    ASSIGN_OR_RETURN(v1::TaskResult result, regatta::Train(learner_, std::move(work), control));
+    if (result.samples() == 0) {
+      RETURN_IF_ERROR(SumGradients({samples, {}}, group).status());
+      return result;
+    }
+    // The ranks keep in step, so only the time between its waits tells this one's speed.
+    const auto count = static_cast<double>(result.samples());
+    const double seconds = count / result.samples_per_second();
+    const double own = seconds - absl::ToDoubleSeconds(group.Waited() - waited);
+    result.set_samples_per_second(count / std::max(own, seconds * kLeastOwnShare));
+    return result;
+  }
+
+  absl::Status Exchange(uint64_t own_samples, Group& group) override {
+    buffers_.Exchange(static_cast<double>(own_samples), group);
+    if (const ParameterUse* use = learner_.parameter_use())
+      group.AllReduce(use->used(), Reduction::kMax);
+    RETURN_IF_ERROR(group.Await());
+    return std::isfinite(Norm()) && buffers_.Finite() ? absl::OkStatus()
+                                                      : NotFinite(/*own_fault=*/false);
+  }
+
+  absl::Status Apply(uint64_t all_samples, uint64_t /*round*/) override {
+    const double to_mean = 1 / (weight() * static_cast<double>(all_samples));
+    learner_.optimizer().ScaleGradients(at::scalar_tensor(to_mean));
+    learner_.ApplyGradients(at::scalar_tensor(Norm() * to_mean, at::kDouble));
+    for (ShardedBlock& block : shards_->blocks()) block.Invalidate();
+    buffers_.Apply(all_samples);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const EvaluationWork& work,
+                                          const LoopControl& control, Group& group) override {
+    int64_t passes = 0;
+    shards_->BeginEvaluation();
+    EvaluationWork in_step = work;
+    in_step.score = [&](const Selection& batch) -> absl::StatusOr<Learner::Score> {
+      ASSIGN_OR_RETURN(passes, Largest(learner.PassesFor(batch), group));
+      return learner.Evaluate(batch, passes, shards_.get());
+    };
+    ASSIGN_OR_RETURN(v1::TaskResult result, regatta::Evaluate(learner, in_step, control));
+    // Those with more to do still need this rank's shards.
+    do {
+      RETURN_IF_ERROR(in_step.score({work.samples, {}}).status());
+    } while (passes > 0);
+    return result;
+  }
+
+ private:
+  // This rank's part of a block's parameters, or of one of the optimiser's memories of them.
+  struct Sharded {
+    const ShardedBlock& block;
+    at::Tensor values;
+    std::vector<std::string> names = {};
+  };
+
+  // Kind 0 is the parameter itself, and the memories follow.
+  std::string NameOf(size_t kind, size_t parameter) const {
+    return kind == 0 ? names_[parameter]
+                     : Optimizer::StateName(memories_[kind - 1], names_[parameter]);
+  }
+
+  std::map<std::string, size_t> Places() const {
+    std::map<std::string, size_t> places;
+    for (const TensorInfo& tensor : CheckpointLayout()) places.emplace(tensor.name, places.size());
+    return places;
+  }
+
+  absl::Status ForEachSharded(const std::function<absl::Status(const Sharded&)>& visit) const {
+    const std::vector<Model::Block>& blocks = learner_.model().blocks();
+    const State& remembered = learner_.optimizer().state();
+    for (size_t kind = 0; kind <= memories_.size(); ++kind) {
+      for (size_t b = 0; b < blocks.size(); ++b) {
+        const ShardedBlock& block = shards_->blocks()[b];
+        Sharded part{block, kind == 0 ? block.shard()
+                                      : remembered[1 + (kind - 1) * blocks.size() + b].value};
+        for (size_t i = blocks[b].begin; i < blocks[b].end; ++i)
+          part.names.push_back(NameOf(kind, i));
+        RETURN_IF_ERROR(visit(part));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // Of each sample's loss.
+  double weight() const { return learner_.loss_scale().value() / spec_.batch_size(); }
+
+  // Of the gradient as it was summed.
+  double Norm() const {
+    return squared_norm_ ? std::sqrt(squared_norm_->value().item<double>()) : 0;
+  }
+
+  // Every rank sees the same norm, so all repeat a step that overflows, and keep the same scale.
+  absl::StatusOr<at::Tensor> SumGradients(const Selection& batch, Group& group) {
+    ASSIGN_OR_RETURN(const int64_t passes, Largest(learner_.PassesFor(batch), group));
+    learner_.loss_scale().BeginStep();
+    for (Mode mode = Mode::kTrain;; mode = Mode::kRepeat) {
+      for (ShardedBlock& block : shards_->blocks()) block.ZeroGradient();
+      ASSIGN_OR_RETURN(at::Tensor loss,
+                       learner_.Accumulate(batch, passes, mode, weight(), shards_.get()));
+      RETURN_IF_ERROR(shards_->Settle());
+      const at::Tensor square = learner_.optimizer().GradientNorm().square();
+      group.AllReduce(square);
+      RETURN_IF_ERROR(group.Follow(group.ticket()));
+      squared_norm_.emplace(square);
+      buffers_.BeginReading();
+      RETURN_IF_ERROR(group.Await());
+      LossScale& scale = learner_.loss_scale();
+      if (!scale.used() || std::isfinite(Norm()) || !scale.Shrink()) return loss;
+    }
+  }
+
+  const v1::JobSpec& spec_;
+  Learner& learner_;
+  // With the buffers as committed.
+  State model_;
+  BufferMean buffers_;
+  std::vector<std::string> memories_;
+  // Of the parameters.
+  std::vector<std::string> names_;
+  std::unique_ptr<Shards> shards_;
+  std::optional<Readback> squared_norm_;
+};
+
+}  // namespace
+
+std::unique_ptr<MeshStrategy> MakeFsdp(const v1::JobSpec& spec, Learner& learner) {
+  return std::make_unique<Fsdp>(spec, learner);
+}
+
+}  // namespace regatta

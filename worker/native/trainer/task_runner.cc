@@ -1,0 +1,257 @@
+#include "worker/native/trainer/task_runner.h"
+
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/base/time.h"
+#include "common/job/agreement.h"
+#include "common/job/traits.h"
+#include "worker/native/data/site_floor.h"
+#include "worker/native/trainer/recorder.h"
+#include "worker/native/trainer/transfers.h"
+#include "worker/native/training/attach.h"
+#include "worker/native/training/start.h"
+#include "worker/native/training/state.h"
+
+namespace regatta {
+namespace {
+
+// A long rest is taken in slices, so that it does not look like a stall.
+constexpr absl::Duration kRestSlice = absl::Milliseconds(200);
+
+}  // namespace
+
+bool TaskRunner::IsShortage(const absl::Status& failure) const {
+  // Once it has loaded, Unavailable is about its peers.
+  return (absl::IsResourceExhausted(failure) ||
+          (absl::IsUnavailable(failure) && session_.phase() == "loading"));
+}
+
+std::vector<uint32_t> TaskRunner::IntactPrivateStates() const {
+  return client_ == nullptr ? std::vector<uint32_t>() : client_->intact_states();
+}
+
+absl::Status TaskRunner::Run() {
+  const v1::Assignment& assignment = session_.assignment();
+  const v1::Task& task = assignment.task();
+  session_.Enter("loading");
+  RETURN_IF_ERROR(LoadData());
+  if (task.has_describe()) {
+    v1::TaskResult result;
+    *result.mutable_data() = workload_.PublicSummary();
+    return session_.Commit(result);
+  }
+  // A restarted trainer may have found other files than the ones that it described.
+  RETURN_IF_ERROR(CheckAgreement(assignment.job(), assignment.data(), workload_.summary));
+  RETURN_IF_ERROR(CheckSameData(assignment.fingerprint(), workload_.summary.fingerprint()));
+  if (task.has_initialize()) return Initialize();
+  if (learner_ == nullptr || learner_data_ != assignment.data().SerializeAsString()) {
+    RETURN_IF_ERROR(BuildLearner());
+  }
+  if (task.has_replicate()) return Replicate();
+  if (task.has_score()) return ScoreClients();
+  RETURN_IF_ERROR(LoadModel());
+  if (task.has_train()) return TrainShard();
+  if (task.has_evaluate()) return EvaluateRange();
+  return absl::FailedPreconditionError("this worker does not know the task. Upgrade it.");
+}
+
+absl::Status TaskRunner::LoadData() {
+  const v1::Assignment& assignment = session_.assignment();
+  const uint32_t slot = HasOwners(assignment.job()) ? assignment.slot() : 0;
+  const v1::DataSummary* agreed = assignment.has_data() ? &assignment.data() : nullptr;
+  // A job that goes back to its very start agrees on its data anew, by today's rules.
+  const uint32_t format = agreed == nullptr ? kDataFormat : agreed->format();
+  if (data_slot_ == slot && workload_.summary.format() == format) return absl::OkStatus();
+  absl::StatusOr<Workload> loaded =
+      LoadWorkload(assignment.job(), config(), slot, [this] { session_.Tick(); }, agreed);
+  if (IsShortage(loaded.status())) return loaded.status();
+  if (!loaded.ok()) return absl::FailedPreconditionError(loaded.status().message());
+  if (assignment.job().model().has_torchscript()) {
+    if (!config().allow_torchscript())
+      return absl::FailedPreconditionError("it runs TorchScript only with --allow-torchscript.");
+    HostTensors files;
+    RETURN_IF_ERROR(
+        session_.Fetch(HubSession::Wanted::kFiles, std::bind_front(&HostTensors::Receive, &files)));
+    loaded->module = std::move(files.values[0]);
+  }
+  workload_ = *std::move(loaded);
+  data_slot_ = slot;
+  // Both may have been another client's.
+  learner_data_.clear();
+  global_digest_.reset();
+  return absl::OkStatus();
+}
+
+absl::Status TaskRunner::BuildLearner() {
+  const v1::Assignment& assignment = session_.assignment();
+  rounds_.reset();
+  replica_.reset();
+  client_.reset();
+  learner_.reset();
+  RETURN_IF_ERROR(workload_.Adopt(assignment.data()));
+  const v1::JobSpec& spec = workload_.spec;
+  ASSIGN_OR_RETURN(learner_, Learner::Create(spec, assignment.data(), config().device(),
+                                             workload_.files(), assignment.slot()));
+  learner_data_ = assignment.data().SerializeAsString();
+  if (IsPersonalized(spec)) {
+    RETURN_IF_ERROR(CheckId(assignment.job_id()));
+    client_ = std::make_unique<Client>(workload_, *learner_, assignment.slot(),
+                                       session_.private_folder());
+  } else if (!IsMesh(spec)) {
+    rounds_ = std::make_unique<HubRounds>(spec, *learner_);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status TaskRunner::LoadModel() {
+  const v1::Assignment& assignment = session_.assignment();
+  if (global_digest_ != assignment.task().model_digest()) {
+    session_.Enter("fetching");
+    global_digest_.reset();
+    global_.clear();
+    ASSIGN_OR_RETURN(global_, FetchState(session_));
+    global_digest_ = assignment.task().model_digest();
+  }
+  if (client_ != nullptr) return client_->Load(assignment.task(), global_);
+  if (assignment.task().has_train()) rounds_->Begin(assignment.task().train().committed_samples());
+  return Prefixed("the job's model does not fit this worker's",
+                  LoadState(BundleOf(global_), rounds_->Travelling()));
+}
+
+absl::Status TaskRunner::Initialize() {
+  const v1::Assignment& assignment = session_.assignment();
+  RETURN_IF_ERROR(BuildLearner());
+  const v1::JobSpec& spec = assignment.job();
+  const std::string source = "model.init_from " + Quoted(spec.model().init_from());
+  std::optional<Bundle> given;
+  if (spec.model().has_init_from()) {
+    session_.Enter("fetching");
+    ASSIGN_OR_RETURN(const Path spool, Spool());
+    ASSIGN_OR_RETURN(Bundle fetched, FetchBundle(session_, spool));
+    given = NamedForModel(std::move(fetched), learner_->model_state());
+  }
+  ASSIGN_OR_RETURN(const Attachments attachments, AttachmentsOf(workload_));
+  session_.Enter("sending");
+  if (!IsMesh(spec)) {
+    if (given) RETURN_IF_ERROR(Prefixed(source, LoadState(*given, learner_->model_state())));
+    ASSIGN_OR_RETURN(State start, client_ == nullptr ? rounds_->Start()
+                                                     : client_->StartOfAll(assignment.data()));
+    return CommitBundle(session_, {}, Attach(BundleOf(std::move(start)), attachments));
+  }
+  ReplicaState replica(spec, assignment.data(), *learner_);
+  const absl::StatusOr<Bundle> beginning = replica.Beginning(given);
+  return beginning.ok() ? CommitBundle(session_, {}, Attach(*beginning, attachments))
+                        : Prefixed(source, beginning.status());
+}
+
+absl::StatusOr<Path> TaskRunner::Spool() const {
+  if (!IsSharded(session_.job())) return Path();
+  // A mesh takes no snapshots, and the daemon removes that file when the job ends.
+  Path spool = config().snapshot_path();
+  RETURN_IF_ERROR(MakePrivateFolders(spool.parent_path()));
+  return spool;
+}
+
+LoopControl TaskRunner::ControlFor(std::string_view phase) {
+  session_.Enter(phase);
+  return {.duty_cycle = config().duty_cycle(),
+          .on_batch = [this](double progress, absl::Duration rest) {
+            const Canceller& canceller = *session_.work().canceller;
+            session_.Tick(progress);
+            for (; rest > absl::ZeroDuration() && canceller.Pause(std::min(rest, kRestSlice));
+                 rest -= kRestSlice) {
+              session_.Tick();
+            }
+            return canceller.cancelled() ? absl::AbortedError("the task was taken back.")
+                                         : absl::OkStatus();
+          }};
+}
+
+absl::Status TaskRunner::TrainShard() {
+  const v1::JobSpec& spec = session_.job();
+  const v1::Task::Train& task = session_.task().train();
+  SampleSource source(spec, workload_.data.train, SharesOneStream(spec) ? 0 : task.shard());
+  Round round(session_.assignment(), source.stream.epoch_size());
+  const Path snapshot = config().snapshot_path();
+  ASSIGN_OR_RETURN(
+      v1::TaskResult result,
+      Train(
+          *learner_,
+          {.source = source,
+           .plan = [&] { return session_.NextBatch(round); },
+           .steps = StepsOf(spec, {session_.assignment().data().train_samples(), task.from_round()},
+                            task.round(), source.stream.epoch_size()),
+           .snapshot_path = snapshot,
+           .snapshot_key = absl::StrCat(session_.assignment().job_id(), "/",
+                                        workload_.summary.fingerprint(), "/", task.resume_key()),
+           .step = client_ == nullptr ? nullptr : client_->BeginRound()},
+          ControlFor("training")));
+  result.MergeFrom(round.Result());
+  Bundle update;
+  if (result.samples() > 0 && client_ == nullptr) {
+    update = rounds_->Finish(global_);
+  } else if (result.samples() > 0) {
+    ASSIGN_OR_RETURN(State shared,
+                     client_->FinishRound(task.round(), ControlFor("scoring"), result));
+    update = BundleOf(std::move(shared));
+  }
+  session_.Enter("sending");
+  absl::Status sent = CommitBundle(session_, result, update);
+  // After a rejection, the next try must not start from what was rejected.
+  if (absl::IsInvalidArgument(sent)) Discard(snapshot);
+  return sent;
+}
+
+absl::Status TaskRunner::ScoreClients() {
+  session_.Enter("fetching");
+  ASSIGN_OR_RETURN(const Path spool, client_->Spool());
+  ASSIGN_OR_RETURN(const Bundle snapshot, FetchBundle(session_, spool));
+  ASSIGN_OR_RETURN(const v1::TaskResult result,
+                   client_->Score(session_.task(), snapshot, ControlFor("scoring")));
+  return session_.Commit(result);
+}
+
+absl::Status TaskRunner::EvaluateRange() {
+  const v1::Task::Evaluate& task = session_.task().evaluate();
+  if (client_ != nullptr && task.round() > 0)
+    RETURN_IF_ERROR(client_->WriteOwnModel(session_.task()));
+  ASSIGN_OR_RETURN(
+      const v1::TaskResult result,
+      Evaluate(*learner_, {workload_.data.test, task.range()}, ControlFor("evaluating")));
+  return session_.Commit(result);
+}
+
+absl::Status TaskRunner::Replicate() {
+  const v1::Assignment& assignment = session_.assignment();
+  RETURN_IF_ERROR(CheckShareOfSteps(assignment.job(), assignment.data(),
+                                    workload_.data.train.size(), config().min_rows()));
+  if (beacon_ == nullptr) {
+    ASSIGN_OR_RETURN(beacon_, ProbePort::Open(config().advertise(), session_.work().lighthouse));
+  }
+  if (replica_ == nullptr) {
+    replica_ = std::make_unique<ReplicaState>(assignment.job(), assignment.data(), *learner_);
+  }
+  ASSIGN_OR_RETURN(const Path spool, Spool());
+  Recorder recorder(session_, spool);
+  RETURN_IF_ERROR(
+      RunReplica(*replica_, {.assignment = assignment,
+                             .worker = config().worker(),
+                             .incarnation = config().incarnation(),
+                             .lighthouse = session_.work().lighthouse,
+                             .beacon = beacon_->address(),
+                             .gpu = config().device().uuid(),
+                             .spool = spool,
+                             .data = workload_.data,
+                             .archive = recorder,
+                             .control = ControlFor("joining"),
+                             .enter = [this](std::string_view phase) { session_.Enter(phase); },
+                             .draining = [this] { return session_.daemon().draining(); },
+                             .pausing = [this] { return session_.daemon().pausing(); }}));
+  do {
+    session_.Enter("sending");
+  } while (recorder.storing() && session_.work().canceller->Pause(kRetryPause));
+  return session_.Commit({});
+}
+
+}  // namespace regatta

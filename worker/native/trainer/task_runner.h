@@ -1,0 +1,63 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "engine/hub/session.h"
+#include "engine/mesh/probe_port.h"
+#include "worker/native/data/dataset.h"
+#include "worker/native/personalized/client.h"
+#include "worker/native/strategies/hub_rounds.h"
+#include "worker/native/strategies/replica_state.h"
+#include "worker/native/training/loops.h"
+#include "worker/native/training/workload.h"
+
+namespace regatta {
+
+// Does one job's tasks, keeping its data, model and last fetched weights between them.
+class TaskRunner {
+ public:
+  explicit TaskRunner(HubSession& session) : session_(session) {}
+
+  // Does the session's task. FailedPrecondition: trying again here is useless. Aborted: the task is
+  // no longer wanted. LibTorch's exceptions pass through.
+  absl::Status Run();
+
+  // Whether Run's failure was for want of something that may soon be back.
+  bool IsShortage(const absl::Status& failure) const;
+  // If it failed because its private state is lost: the earlier ones that it still has.
+  std::vector<uint32_t> IntactPrivateStates() const;
+
+ private:
+  const internal::TrainerConfig& config() const { return session_.daemon().config(); }
+  absl::Status LoadData();
+  absl::Status BuildLearner();
+  // The file that checkpoints pass through. Empty if the job can hold one in memory.
+  absl::StatusOr<Path> Spool() const;
+
+  absl::Status LoadModel();
+  LoopControl ControlFor(std::string_view phase);
+
+  absl::Status Initialize();
+  absl::Status TrainShard();
+  absl::Status ScoreClients();
+  absl::Status EvaluateRange();
+  absl::Status Replicate();
+
+  HubSession& session_;
+  Workload workload_;
+  // The slot that the data was loaded for.
+  std::optional<uint32_t> data_slot_;
+  std::unique_ptr<Learner> learner_;
+  // The job's DataSummary that it was built for.
+  std::string learner_data_;
+  // One of the three goes with the learner.
+  std::unique_ptr<HubRounds> rounds_;
+  std::unique_ptr<ReplicaState> replica_;
+  std::unique_ptr<Client> client_;
+  std::unique_ptr<ProbePort> beacon_;
+  State global_;
+  std::optional<uint32_t> global_digest_;
+};
+
+}  // namespace regatta

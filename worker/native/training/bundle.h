@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+
+#include "absl/status/statusor.h"
+#include "engine/hub/tensors.h"
+#include "worker/native/models/model.h"
+
+namespace regatta {
+
+// A state that is read a tensor at a time, so that it need never be in memory as a whole. It owns
+// what it reads from, and serves one thread at a time.
+struct Bundle {
+  Layout layout;
+  // Contiguous, on the host, and not to be written to.
+  std::function<absl::StatusOr<at::Tensor>(size_t tensor)> read;
+};
+
+// It shares the state's tensors.
+Bundle BundleOf(State state);
+Bundle BundleOf(TensorReader reader);
+Bundle BundleOf(HostTensors tensors);
+// Of a file of our own, which it removes: its space is free again once the bundle is gone.
+absl::StatusOr<Bundle> TakeSpooled(const Path& path);
+
+// Gives the digest of the file, which is not synced.
+absl::StatusOr<uint32_t> WriteState(const State& state, const Path& path);
+
+// `bundle` must outlive it.
+ChunkSource SourceOf(const Bundle& bundle);
+
+// For each tensor of `into`, the one of `from` with its name or one of its aliases. As with
+// load_state_dict(strict=True), FailedPrecondition if one is missing, left over or of another
+// shape.
+absl::StatusOr<std::vector<size_t>> MatchTensors(const Bundle& from, const Layout& into);
+
+// Copies the tensors that match. If they do not all, it changes nothing.
+absl::Status LoadState(const Bundle& from, const State& into);
+
+}  // namespace regatta

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+
+#include "regatta/internal/trainer.pb.h"
+#include "worker/native/data/dataset.h"
+#include "worker/native/models/model.h"
+#include "worker/native/pretrained/weights.h"
+
+namespace regatta {
+
+// All that a job needs from this worker's disk.
+struct Workload {
+  // With the model's fields that a pretrained checkpoint gives.
+  v1::JobSpec spec;
+  std::optional<PretrainedWeights> pretrained;
+  // The bytes of a TorchScript file, which the caller fills in.
+  std::string module;
+  // Under `personalized`, only the client's own samples.
+  Dataset data;
+  // For trust by predictions.
+  Samples reference;
+  // The digest of local data is in it, and must not leave the worker.
+  v1::DataSummary summary;
+
+  // The site has too few validation rows to send their losses.
+  bool withholds_scores = false;
+
+  // What others may see.
+  v1::DataSummary PublicSummary() const;
+  // Gives the samples the job's encoding. The summary must have passed CheckAgreement.
+  absl::Status Adopt(const v1::DataSummary& agreed);
+  ModelFiles files() const { return {pretrained ? &*pretrained : nullptr, module}; }
+};
+
+// `slot` matters only if the job HasOwners. `stored` is the description of a job that has one
+// already, whose format then decides how the data is read. Errors are as for LoadDataset.
+absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
+                                      const internal::TrainerConfig& config, uint32_t slot,
+                                      const std::function<void()>& tick,
+                                      const v1::DataSummary* stored = nullptr);
+
+}  // namespace regatta
