@@ -3,7 +3,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 add_library(regatta_engine STATIC ${sources})
 regatta_compile_by_folder(regatta_engine)
 target_link_libraries(regatta_engine PUBLIC regatta_common)
-set_source_files_properties(hub/compression.cc PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(hub/compression.cc mesh/outer_steps.cc PROPERTIES COMPILE_OPTIONS -O3)
 
 # With these checks of UBSan's, GCC cannot compile the header of Protobuf's MessageDifferencer.
 if(REGATTA_SANITIZE MATCHES undefined)

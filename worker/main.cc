@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "common/base/command_line.h"
 #include "common/base/log.h"
@@ -20,6 +22,7 @@
 #include "worker/daemon/site_flags.h"
 #include "worker/daemon/training_flags.h"
 #include "worker/host/command.h"
+#include "worker/host/script_rank.h"
 #include "worker/launch/command.h"
 #include "worker/native/check/command.h"
 #include "worker/native/check/proof.h"
@@ -202,9 +205,16 @@ absl::Status Serve(Flags flags) {
   return daemon.Run(self, signals);
 }
 
+int LaunchRank(int argc, char** argv) { return Launch(argc, argv, HostLaunchedScript); }
+
 int Main(int argc, char** argv) {
+  // torch.distributed.launch puts this flag straight after the program's name.
+  if (argc > 2 && std::string_view(argv[2]) == "launch" &&
+      absl::StartsWith(absl::StrReplaceAll(argv[1], {{"_", "-"}}), "--local-rank=")) {
+    std::swap(argv[1], argv[2]);
+  }
   const std::map<std::string_view, int (*)(int, char**)> subcommands = {
-      {"check", Check}, {"describe", DescribeData}, {"launch", Launch},    {"host", HostScripts},
+      {"check", Check}, {"describe", DescribeData}, {"launch", LaunchRank},    {"host", HostScripts},
       {"merge", Merge}, {"predict", Predict},       {"tokenize", Tokenize}};
   if (argc > 1 && subcommands.contains(argv[1])) return subcommands.at(argv[1])(argc - 1, argv + 1);
   Flags flags;

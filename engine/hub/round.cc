@@ -7,17 +7,15 @@
 
 namespace regatta {
 
-Round::Round(const v1::Assignment& assignment, uint64_t shard_size)
-    : batch_size_(assignment.job().batch_size()),
-      own_rows_(SharesOneStream(assignment.job()) ? 0 : shard_size),
-      span_(assignment.task().train().span()) {
-  const v1::JobSpec& job = assignment.job();
-  const v1::Task::Train& task = assignment.task().train();
-  if (!SharesOneStream(job)) {
-    plan_ = FixedPlan(job, task.from_round(), task.round(), shard_size);
-    span_ = MakeRange(PositionAfter(job, task.from_round(), shard_size),
-                      PositionAfter(job, task.round(), shard_size));
-  } else if (!IsBalanced(job)) {
+Round::Round(const Plan& plan, const v1::Task::Train& task, uint64_t shard_size)
+    : batch_size_(plan.job().batch_size()),
+      own_rows_(plan.one_stream ? 0 : shard_size),
+      span_(task.span()) {
+  if (!plan.one_stream) {
+    plan_ = FixedPlan(plan, task.from_round(), task.round(), shard_size);
+    span_ = MakeRange(PositionAfter(plan, task.from_round(), shard_size),
+                      PositionAfter(plan, task.round(), shard_size));
+  } else if (!IsBalanced(plan.job())) {
     plan_ = RangesPlan({task.ranges().begin(), task.ranges().end()}, batch_size_);
   }
 }

@@ -13,7 +13,7 @@ namespace regatta {
 class Round {
  public:
   // `shard_size` is the length of an epoch in the task's stream of samples.
-  Round(const v1::Assignment& assignment, uint64_t shard_size);
+  Round(const Plan& plan, const v1::Task::Train& task, uint64_t shard_size);
 
   // The number of the lease that must come before the next batch, if one must.
   std::optional<uint32_t> WantedLease() const;

@@ -13,6 +13,9 @@ constexpr absl::Duration kLongTransfer = absl::Seconds(6);
 // A call that is taken back after a longer wait may have been on a dead connection.
 constexpr absl::Duration kLiveWait = absl::Seconds(1);
 
+// A long rest is taken in slices, so that it does not look like a stall.
+constexpr absl::Duration kRestSlice = absl::Milliseconds(200);
+
 }  // namespace
 
 bool HubSession::Begin(absl::Duration limit) {
@@ -20,6 +23,8 @@ bool HubSession::Begin(absl::Duration limit) {
   if (!next) return false;
   const uint64_t generation_id = task().ref().generation_id();
   work_ = *std::move(next);
+  // A process serves one job.
+  if (plan_ == nullptr) plan_ = std::make_unique<Plan>(job());
   if (upset_ || task().ref().generation_id() != generation_id)
     stub_ = v1::HubService::NewStub(Dial(daemon_.config().coordinator(), Traffic::kTensors));
   upset_ = false;
@@ -35,6 +40,16 @@ void HubSession::Enter(std::string_view phase) {
 void HubSession::Tick(std::optional<double> progress) {
   ticked_ = MonotonicNow();
   daemon_.Tick(phase_, progress_ = progress.value_or(progress_));
+}
+
+absl::Status HubSession::Rest(absl::Duration rest, std::optional<double> progress) {
+  const Canceller& canceller = *work_.canceller;
+  Tick(progress);
+  for (; rest > absl::ZeroDuration() && canceller.Pause(std::min(rest, kRestSlice));
+       rest -= kRestSlice) {
+    Tick();
+  }
+  return canceller.cancelled() ? absl::AbortedError("the task was taken back.") : absl::OkStatus();
 }
 
 absl::Status HubSession::Retry(absl::Duration timeout,

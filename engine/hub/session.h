@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "common/base/file.h"
+#include "common/job/plan.h"
 #include "common/rpc/client.h"
 #include "common/tensor/stream.h"
 #include "engine/agent/daemon_link.h"
@@ -35,6 +36,7 @@ class HubSession {
   const DaemonLink::Work& work() const { return work_; }
   const v1::Assignment& assignment() const { return work_.assignment; }
   const v1::JobSpec& job() const { return work_.assignment.job(); }
+  const Plan& plan() const { return *plan_; }
   const v1::Task& task() const { return work_.assignment.task(); }
   // Where this worker keeps the job's files, until the job is released.
   Path private_folder() const {
@@ -46,6 +48,8 @@ class HubSession {
   // These two tell the daemon what the worker is doing, and that it gets on.
   void Enter(std::string_view phase);
   void Tick(std::optional<double> progress = std::nullopt);
+  // Ticks, and rests for that long. Aborted once the task has been taken back.
+  absl::Status Rest(absl::Duration rest, std::optional<double> progress = std::nullopt);
   std::string_view phase() const { return phase_; }
 
   // `take` starts afresh each time that it is called.
@@ -64,6 +68,7 @@ class HubSession {
 
   DaemonLink& daemon_;
   DaemonLink::Work work_;
+  std::unique_ptr<Plan> plan_;
   bool busy_ = false;
   std::unique_ptr<v1::HubService::Stub> stub_;
   // A connection for tensors is slow to notice that its other end has gone, as it may have after

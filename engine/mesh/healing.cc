@@ -26,16 +26,16 @@ using internal::HealResponse;
 
 constexpr const char* kPeerName = "peer";
 constexpr size_t kPieceBytes = 1 << 20;
-constexpr size_t kMaxCourseBytes = 1 << 30;
-constexpr std::chrono::milliseconds kPoll(10);
+constexpr size_t kMaxTrackerBytes = 1 << 30;
+constexpr std::chrono::milliseconds kHealingPoll(10);
 
 class Source final : public HealingSource, public internal::PeerService::Service {
  public:
-  Source(Remedy remedy, Appointment appointment)
-      : remedy_(std::move(remedy)), appointment_(std::move(appointment)) {}
+  Source(CommittedState state, RendezvousKey place)
+      : tracker_(state.tracker.SerializeAsString()), tensors_(std::move(state.tensors)), place_(std::move(place)) {}
 
   ~Source() override {
-    appointment_.rendezvous->Cancel();
+    place_.rendezvous->Cancel();
     if (inviter_.joinable()) inviter_.join();
     if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now());
   }
@@ -60,7 +60,7 @@ class Source final : public HealingSource, public internal::PeerService::Service
     invitation.set_ticket(ticket_);
     // If this fails the attempt is over, or the peers will end it.
     inviter_ = std::thread([this, value = invitation.SerializeAsString()] {
-      appointment_.rendezvous->Set(appointment_.key, value).IgnoreError();
+      place_.rendezvous->Set(place_.key, value).IgnoreError();
     });
     return absl::OkStatus();
   }
@@ -70,53 +70,45 @@ class Source final : public HealingSource, public internal::PeerService::Service
     if (Sha256Hex(request->ticket()) != Sha256Hex(ticket_))
       return {grpc::StatusCode::UNAUTHENTICATED, "this needs the attempt's ticket."};
     HealResponse response;
-    for (size_t at = 0; at < remedy_.course.size(); at += kPieceBytes) {
-      response.set_tracker(remedy_.course.substr(at, kPieceBytes));
+    for (size_t at = 0; at < tracker_.size(); at += kPieceBytes) {
+      response.set_tracker(tracker_.substr(at, kPieceBytes));
       writer->Write(response);
     }
-    *response.mutable_layout() = ToProto(remedy_.layout);
+    *response.mutable_layout() = ToProto(tensors_.layout);
     writer->Write(response);
-    const auto read = [this](size_t tensor, uint64_t offset, std::span<char> out) {
-      std::ranges::copy(remedy_.bytes[tensor].subspan(offset, out.size()), out.begin());
-      return Crc32({out.data(), out.size()});
-    };
-    return ToGrpc(SendTensors(remedy_.layout, read, *response.mutable_chunk(),
+    return ToGrpc(SendTensors(tensors_.layout, ChunksOf(tensors_), *response.mutable_chunk(),
                               [&] { return writer->Write(response); }));
   }
 
  private:
-  const Remedy remedy_;
-  const Appointment appointment_;
+  const std::string tracker_;
+  const TensorSource tensors_;
+  const RendezvousKey place_;
   const std::string ticket_ = NewToken();
   std::unique_ptr<grpc::Server> server_;
   std::thread inviter_;
 };
 
 // `next` is null at the end.
-absl::Status Take(const std::function<const HealResponse*()>& next, Remedy& into) {
+absl::Status Take(const std::function<const HealResponse*()>& next, CommittedState& into) {
   const HealResponse* response = next();
-  for (; response != nullptr && response->has_tracker() && into.course.size() < kMaxCourseBytes;
+  std::string tracker;
+  for (; response != nullptr && response->has_tracker() && tracker.size() < kMaxTrackerBytes;
        response = next())
-    into.course += response->tracker();
-  if (response == nullptr || !response->has_layout())
+    tracker += response->tracker();
+  if (response == nullptr || !response->has_layout() || !into.tracker.ParseFromString(tracker))
     return absl::UnavailableError("it was cut short");
-  if (const absl::StatusOr<Layout> layout = FromProto(response->layout());
-      !layout.ok() || *layout != into.layout) {
-    return absl::FailedPreconditionError(
-        "its peer's state has other tensors than its own. Run one version on every worker.");
-  }
+  ASSIGN_OR_RETURN(const Layout layout, FromProto(response->layout()));
   const auto next_chunk = [&] {
     return (response = next()) == nullptr ? nullptr : &response->chunk();
   };
-  return ReceiveTensors(into.layout, next_chunk, [&](const v1::TensorChunk& chunk) {
-    std::ranges::copy(chunk.data(), into.bytes[chunk.tensor()].subspan(chunk.offset()).begin());
-    return absl::OkStatus();
-  });
+  ASSIGN_OR_RETURN(into.tensors, ReceiveAll(layout, next_chunk));
+  return absl::OkStatus();
 }
 
-absl::Status Receive(const Appointment& appointment, Canceller& canceller,
-                     std::atomic<uint64_t>& messages, Remedy& into) {
-  ASSIGN_OR_RETURN(const std::string value, appointment.rendezvous->Get(appointment.key));
+absl::Status Receive(const RendezvousKey& place, Canceller& canceller,
+                     std::atomic<uint64_t>& messages, CommittedState& into) {
+  ASSIGN_OR_RETURN(const std::string value, place.rendezvous->Get(place.key));
   internal::Invitation invitation;
   if (!invitation.ParseFromString(value) || !ParseAddress("", invitation.address()).ok())
     return absl::UnavailableError("the invitation is malformed");
@@ -137,34 +129,34 @@ absl::Status Receive(const Appointment& appointment, Canceller& canceller,
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<HealingSource>> HealingSource::Open(const std::string& host,
-                                                                   Remedy remedy,
-                                                                   Appointment appointment) {
-  auto source = std::make_unique<Source>(std::move(remedy), std::move(appointment));
+                                                                   CommittedState state,
+                                                                   RendezvousKey place) {
+  auto source = std::make_unique<Source>(std::move(state), std::move(place));
   RETURN_IF_ERROR(source->Serve(host));
   return source;
 }
 
-absl::Status ReceiveRemedy(const Appointment& appointment, absl::Duration patience,
-                           const std::function<absl::Status()>& keep_waiting, Remedy& into) {
+absl::StatusOr<CommittedState> ReceiveState(const RendezvousKey& place, absl::Duration patience, const std::function<absl::Status()>& keep_waiting) {
+  CommittedState into;
   Canceller canceller;
   std::atomic<uint64_t> messages = 0;
   std::future<absl::Status> received = std::async(
-      std::launch::async, [&] { return Receive(appointment, canceller, messages, into); });
+      std::launch::async, [&] { return Receive(place, canceller, messages, into); });
   absl::Time give_up = MonotonicNow() + patience;
-  for (uint64_t seen = 0; received.wait_for(kPoll) != std::future_status::ready;) {
+  for (uint64_t seen = 0; received.wait_for(kHealingPoll) != std::future_status::ready;) {
     if (const uint64_t now = messages; std::exchange(seen, now) != now)
       give_up = MonotonicNow() + patience;
     absl::Status waited = MonotonicNow() < give_up
                               ? keep_waiting()
                               : absl::UnavailableError("its peer's state does not arrive");
     if (waited.ok()) continue;
-    appointment.rendezvous->Cancel();
+    place.rendezvous->Cancel();
     canceller.Cancel();
     received.wait();
     return waited;
   }
-  absl::Status status = received.get();
-  if (status.ok() || absl::IsFailedPrecondition(status)) return status;
+  const absl::Status status = received.get();
+  if (status.ok()) return into;
   return absl::UnavailableError(
       absl::StrCat("its peer's state did not arrive: ", status.message()));
 }

@@ -33,7 +33,7 @@ class ProbePort {
   std::thread thread_;
 };
 
-// The indices of the beacons that refuse a connection or ignore it for two seconds. An error from
+// The indices of the ports that refuse a connection or ignore it for two seconds. An error from
 // `keep_waiting`, which is called every few milliseconds, ends the probe.
 absl::StatusOr<std::vector<size_t>> FindUnreachable(
     const std::vector<std::string>& addresses, const std::function<absl::Status()>& keep_waiting);

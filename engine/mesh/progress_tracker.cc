@@ -1,10 +1,12 @@
 #include "engine/mesh/progress_tracker.h"
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 
 #include "common/base/time.h"
-#include "common/job/evaluation.h"
-#include "common/job/traits.h"
+#include "engine/mesh/schedule_anchor.h"
+#include "engine/mesh/worker_figures.h"
 
 namespace regatta {
 namespace {
@@ -12,10 +14,6 @@ namespace {
 constexpr uint64_t kStepsPerLine = 100;
 // It keeps a checkpoint's lines within one message.
 constexpr size_t kMaxBacklog = 100000;
-constexpr int kDepartedRemembered = 16;
-// A speed follows a change within about this time, or this many commits.
-constexpr double kSpeedSeconds = 1;
-constexpr double kSpeedCommits = 20;
 
 size_t EntriesIn(const v1::RoundMetrics& line) {
   size_t entries = 1 + line.ranges_size();
@@ -23,13 +21,14 @@ size_t EntriesIn(const v1::RoundMetrics& line) {
   return entries;
 }
 
-// `Tally` is a line or one of its updates.
+// `Tally` is a line or one of its updates. The user's own code names its loss among its figures.
 template <typename Tally>
-void AddSamples(const v1::Contribution& part, Tally& tally) {
-  if (part.samples() == 0) return;
+void AddSamples(const v1::Contribution& part, bool user_code, Tally& tally) {
   const double before = tally.train_loss() * static_cast<double>(tally.samples());
+  if (user_code && tally.samples() == 0) tally.set_train_loss(NAN);
   tally.set_samples(tally.samples() + part.samples());
-  tally.set_train_loss((before + part.loss_sum()) / static_cast<double>(tally.samples()));
+  if (!user_code && part.samples() > 0)
+    tally.set_train_loss((before + part.loss_sum()) / static_cast<double>(tally.samples()));
 }
 
 v1::UpdateMetrics& UpdateOf(const v1::Replica& replica, v1::RoundMetrics& line) {
@@ -43,11 +42,14 @@ v1::UpdateMetrics& UpdateOf(const v1::Replica& replica, v1::RoundMetrics& line) 
 
 bool IsMultiple(uint64_t round, uint64_t every) { return every > 0 && round % every == 0; }
 
+size_t PlaceOf(const v1::Attempt& attempt, const std::string& worker) {
+  return std::ranges::find(attempt.dealt(), worker) - attempt.dealt().begin();
+}
+
 }  // namespace
 
-ProgressTracker::ProgressTracker(v1::JobSpec spec, v1::DataSummary data,
-                                 internal::TrackerState state)
-    : spec_(std::move(spec)), data_(std::move(data)), state_(std::move(state)) {
+ProgressTracker::ProgressTracker(Plan plan, v1::DataSummary data, internal::TrackerState state)
+    : plan_(std::move(plan)), data_(std::move(data)), state_(std::move(state)) {
   for (int i = 0; i < state_.lines_size() - (state_.line_open() ? 1 : 0); ++i) {
     backlog_ += EntriesIn(state_.lines(i));
   }
@@ -78,10 +80,13 @@ bool ProgressTracker::Suits(const v1::Assignment& assignment) const {
           (state_.stored_round() < checkpoint.round() && ends_a_line));
 }
 
+JobCounters ProgressTracker::counters() const {
+  return {data_.train_samples(), progress().round(), progress().samples(),
+          !progress().position().owed().empty()};
+}
+
 bool ProgressTracker::finished() const {
-  return progress().round() ==
-         TotalRounds(spec_, {data_.train_samples(), progress().round(), progress().samples(),
-                             !progress().position().owed().empty()});
+  return progress().stopped() || progress().round() == TotalRounds(plan_, counters());
 }
 
 bool ProgressTracker::halted() const {
@@ -92,63 +97,92 @@ bool ProgressTracker::Disbands() const {
   return state_.regrouping() && state_.stored_round() >= progress().round();
 }
 
-std::vector<v1::RoundMetrics> ProgressTracker::TakeEarlierLines() {
-  auto& lines = *state_.mutable_lines();
-  const int count = std::max(0, lines.size() - 1);
-  std::vector<v1::RoundMetrics> earlier(lines.begin(), lines.begin() + count);
-  for (const v1::RoundMetrics& line : earlier) backlog_ -= EntriesIn(line);
-  lines.DeleteSubrange(0, count);
-  return earlier;
-}
-
 bool ProgressTracker::CheckpointIsLate() const {
-  return spec_.checkpoint().has_interval() && absl::Seconds(state_.seconds_since_checkpoint()) >=
-                                                  FromProto(spec_.checkpoint().interval());
+  return job().checkpoint().has_interval() && absl::Seconds(state_.seconds_since_checkpoint()) >=
+                                                  FromProto(job().checkpoint().interval());
 }
 
-double ProgressTracker::SpeedOf(const std::string& worker) const {
-  const auto found = std::ranges::find(progress().workers(), worker, &v1::JobWorker::id);
-  return found == progress().workers().end() ? 0 : found->samples_per_second();
+uint64_t ProgressTracker::EpochAt(const JobCounters& so_far) const {
+  return IsLocal(job()) ? so_far.round / StepsPerEpoch(job(), so_far.epoch_size)
+                        : so_far.samples / so_far.epoch_size;
 }
 
-uint64_t ProgressTracker::EpochsDone() const {
-  return IsLocal(spec_) ? progress().round() / StepsPerEpoch(spec_, data_.train_samples())
-                        : progress().samples() / data_.train_samples();
-}
-
-Deal ProgressTracker::DealFor(const v1::Attempt& attempt) const {
+Deal ProgressTracker::DealFrom(const v1::Attempt& attempt, const v1::DataPosition& position) const {
   std::vector<double> speeds;
-  for (const std::string& worker : attempt.dealt()) speeds.push_back(SpeedOf(worker));
-  return DealRound(spec_, data_.train_samples(), progress().position(), speeds,
-                   /*owed_only=*/SyncEvery(spec_) > 0 && progress().round() >= TotalRounds(spec_));
+  for (const std::string& worker : attempt.dealt())
+    speeds.push_back(DealtSpeedOf(plan_, state_, worker));
+  return DealRound(plan_, data_.train_samples(), position, speeds,
+                   /*owed_only=*/plan_.sync_every > 0 && progress().round() >= plan_.rounds);
 }
 
 Ranges ProgressTracker::ShareOf(const v1::Attempt& attempt, const std::string& worker) const {
-  const auto place = std::ranges::find(attempt.dealt(), worker) - attempt.dealt().begin();
-  return DealFor(attempt).shares.at(place);
+  return DealFor(attempt).shares.at(PlaceOf(attempt, worker));
+}
+
+BatchPlan ProgressTracker::BatchesOf(const v1::Attempt& attempt, const std::string& worker,
+                                     uint64_t rows) const {
+  const uint64_t round = progress().round();
+  if (!plan_.steps_together()) {
+    return IsLocal(job()) ? FixedPlan(plan_, round, round + 1, rows)
+                          : RangesPlan(ShareOf(attempt, worker), job().batch_size());
+  }
+  return RangesPlan(IsLocal(job()) ? Ranges{SiteShare(job(), data_.train_samples(), rows, round)}
+                                   : ShareOf(attempt, worker),
+                    std::numeric_limits<uint32_t>::max());
+}
+
+Ranges ProgressTracker::Forecast(const v1::Attempt& attempt, const std::string& worker,
+                                 uint64_t rows, uint64_t steps) const {
+  const uint64_t end = std::min(progress().round() + 1 + steps, TotalRounds(plan_, counters()));
+  Ranges shares;
+  Deal deal = IsLocal(job()) ? Deal() : DealFor(attempt);
+  for (uint64_t round = progress().round() + 1; round < end; ++round) {
+    if (IsLocal(job())) {
+      shares.push_back(SiteShare(job(), data_.train_samples(), rows, round));
+      continue;
+    }
+    deal = DealFrom(attempt, deal.next);
+    std::ranges::copy(deal.shares.at(PlaceOf(attempt, worker)), std::back_inserter(shares));
+  }
+  std::erase_if(shares, [](const v1::SampleRange& share) { return SizeOf(share) == 0; });
+  return shares;
+}
+
+StepSpan ProgressTracker::ScheduleAt(const JobCounters& so_far, bool has_end) const {
+  return OnSchedule(state_.schedule(), StepsOf(plan_, so_far, so_far.round + 1, so_far.epoch_size),
+                    has_end);
 }
 
 v1::SampleRange ProgressTracker::TestShareOf(const v1::Attempt& attempt, int rank) const {
   if (!state_.evaluation_due()) return {};
-  if (IsLocal(spec_)) return MakeRange(0, EvaluationLimit(spec_));
+  if (IsLocal(job())) return MakeRange(0, EvaluationLimit(job()));
   std::vector<double> speeds;
   for (const v1::Participant& participant : attempt.participants()) {
-    speeds.push_back(SpeedOf(participant.replica().worker()));
+    speeds.push_back(plan_.sharded && IsScript(job()) ? 1 : SpeedOf(state_, participant.replica().worker()));
   }
-  return Split(MakeRange(0, std::min(EvaluationLimit(spec_), data_.test_samples())),
+  return Split(MakeRange(0, std::min(EvaluationLimit(job()), data_.test_samples())),
                WeightsOf(speeds), kEvaluationBatch)[rank];
 }
 
+bool ProgressTracker::Applies(const v1::Verdict& verdict) const {
+  // A script that stops has left its loop, and cannot take the step with the others.
+  return !evaluating() && !(plan_.steps_together() &&
+                            std::ranges::any_of(verdict.contributions(), &v1::Contribution::stop));
+}
+
 bool ProgressTracker::Commit(const v1::Attempt& attempt, const v1::Verdict& verdict,
-                             absl::Duration elapsed, absl::Time date) {
+                             absl::Duration elapsed, absl::Time date,
+                             const std::optional<EvaluationSums>& pooled) {
   const double seconds = absl::ToDoubleSeconds(elapsed);
-  const bool review = reviewing();
-  // Shards are gathered within the review, so one that was not meant for that takes another.
-  const bool at_hand = review && (!IsSharded(spec_) || WantsCheckpoint());
+  const bool evaluated = evaluating();
+  const bool applied = Applies(verdict);
+  // Shards are gathered within an evaluation, so one that was not meant for that takes another.
+  const bool at_hand = evaluated && (!plan_.sharded || WantsCheckpoint());
   const auto& parts = verdict.contributions();
   if (attempt.regroup() || std::ranges::any_of(parts, &v1::Contribution::leaving)) {
-    state_.set_regrouping(IsSharded(spec_));
+    state_.set_regrouping(plan_.sharded);
   }
+  AddNamedFigures(attempt, verdict, /*late=*/true, state_);
   bool checkpoint = WantsCheckpoint();
   for (const v1::Contribution& part : parts) {
     checkpoint |= part.wants_checkpoint();
@@ -162,17 +196,25 @@ bool ProgressTracker::Commit(const v1::Attempt& attempt, const v1::Verdict& verd
 
   v1::MeshProgress& progress = *state_.mutable_progress();
   *progress.mutable_version() = verdict.version();
-  if (review) checkpoint |= CommitReview(attempt, verdict);
+  if (evaluated) checkpoint |= CommitEvaluation(attempt, verdict, pooled);
   state_.set_checkpoint_due(checkpoint && !at_hand);
   state_.set_seconds_since_checkpoint(
       checkpoint && at_hand ? 0 : state_.seconds_since_checkpoint() + seconds);
-  if (review) return checkpoint && at_hand;
-  v1::RoundMetrics& line =
-      state_.line_open() ? *state_.mutable_lines()->rbegin() : *state_.add_lines();
+  if (evaluated) return checkpoint && at_hand;
+
+  if (!state_.line_open()) {
+    state_.add_lines()->set_train_loss(RunsUserCode(job()) ? NAN : 0);
+    state_.clear_line_sums();
+    state_.clear_worker_losses();
+  }
+  v1::RoundMetrics& line = *state_.mutable_lines()->rbegin();
   line.set_seconds(line.seconds() + seconds);
   progress.set_train_seconds(progress.train_seconds() + seconds);
   *line.mutable_time() = *progress.mutable_commit_time() = ToProto(date);
-  CommitRound(attempt, verdict, line);
+  const uint64_t epoch = EpochAt(counters());
+  if (applied) CountSamples(attempt, verdict, line);
+  progress.set_stopped(std::ranges::any_of(parts, &v1::Contribution::stop));
+  EndRound(epoch, line);
   return false;
 }
 
@@ -191,38 +233,44 @@ void ProgressTracker::AddLateLoss(double loss_sum, absl::Duration elapsed) {
   progress.set_train_seconds(progress.train_seconds() + absl::ToDoubleSeconds(elapsed));
 }
 
-void ProgressTracker::CommitRound(const v1::Attempt& attempt, const v1::Verdict& verdict,
-                                  v1::RoundMetrics& line) {
+void ProgressTracker::CountSamples(const v1::Attempt& attempt, const v1::Verdict& verdict,
+                                   v1::RoundMetrics& line) {
   v1::MeshProgress& progress = *state_.mutable_progress();
-  const uint64_t epochs_before = EpochsDone();
+  const bool user_code = RunsUserCode(job());
   for (int rank = 0; rank < attempt.participants_size(); ++rank) {
     const v1::Contribution& part = verdict.contributions(rank);
     v1::UpdateMetrics& update = UpdateOf(attempt.participants(rank).replica(), line);
-    AddSamples(part, update);
-    AddSamples(part, line);
+    AddSamples(part, user_code, update);
+    AddSamples(part, user_code, line);
     update.set_bytes_sent(update.bytes_sent() + part.bytes_sent());
     progress.set_samples(progress.samples() + part.samples());
     progress.set_bytes_sent(progress.bytes_sent() + part.bytes_sent());
   }
+  if (!user_code) progress.set_train_loss(line.train_loss());
+  AddNamedFigures(attempt, verdict, /*late=*/false, state_);
+  if (plan_.joined_batch_shrinks && std::cmp_less(attempt.dealt_size(), job().workers().count()))
+    progress.set_short_steps(progress.short_steps() + 1);
   // The deal follows the speeds, so they change after it.
-  IsLocal(spec_) ? NoteOmissions(attempt, line) : Advance(attempt, line);
-  Credit(attempt, verdict);
+  IsLocal(job()) ? NoteOmissions(attempt, line) : Advance(attempt, line);
+  CreditWorkers(plan_, attempt, verdict, state_);
+}
+
+void ProgressTracker::EndRound(uint64_t epoch_before, v1::RoundMetrics& line) {
+  v1::MeshProgress& progress = *state_.mutable_progress();
   const uint64_t round = progress.round() + 1;
   progress.set_round(round);
-  progress.set_train_loss(line.train_loss());
   line.set_round(round);
-
-  const bool steps = StepsTogether(spec_);
-  const bool epoch_ended = EpochsDone() > epochs_before;
-  const uint32_t every = spec_.evaluation().every_rounds();
+  const bool steps = plan_.steps_together();
+  const bool epoch_ended = EpochAt(counters()) > epoch_before;
+  const uint32_t every = job().evaluation().every_rounds();
   const bool evaluate =
       finished() || (steps && every == 1 ? epoch_ended : IsMultiple(round, every));
   state_.set_evaluation_due(evaluate && data_.test_samples() > 0);
   progress.set_evaluation_due(state_.evaluation_due());
-  if (finished() || IsMultiple(round, spec_.checkpoint().every_rounds())) {
+  if (finished() || IsMultiple(round, job().checkpoint().every_rounds())) {
     state_.set_checkpoint_due(true);
   }
-  state_.set_line_open(steps && !reviewing() && !epoch_ended && !IsMultiple(round, kStepsPerLine));
+  state_.set_line_open(steps && !evaluating() && !epoch_ended && !IsMultiple(round, kStepsPerLine));
   if (!state_.line_open()) backlog_ += EntriesIn(line);
 }
 
@@ -238,14 +286,14 @@ void ProgressTracker::Advance(const v1::Attempt& attempt, v1::RoundMetrics& line
       continue;
     }
     v1::UpdateMetrics& update = UpdateOf((participant++)->replica(), line);
-    RangeList& trained = StepsTogether(spec_) ? *line.mutable_ranges() : *update.mutable_ranges();
+    RangeList& trained = plan_.steps_together() ? *line.mutable_ranges() : *update.mutable_ranges();
     for (const v1::SampleRange& range : share) AppendRange(range, trained);
   }
   *state_.mutable_progress()->mutable_position() = std::move(deal.next);
 }
 
 void ProgressTracker::NoteOmissions(const v1::Attempt& attempt, v1::RoundMetrics& line) {
-  const auto count = static_cast<int>(spec_.workers().count());
+  const auto count = static_cast<int>(job().workers().count());
   if (attempt.participants_size() >= count) return;
   std::vector<bool> present(count);
   for (const v1::Participant& participant : attempt.participants()) {
@@ -260,52 +308,24 @@ void ProgressTracker::NoteOmissions(const v1::Attempt& attempt, v1::RoundMetrics
   }
 }
 
-void ProgressTracker::Credit(const v1::Attempt& attempt, const v1::Verdict& verdict) {
-  auto& workers = *state_.mutable_progress()->mutable_workers();
-  for (v1::JobWorker& worker : workers) worker.set_phase("left");
-  double longest = 0;
-  for (const auto& part : verdict.contributions()) longest = std::max(longest, part.busy_seconds());
-  for (int rank = 0; rank < attempt.participants_size(); ++rank) {
-    const v1::Contribution& part = verdict.contributions(rank);
-    const std::string& id = attempt.participants(rank).replica().worker();
-    const auto found = std::ranges::find(workers, id, &v1::JobWorker::id);
-    v1::JobWorker& worker = found == workers.end() ? *workers.Add() : *found;
-    worker.set_id(id);
-    worker.set_phase("training");
-    worker.set_precision(part.precision());
-    worker.set_samples(worker.samples() + part.samples());
-    worker.set_idle_seconds(worker.idle_seconds() + longest - part.busy_seconds());
-    if (part.samples() == 0 || part.busy_seconds() <= 0) continue;
-    const double speed = static_cast<double>(part.samples()) / part.busy_seconds();
-    const double before = worker.samples_per_second();
-    const double weight = std::clamp(longest / kSpeedSeconds, 1 / kSpeedCommits, 1.0);
-    worker.set_samples_per_second(before == 0 ? speed : before + weight * (speed - before));
-  }
-  while (std::cmp_greater(workers.size(),
-                          std::max<size_t>(spec_.workers().count(), attempt.participants_size()) +
-                              kDepartedRemembered)) {
-    workers.erase(std::ranges::find(workers, "left", &v1::JobWorker::phase));
-  }
-}
-
-bool ProgressTracker::CommitReview(const v1::Attempt& attempt, const v1::Verdict& verdict) {
+bool ProgressTracker::CommitEvaluation(const v1::Attempt& attempt, const v1::Verdict& verdict, const std::optional<EvaluationSums>& pooled) {
   // The evaluation is still due then.
   if (std::ranges::any_of(verdict.contributions(), &v1::Contribution::pausing)) return false;
   v1::RoundMetrics already_stored;
   v1::RoundMetrics& line =
       state_.lines().empty() ? already_stored : *state_.mutable_lines()->rbegin();
-  EvaluationSums sums;
+  EvaluationSums sums = pooled.value_or(EvaluationSums());
   for (int rank = 0; rank < attempt.participants_size(); ++rank) {
     const v1::Contribution& part = verdict.contributions(rank);
     const v1::Replica& replica = attempt.participants(rank).replica();
     (*line.mutable_digests())[replica.worker()] = part.digest();
-    sums.Add(spec_, replica.slot(), replica.worker(), part);
+    if (!pooled) sums.Add(plan_, replica.slot(), replica.worker(), part);
   }
   state_.set_evaluation_due(false);
   v1::MeshProgress& progress = *state_.mutable_progress();
   progress.clear_evaluation_due();
   if (sums.empty()) return false;
-  *line.mutable_eval() = *progress.mutable_eval() = ResultOf(spec_, sums, progress.round());
+  *line.mutable_eval() = *progress.mutable_eval() = ResultOf(plan_, sums, progress.round());
   if (!IsBetter(progress.eval(), progress.best_eval())) return false;
   *progress.mutable_best_eval() = progress.eval();
   progress.mutable_best_eval()->clear_clients();

@@ -1,29 +1,36 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/time/time.h"
 #include "common/job/deal.h"
+#include "common/job/evaluation.h"
+#include "common/job/plan.h"
+#include "common/job/schedule.h"
+#include "engine/order/batch_plan.h"
 #include "regatta/internal/tracker.pb.h"
 #include "regatta/v1/mesh.pb.h"
 
 namespace regatta {
 
-// How far a mesh job has got, and what its next attempt is for: training, or a review, in which the
-// replicas compare digests and perhaps evaluate. Every replica has one, and changes it only on a
-// verdict, so all agree without asking. It does no I/O.
+// How far a mesh job has got, and what its next attempt is for: training, or an evaluation. In that
+// the replicas also compare digests, so one comes before each checkpoint, with no test samples
+// unless those are due. Every replica has a tracker, and changes it only on a verdict, so all agree
+// without asking. It does no I/O.
 //
 // Invariants: each position before the cursor has been trained on once, or is owed. `lines` cover
 // every round since `stored_round`, and a checkpoint falls only at the end of one.
 class ProgressTracker {
  public:
-  ProgressTracker(v1::JobSpec spec, v1::DataSummary data, internal::TrackerState state);
+  ProgressTracker(Plan plan, v1::DataSummary data, internal::TrackerState state);
   static internal::TrackerState StateAt(const v1::MeshProgress& checkpoint);
 
   const internal::TrackerState& state() const { return state_; }
   const v1::MeshProgress& progress() const { return state_.progress(); }
+  JobCounters counters() const;
   // Whether a Replicate task can go on from here, rather than from its checkpoint.
   bool Suits(const v1::Assignment& assignment) const;
 
@@ -32,42 +39,57 @@ class ProgressTracker {
   // Nothing more is trained until the coordinator has a checkpoint: the job has ended, its shards
   // are to be dealt anew, or too many lines wait to be stored.
   bool halted() const;
+  // It is halted, and has nothing to evaluate or to hand over.
+  bool idling() const { return halted() && !state_.evaluation_due() && !state_.checkpoint_due(); }
+  bool done() const { return finished() && idling(); }
   bool WantsCheckpoint() const { return state_.checkpoint_due() || halted(); }
-  bool reviewing() const { return state_.evaluation_due() || WantsCheckpoint(); }
+  bool evaluating() const { return state_.evaluation_due() || WantsCheckpoint(); }
   // The shards are stored, and other workers are to go on from them.
   bool Disbands() const;
   // By this replica's clock, so it is a matter for a vote.
   bool CheckpointIsLate() const;
 
-  // Of pooled training samples.
+  // Of pooled training samples, for all the workers that the attempt deals among.
+  Deal DealFor(const v1::Attempt& attempt) const { return DealFrom(attempt, progress().position()); }
   Ranges ShareOf(const v1::Attempt& attempt, const std::string& worker) const;
+  // The worker's batches, in a stream whose epochs have `rows` samples. Under `ddp` and `fsdp` its
+  // share is one batch, whatever its size.
+  BatchPlan BatchesOf(const v1::Attempt& attempt, const std::string& worker, uint64_t rows) const;
+  // Under `ddp` and `fsdp`: its shares of up to `steps` steps after this one, if nothing changes.
+  Ranges Forecast(const v1::Attempt& attempt, const std::string& worker, uint64_t rows,
+                  uint64_t steps) const;
+  // The steps of the round after `so_far`, in the learning rate's schedule.
+  StepSpan ScheduleAt(const JobCounters& so_far, bool has_end) const;
+  // Under `ddp` and `fsdp`.
+  uint64_t EpochAt(const JobCounters& so_far) const;
   // Empty unless an evaluation is due. The end may lie beyond a site's last sample.
   v1::SampleRange TestShareOf(const v1::Attempt& attempt, int rank) const;
 
-  // `elapsed` is the deal's time. Gives whether the new state should be checkpointed.
+  // Whether the replicas are to apply what they have summed for that verdict.
+  bool Applies(const v1::Verdict& verdict) const;
+  // `elapsed` is the deal's time, and `pooled` stands in for the figures of an evaluation's
+  // contributions. Gives whether the new state should be checkpointed.
   bool Commit(const v1::Attempt& attempt, const v1::Verdict& verdict, absl::Duration elapsed,
-              absl::Time date);
+              absl::Time date, const std::optional<EvaluationSums>& pooled);
   // Ends the last line of metrics here, so that this round can be stored.
   void CloseLine();
-  // For a course of one replica: loss that the last line's steps committed without, and the time
-  // that it took to learn it.
+  // For a job of one replica: loss that the last line's steps committed without, and the time that
+  // it took to learn it.
   void AddLateLoss(double loss_sum, absl::Duration elapsed);
-  // For a caller that stores the lines itself: all but the last, which may yet change.
-  std::vector<v1::RoundMetrics> TakeEarlierLines();
 
  private:
-  double SpeedOf(const std::string& worker) const;
-  // Under `ddp` and `fsdp`.
-  uint64_t EpochsDone() const;
-  Deal DealFor(const v1::Attempt& attempt) const;
-  void CommitRound(const v1::Attempt& attempt, const v1::Verdict& verdict, v1::RoundMetrics& line);
+  const v1::JobSpec& job() const { return plan_.job(); }
+  Deal DealFrom(const v1::Attempt& attempt, const v1::DataPosition& position) const;
+  // Counts the round, and decides what is due after it.
+  void EndRound(uint64_t epoch_before, v1::RoundMetrics& line);
+  void CountSamples(const v1::Attempt& attempt, const v1::Verdict& verdict, v1::RoundMetrics& line);
   void Advance(const v1::Attempt& attempt, v1::RoundMetrics& line);
-  void Credit(const v1::Attempt& attempt, const v1::Verdict& verdict);
   void NoteOmissions(const v1::Attempt& attempt, v1::RoundMetrics& line);
   // Gives whether the round is the best so far.
-  bool CommitReview(const v1::Attempt& attempt, const v1::Verdict& verdict);
+  bool CommitEvaluation(const v1::Attempt& attempt, const v1::Verdict& verdict,
+                        const std::optional<EvaluationSums>& pooled);
 
-  v1::JobSpec spec_;
+  Plan plan_;
   v1::DataSummary data_;
   internal::TrackerState state_;
   // The entries of the closed lines. Unlike their bytes, that is the same on every replica.

@@ -8,11 +8,11 @@ namespace regatta {
 
 using NextBatch = absl::StatusOr<std::optional<PlannedBatch>>;
 
-BatchPlan FixedPlan(const v1::JobSpec& spec, uint64_t from_round, uint64_t round,
+BatchPlan FixedPlan(const Plan& plan, uint64_t from_round, uint64_t round,
                     uint64_t shard_size) {
-  const uint64_t batch_size = spec.batch_size();
+  const uint64_t batch_size = plan.job().batch_size();
   const uint64_t per_epoch = DivideRoundingUp(shard_size, batch_size);
-  const RoundWork work = WorkPerRound(spec);
+  const RoundWork work = plan.work;
   const uint64_t per_round = work.epochs * per_epoch + work.steps;
   const uint64_t first = from_round * per_round;
   const uint64_t last = round * per_round;
@@ -25,9 +25,9 @@ BatchPlan FixedPlan(const v1::JobSpec& spec, uint64_t from_round, uint64_t round
   };
 }
 
-uint64_t PositionAfter(const v1::JobSpec& spec, uint64_t round, uint64_t shard_size) {
+uint64_t PositionAfter(const Plan& plan, uint64_t round, uint64_t shard_size) {
   const absl::StatusOr<std::optional<PlannedBatch>> next =
-      FixedPlan(spec, round, round + 1, shard_size)();
+      FixedPlan(plan, round, round + 1, shard_size)();
   return next.value_or(std::nullopt).value_or(PlannedBatch()).begin;
 }
 

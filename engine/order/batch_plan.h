@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "regatta/v1/hub.pb.h"
+#include "common/job/plan.h"
 
 namespace regatta {
 
@@ -23,11 +23,11 @@ using BatchPlan = std::function<absl::StatusOr<std::optional<PlannedBatch>>()>;
 
 // For a fixed shard of `shard_size` samples. No batch spans two epochs, so an epoch's last may be
 // short, and a round of steps begins where the rounds before it would have stopped.
-BatchPlan FixedPlan(const v1::JobSpec& spec, uint64_t from_round, uint64_t round,
+BatchPlan FixedPlan(const Plan& plan, uint64_t from_round, uint64_t round,
                     uint64_t shard_size);
 
 // Where such a shard stands in its stream after that round.
-uint64_t PositionAfter(const v1::JobSpec& spec, uint64_t round, uint64_t shard_size);
+uint64_t PositionAfter(const Plan& plan, uint64_t round, uint64_t shard_size);
 
 // For a share of a deal: its ranges, a batch at a time.
 BatchPlan RangesPlan(std::vector<v1::SampleRange> ranges, uint64_t batch_size);

@@ -44,10 +44,11 @@ std::vector<uint32_t> DirichletShard(const v1::JobSpec& spec, std::span<const in
 
 }  // namespace
 
-std::vector<uint32_t> ShardIndices(const v1::JobSpec& spec, size_t count,
+std::vector<uint32_t> ShardIndices(const Plan& plan, size_t count,
                                    std::span<const int32_t> labels, uint32_t shard) {
+  const v1::JobSpec& spec = plan.job();
   if (spec.data().partition().has_dirichlet()) return DirichletShard(spec, labels, shard);
-  const bool strided = spec.data().partition().has_strided() && !SharesOneStream(spec);
+  const bool strided = spec.data().partition().has_strided() && !plan.one_stream;
   std::vector<uint32_t> indices;
   for (size_t i = strided ? shard : 0; i < count; i += strided ? spec.workers().count() : 1) {
     indices.push_back(i);

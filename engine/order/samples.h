@@ -7,13 +7,13 @@
 #include <span>
 #include <vector>
 
-#include "regatta/v1/job.pb.h"
+#include "common/job/plan.h"
 
 namespace regatta {
 
 // The shard's indices among `count` training samples, ascending. A local shard, or the one stream
 // that workers share, has all of them. Only `dirichlet` needs their `labels`.
-std::vector<uint32_t> ShardIndices(const v1::JobSpec& spec, size_t count,
+std::vector<uint32_t> ShardIndices(const Plan& plan, size_t count,
                                    std::span<const int32_t> labels, uint32_t shard);
 
 // 0, 1, and so on.

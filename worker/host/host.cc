@@ -10,10 +10,11 @@
 #include "common/base/text.h"
 #include "common/job/agreement.h"
 #include "common/job/description.h"
-#include "common/job/traits.h"
+#include "common/job/row_floor.h"
 #include "worker/daemon/privacy.h"
 #include "worker/host/failures.h"
 #include "worker/host/script_folders.h"
+#include "worker/host/welcome.h"
 
 namespace regatta {
 namespace {
@@ -25,6 +26,15 @@ constexpr uint64_t kMaxStateBytes = uint64_t{256} << 30;
 
 // The script's life ends, and nothing has gone wrong.
 absl::Status Over() { return absl::CancelledError(); }
+
+uint32_t Floor(const HubSession& session) {
+  const internal::TrainerConfig& config = session.daemon().config();
+  return KeepsOutput(session.job(), config) ? config.min_rows() : 0;
+}
+
+uint32_t FormatOf(const v1::Assignment& assignment) {
+  return assignment.has_data() ? assignment.data().format() : kDataFormat;
+}
 
 }  // namespace
 
@@ -39,7 +49,7 @@ absl::Status Host::Start() {
   RETURN_IF_ERROR(CheckId(session_.assignment().job_id()));
   if (IsScript(session_.job())) RETURN_IF_ERROR(PrepareOutputFolder(session_));
   if (config().has_caller()) {
-    ASSIGN_OR_RETURN(script_, ScriptProcess::Lend());
+    ASSIGN_OR_RETURN(script_, ScriptProcess::Lend(kCallerSocket));
   } else {
     ASSIGN_OR_RETURN(const ScriptPlace place, PlaceScript(session_));
     ASSIGN_OR_RETURN(script_,
@@ -50,12 +60,16 @@ absl::Status Host::Start() {
 
 void Host::Run() {
   if (const absl::Status started = Start(); !started.ok()) return FailTask(started);
-  ScriptLink& link = link_.emplace(script_->socket(), std::bind_front(&Host::Watch, this));
+  link_ = std::make_unique<ScriptLink>(script_->socket(), std::bind_front(&Host::WatchCalls, this));
+  if (session_.plan().mesh)
+    mesh_ = std::make_unique<ScriptMesh>(session_, *link_, [this] { return Watch(/*moved=*/true); });
   absl::Status status;
   while (status.ok()) {
-    absl::StatusOr<internal::Call> call = link.Receive();
+    absl::StatusOr<internal::Call> call = link_->Receive();
     status = call.ok() ? Serve(*call) : call.status();
   }
+  // Its peers should not have to wait for its process to end.
+  if (mesh_ != nullptr) mesh_->Leave();
   // A script closes its socket a moment before its process ends.
   while (absl::IsUnavailable(status) && script_->is_child() && !script_->Await(kIdlePoll)) {
     if (const absl::Status watched = Watch(false); !watched.ok()) status = watched;
@@ -87,6 +101,12 @@ absl::Status Host::Watch(bool moved) {
     session_.daemon().Note(lines);
   }
   return absl::DeadlineExceededError(*verdict + PlaceInStack(stack));
+}
+
+absl::Status Host::WatchCalls(bool moved) {
+  if (mesh_ == nullptr || !mesh_->LostShards()) return Watch(moved);
+  script_->GiveUp();
+  return Over();
 }
 
 void Host::Conclude(const absl::Status& end) {
@@ -133,7 +153,13 @@ absl::Status Host::Serve(internal::Call& call) {
   if (call.has_hello()) {
     reply = Welcome(call.hello());
   } else if (call.has_count_steps()) {
-    reply->answer.set_steps(CountSteps(session_.job(), call.count_steps()));
+    reply->answer.set_steps(CountSteps(call.count_steps()));
+  } else if (call.has_connect() && mesh_ != nullptr) {
+    reply = Connect();
+  } else if (call.has_final_weights() && mesh_ != nullptr && data_) {
+    reply = Outcome(mesh_->LoadLastRound(*data_, /*whole=*/true));
+  } else if (call.has_doubt()) {
+    RETURN_IF_ERROR(WatchCalls(/*moved=*/true));
   } else if (call.has_declare()) {
     reply = Declare(std::move(*call.mutable_declare()));
   } else if (call.has_fail()) {
@@ -154,43 +180,49 @@ absl::Status Host::Serve(internal::Call& call) {
   RETURN_IF_ERROR(reply.status());
   // Time that the host has taken is not the script's.
   watchdog_.OnPulse(++moves_, MonotonicNow());
-  for (const std::string_view bytes : reply->raw)
-    reply->answer.set_raw_bytes(reply->answer.raw_bytes() + bytes.size());
-  if (link_) RETURN_IF_ERROR(link_->Send(reply->answer, std::move(reply->raw)));
+  RETURN_IF_ERROR(link_->Send(std::move(reply->answer), std::move(reply->raw)));
   // A caller goes on after an exception, and a child is started again.
   return failed_ && script_->is_child() ? Over() : absl::OkStatus();
 }
 
 absl::StatusOr<Host::Reply> Host::Welcome(const internal::Hello& hello) {
-  if (hello.version() != REGATTA_VERSION) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        config().python(), " has release ", Printable(hello.version(), 40),
-        " of regatta-train, and the worker is ", REGATTA_VERSION, ". Install that one."));
-  }
-  welcomed_ = true;
-  const v1::JobSpec& job = session_.job();
   Reply reply;
   internal::Welcome& welcome = *reply.answer.mutable_welcome();
-  *welcome.mutable_job() = job;
+  ASSIGN_OR_RETURN(welcome, WelcomeFor(hello, session_.plan(), config()));
+  welcomed_ = true;
   welcome.set_job_id(session_.assignment().job_id());
   welcome.set_slot(slot_);
-  *welcome.mutable_device() = config().script_device();
-  if (!config().data_dir().empty())
-    welcome.set_data_dir(std::filesystem::absolute(config().data_dir()));
   welcome.set_out_dir(OutputFolder(session_));
   welcome.set_main(session_.daemon().main());
-  welcome.set_wants_portable_state(HubKeepsShardStates(job) && !ShardStateTravels(job));
-  const double most = static_cast<double>(WorkPerRound(job).steps) * job.batch_size() *
-                      static_cast<double>(TotalRounds(job));
-  welcome.set_most_samples(static_cast<uint64_t>(std::min(most, 0x1p62)));
+  welcome.set_guards_state(IsLocal(session_.job()) && Floor(session_) > 0);
   return reply;
+}
+
+uint64_t Host::CountSteps(const internal::Declaration& declared) {
+  const uint64_t steps = regatta::CountSteps(session_.plan(), declared,
+                                             session_.assignment().data().train_samples());
+  counted_ = {declared, steps};
+  return steps;
+}
+
+absl::StatusOr<Host::Reply> Host::Connect() {
+  while (true) {
+    while (!session_.busy() && !session_.Begin(kIdlePoll)) RETURN_IF_ERROR(Watch(/*moved=*/true));
+    // For any other task, the model stays whole.
+    if (!session_.task().has_replicate()) return Reply();
+    on_duty_ = true;
+    const absl::Status joined = mesh_->Connect();
+    if (joined.ok() || link_->walked_away()) return Reply();
+    RETURN_IF_ERROR(link_->broken());
+    FailTask(joined);
+    on_duty_ = false;
+  }
 }
 
 Host::Reply Host::Declare(internal::Declaration declared) {
   round_.reset();
-  const uint32_t floor = KeepsOutput(session_.job(), config()) ? config().min_rows() : 0;
   absl::StatusOr<ScriptData> data =
-      ScriptData::Accept(session_.assignment(), std::move(declared), floor);
+      ScriptData::Accept(session_.plan(), FormatOf(session_.assignment()), std::move(declared), Floor(session_));
   Reply reply;
   if (data.ok()) {
     *reply.answer.mutable_selection() = data_.emplace(*std::move(data)).Selection();
@@ -205,26 +237,40 @@ absl::StatusOr<Host::Reply> Host::NextDuty(uint32_t digest) {
   ScriptData& data = *data_;
   data.SetDigest(digest, session_.assignment().job_id());
   round_.reset();
-  on_duty_ = failed_ = false;
+  // A script that has sharded its model has taken up its task already.
+  on_duty_ = mesh_ != nullptr && mesh_->connected();
+  failed_ = false;
   while (true) {
     if (!session_.busy()) session_.Enter("idle");
     while (!session_.busy() && !session_.Begin(kIdlePoll)) RETURN_IF_ERROR(Watch(/*moved=*/true));
-    const v1::Assignment& assignment = session_.assignment();
-    const uint32_t format = assignment.has_data() ? assignment.data().format() : kDataFormat;
-    // The script's data, or its starting weights, are not those that the task needs.
-    if ((IsLocal(session_.job()) && assignment.slot() != slot_) ||
-        format != data.summary().format() ||
-        (session_.task().has_initialize() && touched_weights_)) {
-      return Over();
-    }
+    if (NeedsFreshScript(data)) return Over();
     absl::StatusOr<std::optional<Reply>> prepared = Prepare(data);
     if (prepared.ok() && prepared->has_value()) {
       on_duty_ = true;
       return std::move(*prepared).value_or(Reply());
     }
     round_.reset();
+    RETURN_IF_ERROR(link_->broken());
+    // Its exception comes next, and is that of the task in hand.
+    if (link_->walked_away()) return Reply();
     FailTask(prepared.status());
+    on_duty_ = false;
   }
+}
+
+bool Host::NeedsFreshScript(const ScriptData& data) const {
+  const v1::Assignment& assignment = session_.assignment();
+  const v1::Task& task = session_.task();
+  if ((IsLocal(session_.job()) && assignment.slot() != slot_) ||
+      FormatOf(assignment) != data.summary().format() ||
+      (task.has_initialize() && (touched_weights_ || (mesh_ != nullptr && mesh_->has_shards())))) {
+    return true;
+  }
+  if (!task.has_replicate()) return false;
+  const bool miscounted =
+      counted_ && counted_->second != regatta::CountSteps(session_.plan(), counted_->first,
+                                                          assignment.data().train_samples());
+  return miscounted || !mesh_->CanReplicate();
 }
 
 absl::Status Host::FetchModel(const ScriptData& data) {
@@ -271,6 +317,7 @@ absl::StatusOr<std::optional<Host::Reply>> Host::Prepare(ScriptData& data) {
     reply.raw = received_.View().values;
   }
   if (task.has_initialize() || task.has_pool()) return reply;
+  if (mesh_ != nullptr) return PrepareInMesh(data, std::move(reply));
   if (!task.has_train() && !task.has_evaluate() && !task.has_finish())
     return absl::FailedPreconditionError("this worker does not know the task. Upgrade it.");
 
@@ -282,11 +329,25 @@ absl::StatusOr<std::optional<Host::Reply>> Host::Prepare(ScriptData& data) {
     ASSIGN_OR_RETURN(const auto rest, round_.emplace(session_, data, states_).Begin(duty));
     reply.raw.insert(reply.raw.end(), rest.begin(), rest.end());
   } else {
-    ASSIGN_OR_RETURN(state_, states_.Load(UnsentBytes(session_.job(), data.model())));
+    ASSIGN_OR_RETURN(state_, states_.Load(UnsentBytes(session_.plan(), data.model())));
     duty.set_state_bytes(
-        reply.raw.emplace_back(ScriptPartOf(state_, session_.job(), data.model())).size());
+        reply.raw.emplace_back(ScriptPartOf(state_, session_.plan(), data.model())).size());
   }
   session_.Enter(task.has_train() ? "training" : "evaluating");
+  return reply;
+}
+
+absl::StatusOr<std::optional<Host::Reply>> Host::PrepareInMesh(ScriptData& data, Reply reply) {
+  touched_weights_ = on_duty_ = true;
+  const v1::Task& task = session_.task();
+  if (task.has_replicate()) {
+    RETURN_IF_ERROR(CheckShareOfSteps(session_.plan(), session_.assignment().data(),
+                                      data.summary().train_samples(), Floor(session_)));
+    RETURN_IF_ERROR(mesh_->Replicate(data, /*schedule_has_end=*/counted_.has_value()));
+    return std::nullopt;
+  }
+  RETURN_IF_ERROR(mesh_->LoadLastRound(data, /*whole=*/false));
+  reply.answer.mutable_duty()->set_step(task.finish().round() * session_.plan().work.steps);
   return reply;
 }
 
@@ -305,7 +366,7 @@ Host::Reply Host::NextBatches(uint64_t samples) {
 }
 
 absl::StatusOr<Host::Reply> Host::TakeWork(const internal::Work& work, bool commit) {
-  if (!on_duty_ || !data_ || !link_ ||
+  if (!on_duty_ || !data_ ||
       std::max(work.state_bytes(), work.portable_bytes()) > kMaxStateBytes)
     return absl::InternalError("the script has sent work that fits no task.");
   const v1::Task& task = session_.task();
@@ -324,12 +385,19 @@ absl::StatusOr<Host::Reply> Host::TakeWork(const internal::Work& work, bool comm
   if (round_) return Outcome(round_->Commit(work, global_, received_, std::move(state_), portable));
   if (task.has_finish()) return Outcome(CommitOutputs(session_));
   session_.Enter("sending");
-  const TensorViews tensors = received_.View();
+  TensorViews tensors = received_.View();
+  // A mesh keeps the state of its outer optimiser with its weights.
+  const TensorSource outer = FirstOuterState(session_.plan(), task.has_initialize() ? data_->model() : Layout());
+  for (size_t i = 0; i < outer.layout.size(); ++i) {
+    tensors.layout.push_back(outer.layout[i]);
+    tensors.values.push_back(outer.read(i).value_or(HostBytes()).view());
+  }
   return Outcome(session_.Commit(work.result(), tensors.layout, tensors.Source()));
 }
 
 void Host::TakeFailure(const internal::Failure& raised) {
   failed_ = true;
+  if (mesh_ != nullptr) mesh_->Leave();
   // A failure between tasks is that of the next one.
   while (!on_duty_ && !session_.busy() && !session_.daemon().hung_up()) session_.Begin(kIdlePoll);
   const Told told = TellException(raised, session_.job(), KeepsOutput(session_.job(), config()));

@@ -10,6 +10,7 @@
 #include "engine/hub/tensors.h"
 #include "worker/host/script_data.h"
 #include "worker/host/script_link.h"
+#include "worker/host/script_mesh.h"
 #include "worker/host/script_process.h"
 #include "worker/host/script_round.h"
 #include "worker/host/shard_states.h"
@@ -26,25 +27,29 @@ class Host {
   void Run();
 
  private:
-  // An answer, and the raw bytes that follow it.
-  struct Reply {
-    internal::Answer answer;
-    std::vector<std::string_view> raw = {};
-  };
+  using Reply = ScriptLink::Reply;
 
   const internal::TrainerConfig& config() const { return session_.daemon().config(); }
   absl::Status Start();
   // An error of these ends the script's life. One of a task only fails that task.
   absl::Status Watch(bool moved);
+  absl::Status WatchCalls(bool moved);
   absl::Status Serve(internal::Call& call);
   void Conclude(const absl::Status& end);
   void FailTask(const absl::Status& error);
 
   absl::StatusOr<Reply> Welcome(const internal::Hello& hello);
+  uint64_t CountSteps(const internal::Declaration& declared);
+  // For a script that is about to shard its model.
+  absl::StatusOr<Reply> Connect();
   Reply Declare(internal::Declaration declared);
   absl::StatusOr<Reply> NextDuty(uint32_t digest);
+  // Whether the script's data, its starting weights, its shards or its schedule are not those that
+  // the task in hand needs.
+  bool NeedsFreshScript(const ScriptData& data) const;
   // Nothing for a task that the host does by itself.
   absl::StatusOr<std::optional<Reply>> Prepare(ScriptData& data);
+  absl::StatusOr<std::optional<Reply>> PrepareInMesh(ScriptData& data, Reply reply);
   absl::Status FetchModel(const ScriptData& data);
   Reply NextBatches(uint64_t samples);
   absl::StatusOr<Reply> TakeWork(const internal::Work& work, bool commit);
@@ -56,13 +61,17 @@ class Host {
   // What the script was started for.
   const uint32_t slot_;
   std::unique_ptr<ScriptProcess> script_;
-  std::optional<ScriptLink> link_;
+  std::unique_ptr<ScriptLink> link_;
+  // For a mesh job.
+  std::unique_ptr<ScriptMesh> mesh_;
   Watchdog watchdog_;
   uint64_t moves_ = 0;
   bool welcomed_ = false;
   // The script knows of the task in hand.
   bool on_duty_ = false;
   bool touched_weights_ = false;
+  // What it has asked for the steps of, and what it was told.
+  std::optional<std::pair<internal::Declaration, uint64_t>> counted_;
   // It has said why it is about to exit.
   bool failed_ = false;
   std::optional<ScriptData> data_;

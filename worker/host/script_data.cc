@@ -9,9 +9,8 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/description.h"
-#include "common/job/traits.h"
+#include "common/job/row_floor.h"
 #include "engine/order/test_split.h"
-#include "worker/native/data/site_floor.h"
 
 namespace regatta {
 namespace {
@@ -23,10 +22,11 @@ uint64_t Limited(const v1::JobSpec& job, uint64_t samples) {
 }
 
 // A script makes its scheduler once, and may then train any shard. So all count the same steps.
-StepSpan EqualSteps(const v1::JobSpec& job, uint64_t samples, bool data_per_shard,
+StepSpan EqualSteps(const Plan& plan, uint64_t samples, bool data_per_shard,
                     uint64_t from_round, uint64_t round) {
+  const v1::JobSpec& job = plan.job();
   const bool whole = IsLocal(job) || data_per_shard;
-  return StepsOf(job, {samples, from_round}, round,
+  return StepsOf(plan, {samples, from_round}, round,
                  whole ? samples : DivideRoundingUp(samples, job.workers().count()));
 }
 
@@ -36,27 +36,58 @@ std::string PackIndices(std::span<const uint32_t> indices) {
   return {reinterpret_cast<const char*>(indices.data()), indices.size_bytes()};
 }
 
-uint64_t CountSteps(const v1::JobSpec& job, const internal::Declaration& declared) {
-  return std::llround(
-      EqualSteps(job, Limited(job, declared.samples()), declared.data_per_shard(), 0, 1).total);
+uint64_t UsedSamples(const Plan& plan, const internal::Declaration& declared) {
+  return Limited(plan.job(), declared.samples());
+}
+
+uint64_t CountSteps(const Plan& plan, const internal::Declaration& declared, uint64_t all_samples) {
+  uint64_t samples = UsedSamples(plan, declared);
+  if (plan.steps_together() && IsLocal(plan.job()))
+    samples = all_samples > 0 ? all_samples : samples * plan.job().workers().count();
+  if (samples == 0 && plan.epochs > 0) return 0;
+  return std::llround(EqualSteps(plan, samples, declared.data_per_shard(), 0, 1).total);
+}
+
+void PlaceBatch(const Plan& plan, const StepSpan& steps, const StepSpan& schedule, bool has_end,
+                internal::Batch& batch) {
+  const auto step_in = [&](const StepSpan& span) {
+    // The allowance keeps a whole number from being rounded down.
+    const double step = std::lerp(span.begin, span.end, batch.progress());
+    return static_cast<uint64_t>(std::max(span.begin, std::min(step, span.end - 1)) + 1e-4);
+  };
+  batch.set_step(step_in(steps));
+  const auto last = static_cast<uint64_t>(std::max(schedule.total - 1, 0.0));
+  batch.set_schedule_step(has_end ? std::min(step_in(schedule), last) : step_in(schedule));
+  if (!IsScript(plan.job()))
+    batch.set_rate(RateAt(plan.job().optimizer(), schedule, batch.progress()));
+}
+
+internal::Batch DescribeBatch(const PlannedBatch& planned, SampleStream& stream) {
+  internal::Batch batch;
+  batch.set_indices(PackIndices(stream.Slice(planned.begin, planned.end)));
+  batch.set_seed(stream.SeedAt(planned.begin));
+  batch.set_position(planned.begin);
+  batch.set_epoch(planned.begin / stream.epoch_size());
+  batch.set_progress(planned.progress);
+  return batch;
 }
 
 absl::Status ScriptData::CheckFit() const {
   const auto unfit = [](std::string_view why) { return absl::FailedPreconditionError(why); };
-  const bool dirichlet = job_.data().partition().has_dirichlet();
+  const bool dirichlet = job().data().partition().has_dirichlet();
   if (std::max(declared_.samples(), declared_.test_samples()) > kMaxScriptSamples)
     return unfit(absl::StrCat("a dataset may have at most ", kMaxScriptSamples, " samples."));
   if (own_loop()) {
-    if (!job_.strategy().has_fedavg() && !job_.strategy().single().has_epochs())
+    if (plan_.exchange != Exchange::kWeights || (plan_.alone && plan_.work.epochs == 0))
       return unfit("run.rounds needs the strategy fedavg. Change the job, or use run.batches.");
-    if (IsBalanced(job_) || dirichlet || job_.data().has_limit()) {
+    if (IsBalanced(job()) || dirichlet || job().data().has_limit()) {
       return unfit(
           "under run.rounds the script chooses its samples, so data.limit and the partitions "
           "balanced and dirichlet cannot apply. Remove them, or use run.batches.");
     }
     return absl::OkStatus();
   }
-  if (declared_.data_per_shard() && (SharesOneStream(job_) || dirichlet)) {
+  if (declared_.data_per_shard() && (plan_.one_stream || dirichlet)) {
     return unfit(
         "this job deals out the samples of one dataset, and the script gives a function from shard "
         "to dataset. Give one dataset, or use fedavg or the partition local.");
@@ -72,26 +103,24 @@ absl::Status ScriptData::CheckFit() const {
 void ScriptData::Select(uint32_t format) {
   train_ = FirstIndices(declared_.samples());
   test_ = FirstIndices(declared_.test_samples());
-  const double share = job_.evaluation().holdout();
+  const double share = job().evaluation().holdout();
   if (!declared_.has_test_samples() && share > 0 && !train_.empty()) {
     // A stored job keeps the split that it began with.
-    const std::vector<bool> held = format == 0 ? ChooseBySeed(job_, train_.size())
+    const std::vector<bool> held = format == 0 ? ChooseBySeed(job(), train_.size())
                                                : ChooseByKeys(share, KeysByPosition(train_.size()));
     train_.clear();
     for (uint32_t index = 0; index < held.size(); ++index)
       (held[index] ? test_ : train_).push_back(index);
     if (format != 0) summary_.set_holdout(share);
   }
-  train_.resize(Limited(job_, train_.size()));
-  tested_ = format == 0 ? FirstIndices(std::min<uint64_t>(test_.size(), EvaluationLimit(job_)))
-                        : TestedIndices(job_, test_.size());
+  train_.resize(Limited(job(), train_.size()));
+  tested_ = format == 0 ? FirstIndices(std::min<uint64_t>(test_.size(), EvaluationLimit(job())))
+                        : TestedIndices(job(), test_.size());
   for (uint32_t& index : tested_) index = test_[index];
 }
 
-absl::StatusOr<ScriptData> ScriptData::Accept(const v1::Assignment& assignment,
-                                              internal::Declaration declared, uint32_t min_rows) {
-  ScriptData data;
-  const v1::JobSpec& job = data.job_ = assignment.job();
+absl::StatusOr<ScriptData> ScriptData::Accept(Plan plan, uint32_t format, internal::Declaration declared, uint32_t min_rows) {
+  ScriptData data(std::move(plan));
   data.declared_ = std::move(declared);
   RETURN_IF_ERROR(data.CheckFit());
   const absl::StatusOr<Layout> layout = FromProto(data.declared_.layout());
@@ -99,16 +128,15 @@ absl::StatusOr<ScriptData> ScriptData::Accept(const v1::Assignment& assignment,
     return absl::FailedPreconditionError(Prefixed("the model", layout.status()).message());
   data.layout_ = *layout;
   data.model_ = Travelling(data.layout_);
-  const uint32_t format = assignment.has_data() ? assignment.data().format() : kDataFormat;
   if (format != 0 && format != kDataFormat)
     return absl::FailedPreconditionError("the job reads its data by newer rules. Upgrade Regatta.");
   data.Select(format);
 
   // A pooled job on the whole of its user's own toy data singles out no row.
   const bool trial =
-      data.declared_.own_cluster() && !IsLocal(job) &&
-      RowsDrawnOn(job, data.train_.size()) == static_cast<double>(data.declared_.samples());
-  if (const absl::Status floor = CheckTrainingFloor(job, data.train_.size(), trial ? 0 : min_rows);
+      data.declared_.own_cluster() && !IsLocal(data.job()) &&
+      RowsDrawnOn(data.plan_, data.train_.size()) == static_cast<double>(data.declared_.samples());
+  if (const absl::Status floor = CheckTrainingFloor(data.plan_, data.train_.size(), trial ? 0 : min_rows);
       !floor.ok()) {
     return absl::FailedPreconditionError(floor.message());
   }
@@ -126,7 +154,7 @@ absl::StatusOr<ScriptData> ScriptData::Accept(const v1::Assignment& assignment,
 
 absl::Status ScriptData::CheckShard(uint64_t samples) const {
   if (!declared_.data_per_shard()) return absl::OkStatus();
-  const absl::Status floor = CheckTrainingFloor(job_, Limited(job_, samples), min_rows_);
+  const absl::Status floor = CheckTrainingFloor(plan_, Limited(job(), samples), min_rows_);
   return floor.ok() ? floor : absl::FailedPreconditionError(floor.message());
 }
 
@@ -139,7 +167,7 @@ internal::Selection ScriptData::Selection() const {
 
 void ScriptData::SetDigest(uint32_t digest, const std::string& job_id) {
   digest_ = digest;
-  if (IsLocal(job_)) {
+  if (IsLocal(job())) {
     summary_.set_fingerprint(Crc32(Sha256Hex(absl::StrCat(job_id, "/", digest))) | 1);
   } else {
     summary_.set_digest(digest);
@@ -147,20 +175,19 @@ void ScriptData::SetDigest(uint32_t digest, const std::string& job_id) {
 }
 
 SampleStream& ScriptData::StreamOf(uint32_t shard, uint64_t samples) {
-  if (SharesOneStream(job_)) shard = 0;
+  if (plan_.one_stream) shard = 0;
   if (stream_ && stream_key_ == std::pair(shard, samples)) return *stream_;
   stream_key_ = {shard, samples};
   if (declared_.data_per_shard())
-    return stream_.emplace(FirstIndices(Limited(job_, samples)), job_.seed(), shard);
+    return stream_.emplace(FirstIndices(Limited(job(), samples)), job().seed(), shard);
   const std::span<const int32_t> labels = declared_.labels();
-  std::vector<uint32_t> indices = ShardIndices(
-      job_, train_.size(), labels.first(std::min(labels.size(), train_.size())), shard);
+  std::vector<uint32_t> indices = ShardIndices(plan_, train_.size(), labels.first(std::min(labels.size(), train_.size())), shard);
   for (uint32_t& index : indices) index = train_[index];
-  return stream_.emplace(std::move(indices), job_.seed(), shard);
+  return stream_.emplace(std::move(indices), job().seed(), shard);
 }
 
 StepSpan ScriptData::Steps(uint64_t from_round, uint64_t round) const {
-  return EqualSteps(job_, train_.size(), declared_.data_per_shard(), from_round, round);
+  return EqualSteps(plan_, train_.size(), declared_.data_per_shard(), from_round, round);
 }
 
 internal::Batches ScriptData::TestBatches(uint64_t begin, uint64_t end) const {

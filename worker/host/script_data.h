@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "common/job/schedule.h"
 #include "common/tensor/layout.h"
+#include "engine/order/batch_plan.h"
 #include "engine/order/samples.h"
 #include "regatta/internal/host.pb.h"
 
@@ -16,15 +17,27 @@ namespace regatta {
 // As host.proto has indices.
 std::string PackIndices(std::span<const uint32_t> indices);
 
-// The steps of a whole job for a script's scheduler. Only the size of the training data counts.
-uint64_t CountSteps(const v1::JobSpec& job, const internal::Declaration& declared);
+// The training samples that a job uses of those declared.
+uint64_t UsedSamples(const Plan& plan, const internal::Declaration& declared);
+// The steps of a whole job for a script's scheduler. Under `ddp` and `fsdp` with local data they
+// follow from `all_samples`, those of all the sites. Without them, it takes the sites to be alike.
+uint64_t CountSteps(const Plan& plan, const internal::Declaration& declared,
+                    uint64_t all_samples = 0);
+
+// Sets the batch's step, and its place in the script's schedulers or the rate of the job's
+// optimizer, after the share `batch.progress()` of a round with those steps.
+void PlaceBatch(const Plan& plan, const StepSpan& steps, const StepSpan& schedule, bool has_end,
+                internal::Batch& batch);
+// All of it but what PlaceBatch sets.
+internal::Batch DescribeBatch(const PlannedBatch& planned, SampleStream& stream);
 
 // The model and the samples that a script has declared, as one job uses them. The samples
 // themselves never reach the host.
 class ScriptData {
  public:
   // FailedPrecondition if they do not suit the job, or the site's floor of `min_rows` forbids it.
-  static absl::StatusOr<ScriptData> Accept(const v1::Assignment& assignment,
+  // `format` is that of the job's DataSummary.
+  static absl::StatusOr<ScriptData> Accept(Plan plan, uint32_t format,
                                            internal::Declaration declared, uint32_t min_rows);
 
   // All the tensors, and those that are not frozen.
@@ -48,10 +61,12 @@ class ScriptData {
   internal::Batches TestBatches(uint64_t begin, uint64_t end) const;
 
  private:
+  explicit ScriptData(Plan plan) : plan_(std::move(plan)) {}
+  const v1::JobSpec& job() const { return plan_.job(); }
   absl::Status CheckFit() const;
   void Select(uint32_t format);
 
-  v1::JobSpec job_;
+  Plan plan_;
   internal::Declaration declared_;
   Layout layout_;
   Layout model_;

@@ -39,6 +39,8 @@ absl::Status ScriptLink::Read(std::span<char> out) {
 }
 
 absl::StatusOr<internal::Call> ScriptLink::Receive() {
+  RETURN_IF_ERROR(broken_);
+  if (stray_ != nullptr) return *std::exchange(stray_, nullptr);
   uint32_t length = 0;
   RETURN_IF_ERROR(Read({reinterpret_cast<char*>(&length), sizeof length}));
   absl::Status garbled = absl::DataLossError(
@@ -53,7 +55,9 @@ absl::StatusOr<internal::Call> ScriptLink::Receive() {
   return call;
 }
 
-absl::Status ScriptLink::Send(const internal::Answer& answer, std::vector<std::string_view> raw) {
+absl::Status ScriptLink::Send(internal::Answer answer, std::vector<std::string_view> raw) {
+  if (!broken_.ok() || walked_away()) return broken_;
+  for (const std::string_view bytes : raw) answer.set_raw_bytes(answer.raw_bytes() + bytes.size());
   const auto length = static_cast<uint32_t>(answer.ByteSizeLong());
   std::string head(reinterpret_cast<const char*>(&length), sizeof length);
   answer.AppendToString(&head);
@@ -77,6 +81,35 @@ absl::Status ScriptLink::Send(const internal::Answer& answer, std::vector<std::s
     }
   }
   return absl::OkStatus();
+}
+
+absl::Status ScriptLink::Break(const absl::Status& status) {
+  broken_.Update(status);
+  return broken_.ok() && !walked_away() ? absl::OkStatus()
+                                        : absl::AbortedError("the script has left its loop.");
+}
+
+absl::StatusOr<internal::Done> ScriptLink::Ask(internal::Request request, const Nested& nested,
+                                               std::vector<std::string_view> raw) {
+  Reply next{{}, std::move(raw)};
+  *next.answer.mutable_request() = std::move(request);
+  for (absl::Status interruption;;) {
+    RETURN_IF_ERROR(Break(Send(std::move(next.answer), std::move(next.raw))));
+    absl::StatusOr<internal::Call> call = Receive();
+    RETURN_IF_ERROR(Break(call.status()));
+    if (call->has_done()) {
+      RETURN_IF_ERROR(interruption);
+      if (call->done().group_error().empty()) return std::move(*call->mutable_done());
+      return absl::UnavailableError(call->done().group_error());
+    }
+    absl::StatusOr<std::optional<Reply>> served = std::nullopt;
+    if (nested) served = nested(*call);
+    if (served.ok() && !served->has_value())
+      stray_ = std::make_unique<internal::Call>(*std::move(call));
+    interruption.Update(served.status());
+    next = std::move(served).value_or(std::nullopt).value_or(Reply());
+    next.answer.set_dropped(!interruption.ok());
+  }
 }
 
 }  // namespace regatta

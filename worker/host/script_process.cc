@@ -70,11 +70,12 @@ absl::StatusOr<std::unique_ptr<ScriptProcess>> ScriptProcess::Start(const std::s
   return process;
 }
 
-absl::StatusOr<std::unique_ptr<ScriptProcess>> ScriptProcess::Lend() {
+absl::StatusOr<std::unique_ptr<ScriptProcess>> ScriptProcess::Lend(int caller, int listener) {
   std::unique_ptr<ScriptProcess> process(new ScriptProcess);
-  process->pid_ = MakerOf(kCallerSocket);
+  process->pid_ = MakerOf(caller);
   ASSIGN_OR_RETURN(const auto theirs, process->MakeSockets());
-  const std::array<int, 2> sockets = {theirs.first.get(), theirs.second.get()};
+  const std::array<int, 3> sockets = {theirs.first.get(), theirs.second.get(), listener};
+  const size_t bytes = (listener < 0 ? 2 : 3) * sizeof(int);
   char byte = 0;
   iovec data{.iov_base = &byte, .iov_len = 1};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof sockets)> control{};
@@ -82,13 +83,13 @@ absl::StatusOr<std::unique_ptr<ScriptProcess>> ScriptProcess::Lend() {
   message.msg_iov = &data;
   message.msg_iovlen = 1;
   message.msg_control = control.data();
-  message.msg_controllen = control.size();
+  message.msg_controllen = CMSG_SPACE(bytes);
   cmsghdr* rights = CMSG_FIRSTHDR(&message);
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
-  rights->cmsg_len = CMSG_LEN(sizeof sockets);
-  std::memcpy(CMSG_DATA(rights), sockets.data(), sizeof sockets);
-  if (sendmsg(kCallerSocket, &message, MSG_NOSIGNAL) != 1)
+  rights->cmsg_len = CMSG_LEN(bytes);
+  std::memcpy(CMSG_DATA(rights), sockets.data(), bytes);
+  if (sendmsg(caller, &message, MSG_NOSIGNAL) != 1)
     return FileError(errno, "reach", "the Python process");
   return process;
 }

@@ -17,8 +17,8 @@ class ScriptProcess {
   static absl::StatusOr<std::unique_ptr<ScriptProcess>> Start(const std::string& python,
                                                               const Path& script,
                                                               const Path& working_folder);
-  // Hands the sockets to the caller.
-  static absl::StatusOr<std::unique_ptr<ScriptProcess>> Lend();
+  // Hands the sockets to the process at the other end of `caller`, and `listener` if there is one.
+  static absl::StatusOr<std::unique_ptr<ScriptProcess>> Lend(int caller, int listener = -1);
 
   // Hangs up. A child has a few seconds to exit, and is then killed with all that it has started.
   ~ScriptProcess();
@@ -31,6 +31,9 @@ class ScriptProcess {
   // Raises the alarm, and gives the script's stack, innermost call first. A child then has no more
   // time to exit.
   std::vector<std::string> Interrupt();
+  // A child gets no time to exit, as it may be waiting for a peer that has gone.
+  void GiveUp() { interrupted_ = true; }
+  pid_t pid() const { return pid_; }
 
  private:
   ScriptProcess() = default;

@@ -19,8 +19,8 @@ constexpr uint64_t kMostIndices = 1 << 24;
 // The share of a script's time that goes into snapshots. An external model has a trainer's.
 constexpr double kScriptSnapshotShare = 0.003;
 
-bool CarriesUnsent(const v1::JobSpec& job) {
-  return CodecOf(job) != Codec::kNone && SyncEvery(job) > 0;
+bool CarriesUnsent(const Plan& plan) {
+  return CodecOf(plan.job()) != Codec::kNone && plan.sync_every > 0;
 }
 
 SnapshotFile SnapshotOf(const HubSession& session, const ScriptData& data) {
@@ -35,12 +35,12 @@ SnapshotFile SnapshotOf(const HubSession& session, const ScriptData& data) {
 
 }  // namespace
 
-size_t UnsentBytes(const v1::JobSpec& job, const Layout& model) {
-  return CarriesUnsent(job) ? CompressedValues(model) * sizeof(float) : 0;
+size_t UnsentBytes(const Plan& plan, const Layout& model) {
+  return CarriesUnsent(plan) ? CompressedValues(model) * sizeof(float) : 0;
 }
 
-std::string_view ScriptPartOf(std::string_view state, const v1::JobSpec& job, const Layout& model) {
-  return state.substr(0, state.size() - std::min(state.size(), UnsentBytes(job, model)));
+std::string_view ScriptPartOf(std::string_view state, const Plan& plan, const Layout& model) {
+  return state.substr(0, state.size() - std::min(state.size(), UnsentBytes(plan, model)));
 }
 
 ScriptRound::ScriptRound(HubSession& session, ScriptData& data, ShardStates& states)
@@ -48,8 +48,8 @@ ScriptRound::ScriptRound(HubSession& session, ScriptData& data, ShardStates& sta
 
 absl::StatusOr<std::vector<std::string_view>> ScriptRound::Begin(internal::Duty& duty) {
   const v1::JobSpec& job = session_.job();
-  ASSIGN_OR_RETURN(state_, states_.Load(UnsentBytes(job, data_.model())));
-  std::vector<std::string_view> raw = {ScriptPartOf(state_, job, data_.model())};
+  ASSIGN_OR_RETURN(state_, states_.Load(UnsentBytes(session_.plan(), data_.model())));
+  std::vector<std::string_view> raw = {ScriptPartOf(state_, session_.plan(), data_.model())};
   if (CodecOf(job) != Codec::kNone) unsent_.resize(CompressedValues(data_.model()));
   std::string_view(state_)
       .substr(raw[0].size())
@@ -71,25 +71,15 @@ absl::StatusOr<std::vector<std::string_view>> ScriptRound::Begin(internal::Duty&
 }
 
 internal::Batch ScriptRound::Describe(const PlannedBatch& planned, SampleStream& stream) const {
-  const v1::JobSpec& job = session_.job();
+  const Plan& plan = session_.plan();
   const v1::Task::Train& task = session_.task().train();
-  internal::Batch batch;
-  batch.set_indices(PackIndices(stream.Slice(planned.begin, planned.end)));
-  batch.set_seed(stream.SeedAt(planned.begin));
-  batch.set_position(planned.begin);
-  batch.set_epoch(planned.begin / stream.epoch_size());
-  batch.set_progress(planned.progress);
-  if (IsScript(job)) {
-    const StepSpan span = data_.Steps(task.from_round(), task.round());
-    // The allowance keeps a whole number from being rounded down.
-    const double step = std::lerp(span.begin, span.end, planned.progress) + 1e-4;
-    batch.set_step(static_cast<uint64_t>(std::max(span.begin, std::min(step, span.end - 1))));
-  } else {
-    const StepSpan span =
-        StepsOf(job, {session_.assignment().data().train_samples(), task.from_round()},
-                task.round(), stream.epoch_size());
-    batch.set_rate(RateAt(job.optimizer(), span, planned.progress));
-  }
+  const StepSpan steps =
+      IsScript(plan.job())
+          ? data_.Steps(task.from_round(), task.round())
+          : StepsOf(plan, {session_.assignment().data().train_samples(), task.from_round()},
+                    task.round(), stream.epoch_size());
+  internal::Batch batch = DescribeBatch(planned, stream);
+  PlaceBatch(plan, steps, steps, /*has_end=*/false, batch);
   return batch;
 }
 
@@ -98,7 +88,7 @@ absl::StatusOr<internal::Batches> ScriptRound::NextBatches(uint64_t samples) {
   resumed_.reset();
   SampleStream& stream = data_.StreamOf(session_.task().train().shard(), samples);
   const uint64_t epoch_size = std::max<uint64_t>(stream.epoch_size(), 1);
-  Round& round = round_ ? *round_ : round_.emplace(session_.assignment(), stream.epoch_size());
+  Round& round = round_ ? *round_ : round_.emplace(session_.plan(), session_.task().train(), stream.epoch_size());
   internal::Batches page;
   page.set_next_epoch(round.span().end() / epoch_size);
   // A lease is taken only once the one before has been trained, as that measures the worker's
@@ -152,7 +142,7 @@ absl::Status ScriptRound::Commit(const internal::Work& work, const HostTensors& 
     compressed = Compress(CodecOf(job), global.View(), update, unsent_);
     update = compressed.View();
   }
-  if (CarriesUnsent(job))
+  if (CarriesUnsent(session_.plan()))
     state.append(reinterpret_cast<const char*>(unsent_.data()), unsent_.size() * sizeof(float));
   RETURN_IF_ERROR(states_.Store(state, portable, result, update));
   absl::Status sent = session_.Commit(result, update.layout, update.Source());

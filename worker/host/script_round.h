@@ -50,7 +50,7 @@ class ScriptRound {
 };
 
 // How much of the end of a shard's state is the host's, and the part before that: the script's.
-size_t UnsentBytes(const v1::JobSpec& job, const Layout& model);
-std::string_view ScriptPartOf(std::string_view state, const v1::JobSpec& job, const Layout& model);
+size_t UnsentBytes(const Plan& plan, const Layout& model);
+std::string_view ScriptPartOf(std::string_view state, const Plan& plan, const Layout& model);
 
 }  // namespace regatta

@@ -24,7 +24,7 @@ absl::StatusOr<std::string> ShardStates::LoadFromDisk(uint32_t name, size_t padd
   absl::Status read = file.ok() ? stored.Read(*file) : file.status();
   if (read.ok()) return std::move(stored.values[0]);
   if (!absl::IsDataLoss(read)) return read;
-  if (HubKeepsShardStates(session_.job())) {
+  if (session_.plan().hub_keeps_shard_states) {
     if (task.has_train()) {
       session_.daemon().Note({absl::StrCat("the optimisers of shard ", task.train().shard(),
                                            " were not on this worker, and start afresh")});
@@ -52,7 +52,7 @@ absl::StatusOr<std::string> ShardStates::Load(size_t padding) {
     return kept_;
   }
   const uint32_t name = task.private_states().empty() ? 0 : *task.private_states().rbegin();
-  if (ShardStateTravels(session_.job())) {
+  if (session_.plan().shard_state_travels) {
     if (name == 0) return "";
     if (name != attempted_name_) return Fetch();
     return attempted_;
@@ -75,14 +75,14 @@ absl::Status ShardStates::Store(const std::string& state, std::string_view porta
   const auto add = [](TensorViews& tensors, std::string_view bytes) {
     tensors.AddBytes(std::string(kShardStateTensor), v1::TENSOR_ROLE_SHARD_STATE, bytes);
   };
-  if (ShardStateTravels(session_.job())) {
+  if (session_.plan().shard_state_travels) {
     add(update, state);
     attempted_ = state;
     attempted_name_ = Crc32(state) | 1;
     result.set_private_state(attempted_name_);
     return absl::OkStatus();
   }
-  if (HubKeepsShardStates(session_.job())) add(update, portable);
+  if (session_.plan().hub_keeps_shard_states) add(update, portable);
   TensorViews alone;
   add(alone, state);
   ASSIGN_OR_RETURN(const uint32_t name,

@@ -18,6 +18,7 @@
 #include "worker/daemon/trainer_child.h"
 #include "worker/daemon/training_flags.h"
 #include "worker/launch/checkpoint_folder.h"
+#include "worker/launch/launched_rank.h"
 #include "worker/launch/place.h"
 #include "worker/launch/secret.h"
 #include "worker/native/check/proof.h"
@@ -41,6 +42,8 @@ struct Flags {
   bool overwrite = false;
   absl::Duration max_time = absl::InfiniteDuration();
   std::string profile;
+  std::optional<uint32_t> local_rank;
+  std::optional<uint32_t> caller;
   TrainingFlags training;
 };
 
@@ -70,13 +73,38 @@ absl::Status ChooseBackends(const Flags& flags, Order& order) {
   return absl::OkStatus();
 }
 
+// A script that is alone plays all the shards of a hub job, for a coordinator of its own.
+absl::Status BecomeLocalCluster(const Flags& flags) {
+  const Path program = ProgramFolder() / "coordinator";
+  const std::string caller = absl::StrCat("--caller=", flags.caller.value_or(0));
+  const sigset_t signals = LaunchSignals();
+  pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);
+  execl(program.c_str(), program.c_str(), "run", caller.c_str(), flags.job_file.c_str(), nullptr);
+  return FileError(errno, "start", program);
+}
+
 absl::StatusOr<v1::JobSpec> LoadJob(const Flags& flags, uint32_t ranks) {
-  ASSIGN_OR_RETURN(v1::JobSpec job, LoadJobFile(flags.job_file, flags.overrides));
-  if (IsScript(job)) {
+  // Under a launcher, a script's local steps need no "transport".
+  const auto in_mesh = [&](v1::JobSpec& job) {
+    v1::Strategy& strategy = *job.mutable_strategy();
+    if (!flags.caller || ranks == 1) return absl::OkStatus();
+    if (strategy.has_local_sgd() && !strategy.local_sgd().has_transport())
+      strategy.mutable_local_sgd()->set_transport("mesh");
+    if (strategy.has_diloco() && !strategy.diloco().has_transport())
+      strategy.mutable_diloco()->set_transport("mesh");
+    return absl::OkStatus();
+  };
+  ASSIGN_OR_RETURN(v1::JobSpec job, LoadJobFile(flags.job_file, flags.overrides, in_mesh));
+  if (IsScript(job) != flags.caller.has_value()) {
     return absl::InvalidArgumentError(
-        "model.script: a launch runs only the built-in models. Use `python` or `regatta run`.");
+        IsScript(job) ? "model.script: give the script itself to the launcher, as in "
+                        "`REGATTA_JOB=job.json torchrun train.py`."
+                      : "model: a script needs a job with model.script. Train any other model with "
+                        "`regatta run` or `worker launch`.");
   }
-  if (!IsMesh(job) && !job.strategy().has_single()) {
+  const Plan plan(job);
+  if (flags.caller && ranks == 1 && !plan.mesh) return BecomeLocalCluster(flags);
+  if (!plan.mesh && !plan.alone) {
     return absl::InvalidArgumentError(
         "launch runs single, ddp, fsdp, and local_sgd or diloco on a mesh. This job needs a "
         "coordinator: use `coordinator run`.");
@@ -97,17 +125,20 @@ absl::StatusOr<v1::JobSpec> LoadJob(const Flags& flags, uint32_t ranks) {
 absl::StatusOr<Order> MakeOrder(const Flags& flags) {
   Order order;
   RETURN_IF_ERROR(ChooseBackends(flags, order));
+  if (flags.local_rank) order.mutable_place()->set_local_rank(*flags.local_rank);
   const internal::LaunchPlace& place = order.place();
   ASSIGN_OR_RETURN(*order.mutable_job(), LoadJob(flags, place.size()));
   const Path beside = std::filesystem::absolute(flags.job_file).parent_path();
   // A launcher that binds ranks to cores has shared them out already.
   const uint32_t share = std::thread::hardware_concurrency() /
                          (place.local_size() > 0 ? place.local_size() : place.size());
-  ASSIGN_OR_RETURN(
-      *order.mutable_config(),
-      flags.training.Resolve(flags.data_dir.empty() ? beside.string() : flags.data_dir,
-                             place.local_rank(), std::clamp(share, 1U, UsableCores())));
-  if (order.collectives() == "nccl" && order.config().device().kind() != "cuda") {
+  const std::string data_dir = flags.data_dir.empty() ? beside.string() : flags.data_dir;
+  const uint32_t threads = std::clamp(share, 1U, UsableCores());
+  // A script's PyTorch finds its own device.
+  ASSIGN_OR_RETURN(*order.mutable_config(),
+                   flags.caller ? flags.training.Check(data_dir, threads)
+                                : flags.training.Resolve(data_dir, place.local_rank(), threads));
+  if (!flags.caller && order.collectives() == "nccl" && order.config().device().kind() != "cuda") {
     return absl::InvalidArgumentError(
         "--backend: nccl needs a GPU, and this rank has none. Use gloo.");
   }
@@ -137,10 +168,11 @@ absl::StatusOr<Order> MakeOrder(const Flags& flags) {
 }
 
 // The launcher watches and signals this very process, so the trainer takes its place.
-absl::Status Start(const Flags& flags) {
+absl::Status Start(const Flags& flags, void (*host_script)(const Order&, int)) {
   const sigset_t signals = LaunchSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   ASSIGN_OR_RETURN(Order order, MakeOrder(flags));
+  if (flags.caller) host_script(order, static_cast<int>(*flags.caller));
   const absl::StatusOr<v1::Device> proven = ProveDevice(order.config(), [&] {
     sigset_t pending;
     sigpending(&pending);
@@ -156,14 +188,7 @@ absl::Status Start(const Flags& flags) {
 
 }  // namespace
 
-sigset_t LaunchSignals() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  for (const int signal : {SIGTERM, SIGUSR1, SIGINT}) sigaddset(&signals, signal);
-  return signals;
-}
-
-int Launch(int argc, char** argv) {
+int Launch(int argc, char** argv, void (*host_script)(const Order&, int socket)) {
   Flags flags;
   Command command(
       "worker launch",
@@ -194,9 +219,11 @@ int Launch(int argc, char** argv) {
            "Replace another job's results and checkpoints in --out")
       .AddSetting("--max-time", &flags.max_time, "Checkpoint and exit with 75 after this long")
       .AddSetting("--profile", &flags.profile,
-                  "A folder for each rank's step times and peak memory");
+                  "A folder for each rank's step times and peak memory")
+      .Add("--local-rank,--local_rank", &flags.local_rank, "Which GPU auto takes (default: the launcher's)")
+      .Add("--caller", &flags.caller, "For the Python package: the socket of the process that trains");
   flags.training.AddTo(command);
-  return command.Run(argc, argv, [&] { return ExitCode(Start(flags)); });
+  return command.Run(argc, argv, [&] { return ExitCode(Start(flags, host_script)); });
 }
 
 }  // namespace regatta

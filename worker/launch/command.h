@@ -1,14 +1,12 @@
 #pragma once
 
-#include <csignal>
+#include "regatta/internal/launch.pb.h"
 
 namespace regatta {
 
 // `worker launch`, with the arguments from "launch" on. Unless it fails, the process becomes a
-// trainer, with the signals below blocked.
-int Launch(int argc, char** argv);
-
-// Those on which a launch checkpoints and exits.
-sigset_t LaunchSignals();
+// trainer, with LaunchSignals blocked. If a script has started it, it calls `host_script` instead,
+// with the script's socket.
+int Launch(int argc, char** argv, void (*host_script)(const internal::LaunchOrder&, int socket));
 
 }  // namespace regatta

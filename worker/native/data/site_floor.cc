@@ -7,20 +7,12 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "common/job/deal.h"
 #include "common/job/description.h"
 #include "common/job/readings.h"
-#include "common/job/traits.h"
+#include "common/job/row_floor.h"
 
 namespace regatta {
 namespace {
-
-// It does not say how many there are, which for one or two is a fact about those rows.
-absl::Status BelowFloor(std::string_view what, uint32_t min_rows, std::string_view remedy) {
-  return absl::PermissionDeniedError(absl::StrCat(what, " fewer than ", min_rows,
-                                                  " of this site's rows. ", remedy,
-                                                  ", or have the site lower its --min-rows."));
-}
 
 // Classes that are only numbered say no more than how many there are.
 bool IsMereNumbering(const std::string& key, size_t classes) {
@@ -86,37 +78,14 @@ absl::Status CheckReferenceFloor(const Samples& reference, uint32_t min_rows) {
   return BelowFloor("trust.predictions would be about", min_rows, "Raise its batches");
 }
 
-double RowsDrawnOn(const v1::JobSpec& spec, size_t rows) {
-  const RoundWork work = WorkPerRound(spec);
-  if (work.epochs > 0 || EpochsTogether(spec) > 0) return static_cast<double>(rows);
-  const uint32_t shards = HasOwners(spec) ? 1 : spec.workers().count();
-  return std::min(static_cast<double>(rows), static_cast<double>(work.steps) * spec.batch_size() *
-                                                 shards * static_cast<double>(TotalRounds(spec)));
-}
-
-absl::Status CheckTrainingFloor(const v1::JobSpec& spec, size_t rows, uint32_t min_rows) {
-  if (rows == 0 || RowsDrawnOn(spec, rows) >= min_rows) return absl::OkStatus();
-  return BelowFloor("the job would train on", min_rows,
-                    "Raise data.limit or the steps, lower evaluation.holdout");
-}
-
-absl::Status CheckRowFloor(const v1::JobSpec& spec, const Dataset& data, uint32_t min_rows) {
-  RETURN_IF_ERROR(CheckTrainingFloor(spec, data.train.size(), min_rows));
+absl::Status CheckRowFloor(const Plan& plan, const Dataset& data, uint32_t min_rows) {
+  RETURN_IF_ERROR(CheckTrainingFloor(plan, data.train.size(), min_rows));
   for (const v1::Column& column : data.found.table().columns()) {
     if (column.count() == 0 || column.count() >= min_rows) continue;
     return BelowFloor(absl::StrCat("the mean of column ", Quoted(column.name()), " would describe"),
                       min_rows, "List it in data.csv.ignore");
   }
   return absl::OkStatus();
-}
-
-absl::Status CheckShareOfSteps(const v1::JobSpec& spec, const v1::DataSummary& agreed,
-                               uint64_t rows, uint32_t min_rows) {
-  if (!IsLocal(spec) || !StepsTogether(spec) || EpochsTogether(spec) > 0 || rows == 0 ||
-      SiteShare(spec, agreed.train_samples(), rows, TotalRounds(spec)).begin() >= min_rows)
-    return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      BelowFloor("the job would train on", min_rows, "Raise the steps").message());
 }
 
 }  // namespace regatta

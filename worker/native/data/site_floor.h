@@ -2,6 +2,7 @@
 // floor of zero, everything here passes.
 #pragma once
 
+#include "common/job/plan.h"
 #include "worker/native/data/dataset.h"
 #include "worker/native/data/table_plan.h"
 
@@ -19,16 +20,8 @@ absl::Status NameClasses(const v1::JobSpec& spec, uint32_t min_rows, Dataset& da
 // cannot say.
 bool HasFloor(const v1::JobSpec& spec);
 
-// The most that the whole job reads of so many training rows.
-double RowsDrawnOn(const v1::JobSpec& spec, size_t rows);
-// PermissionDenied if that is too few.
-absl::Status CheckTrainingFloor(const v1::JobSpec& spec, size_t rows, uint32_t min_rows);
 // PermissionDenied if the job would train on, or describe, too few rows.
-absl::Status CheckRowFloor(const v1::JobSpec& spec, const Dataset& data, uint32_t min_rows);
-// How many of a site's `rows` a job of joined steps reads depends on the other sites' sizes, so
-// this comes once they are agreed. Its error is FailedPrecondition.
-absl::Status CheckShareOfSteps(const v1::JobSpec& spec, const v1::DataSummary& agreed,
-                               uint64_t rows, uint32_t min_rows);
+absl::Status CheckRowFloor(const Plan& plan, const Dataset& data, uint32_t min_rows);
 // As CheckRowFloor, for the samples whose predictions are sent, under trust by predictions.
 absl::Status CheckReferenceFloor(const Samples& reference, uint32_t min_rows);
 

@@ -16,7 +16,7 @@
 #include "absl/strings/str_join.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "common/job/traits.h"
+#include "common/job/plan.h"
 #include "worker/native/cpu_kernels/relayout.h"
 #include "worker/native/models/loss.h"
 #include "worker/native/models/storage.h"
@@ -30,7 +30,7 @@ Model::Model(const ModelContext& context)
       frozen_(context.spec.model().has_lora()),
       loss_(context.spec.loss()),
       device_(context.device),
-      hollow_(IsSharded(context.spec)),
+      hollow_(Plan(context.spec).sharded),
       seed_(context.spec.seed()),
       generator_(at::detail::createCPUGenerator(seed_)) {}
 

@@ -91,7 +91,7 @@ Client::Client(const Workload& workload, Learner& learner, uint32_t index, Path 
       private_(Select(spec_, learner.model_state(), Sharing::kPrivate)),
       private_at_start_(CopyToHost(private_)),
       // A shard number that no client has, so that these batches are not the adapters'.
-      router_samples_(spec_, RouterSamples(workload), spec_.workers().count() + index),
+      router_samples_(Plan(spec_), RouterSamples(workload), spec_.workers().count() + index),
       shrinking_(ShrinkingAdapters(learner.model_state())) {}
 
 absl::StatusOr<State> Client::StartOfAll(const v1::DataSummary& data) const {
@@ -229,7 +229,7 @@ absl::StatusOr<v1::TaskResult> Client::Score(const v1::Task& task, const Bundle&
   const Samples& all = workload_.data.validation;
   const uint64_t batches = spec_.strategy().personalized().trust().validation().batches();
   const uint64_t begin = task.score().round() * all.size();
-  SampleSource source(spec_, all, index_);
+  SampleSource source(Plan(spec_), all, index_);
   const Samples samples =
       Subset(all, source.stream.Slice(
                       begin, begin + std::min<uint64_t>(all.size(), batches * spec_.batch_size())));

@@ -2,6 +2,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "common/base/status_macros.h"
+#include "engine/mesh/outer_steps.h"
 #include "worker/native/strategies/buffer_mean.h"
 #include "worker/native/strategies/mesh_strategy.h"
 #include "worker/native/training/state.h"
@@ -21,9 +22,9 @@ constexpr int64_t kBucketValues = (25 << 20) / sizeof(float);
 // the vote needs is on its way to the host by then, or comes with the sums.
 class Ddp final : public MeshStrategy {
  public:
-  Ddp(const v1::JobSpec& spec, Learner& learner)
+  Ddp(const Plan& plan, Learner& learner)
       : learner_(learner),
-        batch_size_(spec.batch_size()),
+        batch_size_(plan.job().batch_size()),
         model_(WithCopiedBuffers(learner.model_state())),
         loss_scale_(CopyToHost(learner.loss_scale().state())),
         buffers_(learner.model_state(), model_),
@@ -39,33 +40,13 @@ class Ddp final : public MeshStrategy {
     }
   }
 
-  State Committed() const override {
-    const State stepped = Joined(Joined(model_, learner_.optimizer().state()), loss_scale_);
-    return Joined(stepped, learner_.UseState());
-  }
+  absl::Status Step(const RoundContext& round) override {
+    Group& group = round.group;
+    ClearBuckets(group);
 
-  void Rewind() override {
-    buffers_.Rewind();
-    CopyValues(loss_scale_, learner_.loss_scale().state());
-  }
-  bool TrainsAlone() const override { return false; }
-
-  absl::StatusOr<v1::TaskResult> Train(TrainingWork work, const LoopControl& control,
-                                       Group& group) override {
-    // An abandoned group may still write to the old ones.
-    const bool renew = !std::exchange(summed_, false);
-    for (Bucket& bucket : buckets_) {
-      if (renew) bucket.values = at::empty({bucket.size}, learner_.device());
-      bucket.missing = bucket.parameters;
-    }
-    for (Place& place : places_) place.filled = false;
-    launched_ = 0;
-    // This rank may have no batch.
-    if (ParameterUse* use = learner_.parameter_use()) use->BeginStep();
-    if (group.size() > 1) own_total_ = at::zeros({}, learner_.device());
-    totals_ = at::zeros({std::ssize(buckets_)},
-                        at::TensorOptions().pinned_memory(learner_.device().is_cuda()));
-    work.step = [&](const Selection& batch) {
+    // The forward and the backward pass, if this rank has a batch.
+    TrainingWork share = round.Share();
+    share.step = [&](const Selection& batch) {
       weight_ = static_cast<double>(batch.indices.size()) / batch_size_;
       at::Tensor loss = learner_.ComputeGradients(batch, [&](size_t i, const at::Tensor& gradient) {
         Slot(i).copy_(gradient);
@@ -74,40 +55,42 @@ class Ddp final : public MeshStrategy {
       buffers_.BeginReading();
       return loss;
     };
-    return regatta::Train(learner_, std::move(work), control);
-  }
+    v1::Contribution work;
+    RETURN_IF_ERROR(AddTraining(Train(learner_, std::move(share), round.control), work));
 
-  absl::Status Exchange(uint64_t own_samples, Group& group) override {
-    for (size_t i = 0; i < places_.size(); ++i) {
-      if (places_[i].filled) continue;
-      Slot(i).zero_();
-      Filled(i, group);
-    }
-    buffers_.Exchange(static_cast<double>(own_samples), group);
-    if (const ParameterUse* use = learner_.parameter_use())
-      group.AllReduce(use->used(), Reduction::kMax);
-    for (const NamedTensor& own : learner_.loss_scale().state()) {
-      negated_scale_ = own.value.neg();
-      group.AllReduce(negated_scale_, Reduction::kMax);
-    }
+    // The rest of the exchange, and the vote.
+    RETURN_IF_ERROR(round.session.BeginSync());
+    SendTheRest(work.samples(), group);
     RETURN_IF_ERROR(group.Await());
     summed_ = true;
-    if (IsFinite(totals_) && buffers_.Finite()) return absl::OkStatus();
-    return NotFinite(/*own_fault=*/!IsFinite(group.size() > 1 ? own_total_ : totals_));
-  }
+    if (!IsFinite(totals_) || !buffers_.Finite())
+      return NotFinite(/*own_fault=*/!IsFinite(group.size() > 1 ? own_total_ : totals_));
+    work.set_bytes_sent(group.TakeBytesSent());
+    ASSIGN_OR_RETURN(const Replica::Apply commit, round.session.Commit(std::move(work)));
+    if (commit.samples == 0) return absl::OkStatus();
 
-  absl::Status Apply(uint64_t all_samples, uint64_t /*round*/) override {
-    const double to_mean = batch_size_ / static_cast<double>(all_samples);
+    // The optimiser's step, on the mean gradient.
+    const double to_mean = batch_size_ / commit.weight;
     for (const Bucket& bucket : buckets_) {
       if (to_mean != 1) bucket.values.mul_(to_mean);
     }
     for (size_t i = 0; i < places_.size(); ++i) learner_.parameters()[i].mutable_grad() = Slot(i);
     learner_.ApplyGradients();
-    buffers_.Apply(all_samples);
+    buffers_.Apply(commit.samples);
     // All go on with the lowest scale that any of them needed.
     for (const NamedTensor& scale : loss_scale_) scale.value.copy_(negated_scale_.neg());
     CopyValues(loss_scale_, learner_.loss_scale().state());
     return absl::OkStatus();
+  }
+
+  State Committed() const override {
+    const State stepped = Joined(Joined(model_, learner_.optimizer().state()), loss_scale_);
+    return Joined(stepped, learner_.UseState());
+  }
+
+  void Rewind() override {
+    buffers_.Rewind();
+    CopyValues(loss_scale_, learner_.loss_scale().state());
   }
 
  private:
@@ -122,6 +105,39 @@ class Ddp final : public MeshStrategy {
     int64_t offset = 0;
     bool filled = false;
   };
+
+  void ClearBuckets(Group& group) {
+    for (Bucket& bucket : buckets_) {
+      // An abandoned group may still write to the old ones.
+      if (!summed_) bucket.values = at::empty({bucket.size}, learner_.device());
+      bucket.missing = bucket.parameters;
+    }
+    summed_ = false;
+    for (Place& place : places_) place.filled = false;
+    launched_ = 0;
+    // This rank may have no batch.
+    if (ParameterUse* use = learner_.parameter_use()) use->BeginStep();
+    if (group.size() > 1) own_total_ = at::zeros({}, learner_.device());
+    totals_ = at::zeros({std::ssize(buckets_)},
+                        at::TensorOptions().pinned_memory(learner_.device().is_cuda()));
+    group.TakeBytesSent();
+  }
+
+  // The buckets that the backward pass has not filled, and all that is no gradient.
+  void SendTheRest(uint64_t own_samples, Group& group) {
+    for (size_t i = 0; i < places_.size(); ++i) {
+      if (places_[i].filled) continue;
+      Slot(i).zero_();
+      Filled(i, group);
+    }
+    buffers_.Exchange(static_cast<double>(own_samples), group);
+    if (const ParameterUse* use = learner_.parameter_use())
+      group.AllReduce(use->used(), Reduction::kMax);
+    for (const NamedTensor& own : learner_.loss_scale().state()) {
+      negated_scale_ = own.value.neg();
+      group.AllReduce(negated_scale_, Reduction::kMax);
+    }
+  }
 
   // With the parameter's own strides, which the fused optimisers need.
   at::Tensor Slot(size_t i) const {
@@ -167,8 +183,8 @@ class Ddp final : public MeshStrategy {
 
 }  // namespace
 
-std::unique_ptr<MeshStrategy> MakeDdp(const v1::JobSpec& spec, Learner& learner) {
-  return std::make_unique<Ddp>(spec, learner);
+std::unique_ptr<MeshStrategy> MakeDdp(const Plan& plan, Learner& learner) {
+  return std::make_unique<Ddp>(plan, learner);
 }
 
 }  // namespace regatta

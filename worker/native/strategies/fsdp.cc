@@ -4,7 +4,7 @@
 #include <map>
 
 #include "common/base/status_macros.h"
-#include "worker/native/collectives/messages.h"
+#include "engine/mesh/outer_steps.h"
 #include "worker/native/strategies/buffer_mean.h"
 #include "worker/native/strategies/mesh_strategy.h"
 #include "worker/native/strategies/shards.h"
@@ -15,6 +15,13 @@ namespace {
 // A GPU's waits are measured by its own clock, so they can come out a little above the host's
 // total.
 constexpr double kLeastOwnShare = 0.001;
+
+absl::StatusOr<int64_t> Largest(int64_t own, Group& group) {
+  const at::Tensor value = at::scalar_tensor(own, at::kLong);
+  group.AllReduce(value, Reduction::kMax);
+  RETURN_IF_ERROR(group.Await());
+  return value.item<int64_t>();
+}
 
 ShardLevel LevelOf(const v1::JobSpec& spec) {
   const std::string& shard = spec.strategy().fsdp().shard();
@@ -97,41 +104,39 @@ class Fsdp final : public MeshStrategy {
 
   // An aborted attempt ends a sharded mesh, so there is nothing else to go back on.
   void Rewind() override { buffers_.Rewind(); }
-  bool TrainsAlone() const override { return false; }
 
-  absl::StatusOr<v1::TaskResult> Train(TrainingWork work, const LoopControl& control,
-                                       Group& group) override {
-    const Samples& samples = work.source.samples;
+  absl::Status Step(const RoundContext& round) override {
+    Group& group = round.group;
+    group.TakeBytesSent();
     const absl::Duration waited = group.Waited();
-    work.step = [&](const Selection& batch) { return SumGradients(batch, group); };
-    ASSIGN_OR_RETURN(v1::TaskResult result, regatta::Train(learner_, std::move(work), control));
-    if (result.samples() == 0) {
-      RETURN_IF_ERROR(SumGradients({samples, {}}, group).status());
-      return result;
-    }
-    // The ranks keep in step, so only the time between its waits tells this one's speed.
-    const auto count = static_cast<double>(result.samples());
-    const double seconds = count / result.samples_per_second();
-    const double own = seconds - absl::ToDoubleSeconds(group.Waited() - waited);
-    result.set_samples_per_second(count / std::max(own, seconds * kLeastOwnShare));
-    return result;
-  }
 
-  absl::Status Exchange(uint64_t own_samples, Group& group) override {
-    buffers_.Exchange(static_cast<double>(own_samples), group);
+    // The passes, in which a rank without a batch still lends its shards.
+    TrainingWork share = round.Share();
+    share.step = [&](const Selection& batch) { return SumGradients(batch, group); };
+    v1::Contribution work;
+    RETURN_IF_ERROR(AddTraining(Train(learner_, std::move(share), round.control), work));
+    if (work.samples() == 0) RETURN_IF_ERROR(SumGradients({round.source.samples, {}}, group).status());
+    // The ranks keep in step, so only the time between its waits tells this one's speed.
+    const double own = work.busy_seconds() - absl::ToDoubleSeconds(group.Waited() - waited);
+    work.set_busy_seconds(std::max(own, work.busy_seconds() * kLeastOwnShare));
+
+    // What is no gradient, and the vote.
+    RETURN_IF_ERROR(round.session.BeginSync());
+    buffers_.Exchange(static_cast<double>(work.samples()), group);
     if (const ParameterUse* use = learner_.parameter_use())
       group.AllReduce(use->used(), Reduction::kMax);
     RETURN_IF_ERROR(group.Await());
-    return std::isfinite(Norm()) && buffers_.Finite() ? absl::OkStatus()
-                                                      : NotFinite(/*own_fault=*/false);
-  }
+    if (!std::isfinite(Norm()) || !buffers_.Finite()) return NotFinite(/*own_fault=*/false);
+    work.set_bytes_sent(group.TakeBytesSent());
+    ASSIGN_OR_RETURN(const Replica::Apply commit, round.session.Commit(std::move(work)));
+    if (commit.samples == 0) return absl::OkStatus();
 
-  absl::Status Apply(uint64_t all_samples, uint64_t /*round*/) override {
-    const double to_mean = 1 / (weight() * static_cast<double>(all_samples));
+    // The optimiser's step on this rank's shards.
+    const double to_mean = 1 / (weight() * commit.weight);
     learner_.optimizer().ScaleGradients(at::scalar_tensor(to_mean));
     learner_.ApplyGradients(at::scalar_tensor(Norm() * to_mean, at::kDouble));
     for (ShardedBlock& block : shards_->blocks()) block.Invalidate();
-    buffers_.Apply(all_samples);
+    buffers_.Apply(commit.samples);
     return absl::OkStatus();
   }
 
@@ -216,7 +221,7 @@ class Fsdp final : public MeshStrategy {
     }
   }
 
-  const v1::JobSpec& spec_;
+  v1::JobSpec spec_;
   Learner& learner_;
   // With the buffers as committed.
   State model_;
@@ -230,8 +235,8 @@ class Fsdp final : public MeshStrategy {
 
 }  // namespace
 
-std::unique_ptr<MeshStrategy> MakeFsdp(const v1::JobSpec& spec, Learner& learner) {
-  return std::make_unique<Fsdp>(spec, learner);
+std::unique_ptr<MeshStrategy> MakeFsdp(const Plan& plan, Learner& learner) {
+  return std::make_unique<Fsdp>(plan.job(), learner);
 }
 
 }  // namespace regatta

@@ -14,11 +14,11 @@ bool IsFrozen(const NamedTensor& tensor) { return tensor.role == v1::TENSOR_ROLE
 
 }  // namespace
 
-HubRounds::HubRounds(const v1::JobSpec& spec, Learner& learner)
+HubRounds::HubRounds(const Plan& plan, Learner& learner)
     : learner_(learner),
-      codec_(CodecOf(spec)),
-      single_(spec.strategy().has_single()),
-      carries_(SyncEvery(spec) > 0) {
+      codec_(CodecOf(plan.job())),
+      single_(plan.alone),
+      carries_(plan.sync_every > 0) {
   if (codec_ != Codec::kNone) unsent_.resize(CompressedValues(LayoutOf(learner.model_state())));
 }
 

@@ -15,7 +15,7 @@ namespace regatta {
 // update. Under `fedavg` it is nothing, so a shard's update is the same whoever trains it.
 class HubRounds {
  public:
-  HubRounds(const v1::JobSpec& spec, Learner& learner);
+  HubRounds(const Plan& plan, Learner& learner);
 
   // The tensors that pass to and from the coordinator.
   State Travelling() const;

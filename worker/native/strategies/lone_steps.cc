@@ -3,6 +3,9 @@
 
 #include <cmath>
 
+#include "common/base/status_macros.h"
+#include "common/base/time.h"
+#include "engine/mesh/outer_steps.h"
 #include "worker/native/strategies/mesh_strategy.h"
 #include "worker/native/training/readback.h"
 
@@ -19,21 +22,17 @@ class LoneSteps final : public MeshStrategy {
 
   State Committed() const override { return Joined(learner_.model_state(), learner_.InnerState()); }
   void Rewind() override {}
-  bool TrainsAlone() const override { return false; }
 
-  absl::StatusOr<v1::TaskResult> Train(TrainingWork work, const LoopControl& control,
-                                       Group& /*group*/) override {
-    work.unread_loss = late_loss_;
-    return regatta::Train(learner_, std::move(work), control);
-  }
-  absl::Status Exchange(uint64_t /*own_samples*/, Group& /*group*/) override {
-    return absl::OkStatus();
-  }
-  absl::Status Apply(uint64_t /*all_samples*/, uint64_t /*round*/) override {
-    return absl::OkStatus();
+  absl::Status Step(const RoundContext& round) override {
+    TrainingWork share = round.Share();
+    share.unread_loss = late_loss_;
+    v1::Contribution work;
+    RETURN_IF_ERROR(AddTraining(Train(learner_, std::move(share), round.control), work));
+    return round.session.Commit(std::move(work)).status();
   }
 
-  absl::StatusOr<double> TakeLateLoss() override {
+  absl::Status Settle(ProgressTracker& tracker) override {
+    const absl::Time start = MonotonicNow();
     // An earlier gradient that was not finite shows in the losses after it, but the last one
     // cannot. Nor need a buffer that has overflowed.
     std::vector<at::Tensor> sums = {learner_.optimizer().GradientNorm()};
@@ -43,8 +42,9 @@ class LoneSteps final : public MeshStrategy {
     const Readback others(at::stack(sums));
     const auto loss = late_loss_.item<double>();
     late_loss_.zero_();
-    if (std::isfinite(loss) && IsFinite(others.value())) return loss;
-    return NotFinite(/*own_fault=*/true);
+    if (!std::isfinite(loss) || !IsFinite(others.value())) return NotFinite(/*own_fault=*/true);
+    tracker.AddLateLoss(loss, MonotonicNow() - start);
+    return absl::OkStatus();
   }
 
  private:
@@ -54,7 +54,7 @@ class LoneSteps final : public MeshStrategy {
 
 }  // namespace
 
-std::unique_ptr<MeshStrategy> MakeLoneSteps(Learner& learner) {
+std::unique_ptr<MeshStrategy> MakeLoneSteps(const Plan& /*plan*/, Learner& learner) {
   return std::make_unique<LoneSteps>(learner);
 }
 

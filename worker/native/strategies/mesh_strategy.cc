@@ -1,8 +1,65 @@
 #include "worker/native/strategies/mesh_strategy.h"
 
+#include <algorithm>
+#include <array>
+#include <cmath>
+
 #include "common/base/status_macros.h"
+#include "engine/mesh/outer_steps.h"
 
 namespace regatta {
+namespace {
+
+// Its square is the largest float.
+constexpr double kLargestLoss = 1.8e19;
+
+struct StrategyRow {
+  bool (*suits)(const Plan& plan);
+  std::unique_ptr<MeshStrategy> (*make)(const Plan& plan, Learner& learner);
+};
+
+// The first that suits a plan serves it.
+constexpr std::array<StrategyRow, 4> kMeshStrategies = {{
+    {[](const Plan& plan) { return plan.alone; }, MakeLoneSteps},
+    {[](const Plan& plan) { return plan.sharded; }, MakeFsdp},
+    {[](const Plan& plan) { return plan.exchange == Exchange::kGradients; }, MakeDdp},
+    {[](const Plan& plan) { return plan.exchange == Exchange::kChanges; }, MakeLocalSteps},
+}};
+
+}  // namespace
+
+std::unique_ptr<MeshStrategy> MakeMeshStrategy(const Plan& plan, Learner& learner) {
+  const auto* row = std::ranges::find_if(kMeshStrategies,
+                                         [&](const StrategyRow& one) { return one.suits(plan); });
+  TORCH_CHECK(row != kMeshStrategies.end(), "this worker has no mesh strategy for the job");
+  return row->make(plan, learner);
+}
+
+TrainingWork RoundContext::Share() const {
+  const ProgressTracker& tracker = session.tracker();
+  const Plan& plan = session.plan();
+  TrainingWork share{
+      source, tracker.BatchesOf(session.attempt(), session.worker(), source.stream.epoch_size()),
+      tracker.ScheduleAt(tracker.counters(), plan.job().optimizer().schedule().has_cosine())};
+  share.gather_ahead = plan.steps_together() && !plan.alone;
+  return share;
+}
+
+absl::Status AddTraining(const absl::StatusOr<v1::TaskResult>& trained, v1::Contribution& work) {
+  RETURN_IF_ERROR(trained.status());
+  // A gradient overflows an optimiser long before the loss does. Under `fsdp`, only the loss tells
+  // whose samples did that.
+  if (!std::isfinite(trained->loss_sum()) || std::abs(trained->loss_sum()) > kLargestLoss)
+    return NotFinite(/*own_fault=*/true);
+  work.set_samples(work.samples() + trained->samples());
+  work.set_loss_sum(work.loss_sum() + trained->loss_sum());
+  work.set_precision(trained->precision());
+  if (trained->samples() > 0) {
+    work.set_busy_seconds(work.busy_seconds() +
+                          static_cast<double>(trained->samples()) / trained->samples_per_second());
+  }
+  return absl::OkStatus();
+}
 
 absl::Status MeshStrategy::Load(const Bundle& checkpoint, Group& /*group*/) {
   RETURN_IF_ERROR(LoadState(checkpoint, Committed()));

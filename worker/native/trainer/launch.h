@@ -4,6 +4,6 @@ namespace regatta {
 
 // The life of the trainer that `worker launch` has become. `descriptor` is the number of the open
 // file that holds its LaunchOrder.
-[[noreturn]] void RunLaunchedRank(const char* descriptor);
+[[noreturn]] void RunNativeRank(const char* descriptor);
 
 }  // namespace regatta

@@ -61,7 +61,7 @@ int Main() {
 }  // namespace regatta
 
 int main(int argc, char** argv) {
-  if (argc == 3 && std::string_view(argv[1]) == "launch") regatta::RunLaunchedRank(argv[2]);
+  if (argc == 3 && std::string_view(argv[1]) == "launch") regatta::RunNativeRank(argv[2]);
   if (argc == 3 && std::string_view(argv[1]) == "predict") return regatta::RunPrediction(argv[2]);
   if (argc == 3 && std::string_view(argv[1]) == "describe") return regatta::RunDescription(argv[2]);
   if (argc == 2 && std::string_view(argv[1]) == "check") regatta::RunCheck();

@@ -1,25 +1,18 @@
 #include "worker/native/trainer/task_runner.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
 #include "common/job/agreement.h"
-#include "common/job/traits.h"
-#include "worker/native/data/site_floor.h"
-#include "worker/native/trainer/recorder.h"
+#include "common/job/row_floor.h"
 #include "worker/native/trainer/transfers.h"
 #include "worker/native/training/attach.h"
 #include "worker/native/training/start.h"
 #include "worker/native/training/state.h"
 
 namespace regatta {
-namespace {
-
-// A long rest is taken in slices, so that it does not look like a stall.
-constexpr absl::Duration kRestSlice = absl::Milliseconds(200);
-
-}  // namespace
 
 bool TaskRunner::IsShortage(const absl::Status& failure) const {
   // Once it has loaded, Unavailable is about its peers.
@@ -58,7 +51,7 @@ absl::Status TaskRunner::Run() {
 
 absl::Status TaskRunner::LoadData() {
   const v1::Assignment& assignment = session_.assignment();
-  const uint32_t slot = HasOwners(assignment.job()) ? assignment.slot() : 0;
+  const uint32_t slot = session_.plan().has_owners ? assignment.slot() : 0;
   const v1::DataSummary* agreed = assignment.has_data() ? &assignment.data() : nullptr;
   // A job that goes back to its very start agrees on its data anew, by today's rules.
   const uint32_t format = agreed == nullptr ? kDataFormat : agreed->format();
@@ -87,6 +80,7 @@ absl::Status TaskRunner::BuildLearner() {
   const v1::Assignment& assignment = session_.assignment();
   rounds_.reset();
   replica_.reset();
+  mesh_.held.reset();
   client_.reset();
   learner_.reset();
   RETURN_IF_ERROR(workload_.Adopt(assignment.data()));
@@ -94,12 +88,12 @@ absl::Status TaskRunner::BuildLearner() {
   ASSIGN_OR_RETURN(learner_, Learner::Create(spec, assignment.data(), config().device(),
                                              workload_.files(), assignment.slot()));
   learner_data_ = assignment.data().SerializeAsString();
-  if (IsPersonalized(spec)) {
+  if (session_.plan().personalized()) {
     RETURN_IF_ERROR(CheckId(assignment.job_id()));
     client_ = std::make_unique<Client>(workload_, *learner_, assignment.slot(),
                                        session_.private_folder());
-  } else if (!IsMesh(spec)) {
-    rounds_ = std::make_unique<HubRounds>(spec, *learner_);
+  } else if (!session_.plan().mesh) {
+    rounds_ = std::make_unique<HubRounds>(session_.plan(), *learner_);
   }
   return absl::OkStatus();
 }
@@ -127,52 +121,37 @@ absl::Status TaskRunner::Initialize() {
   std::optional<Bundle> given;
   if (spec.model().has_init_from()) {
     session_.Enter("fetching");
-    ASSIGN_OR_RETURN(const Path spool, Spool());
+    ASSIGN_OR_RETURN(const Path spool, SpoolOf(session_));
     ASSIGN_OR_RETURN(Bundle fetched, FetchBundle(session_, spool));
     given = NamedForModel(std::move(fetched), learner_->model_state());
   }
   ASSIGN_OR_RETURN(const Attachments attachments, AttachmentsOf(workload_));
   session_.Enter("sending");
-  if (!IsMesh(spec)) {
+  if (!session_.plan().mesh) {
     if (given) RETURN_IF_ERROR(Prefixed(source, LoadState(*given, learner_->model_state())));
     ASSIGN_OR_RETURN(State start, client_ == nullptr ? rounds_->Start()
                                                      : client_->StartOfAll(assignment.data()));
     return CommitBundle(session_, {}, Attach(BundleOf(std::move(start)), attachments));
   }
-  ReplicaState replica(spec, assignment.data(), *learner_);
+  NativeReplica replica(session_.plan(), *learner_, workload_.data);
   const absl::StatusOr<Bundle> beginning = replica.Beginning(given);
   return beginning.ok() ? CommitBundle(session_, {}, Attach(*beginning, attachments))
                         : Prefixed(source, beginning.status());
-}
-
-absl::StatusOr<Path> TaskRunner::Spool() const {
-  if (!IsSharded(session_.job())) return Path();
-  // A mesh takes no snapshots, and the daemon removes that file when the job ends.
-  Path spool = config().snapshot_path();
-  RETURN_IF_ERROR(MakePrivateFolders(spool.parent_path()));
-  return spool;
 }
 
 LoopControl TaskRunner::ControlFor(std::string_view phase) {
   session_.Enter(phase);
   return {.duty_cycle = config().duty_cycle(),
           .on_batch = [this](double progress, absl::Duration rest) {
-            const Canceller& canceller = *session_.work().canceller;
-            session_.Tick(progress);
-            for (; rest > absl::ZeroDuration() && canceller.Pause(std::min(rest, kRestSlice));
-                 rest -= kRestSlice) {
-              session_.Tick();
-            }
-            return canceller.cancelled() ? absl::AbortedError("the task was taken back.")
-                                         : absl::OkStatus();
+            return session_.Rest(rest, progress);
           }};
 }
 
 absl::Status TaskRunner::TrainShard() {
-  const v1::JobSpec& spec = session_.job();
+  const Plan& plan = session_.plan();
   const v1::Task::Train& task = session_.task().train();
-  SampleSource source(spec, workload_.data.train, SharesOneStream(spec) ? 0 : task.shard());
-  Round round(session_.assignment(), source.stream.epoch_size());
+  SampleSource source(plan, workload_.data.train, plan.one_stream ? 0 : task.shard());
+  Round round(plan, task, source.stream.epoch_size());
   const Path snapshot = config().snapshot_path();
   ASSIGN_OR_RETURN(
       v1::TaskResult result,
@@ -180,7 +159,7 @@ absl::Status TaskRunner::TrainShard() {
           *learner_,
           {.source = source,
            .plan = [&] { return session_.NextBatch(round); },
-           .steps = StepsOf(spec, {session_.assignment().data().train_samples(), task.from_round()},
+           .steps = StepsOf(plan, {session_.assignment().data().train_samples(), task.from_round()},
                             task.round(), source.stream.epoch_size()),
            .snapshot_path = snapshot,
            .snapshot_key = absl::StrCat(session_.assignment().job_id(), "/",
@@ -224,34 +203,17 @@ absl::Status TaskRunner::EvaluateRange() {
 
 absl::Status TaskRunner::Replicate() {
   const v1::Assignment& assignment = session_.assignment();
-  RETURN_IF_ERROR(CheckShareOfSteps(assignment.job(), assignment.data(),
-                                    workload_.data.train.size(), config().min_rows()));
-  if (beacon_ == nullptr) {
-    ASSIGN_OR_RETURN(beacon_, ProbePort::Open(config().advertise(), session_.work().lighthouse));
-  }
+  RETURN_IF_ERROR(CheckShareOfSteps(session_.plan(), assignment.data(), workload_.data.train.size(),
+                                    config().min_rows()));
   if (replica_ == nullptr) {
-    replica_ = std::make_unique<ReplicaState>(assignment.job(), assignment.data(), *learner_);
+    replica_ = std::make_unique<NativeReplica>(session_.plan(), *learner_, workload_.data,
+                                               config().device().uuid());
   }
-  ASSIGN_OR_RETURN(const Path spool, Spool());
-  Recorder recorder(session_, spool);
-  RETURN_IF_ERROR(
-      RunReplica(*replica_, {.assignment = assignment,
-                             .worker = config().worker(),
-                             .incarnation = config().incarnation(),
-                             .lighthouse = session_.work().lighthouse,
-                             .beacon = beacon_->address(),
-                             .gpu = config().device().uuid(),
-                             .spool = spool,
-                             .data = workload_.data,
-                             .archive = recorder,
-                             .control = ControlFor("joining"),
-                             .enter = [this](std::string_view phase) { session_.Enter(phase); },
-                             .draining = [this] { return session_.daemon().draining(); },
-                             .pausing = [this] { return session_.daemon().pausing(); }}));
-  do {
-    session_.Enter("sending");
-  } while (recorder.storing() && session_.work().canceller->Pause(kRetryPause));
-  return session_.Commit({});
+  replica_->Prepare(assignment.slot(), ControlFor("joining"));
+  ASSIGN_OR_RETURN(const std::unique_ptr<MeshTask> task,
+                   MeshTask::Open(session_, mesh_, *replica_));
+  const absl::Cleanup leave_group = [this] { replica_->UseGroup(nullptr); };
+  return task->Run();
 }
 
 }  // namespace regatta

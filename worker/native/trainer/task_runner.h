@@ -4,11 +4,11 @@
 #include <optional>
 
 #include "engine/hub/session.h"
-#include "engine/mesh/probe_port.h"
+#include "engine/mesh/mesh_task.h"
 #include "worker/native/data/dataset.h"
 #include "worker/native/personalized/client.h"
 #include "worker/native/strategies/hub_rounds.h"
-#include "worker/native/strategies/replica_state.h"
+#include "worker/native/strategies/native_replica.h"
 #include "worker/native/training/loops.h"
 #include "worker/native/training/workload.h"
 
@@ -32,8 +32,6 @@ class TaskRunner {
   const internal::TrainerConfig& config() const { return session_.daemon().config(); }
   absl::Status LoadData();
   absl::Status BuildLearner();
-  // The file that checkpoints pass through. Empty if the job can hold one in memory.
-  absl::StatusOr<Path> Spool() const;
 
   absl::Status LoadModel();
   LoopControl ControlFor(std::string_view phase);
@@ -53,9 +51,9 @@ class TaskRunner {
   std::string learner_data_;
   // One of the three goes with the learner.
   std::unique_ptr<HubRounds> rounds_;
-  std::unique_ptr<ReplicaState> replica_;
+  std::unique_ptr<NativeReplica> replica_;
   std::unique_ptr<Client> client_;
-  std::unique_ptr<ProbePort> beacon_;
+  MeshTask::Memory mesh_;
   State global_;
   std::optional<uint32_t> global_digest_;
 };

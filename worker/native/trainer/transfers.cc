@@ -1,6 +1,7 @@
 #include "worker/native/trainer/transfers.h"
 
 #include "common/base/status_macros.h"
+#include "engine/mesh/recorder.h"
 #include "worker/native/training/state.h"
 
 namespace regatta {
@@ -16,16 +17,8 @@ absl::StatusOr<State> FetchState(HubSession& session) {
 }
 
 absl::StatusOr<Bundle> FetchBundle(HubSession& session, const Path& spool) {
-  if (spool.empty()) {
-    ASSIGN_OR_RETURN(State state, FetchState(session));
-    return BundleOf(std::move(state));
-  }
-  const ScratchPath scratch(spool);
-  const auto take = [&](const Layout& layout, const NextChunk& next) {
-    return ReceiveFile(layout, next, spool).status();
-  };
-  RETURN_IF_ERROR(session.Fetch(HubSession::Wanted::kModel, take));
-  return TakeSpooled(spool);
+  ASSIGN_OR_RETURN(TensorSource tensors, FetchTensors(session, spool));
+  return BundleOf(std::move(tensors));
 }
 
 }  // namespace regatta

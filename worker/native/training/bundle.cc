@@ -56,15 +56,7 @@ Bundle BundleOf(State state) {
           [state = std::move(state)](size_t tensor) { return OnHost({state[tensor]})[0].value; }};
 }
 
-Bundle BundleOf(TensorReader reader) {
-  const auto file = std::make_shared<TensorReader>(std::move(reader));
-  return {file->layout(), [file](size_t tensor) -> absl::StatusOr<at::Tensor> {
-            const NamedTensor host = AllocateOnHost({file->layout()[tensor]})[0];
-            file->Rewind(tensor);
-            RETURN_IF_ERROR(file->Read(tensor, BytesOf(host)).status());
-            return host.value;
-          }};
-}
+Bundle BundleOf(TensorReader reader) { return BundleOf(FromFile(std::move(reader))); }
 
 Bundle BundleOf(HostTensors tensors) {
   const auto kept = std::make_shared<HostTensors>(std::move(tensors));
@@ -75,28 +67,26 @@ Bundle BundleOf(HostTensors tensors) {
           }};
 }
 
-absl::StatusOr<Bundle> TakeSpooled(const Path& path) {
-  const ScratchPath spooled(path);
-  ASSIGN_OR_RETURN(TensorReader reader, TensorReader::OpenStored(path));
-  return BundleOf(std::move(reader));
+Bundle BundleOf(TensorSource source) {
+  Layout layout = source.layout;
+  return {std::move(layout),
+          [source = std::move(source)](size_t tensor) -> absl::StatusOr<at::Tensor> {
+            ASSIGN_OR_RETURN(const HostBytes value, source.read(tensor));
+            return TensorOver(source.layout[tensor], value).value;
+          }};
+}
+
+TensorSource TensorsOf(Bundle bundle) {
+  return {std::move(bundle.layout),
+          [read = std::move(bundle.read)](size_t tensor) -> absl::StatusOr<HostBytes> {
+            ASSIGN_OR_RETURN(const at::Tensor value, read(tensor));
+            return HostBytes{BytesOf({"", value}), std::make_shared<at::Tensor>(value)};
+          }};
 }
 
 absl::StatusOr<uint32_t> WriteState(const State& state, const Path& path) {
   const Bundle tensors = BundleOf(state);
   return WriteTensors(tensors.layout, SourceOf(tensors), path);
-}
-
-ChunkSource SourceOf(const Bundle& bundle) {
-  return
-      [&bundle, current = NamedTensor()](size_t tensor, uint64_t offset,
-                                         std::span<char> out) mutable -> absl::StatusOr<uint32_t> {
-        if (offset == 0) {
-          current.value.reset();
-          ASSIGN_OR_RETURN(current.value, bundle.read(tensor));
-        }
-        std::ranges::copy(BytesOf(current).subspan(offset, out.size()), out.begin());
-        return Crc32({out.data(), out.size()});
-      };
 }
 
 absl::StatusOr<std::vector<size_t>> MatchTensors(const Bundle& from, const Layout& into) {

@@ -4,6 +4,7 @@
 
 #include "absl/status/statusor.h"
 #include "engine/hub/tensors.h"
+#include "engine/mesh/tensor_source.h"
 #include "worker/native/models/model.h"
 
 namespace regatta {
@@ -20,14 +21,14 @@ struct Bundle {
 Bundle BundleOf(State state);
 Bundle BundleOf(TensorReader reader);
 Bundle BundleOf(HostTensors tensors);
-// Of a file of our own, which it removes: its space is free again once the bundle is gone.
-absl::StatusOr<Bundle> TakeSpooled(const Path& path);
+// Between a bundle and the same tensors as the engine sees them. Nothing is copied.
+Bundle BundleOf(TensorSource source);
+TensorSource TensorsOf(Bundle bundle);
 
 // Gives the digest of the file, which is not synced.
 absl::StatusOr<uint32_t> WriteState(const State& state, const Path& path);
 
-// `bundle` must outlive it.
-ChunkSource SourceOf(const Bundle& bundle);
+inline ChunkSource SourceOf(Bundle bundle) { return ChunksOf(TensorsOf(std::move(bundle))); }
 
 // For each tensor of `into`, the one of `from` with its name or one of its aliases. As with
 // load_state_dict(strict=True), FailedPrecondition if one is missing, left over or of another

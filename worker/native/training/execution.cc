@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "common/base/status_macros.h"
-#include "common/job/traits.h"
+#include "common/job/plan.h"
 #include "worker/daemon/precision.h"
 #include "worker/native/models/cpu_operators.h"
 
@@ -20,7 +20,7 @@ absl::StatusOr<Execution> ChooseExecution(const v1::JobSpec& spec, const v1::Dev
   // The loss scale changes between steps, recomputing sets the generator's state, shards move in
   // memory, and the check of the tuned path does not cover recorded adapters.
   const bool recordable = execution.precision != "fp16" &&
-                          !spec.model().activation_checkpointing() && !IsSharded(spec) &&
+                          !spec.model().activation_checkpointing() && !Plan(spec).sharded &&
                           !spec.model().has_lora();
   if (tuned && recordable) execution.recorder = &gpu;
   return execution;

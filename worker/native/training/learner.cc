@@ -31,7 +31,7 @@ std::optional<uint64_t> SeedIf(bool training, const Selection& batch) {
 
 // The tensors that the main optimiser steps, or the routers' own.
 State SteppedBy(bool router_optimizer, const v1::JobSpec& spec, State state) {
-  if (IsSharded(spec)) return {};
+  if (Plan(spec).sharded) return {};
   const bool alternating = spec.model().lora().router().has_alternating();
   std::erase_if(state, [&](const NamedTensor& tensor) {
     return (alternating && IsRouter(tensor.name)) != router_optimizer;

@@ -68,11 +68,11 @@ std::vector<uint32_t> EvaluationBatch(uint64_t begin, uint64_t end) {
 
 }  // namespace
 
-SampleSource::SampleSource(const v1::JobSpec& spec, const Samples& all, uint32_t shard)
+SampleSource::SampleSource(const Plan& plan, const Samples& all, uint32_t shard)
     : samples(all),
-      stream(IsPersonalized(spec) ? FirstIndices(all.size())
-                                  : ShardIndices(spec, all.size(), all.labels, shard),
-             spec.seed(), shard) {}
+      stream(plan.personalized() ? FirstIndices(all.size())
+                                  : ShardIndices(plan, all.size(), all.labels, shard),
+             plan.job().seed(), shard) {}
 
 absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
                                      const LoopControl& control) {

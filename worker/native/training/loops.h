@@ -22,7 +22,7 @@ struct LoopControl {
 
 // One shard's samples, in the order that the job gives them. A client's Workload has no others.
 struct SampleSource {
-  SampleSource(const v1::JobSpec& spec, const Samples& all, uint32_t shard);
+  SampleSource(const Plan& plan, const Samples& all, uint32_t shard);
 
   const Samples& samples;
   SampleStream stream;

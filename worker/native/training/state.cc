@@ -1,6 +1,7 @@
 #include "worker/native/training/state.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 
 #include <algorithm>
 #include <array>
@@ -52,6 +53,15 @@ State AllocateOnHost(const Layout& layout) {
   return host;
 }
 
+NamedTensor TensorOver(const TensorInfo& info, const HostBytes& host) {
+  const std::vector<int64_t> shape(info.shape.begin(), info.shape.end());
+  return {info.name,
+          at::from_blob(
+              host.bytes.data(), shape, [owner = host.owner](void*) {},
+              kScalarTypes[static_cast<size_t>(info.dtype)]),
+          info.role, info.aliases};
+}
+
 std::span<char> BytesOf(const NamedTensor& tensor) {
   return {static_cast<char*>(tensor.value.data_ptr()), tensor.value.nbytes()};
 }
@@ -61,10 +71,6 @@ TensorViews ViewOf(const State& host) {
   for (const NamedTensor& tensor : host)
     views.values.emplace_back(BytesOf(tensor).data(), BytesOf(tensor).size());
   return views;
-}
-
-std::span<float> FloatsOf(const at::Tensor& tensor) {
-  return {tensor.data_ptr<float>(), static_cast<size_t>(tensor.numel())};
 }
 
 ChunkSink SinkOf(const State& host) {

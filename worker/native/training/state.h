@@ -5,6 +5,7 @@
 
 #include "absl/status/status.h"
 #include "engine/hub/tensors.h"
+#include "engine/mesh/tensor_source.h"
 #include "worker/native/models/model.h"
 
 namespace regatta {
@@ -18,12 +19,13 @@ State CopyToHost(const State& state);
 // The same kind of state, with values yet to be written.
 State AllocateOnHost(const Layout& layout);
 
+// It shares the bytes, and keeps them alive.
+NamedTensor TensorOver(const TensorInfo& info, const HostBytes& host);
+
 // The bytes of a tensor of a state on the host.
 std::span<char> BytesOf(const NamedTensor& tensor);
 // Of a whole such state, which must outlive it.
 TensorViews ViewOf(const State& host);
-// Of a contiguous float32 tensor on the host.
-std::span<float> FloatsOf(const at::Tensor& tensor);
 // `host` must outlive it.
 ChunkSink SinkOf(const State& host);
 

@@ -80,7 +80,7 @@ absl::StatusOr<Samples> LoadReference(const Workload& workload, DataContext cont
 void KeepOwnSamples(const v1::JobSpec& spec, uint32_t client, Dataset& data) {
   if (!IsLocal(spec)) {
     for (Samples* part : {&data.train, &data.test})
-      *part = Subset(*part, ShardIndices(spec, part->size(), part->labels, client));
+      *part = Subset(*part, ShardIndices(Plan(spec), part->size(), part->labels, client));
   }
   if (!Validates(spec) || data.validation.size() > 0 || data.train.size() < 2) return;
   std::vector<uint32_t> order = FirstIndices(data.train.size());
@@ -137,7 +137,7 @@ absl::Status ApplyFloor(uint32_t min_rows, Workload& workload) {
   const v1::JobSpec& spec = workload.spec;
   Dataset& data = workload.data;
   if (!HasFloor(spec)) return absl::OkStatus();
-  RETURN_IF_ERROR(CheckRowFloor(spec, data, min_rows));
+  RETURN_IF_ERROR(CheckRowFloor(Plan(spec), data, min_rows));
   RETURN_IF_ERROR(CheckReferenceFloor(workload.reference, min_rows));
   const v1::Trust& trust = spec.strategy().personalized().trust();
   workload.withholds_scores =
@@ -149,7 +149,7 @@ absl::Status ApplyFloor(uint32_t min_rows, Workload& workload) {
   if (!withholds_test) return absl::OkStatus();
   data.test = Subset(data.test, {});
   // Clients that share their data must go on agreeing on its size.
-  if (IsLocal(spec) || !IsPersonalized(spec)) workload.summary.clear_test_samples();
+  if (IsLocal(spec) || !Plan(spec).personalized()) workload.summary.clear_test_samples();
   return absl::OkStatus();
 }
 
@@ -199,7 +199,7 @@ absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
   }
   if (spec.strategy().personalized().trust().has_predictions())
     RETURN_IF_ERROR(Prefixed("trust.predictions.path", AddReference(context, workload)));
-  if (IsPersonalized(spec)) KeepOwnSamples(spec, slot, workload.data);
+  if (Plan(spec).personalized()) KeepOwnSamples(spec, slot, workload.data);
   if (context.format0 == nullptr) SampleTests(spec, workload.data.test);
   RETURN_IF_ERROR(ApplyFloor(config.min_rows(), workload));
   return workload;

@@ -1,0 +1,36 @@
+// How rank 0 ends a launch, in its results folder.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/results/attachments.h"
+#include "worker/launch/checkpoint_folder.h"
+
+namespace regatta {
+
+// Within a launch's checkpoints: a script's `run.out_dir`.
+inline Path ScriptFolderOf(const internal::LaunchOrder& order) {
+  return std::filesystem::absolute(order.out()) / kCheckpointsFolder / "out";
+}
+
+// A digest of the data and of the starting weights.
+std::string DataDigestOf(const internal::LaunchRecord& record);
+
+struct LaunchEnd {
+  const internal::LaunchOrder& order;
+  const Plan& plan;
+  const CheckpointFolder& folder;
+  ResultsFolder& results;
+  // The ranks' names for theirs.
+  const std::vector<std::string>& devices;
+
+  // For a launch that is to go on from `record`.
+  absl::Status WritePaused(const internal::LaunchRecord& record, const std::string& reason) const;
+  // FailedPrecondition, with a summary that says so, if the last evaluation is NaN.
+  absl::Status CheckSound() const;
+  // Writes the results of the latest checkpoint and of the best one. Gives the last lines to print.
+  absl::StatusOr<std::string> WriteResults(const Attachments& attachments) const;
+};
+
+}  // namespace regatta
