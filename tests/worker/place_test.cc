@@ -95,11 +95,66 @@ TEST(LaunchPlace, RanksThatWouldEachTrainAloneAreAnError) {
 TEST(LaunchPlace, AJobScriptIsNotARank) {
   const std::string script =
       "ENVIRONMENT=BATCH SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_NODELIST=a ";
-  EXPECT_THAT(PlaceIn(script), HasSubstr("Use `srun worker launch`"));
+  EXPECT_THAT(PlaceIn(script), HasSubstr("Put `srun` before"));
   EXPECT_EQ(PlaceIn(script, {.launcher = "none"}), "none 0/1 0/1 :0");
   EXPECT_EQ(PlaceIn(script + "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4"),
             "openmpi 1/4 1/0 :0");
   EXPECT_EQ(PlaceIn("SLURM_NTASKS=4 SLURM_JOB_NODELIST=a"), "none 0/1 0/1 :0");
+}
+
+TEST(LaunchPlace, ASpecialStepMayBeSigned) {
+  const std::string script = "SLURM_PROCID=0 SLURM_JOB_NODELIST=a SLURM_STEP_ID=";
+  for (const char* step : {"-5", "-6", "4294967291"}) {
+    EXPECT_THAT(PlaceIn(absl::StrCat(script, step, " SLURM_NTASKS=1")),
+                testing::StartsWith("slurm 0/1"));
+    const std::string four = absl::StrCat(script, step, " SLURM_NTASKS=4");
+    EXPECT_THAT(PlaceIn(four), HasSubstr("Put `srun` before"));
+    EXPECT_EQ(PlaceIn(four, {.launcher = "none"}), "none 0/1 0/1 :0");
+    EXPECT_EQ(PlaceIn(four + " OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4"),
+              "openmpi 1/4 1/0 :0");
+  }
+}
+
+TEST(LaunchPlace, EveryReleaseOfMvapichIsRead) {
+  EXPECT_EQ(PlaceIn("MVP_COMM_WORLD_RANK=3 MVP_COMM_WORLD_SIZE=4 MVP_COMM_WORLD_LOCAL_RANK=1 "
+                    "MVP_COMM_WORLD_LOCAL_SIZE=2 PMI_ID=3"),
+            "mvapich 3/4 1/2 :0");
+  EXPECT_EQ(
+      PlaceIn("PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", {.launcher = "mvapich"}),
+      "mvapich 3/4 1/2 :0");
+  EXPECT_THAT(LauncherNames(), testing::Contains("mvapich").Times(1));
+}
+
+TEST(LaunchPlace, WhatAJobScriptExportsGivesWayToItsLauncher) {
+  for (const char* exported :
+       {"WORLD_SIZE=7", "RANK=0", "RANK=0 WORLD_SIZE=7 LOCAL_RANK=5", "RANK=6 WORLD_SIZE=7"}) {
+    EXPECT_EQ(PlaceIn(Srun(exported)), "slurm 6/7 0/1 node01:15003") << exported;
+    EXPECT_EQ(PlaceIn(Srun(exported), {.launcher = "slurm"}), "slurm 6/7 0/1 node01:15003");
+    EXPECT_EQ(PlaceIn(absl::StrCat(exported,
+                                   " OMPI_COMM_WORLD_RANK=6 OMPI_COMM_WORLD_SIZE=7 MASTER_ADDR=a")),
+              "openmpi 6/7 6/0 a:29500");
+  }
+  EXPECT_EQ(PlaceIn("WORLD_SIZE=1"), "none 0/1 0/1 :0");
+  const std::string script = "ENVIRONMENT=BATCH SLURM_PROCID=0 SLURM_NTASKS=2 WORLD_SIZE=2 ";
+  EXPECT_THAT(PlaceIn(script), HasSubstr("Put `srun` before"));
+  EXPECT_EQ(PlaceIn(script + "RANK=1 MASTER_ADDR=a"), "torchrun 1/2 1/0 a:29500");
+}
+
+TEST(LaunchPlace, TorchrunItselfNeverGivesWay) {
+  EXPECT_EQ(PlaceIn(Srun("RANK=0 WORLD_SIZE=7 MASTER_ADDR=a TORCHELASTIC_RUN_ID=none")),
+            "torchrun 0/7 0/0 a:29500");
+  EXPECT_THAT(PlaceIn("SLURM_PROCID=0 SLURM_NTASKS=1 RANK=1 WORLD_SIZE=4", {.launcher = "slurm"}),
+              HasSubstr("torchrun started 4 processes"));
+}
+
+TEST(LaunchPlace, AnExportedSizeThatDisagreesIsAnErrorUnlessTheLauncherIsNamed) {
+  EXPECT_THAT(PlaceIn(Srun("WORLD_SIZE=28")), HasSubstr("WORLD_SIZE is 28, but slurm started 7"));
+  EXPECT_THAT(PlaceIn("WORLD_SIZE=2 PMI_RANK=0 PMI_SIZE=4"), HasSubstr("but mpich started 4"));
+  for (const char* exported : {"RANK=0 WORLD_SIZE=28", "RANK=1 WORLD_SIZE=4"})
+    EXPECT_THAT(PlaceIn(Srun(exported)), HasSubstr("process 6 of the 7 that slurm started"));
+  for (const char* exported : {"WORLD_SIZE=28", "RANK=0 WORLD_SIZE=28"})
+    EXPECT_EQ(PlaceIn(Srun(exported), {.launcher = "slurm"}), "slurm 6/7 0/1 node01:15003");
+  EXPECT_EQ(PlaceIn(Srun("RANK=25 WORLD_SIZE=28 MASTER_ADDR=a")), "torchrun 25/28 25/0 a:29500");
 }
 
 TEST(LaunchPlace, ABadValueNamesItsVariable) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <span>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -21,8 +22,8 @@ constexpr uint32_t kDefaultPort = 29500;
 // Below the kernel's own range.
 constexpr uint32_t kFirstSlurmPort = 15000;
 constexpr uint32_t kSlurmPorts = 14000;
-// Slurm numbers its batch, external and interactive steps from here.
-constexpr uint32_t kFirstSpecialStep = 0xfffffff0;
+// Slurm numbers its batch, external and interactive steps from here, or since 26.05 below zero.
+constexpr int64_t kFirstSpecialStep = 0xfffffff0;
 
 struct Launcher {
   const char* name;
@@ -33,15 +34,21 @@ struct Launcher {
 };
 
 // Innermost first: torchrun and mpirun are often started within a Slurm job.
-constexpr std::array<Launcher, 5> kLaunchers = {{
+constexpr std::array<Launcher, 6> kLaunchers = {{
     {"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"},
     {"openmpi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
      "OMPI_COMM_WORLD_LOCAL_SIZE"},
+    // MVAPICH 3 renamed the variables of MVAPICH2.
+    {"mvapich", "MVP_COMM_WORLD_RANK", "MVP_COMM_WORLD_SIZE", "MVP_COMM_WORLD_LOCAL_RANK",
+     "MVP_COMM_WORLD_LOCAL_SIZE"},
     {"mvapich", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK",
      "MV2_COMM_WORLD_LOCAL_SIZE"},
     {"mpich", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"},
     {"slurm", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", ""},
 }};
+
+// A script under a launcher has only the variable.
+constexpr const char* kBackendSetting = "--backend (or REGATTA_BACKEND)";
 
 // Reads variables, an empty one being absent, and keeps the first error.
 class Reader {
@@ -75,9 +82,10 @@ class Reader {
     return value;
   }
 
-  std::optional<uint32_t> Number(Names names) {
-    return Parsed(names, [](std::string_view text) -> absl::StatusOr<uint32_t> {
-      if (uint32_t value = 0; absl::SimpleAtoi(text, &value)) return value;
+  template <typename Whole = uint32_t>
+  std::optional<Whole> Number(Names names) {
+    return Parsed(names, [](std::string_view text) -> absl::StatusOr<Whole> {
+      if (Whole value = 0; absl::SimpleAtoi(text, &value)) return value;
       return absl::InvalidArgumentError(Quoted(text) + " is not a whole number.");
     });
   }
@@ -91,10 +99,14 @@ class Reader {
   absl::Status error_;
 };
 
+std::optional<int64_t> SlurmStep(Reader& read) {
+  return read.Number<int64_t>({"SLURM_STEP_ID", "SLURM_STEPID"});
+}
+
 // A job script has the job's variables too, but is one process.
 bool InJobScript(Reader& read) {
-  const std::optional<uint32_t> step = read.Number({"SLURM_STEP_ID", "SLURM_STEPID"});
-  return step ? *step >= kFirstSpecialStep : read.Text({"ENVIRONMENT"}) == "BATCH";
+  const std::optional<int64_t> step = SlurmStep(read);
+  return step ? *step < 0 || *step >= kFirstSpecialStep : read.Text({"ENVIRONMENT"}) == "BATCH";
 }
 
 // The step's variables come before the job's. SLURM_LAUNCH_NODE_IPADDR and SLURM_SRUN_COMM_PORT are
@@ -115,7 +127,7 @@ void ReadSlurm(Reader& read, Place& place) {
             .value_or(""));
   }
   const uint64_t job = read.Number({"SLURM_JOB_ID", "SLURM_JOBID"}).value_or(0);
-  const uint64_t step = read.Number({"SLURM_STEP_ID", "SLURM_STEPID"}).value_or(0);
+  const auto step = static_cast<uint32_t>(SlurmStep(read).value_or(0));
   if (!place.master_host().empty()) {
     place.set_master_port(kFirstSlurmPort + (job * 101 + step) % kSlurmPorts);
   }
@@ -140,15 +152,44 @@ std::optional<Place> ReadLauncher(const Launcher& launcher, Reader& read) {
 
 bool Matches(const Place& place, std::string_view wanted) {
   const bool mpi = place.launcher() != "torchrun" && place.launcher() != "slurm";
-  return wanted == "auto" || wanted == place.launcher() || (wanted == "mpi" && mpi);
+  // MVAPICH 4 starts its ranks with MPICH's launcher, Hydra.
+  return wanted == "auto" || wanted == place.launcher() || (wanted == "mpi" && mpi) ||
+         (wanted == "mvapich" && place.launcher() == "mpich");
+}
+
+// Job scripts export RANK or WORLD_SIZE for PyTorch's sake, often once for all their tasks, so that
+// every task has RANK=0. This tells whether the two only repeat, or fall short of, what `real`
+// says. Every rank must come to the same answer, so it cannot depend on RANK's value.
+bool DefersTo(const Place& real, const std::string& wanted, Reader& read) {
+  if (read.Find({"TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"}) != nullptr ||
+      wanted == "torchrun")
+    return false;
+  const std::optional<uint32_t> size = read.Number({"WORLD_SIZE"});
+  const std::optional<uint32_t> rank = read.Number({"RANK"});
+  const bool starts_ranks = real.size() > 1 && !(real.launcher() == "slurm" && InJobScript(read));
+  if (!size || !rank) return true;
+  if (!starts_ranks) return false;
+  if (*size == real.size() || (wanted != "auto" && wanted != "none")) return true;
+  // A task may start several ranks of its own, but then rank 0 is in the first task.
+  read.Require(
+      *size == 1 || (*size > real.size() && (*rank > 0 || real.rank() == 0)),
+      absl::StrCat("RANK is ", *rank, " and WORLD_SIZE is ", *size, ", but this is process ",
+                   real.rank(), " of the ", real.size(), " that ", real.launcher(),
+                   " started. Unset both, or choose with ", kBackendSetting, "."));
+  return false;
 }
 
 // What the launchers that are present say, innermost first.
-std::vector<Place> ReadLaunchers(Reader& read) {
+std::vector<Place> ReadLaunchers(const std::string& wanted, Reader& read) {
   std::vector<Place> found;
-  for (const Launcher& launcher : kLaunchers) {
+  for (const Launcher& launcher : std::span(kLaunchers).subspan(1)) {
     if (std::optional<Place> place = ReadLauncher(launcher, read)) found.push_back(*place);
   }
+  const bool only_says_alone = read.Find({"RANK"}) == nullptr && read.Text({"WORLD_SIZE"}) == "1";
+  const bool ignored = found.empty() ? only_says_alone : DefersTo(found.front(), wanted, read);
+  if (ignored) return found;
+  if (std::optional<Place> place = ReadLauncher(kLaunchers.front(), read))
+    found.insert(found.begin(), *place);
   return found;
 }
 
@@ -160,8 +201,9 @@ Place Choose(std::vector<Place> found, const std::string& wanted, Reader& read) 
   if (script) {
     read.Require(
         found.back().size() == 1 || wanted == "none" || (found.size() > 1 && wanted != "slurm"),
-        absl::StrCat("this Slurm job has ", found.back().size(),
-                     " tasks, but srun did not start this process. Use `srun worker launch`."));
+        absl::StrCat(
+            "this Slurm job has ", found.back().size(),
+            " tasks, but srun did not start this process. Put `srun` before the command."));
     found.back().set_size(1);
   }
   auto chosen = std::ranges::find_if(found, [&](const Place& p) { return Matches(p, wanted); });
@@ -170,16 +212,24 @@ Place Choose(std::vector<Place> found, const std::string& wanted, Reader& read) 
       read.Find({"MPI_LOCALRANKID"}) == nullptr && found[0].size() == found[1].size()) {
     ++chosen;
   }
-  read.Require(chosen != found.end() || wanted == "auto" || wanted == "none",
-               absl::StrCat("--backend: the variables of ", wanted,
-                            " are not set. Start it with that launcher, or leave --backend out."));
+  read.Require(
+      chosen != found.end() || wanted == "auto" || wanted == "none",
+      absl::StrCat(kBackendSetting, ": the variables of ", wanted,
+                   " are not set. Start it with that launcher, or leave the setting out."));
   const Place& place = chosen == found.end() ? alone : *chosen;
   for (const Place& other : found) {
-    read.Require(place.size() > 1 || other.size() == 1,
-                 absl::StrCat(other.launcher(), " started ", other.size(), " processes, but under ",
-                              place.launcher(), " each would train alone. Use --backend ",
-                              other.launcher(), ", or have the inner launcher join them all."));
+    read.Require(
+        place.size() > 1 || other.size() == 1,
+        absl::StrCat(other.launcher(), " started ", other.size(), " processes, but under ",
+                     place.launcher(), " each would train alone. Set ", kBackendSetting, " to ",
+                     other.launcher(), ", or have the inner launcher join them all."));
   }
+  const uint32_t world_size =
+      wanted == "auto" ? read.Number({"WORLD_SIZE"}).value_or(place.size()) : place.size();
+  read.Require(world_size == place.size(),
+               absl::StrCat("WORLD_SIZE is ", world_size, ", but ", place.launcher(), " started ",
+                            place.size(), ". Correct or unset WORLD_SIZE, or set ", kBackendSetting,
+                            " to ", place.launcher(), "."));
   read.Require(!found.empty() || read.Find({"PMIX_RANK", "PMI_ID", "LOCAL_RANK"}) == nullptr,
                "a launcher gave this process a rank, but not their number, so each would train "
                "alone. Set RANK, WORLD_SIZE and MASTER_ADDR.");
@@ -214,13 +264,16 @@ void FindMaster(const PlaceOverrides& overrides, Reader& read, Place& place) {
 
 std::vector<std::string> LauncherNames() {
   std::vector<std::string> names = {"auto", "none", "mpi"};
-  for (const Launcher& launcher : kLaunchers) names.emplace_back(launcher.name);
+  for (const Launcher& launcher : kLaunchers) {
+    if (names.back() != launcher.name) names.emplace_back(launcher.name);
+  }
   return names;
 }
 
 absl::StatusOr<Place> FindPlace(const Environment& environment, const PlaceOverrides& overrides) {
   Reader read(environment);
-  Place place = Choose(ReadLaunchers(read), overrides.launcher, read);
+  Place place = Choose(ReadLaunchers(overrides.launcher, read), overrides.launcher, read);
+  if (overrides.launcher == "mvapich") place.set_launcher("mvapich");
   if (place.size() == 1) place.set_local_size(1);
   if (place.size() > 1) FindMaster(overrides, read, place);
   RETURN_IF_ERROR(read.error());
