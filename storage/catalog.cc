@@ -93,8 +93,8 @@ absl::Status AppendEntry(Database& db, const std::string& job_id, v1::LogEntry& 
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Open(const Path& path) {
-  ASSIGN_OR_RETURN(std::unique_ptr<Database> db, Database::Open(path));
+absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Open(const Path& path, Database::Locks locks) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Database> db, Database::Open(path, locks));
   ASSIGN_OR_RETURN(const int64_t version, db->Integer("PRAGMA user_version"));
   if (version > kFormatVersion) {
     return absl::FailedPreconditionError(
@@ -224,6 +224,17 @@ absl::StatusOr<std::vector<Progress>> Catalog::KeptRounds(const std::string& job
              return absl::OkStatus();
            }));
   return rounds;
+}
+
+absl::StatusOr<Catalog::Listing> Catalog::ListingOf(const std::string& job_id, uint64_t round) {
+  Listing listing = Listing::kNothing;
+  RETURN_IF_ERROR(Read("SELECT progress IS NULL FROM rounds WHERE job = ? AND round = ?",
+                       {job_id, Signed(round)}, [&](const Row& row) {
+                         listing =
+                             row.Integer(0) != 0 ? Listing::kMetricsOnly : Listing::kWithTensors;
+                         return absl::OkStatus();
+                       }));
+  return listing;
 }
 
 absl::Status Catalog::ForgetTensors(const std::string& job_id, uint64_t round) {

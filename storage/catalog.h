@@ -24,8 +24,12 @@ class Catalog {
     bool damaged = false;
   };
 
+  // What the catalog has of a round.
+  enum class Listing { kNothing, kMetricsOnly, kWithTensors };
+
   // It brings one of format 1 up to date. FailedPrecondition if a newer Regatta wrote it.
-  static absl::StatusOr<std::unique_ptr<Catalog>> Open(const Path& path);
+  static absl::StatusOr<std::unique_ptr<Catalog>> Open(
+      const Path& path, Database::Locks locks = Database::Locks::kExclusive);
 
   absl::StatusOr<std::vector<StoredJob>> LoadJobs();
   // The latest 100,000.
@@ -43,6 +47,7 @@ class Catalog {
   absl::Status AddEvaluation(const std::string& job_id, const Progress& progress);
   // The rounds whose tensors are kept, newest first. It warns of a damaged one, and leaves it out.
   absl::StatusOr<std::vector<Progress>> KeptRounds(const std::string& job_id);
+  absl::StatusOr<Listing> ListingOf(const std::string& job_id, uint64_t round);
   // Keeps only the round's metrics.
   absl::Status ForgetTensors(const std::string& job_id, uint64_t round);
   absl::Status DropRoundsFrom(const std::string& job_id, uint64_t round);

@@ -57,11 +57,12 @@ absl::Status Database::Row::Read(int column, google::protobuf::MessageLite& mess
   return absl::DataLossError(absl::StrCat("the database holds a damaged ", message.GetTypeName()));
 }
 
-absl::StatusOr<std::unique_ptr<Database>> Database::Open(const Path& path) {
+absl::StatusOr<std::unique_ptr<Database>> Database::Open(const Path& path, Locks locks) {
   std::unique_ptr<Database> database(new Database(path));
-  if (const int code = sqlite3_open(path.c_str(), &database->connection_); code != SQLITE_OK) {
-    return database->Error(code);
-  }
+  const int code = sqlite3_open_v2(path.c_str(), &database->connection_,
+                                   SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE,
+                                   locks == Locks::kNone ? "unix-none" : nullptr);
+  if (code != SQLITE_OK) return database->Error(code);
   sqlite3_create_function(database->connection_, "seal", 1, SQLITE_UTF8, nullptr, SealInSql,
                           nullptr, nullptr);
   // Exclusive locking keeps the log's index in memory, rather than in a mapped file. Without

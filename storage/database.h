@@ -39,7 +39,13 @@ class Database {
 
   using OnRow = std::function<absl::Status(const Row&)>;
 
-  static absl::StatusOr<std::unique_ptr<Database>> Open(const Path& path);
+  enum class Locks {
+    kExclusive,
+    // For a file system that may have none. The caller keeps every other process out.
+    kNone,
+  };
+
+  static absl::StatusOr<std::unique_ptr<Database>> Open(const Path& path, Locks locks);
   Database(const Database&) = delete;
   Database& operator=(const Database&) = delete;
   ~Database();

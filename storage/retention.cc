@@ -17,6 +17,16 @@ const Progress* BestRound(const std::vector<Progress>& rounds) {
   return best;
 }
 
+Progress WithBestOf(const std::vector<Progress>& rounds) {
+  Progress latest = rounds.front();
+  latest.clear_best_eval();
+  if (const Progress* best = BestRound(rounds)) {
+    *latest.mutable_best_eval() = best->eval();
+    latest.mutable_best_eval()->clear_clients();
+  }
+  return latest;
+}
+
 std::vector<uint64_t> ExpiredRounds(const std::vector<Progress>& rounds, uint32_t keep) {
   const Progress* best = BestRound(rounds);
   std::vector<uint64_t> expired;

@@ -20,6 +20,8 @@ regatta_compile_by_folder(unit_tests)
 target_link_libraries(unit_tests PRIVATE regatta_coordinator regatta_worker GTest::gmock_main)
 target_compile_definitions(unit_tests PRIVATE FAKE_CUDA_DRIVER="$<TARGET_FILE:fake_cuda_driver>")
 add_dependencies(unit_tests fake_cuda_driver)
+set_source_files_properties(worker/checkpoint_folder_test.cc
+                            PROPERTIES COMPILE_DEFINITIONS FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 
 add_executable(data_probe worker/data_probe/main.cc)
 target_link_libraries(data_probe PRIVATE regatta_worker)

@@ -58,6 +58,11 @@ bool HoldsCheckpoints(const Path& folder) {
   return any_starts(folder, kRunStatePrefix) || any_starts(folder / kCheckpointsFolder, "round-");
 }
 
+bool IsContinuedBy(const Claimant& claimant, const Path& folder, const Manifest& manifest) {
+  return claimant.continues && manifest.claimed_by.starts_with(kLaunchKeyPrefix) &&
+         claimant.continues(folder / kCheckpointsFolder);
+}
+
 // Below `root`, from there.
 std::vector<Path> FilesBelow(const Path& root, const Path& inner = {}) {
   std::vector<Path> names;
@@ -114,17 +119,28 @@ std::vector<Path> InputsOf(const v1::JobSpec& job, const Path& job_file, const P
   return inputs;
 }
 
+// The catalog goes last, so that a kill never leaves checkpoints without one.
 void RemoveLaunchCheckpoints(const Path& folder) {
+  Discard(folder / kOutputFolder);
   for (const Path& file : EntriesOf(folder)) {
-    const bool of_round = file.filename().string().starts_with("round-") &&
-                          (file.extension() == ".record" || file.extension() == ".safetensors");
-    if (of_round || file.filename() == kMetricsFile || file.filename() == "next.part")
+    if (file.filename().string().starts_with("round-") &&
+        (file.extension() == ".record" || file.extension() == ".safetensors"))
       Discard(file);
   }
+  for (const char* name : {kMetricsFile, kLaunchTensorScratch, kLaunchRecordScratch})
+    Discard(folder / name);
+  RemoveLaunchCatalog(folder);
+}
+
+// SQLite ignores a log whose database is gone, but a database without its log may be damaged.
+void RemoveLaunchCatalog(const Path& folder) {
+  for (const char* suffix : {"", "-wal", "-journal"})
+    Discard(folder / absl::StrCat(kLaunchCatalog, suffix));
 }
 
 Path ResultsFolder::Default(const Claimant& claimant, bool unfinished) {
   const std::string name = Slug(claimant.job.name());
+  Path continued;
   for (const Path& folder : EntriesOf("runs")) {
     // Reading a folder of format 1 takes a checksum of each of its files.
     if (!folder.filename().string().starts_with(name)) continue;
@@ -132,7 +148,9 @@ Path ResultsFolder::Default(const Claimant& claimant, bool unfinished) {
     if (manifest.claimed_by == claimant.key &&
         (claimant.overwrite || !unfinished || manifest.results_of != claimant.key))
       return folder;
+    if (continued.empty() && IsContinuedBy(claimant, folder, manifest)) continued = folder;
   }
+  if (!continued.empty()) return continued;
   for (int n = 1;; ++n) {
     Path folder = Path("runs") / (n == 1 ? name : absl::StrCat(name, "-", n));
     const absl::StatusOr<Manifest> manifest = Manifest::Read(folder);
@@ -147,7 +165,8 @@ absl::Status ResultsFolder::CheckOwner(const Path& folder, const Claimant& claim
   ASSIGN_OR_RETURN(const Manifest manifest, Manifest::Read(folder));
   // A job that has left nothing, and does not hold the lock, has nothing to lose.
   if (claimant.overwrite || manifest.claimed_by.empty() || manifest.claimed_by == claimant.key ||
-      !(HoldsResults(folder, manifest) || HoldsCheckpoints(folder)))
+      !(HoldsResults(folder, manifest) || HoldsCheckpoints(folder)) ||
+      IsContinuedBy(claimant, folder, manifest))
     return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "--out: ", folder.string(), " holds ",
@@ -279,7 +298,7 @@ absl::Status ResultsFolder::Swap(Manifest next) {
 
 void ResultsFolder::RemoveOthersCheckpoints() const {
   const Path checkpoints = folder_ / kCheckpointsFolder;
-  if (!claimant_.key.starts_with("launch:") && Exists(checkpoints / "lock")) {
+  if (!claimant_.key.starts_with(kLaunchKeyPrefix) && Exists(checkpoints / "lock")) {
     RemoveLaunchCheckpoints(checkpoints);
     RemoveFile(folder_, Path(kCheckpointsFolder) / "lock");
   }

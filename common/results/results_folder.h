@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -13,6 +14,12 @@ namespace regatta {
 // Where `run` and `launch` keep what they go on from, within the results folder.
 inline constexpr std::string_view kRunStatePrefix = ".state-";
 inline constexpr const char* kCheckpointsFolder = "checkpoints";
+// Within that: a launch's catalog, and the files that it is still writing.
+inline constexpr const char* kLaunchCatalog = "launch.db";
+inline constexpr const char* kLaunchTensorScratch = "next.part";
+inline constexpr const char* kLaunchRecordScratch = "record.part";
+// How the key of every launch begins.
+inline constexpr std::string_view kLaunchKeyPrefix = "launch:";
 
 // A job that wants a results folder.
 struct Claimant {
@@ -22,6 +29,9 @@ struct Claimant {
   // The files and folders that it reads.
   std::vector<Path> inputs = {};
   bool overwrite = false;
+  // For a launch: whether the checkpoints in this folder are its own. A launch with another key may
+  // have written them, such as a shorter one. Its results folder is then this one's too.
+  std::function<bool(const Path& checkpoints)> continues = nullptr;
 };
 
 // What a job reads: its file, what is uploaded from beside that, and its paths from `data_dir`.
@@ -75,5 +85,7 @@ class ResultsFolder {
 
 // Removes what a launch wrote in that folder, but for its lock.
 void RemoveLaunchCheckpoints(const Path& folder);
+// Removes only its catalog, which must be closed.
+void RemoveLaunchCatalog(const Path& folder);
 
 }  // namespace regatta

@@ -3,17 +3,14 @@
 #include <algorithm>
 #include <set>
 
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
 #include "common/json/print_message.h"
-#include "common/results/attachments.h"
-#include "common/tensor/splice.h"
-#include "coordinator/aggregation/merge.h"
 #include "coordinator/core/clients.h"
+#include "coordinator/storage/round_model.h"
 #include "storage/retention.h"
 
 namespace regatta {
@@ -79,13 +76,12 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const Path& folder) {
     MakePrivate(folder / own);
   RETURN_IF_ERROR(Sync(folder));
   std::ranges::for_each(EntriesOf(folder / "spool"), Discard);
-  RETURN_IF_ERROR(store->ReportStrays());
+  RETURN_IF_ERROR(store->Tidy());
   store->TakeReserve();
   return store;
 }
 
-// The database may be an old one, or a volume not mounted, so these are for a person to judge.
-absl::Status Store::ReportStrays() {
+absl::Status Store::Tidy() {
   ASSIGN_OR_RETURN(const std::vector<Catalog::StoredJob> jobs, catalog_->LoadJobs());
   std::set<Path> folders;
   for (const Catalog::StoredJob& job : jobs) {
@@ -96,18 +92,29 @@ absl::Status Store::ReportStrays() {
                  " is left alone.");
       continue;
     }
-    std::set<Path> files = {InitPath(id), AttachmentsPath(id), OutputsPath(id)};
-    for (const Progress& round : catalog_->KeptRounds(id).value_or(std::vector<Progress>())) {
-      const Path path = *files.insert(RoundPath(id, round.round())).first;
-      if (!Exists(path)) LogWarning(path.string(), " is missing, though the database lists it.");
-    }
-    for (const Path& stray : Others(JobFolder(id), files))
-      LogWarning(stray.string(), " is not in the database, and is left alone.");
+    RoundsOf(id).FinishPruning(job.record.spec().checkpoint().keep());
+    ReportStrays(id);
   }
+  ASSIGN_OR_RETURN(const std::vector<std::string> deleted, catalog_->DeletedJobs());
   for (const Path& stray : Others(folder_ / "jobs", folders)) {
-    LogWarning(stray.string(), " belongs to no job. Remove it if you do not need it.");
+    if (std::ranges::count(deleted, stray.filename().string()) > 0) {
+      Discard(stray);
+    } else {
+      LogWarning(stray.string(), " belongs to no job. Remove it if you do not need it.");
+    }
   }
   return absl::OkStatus();
+}
+
+// The database may be an old one, or a volume not mounted, so these are for a person to judge.
+void Store::ReportStrays(const std::string& job_id) const {
+  std::set<Path> files = {InitPath(job_id), AttachmentsPath(job_id), OutputsPath(job_id)};
+  for (const Progress& round : RoundsOf(job_id).Rounds().value_or(std::vector<Progress>())) {
+    const Path path = *files.insert(RoundPath(job_id, round.round())).first;
+    if (!Exists(path)) LogWarning(path.string(), " is missing, though the database lists it.");
+  }
+  for (const Path& stray : Others(JobFolder(job_id), files))
+    LogWarning(stray.string(), " is not in the database, and is left alone.");
 }
 
 absl::Status Store::CheckInPlace() const {
@@ -130,7 +137,7 @@ Path Store::InitPath(const std::string& job_id) const {
 }
 
 Path Store::RoundPath(const std::string& job_id, uint64_t round) const {
-  return JobFolder(job_id) / absl::StrFormat("round-%06d.safetensors", round);
+  return RoundsOf(job_id).PathOf(round);
 }
 
 absl::StatusOr<std::string> Store::FindRepeated(const JobRecord& record,
@@ -183,35 +190,27 @@ DiskResult Store::Execute(const DiskOp& op) {
 DiskResult Store::Do(const std::string& job_id, const SaveJob& save) {
   // A job that stops keeps its latest round through a power cut, even if that is no checkpoint.
   if (save.record.state() != v1::JOB_STATE_RUNNING) {
-    const auto rounds = catalog_->KeptRounds(job_id).value_or(std::vector<Progress>());
-    if (!rounds.empty() && !IsCheckpoint(rounds[0]) &&
-        Sync(RoundPath(job_id, rounds[0].round())).ok())
-      Sync(JobFolder(job_id)).IgnoreError();
+    const CheckpointStore store = RoundsOf(job_id);
+    const auto rounds = store.Rounds().value_or(std::vector<Progress>());
+    if (!rounds.empty()) store.MakeDurable(rounds[0]).IgnoreError();
   }
   return Done(catalog_->UpdateJob(save.record));
 }
 
-absl::StatusOr<TensorReader> Store::OpenIntact(const std::string& job_id,
-                                               const Progress& progress) const {
-  ASSIGN_OR_RETURN(
-      TensorReader reader,
-      TensorReader::OpenStored(RoundPath(job_id, progress.round()), progress.digest()));
-  RETURN_IF_ERROR(reader.Verify().status());
-  return reader;
+absl::Status Store::CheckRoom(uint64_t bytes) {
+  // Only an attempt shows what a quota allows. The free figure spares most attempts.
+  std::error_code unknown;
+  if (std::filesystem::space(folder_, unknown).available < bytes)
+    return FileError(ENOSPC, "write", folder_);
+  TakeReserve();
+  return Allocate(ScratchPath(NewSpoolPath()).path(), bytes);
 }
 
 DiskResult Store::Do(const std::string& job_id, const Restore& restore) {
-  if (restore.room > 0) {
-    // Only an attempt shows what a quota allows. The free figure spares most attempts.
-    std::error_code unknown;
-    if (std::filesystem::space(folder_, unknown).available < restore.room) {
-      return FileError(ENOSPC, "write", folder_);
-    }
-    TakeReserve();
-    RETURN_IF_ERROR(Allocate(ScratchPath(NewSpoolPath()).path(), restore.room));
-  }
+  if (restore.room > 0) RETURN_IF_ERROR(CheckRoom(restore.room));
   RETURN_IF_ERROR(catalog_->UpdateJob(restore.record));
-  ASSIGN_OR_RETURN(std::vector<Progress> rounds, catalog_->KeptRounds(job_id));
+  const CheckpointStore store = RoundsOf(job_id);
+  ASSIGN_OR_RETURN(const std::vector<Progress> rounds, store.Rounds());
   const auto there = [&](const Progress& round) {
     return Exists(RoundPath(job_id, round.round()));
   };
@@ -224,75 +223,38 @@ DiskResult Store::Do(const std::string& job_id, const Restore& restore) {
                      "Nothing has been removed."));
   }
   RETURN_IF_ERROR(MakeFolders(JobFolder(job_id)));
-  std::vector<std::string> reasons;
-  for (const Progress& round : rounds) {
-    absl::Status intact = restore.intact && !HasIntactState(round, *restore.intact)
-                              ? absl::DataLossError("a client's private tensors are gone")
-                              : OpenIntact(job_id, round).status();
-    if (intact.ok()) break;
-    if (!absl::IsDataLoss(intact)) return intact;
-    reasons.emplace_back(intact.message());
-  }
-  const size_t kept = reasons.size();
-  if (restore.intact && kept == rounds.size()) {
+  const auto has_private_tensors = [&](const Progress& round) {
+    return !restore.intact || HasIntactState(round, *restore.intact)
+               ? absl::OkStatus()
+               : absl::DataLossError("a client's private tensors are gone");
+  };
+  ASSIGN_OR_RETURN(const CheckpointStore::Recovery recovery, store.FindIntact(has_private_tensors));
+  if (restore.intact && recovery.kept.empty()) {
     return absl::FailedPreconditionError(
         absl::StrCat("the private tensors of client ", restore.intact->client,
                      " are lost for every stored round. Start its worker with the --state-dir "
                      "that it had, and resume the job."));
   }
-  RETURN_IF_ERROR(GoBack(job_id, rounds, kept, reasons));
-  if (kept == rounds.size()) return std::nullopt;
-  rounds.erase(rounds.begin(), rounds.begin() + static_cast<ptrdiff_t>(kept));
-  // The round that was the best then may since have given way to one that is lost now.
-  Progress latest = rounds[0];
-  latest.clear_best_eval();
-  if (const Progress* best = BestRound(rounds)) MarkBest(*best, latest);
+  RETURN_IF_ERROR(store.RollBack(recovery));
+  LogRollback(job_id, recovery);
+  if (recovery.kept.empty()) return std::nullopt;
+  Progress latest = WithBestOf(recovery.kept);
+  // Each client's private state of the best round must be kept too.
+  if (const Progress* best = BestRound(recovery.kept)) MarkBest(*best, latest);
   return latest;
 }
 
-absl::Status Store::GoBack(const std::string& job_id, const std::vector<Progress>& rounds,
-                           size_t kept, const std::vector<std::string>& reasons) {
-  const bool to_start = kept == rounds.size();
-  RETURN_IF_ERROR(catalog_->DropRoundsFrom(job_id, to_start ? 0 : rounds[kept].round() + 1));
-  for (size_t i = 0; i < kept; ++i) {
+void Store::LogRollback(const std::string& job_id, const CheckpointStore::Recovery& recovery) {
+  const std::string target =
+      recovery.kept.empty() ? "the start" : absl::StrCat("round ", recovery.kept[0].round());
+  for (const auto& [round, reason] : recovery.lost) {
     v1::LogEntry entry;
     entry.set_kind("rolled_back");
     entry.set_text(
-        absl::StrCat("round ", rounds[i].round(), " is lost: ", reasons[i], ". Going back to ",
-                     to_start ? "the start" : absl::StrCat("round ", rounds[kept].round()), "."));
+        absl::StrCat("round ", round, " is lost: ", reason, ". Going back to ", target, "."));
     LogWarning("job ", job_id, ": ", entry.text());
     catalog_->AppendLog(job_id, {entry}).IgnoreError();
   }
-  return absl::OkStatus();
-}
-
-// One with the same digest holds the same model, or a damaged copy of it.
-absl::Status Store::SetAsideUnlisted(const Path& path, uint32_t digest) {
-  if (!Exists(path) || DigestOfUpload(path) == digest) return absl::OkStatus();
-  Path aside;
-  for (int n = 1; aside.empty() || Exists(aside); ++n)
-    aside = absl::StrCat(path.string(), ".unlisted-", n);
-  LogWarning(path.string(), " was not in the database. It is now ", aside.string());
-  return Rename(path, aside);
-}
-
-absl::Status Store::TakeStart(const std::string& job_id, const Commit& commit, const Path& out) {
-  const Path& upload = *commit.updates[0].upload;
-  const auto part = [&](bool attached) -> absl::StatusOr<Splice> {
-    ASSIGN_OR_RETURN(TensorReader file, TensorReader::OpenStored(upload));
-    Splice tensors;
-    tensors.Add(std::move(file), [&](const TensorInfo& tensor) {
-      return IsAttachment(commit.spec, tensor) == attached;
-    });
-    return tensors;
-  };
-  ASSIGN_OR_RETURN(Splice attachments, part(true));
-  if (attachments.layout().empty()) return Rename(upload, out);
-  const ScratchPath fresh(NewSpoolPath());
-  RETURN_IF_ERROR(attachments.Write(fresh.path()));
-  RETURN_IF_ERROR(Publish(fresh.path(), AttachmentsPath(job_id)));
-  ASSIGN_OR_RETURN(Splice model, part(false));
-  return model.Write(out);
 }
 
 absl::StatusOr<TensorReader> Store::OpenAttachments(const std::string& job_id) const {
@@ -301,68 +263,31 @@ absl::StatusOr<TensorReader> Store::OpenAttachments(const std::string& job_id) c
   return file;
 }
 
-absl::StatusOr<Mixed> Store::WriteModel(const std::string& job_id, const Commit& commit,
-                                        const Path& out) {
-  if (!commit.base || IsMesh(commit.spec)) {
-    RETURN_IF_ERROR(commit.base ? Rename(*commit.updates[0].upload, out)
-                                : TakeStart(job_id, commit, out));
-    ASSIGN_OR_RETURN(const TensorReader start, TensorReader::OpenStored(out));
-    return Mixed{start.digest(), {}};
-  }
-  ASSIGN_OR_RETURN(
-      TensorReader global,
-      TensorReader::OpenStored(RoundPath(job_id, commit.base->round()), commit.base->digest()));
-  std::vector<UpdateFile> updates;
-  std::vector<ClientUpdate> clients;
-  for (const Update& update : commit.updates) {
-    ASSIGN_OR_RETURN(TensorReader reader, TensorReader::OpenStored(*update.upload));
-    if (IsPersonalized(commit.spec)) {
-      clients.push_back({update.shard, std::move(reader), update.shard_samples});
-    } else {
-      updates.push_back(
-          {std::move(reader), update.samples, update.weight_per_sample, update.state_of});
-    }
-  }
-  if (IsPersonalized(commit.spec))
-    return MixClients(commit.spec, commit.progress.round(), global, clients, commit.scores, out);
-  ASSIGN_OR_RETURN(const uint32_t digest,
-                   MergeUpdates(commit.spec, commit.progress.outer_steps(), global, updates, out));
-  return Mixed{digest, {}};
-}
-
 DiskResult Store::Do(const std::string& job_id, const Commit& commit) {
-  Progress progress = commit.progress;
   const ScratchPath fresh(NewSpoolPath());
-  ASSIGN_OR_RETURN(const Mixed model, WriteModel(job_id, commit, fresh.path()));
-  std::error_code ignored;
+  const ScratchPath attachments(NewSpoolPath());
+  const Path base = commit.base ? RoundPath(job_id, commit.base->round()) : Path();
+  ASSIGN_OR_RETURN(const Mixed model,
+                   WriteRoundModel(commit, {base, fresh.path(), attachments.path()}));
+  if (Exists(attachments.path()))
+    RETURN_IF_ERROR(Publish(attachments.path(), AttachmentsPath(job_id)));
+  Progress progress = commit.progress;
   progress.set_digest(model.digest);
   progress.clear_trust();
   for (const std::vector<double>& weights : model.trust) {
     google::protobuf::ListValue& row = *progress.add_trust();
     for (const double weight : weights) row.add_values()->set_number_value(weight);
   }
-  progress.set_file_bytes(std::filesystem::file_size(fresh.path(), ignored));
-  const Path path = RoundPath(job_id, progress.round());
-  RETURN_IF_ERROR(SetAsideUnlisted(path, model.digest));
-  RETURN_IF_ERROR(IsCheckpoint(progress) ? Publish(fresh.path(), path)
-                                         : Rename(fresh.path(), path));
   v1::RoundMetrics metrics = commit.metrics;
   *metrics.mutable_trust() = progress.trust();
   if (!metrics.has_time()) *metrics.mutable_time() = ToProto(absl::Now());
   *progress.mutable_commit_time() = metrics.time();
-  if (IsCheckpoint(progress)) *progress.mutable_checkpoint_time() = ToProto(absl::Now());
-  RETURN_IF_ERROR(catalog_->AddRound(job_id, progress, metrics, commit.earlier));
-  Prune(job_id, commit.spec.checkpoint().keep());
-  return progress;
+  return RoundsOf(job_id).Add(fresh.path(), std::move(progress), metrics, commit.earlier,
+                              commit.spec.checkpoint().keep());
 }
 
 DiskResult Store::Do(const std::string& job_id, const SaveEvaluation& save) {
-  if (save.progress.best_eval().round() == save.progress.round() && !IsCheckpoint(save.progress)) {
-    RETURN_IF_ERROR(Sync(RoundPath(job_id, save.progress.round())));
-    RETURN_IF_ERROR(Sync(JobFolder(job_id)));
-  }
-  RETURN_IF_ERROR(catalog_->AddEvaluation(job_id, save.progress));
-  Prune(job_id, save.keep);
+  RETURN_IF_ERROR(RoundsOf(job_id).AddEvaluation(save.progress, save.keep));
   return save.progress;
 }
 
@@ -378,15 +303,6 @@ DiskResult Store::Do(const std::string& job_id, const SaveOutputs& save) {
   return save.progress;
 }
 
-// A failure here loses nothing, and the next round tries again.
-void Store::Prune(const std::string& job_id, uint32_t keep) {
-  const absl::StatusOr<std::vector<Progress>> rounds = catalog_->KeptRounds(job_id);
-  if (!rounds.ok()) return;
-  for (const uint64_t round : ExpiredRounds(*rounds, keep)) {
-    if (catalog_->ForgetTensors(job_id, round).ok()) Discard(RoundPath(job_id, round));
-  }
-}
-
 DiskResult Store::Do(const std::string& job_id, const AppendLog& log) {
   return Done(catalog_->AppendLog(job_id, log.entries));
 }
@@ -399,7 +315,7 @@ DiskResult Store::Do(const std::string& job_id, const DeleteJob& /*removal*/) {
 
 absl::StatusOr<Store::OpenRound> Store::OpenForDownload(const v1::DownloadRequest& request) {
   const std::string& id = request.job_id();
-  ASSIGN_OR_RETURN(const std::vector<Progress> rounds, catalog_->KeptRounds(id));
+  ASSIGN_OR_RETURN(const std::vector<Progress> rounds, RoundsOf(id).Rounds());
   if (rounds.empty()) return absl::FailedPreconditionError("job " + id + " has no model yet.");
   const Progress* best = BestRound(rounds);
   const Progress* wanted = request.best() ? best : rounds.data();
@@ -417,7 +333,7 @@ absl::StatusOr<Store::OpenRound> Store::OpenForDownload(const v1::DownloadReques
     return absl::NotFoundError(
         absl::StrCat("round ", request.round(), " is not stored. These are: ", stored, "."));
   }
-  absl::StatusOr<TensorReader> reader = OpenIntact(id, *wanted);
+  absl::StatusOr<TensorReader> reader = RoundsOf(id).Open(*wanted);
   if (absl::IsDataLoss(reader.status())) {
     return absl::DataLossError(
         absl::StrCat("round ", wanted->round(), " is lost: ", reader.status().message(),

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "common/tensor/tensor_file.h"
-#include "coordinator/aggregation/mix.h"
 #include "coordinator/core/disk_op.h"
 #include "storage/catalog.h"
+#include "storage/checkpoint_store.h"
 
 namespace regatta {
 
@@ -23,10 +23,8 @@ namespace regatta {
 //   spool/                                  uploads and files being written; emptied at the start
 //   lock, reserve
 //
-// Invariant: a checkpoint's file is synced, renamed and its folder synced before the catalog names
-// it, and the catalog forgets a file before it is removed. A file that the catalog does not list is
-// never removed, except with its job. Thread-safe, given that one job's
-// operations come one at a time.
+// A CheckpointStore keeps each job's rounds. A file that the catalog does not list is never
+// removed, except with its job. Thread-safe, given that one job's operations come one at a time.
 class Store {
  public:
   struct OpenRound {
@@ -68,23 +66,19 @@ class Store {
   Path AttachmentsPath(const std::string& job_id) const {
     return JobFolder(job_id) / "attachments.safetensors";
   }
-  absl::StatusOr<TensorReader> OpenIntact(const std::string& job_id,
-                                          const Progress& progress) const;
-  absl::Status ReportStrays();
+  CheckpointStore RoundsOf(const std::string& job_id) const {
+    return {*catalog_, job_id, JobFolder(job_id)};
+  }
+  // Finishes the removals that a kill cut short, and warns of files that are missing or unknown.
+  absl::Status Tidy();
+  void ReportStrays(const std::string& job_id) const;
   // The job that a submission repeats. Empty if none.
   absl::StatusOr<std::string> FindRepeated(const JobRecord& record,
                                            const std::optional<Path>& init);
-  // Drops the rounds after `rounds[kept]`, which may be past their end.
-  absl::Status GoBack(const std::string& job_id, const std::vector<Progress>& rounds, size_t kept,
-                      const std::vector<std::string>& reasons);
-  // Makes way for a round's file.
-  static absl::Status SetAsideUnlisted(const Path& path, uint32_t digest);
+  // ResourceExhausted unless that many bytes can be written.
+  absl::Status CheckRoom(uint64_t bytes);
   void TakeReserve();
-  void Prune(const std::string& job_id, uint32_t keep);
-  // Stores the attachments that came with a job's starting weights, and writes the rest to `out`.
-  absl::Status TakeStart(const std::string& job_id, const Commit& commit, const Path& out);
-  absl::StatusOr<Mixed> WriteModel(const std::string& job_id, const Commit& commit,
-                                   const Path& out);
+  void LogRollback(const std::string& job_id, const CheckpointStore::Recovery& recovery);
 
   DiskResult Do(const std::string& job_id, const SaveJob& save);
   DiskResult Do(const std::string& job_id, const Restore& restore);

@@ -20,7 +20,7 @@ from tools.processes import BIN, ROOT, children_of, free_port, until
 pytestmark = pytest.mark.trainer_only
 
 SLOW = "--duty-cycle=0.02"
-FIXTURE = ROOT / "tests/fixtures/launch-v1"
+FIXTURES = ROOT / "tests/fixtures"
 
 
 def job_of(kind, **settings):
@@ -63,7 +63,8 @@ def test_torchrun_restarts_the_ranks_after_a_kill_and_they_go_on(cluster):
     )
     command = [BIN / "worker", "launch", cluster.write(job), "--out", out, SLOW]
     agent = cluster.start("torchrun", *launcher("torchrun"), "--max-restarts=1", *command)
-    until(lambda: list(out.glob("checkpoints/*.record")), "a checkpoint")
+    # A round's files come just before its row in the catalog, so this waits for a second round's.
+    until(lambda: len(list(out.glob("checkpoints/*.record"))) > 1, "a checkpoint")
     os.kill(children_of(agent.pid)[-1], signal.SIGKILL)
     assert agent.wait(120) == 0, agent.output()
     assert "Going on from round" in agent.output()
@@ -161,10 +162,10 @@ def test_max_time_makes_progress_even_if_it_is_shorter_than_a_round(cluster):
 def test_a_killed_rank_ends_the_others_and_costs_the_steps_since_the_checkpoint(cluster):
     job = job_of("fsdp", steps=300) | {"checkpoint": {"every_rounds": 10, "keep": 2}}
     launch = Launch(cluster, job, 2, SLOW)
-    until((launch.out / "checkpoints/round-000020.record").exists, "two checkpoints")
+    until((launch.out / "checkpoints/round-000020.safetensors").exists, "two checkpoints")
     launch.ranks[1].kill()
     assert launch.ranks[0].wait() == 1
-    latest = max((launch.out / "checkpoints").glob("*.record")).with_suffix(".safetensors")
+    latest = max((launch.out / "checkpoints").glob("*.safetensors"))
     latest.write_bytes(latest.read_bytes()[:-1] + b"?")
 
     assert "warning: passing over round" in Launch(cluster, job, 2, out=launch.out).end(0)
@@ -182,11 +183,13 @@ def test_a_different_jobs_checkpoint_is_refused_and_kept(cluster):
     assert Launch(cluster, job, 2, out=results.folder).finish().model_bytes() == before
 
 
-def test_a_checkpoint_folder_of_format_1_is_resumed(cluster):
-    out = shutil.copytree(FIXTURE / "out", cluster.folder / "out")
-    resumed = Launch(cluster, FIXTURE / "job.json", 2, out=out)
+@pytest.mark.parametrize("fixture", ["launch-v1", "launch-v2"])
+def test_a_checkpoint_folder_of_each_format_is_resumed(cluster, fixture):
+    job = FIXTURES / "launch-v1/job.json"
+    out = shutil.copytree(FIXTURES / fixture / "out", cluster.folder / "out")
+    resumed = Launch(cluster, job, 2, out=out)
     assert "Going on from round 2." in resumed.end(0)
-    assert_same_model(Results(out), Launch(cluster, FIXTURE / "job.json", 2).finish())
+    assert_same_model(Results(out), Launch(cluster, job, 2).finish())
     assert Results(out).check_stream() == 4 * 8
 
 

@@ -39,6 +39,45 @@ TEST(Storage, ARestartClearsTheSpoolAndLeavesWhatItDoesNotKnow) {
   EXPECT_TRUE(Exists(unknown));
 }
 
+TEST(Storage, ARestartFinishesTheRemovalsThatAKillCutShort) {
+  const TempFolder folder;
+  std::unique_ptr<Store> store = Store::Open(folder.path()).value();
+  JobRecord record = Record("job");
+  record.mutable_spec()->mutable_checkpoint()->set_keep(1);
+  ASSERT_OK(store->CreateJob(record, std::nullopt).status());
+  for (const uint64_t round : {1, 2, 3}) {
+    Progress progress;
+    progress.set_round(round);
+    progress.set_checkpoint_round(round);
+    folder.Write(store->RoundPath("job", round), "x");
+    ASSERT_OK(store->catalog().AddRound("job", progress, {}, {}));
+  }
+  ASSERT_OK(store->catalog().ForgetTensors("job", 1));
+  ASSERT_OK(store->CreateJob(Record("deleted"), std::nullopt).status());
+  ASSERT_OK(store->catalog().DeleteJob("deleted"));
+  store.reset();
+  store = Store::Open(folder.path()).value();
+  EXPECT_THAT(EntriesOf(folder / "jobs"), testing::ElementsAre(folder / "jobs/job"));
+  EXPECT_THAT(EntriesOf(folder / "jobs/job"), testing::ElementsAre(store->RoundPath("job", 3)));
+}
+
+TEST(Storage, AnUnlistedFileIsSetAsideBeforeItsRoundGetsARow) {
+  const TempFolder folder;
+  const std::unique_ptr<Catalog> catalog = Catalog::Open(folder / "db").value();
+  ASSERT_OK(catalog->InsertJob(Record("job")));
+  const CheckpointStore rounds(*catalog, "job", folder.path());
+  for (const uint64_t round : {1, 2}) folder.Write(rounds.PathOf(round), "unlisted");
+  Progress progress;
+  progress.set_round(2);
+  std::vector<v1::RoundMetrics> earlier(1);
+  earlier[0].set_round(1);
+  ASSERT_OK(rounds.Add(folder.Write("fresh", "x"), progress, {}, earlier, 1).status());
+  rounds.FinishPruning(1);
+  for (const uint64_t round : {1, 2})
+    EXPECT_EQ(ReadWholeFile(rounds.PathOf(round).string() + ".unlisted-1", 100).value(),
+              "unlisted");
+}
+
 TEST(Storage, SomeoneElsesFolderIsRefused) {
   const TempFolder folder;
   const Path theirs = folder.Write("spool/mail", "x");

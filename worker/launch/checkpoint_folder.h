@@ -1,69 +1,81 @@
 #pragma once
 
+#include <memory>
 #include <optional>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/results/results_folder.h"
 #include "common/tensor/tensor_file.h"
-#include "regatta/internal/launch.pb.h"
+#include "storage/checkpoint_store.h"
+#include "worker/launch/checkpoint_identity.h"
+#include "worker/launch/checkpoint_record.h"
 
 namespace regatta {
 
-// Two launches are of one job if the second may go on from the first, given the same data.
-Claimant ClaimantOf(const internal::LaunchOrder& order);
-
 // The checkpoints of a launch, in `checkpoints/` of its results folder. Only rank 0 has one.
 //
-// Invariant: round-N.record is published after round-N.safetensors and after its part of the log
-// are on disk, so a crash at any moment leaves the checkpoint before it whole.
+//   launch.db                 the catalog: each checkpoint's progress, and all the metrics
+//   round-N.safetensors       the model after round N, and the optimisers' state
+//   round-N.record            the job, data and starting weights that round N was trained under
+//   out/                      a script's files, which are not this class's
+//   next.part, record.part    files being written
+//   lock                      marks the folder as a launch's
+//
+// Invariants: a round is a checkpoint once the catalog lists it, and both its files are on disk
+// before that. The files of any other round are removed by the time the next checkpoint is stored.
 class CheckpointFolder {
  public:
   struct Checkpoint {
-    internal::LaunchRecord record;
+    LaunchRecord record;
     TensorReader tensors;
   };
 
-  // The caller holds the results folder. InvalidArgument if the checkpoints there are no launch's.
+  // The caller holds the results folder. It migrates a folder of format 1. InvalidArgument if the
+  // files there are no launch's, or a newer Regatta's.
   static absl::StatusOr<CheckpointFolder> Open(const Path& out);
 
   // As ResultsFolder::CheckOwner. If the folder has another job's checkpoints, it also says how
-  // that job differs, since the user may have meant to go on from them.
+  // that job differs, since the user may have meant to go on from them. Any rank may call it.
   static absl::Status CheckOwner(const internal::LaunchOrder& order);
 
-  // The description that the checkpoints have, if they are of this job. Otherwise it is empty.
-  v1::DataSummary DataOf(const v1::JobSpec& job) const;
+  // The latest record that can be read, if it is of this job. Its tensors are not checked.
+  std::optional<LaunchRecord> Peek(const v1::JobSpec& job) const;
   // Makes the latest intact checkpoint the one to go on from, with a warning for each damaged one.
-  // InvalidArgument if they are not of the job, data and starting weights in `own`, unless it may
-  // `overwrite` them.
-  absl::StatusOr<std::optional<Checkpoint>> Resume(const internal::LaunchRecord& own,
-                                                   bool overwrite);
+  // Its record has the job as it was then. InvalidArgument if the checkpoints are not of the job,
+  // data and starting weights in `own`, or are past that job's end, unless it may `overwrite` them.
+  absl::StatusOr<std::optional<Checkpoint>> Resume(const LaunchRecord& own, bool overwrite);
 
   // Where the next checkpoint's tensors are to be written.
-  Path Scratch() const { return folder_ / "next.part"; }
-  // `lines` are those before the record's own that have not been added yet.
-  absl::Status Add(internal::LaunchRecord record, const std::vector<v1::RoundMetrics>& lines);
+  Path Scratch() const { return folder_ / kLaunchTensorScratch; }
+  // Stores those tensors, after Resume. The tracker's lines are closed, cover at least the rounds
+  // since the latest checkpoint, and end with this round. For the latest checkpoint's own round,
+  // it does only what AddEvaluation does.
+  absl::Status Add(const LaunchRecord& record);
+  // The latest checkpoint has been evaluated. It keeps its job and its schedule.
+  absl::Status AddEvaluation(const LaunchRecord& record);
 
-  const internal::LaunchRecord& latest() const { return latest_; }
-  // The checkpoint with the lowest evaluation loss, if any was evaluated.
-  std::optional<internal::LaunchRecord> Best() const;
-  bool empty() const { return Rounds().empty(); }
-  // Writes a checkpoint's model and metrics into `staging`.
-  absl::Status Export(const internal::LaunchRecord& record, const Path& staging) const;
+  // As of the last call of the three above.
+  const LaunchRecord& latest() const { return latest_; }
+  // The checkpoint with the lowest finite evaluation loss, if there is one.
+  std::optional<LaunchRecord> Best() const;
+  bool empty() const;
+  // Writes the model and metrics of latest() or Best() into `staging`.
+  absl::Status Export(const LaunchRecord& record, const Path& staging) const;
 
  private:
-  explicit CheckpointFolder(Path folder) : folder_(std::move(folder)) {}
+  CheckpointFolder(Path folder, std::unique_ptr<Catalog> catalog)
+      : folder_(std::move(folder)), catalog_(std::move(catalog)) {}
 
-  Path PathOf(uint64_t round, const char* extension) const;
-  // Latest first.
-  std::vector<uint64_t> Rounds() const;
-  absl::StatusOr<internal::LaunchRecord> ReadRecord(uint64_t round) const;
-  absl::StatusOr<TensorReader> Verify(const internal::LaunchRecord& record) const;
-  void Remove(uint64_t round) const;
-  void Prune() const;
+  CheckpointStore store() const { return {*catalog_, kLaunchJobId, folder_}; }
+  absl::StatusOr<std::optional<LaunchRecord>> LatestReadable() const;
+  // Empties the folder if `own` may overwrite it. Otherwise an error that says what it `holds`.
+  absl::Status OverwriteOrRefuse(const LaunchRecord& own, bool overwrite, std::string_view holds);
+  // Removes the files of the rounds before `end` that are not checkpoints.
+  void RemoveUnlisted(uint64_t end) const;
 
   Path folder_;
-  internal::LaunchRecord latest_;
+  std::unique_ptr<Catalog> catalog_;
+  LaunchRecord latest_;
 };
 
 }  // namespace regatta

@@ -1,0 +1,126 @@
+#include "worker/launch/checkpoint_identity.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/sha256.h"
+#include "common/base/text.h"
+#include "common/json/print_message.h"
+#include "google/protobuf/util/message_differencer.h"
+#include "storage/checkpoint_store.h"
+
+namespace regatta {
+namespace {
+
+// Without the settings that never make it another job. Manifests hold a digest of this.
+v1::JobSpec Essence(v1::JobSpec job) {
+  job.clear_priority();
+  job.clear_micro_batch_size();
+  job.clear_timeouts();
+  job.clear_checkpoint();
+  job.clear_workers();
+  job.mutable_model()->clear_activation_checkpointing();
+  job.mutable_evaluation()->clear_every_rounds();
+  job.mutable_evaluation()->clear_max_batches();
+  if (job.strategy().has_fsdp()) job.mutable_strategy()->mutable_fsdp()->clear_shard();
+  if (job.data().has_hdf5() && !job.data().hdf5().channels_last())
+    job.mutable_data()->mutable_hdf5()->set_channels_last(false);
+  return job;
+}
+
+// The length becomes zero, and keeps its unit.
+v1::JobSpec WithoutLength(v1::JobSpec job) {
+  const auto zero = [](auto& settings) {
+    if (settings.has_steps()) settings.set_steps(0);
+    if (settings.has_epochs()) settings.set_epochs(0);
+  };
+  v1::Strategy& strategy = *job.mutable_strategy();
+  if (strategy.has_single()) zero(*strategy.mutable_single());
+  if (strategy.has_ddp()) zero(*strategy.mutable_ddp());
+  if (strategy.has_fsdp()) zero(*strategy.mutable_fsdp());
+  if (strategy.has_local_sgd()) strategy.mutable_local_sgd()->set_rounds(0);
+  if (strategy.has_diloco()) strategy.mutable_diloco()->set_rounds(0);
+  return job;
+}
+
+uint64_t LengthInEpochs(const v1::Strategy& strategy) {
+  return std::max({strategy.single().epochs(), strategy.ddp().epochs(), strategy.fsdp().epochs()});
+}
+
+uint64_t LengthInSteps(const v1::Strategy& strategy) {
+  return std::max({strategy.single().steps(), strategy.ddp().steps(), strategy.fsdp().steps()});
+}
+
+uint64_t JoinedBatchOf(const v1::JobSpec& job) {
+  return uint64_t{job.batch_size()} * job.workers().count();
+}
+
+bool HoldsCheckpointOf(const Path& folder, const v1::JobSpec& job) {
+  return std::ranges::any_of(ReadLaunchRecords(folder), [&](const LaunchRecord& stored) {
+    return Exists(RoundFile(folder, RoundOf(stored), CheckpointStore::kExtension)) &&
+           JobDifference(stored.job(), job).empty();
+  });
+}
+
+}  // namespace
+
+Claimant ClaimantOf(const internal::LaunchOrder& order) {
+  const std::string settings = PrintMessage(Essence(order.job()), JsonStyle::kSettings);
+  return {absl::StrCat(kLaunchKeyPrefix, Sha256Hex(settings).substr(0, 16)),
+          order.job(),
+          {order.inputs().begin(), order.inputs().end()},
+          order.overwrite(),
+          [job = order.job()](const Path& folder) { return HoldsCheckpointOf(folder, job); }};
+}
+
+std::string JobDifference(const v1::JobSpec& stored, const v1::JobSpec& own) {
+  const bool joins_batches = Plan(own).steps_together() && !own.data().partition().has_local();
+  v1::JobSpec comparable = WithoutLength(Essence(own));
+  if (joins_batches) comparable.set_batch_size(stored.batch_size());
+  std::string report;
+  {
+    google::protobuf::util::MessageDifferencer differencer;
+    differencer.ReportDifferencesToString(&report);
+    differencer.Compare(WithoutLength(Essence(stored)), comparable);
+  }
+  if (!report.empty()) return Printable(report.substr(0, report.find('\n')), 200);
+  if (stored.batch_size() == own.batch_size() || JoinedBatchOf(stored) == JoinedBatchOf(own))
+    return "";
+  return absl::StrCat("batch_size may change only if the joined batch does not, but that was ",
+                      JoinedBatchOf(stored), " and is now ", JoinedBatchOf(own));
+}
+
+std::string LaunchDifference(const LaunchRecord& stored, const LaunchRecord& own) {
+  if (std::string setting = JobDifference(stored.job(), own.job()); !setting.empty())
+    return setting;
+  const auto essence = [&](v1::DataSummary data) {
+    // The first release stored no fingerprint.
+    if (stored.data().fingerprint() == 0) data.clear_fingerprint();
+    // The weights' digest stands for the first two, and the last is only for people.
+    data.clear_architecture();
+    data.clear_base_commit();
+    data.clear_notes();
+    return data.SerializeAsString();
+  };
+  if (essence(stored.data()) != essence(own.data())) return "its data differs";
+  return stored.init_crc() == own.init_crc() ? "" : "its model.init_from differs";
+}
+
+std::string DescribeOvershoot(const LaunchRecord& stored, const v1::JobSpec& own) {
+  const v1::MeshProgress& trained = stored.tracker().progress();
+  if (const uint64_t epochs = LengthInEpochs(own.strategy()); epochs > 0) {
+    // A job is never past the end that it was trained towards.
+    if (epochs >= LengthInEpochs(stored.job().strategy()) ||
+        trained.samples() <= epochs * stored.data().train_samples())
+      return "";
+    return absl::StrCat(Counted(trained.samples(), "sample"), ", and this job has only ",
+                        epochs * stored.data().train_samples(), " in ", Counted(epochs, "epoch"));
+  }
+  const uint64_t steps = LengthInSteps(own.strategy());
+  const uint64_t length = steps > 0 ? steps : Plan(own).rounds;
+  if (trained.round() <= length) return "";
+  return absl::StrCat(Counted(trained.round(), steps > 0 ? "step" : "round"),
+                      ", and this job has only ", length);
+}
+
+}  // namespace regatta
