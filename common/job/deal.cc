@@ -71,17 +71,18 @@ std::vector<double> WeightsOf(std::vector<double> speeds) {
   return speeds;
 }
 
-Deal DealRound(const v1::JobSpec& job, uint64_t epoch_size, const v1::DataPosition& from,
+Deal DealRound(const Plan& plan, uint64_t epoch_size, const v1::DataPosition& from,
                const std::vector<double>& speeds, bool owed_only) {
+  const v1::JobSpec& job = plan.job();
   const std::vector<double> weights =
       IsBalanced(job) ? WeightsOf(speeds) : std::vector<double>(speeds.size(), 1);
   // A worker that steps alone should not take a whole step on a scrap of a batch.
-  const uint64_t unit = IsBalanced(job) && SyncEvery(job) > 0 ? job.batch_size() : 1;
+  const uint64_t unit = IsBalanced(job) && plan.sync_every > 0 ? job.batch_size() : 1;
+  const bool for_each_slot = plan.steps_together() && !plan.joined_batch_shrinks;
   const uint64_t per_step =
-      (StepsTogether(job) ? job.workers().count() : speeds.size()) * job.batch_size();
+      (for_each_slot ? job.workers().count() : speeds.size()) * job.batch_size();
   Deal deal{.shares = std::vector<Ranges>(speeds.size()), .next = from};
-  for (uint64_t steps = WorkPerRound(job).steps;
-       steps > 0 && !(owed_only && deal.next.owed().empty());) {
+  for (uint64_t steps = plan.work.steps; steps > 0 && !(owed_only && deal.next.owed().empty());) {
     const v1::SampleRange run = Take(deal.next, epoch_size, steps * per_step);
     steps -= DivideRoundingUp(SizeOf(run), per_step);
     const Ranges parts = Split(run, weights, unit);
@@ -92,15 +93,9 @@ Deal DealRound(const v1::JobSpec& job, uint64_t epoch_size, const v1::DataPositi
   return deal;
 }
 
-size_t ShardsPerRound(const v1::JobSpec& job) {
-  if (!job.strategy().has_fedavg()) return job.workers().count();
-  // The allowance keeps 0.3 of 10 from rounding up to 4.
-  const double share = job.strategy().fedavg().fraction() * job.workers().count();
-  return static_cast<size_t>(std::max(1.0, std::ceil(share - 1e-9)));
-}
-
-size_t UpdatesNeeded(const v1::JobSpec& job) {
-  const size_t quota = ShardsPerRound(job);
+size_t UpdatesNeeded(const Plan& plan) {
+  const v1::JobSpec& job = plan.job();
+  const size_t quota = plan.shards_per_round;
   const size_t least = job.workers().min();
   const size_t spare = std::min<size_t>(quota, SeatsOf(job) - least);
   return std::max(std::min(quota, least), quota - spare);

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "common/job/plan.h"
 #include "regatta/v1/hub.pb.h"
 
 namespace regatta {
@@ -33,16 +34,14 @@ struct Deal {
 
 // One round of `local_sgd` or `diloco`, or one step of `ddp`, for workers of the given speeds. Each
 // local step takes a batch per worker, or what is left of the epoch. A step of `ddp` takes one per
-// slot, whoever is there. Under `balanced` that is shared out by speed, and otherwise evenly.
-Deal DealRound(const v1::JobSpec& job, uint64_t epoch_size, const v1::DataPosition& from,
+// slot, whoever is there, unless the plan's joined batch shrinks. Under `balanced` that is shared
+// out by speed, and otherwise evenly.
+Deal DealRound(const Plan& plan, uint64_t epoch_size, const v1::DataPosition& from,
                const std::vector<double>& speeds, bool owed_only = false);
 
-// How many shards train in a round: all, or under `fedavg` its `fraction` of them.
-size_t ShardsPerRound(const v1::JobSpec& job);
-
-// How many of those are enough once the round's deadline has passed. Each worker that the job can
-// spare may hold up one shard.
-size_t UpdatesNeeded(const v1::JobSpec& job);
+// How many of a round's shards are enough once the round's deadline has passed. Each worker that
+// the job can spare may hold up one shard.
+size_t UpdatesNeeded(const Plan& plan);
 
 // Under `ddp` and `fsdp`, for an epoch of `epoch_size` samples in all.
 uint64_t StepsPerEpoch(const v1::JobSpec& job, uint64_t epoch_size);

@@ -78,23 +78,24 @@ MetricSums SumsOfLoss(const v1::JobSpec& job, uint64_t samples, double loss_sum,
   return sums;
 }
 
-void EvaluationSums::Add(const v1::JobSpec& job, uint32_t shard, const std::string& worker,
+void EvaluationSums::Add(const Plan& plan, uint32_t shard, const std::string& worker,
                          uint64_t part_samples, const MetricSums& part) {
-  auto own = ResultWith<v1::ClientResult>(job, part_samples, FiguresOf(part));
+  auto own = ResultWith<v1::ClientResult>(plan.job(), part_samples, FiguresOf(part));
   if (part_samples == 0 || own.metrics().empty()) return;
-  if (HasOwners(job) && IsUnsound(own)) {
+  if (plan.has_owners && IsUnsound(own)) {
     ++unsound;
   } else {
     samples += part_samples;
     fit.Update(AddMetrics(part, metrics));
   }
-  if (!HasOwners(job)) return;
+  if (!plan.has_owners) return;
   own.set_shard(shard);
   own.set_worker(worker);
   clients.push_back(std::move(own));
 }
 
-v1::EvalResult ResultOf(const v1::JobSpec& job, const EvaluationSums& sums, uint64_t round) {
+v1::EvalResult ResultOf(const Plan& plan, const EvaluationSums& sums, uint64_t round) {
+  const v1::JobSpec& job = plan.job();
   NamedFigures figures = FiguresOf(sums.metrics);
   if (sums.samples == 0 || sums.unsound > job.workers().count() - job.workers().min())
     figures[kLossMetric] = NAN;

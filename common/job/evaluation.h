@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "common/job/metric_sums.h"
-#include "common/job/traits.h"
+#include "common/job/plan.h"
 #include "regatta/v1/hub.pb.h"
 #include "regatta/v1/job.pb.h"
 #include "regatta/v1/status.pb.h"
@@ -40,10 +40,10 @@ struct EvaluationSums {
   absl::Status fit;
 
   template <typename Part>
-  void Add(const v1::JobSpec& job, uint32_t shard, const std::string& worker, const Part& part) {
-    Add(job, shard, worker, part.samples(), SumsOf(job, part));
+  void Add(const Plan& plan, uint32_t shard, const std::string& worker, const Part& part) {
+    Add(plan, shard, worker, part.samples(), SumsOf(plan.job(), part));
   }
-  void Add(const v1::JobSpec& job, uint32_t shard, const std::string& worker, uint64_t part_samples,
+  void Add(const Plan& plan, uint32_t shard, const std::string& worker, uint64_t part_samples,
            const MetricSums& part);
   bool empty() const { return samples == 0 && unsound == 0; }
 };
@@ -56,7 +56,7 @@ bool HasLoss(const Result& result) {
 }
 
 // `sums` is not empty. The loss is NaN if more clients' are than `workers.min` lets the job spare.
-v1::EvalResult ResultOf(const v1::JobSpec& job, const EvaluationSums& sums, uint64_t round);
+v1::EvalResult ResultOf(const Plan& plan, const EvaluationSums& sums, uint64_t round);
 
 // Whether `eval` is of trained weights, and has a lower loss than `best`, which may be empty.
 bool IsBetter(const v1::EvalResult& eval, const v1::EvalResult& best);

@@ -7,6 +7,13 @@
 #include "common/base/text.h"
 
 namespace regatta {
+namespace {
+
+bool IsMetricName(const std::string& name) {
+  return !name.empty() && name.size() <= kMaxMetricNameBytes && Printable(name) == name;
+}
+
+}  // namespace
 
 absl::Status CheckMetrics(const v1::TaskResult& result) {
   size_t counts = 0;
@@ -14,7 +21,7 @@ absl::Status CheckMetrics(const v1::TaskResult& result) {
     const auto refuse = [&figure = name](std::string_view problem) {
       return absl::InvalidArgumentError(absl::StrCat("its figure ", Quoted(figure), " ", problem));
     };
-    if (name.empty() || name.size() > kMaxMetricNameBytes || Printable(name) != name)
+    if (!IsMetricName(name))
       return refuse(
           absl::StrCat("needs a printable name of 1 to ", kMaxMetricNameBytes, " bytes."));
     if (!std::isfinite(sum.weight()) || sum.weight() < 0)
@@ -26,6 +33,12 @@ absl::Status CheckMetrics(const v1::TaskResult& result) {
   return absl::InvalidArgumentError(absl::StrCat(
       "it has ", Counted(result.metrics().size(), "figure"), " with ", Counted(counts, "count"),
       ", and the limits are ", kMaxMetrics, " and ", kMaxMetricCounts, "."));
+}
+
+bool AreWithinLimits(const NamedFigures& figures) {
+  return figures.size() <= kMaxMetrics && std::ranges::all_of(figures, [](const auto& figure) {
+           return IsMetricName(figure.first);
+         });
 }
 
 absl::Status AddMetrics(const MetricSums& part, MetricSums& total) {

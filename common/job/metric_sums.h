@@ -28,6 +28,9 @@ inline bool IsMean(const v1::MetricSum& sum) { return sum.counts().empty() && !s
 // figure.
 absl::Status CheckMetrics(const v1::TaskResult& result);
 
+// Whether the figures are within the limits on their number and their names.
+bool AreWithinLimits(const NamedFigures& figures);
+
 // Counts that have been added to others lose their figure. FailedPrecondition if a name is a mean
 // in only one of the two, or has counts of another length.
 absl::Status AddMetrics(const MetricSums& part, MetricSums& total);

@@ -24,7 +24,7 @@ enum class Exchange {
 
 // It is cheap to copy.
 struct Plan {
-  // `job` is resolved.
+  // Any job will do, but a field is right only once the settings that it follows from are resolved.
   Plan(const v1::JobSpec& job);  // NOLINT
 
   const v1::JobSpec& job() const { return *spec; }
@@ -50,6 +50,10 @@ struct Plan {
   uint32_t sync_every = 0;
   // How many of the shards train in a round.
   size_t shards_per_round = 0;
+  // Those shards are drawn at random for each round.
+  bool draws_shards = false;
+  // What workers send is a change to the weights, which the job may compress.
+  bool compressible = false;
   std::optional<v1::OuterOptimizer> outer_optimizer;
 
   // These follow from those, the model and the partition.
@@ -66,5 +70,10 @@ struct Plan {
   // A script cannot take more than its batch, so a step has none for a worker that is missing.
   bool joined_batch_shrinks = false;
 };
+
+// The value of the `round` counter at which the job ends. For a length in epochs that is zero
+// before the data is known, and it rises whenever a step falls short of the joined batch. A job
+// that owes samples after its last round takes another for them.
+uint64_t TotalRounds(const Plan& plan, const JobCounters& so_far = {});
 
 }  // namespace regatta

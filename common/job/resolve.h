@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "regatta/v1/job.pb.h"
+#include "common/job/plan.h"
 
 namespace regatta {
 
@@ -11,6 +11,6 @@ absl::Status ResolveJob(v1::JobSpec& job);
 
 // For a resolved job that is about to be run: InvalidArgument if its aggregator could not withstand
 // a bad update. It is apart from ResolveJob, which also reads the jobs of finished results.
-absl::Status CheckAggregator(const v1::JobSpec& job);
+absl::Status CheckAggregator(const Plan& plan);
 
 }  // namespace regatta

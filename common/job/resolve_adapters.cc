@@ -13,17 +13,17 @@ constexpr double kMaxRouterSteps = 100000;
 
 void ResolvePerClient(const Section& lora, std::string_view name, double fallback, double most,
                       const google::protobuf::RepeatedField<uint32_t>& values,
-                      const v1::JobSpec& job) {
+                      const v1::JobSpec& job, const Plan& plan) {
   lora.Numbers(name, {fallback}, {.low = 1, .high = most});
   const uint32_t count = job.workers().count();
   lora.Require(values.size() == 1 || std::cmp_equal(values.size(), count), name,
                absl::StrCat("has ", values.size(), " values. Give one, or one for each of the ",
                             count, " workers."));
-  lora.Require(IsPersonalized(job) || std::ranges::min(values) == std::ranges::max(values), name,
+  lora.Require(plan.personalized() || std::ranges::min(values) == std::ranges::max(values), name,
                "only under the personalized strategy can workers differ. Give one value.");
 }
 
-void ResolveRouter(const Section& router, const v1::JobSpec& job) {
+void ResolveRouter(const Section& router, const Plan& plan) {
   const std::string kind = router.Choose("joint");
   if (kind == "none") {
     router.Forbid({"balance_weight", "expert0_importance"},
@@ -33,7 +33,7 @@ void ResolveRouter(const Section& router, const v1::JobSpec& job) {
   router.Number("balance_weight", 0.01, kNotNegative);
   router.Number("expert0_importance", 0.5, kBelowOne);
   if (kind != "alternating") return;
-  router.Require(IsPersonalized(job), kind, "it needs the personalized strategy.");
+  router.Require(plan.personalized(), kind, "it needs the personalized strategy.");
   const Section turns = router.Enter(kind);
   turns.Number("every", 1, kCount);
   turns.Number("steps", 1, {.high = kMaxRouterSteps});
@@ -43,15 +43,14 @@ void ResolveRouter(const Section& router, const v1::JobSpec& job) {
 
 }  // namespace
 
-void ResolveAdapters(const Section& root, const v1::JobSpec& job) {
+void ResolveAdapters(const Section& root, const v1::JobSpec& job, const Plan& plan) {
   const Section lora = root.Enter("model").Enter("lora");
   const v1::Lora& settings = job.model().lora();
   lora.Require(job.model().has_pretrained(), "",
                "adapters go on a frozen gpt2 or llama. Add model.pretrained.");
-  lora.Require(!IsSharded(job), "",
-               "fsdp shards what is trained, and adapters are small. Use ddp.");
-  ResolvePerClient(lora, "ranks", 8, kMaxRank, settings.ranks(), job);
-  ResolvePerClient(lora, "experts", 1, kMaxExperts, settings.experts(), job);
+  lora.Require(!plan.sharded, "", "fsdp shards what is trained, and adapters are small. Use ddp.");
+  ResolvePerClient(lora, "ranks", 8, kMaxRank, settings.ranks(), job, plan);
+  ResolvePerClient(lora, "experts", 1, kMaxExperts, settings.experts(), job, plan);
   lora.Number("alpha", 16, kPositive);
   lora.Word("scaling", {"sqrt_rank", "rank"});
   lora.Number("dropout", 0, kBelowOne);
@@ -59,7 +58,7 @@ void ResolveAdapters(const Section& root, const v1::JobSpec& job) {
     lora.Check("top_k", kCount);
     lora.Forbid({"router"}, "one expert has nothing to route. Raise experts, or remove it.");
   } else {
-    ResolveRouter(lora.Enter("router"), job);
+    ResolveRouter(lora.Enter("router"), plan);
     if (!settings.router().has_none()) lora.Number("top_k", 2, kCount);
     lora.Require(!settings.router().has_none() || !lora.Has("top_k"), "top_k",
                  "without a router, every token uses all the experts. Remove it.");

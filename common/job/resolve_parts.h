@@ -1,6 +1,8 @@
-// The parts of ResolveJob that have files of their own. Each section is a part of `job`.
+// The parts of ResolveJob that have files of their own. Each section is a part of `job`. A
+// `plan` was compiled once the strategy was resolved, so its copy of the job lacks later defaults.
 #pragma once
 
+#include "common/job/plan.h"
 #include "common/job/section.h"
 #include "regatta/v1/job.pb.h"
 
@@ -11,16 +13,18 @@ void ResolveScript(const Section& root, v1::JobSpec& job);
 void ResolveModel(const Section& model, const v1::JobSpec& job);
 // After the model.
 void ResolveData(const Section& data, const v1::JobSpec& job);
+void ResolveInnerOptimizer(const Section& optimizer, const v1::JobSpec& job, const Plan& plan);
+// `sgd_lr` is the default rate if the kind is SGD.
+void ResolveOuterOptimizer(const Section& optimizer, const v1::OuterOptimizer& settings,
+                           double sgd_lr);
 // After the strategy and the workers. `root` is the whole job.
-void ResolveAdapters(const Section& root, const v1::JobSpec& job);
-// After the adapters.
-void ResolvePersonalized(const Section& root, const v1::JobSpec& job);
+void ResolveAdapters(const Section& root, const v1::JobSpec& job, const Plan& plan);
 
 // Of a language model's fields, these and pad_token_id alone may differ from its pretrained
 // checkpoint's.
 bool IsDropoutField(std::string_view name);
 
 // Once all else is resolved: whether a round could be stored, as far as the job alone tells.
-void CheckModelSize(const Section& root, const v1::JobSpec& job);
+void CheckModelSize(const Section& root, const v1::JobSpec& job, const Plan& plan);
 
 }  // namespace regatta

@@ -111,14 +111,8 @@ void ResolveScript(const Section& root, v1::JobSpec& job) {
   for (const std::string& name : data.Given())
     data.Require(name == "partition" || name == "limit", name, kOwn);
   root.Enter("evaluation").Forbid({"holdout"}, kOwn);
-  const Section strategy = root.Enter("strategy");
-  strategy.Require(job.strategy().fedavg().proximal_mu() == 0, "fedavg.proximal_mu", kOwn);
-  strategy.Require(!IsPersonalized(job), "personalized",
-                   "it is for the built-in models, and not for a script. Use fedavg.");
-  strategy.Require(!StepsTogether(job), KindOf(job.strategy()),
-                   "a script cannot train in a mesh. Use single, fedavg, local_sgd or diloco.");
-  strategy.Require(!IsMesh(job), absl::StrCat(KindOf(job.strategy()), ".transport"),
-                   R"(a script cannot train in a mesh. Use "hub".)");
+  root.Enter("strategy")
+      .Require(job.strategy().fedavg().proximal_mu() == 0, "fedavg.proximal_mu", kOwn);
 }
 
 }  // namespace regatta

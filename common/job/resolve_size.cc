@@ -48,12 +48,12 @@ ModelSize SizeOfModel(const v1::Model& model) {
 
 }  // namespace
 
-void CheckModelSize(const Section& root, const v1::JobSpec& job) {
+void CheckModelSize(const Section& root, const v1::JobSpec& job, const Plan& plan) {
   const ModelSize size = SizeOfModel(job.model());
   root.Enter("model").Require(
       size.parameters <= kMaxParameters, KindOf(job.model()),
       "would have over 60 billion parameters. Make it narrower or shallower.");
-  if (!IsPersonalized(job) || job.model().has_lora()) return;
+  if (!plan.personalized() || job.model().has_lora()) return;
   const double clients = job.workers().count();
   root.Enter("workers").Require(
       clients * size.tensors <= kMaxTensors, "count",

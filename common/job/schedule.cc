@@ -8,24 +8,25 @@
 
 namespace regatta {
 
-StepSpan StepsOf(const v1::JobSpec& job, const JobCounters& so_far, uint64_t to_round,
+StepSpan StepsOf(const Plan& plan, const JobCounters& so_far, uint64_t to_round,
                  uint64_t shard_size) {
+  const v1::JobSpec& job = plan.job();
   const auto real = [](uint64_t count) { return static_cast<double>(count); };
   const uint64_t size = so_far.epoch_size;
-  if (EpochsTogether(job) > 0) {
+  if (plan.epochs > 0) {
     const uint64_t per_step = uint64_t{job.batch_size()} * job.workers().count();
     const uint64_t per_epoch = StepsPerEpoch(job, size);
     const double step = IsLocal(job) ? real(so_far.round)
                                      : real(so_far.samples / size * per_epoch) +
                                            real(so_far.samples % size) / real(per_step);
-    return {step, step + 1, real(EpochsTogether(job) * per_epoch)};
+    return {step, step + 1, real(plan.epochs * per_epoch)};
   }
   if (IsBalanced(job)) shard_size = DivideRoundingUp(size, job.workers().count());
-  const RoundWork work = WorkPerRound(job);
+  const RoundWork& work = plan.work;
   const double per_round =
       real(work.steps + work.epochs * DivideRoundingUp(shard_size, job.batch_size()));
   // A round for samples that are owed at the end goes by the last one's rates.
-  const uint64_t total = TotalRounds(job);
+  const uint64_t total = TotalRounds(plan);
   return {real(std::min(so_far.round, total - 1)) * per_round,
           real(std::min(to_round, total)) * per_round, real(total) * per_round};
 }

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "common/job/traits.h"
+#include "common/job/plan.h"
 
 namespace regatta {
 
@@ -17,7 +17,7 @@ struct StepSpan {
 };
 
 // Of the work from `so_far` to the end of round `to_round`, for a shard of `shard_size` samples.
-StepSpan StepsOf(const v1::JobSpec& job, const JobCounters& so_far, uint64_t to_round,
+StepSpan StepsOf(const Plan& plan, const JobCounters& so_far, uint64_t to_round,
                  uint64_t shard_size);
 
 // The optimiser's `lr`.

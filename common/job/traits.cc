@@ -8,7 +8,7 @@
 #include "absl/strings/strip.h"
 #include "common/base/sha256.h"
 #include "common/base/text.h"
-#include "common/job/deal.h"
+#include "common/job/plan.h"
 #include "common/numeric/codec.h"
 #include "google/protobuf/descriptor.h"
 
@@ -34,57 +34,6 @@ bool Validates(const v1::JobSpec& job) {
   const v1::Router::Alternating& turns = job.model().lora().router().alternating();
   return job.strategy().personalized().trust().has_validation() ||
          (turns.data() == "validation" && turns.steps() > 0);
-}
-
-bool IsMesh(const v1::JobSpec& job) {
-  const v1::Strategy& strategy = job.strategy();
-  return StepsTogether(job) || strategy.local_sgd().transport() == "mesh" ||
-         strategy.diloco().transport() == "mesh";
-}
-
-uint32_t SyncEvery(const v1::JobSpec& job) {
-  return std::max(job.strategy().local_sgd().sync_every(), job.strategy().diloco().sync_every());
-}
-
-bool SharesOneStream(const v1::JobSpec& job) {
-  return IsBalanced(job) || (!IsLocal(job) && (StepsTogether(job) || SyncEvery(job) > 0));
-}
-
-const v1::OuterOptimizer* OuterOptimizerOf(const v1::JobSpec& job) {
-  const v1::Strategy& strategy = job.strategy();
-  if (strategy.has_diloco()) return &strategy.diloco().outer_optimizer();
-  return strategy.fedavg().has_outer_optimizer() ? &strategy.fedavg().outer_optimizer() : nullptr;
-}
-
-RoundWork WorkPerRound(const v1::JobSpec& job) {
-  const v1::Strategy& strategy = job.strategy();
-  if (StepsTogether(job)) return {.steps = 1};
-  if (SyncEvery(job) > 0) return {.steps = SyncEvery(job)};
-  if (IsPersonalized(job)) return {.steps = strategy.personalized().local_steps()};
-  if (strategy.has_single()) {
-    return strategy.single().has_steps() ? RoundWork{.steps = 1} : RoundWork{.epochs = 1};
-  }
-  return {.epochs = strategy.fedavg().local_epochs(), .steps = strategy.fedavg().local_steps()};
-}
-
-uint64_t TotalRounds(const v1::JobSpec& job, const JobCounters& so_far) {
-  const v1::Strategy& strategy = job.strategy();
-  if (strategy.has_single()) return std::max(strategy.single().epochs(), strategy.single().steps());
-  const uint64_t epochs = EpochsTogether(job);
-  if (epochs == 0) {
-    const uint64_t rounds = std::max({strategy.fedavg().rounds(), strategy.personalized().rounds(),
-                                      strategy.local_sgd().rounds(), strategy.diloco().rounds(),
-                                      strategy.ddp().steps(), strategy.fsdp().steps()});
-    return std::max(rounds, so_far.round + (so_far.owes ? 1 : 0));
-  }
-  const uint64_t size = so_far.epoch_size;
-  if (size == 0 || so_far.samples / size >= epochs) return so_far.round;
-  // No other site can make up for the rows of one that is absent.
-  if (IsLocal(job)) return std::max(so_far.round, epochs * StepsPerEpoch(job, size));
-  const uint64_t step = uint64_t{job.batch_size()} * job.workers().count();
-  const uint64_t whole_epochs = epochs - so_far.samples / size - 1;
-  return so_far.round + DivideRoundingUp(size - so_far.samples % size, step) +
-         whole_epochs * StepsPerEpoch(job, size);
 }
 
 uint64_t EvaluationLimit(const v1::JobSpec& job) {
@@ -119,7 +68,8 @@ std::string_view KindOf(const google::protobuf::Message& choice) {
   return field == nullptr ? "" : field->name();
 }
 
-std::vector<std::string> RequiredCapabilities(const v1::JobSpec& job) {
+std::vector<std::string> RequiredCapabilities(const Plan& plan) {
+  const v1::JobSpec& job = plan.job();
   std::vector<std::string> required = {absl::StrCat("partition:", KindOf(job.data().partition())),
                                        absl::StrCat("strategy:", KindOf(job.strategy()))};
   if (job.model().has_external()) {
@@ -131,7 +81,7 @@ std::vector<std::string> RequiredCapabilities(const v1::JobSpec& job) {
     required.push_back(absl::StrCat("model:", KindOf(job.model())));
     required.push_back(absl::StrCat("data:", KindOf(job.data())));
   }
-  if (IsMesh(job)) required.emplace_back(kMeshCapability);
+  if (plan.mesh) required.emplace_back(kMeshCapability);
   if (CodecOf(job) != Codec::kNone) required.push_back("compression:" + job.compression());
   return required;
 }

@@ -14,6 +14,8 @@
 
 namespace regatta {
 
+struct Plan;
+
 // In a data path, stands for the number of a local shard.
 inline constexpr std::string_view kShardPlaceholder = "{shard}";
 
@@ -66,7 +68,6 @@ inline uint32_t PositionsOf(const v1::JobSpec& job) {
 inline uint32_t LabelsPerSample(const v1::JobSpec& job) {
   return std::max(1U, job.data().sequence_length());
 }
-inline bool IsPersonalized(const v1::JobSpec& job) { return job.strategy().has_personalized(); }
 inline bool IsScript(const v1::JobSpec& job) { return job.model().has_script(); }
 // Whether the model, its loss and its data are those of the user's own Python code.
 inline bool RunsUserCode(const v1::JobSpec& job) {
@@ -76,8 +77,6 @@ inline bool RunsUserCode(const v1::JobSpec& job) {
 inline uint32_t SeatsOf(const v1::JobSpec& job) {
   return job.workers().has_processes() ? job.workers().processes() : job.workers().count();
 }
-// Whether a shard's work can be done only by the worker that first took its slot.
-inline bool HasOwners(const v1::JobSpec& job) { return IsLocal(job) || IsPersonalized(job); }
 // The file that is found beside the job file, and uploaded with the job. Empty if none.
 inline const std::string& UploadOf(const v1::JobSpec& job) {
   return job.model().has_torchscript() ? job.model().torchscript().path() : job.model().init_from();
@@ -89,38 +88,6 @@ inline bool IsStreamed(const v1::JobSpec& job) {
 }
 // Whether clients need validation samples.
 bool Validates(const v1::JobSpec& job);
-// Whether each worker holds only a share of the state.
-inline bool IsSharded(const v1::JobSpec& job) { return job.strategy().has_fsdp(); }
-// Whether every step is taken on all the workers' gradients, so that a round is a step.
-inline bool StepsTogether(const v1::JobSpec& job) {
-  return job.strategy().has_ddp() || IsSharded(job);
-}
-// The length of such a job, if it is given in epochs. Otherwise zero.
-inline uint32_t EpochsTogether(const v1::JobSpec& job) {
-  return std::max(job.strategy().ddp().epochs(), job.strategy().fsdp().epochs());
-}
-
-// Whether the job's replicas exchange tensors among themselves.
-bool IsMesh(const v1::JobSpec& job);
-
-// Steps per round under `local_sgd` and `diloco`; zero under the other strategies.
-uint32_t SyncEvery(const v1::JobSpec& job);
-
-// Whether the coordinator stores a state with each update of a script's shard. A site's may hold
-// its data, and so stays on its disk.
-inline bool HubKeepsShardStates(const v1::JobSpec& job) { return IsScript(job) && !IsLocal(job); }
-
-// Whether that is the whole state. The optimisers of `local_sgd` and `diloco` would triple the
-// traffic, so there it is a portable one without them, and the whole is on the worker's disk.
-inline bool ShardStateTravels(const v1::JobSpec& job) {
-  return HubKeepsShardStates(job) && (SyncEvery(job) == 0 || SeatsOf(job) < job.workers().count());
-}
-
-// Whether the job's workers train on positions of one stream of all the samples, and not on shards.
-bool SharesOneStream(const v1::JobSpec& job);
-
-// Null if the job has none.
-const v1::OuterOptimizer* OuterOptimizerOf(const v1::JobSpec& job);
 
 inline auto OrderOf(const v1::Version& version) {
   return std::pair(version.generation(), version.commits());
@@ -137,7 +104,6 @@ struct RoundWork {
   uint64_t epochs = 0;
   uint64_t steps = 0;
 };
-RoundWork WorkPerRound(const v1::JobSpec& job);
 
 // How far a job has got, in epochs of `epoch_size` samples.
 struct JobCounters {
@@ -147,10 +113,6 @@ struct JobCounters {
   // Whether samples that were dealt to a lost worker have yet to be trained.
   bool owes = false;
 };
-
-// The value of the `round` counter at which the job ends. For EpochsTogether that is zero before
-// the data is known. A job that owes samples after its last round takes another for them.
-uint64_t TotalRounds(const v1::JobSpec& job, const JobCounters& so_far = {});
 
 // How many test samples are evaluated at most (at each site, for local data).
 uint64_t EvaluationLimit(const v1::JobSpec& job);
@@ -165,9 +127,62 @@ std::string KeyDigest(std::string_view quorum_key);
 std::string_view KindOf(const google::protobuf::Message& choice);
 
 // What a worker must advertise to get this job, such as "model:cnn".
-std::vector<std::string> RequiredCapabilities(const v1::JobSpec& job);
+std::vector<std::string> RequiredCapabilities(const Plan& plan);
 
 // All that this build knows.
 std::vector<std::string> KnownCapabilities();
+
+}  // namespace regatta
+
+// TEMPORARY: everything from here to the end of the file. A Plan has each of these as a field.
+#include <cmath>
+
+#include "common/job/plan.h"
+
+namespace regatta {
+
+inline bool IsPersonalized(const v1::JobSpec& job) { return job.strategy().has_personalized(); }
+inline bool HasOwners(const v1::JobSpec& job) { return IsLocal(job) || IsPersonalized(job); }
+inline bool IsSharded(const v1::JobSpec& job) { return job.strategy().has_fsdp(); }
+inline bool StepsTogether(const v1::JobSpec& job) {
+  return job.strategy().has_ddp() || IsSharded(job);
+}
+inline uint32_t EpochsTogether(const v1::JobSpec& job) {
+  return std::max(job.strategy().ddp().epochs(), job.strategy().fsdp().epochs());
+}
+inline bool IsMesh(const v1::JobSpec& job) {
+  return StepsTogether(job) || job.strategy().local_sgd().transport() == "mesh" ||
+         job.strategy().diloco().transport() == "mesh";
+}
+inline uint32_t SyncEvery(const v1::JobSpec& job) {
+  return std::max(job.strategy().local_sgd().sync_every(), job.strategy().diloco().sync_every());
+}
+inline bool HubKeepsShardStates(const v1::JobSpec& job) { return IsScript(job) && !IsLocal(job); }
+inline bool ShardStateTravels(const v1::JobSpec& job) {
+  return HubKeepsShardStates(job) && (SyncEvery(job) == 0 || SeatsOf(job) < job.workers().count());
+}
+inline bool SharesOneStream(const v1::JobSpec& job) {
+  return IsBalanced(job) || (!IsLocal(job) && (StepsTogether(job) || SyncEvery(job) > 0));
+}
+inline const v1::OuterOptimizer* OuterOptimizerOf(const v1::JobSpec& job) {
+  const v1::Strategy& strategy = job.strategy();
+  if (strategy.has_diloco()) return &strategy.diloco().outer_optimizer();
+  return strategy.fedavg().has_outer_optimizer() ? &strategy.fedavg().outer_optimizer() : nullptr;
+}
+inline RoundWork WorkPerRound(const v1::JobSpec& job) {
+  const v1::Strategy& strategy = job.strategy();
+  if (StepsTogether(job)) return {.steps = 1};
+  if (SyncEvery(job) > 0) return {.steps = SyncEvery(job)};
+  if (IsPersonalized(job)) return {.steps = strategy.personalized().local_steps()};
+  if (strategy.has_single()) {
+    return strategy.single().has_steps() ? RoundWork{.steps = 1} : RoundWork{.epochs = 1};
+  }
+  return {.epochs = strategy.fedavg().local_epochs(), .steps = strategy.fedavg().local_steps()};
+}
+inline size_t ShardsPerRound(const v1::JobSpec& job) {
+  if (!job.strategy().has_fedavg()) return job.workers().count();
+  const double share = job.strategy().fedavg().fraction() * job.workers().count();
+  return static_cast<size_t>(std::max(1.0, std::ceil(share - 1e-9)));
+}
 
 }  // namespace regatta

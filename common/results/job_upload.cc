@@ -67,18 +67,25 @@ absl::StatusOr<UploadedFiles> ReadScriptFiles(const v1::Model::Script& script, c
   return files;
 }
 
+absl::StatusOr<UploadedFiles> ReadModuleFile(const Path& path) {
+  UploadedFiles files;
+  ASSIGN_OR_RETURN(files.contents.emplace_back(), ReadModule(path));
+  files.layout = ModuleLayout(files.contents[0].size());
+  return files;
+}
+
 }  // namespace
 
 absl::StatusOr<UploadedFiles> ReadJobFiles(const v1::JobSpec& job, const Path& folder) {
-  UploadedFiles files;
-  if (job.model().has_torchscript()) {
-    ASSIGN_OR_RETURN(files.contents.emplace_back(), ReadModule(folder / UploadOf(job)));
-    files.layout = ModuleLayout(files.contents[0].size());
-  }
-  if (!job.model().script().has_path()) return files;
+  if (!HasJobFiles(job)) return UploadedFiles();
+  if (job.model().has_torchscript()) return ReadModuleFile(folder / UploadOf(job));
   absl::StatusOr<UploadedFiles> read = ReadScriptFiles(job.model().script(), folder);
   return read.ok() ? std::move(read)
                    : absl::InvalidArgumentError(Printable(read.status().message()));
+}
+
+bool HasJobFiles(const v1::JobSpec& job) {
+  return job.model().has_torchscript() || job.model().script().has_path();
 }
 
 bool IsJobFile(const v1::JobSpec& job, const TensorInfo& tensor) {

@@ -21,6 +21,9 @@ struct UploadedFiles {
 // they pass.
 absl::StatusOr<UploadedFiles> ReadJobFiles(const v1::JobSpec& job, const Path& folder);
 
+// Whether any files travel with the job.
+bool HasJobFiles(const v1::JobSpec& job);
+
 // Whether this tensor of a job's upload is a file, and not one of `model.init_from`.
 bool IsJobFile(const v1::JobSpec& job, const TensorInfo& tensor);
 

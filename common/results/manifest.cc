@@ -6,7 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/status_macros.h"
 #include "common/job/job_file.h"
-#include "common/job/traits.h"
+#include "common/job/plan.h"
 #include "common/json/document.h"
 #include "common/results/results.h"
 #include "common/tensor/dtype.h"
@@ -51,7 +51,7 @@ Manifest OfFormat1Results(const Path& folder) {
     // Format 1 had none of these, so they are the user's.
     for (const std::string& later : InheritedFiles())
       std::erase_if(names, [&](const Path& name) { return name.filename() == later; });
-    for (const Path& worker : EntriesOf(IsPersonalized(*job) ? folder / kPrivateFolder : "")) {
+    for (const Path& worker : EntriesOf(Plan(*job).personalized() ? folder / kPrivateFolder : "")) {
       for (const char* name : kModelFiles)
         names.push_back(kPrivateFolder / worker.filename() / name);
     }

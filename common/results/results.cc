@@ -10,7 +10,7 @@
 #include "common/job/adapters.h"
 #include "common/job/description.h"
 #include "common/job/evaluation.h"
-#include "common/job/traits.h"
+#include "common/job/plan.h"
 #include "common/json/document.h"
 #include "common/json/print_message.h"
 #include "common/results/module_file.h"
@@ -61,12 +61,13 @@ std::string DescribeClients(const v1::JobStatus& status) {
 }  // namespace
 
 std::vector<Path> ResultNames(const v1::JobSpec& job) {
+  const bool by_client = Plan(job).personalized();
   std::vector<Path> names = {kSummaryFile, kMetricsFile, kJobFile};
   if (!RunsUserCode(job)) names.emplace_back(kPreprocessFile);
   // Results of format 1 have one module for all the clients.
-  if (job.model().has_torchscript() && IsPersonalized(job)) names.emplace_back(kModuleFile);
-  for (uint32_t client = 0; client < (IsPersonalized(job) ? job.workers().count() : 1); ++client) {
-    const Path place = IsPersonalized(job) ? ClientName(client) : "";
+  if (job.model().has_torchscript() && by_client) names.emplace_back(kModuleFile);
+  for (uint32_t client = 0; client < (by_client ? job.workers().count() : 1); ++client) {
+    const Path place = by_client ? ClientName(client) : "";
     for (const std::string_view name : kModelFiles) {
       if (job.model().has_lora() || !name.starts_with("adapter_")) names.push_back(place / name);
     }
@@ -86,8 +87,8 @@ absl::Status CompleteResults(const v1::DownloadHeader& header, const Attachments
       header.data().has_architecture() ? header.data().architecture() : job.model();
   const ModelSource source{
       .job = job, .architecture = architecture, .data = header.data(), .attachments = attachments};
-  RETURN_IF_ERROR(IsPersonalized(job) ? SplitClients(source, folder)
-                                      : AddModelForms(source, folder));
+  RETURN_IF_ERROR(Plan(job).personalized() ? SplitClients(source, folder)
+                                           : AddModelForms(source, folder));
   return WriteDescriptions(header, folder);
 }
 
@@ -103,8 +104,9 @@ std::string DescribeResults(const v1::JobSpec& job, const v1::JobStatus& status,
     text[0] = absl::ascii_toupper(text[0]);
   }
   text.insert(0, DescribeClients(status));
-  const Path first = IsPersonalized(job) ? folder / ClientName(0) : folder;
-  const std::string others = IsPersonalized(job) ? ", and so on for each client" : "";
+  const bool by_client = Plan(job).personalized();
+  const Path first = by_client ? folder / ClientName(0) : folder;
+  const std::string others = by_client ? ", and so on for each client" : "";
   if (Exists(folder / kBestFolder / kSummaryFile)) {
     absl::StrAppend(&text, "Lowest loss, in ", (folder / kBestFolder).string(), ": ",
                     DescribeEvaluation(status.best_eval()), "\n");

@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "common/job/traits.h"
+#include "common/job/plan.h"
 #include "common/numeric/codec.h"
 #include "common/numeric/outer_optimizer.h"
 #include "common/tensor/splice.h"
@@ -41,13 +41,13 @@ class Merger {
   Merger(const v1::JobSpec& spec, uint64_t step, TensorReader& global,
          std::vector<UpdateFile>& updates)
       : settings_(spec.strategy().fedavg()),
-        outer_(OuterOptimizerOf(spec)),
+        outer_(Plan(spec).outer_optimizer),
         codec_(CodecOf(spec)),
         step_(step),
         global_(global),
         updates_(updates),
         model_(Travelling(global.layout())),
-        state_names_(OuterStateNames(outer_ == nullptr ? v1::OuterOptimizer() : *outer_)),
+        state_names_(OuterStateNames(outer_.value_or(v1::OuterOptimizer()))),
         dropped_(DroppedAtEachEnd(settings_.aggregator(), updates.size())),
         block_(BlockFor(updates.size())),
         bytes_(block_ * sizeof(double)),
@@ -197,8 +197,9 @@ class Merger {
     const std::span<double> own(own_.data(), count);
     const std::span<double> base(base_.data(), count);
     const std::span<double> merged(merged_.data(), count);
-    const bool stepped = outer_ != nullptr && IsFloatingParameter(model_[tensor]);
-    if (stepped || codec_ != Codec::kNone || settings_.aggregator().has_norm_clip() ||
+    const v1::OuterOptimizer* outer =
+        outer_ && IsFloatingParameter(model_[tensor]) ? &*outer_ : nullptr;
+    if (outer != nullptr || codec_ != Codec::kNone || settings_.aggregator().has_norm_clip() ||
         GlobalVotes()) {
       RETURN_IF_ERROR(ReadValues(global_, tensor, base));
     }
@@ -209,7 +210,7 @@ class Merger {
     Aggregator& rule =
         for_buffers_ && !IsFloatingParameter(model_[tensor]) ? *for_buffers_ : *aggregator_;
     RETURN_IF_ERROR(rule.Combine({updates_.size(), read, base}, merged));
-    if (stepped) {
+    if (outer != nullptr) {
       // Before the first step the global model has no state, and the state is zero.
       const bool stored = first_state < global_.layout().size() &&
                           global_.layout()[first_state].role == v1::TENSOR_ROLE_OUTER_STATE;
@@ -218,7 +219,7 @@ class Merger {
         std::ranges::fill(states.emplace_back(states_[i].data(), count), 0);
         if (stored) RETURN_IF_ERROR(ReadValues(global_, first_state + i, states[i]));
       }
-      OuterStep(*outer_, step_, base, merged, states);
+      OuterStep(*outer, step_, base, merged, states);
       for (size_t i = 0; i < states.size(); ++i) {
         RETURN_IF_ERROR(WriteValues(layout, first_state + i, states[i], writer));
       }
@@ -274,7 +275,7 @@ class Merger {
 
   // Empty under the other strategies, which makes it the mean, weighted by samples.
   const v1::Strategy::FedAvg& settings_;
-  const v1::OuterOptimizer* outer_;
+  const std::optional<v1::OuterOptimizer> outer_;
   Codec codec_;
   uint64_t step_;
   TensorReader& global_;

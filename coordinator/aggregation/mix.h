@@ -1,6 +1,6 @@
 #pragma once
 
-#include "coordinator/aggregation/snapshot.h"
+#include "coordinator/aggregation/client_updates.h"
 #include "coordinator/aggregation/trust.h"
 
 namespace regatta {

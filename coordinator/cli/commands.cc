@@ -21,7 +21,7 @@
 namespace regatta::commands {
 namespace {
 
-using Stub = Client::Stub;
+using Stub = CoordinatorClient::Stub;
 
 template <typename Message>
 void Print(const Arguments& arguments, const Message& message,
@@ -29,7 +29,7 @@ void Print(const Arguments& arguments, const Message& message,
   std::cout << (arguments.json ? PrintMessage(message, JsonStyle::kReport) : format(message));
 }
 
-absl::Status Follow(const Client& client, const std::string& job_id, bool print_status) {
+absl::Status Follow(const CoordinatorClient& client, const std::string& job_id, bool print_status) {
   Canceller never;
   ASSIGN_OR_RETURN(const v1::JobStatus last, FollowJob(client, job_id, never));
   if (print_status) std::cout << FormatStatus(last);
@@ -54,7 +54,7 @@ void MentionExports(const v1::JobSpec& spec) {
 }
 
 absl::Status PrintLog(const Arguments& arguments, bool events_only) {
-  const Client client(arguments.coordinator);
+  const CoordinatorClient client(arguments.coordinator);
   v1::ReadLogRequest unread;
   unread.set_job_id(arguments.subject);
   unread.set_events_only(events_only);
@@ -82,7 +82,8 @@ absl::Status PrintLog(const Arguments& arguments, bool events_only) {
 
 template <typename Method>
 absl::Status Control(const Arguments& arguments, Method method, std::string_view done) {
-  RETURN_IF_ERROR(Client(arguments.coordinator).CallForJob(method, arguments.subject).status());
+  RETURN_IF_ERROR(
+      CoordinatorClient(arguments.coordinator).CallForJob(method, arguments.subject).status());
   std::cerr << "Job " << arguments.subject << " is " << done << ".\n";
   return absl::OkStatus();
 }
@@ -91,7 +92,7 @@ template <typename Request, typename Method>
 absl::Status Dismiss(const Arguments& arguments, Method method, std::string_view outlook) {
   Request request;
   request.set_worker_id(arguments.subject);
-  RETURN_IF_ERROR(Client(arguments.coordinator).Call(method, request).status());
+  RETURN_IF_ERROR(CoordinatorClient(arguments.coordinator).Call(method, request).status());
   std::cerr << "Worker " << arguments.subject << " " << outlook << ".\n";
   return absl::OkStatus();
 }
@@ -128,7 +129,7 @@ absl::Status Validate(const Arguments& arguments) {
 
 absl::Status Submit(const Arguments& arguments) {
   ASSIGN_OR_RETURN(Submission submission, LoadSubmission(arguments.subject, arguments.overrides));
-  const Client client(arguments.coordinator);
+  const CoordinatorClient client(arguments.coordinator);
   const std::string request_id = absl::StrCat(absl::Hex(UniqueNumber()), absl::Hex(UniqueNumber()));
   ASSIGN_OR_RETURN(const std::string id, client.Submit(submission, request_id));
   std::cout << id << '\n' << std::flush;
@@ -138,14 +139,15 @@ absl::Status Submit(const Arguments& arguments) {
 }
 
 absl::Status Status(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const v1::GetJobResponse job,
-                   Client(arguments.coordinator).CallForJob(&Stub::GetJob, arguments.subject));
+  ASSIGN_OR_RETURN(
+      const v1::GetJobResponse job,
+      CoordinatorClient(arguments.coordinator).CallForJob(&Stub::GetJob, arguments.subject));
   Print(arguments, job.status(), FormatStatus);
   return absl::OkStatus();
 }
 
 absl::Status Watch(const Arguments& arguments) {
-  const Client client(arguments.coordinator);
+  const CoordinatorClient client(arguments.coordinator);
   if (!arguments.json) return Follow(client, arguments.subject, /*print_status=*/true);
   Canceller never;
   std::string shown;
@@ -167,8 +169,9 @@ absl::Status Wait(const Arguments& arguments) {
     }
   };
   Canceller never;
-  ASSIGN_OR_RETURN(const v1::JobStatus last,
-                   Client(arguments.coordinator).Watch(arguments.subject, never, on_status));
+  ASSIGN_OR_RETURN(
+      const v1::JobStatus last,
+      CoordinatorClient(arguments.coordinator).Watch(arguments.subject, never, on_status));
   Print(arguments, last, FormatStatus);
   return OutcomeOf(last);
 }
@@ -177,7 +180,7 @@ absl::Status Events(const Arguments& arguments) { return PrintLog(arguments, tru
 absl::Status Logs(const Arguments& arguments) { return PrintLog(arguments, false); }
 
 absl::Status Pause(const Arguments& arguments) {
-  const Client client(arguments.coordinator);
+  const CoordinatorClient client(arguments.coordinator);
   // The call returns after 20 s, even if a mesh is still storing its checkpoint.
   for (bool said = false;; said = true) {
     RETURN_IF_ERROR(client.CallForJob(&Stub::PauseJob, arguments.subject).status());
@@ -213,7 +216,7 @@ absl::Status Download(const Arguments& arguments) {
   request.set_job_id(arguments.subject);
   if (arguments.best) request.set_best(true);
   if (arguments.round) request.set_round(*arguments.round);
-  const Client client(arguments.coordinator);
+  const CoordinatorClient client(arguments.coordinator);
   ASSIGN_OR_RETURN(const v1::GetJobResponse job,
                    client.CallForJob(&Stub::GetJob, arguments.subject));
   // Where the job's file was is not known here, so its paths are tried from this folder.
@@ -239,8 +242,9 @@ absl::Status Download(const Arguments& arguments) {
 }
 
 absl::Status List(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const v1::ListJobsResponse jobs,
-                   Client(arguments.coordinator).Call(&Stub::ListJobs, v1::ListJobsRequest()));
+  ASSIGN_OR_RETURN(
+      const v1::ListJobsResponse jobs,
+      CoordinatorClient(arguments.coordinator).Call(&Stub::ListJobs, v1::ListJobsRequest()));
   Print(arguments, jobs, FormatJobs);
   return absl::OkStatus();
 }
@@ -248,7 +252,7 @@ absl::Status List(const Arguments& arguments) {
 absl::Status Workers(const Arguments& arguments) {
   ASSIGN_OR_RETURN(
       const v1::ListWorkersResponse workers,
-      Client(arguments.coordinator).Call(&Stub::ListWorkers, v1::ListWorkersRequest()));
+      CoordinatorClient(arguments.coordinator).Call(&Stub::ListWorkers, v1::ListWorkersRequest()));
   Print(arguments, workers, FormatWorkers);
   return absl::OkStatus();
 }

@@ -43,8 +43,8 @@ absl::Status ReceiveBody(grpc::ClientReader<v1::DownloadResponse>& reader,
   return writer.Finish().status();
 }
 
-absl::Status Receive(const Client& client, const v1::DownloadRequest& request, const Path& folder,
-                     v1::DownloadHeader& header, Attachments& attachments) {
+absl::Status Receive(const CoordinatorClient& client, const v1::DownloadRequest& request,
+                     const Path& folder, v1::DownloadHeader& header, Attachments& attachments) {
   grpc::ClientContext context;
   SetTimeout(context, kTransferTimeout);
   const auto reader = client.tensor_stub().Download(&context, request);
@@ -76,7 +76,8 @@ absl::Status ReceiveOutputFiles(grpc::ClientReader<v1::DownloadResponse>& reader
 }
 
 // The model is worth having without the script's files, so their loss is only a warning.
-absl::Status ReceiveOutputs(const Client& client, v1::DownloadHeader& header, const Path& folder) {
+absl::Status ReceiveOutputs(const CoordinatorClient& client, v1::DownloadHeader& header,
+                            const Path& folder) {
   v1::DownloadRequest request;
   request.set_job_id(header.status().id());
   request.set_round(header.status().round());
@@ -96,7 +97,7 @@ absl::Status ReceiveOutputs(const Client& client, v1::DownloadHeader& header, co
 
 }  // namespace
 
-absl::StatusOr<v1::DownloadHeader> StageResults(const Client& client,
+absl::StatusOr<v1::DownloadHeader> StageResults(const CoordinatorClient& client,
                                                 const v1::DownloadRequest& request,
                                                 const Path& folder) {
   v1::DownloadHeader header;

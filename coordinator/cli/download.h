@@ -1,12 +1,12 @@
 #pragma once
 
-#include "coordinator/cli/client.h"
+#include "coordinator/cli/coordinator_client.h"
 
 namespace regatta {
 
 // Puts a job's results together in `folder`, which exists. If the request names no round, the best
 // one goes into best/ unless it is the latest.
-absl::StatusOr<v1::DownloadHeader> StageResults(const Client& client,
+absl::StatusOr<v1::DownloadHeader> StageResults(const CoordinatorClient& client,
                                                 const v1::DownloadRequest& request,
                                                 const Path& folder);
 

@@ -62,7 +62,7 @@ class Display {
 
 }  // namespace
 
-absl::StatusOr<v1::JobStatus> FollowJob(const Client& client, const std::string& job_id,
+absl::StatusOr<v1::JobStatus> FollowJob(const CoordinatorClient& client, const std::string& job_id,
                                         Canceller& canceller, bool rounds_only) {
   Display display;
   v1::ReadLogRequest unread;

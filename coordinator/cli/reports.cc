@@ -52,7 +52,7 @@ std::string FormatPhase(const v1::JobWorker& worker) {
   return absl::StrFormat("%s %.0f%%", worker.phase(), 100 * worker.progress());
 }
 
-std::string FormatCrew(const v1::JobStatus& status) {
+std::string FormatRoster(const v1::JobStatus& status) {
   std::vector<Row> rows = {
       {"WORKER", "DEVICE", "PHASE", "SAMPLES", "PER SECOND", "IDLE", "LAST ERROR"}};
   for (const v1::JobWorker& worker : status.workers()) {
@@ -148,11 +148,15 @@ std::string FormatStatus(const v1::JobStatus& status) {
   if (status.has_best_eval() && status.best_eval().round() != status.eval().round())
     add("best", DescribeEvaluation(status.best_eval()));
   if (status.omitted_shards() > 0) add("omitted", Counted(status.omitted_shards(), "shard"));
+  if (status.short_steps() > 0) {
+    add("short steps",
+        absl::StrCat(status.short_steps(), " had a smaller joined batch, as workers were missing"));
+  }
   add("rejected", FormatPairs(status.rejected_updates()));
   add("quorum", status.quorum().reason());
   add("advice", status.advice());
   return FormatTable(std::move(rows)) +
-         (status.workers().empty() ? "" : "\n" + FormatCrew(status)) +
+         (status.workers().empty() ? "" : "\n" + FormatRoster(status)) +
          FormatClients(status.eval()) + FormatTrust(status) + FormatLeftOut(status);
 }
 

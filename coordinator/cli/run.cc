@@ -17,7 +17,7 @@
 #include "common/base/time.h"
 #include "common/job/adapters.h"
 #include "common/job/evaluation.h"
-#include "common/job/traits.h"
+#include "common/job/plan.h"
 #include "common/json/print_message.h"
 #include "common/results/private_files.h"
 #include "common/results/results.h"
@@ -36,7 +36,7 @@
 namespace regatta {
 namespace {
 
-using Stub = Client::Stub;
+using Stub = CoordinatorClient::Stub;
 
 constexpr absl::Duration kPoll = absl::Milliseconds(10);
 constexpr absl::Duration kStartPatience = absl::Minutes(10);
@@ -89,7 +89,7 @@ void WarnUnlessDevicesFit(v1::JobSpec& spec, const v1::ListWorkersResponse& star
   std::vector<uint32_t> slots(SeatsOf(spec));
   std::iota(slots.begin(), slots.end(), 0);
   const std::vector<std::string> owners(spec.workers().ids().begin(), spec.workers().ids().end());
-  if (Match({spec, owners, {}}, slots, workers).size() == slots.size()) return;
+  if (Match({Plan(spec), owners, {}}, slots, workers).size() == slots.size()) return;
   std::cerr << "warning: this machine cannot meet workers.devices. Going on with "
             << Printable(DeviceFor(spec, infos[0]).name()) << ".\n";
   spec.mutable_workers()->clear_devices();
@@ -141,7 +141,7 @@ class LocalRun {
       status.Update(CheckDataOnce(id));
     }
     // The hub has stored every round, and its workers have snapshots of the next.
-    if (absl::IsCancelled(status) && IsMesh(submission.spec)) {
+    if (absl::IsCancelled(status) && Plan(submission.spec).mesh) {
       std::cerr << "Storing a checkpoint. Ctrl-C again stops without one.\n";
       Pause(id);
     }
@@ -218,7 +218,7 @@ class LocalRun {
 
   StopSignals& signals_;
   Server& server_;
-  const Client client_;
+  const CoordinatorClient client_;
   LocalWorkers& workers_;
   const ResultsFolder& results_;
   std::string data_;
@@ -257,7 +257,7 @@ absl::StatusOr<std::string> WriteLatest(Server& server, const LocalJob& job,
   if (status.state() != v1::JOB_STATE_SUCCEEDED) request.set_round(status.round());
   ASSIGN_OR_RETURN(const Path staging, results.Stage());
   ASSIGN_OR_RETURN(const v1::DownloadHeader header,
-                   StageResults(Client(server.address()), request, staging));
+                   StageResults(CoordinatorClient(server.address()), request, staging));
   for (const Path& file : {staging / kJobFile, staging / kBestFolder / kJobFile}) {
     if (job.as_given && Exists(file))
       RETURN_IF_ERROR(WriteWholeFile(file, PrintMessage(*job.as_given, JsonStyle::kSettings)));
@@ -298,7 +298,7 @@ absl::StatusOr<v1::JobStatus> EndCallersJob(Server& server) {
   server.BeginShutdown();
   const absl::Time give_up = MonotonicNow() + kStorePatience;
   while (!server.Quiet() && MonotonicNow() < give_up) absl::SleepFor(kPoll);
-  const Client client(server.address());
+  const CoordinatorClient client(server.address());
   ASSIGN_OR_RETURN(const v1::ListJobsResponse stored,
                    client.Call(&Stub::ListJobs, v1::ListJobsRequest()));
   if (stored.jobs().empty()) return v1::JobStatus();
@@ -353,8 +353,9 @@ absl::StatusOr<v1::JobStatus> TrainLocally(Server& server, Submission& submissio
 // The round that the state folder's job has stored. The folder is removed in the end, so this is
 // FailedPrecondition if it has files of which the coordinator knows nothing.
 absl::StatusOr<uint64_t> StoredRound(const Server& server, const Path& state) {
-  ASSIGN_OR_RETURN(const v1::ListJobsResponse stored,
-                   Client(server.address()).Call(&Stub::ListJobs, v1::ListJobsRequest()));
+  ASSIGN_OR_RETURN(
+      const v1::ListJobsResponse stored,
+      CoordinatorClient(server.address()).Call(&Stub::ListJobs, v1::ListJobsRequest()));
   for (const Path& folder : EntriesOf(state / "jobs")) {
     if (EntriesOf(folder).empty() ||
         std::ranges::count(stored.jobs(), folder.filename().string(), &v1::JobStatus::id) > 0)
@@ -376,7 +377,7 @@ absl::StatusOr<Path> DataFolderOf(const RunOptions& options) {
 
 // A job keeps the processes that it began with.
 absl::Status KeepStoredWorkers(const Server& server, v1::JobSpec& spec) {
-  const Client client(server.address());
+  const CoordinatorClient client(server.address());
   ASSIGN_OR_RETURN(const v1::ListJobsResponse stored,
                    client.Call(&Stub::ListJobs, v1::ListJobsRequest()));
   if (stored.jobs().empty()) return absl::OkStatus();

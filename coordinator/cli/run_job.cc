@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "common/job/plan.h"
 #include "common/job/resolve.h"
-#include "common/job/traits.h"
 
 namespace regatta {
 namespace {
@@ -18,6 +18,11 @@ absl::Status AdjustForCaller(v1::JobSpec& job, v1::JobSpec& as_given) {
   }
   as_given = job;
   RETURN_IF_ERROR(ResolveJob(as_given));
+  if (Plan(as_given).mesh) {
+    return absl::InvalidArgumentError(
+        "--caller: this job trains in a mesh, and the flag is only for jobs on the hub. Start the "
+        "script with `regatta run`, or under a launcher such as torchrun.");
+  }
   const uint32_t count = as_given.workers().count();
   if (count > 1 && (IsLocal(job) || IsBalanced(job))) {
     return absl::InvalidArgumentError(
@@ -42,7 +47,8 @@ absl::Status ChooseProcesses(const RunOptions& options, uint32_t cores, v1::JobS
   }
   v1::Workers& workers = *job.mutable_workers();
   if (options.processes) workers.set_processes(*options.processes);
-  const bool pooled = job.strategy().has_fedavg() && !IsLocal(job) && !IsBalanced(job);
+  const Plan plan(job);
+  const bool pooled = plan.exchange == Exchange::kWeights && !plan.has_owners && !plan.one_stream;
   const bool names_slots = !workers.ids().empty() || workers.devices_size() > 1;
   const uint32_t enough = std::max(cores, workers.min());
   if (IsScript(job) && pooled && !names_slots && !workers.has_processes() &&

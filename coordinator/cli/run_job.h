@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "coordinator/cli/client.h"
+#include "coordinator/cli/coordinator_client.h"
 #include "coordinator/cli/run.h"
 
 namespace regatta {

@@ -6,7 +6,7 @@
 #include "common/job/adapters.h"
 #include "common/tensor/stream.h"
 #include "coordinator/aggregation/trust.h"
-#include "coordinator/core/fixed_stage.h"
+#include "coordinator/core/fixed_group.h"
 
 namespace regatta {
 namespace {
@@ -21,8 +21,8 @@ bool IsPlausible(const v1::Prediction& prediction) {
 }
 
 // Whether all of a script's shards go on from the state of the lowest.
-bool HasOneState(const v1::JobSpec& spec) {
-  return IsBalanced(spec) && spec.strategy().has_fedavg();
+bool HasOneState(const Plan& plan) {
+  return IsBalanced(plan.job()) && plan.exchange == Exchange::kWeights;
 }
 
 // Each kept checkpoint needs one state, and the latest round another.
@@ -45,23 +45,24 @@ void NamePrivateStates(const Progress& progress, uint32_t client, v1::Task& task
   task.mutable_private_states()->MergeFrom(states.names());
 }
 
-std::optional<uint32_t> StateHolder(const v1::JobSpec& spec, const Progress& progress,
+std::optional<uint32_t> StateHolder(const Plan& plan, const Progress& progress,
                                     const v1::Task& task, uint32_t slot) {
-  if (!IsScript(spec) || task.has_describe() || task.has_initialize()) return std::nullopt;
-  if (HasOneState(spec)) return 0;
+  if (!IsScript(plan.job()) || plan.mesh || task.has_describe() || task.has_initialize())
+    return std::nullopt;
+  if (HasOneState(plan)) return 0;
   const uint32_t own = task.has_train() ? task.train().shard() : slot;
   const auto& trained = progress.trained_shards();
   const bool goes_on =
-      task.has_train() && (SyncEvery(spec) == 0 || std::ranges::binary_search(trained, own));
-  return IsLocal(spec) || trained.empty() || goes_on ? own : trained[0];
+      task.has_train() && (plan.sync_every == 0 || std::ranges::binary_search(trained, own));
+  return IsLocal(plan.job()) || trained.empty() || goes_on ? own : trained[0];
 }
 
-void AddShardStates(const std::vector<Outcome>& trained, Commit& commit) {
+void AddShardStates(const Plan& plan, const std::vector<Outcome>& trained, Commit& commit) {
   if (!commit.updates.empty()) commit.progress.clear_trained_shards();
   for (const Update& update : commit.updates) commit.progress.add_trained_shards(update.shard);
   std::ranges::sort(*commit.progress.mutable_trained_shards());
   auto& shards = *commit.progress.mutable_clients();
-  const bool one_for_all = HasOneState(commit.spec);
+  const bool one_for_all = HasOneState(plan);
   for (size_t next = 0; const Outcome& outcome : trained) {
     if (!outcome.upload) continue;
     const uint32_t holder = one_for_all ? 0 : outcome.shard;
@@ -71,7 +72,7 @@ void AddShardStates(const std::vector<Outcome>& trained, Commit& commit) {
       while (shards.size() <= index) shards.Add();
       AddState(name, commit.spec.checkpoint().keep(), shards[index]);
     }
-    if (HubKeepsShardStates(commit.spec)) commit.updates[next++].state_of = holder;
+    if (plan.hub_keeps_shard_states) commit.updates[next++].state_of = holder;
     if (one_for_all) break;
   }
   for (internal::ClientStates& states : shards) {
@@ -88,15 +89,15 @@ void MarkBest(const Progress& best, Progress& progress) {
   }
 }
 
-std::optional<v1::JobRelease> ReleaseOf(const v1::JobSpec& spec, const Progress& last,
+std::optional<v1::JobRelease> ReleaseOf(const Plan& plan, const Progress& last,
                                         const std::string& worker) {
   v1::JobRelease release;
   if (last.has_outputs_sender()) release.set_outputs_sender(last.outputs_sender());
   const auto client =
       static_cast<int>(std::ranges::find(last.owners(), worker) - last.owners().begin());
-  if (IsPersonalized(spec) && client == last.owners_size()) return std::nullopt;
-  if (IsScript(spec) || client >= last.clients_size() || last.clients(client).names().empty() ||
-      !KeepsTensorsBack(spec, client)) {
+  if (plan.personalized() && client == last.owners_size()) return std::nullopt;
+  if (IsScript(plan.job()) || client >= last.clients_size() ||
+      last.clients(client).names().empty() || !KeepsTensorsBack(plan.job(), client)) {
     release.set_everything(true);
     return release;
   }
@@ -139,18 +140,18 @@ bool NeedsScoring(const Commit& commit) {
          commit.updates.size() > 1;
 }
 
-std::unique_ptr<Stage> PlanScoring(const Commit& commit) {
+std::unique_ptr<TaskGroup> ScoringTasks(const Commit& commit) {
   v1::Task task;
   task.mutable_score()->set_round(commit.progress.round());
   for (const Update& update : commit.updates) task.mutable_score()->add_clients(update.shard);
-  std::vector<FixedStage::Piece> pieces;
+  std::vector<FixedGroup::Piece> pieces;
   for (const Update& update : commit.updates)
     NamePrivateStates(commit.progress, update.shard, pieces.emplace_back(task, update.shard).task);
-  const FixedStage::Rules rules{.bound = true,
+  const FixedGroup::Rules rules{.bound = true,
                                 .quota = pieces.size(),
                                 .needed = 0,
                                 .deadline = FromProto(commit.spec.timeouts().round())};
-  return std::make_unique<FixedStage>(std::move(pieces), rules);
+  return std::make_unique<FixedGroup>(std::move(pieces), rules);
 }
 
 void AddScores(const std::vector<Outcome>& scored, Commit& commit) {

@@ -131,8 +131,8 @@ std::vector<v1::JobRelease> Cluster::Releases(const std::string& worker_id,
     if (const auto found = jobs_.find(id); found != jobs_.end()) {
       const Job& job = *found->second;
       const std::optional<Progress>& last = job.progress();
-      if (job.record().state() == v1::JOB_STATE_SUCCEEDED && last && IsFinal(job.spec(), *last))
-        release = ReleaseOf(job.spec(), *last, worker_id);
+      if (job.record().state() == v1::JOB_STATE_SUCCEEDED && last && IsFinal(job.plan(), *last))
+        release = ReleaseOf(job.plan(), *last, worker_id);
     } else if (deleted_.contains(id)) {
       release.emplace().set_everything(true);
     }
@@ -202,7 +202,7 @@ void Cluster::NoticePause(absl::Time now) {
 void Cluster::FindSeats() {
   for (auto& [incarnation, worker] : workers_) worker.job = nullptr;
   for (const auto& [id, job] : active_) {
-    for (const auto& [slot, member] : job->crew().members()) {
+    for (const auto& [slot, member] : job->roster().members()) {
       Worker& worker = workers_.at(member.incarnation);
       worker.job = job;
       worker.slot = slot;
@@ -254,10 +254,10 @@ bool Cluster::AdvanceJobs(absl::Time now) {
   bool freed = false;
   for (auto next = active_.begin(); next != active_.end();) {
     Job& job = *next->second;
-    const size_t before = job.crew().size();
+    const size_t before = job.roster().size();
     job.Advance(QuorumOf(job), !stopping_, now);
     job.Account(QuorumOf(job), now);
-    freed |= job.crew().size() < before;
+    freed |= job.roster().size() < before;
     next = job.dormant() ? active_.erase(next) : std::next(next);
   }
   return freed;
@@ -290,7 +290,7 @@ Cluster::Effects Cluster::Settle(absl::Time now) {
 Cluster::Fingerprint Cluster::FingerprintOf(const Worker& worker) const {
   if (worker.job == nullptr)
     return {Pulse(worker) != nullptr, worker.draining, "", 0, 0, 0, false, false};
-  const auto& task = worker.job->crew().members().at(worker.slot).task;
+  const auto& task = worker.job->roster().members().at(worker.slot).task;
   return {true,
           worker.draining,
           worker.job->id(),
@@ -298,7 +298,7 @@ Cluster::Fingerprint Cluster::FingerprintOf(const Worker& worker) const {
           worker.job->record().generation(),
           task ? task->ref().number() : 0,
           worker.job->stopping(),
-          worker.slot == worker.job->crew().members().begin()->first};
+          worker.slot == worker.job->roster().members().begin()->first};
 }
 
 std::optional<v1::Assignment> Cluster::AssignmentOf(uint64_t incarnation) const {
@@ -317,7 +317,7 @@ v1::JobStatus Cluster::Describe(const Job& job, const std::vector<Offer>& offers
                                 absl::Time now) const {
   v1::JobStatus status = job.Status(QuorumOf(job));
   std::map<std::string_view, const v1::Member*> pulses;
-  for (const auto& [slot, member] : job.crew().members()) {
+  for (const auto& [slot, member] : job.roster().members()) {
     pulses[member.id] = Pulse(workers_.at(member.incarnation));
   }
   for (v1::JobWorker& worker : *status.mutable_workers()) {
@@ -329,10 +329,10 @@ v1::JobStatus Cluster::Describe(const Job& job, const std::vector<Offer>& offers
   if (status.state() != v1::JOB_STATE_QUEUED && status.state() != v1::JOB_STATE_RUNNING) {
     return status;
   }
-  if (job.crew().size() < job.least_workers() && !job.stopping()) {
+  if (job.roster().size() < job.least_workers() && !job.stopping()) {
     status.set_waiting_for(scheduler_.Explain(job, offers, now));
   }
-  if (!lighthouse_reachable_ && (IsMesh(job.spec()) || !status.waiting_for().empty())) {
+  if (!lighthouse_reachable_ && (job.plan().mesh || !status.waiting_for().empty())) {
     status.set_waiting_for("the lighthouse, which does not answer (see serve's --lighthouse)");
   }
   return status;
@@ -396,7 +396,7 @@ std::vector<Sighting> Cluster::Sightings() const {
   std::vector<Sighting> all;
   for (const auto& [id, job] : active_) {
     if (job->running()) all.push_back({id, {}});
-    for (const auto& [slot, member] : job->crew().members()) {
+    for (const auto& [slot, member] : job->roster().members()) {
       all.back().workers.push_back(
           {member.id, PhaseOf(member, Pulse(workers_.at(member.incarnation))), member.draining});
     }

@@ -62,13 +62,13 @@ class Cluster {
   // Until the next view, the last one stands.
   void OnLighthouseLost() { lighthouse_reachable_ = false; }
 
-  // From now on no job begins a new stage.
+  // From now on no job begins a new group of tasks.
   void BeginShutdown() { stopping_ = true; }
 
   // Also call it several times a second: a longer gap is taken for a pause of the coordinator.
   Effects Settle(absl::Time now);
   // Whether more events and questions may come first. A worker that loses its seat is always
-  // logged, and Quiet must not be asked with a stage still to close.
+  // logged, and Quiet must not be asked with a task group still to close.
   bool MaySettleLater() const { return outbox_.empty() && !stopping_; }
 
   // Nothing while it is not known whether the worker is alive.
@@ -112,7 +112,7 @@ class Cluster {
     bool reports_regularly = false;
     // The first Settle since its last call. Infinite until then.
     absl::Time heard = absl::InfiniteFuture();
-    // Derived from the jobs' crews by FindSeats.
+    // Derived from the jobs' rosters by FindSeats.
     Job* job = nullptr;
     uint32_t slot = 0;
     Fingerprint announced;

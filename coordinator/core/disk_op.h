@@ -10,19 +10,19 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/job/traits.h"
+#include "common/job/plan.h"
 #include "storage/progress.h"
 
 namespace regatta {
 
 // The round at which the job ends, as far as `progress` tells.
-inline uint64_t LastRound(const v1::JobSpec& spec, const Progress& progress) {
-  return progress.stopped() ? progress.round() : TotalRounds(spec, CountersOf(progress));
+inline uint64_t LastRound(const Plan& plan, const Progress& progress) {
+  return progress.stopped() ? progress.round() : TotalRounds(plan, CountersOf(progress));
 }
 
 // Whether all of the job has been trained and evaluated, and its scripts have run to their end.
-inline bool IsFinal(const v1::JobSpec& spec, const Progress& progress) {
-  return progress.round() == LastRound(spec, progress) && !progress.evaluation_due() &&
+inline bool IsFinal(const Plan& plan, const Progress& progress) {
+  return progress.round() == LastRound(plan, progress) && !progress.evaluation_due() &&
          !progress.finish_due();
 }
 

@@ -3,21 +3,22 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/agreement.h"
 #include "common/job/evaluation.h"
-#include "common/job/traits.h"
-#include "coordinator/core/clients.h"
-#include "coordinator/core/finish_stage.h"
-#include "coordinator/core/ledger.h"
-#include "coordinator/core/plan.h"
-#include "coordinator/core/pool_stage.h"
+#include "common/tensor/stream.h"
+#include "coordinator/core/next_tasks.h"
+#include "coordinator/core/result_checks.h"
 
 namespace regatta {
 namespace {
 
-// A worker that has missed more generations than this has nothing worth keeping.
-constexpr int kGenerationsRemembered = 16;
 constexpr const char* kPausedByUser = "a user paused it";
+constexpr absl::Duration kDiskRetryPeriod = absl::Seconds(1);
+constexpr int kMaxDiskFailures = 3;
+// Beyond the round's files, for the database and so that a job does not flap.
+constexpr uint64_t kSpareRoom = 1 << 20;
 
 absl::Status Impossible(const JobRecord& record, std::string_view action) {
   return absl::FailedPreconditionError(absl::StrCat("job ", record.id(), " cannot be ", action,
@@ -29,121 +30,85 @@ absl::Status Impossible(const JobRecord& record, std::string_view action) {
 
 Job::Job(JobRecord record, std::optional<Progress> progress, uint64_t seed,
          std::vector<DiskOp>& outbox)
-    : record_(std::move(record)),
-      progress_(std::move(progress)),
-      seed_(seed),
-      outbox_(outbox),
-      key_digest_(KeyDigest(record_.quorum_key())),
-      crew_(SeatsOf(spec()), progress_),
-      owners_(spec().workers().ids().begin(), spec().workers().ids().end()) {
-  if (HasOwners(spec()) && progress_) {
-    owners_.assign(progress_->owners().begin(), progress_->owners().end());
-  }
-  if (HasOwners(spec())) owners_.resize(spec().workers().count());
-  if (progress_)
-    fingerprints_.assign(progress_->fingerprints().begin(), progress_->fingerprints().end());
-  if (IsLocal(spec())) fingerprints_.resize(spec().workers().count());
-  if (running()) Restart("the coordinator restarted");
-  if (running() && record_.has_paused_by())
-    stop_ = {v1::JOB_STATE_PAUSED, kPausedByUser, record_.paused_by()};
+    : journal_(std::move(record), std::move(progress), seed, outbox),
+      roster_(journal_.plan(), journal_.progress()),
+      mesh_(plan().mesh ? std::make_unique<MeshDriver>(journal_, roster_, dispatcher_) : nullptr),
+      key_digest_(KeyDigest(journal_.record().quorum_key())),
+      disk_backoff_(kDiskRetryPeriod, absl::Seconds(30)) {
+  if (!running()) return;
+  Restart("the coordinator restarted");
+  if (!journal_.record().has_paused_by()) return;
+  stop_ = {v1::JOB_STATE_PAUSED, kPausedByUser, journal_.record().paused_by()};
+  if (mesh_ != nullptr) mesh_->AwaitCheckpoint();
 }
 
-uint64_t Job::generation_id() const {
-  return record_.generation_ids().empty() ? 0 : *record_.generation_ids().rbegin();
+const RoundDriver& Job::rounds() const {
+  if (in_mesh()) return *mesh_;
+  return hub_;
 }
 
 bool Job::quiet() const {
-  return !storing_ && std::ranges::none_of(crew_.members(), [](const auto& entry) {
-    return entry.second.task && !entry.second.task->has_replicate();
+  return !journal_.storing() && std::ranges::none_of(roster_.members(), [](const auto& entry) {
+    return entry.second.task && !entry.second.replicates();
   });
 }
 
-void Job::Send(decltype(DiskOp::action) action) {
-  outbox_.push_back({id(), record_.generation(), std::move(action)});
-}
+// Users' requests.
 
-v1::LogEntry Job::Entry(std::string_view kind, std::string_view worker,
-                        std::string_view text) const {
-  v1::LogEntry entry;
-  entry.set_kind(kind);
-  entry.set_worker(worker);
-  entry.set_text(text);
-  const std::optional<Progress>& latest = live_ ? live_ : progress_;
-  entry.set_round(latest ? latest->round() : 0);
-  return entry;
+void Job::NoteSubmission() {
+  journal_.Note("submitted", "", "a user submitted it", record().owner());
 }
-
-void Job::Note(std::string_view kind, std::string_view worker, std::string_view text,
-               std::string_view actor) {
-  v1::LogEntry entry = Entry(kind, worker, text);
-  entry.set_actor(actor);
-  Send(AppendLog{{std::move(entry)}});
-}
-
-void Job::Save() {
-  save_at_ = absl::InfiniteFuture();
-  Send(SaveJob{record_});
-}
-
-void Job::NoteSubmission() { Note("submitted", "", "a user submitted it", record_.owner()); }
 
 absl::Status Job::Pause(const std::string& actor) {
   if (queued() || running()) {
-    record_.set_paused_by(actor);
+    journal_.record().set_paused_by(actor);
     StopAfterCheckpoint({v1::JOB_STATE_PAUSED, kPausedByUser, actor});
-    if (stopping()) Save();
-  } else if (record_.state() == v1::JOB_STATE_PAUSED) {
-    Save();
+    if (stopping()) journal_.Save();
+  } else if (record().state() == v1::JOB_STATE_PAUSED) {
+    journal_.Save();
   } else {
-    return Impossible(record_, "paused");
+    return Impossible(record(), "paused");
   }
   return absl::OkStatus();
 }
 
 absl::Status Job::Resume(const std::string& actor) {
-  if (record_.has_paused_by()) {
+  if (record().has_paused_by()) {
     return absl::FailedPreconditionError(
         absl::StrCat("job ", id(), " is storing a checkpoint. Resume it once it is paused."));
   }
-  if (record_.state() == v1::JOB_STATE_SUCCEEDED) return Impossible(record_, "resumed");
+  if (record().state() == v1::JOB_STATE_SUCCEEDED) return Impossible(record(), "resumed");
   if (!queued() && !running()) {
-    record_.set_state(v1::JOB_STATE_QUEUED);
-    record_.clear_reason();
-    barred_.clear();
+    journal_.record().set_state(v1::JOB_STATE_QUEUED);
+    journal_.record().clear_reason();
+    roster_.Pardon();
     disk_failures_ = 0;
-    NoteAdvance();
-    furthest_round_ = 0;
-    Note("queued", "", "a user resumed it", actor);
+    if (mesh_ != nullptr) mesh_->OnResumed();
+    journal_.Note("queued", "", "a user resumed it", actor);
   }
-  Save();
+  journal_.Save();
   return absl::OkStatus();
 }
 
 absl::Status Job::Cancel(const std::string& actor) {
-  if (record_.state() == v1::JOB_STATE_SUCCEEDED || record_.state() == v1::JOB_STATE_FAILED) {
-    return Impossible(record_, "cancelled");
+  if (record().state() == v1::JOB_STATE_SUCCEEDED || record().state() == v1::JOB_STATE_FAILED) {
+    return Impossible(record(), "cancelled");
   }
-  if (record_.state() == v1::JOB_STATE_CANCELLED) {
-    Save();
+  if (record().state() == v1::JOB_STATE_CANCELLED) {
+    journal_.Save();
   } else {
     Stop(v1::JOB_STATE_CANCELLED, "a user cancelled it", actor);
   }
   return absl::OkStatus();
 }
 
-std::vector<uint32_t> Job::OpenSlots() const {
-  std::vector<uint32_t> open;
-  for (uint32_t slot = 0; slot < SeatsOf(spec()); ++slot) {
-    if (!crew_.members().contains(slot)) open.push_back(slot);
-  }
-  return open;
-}
+// Starting and stopping.
 
 void Job::Start() {
-  record_.set_state(v1::JOB_STATE_RUNNING);
-  Note("running", "", "the job has its workers");
+  journal_.record().set_state(v1::JOB_STATE_RUNNING);
+  journal_.Note("running", "", "the job has its workers");
   NextGeneration();
-  restore_at_ = absl::InfinitePast();
+  recovery_.at = absl::InfinitePast();
 }
 
 void Job::Requeue() {
@@ -154,75 +119,73 @@ void Job::Requeue() {
 
 void Job::Seat(uint32_t slot, const v1::WorkerInfo& worker) {
   const std::string& device = DeviceFor(spec(), worker).name();
-  crew_.Seat(slot, worker, device);
-  // It was only cut off.
-  lost_.erase(worker.incarnation());
-  Note("joined", worker.id(), absl::StrCat("slot ", slot, ", on ", device));
+  roster_.Seat(slot, worker, device);
+  journal_.Note("joined", worker.id(), absl::StrCat("slot ", slot, ", on ", device));
+}
+
+void Job::Unseat(uint32_t slot, std::string_view why, absl::Time now, std::string_view actor) {
+  Member& member = roster_.members().at(slot);
+  roster_.NoteDeparture(member, now);
+  Release(member, now);
+  journal_.Note("left", member.id, why, actor);
+  roster_.Unseat(slot);
 }
 
 void Job::Drain(uint32_t slot, const std::string& actor) {
-  Member& member = crew_.members().at(slot);
+  Member& member = roster_.members().at(slot);
   member.draining = true;
   member.drained_by = actor;
 }
 
-void Job::DropStage() {
-  stage_.reset();
-  for (auto& [slot, member] : crew_.members()) {
-    if (member.task && !member.task->has_describe()) member.task.reset();
-  }
-}
-
 void Job::NextGeneration() {
-  stage_.reset();
-  unscored_.reset();
-  unpooled_.reset();
-  term_.reset();
-  for (auto& [slot, member] : crew_.members()) {
-    if (member.task && member.task->has_replicate()) member.overtaken = member.task->ref();
-    member.task.reset();
-  }
-  record_.set_generation(record_.generation() + 1);
-  auto& ids = *record_.mutable_generation_ids();
-  if (ids.size() == kGenerationsRemembered) ids.erase(ids.begin());
-  ids.Add(seed_ + record_.generation());
-  tasks_made_ = 0;
-  if (stop_ && !IsSharded(spec())) stop_->had_replicas = false;
-  storing_ = false;
+  hub_.Abandon();
+  if (mesh_ != nullptr) mesh_->Abandon();
+  dispatcher_.RecallAll();
+  journal_.NextGeneration();
 }
 
 void Job::Restart(std::string_view why) {
   NextGeneration();
-  Note("restarted", "", absl::StrCat(why, "; generation ", record_.generation()));
-  restore_at_ = absl::InfinitePast();
+  journal_.Note("restarted", "", absl::StrCat(why, "; generation ", journal_.generation()));
+  recovery_.at = absl::InfinitePast();
 }
 
 void Job::Stop(v1::JobState state, std::string_view reason, std::string_view actor) {
+  JobRecord& record = journal_.record();
   const bool has_reason = state != v1::JOB_STATE_SUCCEEDED && state != v1::JOB_STATE_QUEUED;
-  record_.set_state(state);
-  record_.set_reason(has_reason ? reason : "");
-  Note(StateName(state), "", reason, actor);
-  if (state == v1::JOB_STATE_FAILED && progress_ && finishing() &&
-      WhyUnsound(progress_->eval()).empty()) {
-    absl::StrAppend(record_.mutable_reason(), reason.ends_with('.') ? "" : ".", kModelIsStored,
-                    ", and `coordinator download ", id(), " --round ", progress_->round(),
+  record.set_state(state);
+  record.set_reason(has_reason ? reason : "");
+  journal_.Note(StateName(state), "", reason, actor);
+  const std::optional<Progress>& stored = progress();
+  if (state == v1::JOB_STATE_FAILED && stored && journal_.finishing() &&
+      WhyUnsound(stored->eval()).empty()) {
+    absl::StrAppend(record.mutable_reason(), reason.ends_with('.') ? "" : ".", kModelIsStored,
+                    ", and `coordinator download ", id(), " --round ", stored->round(),
                     " --out DIR` writes it.");
   }
   // So a worker that misses this, and is seated again, starts afresh like the others.
-  record_.clear_generation_ids();
-  record_.clear_paused_by();
+  record.clear_generation_ids();
+  record.clear_paused_by();
   stop_.reset();
-  intact_.reset();
-  term_.reset();
-  stage_.reset();
-  unscored_.reset();
-  unpooled_.reset();
-  live_.reset();
-  while (crew_.size() > 0) crew_.Unseat(crew_.members().begin()->first);
-  shortage_.clear();
-  room_ = 0;
-  restore_at_ = absl::InfiniteFuture();
-  Save();
+  recovery_ = Recovery();
+  hub_.Abandon();
+  if (mesh_ != nullptr) mesh_->OnStopped();
+  while (roster_.size() > 0) roster_.Unseat(roster_.members().begin()->first);
+  journal_.Save();
+}
+
+void Job::StopAfterCheckpoint(PendingStop stop) {
+  if (!running() || !in_mesh() || !mesh_->CanCheckpoint() || recovery_.room > 0)
+    return Stop(stop.state, stop.reason, stop.actor);
+  stop_ = std::move(stop);
+  mesh_->AwaitCheckpoint();
+}
+
+void Job::StopIfStored(absl::Time now) {
+  if (!stop_) return;
+  const PendingStop stop = *stop_;
+  if (in_mesh() ? mesh_->EndWait(now) : !journal_.storing())
+    Stop(stop.state, stop.reason, stop.actor);
 }
 
 void Job::Conclude() {
@@ -234,208 +197,323 @@ void Job::Conclude() {
        absl::StrCat("the last round is stored", lacks.empty() ? "" : ", but ", lacks));
 }
 
-// Replicas act on the lighthouse's quorum, so for a mesh that must be ours. On the hub it is enough
-// that the members have heard of this generation.
-bool Job::Quorate(const v1::Quorum& quorum) const {
-  const uint32_t least = least_workers();
-  if (IsMesh(spec())) {
-    return crew_.size() >= least && quorum.formed() &&
-           quorum.generation() == record_.generation() && quorum.generation_id() == generation_id();
-  }
-  const auto current = [this](const auto& entry) {
-    return entry.second.claimed_generation == record_.generation();
-  };
-  return std::cmp_greater_equal(std::ranges::count_if(crew_.members(), current), least);
-}
+// Running.
 
 void Job::Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
-  if (now >= save_at_) Save();
-  EndWaits(now);
-  if (running()) CheckLosses();
+  journal_.SaveIfDue(now);
+  roster_.EndWaits(now);
   if (!running()) return;
-  for (auto next = crew_.members().begin(); next != crew_.members().end();) {
+  if (const absl::Status losses = roster_.CheckLosses(); !losses.ok())
+    return Stop(v1::JOB_STATE_FAILED, losses.message());
+  for (auto next = roster_.members().begin(); next != roster_.members().end();) {
     const Member& member = (next++)->second;
     if (member.draining && !member.task)
       Unseat(member.slot, "it was drained", now, member.drained_by);
   }
-  if (IsMesh(spec())) FollowQuorum(quorum);
-  if (now >= restore_at_) {
-    restore_at_ = absl::InfiniteFuture();
-    storing_ = true;
-    Send(Restore{record_, room_, intact_});
+  if (const auto why = in_mesh() ? mesh_->FollowQuorum(quorum) : std::nullopt) Restart(*why);
+  if (now >= recovery_.at) {
+    recovery_.at = absl::InfiniteFuture();
+    journal_.Store(Restore{record(), recovery_.room, recovery_.intact});
   }
-  const bool waiting = storing_ || restore_at_ != absl::InfiniteFuture();
+  const bool waiting = journal_.storing() || recovery_.at != absl::InfiniteFuture();
   // A script's last lines are not run on a model that fails the job.
-  if (!waiting && progress_ &&
-      (IsFinal(spec(), *progress_) || (finishing() && !WhyUnsound(progress_->eval()).empty())))
+  if (const std::optional<Progress>& stored = progress();
+      !waiting && stored &&
+      (IsFinal(plan(), *stored) || (journal_.finishing() && !WhyUnsound(stored->eval()).empty())))
     return Conclude();
   StopIfStored(now);
-  if (running() && !waiting) AdvanceStage(quorum, may_begin, now);
+  if (!running() || waiting) return;
+  if (const absl::Status driven = Drive(quorum, may_begin, now); !driven.ok())
+    Stop(v1::JOB_STATE_FAILED, driven.message());
 }
 
-void Job::AdvanceStage(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
+absl::Status Job::Drive(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
   v1::Task describe;
   describe.mutable_describe();
-  for (auto& [slot, member] : crew_.members()) {
-    if (!member.ready() && !member.task && !member.resting()) Assign(member, describe, now);
+  for (auto& [slot, member] : roster_.members()) {
+    if (!member.ready() && !member.task && !member.resting())
+      dispatcher_.Assign(member, describe, now);
   }
-  const bool quorate = Quorate(quorum);
-  if (stage_ == nullptr && quorate && may_begin) OpenStage(quorum.term(), now);
-  // Replicas that have stopped for a pause are not started again.
-  if (stage_ == nullptr || (stop_ && stop_->had_replicas)) return;
-  // Pooling and finishing take one worker, whoever else is there.
-  if (quorate || unpooled_ || finishing()) {
-    stage_->Deal(
-        crew_, [&](Member& member, const v1::Task& task) { Assign(member, task, now); }, now);
-  } else {
-    patience_from_ = now;
+  RoundDriver::Moment moment{.now = now, .term = quorum.term(), .quorate = Quorate(quorum)};
+  if (moment.quorate && may_begin) {
+    ASSIGN_OR_RETURN(moment.may_begin, GatherMembers());
   }
-  if (stage_->Stuck()) {
-    unpooled_.reset();
-    DropStage();
-    return AdvanceStage(quorum, may_begin, now);
-  }
-  if (stage_->Whole() || (quorate && stage_->MayOmitRest(crew_, now - patience_from_))) {
-    CloseStage(now);
-    if (stage_ != nullptr) AdvanceStage(quorum, may_begin, now);
-  }
+  // The starting weights come through the hub in any job.
+  return in_mesh() && progress() ? mesh_->Advance(moment) : hub_.Advance(moment);
 }
 
-void Job::OpenStage(uint64_t term, absl::Time now) {
+absl::StatusOr<bool> Job::GatherMembers() {
   const auto ready = static_cast<size_t>(std::ranges::count_if(
-      crew_.members(), [](const auto& entry) { return entry.second.ready(); }));
-  if (ready < (data_ ? least_workers() : crew_.size())) return;
-  if (!data_) {
-    const absl::StatusOr<v1::DataSummary> agreed = AgreeOnData(record_, crew_);
-    if (!agreed.ok()) {
-      Stop(v1::JOB_STATE_FAILED, agreed.status().message());
-      return;
-    }
-    data_ = *agreed;
-    for (const std::string& note : agreed->notes()) Note("data", "", note);
-  }
-  stage_start_ = patience_from_ = now;
-  if (!progress_) {
-    stage_ = PlanInitialization();
-  } else if (IsMesh(spec())) {
-    stage_ = PlanMesh(*progress_, term);
-    term_ = term;
-  } else if (progress_->evaluation_due()) {
-    stage_ = PlanEvaluation(spec(), *progress_, crew_);
-  } else if (finishing()) {
-    stage_ = std::make_unique<FinishStage>(spec(), *progress_);
-  } else {
-    stage_ = PlanTraining(spec(), *progress_, record_.generation(), crew_);
-  }
+      roster_.members(), [](const auto& entry) { return entry.second.ready(); }));
+  if (journal_.data()) return ready >= least_workers();
+  if (ready < roster_.size()) return false;
+  ASSIGN_OR_RETURN(v1::DataSummary agreed, AgreeOnData(record(), roster_));
+  for (const std::string& note : agreed.notes()) journal_.Note("data", "", note);
+  journal_.set_data(std::move(agreed));
+  return true;
 }
 
-Commit Job::CommitOfStage(absl::Time now) {
-  if (std::optional<Commit> scored = std::exchange(unscored_, std::nullopt)) {
-    AddScores(stage_->Outcomes(), *scored);
-    return *std::move(scored);
-  }
-  Commit commit = progress_
-                      ? CommitOfTraining(spec(), *progress_, *stage_, crew_, now - stage_start_,
-                                         now - last_checkpoint_)
-                      : CommitOfInitialization(spec(), data_.value_or(v1::DataSummary()), *stage_);
-  NameShards(commit.progress);
-  return commit;
-}
-
-void Job::NameShards(Progress& progress) const {
-  progress.mutable_owners()->Assign(owners_.begin(), owners_.end());
-  progress.mutable_fingerprints()->Assign(fingerprints_.begin(), fingerprints_.end());
-}
-
-void Job::CloseEvaluation(const Progress& progress) {
-  const std::vector<Outcome> outcomes = stage_->Outcomes();
-  DropStage();
-  std::optional<EvaluationSums> sums = std::exchange(unpooled_, std::nullopt);
-  if (sums) {
-    for (auto& [name, sum] : sums->metrics) {
-      if (!IsMean(sum) && !sum.has_figure())
-        sum.set_figure(outcomes[0].result.metrics().at(name).figure());
-    }
-  } else {
-    sums = SumEvaluation(spec(), outcomes);
-  }
-  if (!sums->fit.ok()) return Stop(v1::JOB_STATE_FAILED, sums->fit.message());
-  stage_ = PoolStage::Plan(progress, sums->metrics, outcomes, crew_);
-  if (stage_ != nullptr) {
-    unpooled_ = std::move(sums);
-    return;
-  }
-  Send(SaveEvaluation{WithEvaluation(spec(), progress, *sums), spec().checkpoint().keep()});
-  storing_ = true;
-}
-
-void Job::CloseStage(absl::Time now) {
-  if (progress_ && progress_->evaluation_due()) return CloseEvaluation(*progress_);
-  if (progress_ && finishing()) {
-    const Outcome main = stage_->Outcomes()[0];
-    SaveOutputs save{*progress_, main.upload};
-    if (main.upload) save.progress.set_outputs_sender(main.incarnation);
-    for (const uint32_t slot : stage_->Omitted())
-      Note("left", owners_[slot], "the site was away, so its script has not run to its end");
-    save.progress.set_finish_due(false);
-    Send(std::move(save));
-  } else if (Commit commit = CommitOfStage(now); commit.scores.empty() && NeedsScoring(commit)) {
-    DropStage();
-    stage_ = PlanScoring(unscored_.emplace(std::move(commit)));
-    patience_from_ = now;
-    return;
-  } else {
-    Send(std::move(commit));
-  }
-  storing_ = true;
-  DropStage();
-}
+// The disk's answers.
 
 void Job::OnDiskDone(const DiskOp& op, const DiskResult& result, absl::Time now) {
-  if (std::holds_alternative<AppendLog>(op.action)) return;
-  if (std::holds_alternative<SaveJob>(op.action)) {
-    if (!result.ok()) save_at_ = std::min(save_at_, now + kRetryPeriod);
-    return;
+  if (!journal_.OnDiskDone(op, result, now)) return;
+  if (!result.ok()) return OnDiskError(op.generation, result.status(), 0, now);
+  // Round 0 is no progress: it is all that a disk that damages every file would ever store.
+  if (const auto* commit = std::get_if<Commit>(&op.action); commit != nullptr && commit->base) {
+    disk_failures_ = 0;
+    disk_backoff_.Reset();
   }
-  // Operations finish in order, so even an abandoned generation's result is what the disk holds.
-  if (result.ok()) {
-    progress_ = *result;
-    OnStored(op, now);
-  }
-  if (op.generation != record_.generation()) return;
-  storing_ = false;
-  if (!result.ok()) {
-    OnDiskError(op.generation, result.status(), 0, now);
-  } else if (std::holds_alternative<Restore>(op.action)) {
-    if (!shortage_.empty())
-      Note("running", "", room_ > 0 ? "the disk has room again" : "trying again");
-    shortage_.clear();
-    room_ = 0;
-    intact_.reset();
+  if (mesh_ != nullptr && journal_.finishing()) mesh_->DismissReplicas();
+  if (op.generation != journal_.generation() || !std::holds_alternative<Restore>(op.action)) return;
+  if (!recovery_.shortage.empty())
+    journal_.Note("running", "", recovery_.room > 0 ? "the disk has room again" : "trying again");
+  recovery_.shortage.clear();
+  recovery_.room = 0;
+  recovery_.intact.reset();
+}
+
+void Job::OnDiskError(uint64_t generation, const absl::Status& error, uint64_t refused_bytes,
+                      absl::Time now) {
+  if (!running() || generation != journal_.generation()) return;
+  if (absl::IsResourceExhausted(error)) {
+    if (recovery_.room == 0) {
+      recovery_.room = rounds().RoomNeeded(refused_bytes) + kSpareRoom;
+      recovery_.shortage = absl::StrCat("the coordinator's disk is full (", error.message(), ")");
+      NextGeneration();
+      journal_.Note("paused", "", recovery_.shortage);
+    }
+    recovery_.at = now + kDiskRetryPeriod;
+  } else if (absl::IsUnavailable(error)) {
+    recovery_.shortage =
+        absl::StrCat("the coordinator is short of open files or memory (", error.message(), ")");
+    Restart(recovery_.shortage);
+    recovery_.at = now + disk_backoff_.Next();
+  } else if (absl::IsInvalidArgument(error) || absl::IsFailedPrecondition(error) ||
+             ++disk_failures_ >= kMaxDiskFailures) {
+    Stop(v1::JOB_STATE_FAILED, error.message());
+  } else {
+    Restart(error.message());
+    // A damaged file does not mend by waiting.
+    if (!absl::IsDataLoss(error)) recovery_.at = now + disk_backoff_.Next();
   }
 }
 
-void Job::OnStored(const DiskOp& op, absl::Time now) {
-  data_ = progress_ ? std::optional(progress_->data()) : std::nullopt;
-  if (const auto* commit = std::get_if<Commit>(&op.action)) {
-    // Round 0 is no progress: it is all that a disk that damages every file would ever store.
-    if (commit->base) {
-      disk_failures_ = 0;
-      disk_backoff_.Reset();
-    }
-    if (IsCheckpoint(commit->progress)) last_checkpoint_ = now;
-    if (commit->base && IsMesh(spec())) {
-      Note("checkpointed", "", absl::StrCat("round ", commit->progress.round(), " is stored"));
-    } else {
-      Note(commit->base ? "committed" : "initialized", "", DescribeCommit(*commit));
-    }
-  } else if (const auto* saved = std::get_if<SaveEvaluation>(&op.action)) {
-    if (saved->progress.has_eval() && saved->progress.eval().round() == saved->progress.round()) {
-      Note("evaluated", "", DescribeEvaluation(saved->progress.eval()));
-    }
-  } else {
-    last_checkpoint_ = now;
+// Workers' calls.
+
+v1::Assignment Job::AssignmentOf(uint32_t slot) const {
+  const Member& member = roster_.members().at(slot);
+  v1::Assignment assignment;
+  assignment.set_job_id(id());
+  assignment.set_generation(journal_.generation());
+  *assignment.mutable_job() = spec();
+  assignment.set_slot(slot);
+  assignment.set_draining(member.draining);
+  assignment.set_quorum_key(record().quorum_key());
+  *assignment.mutable_generation_ids() = record().generation_ids();
+  assignment.set_main(slot == roster_.members().begin()->first);
+  assignment.set_pausing(stopping());
+  assignment.set_fingerprint(FingerprintOf(slot));
+  if (const auto& data = journal_.data()) *assignment.mutable_data() = *data;
+  if (member.task) *assignment.mutable_task() = *member.task;
+  return assignment;
+}
+
+uint32_t Job::FingerprintOf(uint32_t slot) const {
+  const std::optional<Progress>& latest = journal_.latest();
+  return progress() && latest ? roster_.FingerprintOf(slot, *latest) : 0;
+}
+
+absl::StatusOr<v1::LeaseResponse> Job::Lease(const v1::LeaseRequest& request, absl::Time now) {
+  ASSIGN_OR_RETURN(const v1::Task task, FindTask(request.ref()));
+  if (!task.has_train()) return absl::InvalidArgumentError("only training has leases.");
+  return hub_.group()->Lease(roster_, *dispatcher_.HolderOf(request.ref()), request.sequence(),
+                             now);
+}
+
+absl::Status Job::Accept(const v1::TaskResult& result, Upload upload, absl::Time now) {
+  if (std::optional<absl::Status> answer = Screen(result.ref(), now)) return *answer;
+  ASSIGN_OR_RETURN(const v1::Task task, FindTask(result.ref()));
+  Member& member = *dispatcher_.HolderOf(result.ref());
+  absl::Status verdict = CheckResult(spec(), task, result, upload != nullptr);
+  if (verdict.ok() && member.holds_piece()) {
+    verdict = hub_.group()->Complete(member, {.worker = member.id,
+                                              .incarnation = member.incarnation,
+                                              .result = result,
+                                              .upload = std::move(upload),
+                                              .busy = now - member.task_start,
+                                              .ranges = {}});
   }
+  if (!verdict.ok()) return Reject(result.ref(), verdict, now);
+  dispatcher_.Remember(result.ref(), absl::OkStatus());
+  if (task.has_describe()) {
+    AcceptData(member, result.data());
+    return absl::OkStatus();
+  }
+  member.task.reset();
+  member.strikes = member.shortages = 0;
+  roster_.NoteAdvance();
+  if (task.has_train() && result.samples_per_second() > 0) {
+    roster_.NotePrecision(member.id, Printable(result.precision(), 16));
+    // Under `balanced`, leases have measured it already.
+    if (!IsBalanced(spec())) roster_.Measure(member.id, result.samples_per_second(), 1, now);
+  }
+  return absl::OkStatus();
+}
+
+void Job::AcceptData(Member& member, const v1::DataSummary& data) {
+  const std::optional<v1::DataSummary>& agreed = journal_.data();
+  absl::Status fit = agreed ? CheckAgreement(spec(), *agreed, data) : absl::OkStatus();
+  fit.Update(CheckSameData(FingerprintOf(member.slot), data.fingerprint()));
+  if (!fit.ok()) return Fail(member, std::string(fit.message()), /*permanent=*/true);
+  member.task.reset();
+  member.strikes = member.shortages = 0;
+  roster_.Admit(member, data);
+  if (agreed) {
+    for (const std::string& note : FurtherNotes(*agreed, data))
+      journal_.Note("data", member.id, note);
+  }
+  if (data.evaluation_withheld() &&
+      std::cmp_less(record().evaluation_withheld_size(), spec().workers().count()) &&
+      std::ranges::count(record().evaluation_withheld(), member.id) == 0) {
+    journal_.record().add_evaluation_withheld(member.id);
+    journal_.Note(
+        "withheld", member.id,
+        "it has fewer test or validation rows than its --min-rows, so it sends no figures of them");
+    journal_.Save();
+  }
+}
+
+absl::Status Job::Record(const v1::RecordRequest& request, Upload upload, absl::Time now) {
+  ASSIGN_OR_RETURN(const v1::Task task, FindTask(request.ref()));
+  if (!task.has_replicate() || !progress()) {
+    return absl::InvalidArgumentError("only a replica has progress to record.");
+  }
+  const absl::Status recorded = mesh_->Record(request, std::move(upload), now);
+  return RejectionOf(recorded) ? Reject(request.ref(), recorded, now) : recorded;
+}
+
+void Job::OnOutput(const std::string& worker, const std::vector<std::string>& lines) {
+  if (roster_.Knows(worker)) journal_.NoteOutput(worker, lines);
+}
+
+// Failed tasks.
+
+absl::Status Job::Reject(const v1::TaskRef& ref, const absl::Status& refusal, absl::Time now) {
+  dispatcher_.Count(refusal, now);
+  Member* member = dispatcher_.HolderOf(ref);
+  if (member == nullptr) return refusal;
+  std::string error = absl::StrCat("its update was rejected: ", refusal.message());
+  if (RejectionOf(refusal) == Rejection::kNonFinite) error += " A lower learning rate may help.";
+  if (absl::IsDataLoss(refusal)) {
+    journal_.Note("rejected", member->id, error);
+  } else {
+    dispatcher_.Remember(ref, refusal);
+    Fail(*member, error, /*permanent=*/false);
+  }
+  return refusal;
+}
+
+void Job::OnFailure(const v1::TaskFailure& failure) {
+  const std::string error = Printable(failure.error());
+  Member* holder = dispatcher_.HolderOf(failure.ref());
+  if (holder == nullptr) {
+    for (auto& [slot, member] : roster_.members()) {
+      if (!SameTask(member.overtaken, failure.ref())) continue;
+      member.overtaken.Clear();
+      return Strike(member, error, failure.permanent(), 0);
+    }
+    return;
+  }
+  const bool has_private_states =
+      plan().personalized() || (IsScript(spec()) && plan().has_owners && !plan().mesh);
+  if (has_private_states && !failure.intact_states().empty()) {
+    IntactStates intact{holder->slot,
+                        {failure.intact_states().begin(), failure.intact_states().end()}};
+    // The state that a script begins with cannot be lost.
+    if (IsScript(spec())) intact.names.push_back(0);
+    recovery_.intact = std::move(intact);
+    Restart(absl::StrCat("worker ", holder->id, ": ", error));
+  } else if (failure.transient() && roster_.RestForShortage(*holder)) {
+    Release(*holder, holder->task_start);
+    roster_.NoteError(holder->id, error);
+    journal_.Note("retrying", holder->id,
+                  absl::StrCat("in ", absl::FormatDuration(holder->rest), ": ", error));
+  } else {
+    Fail(*holder, error, failure.permanent());
+  }
+}
+
+void Job::Release(Member& member, absl::Time until) {
+  if (member.holds_piece()) hub_.group()->Lose(member, until);
+  member.task.reset();
+}
+
+void Job::Fail(Member& member, const std::string& error, bool permanent) {
+  const int piece_failures = member.holds_piece() ? hub_.group()->Fail(member) : 0;
+  member.task.reset();
+  Strike(member, error, permanent, piece_failures);
+}
+
+void Job::Strike(Member& member, const std::string& error, bool permanent, int piece_failures) {
+  journal_.Note("task_failed", member.id, error);
+  const Roster::Penalty penalty = roster_.Strike(member, error, permanent, progress().has_value());
+  if (penalty == Roster::Penalty::kDropWorker) {
+    // If it failed as a replica of an earlier generation, it may have another task by now.
+    Release(member, member.task_start);
+    journal_.Note("left", member.id, "it was dropped from the job");
+    roster_.Unseat(member.slot);
+  } else if (penalty == Roster::Penalty::kFailJob || piece_failures >= Roster::kMaxTries) {
+    Stop(v1::JOB_STATE_FAILED, absl::StrCat(permanent ? "" : "three tries failed, the last on ",
+                                            "worker ", member.id, ": ", error));
+  }
+}
+
+// What users see.
+
+std::string_view Job::Phase(const v1::Quorum& quorum) const {
+  if (!running()) return "";
+  if (!recovery_.shortage.empty()) return "waiting";
+  if (journal_.storing() && !replicating()) return "storing";
+  return Quorate(quorum) ? rounds().Phase() : "waiting";
+}
+
+void Job::Account(const v1::Quorum& quorum, absl::Time now) {
+  PhaseTimes& times = phase_times_;
+  if (!times.current.empty()) times.totals[times.current] += now - times.until;
+  times.current = Phase(quorum);
+  times.until = now;
+}
+
+std::string Job::WaitingFor(const v1::Quorum& quorum) const {
+  if (recovery_.room > 0) return FormatBytes(recovery_.room) + " of free space in the state folder";
+  if (stopping()) return "its replicas to store a checkpoint, before it stops";
+  if (recovery_.at != absl::InfiniteFuture()) {
+    return recovery_.shortage.empty() ? "the state folder to be tried again"
+                                      : "an end to this: " + recovery_.shortage;
+  }
+  if (!Quorate(quorum)) return "the lighthouse to confirm the quorum";
+  if (!quiet() || replicating()) return "";
+  const auto resting = [](const auto& entry) { return entry.second.resting(); };
+  if (std::ranges::any_of(roster_.members(), resting)) return "a failed task to be tried again";
+  return hub_.group() != nullptr ? "a lost worker to come back and finish its task"
+                                 : "the coordinator to restart";
+}
+
+v1::JobStatus Job::Status(const v1::Quorum& quorum) const {
+  v1::JobStatus status;
+  journal_.Describe(status);
+  for (const auto& [phase, time] : phase_times_.totals)
+    (*status.mutable_phase_seconds())[phase] = absl::ToDoubleSeconds(time);
+  const std::vector<v1::JobWorker> workers = roster_.Report(journal_.latest());
+  status.mutable_workers()->Assign(workers.begin(), workers.end());
+  if (!running()) return status;
+  *status.mutable_quorum() = quorum;
+  status.set_waiting_for(WaitingFor(quorum));
+  if (recovery_.room > 0) {
+    status.set_state(v1::JOB_STATE_PAUSED);
+    status.set_reason(recovery_.shortage);
+  }
+  return status;
 }
 
 }  // namespace regatta

@@ -1,11 +1,9 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,51 +11,51 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/base/time.h"
-#include "common/job/evaluation.h"
-#include "coordinator/core/crew.h"
-#include "coordinator/core/disk_op.h"
-#include "coordinator/core/placement.h"
-#include "coordinator/core/stage.h"
+#include "coordinator/core/dispatcher.h"
+#include "coordinator/core/hub_driver.h"
+#include "coordinator/core/journal.h"
+#include "coordinator/core/mesh_driver.h"
+#include "coordinator/core/roster.h"
 
 namespace regatta {
 
 // How the last sentence of its reason begins, if a job fails after its last round and evaluation.
 inline constexpr std::string_view kModelIsStored = " The trained model is stored";
 
-// The state machine of one job: from queued to ended, a stage at a time. It does no I/O; what it
-// wants stored goes to `outbox`. job.cc has its life cycle, job_tasks.cc its workers' calls,
-// job_failures.cc what follows when they fail, job_mesh.cc its replicas' reports and their last
-// checkpoint, and job_status.cc what users see.
+// The life cycle of one job, from queued to ended: when it starts, begins a new generation, stops
+// or fails. Every event about the job comes here, and goes on to the part that it concerns. The
+// Journal has what is stored, the Roster the workers, the Dispatcher their tasks, and a RoundDriver
+// the round in flight. None of them does I/O; what they want stored goes to `outbox`.
 //
 // Invariants:
-// - `progress_` is only ever what the disk reported, so a hub round shows once it is stored.
 // - No task goes out before its generation is stored, so a TaskRef is never reused.
-// - Anything that casts doubt on a stage raises the generation and restores from the disk.
+// - Anything that casts doubt on the work in flight raises the generation and restores from disk.
+// - Only a running job has members.
 class Job {
  public:
   // A job that was running starts a new generation. `seed` is random, and new in each process.
   Job(JobRecord record, std::optional<Progress> progress, uint64_t seed,
       std::vector<DiskOp>& outbox);
+  // Its parts refer to one another.
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
 
-  const std::string& id() const { return record_.id(); }
-  const v1::JobSpec& spec() const { return record_.spec(); }
-  const JobRecord& record() const { return record_; }
-  const std::optional<Progress>& progress() const { return progress_; }
-  const Crew& crew() const { return crew_; }
+  const std::string& id() const { return record().id(); }
+  const v1::JobSpec& spec() const { return record().spec(); }
+  const Plan& plan() const { return journal_.plan(); }
+  const JobRecord& record() const { return journal_.record(); }
+  const std::optional<Progress>& progress() const { return journal_.progress(); }
+  const Roster& roster() const { return roster_; }
   const std::string& key_digest() const { return key_digest_; }
-  bool queued() const { return record_.state() == v1::JOB_STATE_QUEUED; }
+  bool queued() const { return record().state() == v1::JOB_STATE_QUEUED; }
   // Also while it is paused for a full disk.
-  bool running() const { return record_.state() == v1::JOB_STATE_RUNNING; }
+  bool running() const { return record().state() == v1::JOB_STATE_RUNNING; }
   // It is storing a checkpoint, and then stops running.
   bool stopping() const { return stop_.has_value(); }
-  // All that is left is for its scripts to run to their end.
-  bool finishing() const {
-    return progress_ && progress_->finish_due() && !progress_->evaluation_due();
-  }
   // The fewest workers with which it goes on.
-  uint32_t least_workers() const { return finishing() ? 1 : spec().workers().min(); }
+  uint32_t least_workers() const { return journal_.finishing() ? 1 : spec().workers().min(); }
   // Nothing happens to it until a user asks.
-  bool dormant() const { return !queued() && !running() && save_at_ == absl::InfiniteFuture(); }
+  bool dormant() const { return !queued() && !running() && !journal_.save_pending(); }
   // Neither a worker nor the disk is doing anything for it that needs the coordinator.
   bool quiet() const;
 
@@ -68,22 +66,20 @@ class Job {
   absl::Status Cancel(const std::string& actor);
 
   // From the scheduler.
-  Demand demand() const { return {spec(), owners_, barred_}; }
-  std::vector<uint32_t> OpenSlots() const;
   void Start();
   void Requeue();
   void Seat(uint32_t slot, const v1::WorkerInfo& worker);
   void Unseat(uint32_t slot, std::string_view why, absl::Time now, std::string_view actor = "");
   // What the lighthouse says of a member.
-  void Observe(uint32_t slot, const v1::Member& pulse);
+  void Observe(uint32_t slot, const v1::Member& pulse) { roster_.Observe(slot, id(), pulse); }
   // The member gets no more tasks, and is unseated once it has none.
   void Drain(uint32_t slot, const std::string& actor);
-  // Abandons the stage in flight.
+  // Abandons the work in flight.
   void Restart(std::string_view why);
   // The coordinator itself was stopped for a while, which is not the workers' fault.
-  void ForgiveDelay(absl::Time now) { patience_from_ = now; }
+  void ForgiveDelay(absl::Time now) { hub_.RestartDeadline(now); }
 
-  // Does whatever can be done now. Unless `may_begin`, it begins no new stage.
+  // Does whatever can be done now. Unless `may_begin`, it begins no new work.
   void Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now);
   // Counts the time since the last call towards what the job was doing then.
   void Account(const v1::Quorum& quorum, absl::Time now);
@@ -94,19 +90,19 @@ class Job {
 
   // From workers. Aborted: the task is not wanted.
   v1::Assignment AssignmentOf(uint32_t slot) const;
-  absl::StatusOr<v1::Task> FindTask(const v1::TaskRef& ref);
+  absl::StatusOr<v1::Task> FindTask(const v1::TaskRef& ref) const { return dispatcher_.Find(ref); }
   // Of the holder of a task that FindTask finds.
-  uint32_t SlotOf(const v1::TaskRef& ref) { return HolderOf(ref)->slot; }
-  // The id of the worker that has the task, or whose failure at it would still count. Empty if the
-  // task is over. Aborted if it has yet to be made.
-  absl::StatusOr<std::string> OwnerOf(const v1::TaskRef& ref) const;
-  // What a Score task fetches.
-  std::vector<Update> Snapshot() const {
-    return unscored_ ? unscored_->updates : std::vector<Update>();
+  uint32_t SlotOf(const v1::TaskRef& ref) const { return dispatcher_.HolderOf(ref)->slot; }
+  // These two are as in Dispatcher.
+  absl::StatusOr<std::string> OwnerOf(const v1::TaskRef& ref) const {
+    return dispatcher_.OwnerOf(ref);
   }
+  std::optional<absl::Status> Screen(const v1::TaskRef& ref, absl::Time now) {
+    return dispatcher_.Screen(ref, now);
+  }
+  // What a Score task fetches.
+  std::vector<Update> UnscoredUpdates() const { return hub_.UnscoredUpdates(); }
   absl::StatusOr<v1::LeaseResponse> Lease(const v1::LeaseRequest& request, absl::Time now);
-  // The answer to a stale or repeated result, which it counts. Nothing if the result is wanted.
-  std::optional<absl::Status> Screen(const v1::TaskRef& ref, absl::Time now);
   absl::Status Accept(const v1::TaskResult& result, Upload upload, absl::Time now);
   // Counts a Refusal of the task's upload, and gives it back. One that is final fails the task.
   absl::Status Reject(const v1::TaskRef& ref, const absl::Status& refusal, absl::Time now);
@@ -119,135 +115,75 @@ class Job {
   v1::JobStatus Status(const v1::Quorum& quorum) const;
 
  private:
-  static constexpr int kMaxTries = 3;
-  static constexpr absl::Duration kRetryPeriod = absl::Seconds(1);
-
-  struct Answer {
-    v1::TaskRef ref;
-    absl::Status status;
-  };
-
   // A stop that waits for a mesh's checkpoint.
   struct PendingStop {
     v1::JobState state;
     std::string reason;
     std::string actor;
-    // When the wait began, and when a member was last a replica.
-    std::optional<absl::Time> since = {};
-    absl::Time replica_seen = {};
-    // Whether any member has been a replica meanwhile, and the round at which one has stopped.
-    bool had_replicas = false;
-    std::optional<uint64_t> round = {};
   };
 
-  uint64_t generation_id() const;
-  void Send(decltype(DiskOp::action) action);
-  v1::LogEntry Entry(std::string_view kind, std::string_view worker, std::string_view text) const;
-  void Note(std::string_view kind, std::string_view worker, std::string_view text,
-            std::string_view actor = "");
-  void Save();
+  // The Restore with which a generation begins, and what holds it up.
+  struct Recovery {
+    // When to ask for it. Infinite once that is done.
+    absl::Time at = absl::InfiniteFuture();
+    // Set while the disk is full, or something else is short: the error, and any room to wait for.
+    std::string shortage;
+    uint64_t room = 0;
+    std::optional<IntactStates> intact;
+  };
+
+  // The time that the job has spent in each phase, up to `until`.
+  struct PhaseTimes {
+    std::map<std::string_view, absl::Duration> totals;
+    // Empty while it does not run.
+    std::string_view current;
+    absl::Time until;
+  };
+
+  // Whether the rounds that remain are a mesh's.
+  bool in_mesh() const { return mesh_ != nullptr && !journal_.finishing(); }
+  bool replicating() const { return mesh_ != nullptr && mesh_->replicating(); }
+  // The driver of the rounds that remain.
+  const RoundDriver& rounds() const;
+  bool Quorate(const v1::Quorum& quorum) const { return rounds().Quorate(quorum, least_workers()); }
+
+  void NextGeneration();
   // Leaves the running or queued state, and lets the workers go.
   void Stop(v1::JobState state, std::string_view reason, std::string_view actor = "");
   // The same, once a mesh has stored what it has trained.
-  void StopAfterCheckpoint(const PendingStop& stop);
+  void StopAfterCheckpoint(PendingStop stop);
   void StopIfStored(absl::Time now);
   // For a job whose last round is stored.
   void Conclude();
-  void FollowQuorum(const v1::Quorum& quorum);
-  void AdvanceStage(const v1::Quorum& quorum, bool may_begin, absl::Time now);
-  // Adds what commits with every round.
-  void NameShards(Progress& progress) const;
-  void DropStage();
-  void NextGeneration();
-  std::string_view Phase(const v1::Quorum& quorum) const;
-  bool Quorate(const v1::Quorum& quorum) const;
-  void OpenStage(uint64_t term, absl::Time now);
-  void CloseStage(absl::Time now);
-  void CloseEvaluation(const Progress& progress);
-  Commit CommitOfStage(absl::Time now);
-  void OnStored(const DiskOp& op, absl::Time now);
+  absl::Status Drive(const v1::Quorum& quorum, bool may_begin, absl::Time now);
+  // Whether enough members have loaded their data. The first ones settle what the job's data is.
+  absl::StatusOr<bool> GatherMembers();
 
-  void Assign(Member& member, v1::Task task, absl::Time now);
-  Member* HolderOf(const v1::TaskRef& ref);
-  void Remember(const v1::TaskRef& ref, const absl::Status& status);
-  void Count(const absl::Status& refusal, absl::Time now);
+  uint32_t FingerprintOf(uint32_t slot) const;
   void AcceptData(Member& member, const v1::DataSummary& data);
+  // Takes the member's task back without blame. It has worked at that until `until`.
+  void Release(Member& member, absl::Time until);
   void Fail(Member& member, const std::string& error, bool permanent);
   void Strike(Member& member, const std::string& error, bool permanent, int piece_failures);
-  bool WaitOutShortage(Member& member, const std::string& error);
-  // Ends the members' rests and the bars that are over.
-  void EndWaits(absl::Time now);
-  // Fails a job that seems to kill its workers.
-  void CheckLosses();
-  void NoteAdvance();
-  // Of the data that the slot's shard has trained on. Zero if it has yet to.
-  uint32_t FingerprintOf(uint32_t slot) const;
-  bool CanSpare(const Member& member, bool permanent) const;
-  void Follow(Progress reported, absl::Time now);
 
-  JobRecord record_;
-  std::optional<Progress> progress_;
-  uint64_t seed_;
-  std::vector<DiskOp>& outbox_;
+  std::string_view Phase(const v1::Quorum& quorum) const;
+  // Empty if nothing.
+  std::string WaitingFor(const v1::Quorum& quorum) const;
+
+  Journal journal_;
+  Roster roster_;
+  Dispatcher dispatcher_{journal_, roster_};
+  HubDriver hub_{journal_, roster_, dispatcher_};
+  // Null unless the job trains in a mesh.
+  std::unique_ptr<MeshDriver> mesh_;
+
   std::string key_digest_;
-  Crew crew_;
-  std::vector<std::string> owners_;
-  std::vector<uint32_t> fingerprints_;
-  std::map<uint64_t, std::string> barred_;
-  // A mesh drops workers for faults of the network too, which pass. By incarnation: how long it was
-  // last barred for, and until when.
-  struct Bar {
-    absl::Duration length;
-    std::optional<absl::Time> until;
-  };
-  std::map<uint64_t, Bar> passing_bars_;
-  // Agreed by the first members, and stored with round 0.
-  std::optional<v1::DataSummary> data_;
-
-  std::unique_ptr<Stage> stage_;
-  // A round that has been trained, while the stage scores it.
-  std::optional<Commit> unscored_;
-  // An evaluation's sums, while the stage makes figures of their counts.
-  std::optional<EvaluationSums> unpooled_;
-  absl::Time stage_start_;
-  // The stage's deadline runs from here.
-  absl::Time patience_from_;
-  absl::Time last_checkpoint_;
-  uint64_t tasks_made_ = 0;
-  std::deque<Answer> answers_;
-
-  // For a mesh: the quorum's term that the stage belongs to, the latest report, the highest round
-  // of any, and what the events have said of them.
-  std::optional<uint64_t> term_;
-  std::optional<Progress> live_;
-  uint64_t furthest_round_ = 0;
-  absl::Time last_event_ = absl::InfinitePast();
-  uint64_t announced_eval_ = 0;
-
-  std::map<std::string_view, absl::Duration> phase_times_;
-  // Empty while it does not run.
-  std::string_view phase_;
-  absl::Time accounted_;
-
-  // A Restore, Commit, SaveEvaluation or SaveOutputs of this generation is unanswered.
-  bool storing_ = false;
-  int disk_failures_ = 0;
-  // Since the job last advanced: the incarnations that were lost early in a task and are not back.
-  std::set<uint64_t> lost_;
-  // By slot: the furthest that a task has got since the last result.
-  std::map<uint32_t, double> furthest_in_task_;
   std::optional<PendingStop> stop_;
-  // For the next Restore.
-  std::optional<IntactStates> intact_;
-
-  // Set while the disk is full, or something else is short: the error, the room to wait for if any,
-  // and when to look again.
-  std::string shortage_;
-  Backoff disk_backoff_{kRetryPeriod, absl::Seconds(30)};
-  uint64_t room_ = 0;
-  absl::Time restore_at_ = absl::InfiniteFuture();
-  // When the record is next saved, if it has changed.
-  absl::Time save_at_ = absl::InfiniteFuture();
+  Recovery recovery_;
+  // Since a round was last stored.
+  int disk_failures_ = 0;
+  Backoff disk_backoff_;
+  PhaseTimes phase_times_;
 };
 
 }  // namespace regatta

@@ -12,7 +12,7 @@
 #include "common/job/evaluation.h"
 #include "common/job/traits.h"
 #include "coordinator/core/clients.h"
-#include "coordinator/core/plan.h"
+#include "coordinator/core/next_tasks.h"
 
 namespace regatta {
 namespace {
@@ -65,8 +65,8 @@ void HeedScript(const std::vector<Outcome>& outcomes, Progress& next) {
 
 // Shares of one stream weigh by the samples trained. So do shards if a worker does not give its
 // shard's rows, since the two measures cannot be mixed.
-bool WeighsByRows(const v1::JobSpec& spec, const std::vector<Outcome>& outcomes) {
-  return !SharesOneStream(spec) && std::ranges::all_of(outcomes, [](const Outcome& outcome) {
+bool WeighsByRows(const Plan& plan, const std::vector<Outcome>& outcomes) {
+  return !plan.one_stream && std::ranges::all_of(outcomes, [](const Outcome& outcome) {
     return !outcome.upload || outcome.result.shard_samples() > 0;
   });
 }
@@ -99,11 +99,11 @@ bool StoppedUntrained(const Outcome& outcome) {
 
 }  // namespace
 
-std::string Advise(const v1::JobSpec& spec, std::vector<double> speeds, double seconds,
+std::string Advise(const Plan& plan, std::vector<double> speeds, double seconds,
                    double idle_share) {
   std::erase(speeds, 0);
   const double ratio = speeds.empty() ? 1 : std::ranges::max(speeds) / std::ranges::min(speeds);
-  if (!spec.data().partition().has_strided() || IsPersonalized(spec) ||
+  if (!plan.job().data().partition().has_strided() || plan.personalized() ||
       seconds < kRoundSecondsForAdvice || idle_share < kIdleShareForAdvice ||
       ratio < kSpeedRatioForAdvice) {
     return "";
@@ -114,26 +114,29 @@ std::string Advise(const v1::JobSpec& spec, std::vector<double> speeds, double s
       100 * idle_share, ratio);
 }
 
-Commit CommitOfInitialization(const v1::JobSpec& spec, const v1::DataSummary& data,
-                              const Stage& stage) {
+Commit CommitOfInitialization(const Plan& plan, const v1::DataSummary& data,
+                              const TaskGroup& group) {
+  const v1::JobSpec& spec = plan.job();
   Commit commit;
   commit.spec = spec;
-  commit.updates = {{.upload = stage.Outcomes()[0].upload}};
+  commit.updates = {{.upload = group.Outcomes()[0].upload}};
   *commit.progress.mutable_data() = data;
   if (IsScript(spec)) commit.progress.set_train_loss(NAN);
-  commit.progress.set_evaluation_due(IsPersonalized(spec) && spec.evaluation().every_rounds() > 0);
+  commit.progress.set_evaluation_due(plan.personalized() && spec.evaluation().every_rounds() > 0);
   return commit;
 }
 
-Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Stage& stage,
-                        const Crew& crew, absl::Duration elapsed, absl::Duration since_checkpoint) {
-  std::vector<Outcome> outcomes = stage.Outcomes();
-  const std::vector<uint32_t> omitted = stage.Omitted();
+Commit CommitOfTraining(const Plan& plan, const Progress& base, const TaskGroup& group,
+                        const Roster& roster, absl::Duration elapsed,
+                        absl::Duration since_checkpoint) {
+  const v1::JobSpec& spec = plan.job();
+  std::vector<Outcome> outcomes = group.Outcomes();
+  const std::vector<uint32_t> omitted = group.Omitted();
   // Scripts that stop and leave their deal untrained get no further step from the outer momentum.
-  if (SyncEvery(spec) > 0 && std::ranges::all_of(outcomes, StoppedUntrained)) {
+  if (plan.sync_every > 0 && std::ranges::all_of(outcomes, StoppedUntrained)) {
     for (Outcome& outcome : outcomes) outcome.upload = nullptr;
   }
-  const uint64_t round = NextRound(spec, base);
+  const uint64_t round = NextRound(plan, base);
   const double seconds = absl::ToDoubleSeconds(elapsed);
   Commit commit{.spec = spec,
                 .base = base,
@@ -142,7 +145,7 @@ Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Sta
                 .metrics = MetricsOf(spec, outcomes)};
   Progress& next = commit.progress;
   std::vector<double> speeds;
-  const bool by_rows = WeighsByRows(spec, outcomes);
+  const bool by_rows = WeighsByRows(plan, outcomes);
   for (const Outcome& outcome : outcomes) {
     if (outcome.upload) {
       const uint64_t rows = std::max<uint64_t>(outcome.result.shard_samples(), 1);
@@ -161,7 +164,7 @@ Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Sta
   next.set_round(round);
   next.set_samples(base.samples() + commit.metrics.samples());
   // The hub omits no part of a deal, so nothing is ever owed.
-  if (SharesOneStream(spec)) next.mutable_position()->set_cursor(next.samples());
+  if (plan.one_stream) next.mutable_position()->set_cursor(next.samples());
   next.set_train_seconds(base.train_seconds() + seconds);
   next.set_train_loss(commit.metrics.train_loss());
   *next.mutable_train_metrics() = commit.metrics.train_metrics();
@@ -171,44 +174,44 @@ Commit CommitOfTraining(const v1::JobSpec& spec, const Progress& base, const Sta
     ++(*next.mutable_omissions())[static_cast<int>(shard)];
   }
   next.set_outer_steps(base.outer_steps() + (commit.updates.empty() ? 0 : 1));
-  const std::vector<v1::JobWorker> workers = crew.Report(base);
+  const std::vector<v1::JobWorker> workers = roster.Report(base);
   next.mutable_workers()->Assign(workers.begin(), workers.end());
-  next.set_advice(Advise(spec, speeds, seconds, CreditWorkers(outcomes, seconds, next)));
+  next.set_advice(Advise(plan, speeds, seconds, CreditWorkers(outcomes, seconds, next)));
 
   if (IsScript(spec)) HeedScript(outcomes, next);
-  const bool last = next.stopped() || round == TotalRounds(spec);
+  const bool last = next.stopped() || round == TotalRounds(plan);
   next.set_finish_due(last && IsScript(spec));
   // A client writes its own model out as it evaluates.
-  next.set_evaluation_due((base.data().test_samples() > 0 || IsPersonalized(spec)) &&
+  next.set_evaluation_due((base.data().test_samples() > 0 || plan.personalized()) &&
                           (last || Passes(spec.evaluation().every_rounds(), base.round(), round)));
   const v1::Checkpoint& checkpoint = spec.checkpoint();
   if (last || Passes(checkpoint.every_rounds(), base.round(), round) ||
       (checkpoint.has_interval() && since_checkpoint >= FromProto(checkpoint.interval()))) {
     next.set_checkpoint_round(round);
   }
-  if (IsPersonalized(spec)) AddClients(outcomes, commit);
-  if (IsScript(spec)) AddShardStates(outcomes, commit);
+  if (plan.personalized()) AddClients(outcomes, commit);
+  if (IsScript(spec)) AddShardStates(plan, outcomes, commit);
   return commit;
 }
 
-EvaluationSums SumEvaluation(const v1::JobSpec& spec, const std::vector<Outcome>& evaluated) {
+EvaluationSums SumEvaluation(const Plan& plan, const std::vector<Outcome>& evaluated) {
   EvaluationSums sums;
   for (const Outcome& outcome : evaluated)
-    sums.Add(spec, outcome.shard, outcome.worker, outcome.result);
+    sums.Add(plan, outcome.shard, outcome.worker, outcome.result);
   return sums;
 }
 
-Progress WithEvaluation(const v1::JobSpec& spec, Progress progress, const EvaluationSums& sums) {
+Progress WithEvaluation(const Plan& plan, Progress progress, const EvaluationSums& sums) {
   progress.set_evaluation_due(false);
   if (sums.empty()) return progress;
-  *progress.mutable_eval() = ResultOf(spec, sums, progress.round());
+  *progress.mutable_eval() = ResultOf(plan, sums, progress.round());
   if (progress.round() == 0) *progress.mutable_initial_eval() = progress.eval();
   if (IsBetter(progress.eval(), progress.best_eval())) MarkBest(progress, progress);
   return progress;
 }
 
-void DescribeProgress(const v1::JobSpec& spec, const Progress& progress, v1::JobStatus& status) {
-  status.set_total_rounds(LastRound(spec, progress));
+void DescribeProgress(const Plan& plan, const Progress& progress, v1::JobStatus& status) {
+  status.set_total_rounds(LastRound(plan, progress));
   status.set_round(progress.round());
   status.set_checkpoint_round(progress.checkpoint_round());
   status.set_samples(progress.samples());
@@ -217,6 +220,7 @@ void DescribeProgress(const v1::JobSpec& spec, const Progress& progress, v1::Job
   status.set_train_loss(progress.train_loss());
   *status.mutable_train_metrics() = progress.train_metrics();
   status.set_omitted_shards(progress.omitted_shards());
+  status.set_short_steps(progress.short_steps());
   status.set_advice(progress.advice());
   *status.mutable_workers() = progress.workers();
   status.clear_last_commit_time();
@@ -233,17 +237,17 @@ void DescribeProgress(const v1::JobSpec& spec, const Progress& progress, v1::Job
     v1::OmittedShard& omitted = *status.add_left_out();
     omitted.set_shard(shard);
     omitted.set_rounds(progress.omissions(shard));
-    if (HasOwners(spec) && shard < progress.owners_size())
+    if (plan.has_owners && shard < progress.owners_size())
       omitted.set_worker(progress.owners(shard));
   }
 }
 
-std::string DescribeCommit(const Commit& commit) {
+std::string DescribeCommit(const Plan& plan, const Commit& commit) {
   if (!commit.base) return "the starting weights are stored";
   const v1::RoundMetrics& metrics = commit.metrics;
   std::string text =
       absl::StrFormat("round %d of %d: %s from %s in %.1f s", metrics.round(),
-                      LastRound(commit.spec, commit.progress), Counted(metrics.samples(), "sample"),
+                      LastRound(plan, commit.progress), Counted(metrics.samples(), "sample"),
                       Counted(commit.updates.size(), "update"), metrics.seconds());
   if (const std::string figures = DescribeTraining(metrics.train_loss(), metrics.train_metrics());
       !figures.empty())

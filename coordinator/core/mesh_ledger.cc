@@ -16,7 +16,7 @@ constexpr size_t kMaxReportBytes = 1 << 20;
 constexpr double kSecondsBeforeAdvice = 5;
 
 // Under an even deal, each worker's time goes with the inverse of its speed.
-std::string AdviseMesh(const v1::JobSpec& spec, const v1::MeshProgress& report) {
+std::string AdviseMesh(const Plan& plan, const v1::MeshProgress& report) {
   if (report.train_seconds() < kSecondsBeforeAdvice) return "";
   std::vector<double> speeds;
   for (const v1::JobWorker& worker : report.workers()) {
@@ -28,40 +28,44 @@ std::string AdviseMesh(const v1::JobSpec& spec, const v1::MeshProgress& report) 
   for (const double speed : speeds) {
     idle_share += (1 - std::ranges::min(speeds) / speed) / static_cast<double>(speeds.size());
   }
-  return Advise(spec, speeds, report.train_seconds(), idle_share);
+  return Advise(plan, speeds, report.train_seconds(), idle_share);
 }
 
 }  // namespace
 
-Progress WithReport(const v1::JobSpec& spec, Progress stored, const v1::MeshProgress& report) {
+Progress WithReport(const Plan& plan, Progress stored, const v1::MeshProgress& report) {
   stored = WithMeshProgress(std::move(stored), report);
-  stored.set_advice(AdviseMesh(spec, report));
+  stored.set_advice(AdviseMesh(plan, report));
+  stored.set_finish_due(IsScript(plan.job()) && stored.round() == LastRound(plan, stored));
   return stored;
 }
 
-absl::Status CheckReport(const v1::JobSpec& spec, const v1::MeshProgress& report) {
+absl::Status CheckReport(const Plan& plan, const v1::MeshProgress& report) {
   const auto named = [](const v1::JobWorker& worker) { return CheckId(worker.id()).ok(); };
   // Only samples that are owed take a job past its last round.
-  const bool open_ended = EpochsTogether(spec) > 0 || (SyncEvery(spec) > 0 && !IsLocal(spec));
-  if ((!open_ended && report.round() > TotalRounds(spec)) ||
-      std::cmp_greater(report.omissions_size(), spec.workers().count()) ||
+  const bool open_ended = plan.epochs > 0 || (plan.sync_every > 0 && !IsLocal(plan.job()));
+  if ((!open_ended && report.round() > TotalRounds(plan)) ||
+      std::cmp_greater(report.omissions_size(), plan.job().workers().count()) ||
+      !AreWithinLimits(report.train_metrics()) || !AreWithinLimits(report.eval().metrics()) ||
       report.ByteSizeLong() > kMaxReportBytes || !std::ranges::all_of(report.workers(), named)) {
     return Refusal(Rejection::kInvalid, "its figures are impossible.");
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<Commit> CommitOfCheckpoint(const v1::JobSpec& spec, const Progress& base,
+absl::StatusOr<Commit> CommitOfCheckpoint(const Plan& plan, const Progress& base,
                                           const v1::RecordRequest& request, Upload upload) {
-  Commit commit{.spec = spec,
+  Commit commit{.spec = plan.job(),
                 .base = base,
                 .updates = {{std::move(upload)}},
-                .progress = WithReport(spec, base, request.progress()),
+                .progress = WithReport(plan, base, request.progress()),
                 .metrics = {}};
   uint64_t round = base.round();
   uint64_t samples = base.samples();
   for (const v1::RoundMetrics& line : request.metrics()) {
     if (line.round() <= round) continue;
+    if (!AreWithinLimits(line.train_metrics()))
+      return Refusal(Rejection::kInvalid, "its figures are impossible.");
     round = line.round();
     samples += line.samples();
     commit.earlier.push_back(line);
@@ -72,17 +76,18 @@ absl::StatusOr<Commit> CommitOfCheckpoint(const v1::JobSpec& spec, const Progres
   commit.metrics = std::move(commit.earlier.back());
   commit.earlier.pop_back();
   commit.progress.set_checkpoint_round(round);
-  commit.progress.set_unscheduled(IsUnscheduled(spec, request.progress()));
+  commit.progress.set_unscheduled(IsUnscheduled(plan.job(), request.progress()));
   return commit;
 }
 
-std::string DescribeReport(const v1::JobSpec& spec, const Progress& live) {
+std::string DescribeReport(const Plan& plan, const Progress& live) {
   const auto present = std::ranges::count_if(
       live.workers(), [](const v1::JobWorker& worker) { return worker.phase() != "left"; });
-  return absl::StrFormat("%s %d of %d on %s: %s so far, training loss %.4f",
-                         StepsTogether(spec) ? "step" : "round", live.round(),
-                         TotalRounds(spec, CountersOf(live)), Counted(present, "worker"),
-                         Counted(live.samples(), "sample"), live.train_loss());
+  const std::string figures = DescribeTraining(live.train_loss(), live.train_metrics());
+  return absl::StrFormat("%s %d of %d on %s: %s so far%s", plan.steps_together() ? "step" : "round",
+                         live.round(), LastRound(plan, live), Counted(present, "worker"),
+                         Counted(live.samples(), "sample"),
+                         figures.empty() ? "" : ", training " + figures);
 }
 
 }  // namespace regatta

@@ -46,16 +46,16 @@ std::string JobLack(const Demand& demand, const std::vector<std::string>& capabi
   }
   for (const std::string& capability : capabilities) {
     if (std::ranges::count(worker.capabilities(), capability) > 0) continue;
-    if (!RunsUserCode(demand.spec) && !worker.builtin_refusal().empty())
+    if (!RunsUserCode(demand.plan.job()) && !worker.builtin_refusal().empty())
       return "cannot train the built-in models: " + Printable(worker.builtin_refusal());
     if (capability == "model:torchscript") return "was not started with --allow-torchscript";
     if (capability == "model:script") return "was not started with --allow-scripts";
     if (capability.starts_with("script:"))
-      return absl::StrCat("was not started with --script ", demand.spec.model().script().name(),
-                          "=FILE");
+      return absl::StrCat("was not started with --script ",
+                          demand.plan.job().model().script().name(), "=FILE");
     return "does not support " + capability;
   }
-  for (const auto& [key, value] : demand.spec.workers().labels()) {
+  for (const auto& [key, value] : demand.plan.job().workers().labels()) {
     const auto label = worker.labels().find(key);
     if (label == worker.labels().end() || label->second != value) {
       return absl::StrCat("lacks the label ", key, "=", value);
@@ -68,13 +68,13 @@ std::string JobLack(const Demand& demand, const std::vector<std::string>& capabi
 class Matcher {
  public:
   Matcher(const Demand& demand, const Workers& workers) : demand_(demand) {
-    const std::vector<std::string> capabilities = RequiredCapabilities(demand.spec);
+    const std::vector<std::string> capabilities = RequiredCapabilities(demand.plan);
     const std::set<std::string_view> owners(demand.owners.begin(), demand.owners.end());
     for (const v1::WorkerInfo* worker : workers) {
       if (!JobLack(demand, capabilities, *worker).empty()) continue;
       candidates_.push_back({.worker = worker, .owner = owners.contains(worker->id())});
     }
-    if (DataPathsOf(demand.spec).empty()) return;
+    if (DataPathsOf(demand.plan.job()).empty()) return;
     // One without a data folder comes last. It fails the job, and says why, if there is no other.
     std::ranges::stable_partition(candidates_, [](const Candidate& candidate) {
       return std::ranges::count(candidate.worker->capabilities(), "data_dir") > 0;
@@ -108,9 +108,9 @@ class Matcher {
   bool Fits(const Candidate& candidate, uint32_t slot) const {
     const std::string_view owner = OwnerOf(demand_, slot);
     if (owner.empty() ? candidate.owner : owner != candidate.worker->id()) return false;
-    const std::string* pattern = PatternOf(demand_.spec.workers(), slot);
+    const std::string* pattern = PatternOf(demand_.plan.job().workers(), slot);
     return pattern == nullptr ||
-           DeviceMatches(*pattern, DeviceFor(demand_.spec, *candidate.worker));
+           DeviceMatches(*pattern, DeviceFor(demand_.plan.job(), *candidate.worker));
   }
 
   bool Augment(uint32_t slot) {
@@ -136,7 +136,7 @@ class Matcher {
 
 std::string DescribeSlot(const Demand& demand, uint32_t slot) {
   const std::string_view owner = OwnerOf(demand, slot);
-  const std::string* pattern = PatternOf(demand.spec.workers(), slot);
+  const std::string* pattern = PatternOf(demand.plan.job().workers(), slot);
   return absl::StrCat("slot ", slot, " needs ", owner.empty() ? "a worker" : "worker ", owner,
                       pattern == nullptr ? "" : " with device " + Quoted(*pattern));
 }
@@ -168,12 +168,13 @@ std::string ExplainShortage(const Demand& demand, const std::vector<uint32_t>& o
   }
   if (open.size() > kExplained)
     parts.push_back("and " + Counted(open.size() - kExplained, "more slot"));
-  const std::vector<std::string> capabilities = RequiredCapabilities(demand.spec);
+  const std::vector<std::string> capabilities = RequiredCapabilities(demand.plan);
   for (size_t i = 0; i < std::min(spare.size(), kExplained); ++i) {
     const std::string lack = JobLack(demand, capabilities, *spare[i]);
     parts.push_back(absl::StrCat(
         spare[i]->id(), " ",
-        lack.empty() ? "has device " + Quoted(DeviceFor(demand.spec, *spare[i]).name()) : lack));
+        lack.empty() ? "has device " + Quoted(DeviceFor(demand.plan.job(), *spare[i]).name())
+                     : lack));
   }
   return absl::StrJoin(parts, "; ");
 }

@@ -7,14 +7,14 @@
 #include <string_view>
 #include <vector>
 
-#include "regatta/v1/job.pb.h"
+#include "common/job/plan.h"
 #include "regatta/v1/status.pb.h"
 
 namespace regatta {
 
 // What a job asks of workers.
 struct Demand {
-  const v1::JobSpec& spec;
+  const Plan& plan;
   // By slot: the id of the only worker that may sit there, or "". May be empty.
   const std::vector<std::string>& owners;
   // Incarnations that the job has given up on, and why.

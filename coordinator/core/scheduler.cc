@@ -32,8 +32,8 @@ void Remove(const Seats& seats, Workers& workers) {
 }
 
 Seats SeatsFor(const Job& job, const Workers& workers) {
-  if (workers.empty() || job.crew().size() == SeatsOf(job.spec())) return {};
-  return Match(job.demand(), job.OpenSlots(), workers);
+  if (workers.empty() || job.roster().size() == SeatsOf(job.spec())) return {};
+  return Match(job.roster().demand(), job.roster().OpenSlots(), workers);
 }
 
 void Seat(Job& job, const Seats& seats, Workers& free) {
@@ -41,7 +41,7 @@ void Seat(Job& job, const Seats& seats, Workers& free) {
   Remove(seats, free);
 }
 
-bool IsShort(const Job& job) { return job.crew().size() < job.least_workers(); }
+bool IsShort(const Job& job) { return job.roster().size() < job.least_workers(); }
 absl::Duration JoinTimeout(const Job& job) { return FromProto(job.spec().timeouts().join()); }
 
 absl::Time SinceOrNow(const std::map<std::string, absl::Time>& since, const Job& job,
@@ -78,8 +78,8 @@ void Scheduler::Place(std::vector<Job*> jobs, const std::vector<Offer>& offers, 
       // In its old slot, it can go on from its snapshot.
       Seats seats;
       if (offer.last_slot < SeatsOf(job->spec()) &&
-          !job->crew().members().contains(offer.last_slot)) {
-        seats = Match(job->demand(), {offer.last_slot}, {offer.worker});
+          !job->roster().members().contains(offer.last_slot)) {
+        seats = Match(job->roster().demand(), {offer.last_slot}, {offer.worker});
       }
       Seat(*job, seats.empty() ? SeatsFor(*job, {offer.worker}) : seats, free);
     }
@@ -111,12 +111,12 @@ void Scheduler::Place(std::vector<Job*> jobs, const std::vector<Offer>& offers, 
 std::string Scheduler::Explain(const Job& job, const std::vector<Offer>& offers,
                                absl::Time now) const {
   std::set<uint64_t> own;
-  for (const auto& [slot, member] : job.crew().members()) own.insert(member.incarnation);
+  for (const auto& [slot, member] : job.roster().members()) own.insert(member.incarnation);
   Workers others = Select(
       offers, [&](const Offer& offer) { return !own.contains(offer.worker->incarnation()); });
   const Seats possible = SeatsFor(job, others);
   Remove(possible, others);
-  std::vector<uint32_t> open = job.OpenSlots();
+  std::vector<uint32_t> open = job.roster().OpenSlots();
   std::erase_if(open, [&](uint32_t slot) { return possible.contains(slot); });
 
   const uint32_t least = job.least_workers();
@@ -127,15 +127,16 @@ std::string Scheduler::Explain(const Job& job, const std::vector<Offer>& offers,
   if (reachable < least) {
     return absl::StrFormat("%s (it needs %d, and %d can run it): %s",
                            Counted(least - reachable, "more worker"), least, reachable,
-                           ExplainShortage(job.demand(), open, others));
+                           ExplainShortage(job.roster().demand(), open, others));
   }
   if (!job.queued() || !startable_since_.contains(job.id())) {
     return "workers that other jobs are using, or are ahead in the queue for";
   }
   const absl::Duration left = startable_since_.at(job.id()) + JoinTimeout(job) - now;
-  return absl::StrCat("all ", SeatsOf(job.spec()), " workers, or else ",
-                      absl::FormatDuration(absl::Ceil(left, absl::Seconds(1))), " to pass",
-                      open.empty() ? "" : ": " + ExplainShortage(job.demand(), open, others));
+  return absl::StrCat(
+      "all ", SeatsOf(job.spec()), " workers, or else ",
+      absl::FormatDuration(absl::Ceil(left, absl::Seconds(1))), " to pass",
+      open.empty() ? "" : ": " + ExplainShortage(job.roster().demand(), open, others));
 }
 
 }  // namespace regatta

@@ -3,12 +3,11 @@
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/job/adapters.h"
-#include "common/job/script_files.h"
-#include "common/results/attachments.h"
 #include "common/results/job_upload.h"
 #include "common/rpc/client.h"
 #include "coordinator/aggregation/merge.h"
 #include "coordinator/core/clients.h"
+#include "coordinator/service/upload_layouts.h"
 #include "lighthouse/membership.h"
 
 namespace regatta {
@@ -27,41 +26,12 @@ absl::Status AsLayoutRefusal(const absl::Status& status) {
   return status.ok() ? status : Refusal(Rejection::kLayout, status.message());
 }
 
-// Starting weights set the job's layout. Frozen tensors come after the others, and attachments
-// last.
-absl::Status CheckStartLayout(const v1::JobSpec& spec, Layout layout) {
-  for (; layout.size() > 1 && IsAttachment(spec, layout.back()); layout.pop_back())
-    RETURN_IF_ERROR(CheckAttachment(layout.back()));
-  if (std::ranges::any_of(layout, [&](const TensorInfo& t) { return IsAttachment(spec, t); }))
-    return absl::InvalidArgumentError("attachments must follow the model's tensors.");
-  while (layout.size() > 1 && layout.back().role == v1::TENSOR_ROLE_FROZEN) layout.pop_back();
-  return CheckSameLayout(IsMesh(spec) ? layout : Travelling(layout), layout);
-}
-
-absl::Status CheckOutputLayout(const Layout& layout) {
-  const auto frozen = [](const TensorInfo& file) { return file.role == v1::TENSOR_ROLE_FROZEN; };
-  if (!std::ranges::all_of(layout, frozen))
-    return absl::InvalidArgumentError("a file for the results must have the role FROZEN.");
-  return CheckFileLayout(layout, kOutputPrefix, kMaxOutputBytes);
-}
-
-// Takes the shard's state off the end of an update's layout.
-absl::Status TakeShardState(Layout& layout) {
-  const TensorInfo& last = layout.back();
-  if (last.name != kShardStateTensor || last.role != v1::TENSOR_ROLE_SHARD_STATE ||
-      last.dtype != DType::kU8)
-    return absl::InvalidArgumentError(
-        R"(it names a shard state, so it must end with the U8 tensor "shard/state" of the role SHARD_STATE.)");
-  layout.pop_back();
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 template <typename Change>
 auto HubService::WithJob(const v1::TaskRef& ref, Change change) {
   using Result = std::invoke_result_t<Change, Job&, absl::Time>;
-  return engine_.Update([&](Cluster& cluster, absl::Time now) -> Result {
+  return runner_.Update([&](Cluster& cluster, absl::Time now) -> Result {
     const absl::StatusOr<Job*> job = cluster.FindJob(ref.job_id());
     if (!job.ok()) return absl::AbortedError(job.status().message());
     return change(**job, now);
@@ -89,20 +59,20 @@ grpc::Status HubService::Attend(grpc::ServerContext* context, const v1::AttendRe
   absl::Status standing = guard_.CheckIs(*context, about.worker);
   if (standing.ok())
     standing =
-        engine_.Update([&](Cluster& cluster, absl::Time) { return cluster.Attach(*request); });
+        runner_.Update([&](Cluster& cluster, absl::Time) { return cluster.Attach(*request); });
   if (!standing.ok()) return ToGrpc(standing);
   WriteLog(Severity::kInfo, "connected, with " + request->worker().device().name(), about);
   uint64_t seen = 0;
   absl::Time sent = absl::InfinitePast();
-  for (absl::Duration period; !context->IsCancelled() && !engine_.interrupted();) {
-    const bool changed = engine_.AwaitAssignment(incarnation, seen, period / kPollsPerRepeat);
+  for (absl::Duration period; !context->IsCancelled() && !runner_.interrupted();) {
+    const bool changed = runner_.AwaitAssignment(incarnation, seen, period / kPollsPerRepeat);
     if (!changed && MonotonicNow() - sent < period) continue;
     standing = guard_.CheckIs(*context, about.worker);
     if (!standing.ok()) break;
     bool silent = false;
     v1::AttendResponse response;
     response.set_lighthouse(lighthouse_);
-    engine_.Read([&](const Cluster& cluster, absl::Time now) {
+    runner_.Read([&](const Cluster& cluster, absl::Time now) {
       silent = cluster.IsSilent(incarnation, now);
       period = RepeatPeriod(cluster);
       *response.mutable_heartbeat_timeout() = ToProto(cluster.heartbeat_timeout());
@@ -114,7 +84,7 @@ grpc::Status HubService::Attend(grpc::ServerContext* context, const v1::AttendRe
     if (silent || !writer->Write(response)) break;
     sent = MonotonicNow();
   }
-  engine_.Update([&](Cluster& cluster, absl::Time now) { cluster.Detach(incarnation, now); });
+  runner_.Update([&](Cluster& cluster, absl::Time now) { cluster.Detach(incarnation, now); });
   WriteLog(Severity::kInfo, "disconnected", about);
   if (!standing.ok()) return ToGrpc(standing);
   return {grpc::StatusCode::UNAVAILABLE, "the coordinator is stopping."};
@@ -122,7 +92,7 @@ grpc::Status HubService::Attend(grpc::ServerContext* context, const v1::AttendRe
 
 grpc::Status HubService::Report(grpc::ServerContext* context, const v1::ReportRequest* request,
                                 v1::ReportResponse* response) {
-  const std::string id = engine_.Read(
+  const std::string id = runner_.Read(
       [&](const Cluster& cluster, absl::Time) { return cluster.IdOf(request->incarnation()); });
   if (id.empty()) return grpc::Status::OK;
   if (const absl::Status own = guard_.CheckIs(*context, id); !own.ok()) return ToGrpc(own);
@@ -131,7 +101,7 @@ grpc::Status HubService::Report(grpc::ServerContext* context, const v1::ReportRe
       report.has_failure() ? CheckOwner(*context, report.failure().ref()) : absl::OkStatus();
   if (!owner.ok() && !absl::IsAborted(owner)) return ToGrpc(owner);
   if (!owner.ok()) report.clear_failure();
-  const std::vector<v1::JobRelease> releases = engine_.Update([&](Cluster& cluster, absl::Time) {
+  const std::vector<v1::JobRelease> releases = runner_.Update([&](Cluster& cluster, absl::Time) {
     cluster.OnReport(report);
     return cluster.Releases(id, {report.stored_jobs().begin(), report.stored_jobs().end()});
   });
@@ -150,7 +120,7 @@ grpc::Status HubService::Lease(grpc::ServerContext* context, const v1::LeaseRequ
 
 absl::StatusOr<Splice> HubService::Open(const Source& source) {
   Splice tensors;
-  for (const Update& update : source.snapshot) {
+  for (const Update& update : source.unscored) {
     ASSIGN_OR_RETURN(TensorReader file, TensorReader::OpenStored(*update.upload));
     tensors.Add(std::move(file), [&](TensorInfo& tensor) {
       AddClientPrefix(update.shard, tensor);
@@ -179,23 +149,23 @@ absl::StatusOr<Splice> HubService::Open(const Source& source) {
 absl::StatusOr<HubService::Source> HubService::SourceOf(const v1::TaskRef& ref, bool latest) {
   return WithJob(ref, [&](Job& job, absl::Time) -> absl::StatusOr<Source> {
     ASSIGN_OR_RETURN(const v1::Task task, job.FindTask(ref));
-    Source source{.path = {}, .digest = {}, .mesh = IsMesh(job.spec())};
+    Source source{.path = {}, .digest = {}, .mesh = job.plan().mesh};
     const std::optional<Progress>& progress = job.progress();
     if (task.has_initialize() && job.spec().model().has_init_from()) {
-      source.path = engine_.store().InitPath(job.id());
+      source.path = runner_.store().InitPath(job.id());
       source.choice = [spec = job.spec()](const TensorInfo& tensor) {
         return Travels(tensor) && !IsJobFile(spec, tensor);
       };
     } else if (task.has_score()) {
-      source.snapshot = job.Snapshot();
+      source.unscored = job.UnscoredUpdates();
     } else if (progress && !task.has_describe()) {
       if (!latest && task.model_digest() != progress->digest()) {
         return absl::AbortedError("the mesh has gone on from that checkpoint.");
       }
-      source.path = engine_.store().RoundPath(job.id(), progress->round());
+      source.path = runner_.store().RoundPath(job.id(), progress->round());
       source.digest = progress->digest();
       if (task.has_train()) source.codec = CodecOf(job.spec());
-      if (IsPersonalized(job.spec())) source.client = job.SlotOf(ref);
+      if (job.plan().personalized()) source.client = job.SlotOf(ref);
     }
     return source;
   });
@@ -208,19 +178,18 @@ absl::StatusOr<HubService::Source> HubService::SourceOf(const v1::FetchRequest& 
     ASSIGN_OR_RETURN(const v1::Task task, job.FindTask(ref));
     const v1::JobSpec& spec = job.spec();
     if (request.module()) {
-      if (!spec.model().has_torchscript() && !spec.model().script().has_path())
-        return absl::InvalidArgumentError("this job has no files to fetch.");
-      return Source{.path = engine_.store().InitPath(job.id()),
+      if (!HasJobFiles(spec)) return absl::InvalidArgumentError("this job has no files to fetch.");
+      return Source{.path = runner_.store().InitPath(job.id()),
                     .digest = {},
                     .choice = [spec](const TensorInfo& tensor) { return IsJobFile(spec, tensor); }};
     }
     const std::optional<Progress>& progress = job.progress();
     const std::optional<uint32_t> holder =
-        progress ? StateHolder(spec, *progress, task, job.SlotOf(ref)) : std::nullopt;
-    if (!progress || !holder || !HubKeepsShardStates(spec) || task.private_states().empty() ||
-        *task.private_states().rbegin() == 0)
+        progress ? StateHolder(job.plan(), *progress, task, job.SlotOf(ref)) : std::nullopt;
+    if (!progress || !holder || !job.plan().hub_keeps_shard_states ||
+        task.private_states().empty() || *task.private_states().rbegin() == 0)
       return absl::InvalidArgumentError("this task has no shard state to fetch.");
-    return Source{.path = engine_.store().RoundPath(job.id(), progress->round()),
+    return Source{.path = runner_.store().RoundPath(job.id(), progress->round()),
                   .digest = progress->digest(),
                   .choice = [name = ShardStateName(*holder)](TensorInfo& tensor) {
                     return std::exchange(tensor.name, kShardStateTensor) == name;
@@ -265,7 +234,7 @@ absl::Status HubService::CheckUploadLayout(const v1::TaskRef& ref, const Layout&
                                            const v1::TaskResult& result) {
   bool states_travel = false;
   ASSIGN_OR_RETURN(const v1::Task task, WithJob(ref, [&](Job& job, absl::Time) {
-                     states_travel = HubKeepsShardStates(job.spec());
+                     states_travel = job.plan().hub_keeps_shard_states;
                      return job.FindTask(ref);
                    }));
   if (task.has_finish()) {
@@ -283,18 +252,17 @@ absl::Status HubService::CheckUploadLayout(const v1::TaskRef& ref, const Layout&
 
 absl::Status HubService::CheckModelLayout(const v1::TaskRef& ref, const Layout& layout) {
   ASSIGN_OR_RETURN(const Source source, SourceOf(ref, /*latest=*/true));
-  if (!source.digest) {
-    ASSIGN_OR_RETURN(const v1::JobSpec spec, WithJob(ref, [](const Job& job, absl::Time) {
-                       return absl::StatusOr<v1::JobSpec>(job.spec());
-                     }));
-    return AsLayoutRefusal(CheckStartLayout(spec, layout));
-  }
+  ASSIGN_OR_RETURN(const Plan plan, WithJob(ref, [](const Job& job, absl::Time) {
+                     return absl::StatusOr<Plan>(job.plan());
+                   }));
+  if (!source.digest) return AsLayoutRefusal(CheckStartLayout(plan, layout));
   const absl::StatusOr<Splice> base = Open(source);
   if (base.ok()) {
-    return AsLayoutRefusal(CheckSameLayout(UpdateLayout(source.codec, base->layout()), layout));
+    return AsLayoutRefusal(
+        CheckLaterLayout(plan, UpdateLayout(source.codec, base->layout()), layout));
   }
   // Another replica's checkpoint may just have replaced it.
-  engine_.Flush(ref.job_id());
+  runner_.Flush(ref.job_id());
   ASSIGN_OR_RETURN(const Source again, SourceOf(ref, /*latest=*/true));
   return again.path == source.path ? base.status() : CheckModelLayout(ref, layout);
 }
@@ -318,7 +286,7 @@ absl::Status HubService::Receive(const v1::TaskRef& ref, const Request& first,
         layout.ok() ? CheckUploadLayout(ref, *layout, result) : AsLayoutRefusal(layout.status());
     if (status.ok()) {
       bytes = TotalBytes(*layout);
-      upload = engine_.NewUpload();
+      upload = runner_.NewUpload();
       status = ReceiveFile(*layout, next, *upload).status();
     }
   }
@@ -361,7 +329,7 @@ grpc::Status HubService::Record(grpc::ServerContext* context,
                                           return job.Record(first, std::move(upload), now);
                                         });
   if (!recorded.ok()) return ToGrpc(recorded);
-  if (first.has_layout()) engine_.Flush(first.ref().job_id());
+  if (first.has_layout()) runner_.Flush(first.ref().job_id());
   return ToGrpc(WithJob(first.ref(), [&](const Job& job, absl::Time) {
     const std::optional<Progress>& stored = job.progress();
     response->set_checkpoint_round(stored ? stored->round() : 0);

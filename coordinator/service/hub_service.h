@@ -8,18 +8,18 @@
 #include "common/rpc/metrics.h"
 #include "common/tensor/splice.h"
 #include "common/tensor/stream.h"
-#include "coordinator/service/engine.h"
+#include "coordinator/service/cluster_runner.h"
 #include "regatta/v1/hub.grpc.pb.h"
 
 namespace regatta {
 
-// The RPCs of hub.proto. Tensors pass between the network and files here, outside the engine's
-// lock; the engine sees an upload only once it has wholly arrived and passed its checks.
+// The RPCs of hub.proto. Tensors pass between the network and files here, outside the runner's
+// lock; the runner sees an upload only once it has wholly arrived and passed its checks.
 class HubService final : public v1::HubService::Service {
  public:
   // `lighthouse` is the address that workers are told; empty for an embedded one.
-  HubService(Engine& engine, Guard& guard, std::string lighthouse)
-      : engine_(engine), guard_(guard), lighthouse_(std::move(lighthouse)) {}
+  HubService(ClusterRunner& runner, Guard& guard, std::string lighthouse)
+      : runner_(runner), guard_(guard), lighthouse_(std::move(lighthouse)) {}
 
   void Collect(Metrics& metrics) const;
 
@@ -48,7 +48,7 @@ class HubService final : public v1::HubService::Service {
 
     // Under `personalized`: whose tensors of the round, or for scoring the updates in its place.
     std::optional<uint32_t> client = {};
-    std::vector<Update> snapshot = {};
+    std::vector<Update> unscored = {};
     // Which of the file's tensors, if not those of the model.
     Splice::Choice choice = nullptr;
   };
@@ -79,7 +79,7 @@ class HubService final : public v1::HubService::Service {
   // Tells the job of a fault of our own disk. The task is then no longer wanted.
   absl::Status DiskTrouble(const v1::TaskRef& ref, const absl::Status& error, uint64_t file_bytes);
 
-  Engine& engine_;
+  ClusterRunner& runner_;
   Guard& guard_;
   std::string lighthouse_;
   // Of the round that was opened last. Its header may list a state for each of many shards, and is

@@ -20,7 +20,7 @@ namespace {
 
 // Passes the lighthouse's views to the cluster, reconnecting as often as it takes.
 void WatchLighthouse(const std::string& address, const std::shared_ptr<grpc::Channel>& channel,
-                     Engine& engine, Canceller& canceller) {
+                     ClusterRunner& runner, Canceller& canceller) {
   const auto stub = v1::LighthouseService::NewStub(channel);
   bool warned = false;
   do {
@@ -28,10 +28,10 @@ void WatchLighthouse(const std::string& address, const std::shared_ptr<grpc::Cha
     const auto reader = stub->WatchView(call.context(), {});
     for (v1::WatchViewResponse response; reader->Read(&response);) {
       if (std::exchange(warned, false)) LogInfo("the lighthouse at ", address, " answers");
-      engine.Update([&](Cluster& cluster, absl::Time) { cluster.OnView(response.view()); });
+      runner.Update([&](Cluster& cluster, absl::Time) { cluster.OnView(response.view()); });
     }
     const grpc::Status status = reader->Finish();
-    engine.Update([](Cluster& cluster, absl::Time) { cluster.OnLighthouseLost(); });
+    runner.Update([](Cluster& cluster, absl::Time) { cluster.OnLighthouseLost(); });
     if (!canceller.cancelled() && !std::exchange(warned, true)) {
       LogWarning("the lighthouse at ", address, " does not answer (",
                  ExplainFailure(FromGrpc(status)), "); retrying");
@@ -45,10 +45,10 @@ class RunningServer final : public Server {
                 const ServerOptions& options)
       : store_(std::move(store)),
         guard_(std::move(guard)),
-        engine_(*store_),
-        hub_(engine_, *guard_, options.lighthouse),
-        users_(engine_, *guard_, options.ports.OwnerOnly() ? UserName() : ""),
-        page_(engine_) {
+        runner_(*store_),
+        hub_(runner_, *guard_, options.lighthouse),
+        users_(runner_, *guard_, options.ports.OwnerOnly() ? UserName() : ""),
+        page_(runner_) {
     if (options.lighthouse.empty()) lighthouse_.emplace(options.heartbeat_timeout, *guard_);
   }
 
@@ -57,14 +57,14 @@ class RunningServer final : public Server {
     if (watcher_.joinable()) watcher_.join();
     if (lighthouse_) lighthouse_->Stop();
     BeginShutdown();
-    engine_.Interrupt();
+    runner_.Interrupt();
     listeners_.reset();
   }
 
   absl::Status Serve(const ServerOptions& options) {
     ASSIGN_OR_RETURN(std::vector<Catalog::StoredJob> jobs, store_->catalog().LoadJobs());
     ASSIGN_OR_RETURN(const std::vector<std::string> deleted, store_->catalog().DeletedJobs());
-    engine_.Update([&](Cluster& cluster, absl::Time) {
+    runner_.Update([&](Cluster& cluster, absl::Time) {
       for (const std::string& id : deleted) cluster.AddDeleted(id);
       for (Catalog::StoredJob& job : jobs) {
         // Format 1 had none. It is stored before any task goes out.
@@ -85,23 +85,23 @@ class RunningServer final : public Server {
     ASSIGN_OR_RETURN(listeners_, Listeners::Start(options.ports, services, probes, *guard_));
     watcher_ = std::thread(WatchLighthouse, lighthouse_ ? address() : options.lighthouse,
                            lighthouse_ ? listeners_->DialWithin() : Dial(options.lighthouse),
-                           std::ref(engine_), std::ref(watching_));
+                           std::ref(runner_), std::ref(watching_));
     return absl::OkStatus();
   }
 
   std::string address() const override { return listeners_->LocalAddress(); }
 
   void BeginShutdown() override {
-    engine_.Update([](Cluster& cluster, absl::Time) { cluster.BeginShutdown(); });
+    runner_.Update([](Cluster& cluster, absl::Time) { cluster.BeginShutdown(); });
   }
 
   bool Quiet() override {
-    return engine_.Read([](const Cluster& cluster, absl::Time) { return cluster.Quiet(); });
+    return runner_.Read([](const Cluster& cluster, absl::Time) { return cluster.Quiet(); });
   }
 
   std::vector<v1::JobRelease> Releases(const std::string& worker_id,
                                        const std::string& job_id) override {
-    return engine_.Read(
+    return runner_.Read(
         [&](const Cluster& cluster, absl::Time) { return cluster.Releases(worker_id, {job_id}); });
   }
 
@@ -115,7 +115,7 @@ class RunningServer final : public Server {
  private:
   absl::Status Ready() {
     RETURN_IF_ERROR(store_->CheckInPlace());
-    return engine_.Read([](const Cluster& cluster, absl::Time) {
+    return runner_.Read([](const Cluster& cluster, absl::Time) {
       return cluster.lighthouse_reachable()
                  ? absl::OkStatus()
                  : absl::UnavailableError("the lighthouse does not answer");
@@ -127,7 +127,7 @@ class RunningServer final : public Server {
       return Census{cluster.CountJobs(), cluster.ListJobs(/*active_only=*/true, now),
                     cluster.ListWorkers()};
     };
-    AddClusterMetrics(engine_.Read(take_census), absl::Now(), metrics);
+    AddClusterMetrics(runner_.Read(take_census), absl::Now(), metrics);
     std::error_code failed;
     if (const auto disk = std::filesystem::space(store_->folder(), failed); !failed) {
       metrics.Add("regatta_state_disk_free_bytes", "Room on the state folder's disk.",
@@ -141,7 +141,7 @@ class RunningServer final : public Server {
 
   std::unique_ptr<Store> store_;
   std::unique_ptr<Guard> guard_;
-  Engine engine_;
+  ClusterRunner runner_;
   HubService hub_;
   UserService users_;
   StatusPage page_;

@@ -43,11 +43,11 @@ Json LanesOf(const Timelines::Job& job, absl::Time now) {
 
 }  // namespace
 
-StatusPage::StatusPage(Engine& engine)
-    : engine_(engine), sampler_([this] {
+StatusPage::StatusPage(ClusterRunner& runner)
+    : runner_(runner), sampler_([this] {
         while (!stopping_.Await(kSamplePeriod)) {
           const std::vector<Sighting> sightings =
-              engine_.Read([](const Cluster& cluster, absl::Time) { return cluster.Sightings(); });
+              runner_.Read([](const Cluster& cluster, absl::Time) { return cluster.Sightings(); });
           const Lock lock(mu_);
           timelines_.Observe(sightings, MonotonicNow());
         }
@@ -69,7 +69,7 @@ absl::StatusOr<Page> StatusPage::Get(const std::string& path) {
 }
 
 Page StatusPage::Overview() {
-  auto [jobs, workers] = engine_.Read([](const Cluster& cluster, absl::Time now) {
+  auto [jobs, workers] = runner_.Read([](const Cluster& cluster, absl::Time now) {
     return std::pair(cluster.ListJobs(/*active_only=*/false, now), cluster.ListWorkers());
   });
   std::ranges::reverse(jobs);
@@ -92,10 +92,10 @@ Page StatusPage::Overview() {
 
 absl::StatusOr<Page> StatusPage::Details(const std::string& job_id) {
   ASSIGN_OR_RETURN(const v1::GetJobResponse job,
-                   engine_.Read([&](const Cluster& cluster, absl::Time now) {
+                   runner_.Read([&](const Cluster& cluster, absl::Time now) {
                      return cluster.GetJob(job_id, now);
                    }));
-  Catalog& catalog = engine_.store().catalog();
+  Catalog& catalog = runner_.store().catalog();
   ASSIGN_OR_RETURN(const std::vector<v1::RoundMetrics> rounds,
                    catalog.SampleMetrics(job_id, kMaxPoints));
   ASSIGN_OR_RETURN(const std::vector<v1::LogEntry> events, catalog.LastEvents(job_id, kMaxEvents));

@@ -5,14 +5,14 @@
 
 #include "common/rpc/http_server.h"
 #include "coordinator/core/timelines.h"
-#include "coordinator/service/engine.h"
+#include "coordinator/service/cluster_runner.h"
 
 namespace regatta {
 
 // The read-only page in page/, and the JSON that it asks for. Thread-safe.
 class StatusPage {
  public:
-  explicit StatusPage(Engine& engine);
+  explicit StatusPage(ClusterRunner& runner);
   ~StatusPage();
 
   absl::StatusOr<Page> Get(const std::string& path);
@@ -23,7 +23,7 @@ class StatusPage {
   Page Overview();
   absl::StatusOr<Page> Details(const std::string& job_id);
 
-  Engine& engine_;
+  ClusterRunner& runner_;
   Mutex mu_;
   Timelines timelines_ ABSL_GUARDED_BY(mu_);
   Latch stopping_;

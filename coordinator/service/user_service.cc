@@ -8,10 +8,9 @@
 #include "common/base/random.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "common/job/deal.h"
 #include "common/job/description.h"
+#include "common/job/plan.h"
 #include "common/job/resolve.h"
-#include "common/job/traits.h"
 #include "common/results/job_upload.h"
 #include "common/rpc/client.h"
 #include "common/security/roles.h"
@@ -34,10 +33,10 @@ constexpr absl::Duration kPausePatience = absl::Seconds(20);
 constexpr uint64_t kOtherOpenFiles = 48;
 
 // A merge reads every update of its round at once.
-absl::Status CheckOpenFiles(const v1::JobSpec& job) {
-  const uint64_t needed = ShardsPerRound(job) + kOtherOpenFiles;
+absl::Status CheckOpenFiles(const Plan& plan) {
+  const uint64_t needed = plan.shards_per_round + kOtherOpenFiles;
   rlimit files{};
-  if (IsMesh(job) || getrlimit(RLIMIT_NOFILE, &files) != 0 || needed <= files.rlim_cur)
+  if (plan.mesh || getrlimit(RLIMIT_NOFILE, &files) != 0 || needed <= files.rlim_cur)
     return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
       "workers.count: merging so many updates takes ", needed,
@@ -46,14 +45,13 @@ absl::Status CheckOpenFiles(const v1::JobSpec& job) {
 }
 
 // The latest round is only given if it is what a user who asks for no round would expect.
-absl::Status CheckLatest(const v1::GetJobResponse& job, const Progress& latest) {
-  const v1::JobStatus& status = job.status();
+absl::Status CheckLatest(const Plan& plan, const v1::JobStatus& status, const Progress& latest) {
   std::string problem;
   if (latest.round() == 0) {
     problem = "has only its untrained weights";
   } else if (status.state() == v1::JOB_STATE_FAILED) {
     problem = absl::StrCat("failed (", status.reason(), ")");
-  } else if (status.state() == v1::JOB_STATE_SUCCEEDED && !IsFinal(job.job(), latest)) {
+  } else if (status.state() == v1::JOB_STATE_SUCCEEDED && !IsFinal(plan, latest)) {
     problem = "has lost its last round";
   }
   if (problem.empty()) return absl::OkStatus();
@@ -127,8 +125,9 @@ absl::StatusOr<std::string> UserService::Create(const Context& context,
   JobRecord record;
   *record.mutable_spec() = request.job();
   RETURN_IF_ERROR(ResolveJob(*record.mutable_spec()));
-  RETURN_IF_ERROR(CheckAggregator(record.spec()));
-  RETURN_IF_ERROR(CheckOpenFiles(record.spec()));
+  const Plan plan(record.spec());
+  RETURN_IF_ERROR(CheckAggregator(plan));
+  RETURN_IF_ERROR(CheckOpenFiles(plan));
   if (request.request_id().size() > kMaxRequestIdBytes) {
     return absl::InvalidArgumentError("request_id is longer than 128 bytes.");
   }
@@ -144,7 +143,7 @@ absl::StatusOr<std::string> UserService::Create(const Context& context,
         Prefixed("model.init_from", ParseDescription(request.init_preprocess()).status()));
     record.set_init_preprocess(request.init_preprocess());
   }
-  if (engine_.Read([](const Cluster& cluster, absl::Time) { return cluster.active_jobs(); }) >=
+  if (runner_.Read([](const Cluster& cluster, absl::Time) { return cluster.active_jobs(); }) >=
       kMaxActiveJobs) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the queue has its limit of ", kMaxActiveJobs, " jobs. Submit it later."));
@@ -156,7 +155,7 @@ absl::StatusOr<std::string> UserService::Create(const Context& context,
   record.set_state(v1::JOB_STATE_QUEUED);
   *record.mutable_submit_time() = ToProto(absl::Now());
 
-  const ScratchPath spooled(engine_.store().NewSpoolPath());
+  const ScratchPath spooled(runner_.store().NewSpoolPath());
   std::optional<Path> init;
   if (!layout.empty()) {
     const auto next = [&] { return reader.Read(&request) ? &request.chunk() : nullptr; };
@@ -164,9 +163,9 @@ absl::StatusOr<std::string> UserService::Create(const Context& context,
         Prefixed("model.init_from", ReceiveFile(layout, next, spooled.path()).status()));
     init = spooled.path();
   }
-  ASSIGN_OR_RETURN(std::string id, engine_.store().CreateJob(record, init));
+  ASSIGN_OR_RETURN(std::string id, runner_.store().CreateJob(record, init));
   if (id == record.id()) {
-    engine_.Update([&](Cluster& cluster, absl::Time) {
+    runner_.Update([&](Cluster& cluster, absl::Time) {
       cluster.AddJob(record, std::nullopt);
       (*cluster.FindJob(id))->NoteSubmission();
     });
@@ -181,7 +180,7 @@ grpc::Status UserService::SubmitJob(Context* context,
 }
 
 absl::StatusOr<v1::GetJobResponse> UserService::Describe(const std::string& job_id) {
-  return engine_.Read(
+  return runner_.Read(
       [&](const Cluster& cluster, absl::Time now) { return cluster.GetJob(job_id, now); });
 }
 
@@ -192,7 +191,7 @@ grpc::Status UserService::GetJob(Context* /*context*/, const v1::GetJobRequest* 
 
 grpc::Status UserService::WatchJob(Context* context, const v1::WatchJobRequest* request,
                                    grpc::ServerWriter<v1::WatchJobResponse>* writer) {
-  while (!engine_.interrupted()) {
+  while (!runner_.interrupted()) {
     if (const absl::Status valid = guard_.Caller(*context).status(); !valid.ok())
       return ToGrpc(valid);
     const absl::StatusOr<v1::GetJobResponse> job = Describe(request->job_id());
@@ -201,12 +200,12 @@ grpc::Status UserService::WatchJob(Context* context, const v1::WatchJobRequest* 
     *response.mutable_status() = job->status();
     const bool ended = HasEnded(job->status().state());
     // So that whoever sees the end finds it in the log too.
-    if (ended) engine_.Flush(request->job_id());
+    if (ended) runner_.Flush(request->job_id());
     if (!writer->Write(response) || ended) return grpc::Status::OK;
     absl::SleepFor(kWatchSpacing);
     const absl::StatusOr<v1::GetJobResponse> again = Describe(request->job_id());
     if (again.ok() && again->status().state() == job->status().state()) {
-      engine_.AwaitStorage(kWatchPeriod);
+      runner_.AwaitStorage(kWatchPeriod);
     }
   }
   return {grpc::StatusCode::UNAVAILABLE, "the coordinator is stopping."};
@@ -214,7 +213,7 @@ grpc::Status UserService::WatchJob(Context* context, const v1::WatchJobRequest* 
 
 grpc::Status UserService::ListJobs(Context* /*context*/, const v1::ListJobsRequest* /*request*/,
                                    v1::ListJobsResponse* response) {
-  for (v1::JobStatus& job : engine_.Read([](const Cluster& cluster, absl::Time now) {
+  for (v1::JobStatus& job : runner_.Read([](const Cluster& cluster, absl::Time now) {
          return cluster.ListJobs(/*active_only=*/false, now);
        })) {
     job.clear_workers();
@@ -228,7 +227,7 @@ grpc::Status UserService::ListJobs(Context* /*context*/, const v1::ListJobsReque
 absl::Status UserService::Control(const Context& context, const std::string& job_id,
                                   absl::Status (Job::*action)(const std::string& actor)) {
   ASSIGN_OR_RETURN(const std::string actor, Permit(context, job_id));
-  return engine_.UpdateDurably(job_id, [&](Cluster& cluster) -> absl::Status {
+  return runner_.UpdateDurably(job_id, [&](Cluster& cluster) -> absl::Status {
     ASSIGN_OR_RETURN(Job * job, cluster.FindJob(job_id));
     return (job->*action)(actor);
   });
@@ -241,9 +240,9 @@ grpc::Status UserService::PauseJob(Context* context, const v1::PauseJobRequest* 
     return ToGrpc(asked);
   const auto stopping = [&](const Cluster& cluster, absl::Time) { return cluster.IsStopping(id); };
   const absl::Time give_up = MonotonicNow() + kPausePatience;
-  while (engine_.Read(stopping) && MonotonicNow() < give_up && !engine_.interrupted())
-    engine_.AwaitStorage(kWatchPeriod);
-  engine_.Flush(id);
+  while (runner_.Read(stopping) && MonotonicNow() < give_up && !runner_.interrupted())
+    runner_.AwaitStorage(kWatchPeriod);
+  runner_.Flush(id);
   return grpc::Status::OK;
 }
 
@@ -263,7 +262,7 @@ grpc::Status UserService::DeleteJob(Context* context, const v1::DeleteJobRequest
   const absl::StatusOr<std::string> actor = Permit(*context, id);
   if (!actor.ok()) return ToGrpc(actor.status());
   const absl::Status deleted =
-      engine_.UpdateDurably(id, [&](Cluster& cluster) { return cluster.Delete(id); });
+      runner_.UpdateDurably(id, [&](Cluster& cluster) { return cluster.Delete(id); });
   // The job's own log has gone with it.
   if (deleted.ok())
     WriteLog(Severity::kInfo, actor->empty() ? "deleted" : "deleted (by " + *actor + ")", {id});
@@ -275,17 +274,18 @@ grpc::Status UserService::ReadLog(Context* /*context*/, const v1::ReadLogRequest
   if (const absl::Status known = Describe(request->job_id()).status(); !known.ok()) {
     return ToGrpc(known);
   }
-  return Answer(engine_.store().catalog().ReadLog(*request), *response);
+  return Answer(runner_.store().catalog().ReadLog(*request), *response);
 }
 
 absl::Status UserService::Send(const v1::DownloadRequest& request,
                                grpc::ServerWriter<v1::DownloadResponse>& writer) {
   ASSIGN_OR_RETURN(const v1::GetJobResponse job, Describe(request.job_id()));
-  ASSIGN_OR_RETURN(Store::OpenRound round, engine_.store().OpenForDownload(request));
+  ASSIGN_OR_RETURN(Store::OpenRound round, runner_.store().OpenForDownload(request));
+  const Plan plan(job.job());
   const bool latest = !request.has_round() && !request.best();
-  if (latest) RETURN_IF_ERROR(CheckLatest(job, round.progress));
-  const Path outputs = engine_.store().OutputsPath(request.job_id());
-  const bool has_outputs = IsFinal(job.job(), round.progress) && Exists(outputs);
+  if (latest) RETURN_IF_ERROR(CheckLatest(plan, job.status(), round.progress));
+  const Path outputs = runner_.store().OutputsPath(request.job_id());
+  const bool has_outputs = IsFinal(plan, round.progress) && Exists(outputs);
   if (request.outputs()) {
     return has_outputs ? SendOutputs(outputs, writer)
                        : absl::NotFoundError("no script wrote files for that round's results.");
@@ -295,11 +295,11 @@ absl::Status UserService::Send(const v1::DownloadRequest& request,
               [](const TensorInfo& tensor) { return !Exported({tensor}).empty(); });
   v1::DownloadResponse response;
   v1::DownloadHeader& header = *response.mutable_header();
-  RETURN_IF_ERROR(AddAttachments(engine_.store(), job, tensors, header));
+  RETURN_IF_ERROR(AddAttachments(runner_.store(), job, tensors, header));
   const Layout& layout = tensors.layout();
   *header.mutable_status() = job.status();
   if (round.progress.round() != job.status().round()) {
-    DescribeProgress(job.job(), round.progress, *header.mutable_status());
+    DescribeProgress(plan, round.progress, *header.mutable_status());
   }
   *header.mutable_job() = job.job();
   *header.mutable_layout() = ToProto(layout);
@@ -316,7 +316,7 @@ absl::Status UserService::Send(const v1::DownloadRequest& request,
   for (uint64_t after = 0; after < round.progress.round();) {
     ASSIGN_OR_RETURN(
         const std::vector<v1::RoundMetrics> page,
-        engine_.store().catalog().ReadMetrics(request.job_id(), after, round.progress.round()));
+        runner_.store().catalog().ReadMetrics(request.job_id(), after, round.progress.round()));
     if (page.empty())
       return absl::UnavailableError("the job was rolled back or deleted meanwhile.");
     for (const v1::RoundMetrics& metrics : page) {
@@ -339,7 +339,7 @@ grpc::Status UserService::ListWorkers(Context* /*context*/,
                                       const v1::ListWorkersRequest* /*request*/,
                                       v1::ListWorkersResponse* response) {
   const std::vector<v1::WorkerStatus> workers =
-      engine_.Read([](const Cluster& cluster, absl::Time) { return cluster.ListWorkers(); });
+      runner_.Read([](const Cluster& cluster, absl::Time) { return cluster.ListWorkers(); });
   response->mutable_workers()->Assign(workers.begin(), workers.end());
   return grpc::Status::OK;
 }
@@ -347,7 +347,7 @@ grpc::Status UserService::ListWorkers(Context* /*context*/,
 absl::Status UserService::Dismiss(const Context& context, const std::string& worker_id,
                                   bool at_once) {
   ASSIGN_OR_RETURN(const Grant caller, Caller(context));
-  return engine_.Update([&](Cluster& cluster, absl::Time) {
+  return runner_.Update([&](Cluster& cluster, absl::Time) {
     return cluster.Dismiss(worker_id, at_once, caller.name);
   });
 }

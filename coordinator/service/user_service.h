@@ -1,7 +1,7 @@
 #pragma once
 
 #include "common/rpc/guard.h"
-#include "coordinator/service/engine.h"
+#include "coordinator/service/cluster_runner.h"
 #include "regatta/v1/coordinator.grpc.pb.h"
 
 namespace regatta {
@@ -10,8 +10,8 @@ namespace regatta {
 class UserService final : public v1::CoordinatorService::Service {
  public:
   // Without tokens, whoever gets in is an admin of the name `sole_user`, which may be empty.
-  UserService(Engine& engine, Guard& guard, std::string sole_user)
-      : engine_(engine), guard_(guard), sole_user_(std::move(sole_user)) {}
+  UserService(ClusterRunner& runner, Guard& guard, std::string sole_user)
+      : runner_(runner), guard_(guard), sole_user_(std::move(sole_user)) {}
 
   using Context = grpc::ServerContext;
 
@@ -55,7 +55,7 @@ class UserService final : public v1::CoordinatorService::Service {
   absl::Status Send(const v1::DownloadRequest& request,
                     grpc::ServerWriter<v1::DownloadResponse>& writer);
 
-  Engine& engine_;
+  ClusterRunner& runner_;
   Guard& guard_;
   std::string sole_user_;
 };

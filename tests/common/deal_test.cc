@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "common/job/deal.h"
-#include "common/job/traits.h"
+#include "common/job/plan.h"
 #include "common/numeric/codec.h"
 #include "tests/support.h"
 
@@ -23,9 +23,9 @@ TEST(Deal, SitesOfAnySizesEndEachEpochTogether) {
   const v1::JobSpec job = JobWith(
       {"strategy.ddp.epochs=2", "batch_size=10", "workers.count=3", "data.partition.local={}"});
   const uint64_t total = 0 + 2 + 203;
-  ASSERT_EQ(TotalRounds(job, {.epoch_size = total}), 14);
+  ASSERT_EQ(TotalRounds(Plan(job), {.epoch_size = total}), 14);
   // Rows that an absent site has missed do not make the job longer.
-  EXPECT_EQ(TotalRounds(job, {.epoch_size = total, .round = 9, .samples = 3}), 14);
+  EXPECT_EQ(TotalRounds(Plan(job), {.epoch_size = total, .round = 9, .samples = 3}), 14);
   for (const uint64_t rows : {0, 2, 203}) {
     uint64_t position = 0;
     for (uint64_t step = 0; step < 14; ++step) {
@@ -45,9 +45,9 @@ TEST(Deal, EqualSitesTakeWholeBatches) {
 
 TEST(Deal, AnEpochsLastStepIsShortAndNothingIsPadded) {
   const v1::JobSpec job = JobWith({"strategy.ddp={}", "batch_size=10", "workers.count=3"});
-  const Deal first = DealRound(job, 32, {}, {9, 1, 0});
+  const Deal first = DealRound(Plan(job), 32, {}, {9, 1, 0});
   EXPECT_THAT(SizesOf(first), ElementsAre(10, 10, 10));
-  const Deal last = DealRound(job, 32, first.next, {9, 1, 0});
+  const Deal last = DealRound(Plan(job), 32, first.next, {9, 1, 0});
   EXPECT_THAT(SizesOf(last), ElementsAre(0, 1, 1));
   EXPECT_EQ(last.next.cursor(), 32);
 }
@@ -55,16 +55,41 @@ TEST(Deal, AnEpochsLastStepIsShortAndNothingIsPadded) {
 TEST(Deal, AStepTakenTogetherHasABatchForEachSlotWhoeverIsThere) {
   for (const char* strategy : {"strategy.ddp={}", "strategy.fsdp={}"}) {
     const v1::JobSpec job = JobWith({strategy, "batch_size=10", "workers.count=3"});
-    EXPECT_THAT(SizesOf(DealRound(job, 1000, {}, {0})), ElementsAre(30));
-    EXPECT_THAT(SizesOf(DealRound(job, 1000, {}, {0, 0})), ElementsAre(15, 15));
+    EXPECT_THAT(SizesOf(DealRound(Plan(job), 1000, {}, {0})), ElementsAre(30));
+    EXPECT_THAT(SizesOf(DealRound(Plan(job), 1000, {}, {0, 0})), ElementsAre(15, 15));
   }
+}
+
+Plan ScriptUnderDdp(const std::string& setting) {
+  return Plan(JobWith({R"(model={"script": {"path": "train.py"}})", "data={}", "batch_size=10",
+                       "strategy.ddp.epochs=2", "workers.count=3", "workers.min=1", setting}));
+}
+
+TEST(Deal, AScriptGetsMoreThanItsBatchOnlyIfTheJobSaysThatItCanTakeIt) {
+  EXPECT_THAT(SizesOf(DealRound(ScriptUnderDdp("seed=0"), 1000, {}, {0, 0})), ElementsAre(10, 10));
+  for (const char* setting : {"micro_batch_size=10", "data.partition.balanced={}"})
+    EXPECT_THAT(SizesOf(DealRound(ScriptUnderDdp(setting), 1000, {}, {0, 0})), ElementsAre(15, 15));
+}
+
+TEST(Deal, AJobWhoseJoinedBatchShrinksTakesMoreStepsForItsEpochs) {
+  const Plan plan = ScriptUnderDdp("seed=0");
+  JobCounters so_far{.epoch_size = 65};
+  ASSERT_EQ(TotalRounds(plan, so_far), 6);
+  v1::DataPosition position;
+  // After the first step, one worker is left.
+  for (; so_far.round < TotalRounds(plan, so_far); ++so_far.round) {
+    position = DealRound(plan, 65, position, std::vector<double>(so_far.round == 0 ? 3 : 1)).next;
+    so_far.samples = position.cursor();
+  }
+  EXPECT_EQ(so_far.samples, 2 * 65);
+  EXPECT_EQ(so_far.round, 1 + 4 + 7);
 }
 
 TEST(Deal, BalancedSharesFollowSpeedAndNobodyIsLeftUnmeasured) {
   const auto sizes = [](const char* strategy, const std::vector<double>& speeds) {
     const v1::JobSpec job =
         JobWith({strategy, "batch_size=10", "workers.count=3", "data.partition.balanced={}"});
-    return SizesOf(DealRound(job, 1000, {}, speeds));
+    return SizesOf(DealRound(Plan(job), 1000, {}, speeds));
   };
   EXPECT_THAT(sizes("strategy.ddp={}", {1, 3, 0}), ElementsAre(5, 15, 10));
   EXPECT_THAT(sizes("strategy.ddp={}", {1, 1e9, 1}), ElementsAre(1, 28, 1));
@@ -89,7 +114,7 @@ TEST(Deal, EveryPositionIsDealtOnceWhoeverComesAndGoes) {
     for (int round = 0; round < 12; ++round) {
       std::vector<double> speeds(1 + random.Below(5));
       for (double& speed : speeds) speed = static_cast<double>(random.Below(50));
-      const Deal deal = DealRound(job, epoch, position, speeds);
+      const Deal deal = DealRound(Plan(job), epoch, position, speeds);
       position = deal.next;
       for (const Ranges& share : deal.shares) {
         uint64_t batches = 0;

@@ -1,7 +1,7 @@
 #include "common/job/deal.h"
 #include "common/job/evaluation.h"
 #include "common/job/resolve.h"
-#include "common/job/traits.h"
+#include "common/job/strategy.h"
 #include "common/json/document.h"
 #include "common/json/print_message.h"
 #include "tests/support.h"
@@ -42,9 +42,11 @@ TEST(ScriptJob, RefusesByNameWhatItCannotHave) {
            {{"model.lora={}"}, "model.lora: a script's"},
            {{"model.pretrained.path=x"}, "model.pretrained: a script's"},
            {{"strategy.fedavg.proximal_mu=1"}, "proximal_mu: a script's"},
-           {{"strategy.ddp={}"}, "strategy.ddp: a script cannot train in a mesh"},
-           {{"strategy.fsdp={}"}, "strategy.fsdp: a script cannot train in a mesh"},
-           {{"strategy.diloco.transport=mesh"}, "diloco.transport: a script cannot"},
+           {{"strategy.fsdp.shard=optimizer"}, "strategy.fsdp.shard: a script is sharded by FSDP2"},
+           {{"strategy.ddp={}", "workers.count=2", "workers.processes=1"},
+            "workers.processes: in a mesh"},
+           {{"strategy.ddp={}", "data.partition.balanced={}", "micro_batch_size=200"},
+            "at most 128"},
            {{"strategy.personalized={}"}, "strategy.personalized: it is for the built-in"},
            {{"model.script={}"}, "needs one of path, name"},
            {{"model.script.path=../train.py"}, "below the job file's folder"},
@@ -65,20 +67,62 @@ TEST(ScriptJob, RefusesByNameWhatItCannotHave) {
   EXPECT_TRUE(FailsWith(ParseJob(kSmallestJob, {"workers.processes=1"}), "only a script"));
 }
 
+TEST(ScriptJob, NeedsAllItsWorkersForAStepUnlessItAccumulates) {
+  for (const char* strategy : {"strategy.ddp={}", "strategy.fsdp={}"}) {
+    v1::JobSpec job = ScriptJobWith({strategy, "workers.count=4"}).value();
+    ASSERT_OK(ResolveJob(job));
+    EXPECT_FALSE(job.has_micro_batch_size());
+    EXPECT_EQ(job.workers().min(), 4);
+    EXPECT_TRUE(Plan(job).joined_batch_shrinks);
+    for (const char* setting : {"micro_batch_size=128", "data.partition.balanced={}"}) {
+      job = ScriptJobWith({strategy, "workers.count=4", setting}).value();
+      EXPECT_EQ(job.workers().min(), 2);
+      EXPECT_FALSE(Plan(job).joined_batch_shrinks);
+    }
+  }
+}
+
+TEST(ScriptJob, HasNoShardStatesInAMesh) {
+  EXPECT_TRUE(Plan(ScriptJobWith({"strategy.diloco={}"}).value()).hub_keeps_shard_states);
+  const Plan plan(ScriptJobWith({"strategy.diloco.transport=mesh"}).value());
+  EXPECT_TRUE(plan.mesh);
+  EXPECT_FALSE(plan.hub_keeps_shard_states);
+  EXPECT_FALSE(plan.shard_state_travels);
+}
+
+TEST(ExternalJob, MayTrainInAMeshButIsNotSharded) {
+  const auto under = [](const std::string& strategy) {
+    return ParseJob(R"({"model": {"external": {"name": "net"}}})", {strategy});
+  };
+  EXPECT_EQ(under("strategy.ddp={}").status(), absl::OkStatus());
+  EXPECT_EQ(under("strategy.local_sgd.transport=mesh").status(), absl::OkStatus());
+  EXPECT_TRUE(FailsWith(under("strategy.fsdp={}"), "strategy.fsdp: an external model"));
+}
+
+TEST(Strategies, EachOneThatAJobCanNameHasADefinition) {
+  std::vector<std::string_view> defined;
+  defined.reserve(kStrategyTable.size());
+  for (const StrategyDefinition* strategy : kStrategyTable) defined.push_back(strategy->name);
+  const auto& kinds = *v1::Strategy::descriptor()->real_oneof_decl(0);
+  for (int i = 0; i < kinds.field_count(); ++i)
+    EXPECT_THAT(defined, testing::Contains(kinds.field(i)->name()));
+}
+
 TEST(ScriptJob, EachSpareProcessMayHoldUpOneShard) {
-  EXPECT_EQ(UpdatesNeeded(ScriptJobWith({"workers.count=10", "workers.processes=4"}).value()), 8);
-  EXPECT_EQ(UpdatesNeeded(ScriptJobWith({"workers.count=10"}).value()), 5);
+  EXPECT_EQ(UpdatesNeeded(Plan(ScriptJobWith({"workers.count=10", "workers.processes=4"}).value())),
+            8);
+  EXPECT_EQ(UpdatesNeeded(Plan(ScriptJobWith({"workers.count=10"}).value())), 5);
 }
 
 TEST(Evaluation, ABuiltInModelsFiguresAreNamedToo) {
-  const v1::JobSpec job = JobWith({});
+  const Plan plan(JobWith({}));
   v1::TaskResult part;
   part.set_samples(4);
   part.set_loss_sum(2);
   part.set_correct(3);
   EvaluationSums sums;
-  sums.Add(job, 0, "a", part);
-  const v1::EvalResult eval = ResultOf(job, sums, 1);
+  sums.Add(plan, 0, "a", part);
+  const v1::EvalResult eval = ResultOf(plan, sums, 1);
   EXPECT_THAT(eval.metrics(), testing::UnorderedElementsAre(testing::Pair("loss", 0.5),
                                                             testing::Pair("accuracy", 0.75)));
   EXPECT_EQ(DescribeEvaluation(eval), "round 1: accuracy 75.00%, loss 0.5000 on 4 test samples");

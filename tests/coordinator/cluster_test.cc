@@ -1,7 +1,7 @@
 // Stories that the seeded simulation reaches seldom or does not judge.
 #include "coordinator/core/cluster.h"
 #include "common/job/traits.h"
-#include "coordinator/core/plan.h"
+#include "coordinator/core/next_tasks.h"
 #include "tests/support.h"
 
 namespace regatta {
@@ -33,16 +33,17 @@ TEST(Placement, AWorkerThatFitsAnywhereLeavesTheOneSlotThatAnotherFits) {
   const v1::WorkerInfo t4 = WorkerOn("b", "Tesla T4");
   const v1::WorkerInfo a10g = WorkerOn("c", "NVIDIA A10G");
   const std::map<uint32_t, const v1::WorkerInfo*> expected = {{0, &a10g}, {1, &h100}, {2, &t4}};
-  EXPECT_EQ(Match({spec, {}, {}}, {0, 1, 2}, {&h100, &t4, &a10g}), expected);
+  EXPECT_EQ(Match({Plan(spec), {}, {}}, {0, 1, 2}, {&h100, &t4, &a10g}), expected);
 }
 
-TEST(Plan, ASingleJobInStepsCommitsEachEpochAndWhereItsSchedulesAsk) {
+TEST(NextRound, ASingleJobInStepsCommitsEachEpochAndWhereItsSchedulesAsk) {
   const auto rounds = [](const std::string& schedule) {
     const v1::JobSpec spec = JobWith({"strategy.single.steps=25", "batch_size=10", schedule});
     Progress progress;
     progress.mutable_data()->set_train_samples(95);
     std::vector<uint64_t> all;
-    while (progress.round() < 25) progress.set_round(all.emplace_back(NextRound(spec, progress)));
+    while (progress.round() < 25)
+      progress.set_round(all.emplace_back(NextRound(Plan(spec), progress)));
     return all;
   };
   EXPECT_THAT(rounds("checkpoint.keep=1"), testing::ElementsAre(10, 20, 25));
@@ -82,6 +83,18 @@ class ClusterTest : public testing::Test {
     for (int i = 0; i < seconds; ++i, ++now) Settle();
   }
 
+  v1::Quorum MeshQuorum() {
+    const JobRecord& record = cluster.FindJob("job").value()->record();
+    v1::Quorum quorum;
+    quorum.set_job_id("job");
+    quorum.set_formed(true);
+    quorum.set_term(term);
+    quorum.set_generation(record.generation());
+    if (!record.generation_ids().empty())
+      quorum.set_generation_id(*record.generation_ids().rbegin());
+    return quorum;
+  }
+
   void Settle() {
     for (int pass = 0; pass < 4; ++pass) {
       v1::View view;
@@ -95,6 +108,7 @@ class ClusterTest : public testing::Test {
         member.set_progress(progress[id]);
         *member.mutable_claim() = claims[id];
       }
+      if (term > 0) *view.add_quorums() = MeshQuorum();
       cluster.OnView(view);
       const Cluster::Effects effects = cluster.Settle(At(now));
       for (const auto& [id, info] : workers) {
@@ -109,6 +123,8 @@ class ClusterTest : public testing::Test {
           stored[op.job_id] = commit->progress;
           metrics = commit->metrics;
         }
+        if (const auto* save = std::get_if<SaveEvaluation>(&op.action))
+          stored[op.job_id] = save->progress;
         if (const auto* save = std::get_if<SaveOutputs>(&op.action))
           stored[op.job_id] = save->progress;
         cluster.OnDiskDone(op, stored[op.job_id], At(now));
@@ -162,6 +178,8 @@ class ClusterTest : public testing::Test {
   std::map<std::string, double> progress;
   std::map<std::string, v1::JobClaim> claims;
   double now = 0;
+  // Of the quorum of "job". Zero if it has none.
+  uint64_t term = 0;
   std::map<std::string, v1::WorkerInfo> workers;
   std::map<std::string, std::optional<Progress>> stored;
   v1::RoundMetrics metrics;
@@ -322,6 +340,107 @@ TEST_F(ClusterTest, AWorkerEvictedWhileCutOffHearsOfItWhenItReturns) {
   Pass(20);
   Reconnect("b");
   EXPECT_TRUE(AssignmentOf("b").dismissed());
+}
+
+// A script under ddp, on the replicas a and b.
+class MeshScriptTest : public ClusterTest {
+ protected:
+  void SetUp() override {
+    Join("a");
+    Join("b");
+    Submit("job", {R"(model={"script": {"path": "train.py"}})", "data={}", "workers.count=2",
+                   "strategy.ddp.steps=5"});
+    term = 1;
+    for (const char* id : {"a", "b", "a"}) Finish(id);
+    ASSERT_TRUE(AssignmentOf("b").task().has_replicate());
+  }
+
+  Job& TheJob() { return *cluster.FindJob("job").value(); }
+
+  // Of replica a, with one line that has no samples.
+  v1::RecordRequest ReportOf(uint64_t round, bool evaluated = true) {
+    v1::RecordRequest request;
+    *request.mutable_ref() = AssignmentOf("a").task().ref();
+    request.add_metrics()->set_round(round);
+    v1::MeshProgress& report = *request.mutable_progress();
+    report.mutable_version()->set_generation(request.ref().generation());
+    report.mutable_version()->set_commits(2 * round + (evaluated ? 1 : 0));
+    report.set_round(round);
+    report.set_evaluation_due(!evaluated);
+    if (evaluated) (*report.mutable_eval()->mutable_metrics())["f1"] = 0.5;
+    return request;
+  }
+
+  absl::Status Checkpoint(const v1::RecordRequest& request) {
+    return TheJob().Record(request, std::make_shared<std::string>(), At(now));
+  }
+};
+
+TEST_F(MeshScriptTest, TheScriptsRunToTheirEndWhileTheMeshFallsApart) {
+  const uint64_t generation = Status().generation();
+  ASSERT_OK(Checkpoint(ReportOf(5)));
+  ++term;
+  Settle();
+  EXPECT_TRUE(AssignmentOf("a").task().finish().main());
+  EXPECT_EQ(AssignmentOf("b").task().eval_metrics().at("f1"), 0.5);
+  ++term;
+  Kill("a");
+  Finish("b");
+  ASSERT_TRUE(AssignmentOf("b").task().finish().main());
+  Finish("b");
+  EXPECT_EQ(Status().state(), v1::JOB_STATE_SUCCEEDED);
+  EXPECT_EQ(Status().generation(), generation);
+}
+
+TEST_F(MeshScriptTest, TheScriptsEndOnlyOnceTheLastCheckpointIsEvaluated) {
+  ASSERT_OK(Checkpoint(ReportOf(5, /*evaluated=*/false)));
+  Settle();
+  ASSERT_TRUE(AssignmentOf("a").task().has_replicate());
+  ASSERT_OK(TheJob().Record(ReportOf(5), /*upload=*/nullptr, At(now)));
+  Settle();
+  EXPECT_TRUE(AssignmentOf("a").task().has_finish());
+}
+
+TEST_F(MeshScriptTest, AScriptThatStopsEndsTheJobAtThatRound) {
+  v1::RecordRequest request = ReportOf(2);
+  request.mutable_progress()->set_stopped(true);
+  request.mutable_progress()->set_short_steps(1);
+  ASSERT_OK(Checkpoint(request));
+  Settle();
+  Finish("a");
+  Finish("b");
+  EXPECT_EQ(Status().state(), v1::JOB_STATE_SUCCEEDED);
+  EXPECT_EQ(Status().total_rounds(), 2);
+  EXPECT_EQ(Status().short_steps(), 1);
+}
+
+TEST_F(MeshScriptTest, APauseWhileFinishingWaitsForNoReplica) {
+  ASSERT_OK(Checkpoint(ReportOf(5)));
+  Settle();
+  ASSERT_OK(TheJob().Pause("ada"));
+  EXPECT_EQ(Status().state(), v1::JOB_STATE_PAUSED);
+}
+
+TEST_F(MeshScriptTest, OneWorkerFinishesAfterTheCoordinatorRestarts) {
+  ASSERT_OK(Checkpoint(ReportOf(5)));
+  Settle();
+  const JobRecord record = TheJob().record();
+  cluster = Cluster(2);
+  cluster.AddJob(record, stored["job"]);
+  term = 0;
+  workers.erase("a");
+  Reconnect("b");
+  Finish("b");
+  ASSERT_TRUE(AssignmentOf("b").task().finish().main());
+  Finish("b");
+  EXPECT_EQ(Status().state(), v1::JOB_STATE_SUCCEEDED);
+}
+
+TEST_F(MeshScriptTest, AReportWithAnOverlongFigureNameIsRefused) {
+  v1::RecordRequest request = ReportOf(1);
+  (*request.mutable_progress()->mutable_train_metrics())[std::string(65, 'x')] = 1;
+  EXPECT_THAT(Checkpoint(request).message(), HasSubstr("its figures are impossible"));
+  EXPECT_EQ(Status().round(), 0);
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/random.h"
 #include "common/job/deal.h"
-#include "common/job/traits.h"
+#include "common/job/plan.h"
 
 namespace regatta::simulation {
 namespace {
@@ -39,7 +39,7 @@ void CheckStream(const StoredJob& job, const Commit& commit) {
   Require(reached == position.cursor(), "the data position commits with the ledger");
   for (const v1::SampleRange& range : position.owed()) reached -= SizeOf(range);
   Require(reached == commit.progress.samples(), "the samples counted are the ledger's");
-  if (IsBalanced(commit.spec) && commit.spec.strategy().has_fedavg()) {
+  if (IsBalanced(commit.spec) && Plan(commit.spec).exchange == Exchange::kWeights) {
     Require(commit.metrics.samples() == kSamples, "a balanced round trains every sample");
   }
 }
@@ -65,13 +65,14 @@ uint32_t CheckMesh(const StoredJob& job, const Commit& commit) {
 
 void CheckShards(const StoredJob& job, const Commit& commit) {
   const v1::Workers& workers = commit.spec.workers();
+  const Plan plan(commit.spec);
   std::set<uint32_t> shards(commit.metrics.omitted_shards().begin(),
                             commit.metrics.omitted_shards().end());
   for (const v1::UpdateMetrics& update : commit.metrics.updates()) {
     Require(shards.insert(update.shard()).second, "no shard counts twice");
     for (const FakeDisk::Round& round : job.rounds) {
       for (const v1::UpdateMetrics& earlier : round.metrics.updates()) {
-        Require(!HasOwners(commit.spec) ||
+        Require(!plan.has_owners ||
                     (earlier.shard() == update.shard()) == (earlier.worker() == update.worker()),
                 "a local shard never moves");
       }
@@ -100,14 +101,15 @@ uint32_t Merge(const StoredJob& job, const Commit& commit) {
     return kFirstModel;
   }
   Require(!job.rounds.empty(), "a round has a stored base");
-  if (IsMesh(commit.spec)) return CheckMesh(job, commit);
+  const Plan plan(commit.spec);
+  if (plan.mesh) return CheckMesh(job, commit);
   const Progress& base = job.rounds.back().progress;
   Require(base.digest() == commit.base->digest() && commit.progress.round() == base.round() + 1,
           "a round follows the latest stored one");
   Require(!base.evaluation_due(), "no evaluation is skipped");
   Require(commit.progress.samples() == base.samples() + commit.metrics.samples(),
           "counters commit with the weights");
-  if (SharesOneStream(commit.spec)) {
+  if (plan.one_stream) {
     CheckStream(job, commit);
   } else {
     CheckShards(job, commit);
@@ -118,7 +120,7 @@ uint32_t Merge(const StoredJob& job, const Commit& commit) {
     const uint32_t expected = Trained(base.digest(), commit.progress.round(), shard);
     Require(*update.upload == absl::StrCat(expected),
             "an update was trained from the current model");
-    if (IsPersonalized(commit.spec)) CheckClient(commit, shard, expected);
+    if (plan.personalized()) CheckClient(commit, shard, expected);
     model = Merged(model, expected);
   }
   return model;
@@ -167,7 +169,7 @@ DiskResult FakeDisk::Execute(const DiskOp& op) {
   if (const auto* save = std::get_if<SaveEvaluation>(&op.action)) {
     Progress& latest = job.rounds.back().progress;
     Require(save->progress.digest() == latest.digest(), "an evaluation is of the latest round");
-    Require(HasOwners(job.record.spec()) ||
+    Require(Plan(job.record.spec()).has_owners ||
                 save->progress.eval().samples() == latest.data().test_samples(),
             "pooled test data is evaluated whole, once");
     latest = save->progress;

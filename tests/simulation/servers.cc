@@ -127,7 +127,7 @@ void Coordinator::CutLighthouse() {
 
 void Coordinator::Update(const std::function<void(Cluster&)>& change) {
   change(*cluster_);
-  // As the engine does under load. Its tick comes soon enough.
+  // As the runner does under load. Its tick comes soon enough.
   if (++updates_ % 3 == 0 && cluster_->MaySettleLater()) return;
   Cluster::Effects effects = cluster_->Settle(loop_.now());
   for (DiskOp& op : effects.disk_ops) {
@@ -187,8 +187,8 @@ void Coordinator::Check() {
   std::set<std::string> seated;
   for (const auto& [id, stored] : disk_.jobs) {
     const Job& job = **cluster_->FindJob(id);
-    Require(job.running() || job.crew().size() == 0, "only a running job has workers");
-    for (const auto& [slot, member] : job.crew().members()) {
+    Require(job.running() || job.roster().size() == 0, "only a running job has workers");
+    for (const auto& [slot, member] : job.roster().members()) {
       Require(seated.insert(member.id).second, "a worker id sits in one slot of one job");
     }
     if (!disk_queue_[id].empty()) continue;
@@ -197,7 +197,7 @@ void Coordinator::Check() {
             (!job.progress() || job.progress()->digest() == stored.rounds.back().progress.digest()),
         "the round that users see is the stored one");
     // The coordinator does not see a mesh at work.
-    const bool idle = !IsMesh(job.spec()) || job.crew().size() < job.spec().workers().min();
+    const bool idle = !job.plan().mesh || job.roster().size() < job.spec().workers().min();
     if ((job.running() || job.queued()) && job.quiet() && idle) {
       Require(!cluster_->GetJob(id, loop_.now())->status().waiting_for().empty(),
               "no wait is silent");

@@ -256,25 +256,26 @@ class World {
 
   void CheckResult(const FakeDisk::StoredJob& job) {
     const v1::JobSpec& spec = job.record.spec();
+    const Plan plan(spec);
     const Progress& last = job.rounds.back().progress;
     Require(
-        last.round() == TotalRounds(spec, CountersOf(last)) && last.eval().round() == last.round(),
+        last.round() == TotalRounds(plan, CountersOf(last)) && last.eval().round() == last.round(),
         "a job succeeds only once its last round is stored and evaluated");
     Require(job.record.generation() < kIntrudersGeneration, "an intruder touches no job's quorum");
     Require(last.position().owed().empty(), "a job succeeds only once no sample is owed");
-    if (last.round() > TotalRounds(spec) && SyncEvery(spec) > 0)
+    if (last.round() > TotalRounds(plan) && plan.sync_every > 0)
       ++tally_["owed samples took another round"];
     for (const auto& [reason, count] : job.record.rejected_updates())
       ++tally_["rejected as " + reason];
     if (last.omitted_shards() > 0) ++tally_["a shard was omitted"];
     if (last.clients_size() > 1) ++tally_["clients were mixed"];
-    if (StepsTogether(spec) && !IsLocal(spec)) {
+    if (plan.steps_together() && !IsLocal(spec)) {
       Require(last.samples() == 6 * kSamples, "ddp and fsdp train whole epochs");
       Require(last.round() == 6 * DivideRoundingUp(kSamples, uint64_t{spec.batch_size()} *
                                                                  spec.workers().count()),
               "ddp and fsdp keep the joined batch, whoever is present");
     }
-    if (last.omitted_shards() > 0 || SharesOneStream(spec) || IsMesh(spec)) return;
+    if (last.omitted_shards() > 0 || plan.one_stream || plan.mesh) return;
     uint32_t undisturbed = kFirstModel;
     for (uint64_t round = 1; round <= last.round(); ++round) {
       const uint32_t base = std::exchange(undisturbed, 0);

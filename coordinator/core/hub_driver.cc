@@ -1,0 +1,172 @@
+#include "coordinator/core/hub_driver.h"
+
+#include <algorithm>
+
+#include "common/base/status_macros.h"
+#include "coordinator/core/clients.h"
+#include "coordinator/core/finish_group.h"
+#include "coordinator/core/ledger.h"
+#include "coordinator/core/next_tasks.h"
+#include "coordinator/core/pool_group.h"
+
+namespace regatta {
+
+// Nothing here acts on the lighthouse's quorum, so it is enough that the members have heard of this
+// generation.
+bool HubDriver::Quorate(const v1::Quorum& /*quorum*/, uint32_t least) const {
+  const auto current = [this](const auto& entry) {
+    return entry.second.claimed_generation == journal_.generation();
+  };
+  return std::cmp_greater_equal(std::ranges::count_if(roster_.members(), current), least);
+}
+
+absl::Status HubDriver::Advance(const Moment& moment) {
+  const absl::Time now = moment.now;
+  const auto assign = [&](Member& member, const v1::Task& task) {
+    dispatcher_.Assign(member, task, now);
+  };
+  while (!journal_.storing()) {
+    if (group_ == nullptr && !moment.may_begin) break;
+    if (group_ == nullptr) Open(now);
+    // Pooling and finishing take one worker, whoever else is there.
+    if (moment.quorate || unpooled_ || journal_.finishing()) {
+      group_->Deal(roster_, assign, now);
+    } else {
+      patience_from_ = now;
+    }
+    if (group_->Stuck()) {
+      unpooled_.reset();
+      DropGroup();
+    } else if (group_->Whole() ||
+               (moment.quorate && group_->MayOmitRest(roster_, now - patience_from_))) {
+      RETURN_IF_ERROR(Close(now));
+    } else {
+      break;
+    }
+  }
+  return absl::OkStatus();
+}
+
+void HubDriver::Abandon() {
+  group_.reset();
+  unscored_.reset();
+  unpooled_.reset();
+}
+
+std::string_view HubDriver::Phase() const {
+  const std::optional<Progress>& progress = journal_.progress();
+  if (group_ == nullptr || !progress) return "loading";
+  if (unscored_) return "scoring";
+  if (journal_.finishing()) return "finishing";
+  return progress->evaluation_due() ? "evaluating" : "training";
+}
+
+uint64_t HubDriver::RoomNeeded(uint64_t refused_bytes) const {
+  // What a script writes for the results is stored as it arrives.
+  if (journal_.finishing()) return refused_bytes;
+  // Each worker's upload, and the model that they make, with up to three times as much state.
+  const std::optional<Progress>& progress = journal_.progress();
+  const uint64_t file_bytes = std::max(refused_bytes, progress ? progress->file_bytes() : 0);
+  const uint64_t merged = plan_.outer_optimizer ? 4 : 1;
+  // A personalized round is as large as all its uploads together.
+  const uint64_t uploads = plan_.personalized() ? 1 : plan_.shards_per_round;
+  // A round's file has the states of all a script's shards, and an upload only one of them.
+  const uint64_t upload_bytes =
+      plan_.hub_keeps_shard_states && refused_bytes > 0 ? refused_bytes : file_bytes;
+  return uploads * upload_bytes + merged * file_bytes;
+}
+
+void HubDriver::Open(absl::Time now) {
+  opened_ = patience_from_ = now;
+  const std::optional<Progress>& progress = journal_.progress();
+  if (!progress) {
+    group_ = InitializationTasks();
+  } else if (progress->evaluation_due()) {
+    group_ = EvaluationTasks(plan_, *progress, roster_);
+  } else if (journal_.finishing()) {
+    group_ = std::make_unique<FinishGroup>(plan_.job(), *progress);
+  } else {
+    group_ = TrainingTasks(plan_, *progress, journal_.generation(), roster_);
+  }
+}
+
+absl::Status HubDriver::Close(absl::Time now) {
+  const std::optional<Progress>& progress = journal_.progress();
+  if (progress && progress->evaluation_due()) return CloseEvaluation(*progress);
+  if (progress && journal_.finishing()) {
+    CloseFinish(*progress);
+  } else {
+    CloseTraining(now);
+  }
+  return absl::OkStatus();
+}
+
+void HubDriver::CloseTraining(absl::Time now) {
+  Commit commit = CommitOfGroup(now);
+  DropGroup();
+  if (commit.scores.empty() && NeedsScoring(commit)) {
+    group_ = ScoringTasks(unscored_.emplace(std::move(commit)));
+    patience_from_ = now;
+  } else {
+    journal_.Store(std::move(commit));
+  }
+}
+
+Commit HubDriver::CommitOfGroup(absl::Time now) {
+  if (std::optional<Commit> scored = std::exchange(unscored_, std::nullopt)) {
+    AddScores(group_->Outcomes(), *scored);
+    return *std::move(scored);
+  }
+  const std::optional<Progress>& base = journal_.progress();
+  Commit commit =
+      base ? CommitOfTraining(plan_, *base, *group_, roster_, now - opened_,
+                              now - journal_.last_checkpoint())
+           : CommitOfInitialization(plan_, journal_.data().value_or(v1::DataSummary()), *group_);
+  roster_.NameShards(commit.progress);
+  return commit;
+}
+
+absl::Status HubDriver::CloseEvaluation(const Progress& progress) {
+  const std::vector<Outcome> outcomes = group_->Outcomes();
+  DropGroup();
+  std::optional<EvaluationSums> sums = std::exchange(unpooled_, std::nullopt);
+  if (sums) {
+    for (auto& [name, sum] : sums->metrics) {
+      if (!IsMean(sum) && !sum.has_figure())
+        sum.set_figure(outcomes[0].result.metrics().at(name).figure());
+    }
+  } else {
+    sums = SumEvaluation(plan_, outcomes);
+  }
+  RETURN_IF_ERROR(sums->fit);
+  group_ = PoolGroup::For(progress, sums->metrics, outcomes, roster_);
+  if (group_ != nullptr) {
+    unpooled_ = std::move(sums);
+  } else {
+    journal_.Store(
+        SaveEvaluation{WithEvaluation(plan_, progress, *sums), plan_.job().checkpoint().keep()});
+  }
+  return absl::OkStatus();
+}
+
+void HubDriver::CloseFinish(const Progress& progress) {
+  const Outcome main = group_->Outcomes()[0];
+  SaveOutputs save{progress, main.upload};
+  if (main.upload) save.progress.set_outputs_sender(main.incarnation);
+  for (const uint32_t slot : group_->Omitted()) {
+    journal_.Note("left", roster_.owners()[slot],
+                  "the site was away, so its script has not run to its end");
+  }
+  save.progress.set_finish_due(false);
+  journal_.Store(std::move(save));
+  DropGroup();
+}
+
+void HubDriver::DropGroup() {
+  group_.reset();
+  for (auto& [slot, member] : roster_.members()) {
+    if (member.holds_piece()) member.task.reset();
+  }
+}
+
+}  // namespace regatta

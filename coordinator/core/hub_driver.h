@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "common/job/evaluation.h"
+#include "coordinator/core/dispatcher.h"
+#include "coordinator/core/round_driver.h"
+#include "coordinator/core/task_group.h"
+
+namespace regatta {
+
+// Drives the work whose results come to the coordinator, one TaskGroup at a time. That is all of a
+// hub job. A mesh job too gets its starting weights this way, and ends its scripts.
+//
+// Invariants:
+// - A member holds a piece only of the open group.
+// - Which group opens follows from the stored round, or from the group that has just closed.
+class HubDriver final : public RoundDriver {
+ public:
+  HubDriver(Journal& journal, Roster& roster, Dispatcher& dispatcher)
+      : plan_(journal.plan()), journal_(journal), roster_(roster), dispatcher_(dispatcher) {}
+
+  bool Quorate(const v1::Quorum& quorum, uint32_t least) const override;
+  absl::Status Advance(const Moment& moment) override;
+  void Abandon() override;
+  std::string_view Phase() const override;
+  uint64_t RoomNeeded(uint64_t refused_bytes) const override;
+
+  // The open group, or null. It is there whenever a member holds a piece.
+  TaskGroup* group() const { return group_.get(); }
+  // The updates of a round that clients are scoring.
+  std::vector<Update> UnscoredUpdates() const {
+    return unscored_ ? unscored_->updates : std::vector<Update>();
+  }
+  // The open group's deadline runs from now.
+  void RestartDeadline(absl::Time now) { patience_from_ = now; }
+
+ private:
+  void Open(absl::Time now);
+  // Has the group's results stored, or opens the group that they need first.
+  absl::Status Close(absl::Time now);
+  void CloseTraining(absl::Time now);
+  absl::Status CloseEvaluation(const Progress& progress);
+  void CloseFinish(const Progress& progress);
+  Commit CommitOfGroup(absl::Time now);
+  void DropGroup();
+
+  const Plan& plan_;
+  Journal& journal_;
+  Roster& roster_;
+  Dispatcher& dispatcher_;
+
+  std::unique_ptr<TaskGroup> group_;
+  // A round that has been trained, while the group scores it.
+  std::optional<Commit> unscored_;
+  // An evaluation's sums, while the group makes figures of their counts.
+  std::optional<EvaluationSums> unpooled_;
+  absl::Time opened_;
+  // The group's deadline runs from here.
+  absl::Time patience_from_;
+};
+
+}  // namespace regatta

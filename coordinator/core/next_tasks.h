@@ -1,0 +1,27 @@
+// What a job does next through the hub, worked out from its plan and its last stored round.
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "coordinator/core/task_group.h"
+
+namespace regatta {
+
+// What the members' data has in common. Every member is ready. FailedPrecondition names a worker
+// whose data does not fit, or says that there is nothing to train on.
+absl::StatusOr<v1::DataSummary> AgreeOnData(const internal::JobRecord& job, const Roster& roster);
+
+// The value of the round counter after the next commit. A `single` job that counts in steps
+// commits once per epoch, and wherever an `every_rounds` above 1 asks for it.
+uint64_t NextRound(const Plan& plan, const Progress& progress);
+
+std::unique_ptr<TaskGroup> InitializationTasks();
+// At least one member is ready.
+std::unique_ptr<TaskGroup> TrainingTasks(const Plan& plan, const Progress& progress,
+                                         uint64_t generation, const Roster& roster);
+// Pooled test data is split by the members' speeds. At least one member is ready.
+std::unique_ptr<TaskGroup> EvaluationTasks(const Plan& plan, const Progress& progress,
+                                           const Roster& roster);
+
+}  // namespace regatta

@@ -1,0 +1,174 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "coordinator/core/disk_op.h"
+#include "coordinator/core/placement.h"
+#include "regatta/v1/hub.pb.h"
+
+namespace regatta {
+
+// A worker in one of a job's slots.
+struct Member {
+  std::string id;
+  uint64_t incarnation = 0;
+  uint32_t slot = 0;
+  // Set once it has loaded its data, and that fits the job's.
+  std::optional<v1::DataSummary> data;
+  std::optional<v1::Task> task;
+  absl::Time task_start;
+  // A replica's failure can end the generation before its report arrives, and must still count.
+  v1::TaskRef overtaken;
+  bool draining = false;
+  // The user who asked for that, if one did.
+  std::string drained_by;
+  // Tasks that it has failed in a row.
+  int strikes = 0;
+  // Failures in a row that were put down to a shortage, and so were no strikes.
+  int shortages = 0;
+  // After a failure: how long it is to wait for its next task, and once that has begun, until when.
+  absl::Duration rest;
+  std::optional<absl::Time> rest_ends;
+  // As the lighthouse last heard it.
+  uint64_t claimed_generation = 0;
+
+  bool resting() const { return rest > absl::ZeroDuration(); }
+  bool ready() const { return data.has_value(); }
+  bool available() const { return ready() && !task && !draining && !resting(); }
+  bool replicates() const { return task && task->has_replicate(); }
+  // Whether its task is part of a TaskGroup.
+  bool holds_piece() const { return task && !task->has_describe() && !task->has_replicate(); }
+};
+
+// A job's members, which slots belong to which workers, and how the workers that are or recently
+// were members have fared. It does no I/O, and tells nobody of what it decides.
+//
+// Invariants:
+// - A slot has at most one member, and a member at most one task.
+// - Once a slot has an owner, no other worker is asked for in it.
+// - What it remembers of departed and barred workers is bounded.
+class Roster {
+ public:
+  // After this many failures in a row, a worker or the job is given up.
+  static constexpr int kMaxTries = 3;
+
+  // What is to follow from a failed task.
+  enum class Penalty {
+    kTryAgain,
+    // The fault seems to be the worker's. It is barred now, and the caller unseats it.
+    kDropWorker,
+    kFailJob,
+  };
+
+  // `remembered` seeds the workers' speeds, the slots' owners and their data's fingerprints.
+  Roster(Plan plan, const std::optional<Progress>& remembered);
+
+  Demand demand() const { return {plan_, owners_, barred_}; }
+  std::vector<uint32_t> OpenSlots() const;
+  void Seat(uint32_t slot, const v1::WorkerInfo& worker, const std::string& device);
+  void Unseat(uint32_t slot);
+  // The member has loaded data that fits the job's. Where slots have owners, it now owns its own.
+  void Admit(Member& member, const v1::DataSummary& data);
+
+  // By slot; "" for one that anybody may take. Empty if that holds for all.
+  const std::vector<std::string>& owners() const { return owners_; }
+  // Of the data that the slot's shard has trained on as of `latest`. Zero if it has yet to.
+  uint32_t FingerprintOf(uint32_t slot, const Progress& latest) const;
+  // Adds the owners and the fingerprints, which commit with every round.
+  void NameShards(Progress& progress) const;
+
+  // Rests a member whose task failed for a shortage. False if it has rested too often for that.
+  bool RestForShortage(Member& member);
+  // Counts a failed task. `permanent`: another try would fail too. `begun`: a round is stored.
+  Penalty Strike(Member& member, const std::string& error, bool permanent, bool begun);
+  // Ends the members' rests and the bars that are over.
+  void EndWaits(absl::Time now);
+  // Lifts all bars, and forgets the losses.
+  void Pardon();
+
+  // What the lighthouse says of a member.
+  void Observe(uint32_t slot, const std::string& job_id, const v1::Member& pulse);
+  // The member is about to be unseated. That counts as a loss if it was early in a task.
+  void NoteDeparture(const Member& member, absl::Time now);
+  // The job has got further, so the losses so far were not its doing.
+  void NoteAdvance();
+  // An error if the job seems to kill its workers.
+  absl::Status CheckLosses() const;
+
+  // `task` has its ref.
+  void Give(Member& member, v1::Task task);
+  // Of a member that is at that task.
+  std::optional<uint32_t> SlotAt(const v1::TaskRef& ref) const;
+
+  // By slot.
+  std::map<uint32_t, Member>& members() { return members_; }
+  const std::map<uint32_t, Member>& members() const { return members_; }
+  size_t size() const { return members_.size(); }
+  // Those that can take a task now, fastest first.
+  std::vector<Member*> Available();
+
+  // Whether the worker is a member, or recently was.
+  bool Knows(const std::string& id) const { return tallies_.contains(id); }
+  // Samples per second; zero if unknown.
+  double Speed(const std::string& id) const;
+  // Empty if unknown.
+  std::string DeviceOf(const std::string& id) const;
+  absl::Time MeasuredAt(const std::string& id) const;
+  // Blends a measurement into the speed; a `weight` of 1 replaces it.
+  void Measure(const std::string& id, double speed, double weight, absl::Time now);
+  void NoteError(const std::string& id, const std::string& error);
+  void NotePrecision(const std::string& id, const std::string& precision);
+
+  // One entry per known worker, by id, with the committed figures of `progress` and phase "left".
+  std::vector<v1::JobWorker> Report(const std::optional<Progress>& progress) const;
+
+ private:
+  // Generation and number.
+  using TaskKey = std::pair<uint64_t, uint64_t>;
+
+  struct Tally {
+    v1::JobWorker report;
+    absl::Time measured = absl::InfinitePast();
+    // In the order of leaving; zero while seated.
+    uint64_t departure = 0;
+  };
+
+  // A mesh drops workers for faults of the network too, which pass. This is how long one was last
+  // barred for, and until when.
+  struct PassingBar {
+    absl::Duration length;
+    std::optional<absl::Time> until;
+  };
+
+  bool CanSpare(const Member& member, bool permanent, bool begun) const;
+
+  Plan plan_;
+  // Departed workers are remembered up to this number.
+  size_t memory_;
+  std::map<uint32_t, Member> members_;
+  std::map<std::string, Tally> tallies_;
+  // The last task given in each slot, both ways. It may have ended since.
+  std::map<uint32_t, TaskKey> task_in_;
+  std::map<TaskKey, uint32_t> slot_of_;
+  uint64_t departures_ = 0;
+
+  // By slot.
+  std::vector<std::string> owners_;
+  std::vector<uint32_t> fingerprints_;
+  // By incarnation. The first has the error for which it was barred.
+  std::map<uint64_t, std::string> barred_;
+  std::map<uint64_t, PassingBar> passing_bars_;
+  // Since the job last advanced: the incarnations that were lost early in a task and are not back.
+  std::set<uint64_t> lost_;
+  // By slot: the furthest that a task has got since the last result.
+  std::map<uint32_t, double> furthest_in_task_;
+};
+
+}  // namespace regatta
