@@ -14,7 +14,7 @@ set_source_files_properties(native/data/idx.cc PROPERTIES COMPILE_DEFINITIONS WI
 
 # With these checks of UBSan's, GCC cannot compile the header of Protobuf's MessageDifferencer.
 if(REGATTA_SANITIZE MATCHES undefined)
-  set_source_files_properties(launch/checkpoint_folder.cc PROPERTIES
+  set_source_files_properties(launch/checkpoint_identity.cc PROPERTIES
     COMPILE_OPTIONS -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
 endif()
 

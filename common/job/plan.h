@@ -25,7 +25,7 @@ enum class Exchange {
 // It is cheap to copy.
 struct Plan {
   // Any job will do, but a field is right only once the settings that it follows from are resolved.
-  Plan(const v1::JobSpec& job);  // NOLINT
+  explicit Plan(const v1::JobSpec& job);
 
   const v1::JobSpec& job() const { return *spec; }
   bool steps_together() const { return exchange == Exchange::kGradients; }

@@ -82,7 +82,7 @@ void WarnUnlessDevicesFit(v1::JobSpec& spec, const v1::ListWorkersResponse& star
     *info.mutable_device() = worker.device();
     if (worker.has_script_device()) *info.mutable_script_device() = worker.script_device();
     *info.mutable_labels() = worker.labels();
-    for (const std::string& capability : RequiredCapabilities(spec))
+    for (const std::string& capability : RequiredCapabilities(Plan(spec)))
       info.add_capabilities(capability);
     workers.push_back(&info);
   }

@@ -55,7 +55,7 @@ absl::StatusOr<TensorSource> TensorsOfFirstRank(const absl::StatusOr<TensorSourc
                                                 HostGroup& group) {
   if (group.size() == 1) return own;
   ASSIGN_OR_RETURN(const std::string bytes,
-                   FromFirstRank(own.ok() ? absl::StatusOr(ToProto(own->layout).SerializeAsString())
+                   FromFirstRank(own.ok() ? absl::StatusOr<std::string>(ToProto(own->layout).SerializeAsString())
                                           : own.status(),
                                  group));
   v1::TensorLayout listed;

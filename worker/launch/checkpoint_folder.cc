@@ -204,9 +204,12 @@ std::optional<LaunchRecord> CheckpointFolder::Best() const {
   return WithProgress(ReadLaunchRecord(folder_, best->round()).value_or(latest_), *best);
 }
 
+absl::StatusOr<TensorReader> CheckpointFolder::OpenTensors(const LaunchRecord& record) const {
+  return TensorReader::OpenStored(store().PathOf(RoundOf(record)), record.digest());
+}
+
 absl::Status CheckpointFolder::Export(const LaunchRecord& record, const Path& staging) const {
-  ASSIGN_OR_RETURN(TensorReader tensors,
-                   TensorReader::OpenStored(store().PathOf(RoundOf(record)), record.digest()));
+  ASSIGN_OR_RETURN(TensorReader tensors, OpenTensors(record));
   RETURN_IF_ERROR(CopyModel(tensors, staging / kModelFile));
   return CopyMetrics(*catalog_, RoundOf(record), staging / kMetricsFile);
 }

@@ -59,6 +59,8 @@ class CheckpointFolder {
   // The checkpoint with the lowest finite evaluation loss, if there is one.
   std::optional<LaunchRecord> Best() const;
   bool empty() const;
+  // The tensors of latest() or Best().
+  absl::StatusOr<TensorReader> OpenTensors(const LaunchRecord& record) const;
   // Writes the model and metrics of latest() or Best() into `staging`.
   absl::Status Export(const LaunchRecord& record, const Path& staging) const;
 

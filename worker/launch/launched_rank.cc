@@ -113,7 +113,7 @@ class LaunchedRank {
       const absl::StatusOr<internal::LaunchRecord>& own) {
     ASSIGN_OR_RETURN(
         const std::string bytes,
-        FromFirstRank(own.ok() ? absl::StatusOr(own->SerializeAsString()) : own.status(), *group_));
+        FromFirstRank(own.ok() ? absl::StatusOr<std::string>(own->SerializeAsString()) : own.status(), *group_));
     internal::LaunchRecord record;
     if (record.ParseFromString(bytes)) return record;
     return absl::DataLossError("rank 0's record arrived damaged");

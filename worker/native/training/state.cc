@@ -73,6 +73,10 @@ TensorViews ViewOf(const State& host) {
   return views;
 }
 
+std::span<float> FloatsOf(const at::Tensor& tensor) {
+  return {tensor.data_ptr<float>(), static_cast<size_t>(tensor.numel())};
+}
+
 ChunkSink SinkOf(const State& host) {
   return [&host](const v1::TensorChunk& chunk) {
     std::ranges::copy(chunk.data(), BytesOf(host[chunk.tensor()]).subspan(chunk.offset()).begin());

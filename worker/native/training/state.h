@@ -26,6 +26,8 @@ NamedTensor TensorOver(const TensorInfo& info, const HostBytes& host);
 std::span<char> BytesOf(const NamedTensor& tensor);
 // Of a whole such state, which must outlive it.
 TensorViews ViewOf(const State& host);
+// Of a contiguous float32 tensor on the host.
+std::span<float> FloatsOf(const at::Tensor& tensor);
 // `host` must outlive it.
 ChunkSink SinkOf(const State& host);
 
