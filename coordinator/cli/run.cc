@@ -74,6 +74,7 @@ absl::Status ReviewStates(LocalJob& job, const Path& data_dir, const Path& state
 }
 
 void WarnUnlessDevicesFit(v1::JobSpec& spec, const v1::ListWorkersResponse& started) {
+  const Plan plan(spec);
   std::vector<v1::WorkerInfo> infos(started.workers_size());
   Workers workers;
   for (const v1::WorkerStatus& worker : started.workers()) {
@@ -82,14 +83,14 @@ void WarnUnlessDevicesFit(v1::JobSpec& spec, const v1::ListWorkersResponse& star
     *info.mutable_device() = worker.device();
     if (worker.has_script_device()) *info.mutable_script_device() = worker.script_device();
     *info.mutable_labels() = worker.labels();
-    for (const std::string& capability : RequiredCapabilities(spec))
+    for (const std::string& capability : RequiredCapabilities(plan))
       info.add_capabilities(capability);
     workers.push_back(&info);
   }
   std::vector<uint32_t> slots(SeatsOf(spec));
   std::iota(slots.begin(), slots.end(), 0);
   const std::vector<std::string> owners(spec.workers().ids().begin(), spec.workers().ids().end());
-  if (Match({Plan(spec), owners, {}}, slots, workers).size() == slots.size()) return;
+  if (Match({plan, owners, {}}, slots, workers).size() == slots.size()) return;
   std::cerr << "warning: this machine cannot meet workers.devices. Going on with "
             << Printable(DeviceFor(spec, infos[0]).name()) << ".\n";
   spec.mutable_workers()->clear_devices();

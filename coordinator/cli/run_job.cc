@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
 #include "common/job/plan.h"
 #include "common/job/resolve.h"
 
@@ -20,8 +21,9 @@ absl::Status AdjustForCaller(v1::JobSpec& job, v1::JobSpec& as_given) {
   RETURN_IF_ERROR(ResolveJob(as_given));
   if (Plan(as_given).mesh) {
     return absl::InvalidArgumentError(
-        "--caller: this job trains in a mesh, and the flag is only for jobs on the hub. Start the "
-        "script with `regatta run`, or under a launcher such as torchrun.");
+        absl::StrCat("--caller: strategy.", KindOf(as_given.strategy()),
+                     " trains in a mesh here, and the flag is only for jobs on the hub. Start the "
+                     "script with `regatta run`, or under a launcher such as torchrun."));
   }
   const uint32_t count = as_given.workers().count();
   if (count > 1 && (IsLocal(job) || IsBalanced(job))) {
