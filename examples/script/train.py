@@ -3,6 +3,7 @@
 python train.py
 regatta run job.json
 regatta submit job.json
+torchrun --nproc-per-node 2 train.py
 """
 
 from collections.abc import Iterable
@@ -71,6 +72,7 @@ def main() -> None:
     train_set = Strokes(run.config.get("samples", 2000), seed=1, augment=True)
     test_set = Strokes(400, seed=2, augment=False)
     model = make_model(run.config.get("width", 16)).to(run.device)
+    run.fully_shard(model)  # Only fsdp needs this line.
     optimizer = torch.optim.AdamW(parameter_groups(model))
     scheduler = OneCycleLR(optimizer, 0.03, total_steps=run.total_steps(train_set))
 

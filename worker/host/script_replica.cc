@@ -183,7 +183,7 @@ absl::StatusOr<std::optional<ScriptLink::Reply>> ScriptReplica::Serve(const Scri
          MonotonicNow() < end && !session.Placeless();) {
       absl::SleepFor(absl::Milliseconds(10));
     }
-    return std::nullopt;
+    if (session.Placeless()) return link_.Break(absl::CancelledError());
   } else {
     return group_.ServePoll(call);
   }

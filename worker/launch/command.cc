@@ -44,6 +44,7 @@ struct Flags {
   std::string profile;
   std::optional<uint32_t> local_rank;
   std::optional<uint32_t> caller;
+  bool no_job_file = false;
   TrainingFlags training;
 };
 
@@ -79,15 +80,23 @@ absl::Status BecomeLocalCluster(const Flags& flags) {
   const std::string caller = absl::StrCat("--caller=", flags.caller.value_or(0));
   const sigset_t signals = LaunchSignals();
   pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);
-  execl(program.c_str(), program.c_str(), "run", caller.c_str(), flags.job_file.c_str(), nullptr);
+  const char* data_dir = flags.no_job_file ? "--data-dir=." : nullptr;
+  execl(program.c_str(), program.c_str(), "run", caller.c_str(), flags.job_file.c_str(), data_dir, nullptr);
   return FileError(errno, "start", program);
 }
 
-absl::StatusOr<v1::JobSpec> LoadJob(const Flags& flags, uint32_t ranks) {
-  // Under a launcher, a script's local steps need no "transport".
+absl::StatusOr<v1::JobSpec> LoadJob(const Flags& flags, const internal::LaunchPlace& place) {
+  const uint32_t ranks = place.size();
+  // Under a launcher, a script needs no job file, and its local steps need no "transport". A shell
+  // that `srun` has started is no launch, though it has the variables of one with a single rank.
   const auto in_mesh = [&](v1::JobSpec& job) {
     v1::Strategy& strategy = *job.mutable_strategy();
-    if (!flags.caller || ranks == 1) return absl::OkStatus();
+    if (!flags.caller || (ranks == 1 && place.launcher() != "torchrun")) return absl::OkStatus();
+    if (flags.no_job_file) {
+      const uint32_t epochs = strategy.single().epochs();
+      strategy.mutable_ddp()->set_epochs(epochs);
+      job.clear_timeouts();
+    }
     if (strategy.has_local_sgd() && !strategy.local_sgd().has_transport())
       strategy.mutable_local_sgd()->set_transport("mesh");
     if (strategy.has_diloco() && !strategy.diloco().has_transport())
@@ -127,7 +136,7 @@ absl::StatusOr<Order> MakeOrder(const Flags& flags) {
   RETURN_IF_ERROR(ChooseBackends(flags, order));
   if (flags.local_rank) order.mutable_place()->set_local_rank(*flags.local_rank);
   const internal::LaunchPlace& place = order.place();
-  ASSIGN_OR_RETURN(*order.mutable_job(), LoadJob(flags, place.size()));
+  ASSIGN_OR_RETURN(*order.mutable_job(), LoadJob(flags, place));
   const Path beside = std::filesystem::absolute(flags.job_file).parent_path();
   // A launcher that binds ranks to cores has shared them out already.
   const uint32_t share = std::thread::hardware_concurrency() /
@@ -221,7 +230,8 @@ int Launch(int argc, char** argv, void (*host_script)(const Order&, int socket))
       .AddSetting("--profile", &flags.profile,
                   "A folder for each rank's step times and peak memory")
       .Add("--local-rank,--local_rank", &flags.local_rank, "Which GPU auto takes (default: the launcher's)")
-      .Add("--caller", &flags.caller, "For the Python package: the socket of the process that trains");
+      .Add("--caller", &flags.caller, "For the Python package: the socket of the process that trains")
+      .Add("--no-job-file", &flags.no_job_file, "For the Python package: regatta.init has made the job");
   flags.training.AddTo(command);
   return command.Run(argc, argv, [&] { return ExitCode(Start(flags, host_script)); });
 }

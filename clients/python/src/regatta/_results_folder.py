@@ -199,7 +199,8 @@ def _remove_checkpoints(folder: Path) -> None:
     """Those of the `run` or `launch` that had the folder before."""
     checkpoints = folder / _CHECKPOINTS
     if (checkpoints / "lock").exists():
-        for pattern in ("round-*.record", "round-*.safetensors", METRICS, "next.part"):
+        rounds = ("round-*.record", "round-*.safetensors", "*.part")
+        for pattern in ("out", *rounds, METRICS, "launch.db", "launch.db-wal"):
             for path in list(checkpoints.glob(pattern)):
                 discard(path)
         _remove(folder, f"{_CHECKPOINTS}/lock")

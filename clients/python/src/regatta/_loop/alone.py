@@ -1,4 +1,4 @@
-"""`python train.py`: a job that this one process trains, with its results in a folder of runs/."""
+"""A script that no worker has started, as under `python` or a launcher. It starts its own host."""
 
 import json
 import os
@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from regatta import _programs
-from regatta._errors import InvalidJob, RegattaError
+from regatta._errors import InvalidJob
 from regatta._loop.caller import await_host, introduce
 from regatta._loop.errors import Ended
 from regatta._loop.link import Link
 from regatta.v1.status_pb2 import Device
 
-# The variables by which torchrun, srun and mpirun say how many ranks they have started.
-_LAUNCHERS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 # A person who waits at a breakpoint has not stalled.
 _A_YEAR = f"{365 * 24 * 3600}s"
 
@@ -29,8 +27,9 @@ def script_name() -> str | None:
 
 
 def results_around(out_dir: Path) -> Path:
-    """While a job runs, its `out_dir` lies in a state folder within that of its results."""
-    return next(p for p in out_dir.parents if p.name.startswith(".state-")).parent
+    """While a job runs, its `out_dir` lies in a state folder or among a launch's checkpoints."""
+    inside = (p for p in out_dir.parents if p.name.startswith(".state-"))
+    return next(inside, out_dir.parent).parent
 
 
 def _job_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,23 +45,22 @@ def _job_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Alone:
-    """The `coordinator run` that stores this process's job. It prints the progress and the end."""
+    """The process that stores this one's job, and prints its progress and its end. It starts as
+    `worker launch`, which becomes `coordinator run` for a job on the hub.
+
+    Attributes:
+        listener: On rank 0 of a launch, the socket on which to serve the ranks' store.
+    """
 
     def __init__(self, arguments: Mapping[str, Any], device: Device) -> None:
-        for variable in _LAUNCHERS:
-            if os.environ.get(variable, "1") not in ("", "1"):
-                raise RegattaError(
-                    f"{variable} says that a launcher has started several ranks, and each would "
-                    "train alone. A script cannot run under one yet: use `regatta run job.json`."
-                )
         self._socket, theirs = introduce("script:caller", device)
         with theirs, tempfile.NamedTemporaryFile("w", prefix="regatta.init-") as file:
             job = [os.environ.get("REGATTA_JOB", "")]
             if not job[0]:
                 json.dump(_job_of(arguments), file, default=int)
                 file.flush()
-                job = [file.name, "--data-dir=."]
-            command = [str(_programs.find("coordinator")), "run", f"--caller={theirs.fileno()}"]
+                job = [file.name, "--data-dir=.", "--no-job-file"]
+            command = [str(_programs.find("worker")), "launch", f"--caller={theirs.fileno()}"]
             # In a session of its own, Ctrl-C reaches it only through the script.
             self._process = subprocess.Popen(
                 [*command, *job],
@@ -72,11 +70,15 @@ class Alone:
             )
             theirs.close()
             sockets = await_host(self._socket)
-        if sockets is None:
+        if not sockets:
             self.wait()
             raise InvalidJob("the job did not start, for the reason above.")
         self.link = Link(sockets[0], lambda: Ended(self.abandon() or 1))
         sockets[1].close()
+        self.listener = sockets[2].detach() if len(sockets) > 2 else None
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
 
     def wait(self) -> int:
         """For the results of a job that has ended. Gives the exit code."""

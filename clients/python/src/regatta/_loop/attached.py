@@ -15,6 +15,7 @@ from regatta._loop.weights import Weights
 
 # What torch.compile puts before the names in a module that it wraps.
 _COMPILED = "_orig_mod."
+_NAME = "the attached state"
 
 
 def weights_of(model: nn.Module, others: Sequence[Any] = ()) -> tuple[Weights, list[Any]]:
@@ -87,22 +88,36 @@ class InnerState:
     def __init__(self, others: Sequence[Any], device: torch.device) -> None:
         self._others = others
         self._device = device
-        self._start = self.encode(memories=True)
-        self._bare_start = self.encode(memories=False)
+        self._start = self._copy(memories=True)
+        self._bare_start = self._copy(memories=False)
         self._start_memories = [
             copy.deepcopy(_memories_of(other)) if isinstance(other, Optimizer) else None
             for other in others
         ]
         # An object that cannot take its own state back is found now, and not after a crash.
-        self.restore(self._start)
+        self._load_copy(self._start)
+
+    def _copy(self, memories: bool) -> tuple[bytes, list[Any]]:
+        text, values = tree.flatten(self.states(memories), _NAME)
+        return text, [tree.copy_of(value) for value in values]
+
+    def _load_copy(self, held: tuple[bytes, list[Any]]) -> None:
+        values = iter(held[1])
+        self.load(tree.build(held[0], lambda _: _fresh(next(values)), self._device))
 
     def capture(self, memories: bool) -> bytes:
         """No bytes if nothing has changed. Without `memories`, it leaves out `optimizer.state`."""
         data = self.encode(memories)
-        return b"" if data == (self._start if memories else self._bare_start) else data
+        text, values = self._start if memories else self._bare_start
+        return b"" if data == tree.join(text, values) else data
 
     def restore(self, data: bytes | bytearray) -> None:
-        states = tree.decode(data or self._bare_start, self._device)
+        if data:
+            self.load(tree.decode(data, self._device))
+        else:
+            self._load_copy(self._bare_start)
+
+    def load(self, states: dict[str, Any]) -> None:
         names = [type(other).__name__ for other in self._others]
         if list(states) != [f"{place} {name}" for place, name in enumerate(names)]:
             stored = [key.split()[1] for key in states]
@@ -122,6 +137,10 @@ class InnerState:
             apply_settings(other, state["groups"])
 
     def encode(self, memories: bool) -> bytes:
+        return tree.encode(self.states(memories), _NAME)
+
+    def states(self, memories: bool) -> dict[str, Any]:
+        """The live values."""
         states = {}
         for place, other in enumerate(self._others):
             states[f"{place} {type(other).__name__}"] = (
@@ -129,7 +148,12 @@ class InnerState:
                 if isinstance(other, Optimizer)
                 else other.state_dict()
             )
-        return tree.encode(states, "the attached state")
+        return states
+
+
+def _fresh(value: Any) -> Any:
+    """The optimiser would otherwise change a shard's copy in place."""
+    return value.clone() if isinstance(value, torch.Tensor) else value
 
 
 def _is_ordinary(optimizer: Optimizer) -> bool:

@@ -15,17 +15,14 @@ def introduce(capability: str, device: Device) -> tuple[socket.socket, socket.so
     return wake_often(keep_from_forks(ours)), theirs
 
 
-def await_host(ours: socket.socket) -> tuple[socket.socket, socket.socket] | None:
-    """The socket for calls and the alarm, once the worker has a job. None if it has gone."""
+def await_host(ours: socket.socket) -> list[socket.socket]:
+    """The sockets that `Introduction` names, once the worker has a job. Empty if it has gone."""
     descriptors: list[int] | None = None
     while descriptors is None:
         try:
-            _, descriptors, _, _ = socket.recv_fds(ours, 1, 2)
+            _, descriptors, _, _ = socket.recv_fds(ours, 1, 3)
         except BlockingIOError:
             pass
         except ConnectionError:
-            return None
-    if not descriptors:
-        return None
-    calls, alarm = (keep_from_forks(socket.socket(fileno=number)) for number in descriptors)
-    return calls, alarm
+            return []
+    return [keep_from_forks(socket.socket(fileno=number)) for number in descriptors]

@@ -1,7 +1,7 @@
 """Notices a loop that would train wrongly."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,6 +12,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from regatta._loop.errors import Unfit
+
+_REMEDY = (
+    "One batch is one step. To accumulate, raise the job's batch_size, give it a "
+    "micro_batch_size, and use run.micro_batches."
+)
 
 
 def check_schedulers(others: Sequence[Any]) -> None:
@@ -30,6 +35,17 @@ def check_schedulers(others: Sequence[Any]) -> None:
                 f"the {type(other).__name__} has a scheduler that is not attached. Write "
                 "run.attach(model, optimizer, scheduler)."
             )
+
+
+def hook_on(
+    parameter: torch.Tensor, register: Callable[[Any], RemovableHandle], hook: Callable[..., Any]
+) -> RemovableHandle:
+    """PyTorch takes no hook for a parameter while the script has it frozen."""
+    trains = parameter.requires_grad
+    parameter.requires_grad_(True)
+    handle = register(hook)
+    parameter.requires_grad_(trains)
+    return handle
 
 
 class StepChecks(ExitStack):
@@ -83,18 +99,21 @@ class StepChecks(ExitStack):
     def before_batch(self) -> None:
         self.trained = self._stepped = False
 
+    def require_step(self) -> None:
+        """Where gradients do not outlast a batch."""
+        if self._must_step and not self._stepped:
+            raise Unfit(f"a batch has passed without optimizer.step(). {_REMEDY}")
+
     def after_round(self, first: bool) -> None:
         """Gradients do not outlast a round."""
         pending, self._pending = self._pending, 0
         if not pending or not self._must_step:
             return
-        remedy = (
-            "One batch is one step. To accumulate, raise the job's batch_size, give it a "
-            "micro_batch_size, and use run.micro_batches."
-        )
         if first and pending > 1 and not self._ever_stepped:
-            raise Unfit(f"a whole round has passed without optimizer.step(). {remedy}")
-        warnings.warn(f"a round's last gradients had no step, and are lost. {remedy}", stacklevel=1)
+            raise Unfit(f"a whole round has passed without optimizer.step(). {_REMEDY}")
+        warnings.warn(
+            f"a round's last gradients had no step, and are lost. {_REMEDY}", stacklevel=1
+        )
 
     def after_batch(self) -> None:
         """For one that was not skipped."""

@@ -30,6 +30,10 @@ class Dropped(BaseException):
     """The task is no longer wanted. `except Exception` in the user's code lets it by."""
 
 
+class CutShort(Dropped):
+    """The job is pausing, so the rest of a mesh's share is to be left undone."""
+
+
 class Ended(SystemExit):
     """The host has hung up: the job was cancelled or paused, or the worker is leaving."""
 

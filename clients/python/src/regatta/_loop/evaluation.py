@@ -20,12 +20,16 @@ from regatta.v1.hub_pb2 import Task, TaskResult
 Evaluate = Callable[[Any, Any], Mapping[str, Any]]
 
 
+def _pass_size(session: Session) -> int:
+    return session.job.micro_batch_size or session.job.batch_size
+
+
 class TestBatches:
     """What `evaluate` goes through, as often as it likes."""
 
     def __init__(self, session: Session, feed: Feed, planned: Sequence[Batch]) -> None:
         self._session, self._feed = session, feed
-        size = 4 * session.job.micro_batch_size
+        size = 4 * _pass_size(session)
         self._batches = [
             (Key(None, batch.indices[at : at + size], batch.seed + at // 4), batch.progress)
             for batch in planned
@@ -127,6 +131,28 @@ class Evaluation:
             else:
                 part.sum, part.weight = number(name, value) * batches.samples, batches.samples
         return result
+
+    def run_in_step(
+        self, planned: Sequence[Batch], largest: Callable[..., list[int]]
+    ) -> TaskResult:
+        """Where every rank must make as many passes as the others. Those that one lacks it makes on
+        a stand-in. `largest` gives each number's maximum over the ranks."""
+        own = TestBatches(self._session, self._feed, planned)
+        unchecked = 0 < own.samples < self._samples and not self._has_means
+        most, fewest, check = largest(len(own), -len(own), unchecked)
+        if not most:
+            return TaskResult()
+        firsts = self._session.all_tests()
+        if not firsts:
+            raise Unfit("under fsdp all sites evaluate together. Give this one test samples too.")
+        stand_in = Batch(indices=firsts[0].indices[: 4 * _pass_size(self._session)])
+        if check:
+            self._check_means(stand_in)
+        result = self.run(planned or [stand_in], check=False)
+        if most != -fewest:
+            # All call it again, as `evaluate` may make passes of its own with each call.
+            self.run([stand_in] * (most + 1 - max(len(own), 1)), check=False)
+        return result if planned else TaskResult()
 
     def pool(self, task: Task.Pool) -> TaskResult:
         # A script that has just been started again learns its functions from a few samples.

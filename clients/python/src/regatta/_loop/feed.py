@@ -1,5 +1,6 @@
 """Loads the batches that the host has planned."""
 
+import collections
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -92,7 +93,7 @@ def _as_it_is(batch: Any) -> Any:
 
 
 class Feed:
-    """Its loader's processes live as long as it does."""
+    """Its loader's processes live until it is closed."""
 
     def __init__(self, train: Any, test: Any, seed: int, options: Mapping[str, Any]) -> None:
         if taken := [name for name in _JOBS_OWN if name in options]:
@@ -117,13 +118,31 @@ class Feed:
         )
         self._loader = loader if parallel or options.get("pin_memory") else None
         self._streams: dict[int | None, _Stream] = {}
+        # What the loader is working ahead on, for `load_ahead`.
+        self._ahead: collections.deque[Key] = collections.deque()
+        self._coming: Iterator[Any] = iter(())
 
     def load(self, keys: list[Key]) -> Iterator[Any]:
         """Loader processes work ahead through `keys`."""
         if self._loader is None or not keys:
             return map(self.reader.__getitem__, keys)
+        self._ahead.clear()
         self._keys[:] = keys
         return iter(self._loader)
+
+    def load_ahead(self, key: Key, forecast: Callable[[], list[Key]]) -> Any:
+        """One batch. Loader processes go on to those that are likely to follow it."""
+        if self._loader is None:
+            return self.reader[key]
+        if not self._ahead or self._ahead[0] != key:
+            keys = [key, *forecast()]
+            self._coming = self.load(keys)
+            self._ahead.extend(keys)
+        self._ahead.popleft()
+        return next(self._coming)
+
+    def close(self) -> None:
+        self._loader, self._coming, self._streams = None, iter(()), {}
 
     def is_stream(self, shard: int | None) -> bool:
         return isinstance(self.reader.dataset(shard), IterableDataset)

@@ -53,6 +53,11 @@ class Link:
         self.hung_up = False
         self._unread = 0
 
+    @property
+    def unread(self) -> int:
+        """Of the raw bytes that follow the last answer."""
+        return self._unread
+
     def close(self) -> None:
         self._socket.close()
 

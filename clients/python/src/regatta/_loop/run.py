@@ -11,9 +11,9 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Container, Generator, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -28,6 +28,8 @@ from regatta._loop.loop import Loop
 from regatta._loop.micro_batches import take_rows
 from regatta._loop.rounds import Rounds, RoundTask
 from regatta._loop.session import Session
+from regatta._loop.signals import outlast_signals, passing_signals
+from regatta.internal.host_pb2 import Call, Work
 from regatta.v1.status_pb2 import Device
 
 if TYPE_CHECKING:
@@ -35,6 +37,9 @@ if TYPE_CHECKING:
 
     from regatta._loop.alone import Alone
     from regatta._loop.evaluation import Evaluate
+    from regatta._loop.mesh.fsdp import Sharding
+    from regatta._loop.mesh.peers import Peers
+    from regatta._loop.mesh.steps import MeshSteps
     from regatta._loop.steps import Step, Steps
 
 _Events = Generator[Any, None, None]
@@ -47,6 +52,7 @@ class Hosted:
 
     link: Link
     run: "Run | None" = None
+    has_shards: bool = False
 
 
 hosted: Hosted | None = None
@@ -62,7 +68,7 @@ def init(
     """Finds this script's job and its place in it, and seeds the global random generators.
 
     Under a worker, or with REGATTA_JOB, the job decides and the arguments do not count. Otherwise
-    they make a job for this one process, with its results in a new folder of runs/.
+    they make the job, with its results in runs/. That is `ddp` under a launcher such as torchrun.
     """
     arguments = {"batch_size": batch_size, "epochs": epochs, "micro_batch_size": micro_batch_size}
     arguments["seed"] = chosen_seed() if seed is None else seed
@@ -82,10 +88,10 @@ def init(
     return Run(Session(alone.link), alone, arguments)
 
 
-def _own_device() -> "torch.device":
+def _own_device(local_rank: int = 0) -> "torch.device":
     from regatta._loop.device import choose_device
 
-    return choose_device(os.environ.get("REGATTA_DEVICE") or "auto")
+    return choose_device(os.environ.get("REGATTA_DEVICE") or "auto", local_rank)
 
 
 def _typed(value: Any, floats: Container[str], pointer: str = "") -> Any:
@@ -123,6 +129,10 @@ class Run:
         self.shards = welcome.job.workers.count
         self._steps: Steps | None = None
         self._rounds: Rounds | None = None
+        # These three are for a mesh.
+        self._peers: Peers | None = None
+        self._sharding: Sharding | None = None
+        self._mesh: MeshSteps | None = None
         self._events: _Events | None = None
         self._late_error: BaseException | None = None
         self._looped = self._closed = False
@@ -132,6 +142,21 @@ class Run:
         seed_generators(welcome.job.seed, self.device if self._seeded_torch else None)
         if alone is not None:
             atexit.register(self._close_at_exit)
+        if welcome.mesh:
+            self._meet_peers()
+
+    def _meet_peers(self) -> None:
+        import torch
+
+        from regatta._loop.mesh.peers import Peers
+
+        session = self._session
+        self._peers = Peers(session, self.device, self._alone.listener if self._alone else None)
+        if session.launched:
+            if "OMP_NUM_THREADS" not in os.environ:
+                torch.set_num_threads(min(torch.get_num_threads(), session.welcome.threads))
+            session.call(Call(connect=True))
+            self.out_dir.mkdir(parents=True, exist_ok=True)
 
     def _note_overruled(self, name: str, own: int | None) -> None:
         if self.is_main and own not in (None, used := getattr(self._session.job, name)):
@@ -149,7 +174,7 @@ class Run:
         given = self._session.welcome.device
         device = torch.device("cuda", given.index) if given.kind == "cuda" else torch.device("cpu")
         if self._alone is not None:
-            device = _own_device()
+            device = _own_device(self._session.welcome.local_rank)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if not self._seeded_torch:
@@ -199,8 +224,41 @@ class Run:
             return session.count_steps(measure(session, own, is_function(dataset)))
 
     def fully_shard(self, model: "torch.nn.Module", blocks: Any = None) -> "torch.nn.Module":
-        """Shards the model if the job's strategy does. None of the hub's does."""
+        """Applies FSDP2 if the job shards, and otherwise does nothing. Call it before the optimiser
+        is made.
+
+        Args:
+            model: It is changed in place, and given back.
+            blocks: The modules that are gathered one at a time, or their class. By default they are
+                the entries of the model's outermost ModuleLists and Sequentials.
+        """
+        if not self._session.welcome.sharded or self._peers is None:
+            return model
+        from regatta._loop.mesh.fsdp import Sharding
+
+        if self._steps is not None:
+            raise Unfit(
+                "run.fully_shard comes before the optimiser is made, and run.attach."
+            )
+        if self._sharding is None:
+            self._sharding = Sharding()
+            self._session.call(Call(connect=True))
+        # A process that is only to describe its data or make the first weights has no group.
+        if self._peers.joined:
+            if hosted is not None:
+                hosted.has_shards = True
+            regather = self._session.job.strategy.fsdp.shard == "full"
+            self._sharding.apply(model, blocks, self._peers.group, regather)
         return model
+
+    def state_dict(self) -> "dict[str, torch.Tensor]":
+        """After the loop: the job's final tensors, by their names in the results. Under `fsdp`
+        only the main process gets them, and the others an empty dict."""
+        if self._steps is None or not self._session.finished:
+            raise Unfit("run.state_dict is for after a loop over run.batches.")
+        if self._mesh is None or self._sharding is None:
+            return {name: t.detach() for name, t in self._steps.weights.tensors().items()}
+        return self._mesh.replica.final_weights() if self.is_main else {}
 
     def attach(
         self,
@@ -224,7 +282,16 @@ class Run:
         if self._steps is not None or self._looped:
             raise Unfit("run.attach is called once, before the loop. Give it everything at once.")
         self._note_overruled("seed", chosen_seed())
+        if self._session.welcome.sharded and self._sharding is None:
+            raise Unfit(
+                "the job's strategy is fsdp. Write run.fully_shard(model) before the optimiser "
+                "is made."
+            )
         self._steps = Steps(self._session, self.device, model, others, test, evaluate)
+        if self._peers is not None:
+            from regatta._loop.mesh.steps import MeshSteps
+
+            self._mesh = MeshSteps(self._steps, self._peers, self._sharding)
 
     def batches(
         self,
@@ -270,8 +337,30 @@ class Run:
             raise Unfit("call run.attach(model, optimizer) before the loop.")
         self._begin_loop()
         # A process that trains alone has nobody to compare its data with.
-        version = "" if self._alone else data_version
-        return self._steps.events(dataset, labels, version, options)
+        version = "" if self._alone and not self._session.launched else data_version
+        if self._session.launched and options.get("num_workers"):
+            start = partial(outlast_signals, options.get("worker_init_fn"))
+            options = {**options, "worker_init_fn": start}
+        return self._steps.events(self._train, dataset, labels, version, options)
+
+    def _train(self, digest: int) -> Iterator[Any]:
+        """The batches and epochs of the job's strategy."""
+        if self._mesh is None:
+            from regatta._loop.hub_steps import hub_events
+
+            yield from hub_events(cast("Steps", self._steps), digest)
+            return
+        from regatta._loop.mesh.joint_steps import JointSteps
+        from regatta._loop.mesh.local_steps import LocalSteps
+
+        with ExitStack() as stack:
+            if self._alone is not None:
+                stack.enter_context(passing_signals(self._alone.send_signal))
+            if self._session.welcome.steps_together:
+                train = stack.enter_context(JointSteps(self._mesh)).train
+            else:
+                train = LocalSteps(self._mesh).train
+            yield from self._mesh.events(train, digest)
 
     def rounds(self, model: Any) -> Iterator[RoundTask]:
         """For a trainer that owns its loop: yields a task for each round and shard to train, with
@@ -341,27 +430,26 @@ class Run:
         """Yields the parts of a batch by the job's `micro_batch_size`, each with the share by
         which to scale its mean loss. If that mean is not over samples, `count(part)` gives what it
         is over, such as the tokens. A part that counts 0 is left out."""
-        step, size = self._step("micro_batches"), self._session.job.micro_batch_size
-        step.was_cut = True
+        step = self._step("micro_batches")
+        size = self._session.job.micro_batch_size or step.samples
         rows = [slice(at, min(at + size, step.samples)) for at in range(0, step.samples, size)]
         parts = [take_rows(batch, own, step.samples) for own in rows] if len(rows) > 1 else [batch]
         counts = [float(own.stop - own.start) for own in rows]
         if count is not None:
             counts = [_weight(count(part)) for part in parts]
-            step.weight, step.skipped = sum(counts), not any(counts)
-        for part, own in zip(parts, counts, strict=True):
-            if own:
-                step.share = own / sum(counts)
-                yield part, step.share
-        step.share = 1.0
+            step.weigh(sum(counts))
+            if not any(counts):
+                step.skip()
+        shares = [own and own / sum(counts) for own in counts]
+        yield from step.passes(list(zip(parts, shares, strict=True)))
 
     def weight(self, count: Any) -> None:
         """This batch weighs `count`, such as its tokens, in place of its samples."""
-        self._step("weight").weight = _weight(count)
+        self._step("weight").weigh(_weight(count))
 
     def skip(self) -> None:
         """This batch is left untrained on purpose."""
-        self._step("skip").skipped = True
+        self._step("skip").skip()
 
     def stop(self) -> None:
         """The job succeeds at its next commit, and the loop then ends. A `break` may follow."""
@@ -381,7 +469,7 @@ class Run:
                 warnings.warn("run.log outside a round is not recorded.", stacklevel=2)
             return
         for name, value in figures.items():
-            loop.means.add(name, value, step.weight * step.share if step else 1)
+            loop.means.add(name, value, step.log_weight() if step else 1)
 
     def close(self) -> None:
         """Ends the script's part, as the end of its process does. Under `python`, it returns once
@@ -403,9 +491,10 @@ class Run:
         if self._alone is not None:
             _flush_files()
             # The job may end, and the host with it, before the last commit is answered.
-            with suppress(Ended):
-                if not self._session.finish():
-                    self._alone.abandon()
+            try:
+                self._session.call_while_finished(Call(commit=Work()))
+            except Ended:
+                self._alone.abandon()
             if self._alone.wait() != 0:
                 raise RegattaError("the job has failed, for the reason above.")
 

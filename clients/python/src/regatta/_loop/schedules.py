@@ -47,10 +47,7 @@ class Schedules:
     def before_batch(self, step: int, may_repeat: bool) -> None:
         """`may_repeat` says that the next batch may have the same step."""
         moved = [(self._all[place], self._origins[place] + step) for place in self.per_batch]
-        if any(_count_of(scheduler) > target for scheduler, target in moved):
-            for scheduler, state, settings in self._undo:
-                scheduler.load_state_dict(state)
-                apply_settings(scheduler.optimizer, settings)
+        self.settle(step)
         behind = [(scheduler, target - _count_of(scheduler)) for scheduler, target in moved]
         if any(steps > 0 for _, steps in behind):
             with warnings.catch_warnings():
@@ -68,6 +65,13 @@ class Schedules:
             for s in (candidates if may_repeat else [])
         ]
 
+    def settle(self, step: int) -> None:
+        """Takes back the last batch's step of the schedulers, if that has gone beyond `step`."""
+        if any(_count_of(self._all[at]) > self._origins[at] + step for at in self.per_batch):
+            for scheduler, state, settings in self._undo:
+                scheduler.load_state_dict(state)
+                apply_settings(scheduler.optimizer, settings)
+
     def after_batch(self) -> None:
         """For a batch that was trained."""
         for place, before in self._before.items():
@@ -82,3 +86,10 @@ class Schedules:
     def forget(self) -> None:
         """The schedulers have been given another state."""
         self._undo = []
+
+    def state(self) -> list[list[int]]:
+        """What it has seen of the script, which every rank of a mesh must know alike."""
+        return [sorted(places) for places in (self._stepped, self._suspected, self._irregular)]
+
+    def load(self, state: list[list[int]]) -> None:
+        self._stepped, self._suspected, self._irregular = (set(places) for places in state)

@@ -1,16 +1,27 @@
 """A job's tasks, as the host deals them. `run.batches`, `run.rounds` and `Worker` all train the
-rounds that `Session.rounds` yields."""
+rounds that `Session.rounds` yields, or in a mesh the shares of `Session.shares`."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 from regatta._chunks import size_of
-from regatta._loop.errors import Dropped, Unfit, describe_failure
+from regatta._loop.errors import CutShort, Dropped, Ended, Unfit, describe_failure
 from regatta._loop.link import Link
 from regatta._version import __version__
-from regatta.internal.host_pb2 import Answer, Batch, Batches, Call, Declaration, Duty, Hello, Work
+from regatta.internal.host_pb2 import (
+    Answer,
+    Batch,
+    Batches,
+    Call,
+    Declaration,
+    Done,
+    Duty,
+    Hello,
+    Share,
+    Work,
+)
 from regatta.internal.host_pb2 import Selection as Selection
 from regatta.v1.hub_pb2 import Task, TaskResult
 from regatta.v1.tensor_pb2 import TensorInfo
@@ -19,6 +30,16 @@ from regatta.v1.tensor_pb2 import TensorInfo
 _TICK_PERIOD = 0.1
 
 ReadInto = Callable[[Sequence[memoryview]], None]
+# To a request of the host's, with the raw bytes that follow.
+Reply = tuple[Done, Sequence[memoryview]]
+
+
+class GroupFailed(Exception):
+    """A peer has gone, or cannot be reached."""
+
+
+def why_interrupted(error: GroupFailed | Dropped) -> str:
+    return (str(error).splitlines() or ["the attempt is over"])[0]
 
 
 class State(Protocol):
@@ -55,12 +76,15 @@ class Session:
 
     def __init__(self, link: Link) -> None:
         self._link = link
+        # What serves each kind of Request that needs nothing of the script's loop.
+        self.handlers: dict[str, Callable[[Any], Reply]] = {}
         self.welcome = link.call(Call(hello=Hello(version=__version__))).welcome
         self.job = self.welcome.job
         # The latest, or before the first an empty one.
         self.duty = Duty(main=self.welcome.main)
         self._ticked_at = time.monotonic()
         self._digest = 0
+        self._answer = Answer()
 
     @property
     def finished(self) -> bool:
@@ -70,11 +94,30 @@ class Session:
     def hung_up(self) -> bool:
         return self._link.hung_up
 
+    @property
+    def launched(self) -> bool:
+        """Whether the script is a rank of a launch."""
+        return self.welcome.HasField("local_rank")
+
+    @property
+    def raw_bytes(self) -> int:
+        """Those that follow the last answer, for `read_into`."""
+        return self._link.unread
+
+    def read_into(self, buffers: Sequence[memoryview]) -> None:
+        self._link.read_into(buffers)
+
     def close(self) -> None:
         self._link.close()
 
     def call(self, call: Call, raw: Sequence[memoryview] = ()) -> Answer:
         answer = self._link.call(call, raw)
+        while (kind := answer.request.WhichOneof("kind") or "") in self.handlers:
+            try:
+                done, raw = self.handlers[kind](getattr(answer.request, kind))
+            except (GroupFailed, Dropped) as error:
+                done, raw = Done(group_error=why_interrupted(error)), ()
+            answer = self._link.call(Call(done=done), raw)
         if answer.refusal:
             raise Unfit(answer.refusal)
         if answer.dropped:
@@ -86,7 +129,8 @@ class Session:
 
     def declare(self, state: State, data: Declaration) -> Selection:
         data.layout.tensors.extend(state.layout)
-        data.frozen_digest = state.frozen_digest()
+        # Frozen shards come from the checkpoint, as no rank has them all to compare.
+        data.frozen_digest = 0 if self.welcome.sharded else state.frozen_digest()
         return self.call(Call(declare=data)).selection
 
     def all_tests(self) -> Sequence[Batch]:
@@ -97,7 +141,10 @@ class Session:
         if time.monotonic() - self._ticked_at < _TICK_PERIOD:
             return False
         self._ticked_at = time.monotonic()
-        return self.call(Call(tick=progress)).snapshot_due
+        answer = self.call(Call(tick=progress))
+        if answer.cut_short:
+            raise CutShort
+        return answer.snapshot_due
 
     def fail(self, error: BaseException) -> None:
         self._link.call(Call(fail=describe_failure(error)))
@@ -106,14 +153,33 @@ class Session:
         with suppress(Dropped):
             self.call(Call(commit=Work(result=result)), raw)
 
-    def finish(self) -> bool:
-        """Commits the Finish task, again if it was taken back. False if the job has gone back."""
+    def call_while_finished(self, call: Call) -> None:
+        """Calls again if the Finish task was taken back. Raises Ended if the job has gone back."""
         while self.finished:
             with suppress(Dropped):
-                self.call(Call(commit=Work()))
-                return True
+                self.call(call)
+                return
             self.duty = self.call(Call(next=self._digest)).duty
-        return False
+        raise Ended
+
+    def shares(self, state: State, digest: int) -> Iterator[Share]:
+        """In a mesh. Each gets a `reply`. It ends with the job's last model loaded."""
+        self._digest = digest
+        while not self.finished:
+            self._answer = self.call(Call(next=digest))
+            while self._answer.HasField("request"):
+                share = self._answer.request.share
+                self.duty = Duty(main=share.main, step=share.place.step)
+                self.duty.task.eval_metrics.update(share.eval_metrics)
+                yield share
+            self.duty = self._answer.duty
+            if self.duty.task.HasField("initialize"):
+                self._initialize(state)
+
+    def reply(self, done: Done) -> Answer:
+        """To the Share or the Outcome in hand."""
+        self._answer = self.call(Call(done=done))
+        return self._answer
 
     def rounds(self, state: State, participant: Participant, digest: int) -> Iterator["Round"]:
         """Does the tasks between them by itself. It ends with the job's last model loaded."""
@@ -142,13 +208,16 @@ class Session:
                 elif task.HasField("pool"):
                     self.commit(participant.pool(task.pool))
 
+    def load_given(self, state: State, given: list[tuple[TensorInfo, bytearray]]) -> None:
+        try:
+            state.load_given(given)
+        except Unfit as error:
+            raise Unfit(f"model.init_from {self.job.model.init_from!r}: {error}") from None
+
     def _initialize(self, state: State) -> None:
         if self.duty.HasField("given"):
             given = [(info, self._link.read(size_of(info))) for info in self.duty.given.tensors]
-            try:
-                state.load_given(given)
-            except Unfit as error:
-                raise Unfit(f"model.init_from {self.job.model.init_from!r}: {error}") from None
+            self.load_given(state, given)
         self.commit(raw=state.outgoing(frozen=True))
 
 

@@ -46,6 +46,9 @@ def main() -> None:
         if hosted.run is not None and os.getpid() == own_process:
             hosted.run.close()
     except (Exception, KeyboardInterrupt) as error:
+        if os.getpid() == own_process and hosted.has_shards:
+            # FSDP2 raises when a peer is lost, and then the host hangs up.
+            link.call(Call(doubt=True))
         calls = error.__traceback__
         while calls and calls.tb_frame.f_code.co_filename != sys.argv[0]:
             calls = calls.tb_next

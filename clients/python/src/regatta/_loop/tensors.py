@@ -1,7 +1,9 @@
 """PyTorch's tensors as bytes."""
 
 import ctypes
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -25,6 +27,24 @@ Tensors = dict[str, torch.Tensor]
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether `bytes_of` gives its own memory."""
     return tensor.is_cpu and tensor.is_contiguous()
+
+
+def is_sharded(value: object) -> bool:
+    """Whether it is a DTensor, which takes a second to import."""
+    return hasattr(value, "_local_tensor")
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What this rank holds of it."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def own_rows(whole: torch.Tensor, like: Any) -> torch.Tensor:
+    """This rank's part of `whole`, if `like` is sharded."""
+    if not is_sharded(like):
+        return whole
+    rows = math.ceil(len(whole) / like.device_mesh.size())
+    return whole[like.device_mesh.get_local_rank() * rows :][:rows]
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:

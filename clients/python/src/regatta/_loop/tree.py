@@ -7,13 +7,14 @@ its kind. Plain JSON would turn `MultiStepLR`'s integer keys into strings.
 
 import collections
 import json
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy
 import torch
 
 from regatta._loop.errors import Unfit
-from regatta._loop.tensors import bytes_of, from_bytes
+from regatta._loop.tensors import bytes_of, from_bytes, is_sharded
 
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _SEQUENCES["Size"] = torch.Size
@@ -22,14 +23,17 @@ _MAPPINGS: dict[str, Any] = {
 }
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, int, float)}
 
+# What lies beside the text. A tensor is the live one.
+Value = torch.Tensor | memoryview
+
 
 class _Unstorable(Exception):
     """Its arguments are the name of a type, and where that was met."""
 
 
-def encode(tree: object, name: str) -> bytes:
-    """`name` is what an error calls it."""
-    values: list[memoryview] = []
+def flatten(tree: object, name: str) -> tuple[bytes, list[Value]]:
+    """The text, and the values in it. `name` is what an error calls the tree."""
+    values: list[Value] = []
     try:
         text = json.dumps(_flatten(tree, name, values), separators=(",", ":")).encode()
     except RecursionError:
@@ -40,22 +44,63 @@ def encode(tree: object, name: str) -> bytes:
             f"{name} holds a {error.args[0]}, which cannot be stored. Keep to tensors, arrays, "
             "numbers and text, in lists, tuples, sets and dicts"
         ) from TypeError(f"it is {error.args[1]}")
+    return text, values
+
+
+def build(
+    text: bytes | bytearray,
+    take: Callable[[int], Any],
+    device: torch.device,
+    shard: Callable[[torch.Tensor], torch.Tensor] = lambda whole: whole,
+) -> Any:
+    """`take(size)` gives the bytes of the next value, or what `copy_of` made of it. Tensors that
+    were not on the CPU go to `device`, and those that were sharded through `shard`."""
+    return _Reader(take, device, shard).build(json.loads(text))
+
+
+def size_of(value: Value) -> int:
+    if isinstance(value, memoryview):
+        return value.nbytes
+    return value.numel() * value.dtype.itemsize
+
+
+def _bytes_of(value: Value) -> memoryview:
+    return value if isinstance(value, memoryview) else bytes_of(value)
+
+
+def copy_of(value: Any) -> Any:
+    return value.detach().clone() if is_sharded(value) else bytes(_bytes_of(value))
+
+
+def join(text: bytes, values: Iterable[bytes | memoryview]) -> bytes:
     return b"".join([len(text).to_bytes(8, "little"), text, *values])
 
 
+def encode(tree: object, name: str) -> bytes:
+    text, values = flatten(tree, name)
+    return join(text, map(_bytes_of, values))
+
+
 def decode(data: bytes | bytearray, device: torch.device) -> Any:
-    """Tensors that were not on the CPU go to `device`."""
     end = 8 + int.from_bytes(data[:8], "little")
-    return _Reader(memoryview(data)[end:], device).build(json.loads(data[8:end]))
+    rest = memoryview(data)[end:]
+
+    def take(size: int) -> memoryview:
+        nonlocal rest
+        taken, rest = rest[:size], rest[size:]
+        return taken
+
+    return build(data[8:end], take, device)
 
 
-def _flatten(node: Any, path: str, values: list[memoryview]) -> Any:
+def _flatten(node: Any, path: str, values: list[Value]) -> Any:
     kind = type(node)
     if node is None or kind in (bool, int, float, str):
         return node
     if isinstance(node, torch.Tensor) and node.layout == torch.strided and not node.is_quantized:
-        values.append(bytes_of(node))
-        return ["tensor", str(node.dtype).removeprefix("torch."), list(node.shape), node.is_cpu]
+        values.append(node)
+        form = "sharded" if is_sharded(node) else "tensor"
+        return [form, str(node.dtype).removeprefix("torch."), list(node.shape), node.is_cpu]
     if isinstance(node, numpy.ndarray | numpy.generic) and node.dtype.kind in "biufc":
         values.append(memoryview(node.tobytes()))
         return ["array" if kind is numpy.ndarray else "scalar", node.dtype.str, node.shape]
@@ -83,21 +128,25 @@ def _flatten(node: Any, path: str, values: list[memoryview]) -> Any:
 
 
 class _Reader:
-    def __init__(self, values: memoryview, device: torch.device) -> None:
-        self._values = values
-        self._device = device
-
-    def _take(self, count: int) -> memoryview:
-        taken, self._values = self._values[:count], self._values[count:]
-        return taken
+    def __init__(
+        self,
+        take: Callable[[int], Any],
+        device: torch.device,
+        shard: Callable[[torch.Tensor], torch.Tensor],
+    ) -> None:
+        self._take, self._device, self._shard = take, device, shard
 
     def build(self, node: Any) -> Any:
         if not isinstance(node, list):
             return node
         kind, *rest = node
-        if kind == "tensor":
+        if kind in ("tensor", "sharded"):
             dtype, shape = _dtype(rest[0]), torch.Size(rest[1])
-            tensor = from_bytes(self._take(shape.numel() * dtype.itemsize), dtype, shape)
+            value = self._take(shape.numel() * dtype.itemsize)
+            if is_sharded(value):
+                return value
+            tensor = from_bytes(value, dtype, shape)
+            tensor = self._shard(tensor) if kind == "sharded" else tensor
             return tensor if rest[2] else tensor.to(self._device)
         if kind in ("array", "scalar"):
             size = torch.Size(rest[1]).numel() * numpy.dtype(rest[0]).itemsize

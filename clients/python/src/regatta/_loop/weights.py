@@ -2,14 +2,24 @@
 
 import itertools
 import zlib
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 
 import torch
 from torch import nn
 
+from regatta._chunks import size_of
 from regatta._loop.errors import Unfit
 from regatta._loop.session import ReadInto
-from regatta._loop.tensors import DTYPE_NAMES, DTYPES, Tensors, bytes_of, from_bytes, is_plain
+from regatta._loop.tensors import (
+    DTYPE_NAMES,
+    DTYPES,
+    Tensors,
+    bytes_of,
+    from_bytes,
+    is_plain,
+    local_of,
+    own_rows,
+)
 from regatta.v1.tensor_pb2 import (
     TENSOR_ROLE_BUFFER,
     TENSOR_ROLE_FROZEN,
@@ -53,7 +63,7 @@ class Weights:
         if not self.parameters:
             raise Unfit("the model has nothing to train: no parameter has requires_grad.")
         self._masks = {i.name for i in self._frozen if id(state[i.name]) not in parameters}
-        small = sum(state[info.name].nbytes for info in self._frozen) <= _MOST_COMPARED_BYTES
+        small = sum(size_of(info) for info in self._frozen) <= _MOST_COMPARED_BYTES
         self._compared = {info.name for info in self._frozen} if small else self._masks
         self._marks = self._mark(state)
 
@@ -84,7 +94,7 @@ class Weights:
 
     def _mark(self, state: Tensors) -> dict[str, int]:
         return {
-            name: zlib.crc32(bytes_of(state[name]))
+            name: zlib.crc32(bytes_of(local_of(state[name])))
             if name in self._compared
             else state[name]._version
             for name in (info.name for info in self._frozen)
@@ -93,6 +103,25 @@ class Weights:
     def travelling(self) -> Tensors:
         """The live tensors, not copies."""
         return dict(zip(self._forms, self._select(self._state()), strict=True))
+
+    def tensors(self) -> Tensors:
+        """The same with the frozen ones, and under every name."""
+        state = self._state()
+        self._select(state)
+        return state
+
+    def buffer_places(self) -> list[tuple[nn.Module, str]]:
+        """The module and the attribute of each buffer that travels."""
+        state = self._state()
+        wanted = {id(state[i.name]) for i in self._travelling if i.role == TENSOR_ROLE_BUFFER}
+        return [
+            (module, name)
+            for part in self._parts.values()
+            if isinstance(part, nn.Module)
+            for module in part.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if id(buffer) in wanted
+        ]
 
     def frozen_digest(self) -> int:
         state, digest = self._state(), 0
@@ -135,11 +164,23 @@ class Weights:
         self._settle(dicts)
 
     def load(self, values: Tensors) -> None:
-        """Takes those that `travelling` gives."""
+        """Takes those that `travelling` gives, or of sharded ones this rank's rows."""
         dicts = self._dicts()
         for name, tensor in zip(self._forms, self._select(self._state(dicts)), strict=True):
-            tensor.detach().copy_(values[name])
+            local_of(tensor).detach().copy_(values[name])
         self._settle(dicts)
+
+    def load_each(self, values: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Takes whole tensors one at a time, frozen ones too."""
+        dicts, frozen = self._dicts(), False
+        state = self._state(dicts)
+        self._select(state)
+        for name, whole in values:
+            local_of(state[name]).detach().copy_(own_rows(whole, state[name]))
+            frozen |= name not in self._forms
+        self._settle(dicts)
+        if frozen:
+            self._marks = self._mark(state)
 
     def _settle(self, dicts: list[tuple[str, nn.Module | None, Tensors]]) -> None:
         for _, module, own in [] if self._in_place else dicts:
@@ -190,8 +231,8 @@ def _describe(name: str, tensor: object, is_parameter: bool) -> TensorInfo:
     role = TENSOR_ROLE_BUFFER
     if is_parameter:
         role = TENSOR_ROLE_PARAMETER if tensor.requires_grad else TENSOR_ROLE_FROZEN
-    if not tensor.isfinite().all():
-        if role == TENSOR_ROLE_PARAMETER or tensor.isnan().any():
+    if not local_of(tensor).isfinite().all():
+        if role == TENSOR_ROLE_PARAMETER or local_of(tensor).isnan().any():
             raise Unfit(
                 f"the model's {name!r} holds NaN or infinity. Only a buffer or a frozen parameter "
                 "may hold infinity, and only one with persistent=False may hold NaN."
@@ -210,7 +251,8 @@ def _fit(info: TensorInfo, found: list[torch.Tensor], own: torch.Tensor) -> torc
     value = found[0].to(own.dtype)
     if not all(value.equal(other.to(own.dtype)) for other in found[1:]):
         raise Unfit(f"the model ties {info.name!r} to {list(info.aliases)}, but here they differ.")
-    if info.role == TENSOR_ROLE_FROZEN and not value.equal(own.cpu()):
+    value = own_rows(value, own)
+    if info.role == TENSOR_ROLE_FROZEN and not value.equal(local_of(own).cpu()):
         raise Unfit(
             f"its tensor {info.name!r} differs from the model's, which is frozen. Load frozen "
             "weights in each worker's script, or leave them out of the file."

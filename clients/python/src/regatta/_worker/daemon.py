@@ -69,7 +69,7 @@ class Daemon:
     def next_job(self) -> Iterator[Link | None]:
         """None once the daemon has left. Interrupted may be raised within, and ends there."""
         sockets = await_host(self._socket)
-        if sockets is None:
+        if not sockets:
             yield None
             return
         calls, alarm = sockets

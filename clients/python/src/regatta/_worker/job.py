@@ -9,16 +9,18 @@ from regatta._loop import tree
 from regatta._loop.errors import Dropped
 from regatta._loop.figures import Means
 from regatta._loop.session import Round, Session, indices_of
+from regatta._loop.tensors import Tensors
 from regatta._worker.data import Split, digest_data, length_of, test_samples_of
 from regatta._worker.learner import Learner
+from regatta._worker.mesh import MeshJob
 from regatta._worker.workload import Workload
 from regatta.internal.host_pb2 import Batch, Declaration
 from regatta.v1.hub_pb2 import Task, TaskResult
 
 
 class Job:
-    """It is the session's Participant. Every task sets the weights and the optimiser's state that
-    it starts from, so one that fails or is taken back changes no later one."""
+    """It is the session's Participant, or in a mesh the replica's Trainer. Every task sets the
+    weights and the optimiser's state that it starts from, whatever the one before it did."""
 
     def __init__(self, session: Session, workload: Workload) -> None:
         self._session, self._workload = session, workload
@@ -32,9 +34,14 @@ class Job:
         self._digest = digest_data(workload, selection, session.job.seed, session.tick)
         # The rows that count in all of the test samples.
         self._counted: int | None = None
+        self._mesh = None
+        if session.welcome.mesh:
+            self._mesh = MeshJob(session, self._learner, self._train, self)
 
     def serve(self) -> None:
         """Until the host hangs up. It may be called again after an exception."""
+        if self._mesh is not None:
+            return self._mesh.serve(self._digest)
         for work in self._session.rounds(self._learner.model.weights, self, self._digest):
             with suppress(Dropped), torch.enable_grad():
                 self._train_round(work)
@@ -43,7 +50,13 @@ class Job:
         self._learner.anchor()
 
     def restore(self, inner: bytearray) -> None:
-        self._learner.load_inner_state(tree.decode(inner, self._workload.device) if inner else {})
+        self.load_inner_state(tree.decode(inner, self._workload.device) if inner else None)
+
+    def inner_state(self) -> Tensors:
+        return self._learner.inner_state()
+
+    def load_inner_state(self, state: Tensors | None) -> None:
+        self._learner.load_inner_state(state or {})
 
     def _inner(self) -> bytes:
         return tree.encode(self._learner.inner_state(), "the optimiser's state")
@@ -57,7 +70,8 @@ class Job:
         for page in work.pages():
             for batch in page.batches:
                 indices = indices_of(batch.indices)
-                loss = learner.step(self._train, indices, batch.seed, batch.rate)
+                loss = learner.backward(self._train, indices, batch.seed)
+                learner.step(batch.rate)
                 if loss is not None:
                     losses.add("loss", loss, len(indices))
                 work.count(len(indices))

@@ -70,7 +70,7 @@ class Learner:
         if self._job.strategy.fedavg.proximal_mu > 0:
             self._anchors = [parameter.detach().clone() for parameter in self.model.parameters]
 
-    def step(self, split: Split, indices: Sequence[int], seed: int, rate: float) -> float | None:
+    def backward(self, split: Split, indices: Sequence[int], seed: int) -> float | None:
         """Gives the batch's mean loss, or None if it has no targets."""
         if self.precision == "fp16":
             loss = self._backward_scaled(split, indices, seed)
@@ -78,6 +78,9 @@ class Learner:
             loss = self._backward(split, indices, seed, 1)
         # PyTorch's mean over no targets is NaN, with gradients of zero.
         no_targets = math.isnan(loss) and not any(g.any() for g in self._gradients())
+        return None if no_targets else loss
+
+    def step(self, rate: float) -> None:
         with torch.no_grad():
             for parameter, anchor in zip(self.model.parameters, self._anchors, strict=False):
                 pull = (parameter - anchor).mul_(self._job.strategy.fedavg.proximal_mu)
@@ -89,7 +92,6 @@ class Learner:
             nn.utils.clip_grad_norm_(self.model.parameters, self._job.optimizer.clip_grad_norm)
         self._optimizer.param_groups[0]["lr"] = rate
         self._optimizer.step()
-        return None if no_targets else loss
 
     def score(self, split: Split, indices: Sequence[int], seed: int) -> list[Score]:
         """One for each batch or micro-batch, without autocast."""

@@ -1,0 +1,1 @@
+"""A script's side of a mesh: its process group, its gradients, its shards and its state."""

@@ -1,0 +1,121 @@
+"""Applies PyTorch's FSDP2 to a script's model."""
+
+import collections
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from regatta._loop.checks import hook_on
+from regatta._loop.errors import Unfit
+from regatta._loop.mesh.group import Group
+from regatta._loop.tensors import is_sharded
+
+_BACKEND = "regatta"
+
+
+class Sharding:
+    """The modules that FSDP2 has been applied to.
+
+    Attributes:
+        on_gradient: Gets each whole gradient before the ranks sum it, and may give another.
+        passed: Whether the model has made a forward pass since this was last cleared.
+    """
+
+    def __init__(self) -> None:
+        self._units: list[Any] = []
+        self._mesh: Any = None
+        self._hooked: set[int] = set()
+        self.on_gradient: Callable[[torch.Tensor], torch.Tensor | None] = lambda _: None
+        self.passed = False
+
+    def apply(self, model: nn.Module, blocks: Any, group: Group, regather: bool) -> None:
+        """With `regather`, a block's parameters are let go between its two passes."""
+        from torch.distributed.fsdp import fully_shard
+
+        model = getattr(model, "_orig_mod", model)
+        self._mesh = self._mesh or _device_mesh(group)
+        for unit in [*_blocks_of(model, blocks), model]:
+            # The root's backward pass follows its forward pass at once.
+            fully_shard(unit, mesh=self._mesh, reshard_after_forward=regather and unit is not model)
+            self._units.append(unit)
+            self._watch(unit)
+
+    def _watch(self, unit: nn.Module) -> None:
+        """A module has its whole parameters only within a pass, as the same objects in each."""
+        first = True
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def before_forward(*_: object) -> None:
+            nonlocal first
+            self.passed = True
+            for parameter in unit.parameters() if first else []:
+                if not is_sharded(parameter) and id(parameter) not in self._hooked:
+                    self._hooked.add(id(parameter))
+                    hook_on(parameter, parameter.register_hook, self._pass_on)
+            first = False
+
+        unit.register_forward_pre_hook(before_forward)
+
+    def _pass_on(self, gradient: torch.Tensor) -> torch.Tensor | None:
+        return self.on_gradient(gradient)
+
+    def reshard(self) -> None:
+        """A forward pass without a backward pass leaves some parameters whole."""
+        for unit in self._units:
+            unit.reshard()
+
+
+def _device_mesh(group: Group) -> Any:
+    """FSDP2 takes its rank from the default process group, so that must be this one."""
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if dist.is_initialized():
+        raise Unfit("under fsdp, the job makes the process group. Remove init_process_group.")
+    kind = group.device.type
+    dist.Backend.register_backend(_BACKEND, lambda *_: group.for_shards, devices=[kind])
+    dist.init_process_group(
+        _BACKEND, store=dist.HashStore(), rank=group.rank, world_size=group.size
+    )
+    return DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), kind)
+
+
+def _blocks_of(model: nn.Module, blocks: Any) -> list[nn.Module]:
+    """Inner ones come first. A block that shares a parameter with another part is left to the
+    module around it, since FSDP2 would untie the two."""
+    if blocks is None:
+        chosen = list(_layers_of(model))
+    elif isinstance(blocks, type) or (
+        isinstance(blocks, tuple) and all(isinstance(kind, type) for kind in blocks)
+    ):
+        chosen = [module for module in model.modules() if isinstance(module, blocks)]
+    else:
+        chosen = list(blocks)
+    order = {id(module): at for at, module in enumerate(model.modules())}
+    if not all(id(block) in order for block in chosen):
+        raise Unfit("blocks must be modules of the model, as in model.layers, or their class.")
+    everywhere = _uses_of(model)
+    own = {
+        order[id(block)]: block
+        for block in chosen
+        if block is not model
+        and (uses := _uses_of(block))
+        and all(everywhere[key] == count for key, count in uses.items())
+    }
+    return [own[at] for at in sorted(own, reverse=True)]
+
+
+def _uses_of(module: nn.Module) -> collections.Counter[int]:
+    return collections.Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+
+
+def _layers_of(module: nn.Module) -> Iterable[nn.Module]:
+    """The entries of its outermost lists of modules."""
+    for child in module.children():
+        is_list = isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if isinstance(module, nn.ModuleList | nn.Sequential) and not is_list:
+            yield child
+        else:
+            yield from _layers_of(child)

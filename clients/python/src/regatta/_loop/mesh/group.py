@@ -1,0 +1,236 @@
+"""A process group of one quorum, whose waits can be given up."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from regatta._loop.errors import Unfit
+from regatta._loop.session import GroupFailed, Session
+from regatta.internal.host_pb2 import Call, Seat, StoreCall
+
+# The time between two questions to the host, whether a wait should go on.
+_POLL = timedelta(milliseconds=20)
+# Nothing is ever sent with it.
+_ABORT_TAG = 3
+
+
+class _RelayedStore(dist.Store):
+    """The host's store. Only the script's own thread may call the host, so it serves `asked`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.asked: queue.SimpleQueue[tuple[StoreCall, Future[bytes]] | None] = queue.SimpleQueue()
+        self.closed = False
+        self._known: dict[str, bytes] = {}
+
+    def _ask(self, call: StoreCall) -> bytes:
+        answer: Future[bytes] = Future()
+        self.asked.put((call, answer))
+        while not wait([answer], _POLL.total_seconds()).done:
+            if self.closed:
+                raise RuntimeError("the group has formed, or has been given up.")
+        return answer.result()
+
+    def set(self, key: str, value: Any) -> None:
+        self._ask(StoreCall(kind=StoreCall.KIND_SET, key=key, value=value))
+
+    def get(self, key: str) -> bytes:
+        if key not in self._known:
+            self._known[key] = self._ask(StoreCall(kind=StoreCall.KIND_GET, key=key))
+        return self._known[key]
+
+    def wait(self, keys: list[str], timeout: object = None) -> None:
+        for key in keys:
+            self.get(key)
+
+    def check(self, keys: list[str]) -> bool:
+        """NCCL's monitor asks whether a peer wants a debug dump."""
+        return False
+
+
+class Group:
+    """A method that waits raises GroupFailed or Dropped, after which the group is of no use.
+
+    Attributes:
+        for_shards: A backend of its own for FSDP2, whose collectives come in their own order.
+    """
+
+    def __init__(self, session: Session, seat: Seat, device: torch.device) -> None:
+        self.rank, self.size, self.device = seat.rank, seat.size, device
+        self._session, self._seat = session, seat
+        # The stalled rank's own host should be the first to say so.
+        self._timeout = 2 * session.job.timeouts.stall.ToTimedelta()
+        self._gloo: Any = None
+        self._nccl: Any = None
+        self.for_shards: Any = None
+        self._store: Any = _RelayedStore() if self.size > 1 else dist.HashStore()
+        if self.size == 1:
+            self._connect()
+        else:
+            self._relay_for(self._connect)
+
+    def _relay_for(self, connect: Callable[[], None]) -> None:
+        """A peer may freeze while it connects, so that happens on a thread that can be left."""
+        store, errors = self._store, []
+
+        def run() -> None:
+            try:
+                connect()
+            except Exception as error:
+                errors.append(error)
+            store.asked.put(None)
+
+        threading.Thread(target=run, name="regatta-connect", daemon=True).start()
+        try:
+            while True:
+                try:
+                    asked = store.asked.get(timeout=_POLL.total_seconds())
+                except queue.Empty:
+                    self._session.call(Call(poll=True))
+                    continue
+                if asked is None:
+                    break
+                asked[1].set_result(self._session.call(Call(share=asked[0])).value)
+        finally:
+            store.closed = True
+        if errors:
+            raise errors[0] if isinstance(errors[0], Unfit) else GroupFailed(errors[0])
+
+    def _connect(self) -> None:
+        sharded = self._session.welcome.sharded
+        if self.size == 1 and not sharded:
+            return
+        self._gloo = self._make_gloo("gloo")
+        make = self._make_nccl if self._suits_nccl() else self._make_gloo
+        if make == self._make_nccl:
+            self._nccl = make("nccl")
+        if sharded:
+            self.for_shards = make("shards")
+
+    def _make_gloo(self, name: str) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=self._seat.host or "127.0.0.1")]
+        options._timeout = self._timeout
+        return gloo(dist.PrefixStore(name, self._store), self.rank, self.size, options)
+
+    def _suits_nccl(self) -> bool:
+        """It needs a GPU of its own for every rank."""
+        own = torch.zeros(16, dtype=torch.uint8, device="cpu")
+        if self.device.type == "cuda" and dist.is_nccl_available():
+            own = own.new_tensor(torch.cuda.get_device_properties(self.device).uuid.bytes)
+        gpus = [torch.empty_like(own) for _ in range(self.size)]
+        self._gloo.allgather([gpus], [own]).wait()
+        suits = len({tuple(gpu.tolist()) for gpu in gpus if gpu.any()}) == self.size
+        if self._seat.collectives == "nccl" and not suits:
+            raise Unfit("REGATTA_BACKEND: nccl needs a GPU of its own for each rank. Use gloo.")
+        return suits and self._seat.collectives != "gloo"
+
+    def _make_nccl(self, name: str) -> Any:
+        nccl: Any = dist.ProcessGroupNCCL
+        options = nccl.Options()
+        options._timeout = self._timeout
+        with torch.cuda.device(self.device):
+            backend = nccl(dist.PrefixStore(name, self._store), self.rank, self.size, options)
+            # It connects at its first collective, and the store serves only now.
+            backend.allreduce([torch.zeros(1, device=self.device)]).wait()
+        return backend
+
+    def begin_sum(self, values: torch.Tensor, largest: bool = False) -> Any:
+        """In place. Gives what `finish` takes."""
+        if self.size == 1:
+            return None
+        options = dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM  # type: ignore[assignment]
+        on_nccl = self._nccl is not None and values.is_cuda
+        return (self._nccl if on_nccl else self._gloo).allreduce([values], options), on_nccl
+
+    def finish(self, begun: Any) -> None:
+        if begun is None:
+            return
+        work, on_nccl = begun
+        try:
+            while not (_is_done_on_gpu(work) if on_nccl else _is_done(work)):
+                self._session.call(Call(poll=True))
+            work.wait()
+        except BaseException as error:
+            self.abandon()
+            raise GroupFailed(error) if isinstance(error, RuntimeError) else error from None
+
+    def largest(self, *numbers: int) -> list[int]:
+        """Of all the ranks, for each of them."""
+        values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        self.finish(self.begin_sum(values, largest=True))
+        return values.tolist()
+
+    def gather(self, own: torch.Tensor) -> torch.Tensor:
+        """Equal parts on the CPU. Rank 0 gets them all, one after the other."""
+        if self.size == 1:
+            return own
+        whole = own.new_empty(self.size if self.rank == 0 else 0, *own.shape)
+        parts = [list(whole)] if self.rank == 0 else []
+        self.finish((self._gloo.gather(parts, [own], dist.GatherOptions()), False))
+        return whole
+
+    def all_gather(self, whole: torch.Tensor) -> None:
+        parts = list(whole.chunk(self.size))
+        self.finish((self._gloo.allgather([parts], [parts[self.rank].clone()]), False))
+
+    def all_to_all(self, parts: torch.Tensor) -> torch.Tensor:
+        received = torch.empty_like(parts)
+        options = dist.AllToAllOptions()
+        self.finish((self._gloo.alltoall_base(received, parts, [], [], options), False))
+        return received
+
+    def broadcast(self, values: torch.Tensor) -> None:
+        self.finish((self._gloo.broadcast([values], dist.BroadcastOptions()), False))
+
+    def abandon(self) -> None:
+        """Its end may have to wait for a frozen peer, so that happens on a thread of its own."""
+        if self._gloo is None or self.size == 1:
+            return
+        backends, self._gloo, self._nccl = [self._gloo, self._nccl], _Gone(), None
+        peers = [rank for rank in range(self.size) if rank != self.rank]
+        threading.Thread(
+            target=_close, args=(backends, peers), name="regatta-abandon", daemon=True
+        ).start()
+
+
+class _Gone:
+    """Stands for the backend of a group that has been given up."""
+
+    def __getattr__(self, _: str) -> Any:
+        raise GroupFailed("the group has been given up")
+
+
+def _is_done(work: Any) -> bool:
+    with suppress(RuntimeError):
+        work.wait(_POLL)
+    return bool(work.is_completed())
+
+
+def _is_done_on_gpu(work: Any) -> bool:
+    """A wait of NCCL's that times out ends the process."""
+    end = time.monotonic() + _POLL.total_seconds()
+    while not work.is_completed() and time.monotonic() < end:
+        time.sleep(0)
+    return bool(work.is_completed())
+
+
+def _close(backends: list[Any], peers: list[int]) -> None:
+    if backends[1] is not None:
+        backends[1].abort()
+    # Gloo has no call for this, but closes all its connections when a receive times out.
+    for peer in peers:
+        with suppress(RuntimeError, GroupFailed):
+            never = [torch.empty(1, device="cpu")]
+            backends[0].recv(never, peer, _ABORT_TAG).wait(timedelta(milliseconds=1))
+    backends.clear()
