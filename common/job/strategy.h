@@ -25,18 +25,23 @@ struct StrategyDefinition {
   void (*compile)(const v1::JobSpec& job, Plan& plan) = nullptr;
 };
 
-extern const StrategyDefinition kSingleStrategy, kFedAvgStrategy, kLocalSgdStrategy,
-    kDiLoCoStrategy, kDdpStrategy, kFsdpStrategy, kPersonalizedStrategy;
+const StrategyDefinition& SingleStrategy();
+const StrategyDefinition& FedAvgStrategy();
+const StrategyDefinition& LocalSgdStrategy();
+const StrategyDefinition& DiLoCoStrategy();
+const StrategyDefinition& DdpStrategy();
+const StrategyDefinition& FsdpStrategy();
+const StrategyDefinition& PersonalizedStrategy();
 
-inline constexpr std::array kStrategyTable = {
-    &kSingleStrategy, &kFedAvgStrategy, &kLocalSgdStrategy,    &kDiLoCoStrategy,
-    &kDdpStrategy,    &kFsdpStrategy,   &kPersonalizedStrategy};
+inline constexpr std::array kStrategyTable = {SingleStrategy,      FedAvgStrategy, LocalSgdStrategy,
+                                              DiLoCoStrategy,      DdpStrategy,    FsdpStrategy,
+                                              PersonalizedStrategy};
 
 // Null if the job names none.
 inline const StrategyDefinition* StrategyOf(const v1::JobSpec& job) {
   const std::string_view name = KindOf(job.strategy());
-  for (const StrategyDefinition* strategy : kStrategyTable) {
-    if (strategy->name == name) return strategy;
+  for (const auto strategy : kStrategyTable) {
+    if (strategy().name == name) return &strategy();
   }
   return nullptr;
 }

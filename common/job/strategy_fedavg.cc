@@ -62,10 +62,13 @@ void CompileFedAvg(const v1::JobSpec& job, Plan& plan) {
 
 }  // namespace
 
-constinit const StrategyDefinition kFedAvgStrategy{.name = "fedavg",
-                                                   .trains_external_models = true,
-                                                   .resolve = ResolveFedAvg,
-                                                   .compile = CompileFedAvg};
+const StrategyDefinition& FedAvgStrategy() {
+  static constexpr StrategyDefinition kDefinition{.name = "fedavg",
+                                                  .trains_external_models = true,
+                                                  .resolve = ResolveFedAvg,
+                                                  .compile = CompileFedAvg};
+  return kDefinition;
+}
 
 absl::Status CheckAggregator(const Plan& plan) {
   const v1::JobSpec& job = plan.job();

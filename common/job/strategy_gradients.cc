@@ -41,10 +41,16 @@ void CompileFsdp(const v1::JobSpec& job, Plan& plan) {
 
 }  // namespace
 
-constinit const StrategyDefinition kDdpStrategy{
-    .name = "ddp", .trains_external_models = true, .resolve = ResolveDdp, .compile = CompileDdp};
+const StrategyDefinition& DdpStrategy() {
+  static constexpr StrategyDefinition kDefinition{
+      .name = "ddp", .trains_external_models = true, .resolve = ResolveDdp, .compile = CompileDdp};
+  return kDefinition;
+}
 
-constinit const StrategyDefinition kFsdpStrategy{
-    .name = "fsdp", .resolve = ResolveFsdp, .compile = CompileFsdp};
+const StrategyDefinition& FsdpStrategy() {
+  static constexpr StrategyDefinition kDefinition{
+      .name = "fsdp", .resolve = ResolveFsdp, .compile = CompileFsdp};
+  return kDefinition;
+}
 
 }  // namespace regatta

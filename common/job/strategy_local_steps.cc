@@ -49,14 +49,20 @@ void CompileDiLoCo(const v1::JobSpec& job, Plan& plan) {
 
 }  // namespace
 
-constinit const StrategyDefinition kLocalSgdStrategy{.name = "local_sgd",
-                                                     .trains_external_models = true,
-                                                     .resolve = ResolveLocalSgd,
-                                                     .compile = CompileLocalSgd};
+const StrategyDefinition& LocalSgdStrategy() {
+  static constexpr StrategyDefinition kDefinition{.name = "local_sgd",
+                                                  .trains_external_models = true,
+                                                  .resolve = ResolveLocalSgd,
+                                                  .compile = CompileLocalSgd};
+  return kDefinition;
+}
 
-constinit const StrategyDefinition kDiLoCoStrategy{.name = "diloco",
-                                                   .trains_external_models = true,
-                                                   .resolve = ResolveDiLoCo,
-                                                   .compile = CompileDiLoCo};
+const StrategyDefinition& DiLoCoStrategy() {
+  static constexpr StrategyDefinition kDefinition{.name = "diloco",
+                                                  .trains_external_models = true,
+                                                  .resolve = ResolveDiLoCo,
+                                                  .compile = CompileDiLoCo};
+  return kDefinition;
+}
 
 }  // namespace regatta

@@ -142,9 +142,12 @@ void CompilePersonalized(const v1::JobSpec& job, Plan& plan) {
 
 }  // namespace
 
-constinit const StrategyDefinition kPersonalizedStrategy{.name = "personalized",
-                                                         .resolve = ResolvePersonalized,
-                                                         .resolve_with_workers = ResolveClients,
-                                                         .compile = CompilePersonalized};
+const StrategyDefinition& PersonalizedStrategy() {
+  static constexpr StrategyDefinition kDefinition{.name = "personalized",
+                                                  .resolve = ResolvePersonalized,
+                                                  .resolve_with_workers = ResolveClients,
+                                                  .compile = CompilePersonalized};
+  return kDefinition;
+}
 
 }  // namespace regatta

@@ -21,7 +21,10 @@ void CompileSingle(const v1::JobSpec& job, Plan& plan) {
 
 }  // namespace
 
-constinit const StrategyDefinition kSingleStrategy{
-    .name = "single", .resolve = ResolveSingle, .compile = CompileSingle};
+const StrategyDefinition& SingleStrategy() {
+  static constexpr StrategyDefinition kDefinition{
+      .name = "single", .resolve = ResolveSingle, .compile = CompileSingle};
+  return kDefinition;
+}
 
 }  // namespace regatta

@@ -102,7 +102,7 @@ TEST(ExternalJob, MayTrainInAMeshButIsNotSharded) {
 TEST(Strategies, EachOneThatAJobCanNameHasADefinition) {
   std::vector<std::string_view> defined;
   defined.reserve(kStrategyTable.size());
-  for (const StrategyDefinition* strategy : kStrategyTable) defined.push_back(strategy->name);
+  for (const auto strategy : kStrategyTable) defined.push_back(strategy().name);
   const auto& kinds = *v1::Strategy::descriptor()->real_oneof_decl(0);
   for (int i = 0; i < kinds.field_count(); ++i)
     EXPECT_THAT(defined, testing::Contains(kinds.field(i)->name()));
