@@ -237,9 +237,7 @@ class Run:
         from regatta._loop.mesh.fsdp import Sharding
 
         if self._steps is not None:
-            raise Unfit(
-                "run.fully_shard comes before the optimiser is made, and run.attach."
-            )
+            raise Unfit("run.fully_shard comes before the optimiser is made, and run.attach.")
         if self._sharding is None:
             self._sharding = Sharding()
             self._session.call(Call(connect=True))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import HashStore
 
 from regatta._loop.checks import hook_on
 from regatta._loop.errors import Unfit
@@ -76,9 +77,7 @@ def _device_mesh(group: Group) -> Any:
         raise Unfit("under fsdp, the job makes the process group. Remove init_process_group.")
     kind = group.device.type
     dist.Backend.register_backend(_BACKEND, lambda *_: group.for_shards, devices=[kind])
-    dist.init_process_group(
-        _BACKEND, store=dist.HashStore(), rank=group.rank, world_size=group.size
-    )
+    dist.init_process_group(_BACKEND, store=HashStore(), rank=group.rank, world_size=group.size)
     return DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), kind)
 
 

@@ -8,9 +8,11 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
+from uuid import UUID
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 
 from regatta._loop.errors import Unfit
 from regatta._loop.session import GroupFailed, Session
@@ -22,7 +24,7 @@ _POLL = timedelta(milliseconds=20)
 _ABORT_TAG = 3
 
 
-class _RelayedStore(dist.Store):
+class _RelayedStore(Store):
     """The host's store. Only the script's own thread may call the host, so it serves `asked`."""
 
     def __init__(self) -> None:
@@ -71,7 +73,7 @@ class Group:
         self._gloo: Any = None
         self._nccl: Any = None
         self.for_shards: Any = None
-        self._store: Any = _RelayedStore() if self.size > 1 else dist.HashStore()
+        self._store: Any = _RelayedStore() if self.size > 1 else HashStore()
         if self.size == 1:
             self._connect()
         else:
@@ -120,13 +122,14 @@ class Group:
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=self._seat.host or "127.0.0.1")]
         options._timeout = self._timeout
-        return gloo(dist.PrefixStore(name, self._store), self.rank, self.size, options)
+        return gloo(PrefixStore(name, self._store), self.rank, self.size, options)
 
     def _suits_nccl(self) -> bool:
         """It needs a GPU of its own for every rank."""
         own = torch.zeros(16, dtype=torch.uint8, device="cpu")
         if self.device.type == "cuda" and dist.is_nccl_available():
-            own = own.new_tensor(torch.cuda.get_device_properties(self.device).uuid.bytes)
+            gpu = UUID(str(torch.cuda.get_device_properties(self.device).uuid))
+            own = own.new_tensor(list(gpu.bytes))
         gpus = [torch.empty_like(own) for _ in range(self.size)]
         self._gloo.allgather([gpus], [own]).wait()
         suits = len({tuple(gpu.tolist()) for gpu in gpus if gpu.any()}) == self.size
@@ -139,7 +142,7 @@ class Group:
         options = nccl.Options()
         options._timeout = self._timeout
         with torch.cuda.device(self.device):
-            backend = nccl(dist.PrefixStore(name, self._store), self.rank, self.size, options)
+            backend = nccl(PrefixStore(name, self._store), self.rank, self.size, options)
             # It connects at its first collective, and the store serves only now.
             backend.allreduce([torch.zeros(1, device=self.device)]).wait()
         return backend

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from regatta._loop.mesh.group import Group
 from regatta._loop.session import GroupFailed, Reply, Session
@@ -47,7 +47,7 @@ class Peers:
         done = Done()
         try:
             if call.kind == StoreCall.KIND_OPEN:
-                self._store = dist.TCPStore(
+                self._store = TCPStore(
                     call.key,
                     call.port,
                     is_master=self._listener is not None,

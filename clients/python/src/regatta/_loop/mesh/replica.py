@@ -96,7 +96,8 @@ class Replica:
 
     def final_weights(self) -> Tensors:
         """The job's last model, whole and on the CPU, from its checkpoint."""
-        self._copy = copy = {}
+        copy: Tensors = {}
+        self._copy = copy
         try:
             self._session.call_while_finished(Call(final_weights=True))
         finally:
