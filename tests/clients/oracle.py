@@ -116,8 +116,7 @@ class Oracle:
         wave = (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
         return floor + (peak - floor) * wave
 
-    def step(self, replica, inner, inputs, labels):
-        inner.zero_grad()
+    def backward(self, replica, inputs, labels):
         micro = self.job.get("micro_batch_size", len(labels))
         half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.job.get("precision"))
         for x, y in zip(inputs.split(micro), labels.split(micro), strict=True):
@@ -125,11 +124,38 @@ class Oracle:
             with torch.autocast("cpu", half, enabled=half is not None):
                 loss = self.loss(replica(x), y)
             (loss * len(y) / len(labels)).backward()
+
+    def step(self, replica, inner, inputs, labels):
+        inner.zero_grad()
+        self.backward(replica, inputs, labels)
         pairs = zip(trained(replica), trained(self.module), strict=True)
         distance = sum((own - start.detach()).square().sum() for own, start in pairs)
         (self.strategy.get("proximal_mu", 0) / 2 * distance).backward()
         clip_grad_norm_(trained(replica), self.job["optimizer"].get("clip_grad_norm", math.inf))
         inner.step()
+
+    def take_joint_steps(self):
+        """Those of `ddp`, in which every worker has a whole batch."""
+        module, size, steps = self.module.train(), self.job["batch_size"], self.strategy["steps"]
+        inner = optimizer_for(self.job["optimizer"], module)
+        for step in range(steps):
+            span = {"begin": step * self.count * size, "end": (step + 1) * self.count * size}
+            replicas = []
+            for seed, inputs, labels in self.batches({"ranges": [span]}, 0):
+                replicas.append(copy.deepcopy(module))
+                replicas[-1].zero_grad()
+                torch.manual_seed(seed)
+                self.backward(replicas[-1], inputs, labels)
+            for own, *parts in zip(trained(module), *map(trained, replicas), strict=True):
+                own.grad = (
+                    None if parts[0].grad is None else sum(p.grad for p in parts) / len(parts)
+                )
+            for own, *parts in zip(module.buffers(), *(r.buffers() for r in replicas), strict=True):
+                own.copy_(sum(parts) / len(parts))
+            clip_grad_norm_(trained(module), self.job["optimizer"]["clip_grad_norm"])
+            inner.param_groups[0]["lr"] = self.rate(step, steps)
+            inner.step()
+        return module.state_dict()
 
     def work(self, update, done):
         """One worker's samples, its changes to the parameters, and its buffers."""

@@ -38,6 +38,9 @@ JOBS = {
         optimizer={"adam": ADAM | {"amsgrad": True}, "schedule": {"constant": {"warmup_steps": 5}}},
         data={"limit": 192},
     ),
+    "mesh_diloco": job_for(
+        {"diloco": STEPS | {"transport": "mesh"}}, optimizer={"adam": ADAM, "schedule": COSINE}
+    ),
     "balanced_fedavg": job_for({"fedavg": {"rounds": 3}}, data={"partition": {"balanced": {}}}),
     "balanced_diloco": job_for({"diloco": STEPS}, data={"partition": {"balanced": {}}}),
 }
@@ -49,6 +52,16 @@ def test_a_job_matches_pytorch(pair, name):
     Oracle(JOBS[name]).check(results)
     if results.rounds[0]["updates"][0]["ranges"]:
         results.check_stream()
+
+
+def test_ddp_matches_pytorch(pair):
+    settings = {"adamw": ADAM | {"lr": 0.01}, "schedule": COSINE, "clip_grad_norm": 0.3}
+    job = job_for({"ddp": {"steps": 9}}, optimizer=settings, data={"limit": 192})
+    results = pair.train(job | {"micro_batch_size": 6})
+    expected = Oracle(job | {"micro_batch_size": 6}).take_joint_steps()
+    torch.testing.assert_close(model_of(results), dict(expected), atol=2e-5, rtol=0)
+    assert results.check_stream() == 9 * 2 * job["batch_size"]
+    assert results.summary["eval"]["accuracy"] > 0 and results.summary["train_loss"] > 0
 
 
 def test_a_slow_worker_gets_less_of_a_balanced_round(pair):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import regatta
+from tests.scripts.ranks import Ranks
 from tools.cluster import Cluster, Results
 from tools.processes import ROOT
 
@@ -99,3 +100,8 @@ def alone(tmp_path, monkeypatch):
     for run in place.runs:
         with suppress(ValueError):
             run.close()
+
+
+@pytest.fixture
+def ranks(tmp_path):
+    return Ranks(tmp_path)

@@ -21,6 +21,12 @@ STRATEGIES = {
     "local_sgd": {"local_sgd": {"rounds": 6, "sync_every": 4}},
     "diloco": {"diloco": {"rounds": 6, "sync_every": 4}},
 }
+MESHES = {
+    "ddp": {"ddp": {"epochs": 6}},
+    "fsdp": {"fsdp": {"epochs": 6}},
+    "mesh_local_sgd": {"local_sgd": {"rounds": 6, "sync_every": 4, "transport": "mesh"}},
+    "mesh_diloco": {"diloco": {"rounds": 6, "sync_every": 4, "transport": "mesh"}},
+}
 
 
 def job_for(kind, **fields):
@@ -30,7 +36,7 @@ def job_for(kind, **fields):
         "seed": 3,
         "model": {"script": {"path": "train.py", "config": config}},
         "batch_size": 16,
-        "strategy": STRATEGIES[kind],
+        "strategy": (STRATEGIES | MESHES)[kind],
         "workers": {"count": count, "min": count},
     } | fields
 
@@ -43,17 +49,26 @@ class Shard:
         self.optimizer = torch.optim.AdamW(EXAMPLE["parameter_groups"](self.model))
         self.scheduler = OneCycleLR(self.optimizer, 0.03, total_steps=total_steps)
 
-    def step(self, data, indices, seed):
-        torch.manual_seed(seed + 1)
-        x, y = default_collate([data[index] for index in indices])
-        torch.manual_seed(seed)
+    def step(self, data, *batches):
+        """On the mean gradient of batches of one size, which start from the same buffers."""
         self.optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(self.model(x), y)
-        loss.backward()
+        before, after, total = [b.clone() for b in self.model.buffers()], [], 0
+        for indices, seed in batches:
+            for buffer, value in zip(self.model.buffers(), before, strict=True):
+                buffer.copy_(value)
+            torch.manual_seed(seed + 1)
+            x, y = default_collate([data[index] for index in indices])
+            torch.manual_seed(seed)
+            loss = torch.nn.functional.cross_entropy(self.model(x), y)
+            (loss / len(batches)).backward()
+            after.append([b.clone() for b in self.model.buffers()])
+            total += loss.item() * len(indices)
+        for buffer, *values in zip(self.model.buffers(), *after, strict=True):
+            buffer.copy_(sum(values) / len(values))
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1)
         self.optimizer.step()
         self.scheduler.step()
-        return loss.item() * len(indices)
+        return total
 
 
 def batches_of(job, update, done):
@@ -98,9 +113,28 @@ def figures_of(model):
 def check(job, results):
     torch.set_default_dtype(torch.float64)
     try:
-        _check(job, results)
+        (_check_steps if job["strategy"].keys() & {"ddp", "fsdp"} else _check)(job, results)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def _check_steps(job, results):
+    """Two ranks take the halves of each joined batch."""
+    data, joined = EXAMPLE["Strokes"](SAMPLES, seed=1, augment=True), 2 * job["batch_size"]
+    torch.manual_seed(job["seed"])
+    own = Shard(EXAMPLE["make_model"](4), 6 * math.ceil(SAMPLES / joined))
+    assert len(results.rounds) == 6
+    for epoch, line in enumerate(results.rounds):
+        loss, last = 0, (epoch + 1) * SAMPLES
+        for begin in range(epoch * SAMPLES, last, joined):
+            half = min(joined, last - begin) // 2
+            halves = [{"begin": at, "end": at + half} for at in (begin, begin + half)]
+            loss += own.step(data, *batches_of(job, {"ranges": halves}, 0))
+        assert abs(line["train_loss"] - loss / SAMPLES) < 1e-6
+        expected = figures_of(own.model)
+        torch.testing.assert_close(line["eval"]["metrics"], expected, rtol=0, atol=1e-6)
+    stored = load_file(results.folder / "model.safetensors")
+    torch.testing.assert_close(stored, dict(own.model.state_dict()), rtol=0, atol=1e-6)
 
 
 def _check(job, results):
@@ -123,7 +157,7 @@ def _check(job, results):
                 shard.optimizer.state.clear()
             batches = list(batches_of(job, update, done))
             assert len(batches) == per_round
-            loss += sum(shard.step(data, *batch) for batch in batches)
+            loss += sum(shard.step(data, batch) for batch in batches)
             trained.append((shard.model.state_dict(), sum(len(batch[0]) for batch in batches)))
         combine(model, outer, trained)
         assert abs(line["train_loss"] - loss / line["samples"]) < 1e-6

@@ -3,13 +3,14 @@
 import json
 import os
 import signal
+import sys
 
 import pytest
 import torch
 
 from tests.scripts import oracle
 from tools.cluster import Results
-from tools.processes import children_of, is_running, until
+from tools.processes import ROOT, children_of, free_port, is_running, until
 
 
 def script_of(worker):
@@ -59,6 +60,87 @@ def test_it_runs_on_a_cluster_on_this_machine(scripts):
         "worker-1",
     }
     assert (results.folder / "out/report.txt").read_text().startswith("F1 after 36 steps")
+
+
+def test_it_runs_in_the_mesh_of_a_cluster(scripts):
+    scripts.copy_examples()
+    scripts.start_coordinator()
+    scripts.start_workers(2, "--allow-scripts")
+    for kind in oracle.MESHES:
+        results = scripts.train(job := oracle.job_for(kind))
+        oracle.check(job, results)
+        steps = 24 if "mesh" in kind else 36
+        f1 = results.summary["eval"]["metrics"]["f1"]
+        assert (results.folder / "out/report.txt").read_text() == f"F1 after {steps} steps: {f1}\n"
+
+
+def launchers(name):
+    """The commands that start two ranks of a Python script."""
+    if name == "torchrun":
+        ports = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        return [[sys.executable, "-m", "torch.distributed.run", *ports, "--nproc-per-node=2"]]
+    if name == "srun":
+        # As job scripts do, it exports some of torchrun's variables too.
+        shared = f"WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()} SLURM_STEP_ID=0"
+        shared += " SLURM_NODEID=0 SLURM_TASKS_PER_NODE=2 SLURM_STEP_NODELIST=localhost"
+        return [
+            [*shared.split(), f"SLURM_PROCID={rank}", f"SLURM_LOCALID={rank}", sys.executable]
+            for rank in range(2)
+        ]
+    leave = ["--allow-run-as-root", "--oversubscribe"] if name == "openmpi" else []
+    return [[ROOT / f".env-{name}/bin/mpirun", *leave, "-n", "2", sys.executable]]
+
+
+def launch(scripts, name, *variables):
+    start = ["env", "-C", scripts.folder, *variables]
+    for process in [
+        scripts.start(f"{name}{at}", *start, *command, "train.py")
+        for at, command in enumerate(launchers(name))
+    ]:
+        assert process.wait(120) == 0, process.output()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("torchrun", "fsdp"), ("srun", "ddp"), ("openmpi", "diloco"), ("mpich", "local_sgd")],
+)
+def test_it_runs_under_a_launcher(scripts, name, kind):
+    scripts.copy_examples()
+    job = oracle.job_for(kind, name="job")
+    launch(scripts, name, f"REGATTA_JOB={scripts.write(job)}")
+    results = Results(scripts.folder / "runs/job")
+    oracle.check(job, results)
+    assert (results.folder / "out/report.txt").exists()
+
+
+def test_under_a_launcher_it_needs_no_job_file(scripts):
+    scripts.copy_examples()
+    launch(scripts, "torchrun")
+    summary = Results(scripts.folder / "runs/train").summary
+    assert (summary["round"], summary["samples"]) == (3 * 32, 6000)
+    assert summary["eval"]["metrics"]["f1"] > 0.85
+
+
+def test_a_launch_does_not_take_an_edited_script_for_the_one_that_it_trained(scripts):
+    def run(rate, **variables):
+        scripts.script(f"RATE = {rate}", "settings.py")
+        done = scripts.python("train.py", REGATTA_JOB="job.json", **variables)
+        return done.stdout + done.stderr
+
+    scripts.script("""
+        import regatta, settings, torch
+        run, model = regatta.init(), torch.nn.Linear(1, 1)
+        run.attach(model)
+        for batch in run.batches(torch.ones(8, 1)):
+            (model(batch).sum() * settings.RATE).backward()
+    """)
+    job = {"name": "job", "model": {"script": {"path": "train.py"}}, "strategy": {"ddp": {}}}
+    (scripts.folder / "job.json").write_text(json.dumps(job))
+    assert "Model: runs/job/" in run(1)
+    assert "Model: runs/job-2/" in run(20)
+    assert "the script or its arguments have changed" in run(300, REGATTA_OUT="runs/job")
+    accepted = run(300, REGATTA_OUT="runs/job", REGATTA_ACCEPT_EDITS="1")
+    assert "Going on from round 1." in accepted and "Model: runs/job/" in accepted
 
 
 SLOWED = """

@@ -6,21 +6,22 @@ from torch.utils.data import DataLoader
 
 import regatta
 from tests.scripts.loops import FEDAVG, ROWS, Counting, Keeps, loop, parts, step
+from tools.processes import free_port
 
 
-@pytest.mark.parametrize("variable", ["WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"])
-def test_ranks_of_a_launcher_do_not_each_train_alone(alone, variable):
-    alone.monkeypatch.setenv(variable, "2")
-    with pytest.raises(regatta.RegattaError, match=variable):
-        regatta.init()
+def test_ranks_of_a_launcher_do_not_each_train_a_job_of_the_hub(alone, capfd):
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
+        alone.monkeypatch.setenv(name, value)
+    alone.monkeypatch.setenv("MASTER_PORT", str(free_port()))
+    with pytest.raises(regatta.InvalidJob):
+        alone.init(FEDAVG)
+    assert "This job needs a coordinator" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"strategy": {"ddp": {}}}, "ddp"),
-        ({"strategy": {"fsdp": {}}}, "fsdp"),
-        ({"strategy": {"diloco": {"transport": "mesh"}}}, "mesh"),
+        ({"strategy": {"fsdp": {"shard": "optimizer"}}}, "FSDP2"),
         ({"optimizer": {"sgd": {}}}, "optimizer"),
         ({"loss": "mse"}, "loss"),
         ({"evaluation": {"holdout": 0.1}}, "holdout"),

@@ -11,6 +11,12 @@
 namespace regatta {
 namespace {
 
+internal::LaunchOrder OrderFor(const LaunchRecord& record) {
+  internal::LaunchOrder order;
+  *order.mutable_job() = record.job();
+  return order;
+}
+
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
@@ -171,7 +177,7 @@ TEST_F(LaunchCheckpoints, ARollbackGivesTheJobAndTheScheduleOfThatCheckpoint) {
     own.mutable_tracker()->mutable_schedule()->set_step(2);
     ASSERT_EQ(Start().value(), 2);
     Store(3, 0.1);
-    EXPECT_EQ(opened->Peek(own.job()).value_or(LaunchRecord()).job().workers().count(), 1);
+    EXPECT_EQ(opened->Peek(OrderFor(own)).value_or(LaunchRecord()).job().workers().count(), 1);
     Damage(RoundFile(checkpoints, 3, damaged));
     ASSERT_EQ(Start().value(), 2);
     EXPECT_EQ(opened->latest().job().workers().count(), 2);
@@ -229,7 +235,7 @@ TEST_F(LaunchCheckpoints, TheLengthMayChangeButNotBelowWhatIsTrained) {
   }
   Ddp().set_epochs(9);
   EXPECT_TRUE(FailsWith(Start(), "a different job's checkpoint"));
-  EXPECT_FALSE(opened->Peek(own.job()).has_value());
+  EXPECT_FALSE(opened->Peek(OrderFor(own)).has_value());
   Ddp().set_steps(3);
   EXPECT_TRUE(FailsWith(Start(), "has trained 4 steps, and this job has only 3"));
   temp.Write(checkpoints / "out/notes", "x");

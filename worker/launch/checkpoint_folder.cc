@@ -48,7 +48,7 @@ absl::Status CheckpointFolder::CheckOwner(const internal::LaunchOrder& order) {
   if (owned.ok()) return owned;
   const std::vector<LaunchRecord> stored =
       ReadLaunchRecords(Path(order.out()) / kCheckpointsFolder);
-  const std::string difference = stored.empty() ? "" : JobDifference(stored[0].job(), order.job());
+  const std::string difference = stored.empty() ? "" : OrderDifference(stored[0], order);
   if (difference.empty()) return owned;
   return {owned.code(), absl::StrCat(owned.message(), " It has a different job's checkpoint (",
                                      difference, ").")};
@@ -87,9 +87,9 @@ absl::StatusOr<std::optional<LaunchRecord>> CheckpointFolder::LatestReadable() c
   return std::nullopt;
 }
 
-std::optional<LaunchRecord> CheckpointFolder::Peek(const v1::JobSpec& job) const {
+std::optional<LaunchRecord> CheckpointFolder::Peek(const internal::LaunchOrder& order) const {
   std::optional<LaunchRecord> stored = LatestReadable().value_or(std::nullopt);
-  if (stored && !JobDifference(stored->job(), job).empty()) return std::nullopt;
+  if (stored && !OrderDifference(*stored, order).empty()) return std::nullopt;
   return stored;
 }
 

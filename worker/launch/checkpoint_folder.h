@@ -39,7 +39,7 @@ class CheckpointFolder {
   static absl::Status CheckOwner(const internal::LaunchOrder& order);
 
   // The latest record that can be read, if it is of this job. Its tensors are not checked.
-  std::optional<LaunchRecord> Peek(const v1::JobSpec& job) const;
+  std::optional<LaunchRecord> Peek(const internal::LaunchOrder& order) const;
   // Makes the latest intact checkpoint the one to go on from, with a warning for each damaged one.
   // Its record has the job as it was then. InvalidArgument if the checkpoints are not of the job,
   // data and starting weights in `own`, or are past that job's end, unless it may `overwrite` them.

@@ -55,22 +55,27 @@ uint64_t JoinedBatchOf(const v1::JobSpec& job) {
   return uint64_t{job.batch_size()} * job.workers().count();
 }
 
-bool HoldsCheckpointOf(const Path& folder, const v1::JobSpec& job) {
+std::string ScriptDifference(const LaunchRecord& stored, const std::string& digest) {
+  if (digest.empty() || digest == stored.script_digest()) return "";
+  return "the script or its arguments have changed; REGATTA_ACCEPT_EDITS=1 goes on all the same";
+}
+
+bool HoldsCheckpointOf(const Path& folder, const internal::LaunchOrder& order) {
   return std::ranges::any_of(ReadLaunchRecords(folder), [&](const LaunchRecord& stored) {
     return Exists(RoundFile(folder, RoundOf(stored), CheckpointStore::kExtension)) &&
-           JobDifference(stored.job(), job).empty();
+           OrderDifference(stored, order).empty();
   });
 }
 
 }  // namespace
 
 Claimant ClaimantOf(const internal::LaunchOrder& order) {
-  const std::string settings = PrintMessage(Essence(order.job()), JsonStyle::kSettings);
+  const std::string settings = PrintMessage(Essence(order.job()), JsonStyle::kSettings) + order.script_digest();
   return {absl::StrCat(kLaunchKeyPrefix, Sha256Hex(settings).substr(0, 16)),
           order.job(),
           {order.inputs().begin(), order.inputs().end()},
           order.overwrite(),
-          [job = order.job()](const Path& folder) { return HoldsCheckpointOf(folder, job); }};
+          [order](const Path& folder) { return HoldsCheckpointOf(folder, order); }};
 }
 
 std::string JobDifference(const v1::JobSpec& stored, const v1::JobSpec& own) {
@@ -90,9 +95,16 @@ std::string JobDifference(const v1::JobSpec& stored, const v1::JobSpec& own) {
                       JoinedBatchOf(stored), " and is now ", JoinedBatchOf(own));
 }
 
+std::string OrderDifference(const LaunchRecord& stored, const internal::LaunchOrder& own) {
+  const std::string setting = JobDifference(stored.job(), own.job());
+  return !setting.empty() || own.accept_edits() ? setting : ScriptDifference(stored, own.script_digest());
+}
+
 std::string LaunchDifference(const LaunchRecord& stored, const LaunchRecord& own) {
   if (std::string setting = JobDifference(stored.job(), own.job()); !setting.empty())
     return setting;
+  if (std::string script = ScriptDifference(stored, own.script_digest()); !script.empty())
+    return script;
   const auto essence = [&](v1::DataSummary data) {
     // The first release stored no fingerprint.
     if (stored.data().fingerprint() == 0) data.clear_fingerprint();

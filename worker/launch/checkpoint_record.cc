@@ -48,6 +48,7 @@ absl::Status WriteLaunchRecord(const Path& folder, const LaunchRecord& record) {
   *stored.mutable_job() = record.job();
   *stored.mutable_data() = record.data();
   stored.set_init_crc(record.init_crc());
+  stored.set_script_digest(record.script_digest());
   stored.mutable_tracker()->mutable_progress()->set_round(RoundOf(record));
   const ScratchPath fresh(folder / kLaunchRecordScratch);
   RETURN_IF_ERROR(WriteWholeFile(fresh.path(), Sealed(stored.SerializeAsString())));

@@ -45,6 +45,8 @@ struct Flags {
   std::optional<uint32_t> local_rank;
   std::optional<uint32_t> caller;
   bool no_job_file = false;
+  std::string script_digest;
+  bool accept_edits = false;
   TrainingFlags training;
 };
 
@@ -161,6 +163,8 @@ absl::StatusOr<Order> MakeOrder(const Flags& flags) {
     *order.mutable_max_time() = ToProto(flags.max_time);
   if (!UploadOf(order.job()).empty()) order.set_init_from(beside / UploadOf(order.job()));
   order.set_overwrite(flags.overwrite);
+  order.set_script_digest(flags.script_digest);
+  order.set_accept_edits(flags.accept_edits);
   for (const Path& input : InputsOf(order.job(), flags.job_file, order.config().data_dir()))
     order.add_inputs(input);
   const Claimant claimant = ClaimantOf(order);
@@ -226,11 +230,13 @@ int Launch(int argc, char** argv, void (*host_script)(const Order&, int socket))
       .AddSetting("--insecure", &flags.insecure, "Admit any rank, from any machine, with no secret")
       .Add("--overwrite", &flags.overwrite,
            "Replace another job's results and checkpoints in --out")
+      .AddSetting("--accept-edits", &flags.accept_edits, "Go on from the checkpoint although the script has changed")
       .AddSetting("--max-time", &flags.max_time, "Checkpoint and exit with 75 after this long")
       .AddSetting("--profile", &flags.profile,
                   "A folder for each rank's step times and peak memory")
       .Add("--local-rank,--local_rank", &flags.local_rank, "Which GPU auto takes (default: the launcher's)")
       .Add("--caller", &flags.caller, "For the Python package: the socket of the process that trains")
+      .Add("--script-digest", &flags.script_digest, "For the Python package: of the script and its arguments")
       .Add("--no-job-file", &flags.no_job_file, "For the Python package: regatta.init has made the job");
   flags.training.AddTo(command);
   return command.Run(argc, argv, [&] { return ExitCode(Start(flags, host_script)); });

@@ -122,7 +122,7 @@ class LaunchedRank {
   absl::Status LoadData() {
     const internal::LaunchRecord none;
     ASSIGN_OR_RETURN(const internal::LaunchRecord stored,
-                     RecordOfFirstRank(first() ? folder_->Peek(order_.job()).value_or(none) : none));
+                     RecordOfFirstRank(first() ? folder_->Peek(order_).value_or(none) : none));
     ASSIGN_OR_RETURN(const v1::DataSummary own,
                      trainer_.LoadData(stored.has_job() ? &stored : nullptr));
     ASSIGN_OR_RETURN(const std::vector<v1::DataSummary> all, MessagesOfAllRanks(own, *group_));
@@ -184,8 +184,10 @@ class LaunchedRank {
       record_.set_init_crc(crc);
       given = *std::move(reader);
     }
+    if (!order_.accept_edits()) record_.set_script_digest(order_.script_digest());
     ASSIGN_OR_RETURN(std::optional<CheckpointFolder::Checkpoint> stored,
                      folder_->Resume(record_, order_.overwrite()));
+    record_.set_script_digest(order_.script_digest());
     RETURN_IF_ERROR(results_->CheckData(DataDigestOf(record_)));
     if (stored) {
       RETURN_IF_ERROR(GoOnFrom(stored->record));

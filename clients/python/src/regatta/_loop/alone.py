@@ -1,7 +1,9 @@
 """A script that no worker has started, as under `python` or a launcher. It starts its own host."""
 
+import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,7 +14,7 @@ from typing import Any
 from regatta import _programs
 from regatta._errors import InvalidJob
 from regatta._loop.caller import await_host, introduce
-from regatta._loop.errors import Ended
+from regatta._loop.errors import LIBRARIES, Ended
 from regatta._loop.link import Link
 from regatta.v1.status_pb2 import Device
 
@@ -24,6 +26,20 @@ def script_name() -> str | None:
     """None in a notebook or at a prompt."""
     file = getattr(sys.modules.get("__main__"), "__file__", None)
     return Path(file).name if file else None
+
+
+def _script_digest() -> str:
+    """Of what decides a script's training beside its job: its arguments, and the modules that it
+    has imported from its own folder. A launch goes on only from a checkpoint with the same."""
+    arguments = [word for word in sys.argv[1:] if not re.match(r"--local[-_]rank=", word)]
+    digest = hashlib.sha256(json.dumps(arguments).encode())
+    if script := getattr(sys.modules.get("__main__"), "__file__", None):
+        folder = os.path.join(os.path.dirname(os.path.abspath(script)), "")
+        files = {getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values())}
+        for file in sorted(os.path.abspath(file) for file in files if isinstance(file, str)):
+            if file.startswith(folder) and not file.startswith(LIBRARIES) and os.path.isfile(file):
+                digest.update(hashlib.sha256(Path(file).read_bytes()).digest())
+    return digest.hexdigest()
 
 
 def results_around(out_dir: Path) -> Path:
@@ -63,7 +79,7 @@ class Alone:
             command = [str(_programs.find("worker")), "launch", f"--caller={theirs.fileno()}"]
             # In a session of its own, Ctrl-C reaches it only through the script.
             self._process = subprocess.Popen(
-                [*command, *job],
+                [*command, f"--script-digest={_script_digest()}", *job],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,

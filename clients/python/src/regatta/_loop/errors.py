@@ -9,7 +9,7 @@ from pathlib import Path
 from regatta.internal.host_pb2 import Failure
 
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
-_LIBRARIES = (
+LIBRARIES = (
     str(Path(__file__).parent.parent),
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     "<frozen",
@@ -86,7 +86,7 @@ def _line_of(error: BaseException) -> str:
     places = [(call.filename, call.lineno) for call in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename:
         places.append((error.filename, error.lineno))
-    own = [(file, line) for file, line in places if not file.startswith(_LIBRARIES)]
+    own = [(file, line) for file, line in places if not file.startswith(LIBRARIES)]
     return _valid(f"{Path(own[-1][0]).name}:{own[-1][1]}") if own else ""
 
 

@@ -63,6 +63,9 @@ class Worker:
         id: A name that stays across restarts. By default REGATTA_ID, or HOST-NAME-N.
         device: "auto", "cpu", "cuda" or "cuda:N". By default REGATTA_DEVICE, or "auto".
         labels: For a job's `workers.labels`.
+        open_mesh: Allow a mesh with workers on other machines, whose tensors anyone on that network
+            can read or alter. By default REGATTA_OPEN_MESH.
+        advertise: This machine's address for those workers. By default REGATTA_ADVERTISE.
         state_dir: The folder for the snapshot of a task. By default REGATTA_STATE_DIR, or
             ~/.local/state/regatta/worker.
         grace: The seconds that a task may go on for after SIGTERM, Ctrl-C or `stop`.
@@ -91,6 +94,8 @@ class Worker:
         id: str | None = None,
         device: str | torch.device | None = None,
         labels: Mapping[str, str] | None = None,
+        open_mesh: bool | None = None,
+        advertise: str | None = None,
         state_dir: str | os.PathLike[str] | None = None,
         grace: float = 25,
         exit_when_idle: float = math.inf,
@@ -109,6 +114,11 @@ class Worker:
         self._state_dir = Path(
             state_dir or os.environ.get("REGATTA_STATE_DIR") or identity.default_state_dir()
         )
+        own_mesh = os.environ.get("REGATTA_OPEN_MESH") if open_mesh is None else str(open_mesh)
+        self._mesh_settings = {
+            "open-mesh": own_mesh or None,
+            "advertise": advertise or os.environ.get("REGATTA_ADVERTISE") or None,
+        }
         self._grace = grace
         self._exit_when_idle = exit_when_idle
         self._stop_requests = 0
@@ -183,6 +193,7 @@ class Worker:
             "grace": f"{min(self._grace, _FOR_EVER):f}s",
             "exit-when-idle": f"{min(self._exit_when_idle, _FOR_EVER):f}s",
             **self._credentials.files,
+            **self._mesh_settings,
         }
         labels = [f"--label={key}={value}" for key, value in self._labels.items()]
         return [
