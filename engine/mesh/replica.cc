@@ -217,6 +217,13 @@ void Replica::OnWork(v1::Contribution part, const Conditions& conditions,
 void Replica::OnFailure(absl::Status cause, std::vector<size_t> unreachable, absl::Time now) {
   if (phase_ == Phase::kIdle) return;
   queued_.clear();
+  // The tracker has moved on and the tensors may not have, so they are of no version.
+  if (phase_ == Phase::kApplying) {
+    tracker_.reset();
+    phase_ = Phase::kIdle;
+    queued_.emplace_back(End{std::move(cause)});
+    return;
+  }
   failure_ = std::move(cause);
   accused_ = std::move(unreachable);
   phase_ = Phase::kDoubting;

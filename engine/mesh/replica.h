@@ -122,7 +122,7 @@ class Replica {
   void OnWork(v1::Contribution part, const Conditions& conditions,
               std::optional<EvaluationSums> pooled = std::nullopt);
   // It cannot go on with the attempt, for a cause that may lie with its peers. `unreachable` are
-  // ranks.
+  // ranks. If it has failed to carry out an Apply, the task ends.
   void OnFailure(absl::Status cause, std::vector<size_t> unreachable, absl::Time now);
 
   // Whether the attempt in hand can still commit.
