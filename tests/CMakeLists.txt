@@ -13,13 +13,33 @@ add_executable(fake_gpu_worker worker/fakes/cuda_build.cc)
 target_link_libraries(fake_gpu_worker PRIVATE worker_main)
 set_target_properties(fake_gpu_worker PROPERTIES OUTPUT_NAME worker RUNTIME_OUTPUT_DIRECTORY fake_gpu/bin)
 
-file(GLOB sources CONFIGURE_DEPENDS
-     common/*.cc coordinator/*.cc fuzz/*.cc lighthouse/*.cc simulation/*.cc worker/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS simulation/*.cc)
+add_library(simulation OBJECT ${sources})
+regatta_compile_by_folder(simulation)
+target_link_libraries(simulation PUBLIC regatta_coordinator regatta_engine GTest::gmock_main)
+target_compile_definitions(simulation PRIVATE PLANTED_BUG="$<TARGET_FILE:planted_bug>")
+
+# The same simulation, with one line of the real Replica changed. A unit test expects it to fail.
+set(replica ${PROJECT_SOURCE_DIR}/engine/mesh/replica.cc)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${replica})
+file(READ ${replica} sound)
+set(line "stepped_ |= !tracker_->evaluating();")
+string(REPLACE "${line}" "" planted "${sound}")
+if(planted STREQUAL sound)
+  message(FATAL_ERROR "${replica} no longer has `${line}`. Choose another line for the planted bug.")
+endif()
+file(CONFIGURE OUTPUT planted/replica.cc CONTENT "@planted@" @ONLY)
+add_executable(planted_bug ${CMAKE_CURRENT_BINARY_DIR}/planted/replica.cc)
+target_link_libraries(planted_bug PRIVATE simulation)
+# The engine has the sound Replica in one object with ProgressTracker. The first definition wins.
+target_link_options(planted_bug PRIVATE LINKER:--allow-multiple-definition)
+
+file(GLOB sources CONFIGURE_DEPENDS common/*.cc coordinator/*.cc fuzz/*.cc lighthouse/*.cc worker/*.cc)
 add_executable(unit_tests ${sources})
 regatta_compile_by_folder(unit_tests)
-target_link_libraries(unit_tests PRIVATE regatta_coordinator regatta_worker GTest::gmock_main)
+target_link_libraries(unit_tests PRIVATE simulation regatta_worker GTest::gmock_main)
 target_compile_definitions(unit_tests PRIVATE FAKE_CUDA_DRIVER="$<TARGET_FILE:fake_cuda_driver>")
-add_dependencies(unit_tests fake_cuda_driver)
+add_dependencies(unit_tests fake_cuda_driver planted_bug)
 set_source_files_properties(worker/checkpoint_folder_test.cc
                             PROPERTIES COMPILE_DEFINITIONS FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 

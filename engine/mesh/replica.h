@@ -23,8 +23,8 @@ struct ArchiveStanding {
   absl::Status refusal = {};
 };
 
-// A replica's side of mesh.proto, for one task or one launch. It does no I/O and reads no clock: its
-// shell tells it of events, asks for the Next action, and carries that out. The shells are
+// A replica's side of mesh.proto, for one task or one launch. It does no I/O and reads no clock:
+// its shell tells it of events, asks for the Next action, and carries that out. The shells are
 // MeshSession, for a lighthouse or for fixed ranks, and the simulation's.
 //
 // Invariants:

@@ -174,6 +174,11 @@ DiskResult FakeDisk::Execute(const DiskOp& op) {
             "pooled test data is evaluated whole, once");
     latest = save->progress;
   }
+  if (const auto* save = std::get_if<SaveOutputs>(&op.action)) {
+    Progress& latest = job.rounds.back().progress;
+    Require(save->progress.digest() == latest.digest(), "a script's outputs are of the last round");
+    latest = save->progress;
+  }
   return Latest(job);
 }
 

@@ -1,10 +1,12 @@
-// Drives the real lighthouse and coordinator state machines through seeded faults. The invariants
-// are checked after each event, in the other files of this folder, and at the end here.
+// Drives the real lighthouse, coordinator and replica state machines through seeded faults. The
+// invariants are checked after each event, in the other files of this folder, and at the end here.
 //
 // REGATTA_SEEDS=N runs seeds 1 to N. REGATTA_SEED=N runs one, and prints its faults.
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <array>
+#include <cstdio>
 #include <cstdlib>
 #include <iostream>
 #include <list>
@@ -34,6 +36,9 @@ class World {
     const uint64_t workers = 2 + loop_.random().Below(3);
     for (uint64_t i = 0; i < workers; ++i) AddWorker(absl::StrCat("w", i));
     for (uint64_t jobs = 1 + loop_.random().Below(2); jobs > 0; --jobs) AddJob(workers);
+    if (std::ranges::any_of(disk_.jobs,
+                            [](const auto& job) { return Plan(job.second.record.spec()).mesh; }))
+      ++tally_["a seed had a mesh"];
     lighthouse_.Start();
     coordinator_.Start();
     if (loop_.Chance(0.3))
@@ -76,13 +81,15 @@ class World {
         absl::StrCat("priority=", random.Below(2))};
     constexpr std::array kOthers = {
         R"(strategy.diloco={"rounds": 5, "sync_every": 2, "transport": "hub"})",
-        R"(strategy.local_sgd={"rounds": 12, "sync_every": 2})", "strategy.ddp.epochs=6",
-        "strategy.fsdp.epochs=6"};
+        R"(strategy.local_sgd={"rounds": 12, "sync_every": 2, "transport": "mesh"})",
+        "strategy.ddp.epochs=6", "strategy.fsdp.epochs=6"};
+    bool script = false;
     if (const uint64_t other = random.Below(6); other < kOthers.size()) {
       settings.emplace_back(kOthers[other]);
       // Its last round then falls among the faults.
       if (other == 1 && loop_.Chance(0.5)) settings.emplace_back("strategy.local_sgd.rounds=2");
       if (other > 0) {
+        script = loop_.Chance(0.3);
         settings.emplace_back(loop_.Chance(0.5) ? "checkpoint.interval=1s"
                                                 : "checkpoint.every_rounds=3");
       }
@@ -97,9 +104,13 @@ class World {
     record.set_id(id);
     record.set_quorum_key(kQuorumKey);
     record.set_state(v1::JOB_STATE_QUEUED);
-    *record.mutable_spec() = *ParseJob(R"({"model": {"mlp": {}}, "data": {"synthetic": {}},
-        "batch_size": 12, "strategy": {"fedavg": {"rounds": 5}}, "timeouts": {"join": "1s"}})",
-                                       settings);
+    const char* model = script ? R"("model": {"script": {"path": "train.py"}})"
+                               : R"("model": {"mlp": {}}, "data": {"synthetic": {}})";
+    absl::StatusOr<v1::JobSpec> spec = ParseJob(absl::StrCat("{", model, R"(, "batch_size": 12,
+        "strategy": {"fedavg": {"rounds": 5}}, "timeouts": {"join": "1s"}})"),
+                                                settings);
+    Require(spec.ok(), spec.status().ToString().c_str());
+    *record.mutable_spec() = *std::move(spec);
   }
 
   template <typename Items>
@@ -269,10 +280,16 @@ class World {
       ++tally_["rejected as " + reason];
     if (last.omitted_shards() > 0) ++tally_["a shard was omitted"];
     if (last.clients_size() > 1) ++tally_["clients were mixed"];
+    Require(!last.finish_due(), "a job succeeds only once its script has finished");
+    if (IsScript(spec)) ++tally_["a script finished in a mesh"];
+    if (last.short_steps() > 0) ++tally_["a script's joined batch shrank"];
+    Require(last.short_steps() == 0 || plan.joined_batch_shrinks,
+            "only a script's steps fall short");
     if (plan.steps_together() && !IsLocal(spec)) {
       Require(last.samples() == 6 * kSamples, "ddp and fsdp train whole epochs");
-      Require(last.round() == 6 * DivideRoundingUp(kSamples, uint64_t{spec.batch_size()} *
-                                                                 spec.workers().count()),
+      Require(last.short_steps() > 0 ||
+                  last.round() == 6 * DivideRoundingUp(kSamples, uint64_t{spec.batch_size()} *
+                                                                     spec.workers().count()),
               "ddp and fsdp keep the joined batch, whoever is present");
     }
     if (last.omitted_shards() > 0 || plan.one_stream || plan.mesh) return;
@@ -292,7 +309,7 @@ class World {
   Tally& tally_;
   FakeDisk disk_;
   Weather weather_;
-  Wire wire_{.changes = {}, .heals = {}, .versions = {}, .tally = tally_};
+  Wire wire_{.changes = {}, .offers = {}, .versions = {}, .tally = tally_};
   Lighthouse lighthouse_{loop_};
   Coordinator coordinator_{loop_, lighthouse_, disk_};
   std::list<Worker> workers_;
@@ -307,7 +324,8 @@ uint64_t Setting(const char* variable, uint64_t fallback) {
 }
 
 // Fewer may miss one of the rare outcomes that the test looks for.
-constexpr uint64_t kDefaultSeeds = 2000;
+constexpr uint64_t kDefaultSeeds = 3400;
+constexpr int kLeastMeshSeeds = 2000;
 
 TEST(Simulation, InvariantsHoldThroughSeededFaults) {
   const uint64_t only = Setting("REGATTA_SEED", 0);
@@ -321,16 +339,42 @@ TEST(Simulation, InvariantsHoldThroughSeededFaults) {
              << " build/tests/unit_tests --gtest_filter='Simulation.*'";
     }
   }
+  for (const auto& [outcome, count] : tally) RecordProperty(outcome, count);
   if (only > 0 || last < kDefaultSeeds) return;
-  for (const char* outcome :
-       {"a job failed", "a shard was omitted", "rejected as stale", "rejected as repeated",
-        "rejected as non_finite", "compared with an undisturbed run", "a replica healed",
-        "a mesh rolled back", "shards were dealt anew", "clients were mixed",
-        "work outlived an aborted attempt", "only one replica was told of a commit",
-        "a backup undid stored rounds", "owed samples took another round",
-        "a mesh was stored for a pause"}) {
+  EXPECT_GE(tally["a seed had a mesh"], kLeastMeshSeeds);
+  for (const char* outcome : {"a job failed",
+                              "a shard was omitted",
+                              "rejected as stale",
+                              "rejected as repeated",
+                              "rejected as non_finite",
+                              "compared with an undisturbed run",
+                              "a replica healed",
+                              "a mesh rolled back",
+                              "shards were dealt anew",
+                              "clients were mixed",
+                              "work outlived an aborted attempt",
+                              "only one replica was told of a commit",
+                              "a backup undid stored rounds",
+                              "owed samples took another round",
+                              "a mesh was stored for a pause",
+                              "a replica voted against",
+                              "a replica gave up",
+                              "a commit was not applied",
+                              "a script finished in a mesh",
+                              "a script's joined batch shrank"}) {
     EXPECT_GT(tally[outcome], 0) << "No seed reached: " << outcome;
   }
+}
+
+// That program is the test above, linked with a Replica that does not rewind an aborted attempt's
+// training.
+TEST(PlantedBug, TheSimulationCatchesAReplicaThatDoesNotRewind) {
+  FILE* const program = popen("env -i '" PLANTED_BUG "' --gtest_filter='Simulation.*'", "r");
+  ASSERT_NE(program, nullptr);
+  std::string output;
+  for (int next = 0; (next = std::fgetc(program)) != EOF;) output += static_cast<char>(next);
+  EXPECT_NE(pclose(program), 0);
+  EXPECT_THAT(output, testing::HasSubstr("Broken: a mesh's model was trained once on each sample"));
 }
 
 }  // namespace

@@ -31,6 +31,10 @@ void Worker::DropReplica() {
 void Worker::KillTrainer() {
   if (!process.up || replica_ == nullptr) return;
   DropReplica();
+  FailReplicateTask();
+}
+
+void Worker::FailReplicateTask() {
   v1::TaskFailure failure;
   *failure.mutable_ref() = agent_.TaskInHand();
   if (!agent_.assignment().task().has_replicate() || !agent_.NoteFailure(failure)) return;
@@ -155,11 +159,11 @@ std::optional<uint32_t> Worker::ReadLatest(Job& job) {
 
 void Worker::Replicate() {
   if (replica_ == nullptr) {
-    replica_ = std::make_shared<FakeReplica>(FakeReplica::Host{
-        around_.loop, process, around_.lighthouse, around_.wire, id_, incarnation_, pace_,
-        std::bind_front(&Worker::Call, this), std::bind_front(&Worker::ReadLatest, this)});
+    replica_ = std::make_shared<ReplicaShell>(MeshHost{
+        around_.loop, process, around_.lighthouse, around_.weather, around_.wire, id_, incarnation_,
+        pace_, std::bind_front(&Worker::Call, this), std::bind_front(&Worker::ReadLatest, this),
+        std::bind_front(&Worker::FailReplicateTask, this)});
   }
-  replica_->Heed(agent_.assignment());
   replica_->Begin(agent_.assignment());
 }
 
@@ -179,13 +183,18 @@ void Worker::Begin(const v1::Task& task) {
   Call(task.ref(), [this, task](Job& job) -> Action {
     if (!job.FindTask(task.ref()).ok()) return nullptr;
     if (!task.has_describe() && !ReadLatest(job)) return nullptr;
-    if (IsPersonalized(job.spec()) && !task.has_describe()) UsePrivateStates(task);
+    if (job.plan().personalized() && !task.has_describe()) UsePrivateStates(task);
     if (task.has_train()) {
       const uint64_t rows =
-          SharesOneStream(job.spec()) ? kSamples : kSamples / job.spec().workers().count();
-      return [this, task, rows] {
-        if (Wanted(task.ref())) Train(task, Round(agent_.assignment(), rows));
+          job.plan().one_stream ? kSamples : kSamples / job.spec().workers().count();
+      return [this, task, rows, plan = job.plan()] {
+        if (Wanted(task.ref())) Train(task, Round(plan, task.train(), rows));
       };
+    }
+    if (task.has_finish()) {
+      const Progress& stored = around_.disk.jobs[job.id()].rounds.back().progress;
+      Require(task.model_digest() == stored.digest() && stored.eval().round() == stored.round(),
+              "a script finishes on the last round, once that is stored and evaluated");
     }
     const v1::SampleRange& range = task.evaluate().range();
     v1::TaskResult result;

@@ -5,16 +5,9 @@
 
 #include "engine/agent/agent.h"
 #include "engine/hub/round.h"
-#include "tests/simulation/fake_replica.h"
+#include "tests/simulation/replica_shell.h"
 
 namespace regatta::simulation {
-
-// How badly the network and the trainers behave. All zero once the faults have ended.
-struct Weather {
-  double loss = 0;
-  double duplication = 0;
-  double task_failure = 0;
-};
 
 // A shell around the engine's Agent and Round, as the daemon and a session are. Its calls are lost,
 // repeated, delayed and reordered, and its training only takes time.
@@ -54,6 +47,7 @@ class Worker {
   std::optional<uint32_t> ReadLatest(Job& job);
   void Replicate();
   void DropReplica();
+  void FailReplicateTask();
   void UsePrivateStates(const v1::Task& task);
   void Begin(const v1::Task& task);
   // Takes the round's batches, asking for leases as it wants them.
@@ -68,7 +62,7 @@ class Worker {
   std::shared_ptr<Connection> session_;
   std::shared_ptr<Connection> heartbeat_;
   uint64_t stream_ = 0;
-  std::shared_ptr<FakeReplica> replica_;
+  std::shared_ptr<ReplicaShell> replica_;
   absl::Time lighthouse_cut_until_ = absl::InfinitePast();
   absl::Time coordinator_cut_until_ = absl::InfinitePast();
 };
