@@ -137,7 +137,8 @@ TEST(Partition, EverySampleIsInExactlyOneShard) {
     const v1::JobSpec job = JobWith({absl::StrCat("data.partition.", kind), "workers.count=7"});
     std::vector<uint32_t> joined;
     for (uint32_t shard = 0; shard < 7; ++shard) {
-      const std::vector<uint32_t> own = ShardIndices(job, TenClasses().size(), TenClasses(), shard);
+      const std::vector<uint32_t> own =
+          ShardIndices(Plan(job), TenClasses().size(), TenClasses(), shard);
       joined.insert(joined.end(), own.begin(), own.end());
     }
     std::ranges::sort(joined);
@@ -155,7 +156,7 @@ TEST(Partition, DirichletSharesHaveTheVarianceOfTheClosedForm) {
     for (int seed = 0; seed < 4000; ++seed) {
       job.set_seed(seed);
       const double share =
-          static_cast<double>(ShardIndices(job, one_class.size(), one_class, 1).size()) / 500;
+          static_cast<double>(ShardIndices(Plan(job), one_class.size(), one_class, 1).size()) / 500;
       variance += (share - 0.25) * (share - 0.25) / 4000;
     }
     EXPECT_NEAR(variance / (3 / (16 * (4 * alpha + 1))), 1, 0.08) << alpha;
@@ -170,7 +171,7 @@ TEST(Partition, RoundsOfStepsWalkThroughEachEpochOnceInANewOrder) {
   for (uint64_t round = 0; round < 3; ++round) {
     // As on a different worker each time.
     SampleStream stream(shard, 1, 0);
-    const BatchPlan plan = FixedPlan(job, round, round + 1, shard.size());
+    const BatchPlan plan = FixedPlan(Plan(job), round, round + 1, shard.size());
     while (const std::optional<PlannedBatch> batch = plan().value()) {
       for (const uint32_t sample : stream.Slice(batch->begin, batch->end)) seen.push_back(sample);
     }

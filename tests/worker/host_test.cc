@@ -21,15 +21,13 @@ std::vector<uint32_t> Unpacked(const std::string& bytes) {
 }
 
 TEST(ScriptData, AStoredJobKeepsTheSplitThatItBeganWith) {
-  v1::Assignment assignment;
-  *assignment.mutable_job() = ParseJob(R"({"seed": 5, "model": {"external": {"name": "net"}},
+  const v1::JobSpec job = ParseJob(R"({"seed": 5, "model": {"external": {"name": "net"}},
       "strategy": {"fedavg": {}}, "batch_size": 16, "evaluation": {"max_batches": 2}})")
-                                  .value();
-  assignment.mutable_data()->set_train_samples(160);
+                              .value();
   internal::Declaration declared;
   *declared.mutable_layout() = ToProto(Layout{{"weight", DType::kF32, {1}}});
   declared.set_samples(200);
-  const ScriptData data = ScriptData::Accept(assignment, declared, 10).value();
+  const ScriptData data = ScriptData::Accept(Plan(job), /*format=*/0, declared, 10).value();
 
   std::vector<uint32_t> held = FirstIndices(200);
   Random(5, Stream::kHoldout, {}).Shuffle(held);

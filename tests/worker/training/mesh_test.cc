@@ -10,13 +10,14 @@
 #include "absl/time/clock.h"
 #include "common/rpc/listeners.h"
 #include "engine/agent/heartbeat.h"
-#include "engine/mesh/lighthouse_link.h"
+#include "engine/fixed/fixed_quorum.h"
+#include "engine/mesh/lighthouse_quorum.h"
 #include "engine/mesh/probe_port.h"
 #include "lighthouse/service.h"
 #include "tests/support.h"
+#include "worker/native/collectives/lent_group.h"
 #include "worker/native/data/sources.h"
-#include "worker/native/strategies/fixed_mesh.h"
-#include "worker/native/strategies/replica_manager.h"
+#include "worker/native/strategies/native_replica.h"
 #include "worker/native/training/runtime.h"
 #include "worker/native/training/state.h"
 
@@ -50,25 +51,27 @@ class Odd final : public Model {
 // Keeps the latest checkpoint that any replica gives it.
 class Shelf final : public Archive {
  public:
-  absl::StatusOr<Bundle> Fetch() override { return BundleOf(start); }
+  absl::StatusOr<TensorSource> Fetch() override { return TensorsOf(BundleOf(start)); }
   void Report(const v1::MeshProgress& /*progress*/) override {}
-  void Store(const internal::TrackerState& stored, Bundle bundle) override {
+  absl::Status Amend(const internal::TrackerState& /*state*/) override { return absl::OkStatus(); }
+  absl::Status Store(const internal::TrackerState& state, TensorSource stored) override {
     const Lock lock(mu_);
-    course = stored;
-    tensors = AllocateOnHost(bundle.layout);
-    EXPECT_TRUE(LoadState(bundle, tensors).ok());
+    round_ = state.progress().round();
+    tensors = AllocateOnHost(stored.layout);
+    return LoadState(BundleOf(std::move(stored)), tensors);
   }
-  Standing standing() const override {
+  Path spool() const override { return {}; }
+  ArchiveStanding standing() const override {
     const Lock lock(mu_);
-    return {.offered_round = course.progress().round()};
+    return {.offered_round = round_};
   }
 
   State start;
   State tensors;
-  internal::TrackerState course;
 
  private:
   mutable Mutex mu_;
+  uint64_t round_ = 0;
 };
 
 bool Eventually(const std::function<bool()>& holds) {
@@ -81,7 +84,8 @@ class MeshInProcess : public testing::Test {
   struct Node {
     v1::Assignment assignment;
     std::unique_ptr<Learner> learner;
-    std::unique_ptr<ReplicaState> state;
+    std::unique_ptr<NativeReplica> replica;
+    std::unique_ptr<ProgressTracker> held;
     std::unique_ptr<Heartbeat> heartbeat;
     std::atomic<bool> stop = false;
     std::atomic<bool> evaluated = false;
@@ -91,6 +95,7 @@ class MeshInProcess : public testing::Test {
   MeshInProcess() { PrepareRuntime(1); }
   ~MeshInProcess() override {
     for (Node& node : nodes) Stop(node);
+    for (Node& node : nodes) node.replica->UseGroup(nullptr);
     EXPECT_TRUE(Eventually([] { return Group::Running() == 0; }));
     lighthouse.Stop();
   }
@@ -109,11 +114,16 @@ class MeshInProcess : public testing::Test {
     node.learner =
         std::make_unique<Learner>(job, v1::Column(), Execution(),
                                   std::make_unique<Odd>(ModelContext{job, summary, at::kCPU}));
-    node.state = std::make_unique<ReplicaState>(job, summary, *node.learner);
-    if (nodes.size() == 1) shelf.start = CopyToHost(node.state->strategy().Committed());
+    node.replica = std::make_unique<NativeReplica>(Plan(job), *node.learner, data);
+    node.replica->Prepare(nodes.size() - 1,
+                          {.on_batch = [&node](double /*progress*/, absl::Duration rest) {
+                            return Tick(node, rest);
+                          }});
+    if (nodes.size() == 1) shelf.start = CopyToHost(node.replica->strategy().Committed());
     node.assignment.set_job_id("job");
     node.assignment.set_slot(nodes.size() - 1);
     *node.assignment.mutable_job() = job;
+    *node.assignment.mutable_data() = summary;
     v1::Member member;
     member.set_id(absl::StrCat("w", node.assignment.slot()));
     member.set_incarnation(1);
@@ -136,27 +146,39 @@ class MeshInProcess : public testing::Test {
     return response.view().quorums(0).term();
   }
 
+  static absl::Status Tick(const Node& node, absl::Duration rest) {
+    absl::SleepFor(rest);
+    return node.stop ? absl::AbortedError("stopped") : absl::OkStatus();
+  }
+
+  MeshSession::Surroundings Around(Node& node, Quorum& quorum) {
+    return {.quorum = quorum,
+            .archive = shelf,
+            .replicable = *node.replica,
+            .tick = [&node](absl::Duration rest) { return Tick(node, rest); },
+            .enter =
+                [&node](std::string_view phase) {
+                  if (phase == "evaluating") node.evaluated = true;
+                }};
+  }
+
+  LighthouseQuorum::Options QuorumOptions() const {
+    return {.lighthouse = address,
+            .host = port->address().host,
+            .patience = absl::Minutes(2),
+            .draining = [] { return false; },
+            .pausing = [] { return false; }};
+  }
+
   void Run(Node& node) {
     node.assignment.mutable_task()->mutable_replicate()->set_term(Term());
     node.thread = std::jthread([&] {
-      const auto tick = [&](double, absl::Duration rest) {
-        absl::SleepFor(rest);
-        return node.stop ? absl::AbortedError("stopped") : absl::OkStatus();
-      };
-      const absl::Status end =
-          RunReplica(*node.state, {.assignment = node.assignment,
-                                   .worker = absl::StrCat("w", node.assignment.slot()),
-                                   .incarnation = 1,
-                                   .lighthouse = address,
-                                   .beacon = beacon->address(),
-                                   .data = data,
-                                   .archive = shelf,
-                                   .control = {.on_batch = tick},
-                                   .enter =
-                                       [&](std::string_view phase) {
-                                         if (phase == "evaluating") node.evaluated = true;
-                                       },
-                                   .draining = [] { return false; }});
+      LighthouseQuorum quorum(QuorumOptions());
+      MeshSession session(
+          Replica::OrdersOf(node.assignment, absl::StrCat("w", node.assignment.slot()),
+                            /*incarnation=*/1, port->address().ToString()),
+          node.held, Around(node, quorum));
+      const absl::Status end = session.Run();
       EXPECT_TRUE(absl::IsAborted(end)) << end;
     });
   }
@@ -178,21 +200,23 @@ class MeshInProcess : public testing::Test {
   }
 
   // For two nodes that do not run.
-  std::list<Group> FormGroups() {
+  std::vector<std::shared_ptr<Group>> FormGroups() {
     for (int rank = 0; rank < 2; ++rank) {
       v1::ReplicateRequest request;
       request.set_job_id("job");
       request.set_term(Term());
       request.mutable_replica()->set_worker(absl::StrCat("w", rank));
       request.mutable_replica()->set_incarnation(1);
-      links.emplace_back(address, request);
+      EXPECT_EQ(quorums.emplace_back(QuorumOptions()).Send(request), absl::OkStatus());
     }
-    std::list<Group> groups;
-    for (int rank = 0; const LighthouseLink& link : links) {
-      EXPECT_TRUE(Eventually([&] { return link.Latest()->has_attempt(); }));
-      groups.emplace_back(GroupOptions{rank++, 2, "127.0.0.1", absl::Minutes(2),
-                                       link.RendezvousOf(link.Latest()->attempt().group())},
-                          absl::OkStatus);
+    std::vector<std::shared_ptr<Group>> groups;
+    for (int rank = 0; LighthouseQuorum& quorum : quorums) {
+      const auto latest = [&] { return quorum.Await(nullptr, absl::ZeroDuration()); };
+      EXPECT_TRUE(Eventually([&] { return latest()->has_attempt(); }));
+      const Seat seat = quorum.SeatIn(latest()->attempt(), rank++).value();
+      groups.push_back(std::make_shared<Group>(
+          GroupOptions{seat.rank, seat.size, seat.host, absl::Minutes(2), seat.rendezvous},
+          absl::OkStatus));
     }
     return groups;
   }
@@ -202,10 +226,10 @@ class MeshInProcess : public testing::Test {
   LighthouseService lighthouse{absl::Seconds(30)};
   std::unique_ptr<Listeners> listeners = Listeners::Start({}, lighthouse.services(), {}).value();
   std::string address = listeners->LocalAddress();
-  std::unique_ptr<ProbePort> beacon = ProbePort::Open("127.0.0.1", "").value();
+  std::unique_ptr<ProbePort> port = ProbePort::Open("127.0.0.1", "").value();
   Shelf shelf;
   std::list<Node> nodes;
-  std::list<LighthouseLink> links;
+  std::list<LighthouseQuorum> quorums;
 };
 
 class OddModel : public MeshInProcess, public testing::WithParamInterface<const char*> {};
@@ -246,10 +270,12 @@ TEST_F(MeshInProcess, ATiedWeightGetsOneOuterStep) {
 
 TEST_F(MeshInProcess, ADdpReplicaThatHasDriftedHealsAtTheNextCheckpoint) {
   Define({"strategy.ddp.steps=6"});
-  Group alone({}, absl::OkStatus);
   for (int i = 0; i < 2; ++i) {
     Node& node = Add();
-    ASSERT_OK(node.state->Load(BundleOf(shelf.start), {}, alone));
+    node.replica->UseGroup(std::make_shared<Group>(GroupOptions{}, absl::OkStatus));
+    ASSERT_OK(node.replica->Load(shelf.Fetch().value()));
+    node.held =
+        std::make_unique<ProgressTracker>(Plan(job), Summarize(data), internal::TrackerState());
   }
   nodes.back().learner->parameters()[0].detach().add_(1e-6);
   for (Node& node : nodes) Run(node);
@@ -261,22 +287,27 @@ TEST_F(MeshInProcess, ADdpReplicaThatHasDriftedHealsAtTheNextCheckpoint) {
 TEST_F(MeshInProcess, ALaunchedRankThatHasDriftedTakesTheFirstOnesState) {
   Define({"strategy.ddp.steps=6"});
   for (int i = 0; i < 2; ++i) Add();
-  std::list<Group> groups = FormGroups();
-  const auto run = [&](Node& node, Group& group) {
-    ASSERT_OK(node.state->Load(BundleOf(shelf.start), {}, group));
-    node.learner->parameters()[0].detach().add_(1e-6 * group.rank());
-    FixedMesh mesh(job, data, *node.state, group, 1);
-    for (int i = 0; i < 20 && (!node.state->course()->finished() ||
-                               node.state->course()->state().checkpoint_due());
-         ++i) {
-      ASSERT_OK(mesh.Advance([] { return false; }, false).status());
+  const std::vector<std::shared_ptr<Group>> groups = FormGroups();
+  const auto run = [&](Node& node, const std::shared_ptr<Group>& group) {
+    node.replica->UseGroup(group);
+    LentGroup lent(*group);
+    FixedQuorum quorum(lent, {}, {.stop = [] { return false; }, .may_drop = [] { return false; }});
+    Replica::Orders orders{Plan(job), Summarize(data), {}, {}, /*fixed_ranks=*/true};
+    orders.identity.mutable_replica()->set_worker(FixedQuorum::NameOf(group->rank()));
+    MeshSession session(std::move(orders), node.held, Around(node, quorum));
+    for (int step = 0; session.Begin().value(); ++step) {
+      ASSERT_LT(step, 20);
+      if (step == 0) node.learner->parameters()[0].detach().add_(1e-6 * group->rank());
+      if (const absl::Status stepped = node.replica->Step(session); !stepped.ok()) {
+        ASSERT_OK(session.Abort(stepped));
+      }
     }
-    EXPECT_FALSE(node.state->course()->state().checkpoint_due());
+    EXPECT_TRUE(session.tracker().done());
   };
   std::thread second([&] { run(nodes.back(), groups.back()); });
   run(nodes.front(), groups.front());
   second.join();
-  EXPECT_EQ(nodes.front().state->Digest(), nodes.back().state->Digest());
+  EXPECT_EQ(nodes.front().replica->Digest(), nodes.back().replica->Digest());
 }
 
 TEST_F(MeshInProcess, ATensorOfOver2GiBIsSummedIntact) {
@@ -285,10 +316,10 @@ TEST_F(MeshInProcess, ATensorOfOver2GiBIsSummedIntact) {
   constexpr int64_t kValues = (int64_t{1} << 29) + 3;
   std::vector<at::Tensor> values = {at::full({kValues}, 1.0), at::full({kValues}, 2.0)};
   values[0][-1] = 40;
-  std::list<Group> groups = FormGroups();
-  for (int rank = 0; Group& group : groups) group.AllReduce(values[rank++]);
-  for (Group& group : groups) ASSERT_OK(group.Await());
-  EXPECT_EQ(groups.front().TakeBytesSent(), 4 * kValues);
+  const std::vector<std::shared_ptr<Group>> groups = FormGroups();
+  for (int rank = 0; const auto& group : groups) group->AllReduce(values[rank++]);
+  for (const auto& group : groups) ASSERT_OK(group->Await());
+  EXPECT_EQ(groups.front()->TakeBytesSent(), 4 * kValues);
   EXPECT_EQ(values[1].eq(3).count_nonzero().item<int64_t>(), kValues - 1);
   EXPECT_EQ(values[1][-1].item<float>(), 42);
 }
