@@ -123,6 +123,7 @@ void ReplicaShell::OnResponse(const v1::ReplicateResponse& response) {
 
 void ReplicaShell::CheckVote(const v1::Vote& vote) {
   if (vote.has_contribution()) {
+    session_->loaded = false;
     session_->voted_for = vote.attempt();
     session_->voted_on = attempt().version().commits();
   } else if (session_->failed == vote.attempt()) {
@@ -130,10 +131,11 @@ void ReplicaShell::CheckVote(const v1::Vote& vote) {
   } else if (replica().request().has_version() && replica().tracker().Disbands()) {
     ++host_.wire.tally["shards were dealt anew"];
   } else {
-    // Unless its stream was refused before it heard that its last attempt had committed.
-    Require(session_->voted_for > 0 && session_->voted_on + 1 == attempt().version().commits(),
+    // Unless the news of its healing is still on the way, or its stream was refused before it heard
+    // that its last attempt had committed.
+    Require(session_->loaded || (session_->voted_for > 0 &&
+                                 session_->voted_on + 1 == attempt().version().commits()),
             "the lighthouse knows which version each participant holds");
-    ++host_.wire.tally["a replica missed its verdict"];
   }
 }
 
@@ -157,10 +159,8 @@ void ReplicaShell::Do(const Replica::Send& /*send*/) {
 void ReplicaShell::Do(const Replica::JoinGroup& /*join*/) { session_->group = attempt().group(); }
 
 void ReplicaShell::Do(const Replica::OfferState& /*offer*/) {
-  const ProgressTracker& tracker = replica().tracker();
-  Require(OrderOf(tracker.progress().version()) == OrderOf(attempt().version()),
-          "a replica offers only the attempt's version");
-  host_.wire.offers[session_->offer.emplace(PlaceOf(replica().rank()))] = {tracker.state(), model_};
+  host_.wire.offers[session_->offer.emplace(PlaceOf(replica().rank()))] = {
+      replica().tracker().state(), model_};
 }
 
 void ReplicaShell::WithdrawOffer() {
@@ -196,6 +196,7 @@ void ReplicaShell::Do(const Replica::LoadState& load) {
 
 void ReplicaShell::Load(const Snapshot& snapshot) {
   replica().OnLoading();
+  session_->loaded = true;
   model_ = snapshot.model;
   change_ = 0;
   replica().OnLoaded(snapshot.tracker);

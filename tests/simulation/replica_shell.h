@@ -43,6 +43,8 @@ class ReplicaShell : public std::enable_shared_from_this<ReplicaShell> {
     // The last attempt that it voted for, and the commits that this started from.
     uint64_t voted_for = 0;
     uint64_t voted_on = 0;
+    // Whether it has loaded a state since then.
+    bool loaded = false;
     // The last attempts that it failed at, and that ended.
     uint64_t failed = 0;
     uint64_t ended = 0;
