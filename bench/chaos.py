@@ -2,6 +2,10 @@
 
 It fails unless every job succeeds, every sample counts once, and every job with a fixed split ends
 with the bytes of an undisturbed run. Hub and mesh jobs take turns on the same workers.
+
+The last quarter of the faults falls on a user's script, under one strategy after another. A script
+takes seconds to start, and three failures in a row end its job by design. So those faults come in
+pairs, and the job must commit a round between one pair and the next.
 """
 
 import argparse
@@ -18,12 +22,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bench.common import SCRIPT_FLAGS, lend_script, script_of
 from tools.cluster import Cluster, Json
 from tools.network import Network, why_unavailable
+from tools.processes import ROOT, Process
 
 WORKERS = ["w0", "w1", "w2", "w3"]
 HEARTBEAT_SECONDS = 2
 SAMPLES = 8000
+SCRIPT_SAMPLES = 2000
+DUTY_CYCLE = "--duty-cycle=0.3"
 
 BASE: Json = {
     "seed": 3,
@@ -50,8 +58,44 @@ JOBS |= {
     "diloco-hub": BASE | {"strategy": {"diloco": DILOCO | {"transport": "hub"}}},
     "diloco": BASE | OFTEN | {"strategy": {"diloco": DILOCO}, "compression": "int8"},
 }
-FIXED_SPLIT = ["strided", "single", "ddp", "fsdp"]
-PER_ROUND = {"strided": 2 * SAMPLES, "single": SAMPLES, "balanced": 2 * SAMPLES}
+
+# It has loader processes, BatchNorm, dropout, a scheduler and a pooled evaluation.
+SCRIPT = ROOT / "examples/script/train.py"
+SCRIPT_BASE: Json = {
+    "seed": 3,
+    "model": {"script": {"path": SCRIPT.name, "config": {"samples": SCRIPT_SAMPLES}}},
+    "batch_size": 16,
+    "workers": {"count": 3, "min": 2},
+}
+SCRIPT_JOBS: dict[str, Json] = {
+    "script-ddp": SCRIPT_BASE
+    | OFTEN
+    | {"strategy": {"ddp": {"epochs": 12}}, "data": {"partition": {"balanced": {}}}},
+    "script-fsdp": SCRIPT_BASE
+    | OFTEN
+    | {"strategy": {"fsdp": {"epochs": 4}}, "workers": {"count": 2, "min": 2}},
+    "script-diloco": SCRIPT_BASE
+    | OFTEN
+    | {"strategy": {"diloco": {"rounds": 30, "sync_every": 30}}},
+    "script-fedavg": SCRIPT_BASE | {"strategy": {"fedavg": {"rounds": 20}}},
+}
+
+FIXED_SPLIT = ["strided", "single", "ddp", "fsdp", "script-fsdp", "script-fedavg"]
+PER_ROUND = {
+    "strided": 2 * SAMPLES,
+    "single": SAMPLES,
+    "balanced": 2 * SAMPLES,
+    "script-fedavg": SCRIPT_SAMPLES,
+}
+
+TARGETS = ["coordinator", "lighthouse", "worker", "worker", "trainer"]
+SCRIPT_TARGETS = ["coordinator", "lighthouse", "worker", "host", *["script"] * 5]
+# How to find the targets that a worker has started.
+OFFSPRING: dict[str, Callable[[Process], int | None]] = {
+    "trainer": Process.trainer,
+    "host": Process.trainer,
+    "script": script_of,
+}
 
 Undo = Callable[[], None]
 
@@ -64,6 +108,10 @@ class Report:
     heals: int = 0
     same_bytes: int = 0
 
+    @property
+    def kills_and_freezes(self) -> int:
+        return sum(count for name, count in self.faults.items() if not name.startswith("cut"))
+
 
 class Storm:
     """Faults overlap, but each host has one at a time."""
@@ -74,16 +122,16 @@ class Storm:
         self.random = random.Random(seed)
         self.ongoing: list[tuple[float, str, Undo]] = []
 
-    def strike(self) -> str | None:
+    def strike(self, targets: list[str]) -> str | None:
         """Gives the fault's name, if there was a target for it."""
-        target = self.random.choice(["coordinator", "lighthouse", "worker", "worker", "trainer"])
-        host = self.random.choice(WORKERS) if target in ("worker", "trainer") else target
+        target = self.random.choice(targets)
+        host = target if target in ("coordinator", "lighthouse") else self.random.choice(WORKERS)
         if host in [busy for _, busy, _ in self.ongoing]:
             return None
         action = self.random.choice(["kill", "kill", "freeze", "freeze", "cut"])
         undo = (
-            self._strike_trainer(host, action)
-            if target == "trainer"
+            self._strike_offspring(host, action, OFFSPRING[target])
+            if target in OFFSPRING
             else self._strike(host, action)
         )
         if undo is None:
@@ -108,15 +156,17 @@ class Storm:
         self.network.cut(host, other)
         return lambda: self.network.mend(host, other)
 
-    def _strike_trainer(self, host: str, action: str) -> Undo | None:
+    def _strike_offspring(
+        self, host: str, action: str, find: Callable[[Process], int | None]
+    ) -> Undo | None:
         worker = self.cluster.processes[host]
-        pid = worker.trainer()
+        pid = find(worker)
         if pid is None or action == "cut":
             return None
 
         def send(number: signal.Signals) -> None:
             with suppress(ProcessLookupError):
-                if worker.trainer() == pid:
+                if find(worker) == pid:
                     os.kill(pid, number)
 
         send(signal.SIGKILL if action == "kill" else signal.SIGSTOP)
@@ -131,57 +181,112 @@ class Storm:
             undo()
         time.sleep(max(0, end - time.monotonic()))
 
+    def end_faults(self) -> None:
+        while self.ongoing:
+            self.calm_for(0.1)
+
     def spares(self, host: str) -> bool:
         return all(busy != host for _, busy, _ in self.ongoing)
 
 
-def keep_busy(cluster: Cluster, submitted: dict[str, str]) -> None:
-    """Has one job of each kind queued or running."""
-    jobs = json.loads(cluster.cli("list", "--json").stdout)["jobs"]
-    active = {job["name"] for job in jobs if job["state"] in ("queued", "running")}
-    # A mesh job goes first, so that even a short run strikes one.
-    for name, job in reversed(JOBS.items()):
-        if name not in active:
-            submitted[cluster.submit(job | {"name": name})] = name
+class Trial:
+    """Some kinds of job in a storm. Those with a fixed split first run undisturbed."""
 
+    def __init__(self, storm: Storm, jobs: dict[str, Json], report: Report) -> None:
+        self.storm, self.cluster, self.jobs, self.report = storm, storm.cluster, jobs, report
+        calm = {name: self.cluster.submit(jobs[name]) for name in FIXED_SPLIT if name in jobs}
+        self.expected = {name: self.cluster.finish(calm[name]).model_bytes() for name in calm}
+        # The kind of each job, by its id.
+        self.submitted: dict[str, str] = {}
 
-def run(folder: Path, network: Network, faults: int, seed: int) -> Report:
-    """`faults` counts the kills and freezes. Partitions come on top."""
-    report = Report()
-    with Cluster(folder, network) as cluster:
-        cluster.start_lighthouse(f"--heartbeat-timeout={HEARTBEAT_SECONDS}s")
-        cluster.start_coordinator()
-        cluster.start_workers(len(WORKERS), "--duty-cycle=0.3")
-        calm = {name: cluster.submit(JOBS[name]) for name in FIXED_SPLIT}
-        expected = {name: cluster.finish(job_id).model_bytes() for name, job_id in calm.items()}
+    def keep_busy(self) -> list[Json]:
+        """Has one job of each kind queued or running. Gives those that were so already."""
+        jobs = json.loads(self.cluster.cli("list", "--json").stdout)["jobs"]
+        active = {job["name"]: job for job in jobs if job["state"] in ("queued", "running")}
+        # A mesh job goes first, so that even a short run strikes one.
+        for name, job in reversed(self.jobs.items()):
+            if name not in active:
+                self.submitted[self.cluster.submit(job | {"name": name})] = name
+        return list(active.values())
 
-        storm = Storm(cluster, network, seed)
-        submitted: dict[str, str] = {}
-        for _ in range(20 * faults):
-            if sum(n for name, n in report.faults.items() if not name.startswith("cut")) == faults:
-                break
-            if storm.spares("coordinator"):
-                keep_busy(cluster, submitted)
-            if fault := storm.strike():
-                report.faults[fault] += 1
-                storm.calm_for(storm.random.uniform(0, 2))
+    def strike(self, faults: int, targets: list[str]) -> None:
+        """`faults` counts the kills and freezes. Partitions come on top."""
+        goal = self.report.kills_and_freezes + faults
+        while self.report.kills_and_freezes < goal:
+            if self.storm.spares("coordinator"):
+                self.keep_busy()
+            if fault := self.storm.strike(targets):
+                self.report.faults[fault] += 1
+                self.storm.calm_for(self.storm.random.uniform(0, 2))
             else:
-                storm.calm_for(0.05)
-        storm.calm_for(2 * HEARTBEAT_SECONDS)
+                self.storm.calm_for(0.05)
+        self.storm.end_faults()
 
-        for job_id, name in submitted.items():
-            results = cluster.finish(job_id)
+    def await_commit(self) -> None:
+        """Returns once a job that is still running has committed another round."""
+        rounds: dict[str, int] = {}
+        deadline = time.monotonic() + 180
+        while time.monotonic() < deadline:
+            for job in self.keep_busy():
+                if job["round"] > rounds.get(job["id"], job["round"]):
+                    return
+                rounds[job["id"]] = job["round"]
+            time.sleep(0.3)
+        raise TimeoutError(f"no round of {self.submitted} has committed since the last fault")
+
+    def check(self) -> None:
+        for job_id, name in self.submitted.items():
+            results = self.cluster.finish(job_id)
             if name in PER_ROUND:
                 results.check_ledger(PER_ROUND[name])
             else:
                 results.check_stream()
-            report.jobs += 1
-            report.rounds += results.summary["round"]
-            report.heals += cluster.cli("logs", job_id).stdout.count("healed at round")
-            if name in expected:
-                if results.model_bytes() != expected[name]:
+            self.report.jobs += 1
+            self.report.rounds += results.summary["round"]
+            self.report.heals += self.cluster.cli("logs", job_id).stdout.count("healed at round")
+            if name in self.expected:
+                if results.model_bytes() != self.expected[name]:
                     raise AssertionError(f"{job_id} differs from an undisturbed run")
-                report.same_bytes += 1
+                self.report.same_bytes += 1
+
+
+def strike_scripts(storm: Storm, report: Report, faults: int) -> None:
+    """`faults` is for each kind of job."""
+    lend_script(storm.cluster, SCRIPT)
+    storm.cluster.start_workers(len(WORKERS), DUTY_CYCLE, *SCRIPT_FLAGS)
+    for name, job in SCRIPT_JOBS.items():
+        trial = Trial(storm, {name: job}, report)
+        for done in range(0, faults, 2):
+            trial.await_commit()
+            trial.strike(min(2, faults - done), SCRIPT_TARGETS)
+        trial.check()
+
+
+def strike_built_in_models(storm: Storm, report: Report, faults: int) -> None:
+    """Its workers end with it, since those for scripts have other flags."""
+    workers = storm.cluster.start_workers(len(WORKERS), DUTY_CYCLE)
+    trial = Trial(storm, JOBS, report)
+    trial.strike(faults, TARGETS)
+    trial.check()
+    for worker in workers:
+        worker.signal(signal.SIGTERM)
+        worker.wait()
+
+
+def run(
+    folder: Path, network: Network, faults: int, seed: int, script_share: float = 0.25
+) -> Report:
+    """`faults` counts the kills and freezes. Partitions come on top."""
+    report = Report()
+    per_script = int(faults * script_share) // len(SCRIPT_JOBS)
+    with Cluster(folder, network) as cluster:
+        cluster.start_lighthouse(f"--heartbeat-timeout={HEARTBEAT_SECONDS}s")
+        cluster.start_coordinator()
+        storm = Storm(cluster, network, seed)
+        if others := faults - per_script * len(SCRIPT_JOBS):
+            strike_built_in_models(storm, report, others)
+        if per_script:
+            strike_scripts(storm, report, per_script)
     return report
 
 
@@ -189,13 +294,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--script-share", type=float, default=0.25, help="of the faults")
     arguments = parser.parse_args()
     if reason := why_unavailable():
         raise SystemExit(reason)
     folder = Path(tempfile.mkdtemp(prefix="regatta-chaos-"))
     print(f"Logs and state are in {folder}", flush=True)
     with Network() as network:
-        report = run(folder, network, arguments.faults, arguments.seed)
+        report = run(folder, network, arguments.faults, arguments.seed, arguments.script_share)
     for name, count in sorted(report.faults.items()):
         print(f"{count:5} {name}")
     print(f"All {report.jobs} jobs succeeded, and {report.rounds} rounds count each sample once.")

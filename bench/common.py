@@ -1,5 +1,8 @@
 """What the benchmarks share."""
 
+import os
+import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,11 +10,15 @@ from datetime import datetime
 from pathlib import Path
 
 from tools.cluster import USER_CACHE, Cluster, Json, Results
-from tools.processes import ROOT
+from tools.processes import BUILD, ROOT, Process, children_of, is_running
 
 # MNIST is read from here if it is there, and downloaded otherwise.
 SHARED_DATA = ROOT.parent / "shared/data"
 DATA_DIR = SHARED_DATA if SHARED_DATA.exists() else ROOT
+
+LANGUAGE_MODEL = ROOT / "bench/versus/scripts/language_model.py"
+# For a worker that runs scripts. Without a device, it would first ask PyTorch for one.
+SCRIPT_FLAGS = ("--allow-scripts", "--device=cpu", f"--python={sys.executable}")
 
 
 @contextmanager
@@ -49,6 +56,30 @@ def mnist_job(model: str, partition: str, rounds: int) -> Json:
 
 def mesh_job(model: str, strategy: Json) -> Json:
     return mnist_job(model, "strided", rounds=1) | {"strategy": strategy}
+
+
+def lend_script(cluster: Cluster, script: Path) -> None:
+    """Puts a copy beside the cluster's job files. Processes that start from now on can run it."""
+    shutil.copy(script, cluster.folder)
+    cluster.env |= {
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "clients/python/src")]),
+        "REGATTA_BUILD": str(BUILD.absolute()),
+    }
+
+
+def script_of(worker: Process) -> int | None:
+    """A script's host is the worker's trainer, and the oldest child of that is the script."""
+    host = worker.trainer()
+    return next(filter(is_running, children_of(host)), None) if host else None
+
+
+def language_model_job(setup: Json, strategy: Json) -> Json:
+    return {
+        "model": {"script": {"path": LANGUAGE_MODEL.name, "config": setup}},
+        "batch_size": setup["batch_size"],
+        "strategy": strategy,
+        "workers": {"count": setup["ranks"]},
+    }
 
 
 def committed_per_second(results: Results) -> float:

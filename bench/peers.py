@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench.versus import federated, loops, steps, wire
+from bench.versus import federated, loops, ranks, steps, wire
 from bench.versus.chart import draw
 from bench.versus.contest import Contest
 from tools.cluster import Json
@@ -32,6 +32,10 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
     "script-launch": loops.script_launch,
     "many-clients": partial(loops.many_clients, "cnn", rounds=5),
     "many-clients-mlp": partial(loops.many_clients, "mlp", rounds=15),
+    "script-ddp": partial(ranks.ddp, "4 million parameters", ranks.SMALL),
+    "script-ddp-tiny": partial(ranks.ddp, "17,000 parameters", ranks.TINY),
+    "script-fsdp": partial(ranks.fsdp, "full"),
+    "script-fsdp-gradients": partial(ranks.fsdp, "gradients"),
 }
 
 
@@ -47,10 +51,12 @@ def spread(side: Json) -> str:
 
 def describe(row: Json) -> str:
     ours, theirs = spread(row["ours"]), spread(row["theirs"])
+    if part := row.get("part"):
+        ours += f", of which {part['name']} has {spread(part)}"
     verdict = "" if row["ratio"] >= row["target"] else ", **missed**"
     return (
         f"| {row['work']}, {row['unit']} | {ours} | {row['peer']} | {theirs} "
-        f"| {row['ratio']:.2f} | {row['target']:g}{verdict} |"
+        f"| {row['ratio']:.2f} | {row['target']:.3g}{verdict} |"
     )
 
 

@@ -24,7 +24,7 @@ def draw(rows: list[Json]) -> str:
         )
     for index, row in enumerate(rows):
         y = 8 + ROW * index
-        name = f"{row['work']}{', memory' if row['unit'] == 'MiB' else ''}: {row['peer']}"
+        name = f"{row['work']}{', memory' if 'MiB' in row['unit'] else ''}: {row['peer']}"
         colour = "#2f7ed8" if row["ratio"] >= row["target"] else "#e08a1e"
         bar = f"M{x_of(1)} {y + 8}H{x_of(row['ratio'])}"
         parts += [

@@ -27,6 +27,8 @@ class Contest:
     targets: list[tuple[str, str, float, str]]
     # Figures that show the work to be the same, with the share by which a run may differ from ours.
     tolerances: dict[str, float] = field(default_factory=dict)
+    # By unit: another of our figures that is a part of that cost, and is shown beside it.
+    parts: dict[str, str] = field(default_factory=dict)
 
     def check_work(self, runs: dict[str, list[Costs]]) -> None:
         for name, tolerance in self.tolerances.items():
@@ -47,6 +49,9 @@ class Contest:
             values = [costs[unit] for costs in runs[side]]
             return {"median": statistics.median(values), "min": min(values), "max": max(values)}
 
+        def part(side: str, unit: str) -> Json:
+            return {"name": self.parts[unit]} | spread(side, self.parts[unit])
+
         return [
             {
                 "work": self.work if side == OURS else f"{self.work}, {side}",
@@ -57,6 +62,7 @@ class Contest:
                 "ratio": spread(peer, unit)["median"] / spread(side, unit)["median"],
                 "target": target,
             }
+            | ({"part": part(side, unit)} if unit in self.parts else {})
             for peer, unit, target, side in self.targets
         ]
 
@@ -96,8 +102,8 @@ def script(cluster: Cluster, name: str, *arguments: object, python: Path | None 
 
 
 def figures(process: Process, mark: str) -> list[float]:
-    """From its lines of "MARK NUMBER"."""
-    lines = process.output().splitlines()
+    """From its lines of "MARK NUMBER", or for a worker from those of its script."""
+    lines = [line.rpartition("] trainer: ")[2] for line in process.output().splitlines()]
     return [float(line.split()[1]) for line in lines if line.startswith(mark + " ")]
 
 

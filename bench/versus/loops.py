@@ -6,7 +6,6 @@ contest fails unless they agree.
 """
 
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -19,12 +18,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from bench.common import lend_script
 from bench.versus import federated
 from bench.versus.contest import OURS, Contest, Costs, figures, finish, install, scratch, script
 from bench.versus.federated import between
 from bench.versus.scripts.workloads import WORKLOADS
 from tools.cluster import Cluster, Results
-from tools.processes import BUILD, ROOT, Process, children_of, free_port, status_field
+from tools.processes import ROOT, Process, children_of, free_port, status_field
 
 PFL = "pfl==0.6.0"
 PFL_PYTHON = ROOT / ".env-pfl/bin/python"
@@ -61,12 +61,8 @@ class Federation:
 
 def start_as_user(cluster: Cluster, name: str, *arguments: str | Path) -> Process:
     """Starts Python in the cluster's folder, which gets a copy of the script `name`."""
-    shutil.copy(Path(__file__).parent / "scripts" / name, cluster.folder)
-    cluster.env |= {
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "clients/python/src")]),
-        "REGATTA_BUILD": str(BUILD.absolute()),
-        "REGATTA_DEVICE": "cpu",
-    }
+    lend_script(cluster, Path(__file__).parent / "scripts" / name)
+    cluster.env["REGATTA_DEVICE"] = "cpu"
     return cluster.start("user", "env", "-C", cluster.folder, sys.executable, *arguments)
 
 

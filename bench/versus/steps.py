@@ -66,20 +66,24 @@ def our_large_step(workload: str, strategy: str) -> Costs:
     }
 
 
+def start_torchft_lighthouse(cluster: Cluster, port: int) -> None:
+    # A short wait for stragglers is what lets it go on soon after a death.
+    flags = [
+        f"--bind=127.0.0.1:{port}",
+        "--min_replicas=2",
+        "--join_timeout_ms=100",
+        "--quorum_tick_ms=10",
+    ]
+    cluster.start("torchft", "torchft_lighthouse", *flags).expect("listening")
+    cluster.env["TORCHFT_LIGHTHOUSE"] = f"http://127.0.0.1:{port}"
+
+
 def start_ranks(
     cluster: Cluster, model: str, wrapper: str, batch: int, steps: int, ranks: int
 ) -> list[Process]:
     port = free_port()
     if wrapper == "torchft":
-        # A short wait for stragglers is what lets it go on soon after a death.
-        flags = [
-            f"--bind=127.0.0.1:{port}",
-            "--min_replicas=2",
-            "--join_timeout_ms=100",
-            "--quorum_tick_ms=10",
-        ]
-        cluster.start("torchft", "torchft_lighthouse", *flags).expect("listening")
-        cluster.env["TORCHFT_LIGHTHOUSE"] = f"http://127.0.0.1:{port}"
+        start_torchft_lighthouse(cluster, port)
     return [
         script(cluster, "torch_rank", model, wrapper, batch, steps, rank, ranks, port)
         for rank in range(ranks)
@@ -118,17 +122,13 @@ def our_ddp_step() -> Costs:
     return {"ms": 1000 * elapsed.total_seconds() / (last["round"] - first["round"])}
 
 
-def time_lost(usual: float, after: list[float]) -> Costs:
-    """The longest step, less a usual one. Two ranks on two cores may step faster than three did."""
-    return {"s": max(after) - min(usual, statistics.median(after))}
-
-
 def our_loss(number: signal.Signals) -> Costs:
     with scratch() as cluster:
         cluster.start_coordinator()
         workers = cluster.start_workers(3, "--device=cpu")
         cluster.reach(cluster.submit(recovery.BASE | {"strategy": {"ddp": {"steps": 10**9}}}), 1)
-        return time_lost(*recovery.strike(recovery.Commits(cluster), workers[2], number))
+        blow = recovery.strike(recovery.Commits(cluster), workers[2], number)
+        return {"s": recovery.time_lost(*blow)}
 
 
 def torchft_loss(number: signal.Signals) -> Costs:
@@ -143,7 +143,7 @@ def torchft_loss(number: signal.Signals) -> Costs:
         after = [b - a for a, b in pairwise(figures(survivor, "step")[seen - 1 :])]
         for process in cluster.processes.values():
             process.kill()
-        return time_lost(usual, after)
+        return {"s": recovery.time_lost(usual, after)}
 
 
 def cnn() -> Contest:

@@ -81,6 +81,23 @@ def with_torchft(model: nn.Module, optimizer: Any, rank: int) -> tuple[Any, Any]
     return manager, torchft.Optimizer(manager, optimizer)
 
 
+def one_bucket(manager: Any, model: nn.Module) -> Callable[[], None]:
+    """Gives what averages the gradients, in one bucket as torchft's DDP wrapper would make. That
+    wrapper raises when a peer dies."""
+    parameters = list(model.parameters())
+    sizes = [parameter.numel() for parameter in parameters]
+    bucket = torch.zeros(sum(sizes))
+    views = [v.view_as(p) for v, p in zip(bucket.split(sizes), parameters, strict=True)]
+
+    def average() -> None:
+        for view, parameter in zip(views, parameters, strict=True):
+            if parameter.grad is not None:
+                parameter.grad = view.copy_(parameter.grad)
+        manager.allreduce(bucket).wait()
+
+    return average
+
+
 def main(name: str, wrapper: str, batch: int, steps: int, rank: int, ranks: int, port: int) -> None:
     make, loss_of = builder(name, batch)
     if wrapper in ("ddp", "fsdp"):
@@ -105,20 +122,13 @@ def main(name: str, wrapper: str, batch: int, steps: int, rank: int, ranks: int,
     manager = None
     if wrapper == "torchft":
         manager, optimizer = with_torchft(model, optimizer, rank)
-        # One bucket, as its DDP wrapper would make. That wrapper raises when a peer dies.
-        bucket = torch.zeros(sum(p.numel() for p in parameters))
-        views = [
-            v.view_as(p)
-            for v, p in zip(bucket.split([p.numel() for p in parameters]), parameters, strict=True)
-        ]
+        average = one_bucket(manager, model)
     for _ in range(steps):
         before = manager.current_step() if manager else 0
         optimizer.zero_grad()
         loss_of(model).backward()
         if manager:
-            for view, parameter in zip(views, parameters, strict=True):
-                parameter.grad = view.copy_(parameter.grad)
-            manager.allreduce(bucket).wait()
+            average()
         optimizer.step()
         if not manager or manager.current_step() > before:
             print("step", time.time(), flush=True)
