@@ -214,7 +214,7 @@ int Main(int argc, char** argv) {
     std::swap(argv[1], argv[2]);
   }
   const std::map<std::string_view, int (*)(int, char**)> subcommands = {
-      {"check", Check}, {"describe", DescribeData}, {"launch", LaunchRank},    {"host", HostScripts},
+      {"check", Check}, {"describe", DescribeData}, {"launch", LaunchRank}, {"host", HostScripts},
       {"merge", Merge}, {"predict", Predict},       {"tokenize", Tokenize}};
   if (argc > 1 && subcommands.contains(argv[1])) return subcommands.at(argv[1])(argc - 1, argv + 1);
   Flags flags;

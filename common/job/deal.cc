@@ -78,9 +78,10 @@ Deal DealRound(const Plan& plan, uint64_t epoch_size, const v1::DataPosition& fr
       IsBalanced(job) ? WeightsOf(speeds) : std::vector<double>(speeds.size(), 1);
   // A worker that steps alone should not take a whole step on a scrap of a batch.
   const uint64_t unit = IsBalanced(job) && plan.sync_every > 0 ? job.batch_size() : 1;
-  const bool for_each_slot = plan.steps_together() && !plan.joined_batch_shrinks;
-  const uint64_t per_step =
-      (for_each_slot ? job.workers().count() : speeds.size()) * job.batch_size();
+  // For a moment, a mesh may have both a displaced worker and the one that replaces it.
+  uint64_t batches = plan.steps_together() ? job.workers().count() : speeds.size();
+  if (plan.joined_batch_shrinks) batches = std::min<uint64_t>(batches, speeds.size());
+  const uint64_t per_step = batches * job.batch_size();
   Deal deal{.shares = std::vector<Ranges>(speeds.size()), .next = from};
   for (uint64_t steps = plan.work.steps; steps > 0 && !(owed_only && deal.next.owed().empty());) {
     const v1::SampleRange run = Take(deal.next, epoch_size, steps * per_step);

@@ -26,9 +26,7 @@ class Packets {
 
  private:
   size_t PacketBytes() const { return scales_ * sizeof(float) + codes_; }
-  char* Start(int packet) const {
-    return bytes_.bytes.data() + packet * PacketBytes();
-  }
+  char* Start(int packet) const { return bytes_.bytes.data() + packet * PacketBytes(); }
   std::span<float> Scales(int packet) const {
     return {reinterpret_cast<float*>(Start(packet)), scales_};
   }

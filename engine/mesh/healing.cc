@@ -32,7 +32,9 @@ constexpr std::chrono::milliseconds kHealingPoll(10);
 class Source final : public HealingSource, public internal::PeerService::Service {
  public:
   Source(CommittedState state, RendezvousKey place)
-      : tracker_(state.tracker.SerializeAsString()), tensors_(std::move(state.tensors)), place_(std::move(place)) {}
+      : tracker_(state.tracker.SerializeAsString()),
+        tensors_(std::move(state.tensors)),
+        place_(std::move(place)) {}
 
   ~Source() override {
     place_.rendezvous->Cancel();
@@ -136,12 +138,13 @@ absl::StatusOr<std::unique_ptr<HealingSource>> HealingSource::Open(const std::st
   return source;
 }
 
-absl::StatusOr<CommittedState> ReceiveState(const RendezvousKey& place, absl::Duration patience, const std::function<absl::Status()>& keep_waiting) {
+absl::StatusOr<CommittedState> ReceiveState(const RendezvousKey& place, absl::Duration patience,
+                                            const std::function<absl::Status()>& keep_waiting) {
   CommittedState into;
   Canceller canceller;
   std::atomic<uint64_t> messages = 0;
-  std::future<absl::Status> received = std::async(
-      std::launch::async, [&] { return Receive(place, canceller, messages, into); });
+  std::future<absl::Status> received =
+      std::async(std::launch::async, [&] { return Receive(place, canceller, messages, into); });
   absl::Time give_up = MonotonicNow() + patience;
   for (uint64_t seen = 0; received.wait_for(kHealingPoll) != std::future_status::ready;) {
     if (const uint64_t now = messages; std::exchange(seen, now) != now)

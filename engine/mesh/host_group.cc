@@ -54,21 +54,23 @@ absl::StatusOr<std::vector<std::string>> FromAllRanks(const std::string& own, Ho
 absl::StatusOr<TensorSource> TensorsOfFirstRank(const absl::StatusOr<TensorSource>& own,
                                                 HostGroup& group) {
   if (group.size() == 1) return own;
-  ASSIGN_OR_RETURN(const std::string bytes,
-                   FromFirstRank(own.ok() ? absl::StatusOr<std::string>(ToProto(own->layout).SerializeAsString())
-                                          : own.status(),
-                                 group));
+  ASSIGN_OR_RETURN(
+      const std::string bytes,
+      FromFirstRank(own.ok() ? absl::StatusOr<std::string>(ToProto(own->layout).SerializeAsString())
+                             : own.status(),
+                    group));
   v1::TensorLayout listed;
   if (!listed.ParseFromString(bytes)) return absl::DataLossError("rank 0's layout arrived damaged");
   ASSIGN_OR_RETURN(Layout layout, FromProto(listed));
-  return TensorSource{
-      layout, [layout, first = own.value_or(TensorSource()).read,
-               &group](size_t i) -> absl::StatusOr<HostBytes> {
-        ASSIGN_OR_RETURN(HostBytes value,
-                         group.rank() == 0 ? first(i) : HostBytes::Allocate(layout[i].Bytes()));
-        RETURN_IF_ERROR(group.Broadcast(value));
-        return value;
-      }};
+  return TensorSource{layout,
+                      [layout, first = own.value_or(TensorSource()).read,
+                       &group](size_t i) -> absl::StatusOr<HostBytes> {
+                        ASSIGN_OR_RETURN(
+                            HostBytes value,
+                            group.rank() == 0 ? first(i) : HostBytes::Allocate(layout[i].Bytes()));
+                        RETURN_IF_ERROR(group.Broadcast(value));
+                        return value;
+                      }};
 }
 
 }  // namespace regatta

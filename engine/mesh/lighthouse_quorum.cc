@@ -51,7 +51,7 @@ class LighthouseRendezvous final : public Rendezvous {
 LighthouseQuorum::LighthouseQuorum(Options options)
     : options_(std::move(options)), stub_(v1::MeshService::NewStub(Dial(options_.lighthouse))) {}
 
-LighthouseQuorum::~LighthouseQuorum() {
+void LighthouseQuorum::Close() {
   canceller_.Cancel();
   if (thread_.joinable()) thread_.join();
 }

@@ -25,7 +25,10 @@ class LighthouseQuorum final : public Quorum {
   };
 
   explicit LighthouseQuorum(Options options);
-  ~LighthouseQuorum() override;
+  ~LighthouseQuorum() override { Close(); }
+
+  // The other replicas go on without this one.
+  void Close();
 
   // The request is sent again on each new connection.
   absl::Status Send(const v1::ReplicateRequest& request) override;

@@ -48,7 +48,9 @@ MeshTask::MeshTask(HubSession& hub, Memory& memory, Replicable& replicable,
                 .enter = [&hub](std::string_view phase) { hub.Enter(phase); }}) {}
 
 absl::Status MeshTask::Run() {
-  RETURN_IF_ERROR(session_.Run());
+  const absl::Status ran = session_.Run();
+  quorum_.Close();
+  RETURN_IF_ERROR(ran);
   do {
     hub_.Enter("sending");
   } while (recorder_.storing() && hub_.work().canceller->Pause(kRetryPause));

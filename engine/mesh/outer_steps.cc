@@ -68,8 +68,8 @@ OuterSteps::OuterSteps(const Plan& plan, const Layout& model)
       const DType wide = tensor.dtype == DType::kF64 ? DType::kF64 : DType::kF32;
       if (wide == DType::kF64 && codec_ == Codec::kNone) sum_type_ = wide;
       for (const std::string& state : states) {
-        layout_.push_back({OuterTensorName(state, tensor.name), wide, tensor.shape,
-                           v1::TENSOR_ROLE_OUTER_STATE});
+        layout_.push_back(
+            {OuterTensorName(state, tensor.name), wide, tensor.shape, v1::TENSOR_ROLE_OUTER_STATE});
       }
     }
   }
@@ -112,7 +112,8 @@ absl::Status OuterSteps::SumChanges(const TensorSource& trained, double weight, 
   for (const Part& part : parameters_) {
     ASSIGN_OR_RETURN(const HostBytes value, trained.read(part.tensor));
     const TensorInfo& tensor = layout_[part.tensor];
-    WeighChange(tensor.dtype, values_[part.tensor], value, static_cast<Real>(weight / usual_weight_),
+    WeighChange(tensor.dtype, values_[part.tensor], value,
+                static_cast<Real>(weight / usual_weight_),
                 own.subspan(part.offset, tensor.Elements()));
   }
   if (!unsent_.bytes.empty())

@@ -35,7 +35,8 @@ class OuterSteps {
 
   // Sums what the ranks have made of the model, and gives this one's weight. InvalidArgument: its
   // change is not finite. Unavailable: the sum is not, or the group has failed.
-  absl::StatusOr<double> Exchange(const TensorSource& trained, const Share& share, HostGroup& group);
+  absl::StatusOr<double> Exchange(const TensorSource& trained, const Share& share,
+                                  HostGroup& group);
   // Commits round `round` from that sum. After an error, the values are of no use.
   absl::Status Apply(double all_weight, uint64_t round);
 

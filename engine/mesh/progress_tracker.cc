@@ -158,7 +158,8 @@ v1::SampleRange ProgressTracker::TestShareOf(const v1::Attempt& attempt, int ran
   if (IsLocal(job())) return MakeRange(0, EvaluationLimit(job()));
   std::vector<double> speeds;
   for (const v1::Participant& participant : attempt.participants()) {
-    speeds.push_back(plan_.sharded && IsScript(job()) ? 1 : SpeedOf(state_, participant.replica().worker()));
+    speeds.push_back(
+        plan_.sharded && IsScript(job()) ? 1 : SpeedOf(state_, participant.replica().worker()));
   }
   return Split(MakeRange(0, std::min(EvaluationLimit(job()), data_.test_samples())),
                WeightsOf(speeds), kEvaluationBatch)[rank];
@@ -308,7 +309,8 @@ void ProgressTracker::NoteOmissions(const v1::Attempt& attempt, v1::RoundMetrics
   }
 }
 
-bool ProgressTracker::CommitEvaluation(const v1::Attempt& attempt, const v1::Verdict& verdict, const std::optional<EvaluationSums>& pooled) {
+bool ProgressTracker::CommitEvaluation(const v1::Attempt& attempt, const v1::Verdict& verdict,
+                                       const std::optional<EvaluationSums>& pooled) {
   // The evaluation is still due then.
   if (std::ranges::any_of(verdict.contributions(), &v1::Contribution::pausing)) return false;
   v1::RoundMetrics already_stored;

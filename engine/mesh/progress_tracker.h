@@ -50,7 +50,9 @@ class ProgressTracker {
   bool CheckpointIsLate() const;
 
   // Of pooled training samples, for all the workers that the attempt deals among.
-  Deal DealFor(const v1::Attempt& attempt) const { return DealFrom(attempt, progress().position()); }
+  Deal DealFor(const v1::Attempt& attempt) const {
+    return DealFrom(attempt, progress().position());
+  }
   Ranges ShareOf(const v1::Attempt& attempt, const std::string& worker) const;
   // The worker's batches, in a stream whose epochs have `rows` samples. Under `ddp` and `fsdp` its
   // share is one batch, whatever its size.

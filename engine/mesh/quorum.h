@@ -41,7 +41,8 @@ class Quorum {
 
   // Nothing if the caller has the group already.
   virtual std::optional<Seat> SeatIn(const v1::Attempt& attempt, int rank) = 0;
-  // The two ends of healing. The state is served for as long as the result lives, if it is not null.
+  // The two ends of healing. The state is served for as long as the result lives, if it is not
+  // null.
   virtual absl::StatusOr<std::unique_ptr<HealingSource>> Offer(const v1::Attempt& attempt, int rank,
                                                                CommittedState state) = 0;
   virtual absl::StatusOr<CommittedState> Receive(const v1::Attempt& attempt, int source,

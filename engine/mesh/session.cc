@@ -93,8 +93,8 @@ absl::Status MeshSession::Wait(absl::Time until) {
 absl::Status MeshSession::OfferState() {
   ASSIGN_OR_RETURN(TensorSource tensors,
                    around_.replicable.Committed(Replicable::Purpose::kHealing));
-  ASSIGN_OR_RETURN(serving_,
-                   around_.quorum.Offer(attempt(), rank(), {tracker().state(), std::move(tensors)}));
+  ASSIGN_OR_RETURN(
+      serving_, around_.quorum.Offer(attempt(), rank(), {tracker().state(), std::move(tensors)}));
   return absl::OkStatus();
 }
 

@@ -78,8 +78,8 @@ class MeshSession {
   // Whether to leave it unfinished. Evaluate sets `pausing` in its contribution then.
   bool CutsShort() const { return around_.quorum.CutsShort(tracker().evaluating()); }
 
-  // These are Unavailable once the attempt is over. The second is for a wait on the other ranks, and
-  // now and then looks for one that cannot be reached.
+  // These are Unavailable once the attempt is over. The second is for a wait on the other ranks,
+  // and now and then looks for one that cannot be reached.
   absl::Status CheckOpen();
   absl::Status KeepWaiting();
   // Whether the quorum has no attempt for this replica any more, whatever it is doing.

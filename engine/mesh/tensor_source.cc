@@ -85,15 +85,16 @@ TensorSource WithRoles(TensorSource source, std::initializer_list<v1::TensorRole
 }
 
 ChunkSource ChunksOf(TensorSource source) {
-  return [read = std::move(source.read), current = HostBytes()](
-             size_t tensor, uint64_t offset, std::span<char> out) mutable -> absl::StatusOr<uint32_t> {
-    if (offset == 0) {
-      current = {};
-      ASSIGN_OR_RETURN(current, read(tensor));
-    }
-    current.view().copy(out.data(), out.size(), offset);
-    return Crc32({out.data(), out.size()});
-  };
+  return
+      [read = std::move(source.read), current = HostBytes()](
+          size_t tensor, uint64_t offset, std::span<char> out) mutable -> absl::StatusOr<uint32_t> {
+        if (offset == 0) {
+          current = {};
+          ASSIGN_OR_RETURN(current, read(tensor));
+        }
+        current.view().copy(out.data(), out.size(), offset);
+        return Crc32({out.data(), out.size()});
+      };
 }
 
 }  // namespace regatta

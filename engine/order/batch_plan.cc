@@ -8,8 +8,7 @@ namespace regatta {
 
 using NextBatch = absl::StatusOr<std::optional<PlannedBatch>>;
 
-BatchPlan FixedPlan(const Plan& plan, uint64_t from_round, uint64_t round,
-                    uint64_t shard_size) {
+BatchPlan FixedPlan(const Plan& plan, uint64_t from_round, uint64_t round, uint64_t shard_size) {
   const uint64_t batch_size = plan.job().batch_size();
   const uint64_t per_epoch = DivideRoundingUp(shard_size, batch_size);
   const RoundWork work = plan.work;

@@ -23,8 +23,7 @@ using BatchPlan = std::function<absl::StatusOr<std::optional<PlannedBatch>>()>;
 
 // For a fixed shard of `shard_size` samples. No batch spans two epochs, so an epoch's last may be
 // short, and a round of steps begins where the rounds before it would have stopped.
-BatchPlan FixedPlan(const Plan& plan, uint64_t from_round, uint64_t round,
-                    uint64_t shard_size);
+BatchPlan FixedPlan(const Plan& plan, uint64_t from_round, uint64_t round, uint64_t shard_size);
 
 // Where such a shard stands in its stream after that round.
 uint64_t PositionAfter(const Plan& plan, uint64_t round, uint64_t shard_size);

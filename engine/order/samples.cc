@@ -44,8 +44,8 @@ std::vector<uint32_t> DirichletShard(const v1::JobSpec& spec, std::span<const in
 
 }  // namespace
 
-std::vector<uint32_t> ShardIndices(const Plan& plan, size_t count,
-                                   std::span<const int32_t> labels, uint32_t shard) {
+std::vector<uint32_t> ShardIndices(const Plan& plan, size_t count, std::span<const int32_t> labels,
+                                   uint32_t shard) {
   const v1::JobSpec& spec = plan.job();
   if (spec.data().partition().has_dirichlet()) return DirichletShard(spec, labels, shard);
   const bool strided = spec.data().partition().has_strided() && !plan.one_stream;

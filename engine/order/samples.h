@@ -13,8 +13,8 @@ namespace regatta {
 
 // The shard's indices among `count` training samples, ascending. A local shard, or the one stream
 // that workers share, has all of them. Only `dirichlet` needs their `labels`.
-std::vector<uint32_t> ShardIndices(const Plan& plan, size_t count,
-                                   std::span<const int32_t> labels, uint32_t shard);
+std::vector<uint32_t> ShardIndices(const Plan& plan, size_t count, std::span<const int32_t> labels,
+                                   uint32_t shard);
 
 // 0, 1, and so on.
 std::vector<uint32_t> FirstIndices(size_t count);

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import regatta
+from regatta._loop import alone
 from tests.clients.oracle import draws, shuffle
 from tests.scripts import joint
 from tools.cluster import Results
@@ -24,6 +25,9 @@ def _rank(folder, variables, loop, options, answer):
     os.chdir(folder)
     os.environ.update(variables)
     torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)
+    # It would count as a notebook, having no file.
+    alone.script_name = lambda: "train.py"
     with open(answer.with_suffix(".log"), "w") as log:
         os.dup2(log.fileno(), 2)
     try:
@@ -75,7 +79,7 @@ class Ranks:
         return Results(self.out)
 
 
-def check_joint(results, epochs, ranks, size=8, count=48, **options):
+def check_joint(results, epochs, ranks, size=8, count=48, calm=True, **options):
     """Compares the results of `joint.train` with plain PyTorch, and gives that one's tensors."""
     orders = [shuffle(range(count), draws(joint.SEED, 1, 0, epoch)) for epoch in range(epochs)]
     expected, losses = joint.plain(orders, ranks, size, **options)
@@ -85,7 +89,7 @@ def check_joint(results, epochs, ranks, size=8, count=48, **options):
         evaluated = [line["eval"]["loss"] for line in results.rounds if line["eval"]]
         assert evaluated == pytest.approx([loss for _, loss in losses], abs=1e-6)
         assert results.check_stream() == epochs * count
-    if len(results.rounds) == epochs and options.get("stop_at") is None:
+    if calm and options.get("stop_at") is None:
         trained = [line["train_loss"] for line in results.rounds]
         assert trained == pytest.approx([loss for loss, _ in losses], abs=1e-6)
     return expected

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-import signal
+import subprocess
 
 import pytest
 import torch
@@ -44,7 +44,7 @@ def test_a_loop_matches_plain_pytorch_on_the_joined_batches(ranks, kind, name):
 
 def interrupt(run):
     if run.step % 4 == 3 and run.is_main:
-        os.killpg(0, signal.SIGTERM)
+        subprocess.run(["kill", "--", f"-{os.getpid()}"], start_new_session=True, check=True)
 
 
 def interrupted(run, **options):
@@ -62,7 +62,7 @@ def test_a_launch_goes_on_with_other_ranks_and_the_same_joined_batch(ranks, stra
         assert json.loads((ranks.out / "summary.json").read_text())["state"] == "paused"
     results = ranks.train(1, strategy, options={"count": 96}, batch_size=24)
     assert "Going on from round" in ranks.logs
-    check_joint(results, 4, 1, size=24, count=96)
+    check_joint(results, 4, 1, size=24, count=96, calm=False)
 
 
 def rates_of(run):

@@ -54,7 +54,7 @@ def submit(scripts, kind, workers, least, config=None, **fields):
 def finish(scripts, job_id):
     (scripts.folder / "hurry").touch()
     results = scripts.finish(job_id)
-    expected = check_joint(results, EPOCHS, 3, count=COUNT)
+    expected = check_joint(results, EPOCHS, 3, count=COUNT, calm=False)
     final = torch.load(results.folder / "out/final.pt")
     torch.testing.assert_close(final, expected, rtol=0, atol=1e-6)
     return results

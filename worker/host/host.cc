@@ -62,7 +62,8 @@ void Host::Run() {
   if (const absl::Status started = Start(); !started.ok()) return FailTask(started);
   link_ = std::make_unique<ScriptLink>(script_->socket(), std::bind_front(&Host::WatchCalls, this));
   if (session_.plan().mesh)
-    mesh_ = std::make_unique<ScriptMesh>(session_, *link_, [this] { return Watch(/*moved=*/true); });
+    mesh_ =
+        std::make_unique<ScriptMesh>(session_, *link_, [this] { return Watch(/*moved=*/true); });
   absl::Status status;
   while (status.ok()) {
     absl::StatusOr<internal::Call> call = link_->Receive();
@@ -199,8 +200,8 @@ absl::StatusOr<Host::Reply> Host::Welcome(const internal::Hello& hello) {
 }
 
 uint64_t Host::CountSteps(const internal::Declaration& declared) {
-  const uint64_t steps = regatta::CountSteps(session_.plan(), declared,
-                                             session_.assignment().data().train_samples());
+  const uint64_t steps =
+      regatta::CountSteps(session_.plan(), declared, session_.assignment().data().train_samples());
   counted_ = {declared, steps};
   return steps;
 }
@@ -221,8 +222,8 @@ absl::StatusOr<Host::Reply> Host::Connect() {
 
 Host::Reply Host::Declare(internal::Declaration declared) {
   round_.reset();
-  absl::StatusOr<ScriptData> data =
-      ScriptData::Accept(session_.plan(), FormatOf(session_.assignment()), std::move(declared), Floor(session_));
+  absl::StatusOr<ScriptData> data = ScriptData::Accept(
+      session_.plan(), FormatOf(session_.assignment()), std::move(declared), Floor(session_));
   Reply reply;
   if (data.ok()) {
     *reply.answer.mutable_selection() = data_.emplace(*std::move(data)).Selection();
@@ -366,8 +367,7 @@ Host::Reply Host::NextBatches(uint64_t samples) {
 }
 
 absl::StatusOr<Host::Reply> Host::TakeWork(const internal::Work& work, bool commit) {
-  if (!on_duty_ || !data_ ||
-      std::max(work.state_bytes(), work.portable_bytes()) > kMaxStateBytes)
+  if (!on_duty_ || !data_ || std::max(work.state_bytes(), work.portable_bytes()) > kMaxStateBytes)
     return absl::InternalError("the script has sent work that fits no task.");
   const v1::Task& task = session_.task();
   received_.Shape(task.has_initialize() ? data_->layout() : round_ ? data_->model() : Layout());
@@ -387,7 +387,8 @@ absl::StatusOr<Host::Reply> Host::TakeWork(const internal::Work& work, bool comm
   session_.Enter("sending");
   TensorViews tensors = received_.View();
   // A mesh keeps the state of its outer optimiser with its weights.
-  const TensorSource outer = FirstOuterState(session_.plan(), task.has_initialize() ? data_->model() : Layout());
+  const TensorSource outer =
+      FirstOuterState(session_.plan(), task.has_initialize() ? data_->model() : Layout());
   for (size_t i = 0; i < outer.layout.size(); ++i) {
     tensors.layout.push_back(outer.layout[i]);
     tensors.values.push_back(outer.read(i).value_or(HostBytes()).view());

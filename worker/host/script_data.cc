@@ -22,8 +22,8 @@ uint64_t Limited(const v1::JobSpec& job, uint64_t samples) {
 }
 
 // A script makes its scheduler once, and may then train any shard. So all count the same steps.
-StepSpan EqualSteps(const Plan& plan, uint64_t samples, bool data_per_shard,
-                    uint64_t from_round, uint64_t round) {
+StepSpan EqualSteps(const Plan& plan, uint64_t samples, bool data_per_shard, uint64_t from_round,
+                    uint64_t round) {
   const v1::JobSpec& job = plan.job();
   const bool whole = IsLocal(job) || data_per_shard;
   return StepsOf(plan, {samples, from_round}, round,
@@ -119,7 +119,8 @@ void ScriptData::Select(uint32_t format) {
   for (uint32_t& index : tested_) index = test_[index];
 }
 
-absl::StatusOr<ScriptData> ScriptData::Accept(Plan plan, uint32_t format, internal::Declaration declared, uint32_t min_rows) {
+absl::StatusOr<ScriptData> ScriptData::Accept(Plan plan, uint32_t format,
+                                              internal::Declaration declared, uint32_t min_rows) {
   ScriptData data(std::move(plan));
   data.declared_ = std::move(declared);
   RETURN_IF_ERROR(data.CheckFit());
@@ -136,7 +137,8 @@ absl::StatusOr<ScriptData> ScriptData::Accept(Plan plan, uint32_t format, intern
   const bool trial =
       data.declared_.own_cluster() && !IsLocal(data.job()) &&
       RowsDrawnOn(data.plan_, data.train_.size()) == static_cast<double>(data.declared_.samples());
-  if (const absl::Status floor = CheckTrainingFloor(data.plan_, data.train_.size(), trial ? 0 : min_rows);
+  if (const absl::Status floor =
+          CheckTrainingFloor(data.plan_, data.train_.size(), trial ? 0 : min_rows);
       !floor.ok()) {
     return absl::FailedPreconditionError(floor.message());
   }
@@ -181,7 +183,8 @@ SampleStream& ScriptData::StreamOf(uint32_t shard, uint64_t samples) {
   if (declared_.data_per_shard())
     return stream_.emplace(FirstIndices(Limited(job(), samples)), job().seed(), shard);
   const std::span<const int32_t> labels = declared_.labels();
-  std::vector<uint32_t> indices = ShardIndices(plan_, train_.size(), labels.first(std::min(labels.size(), train_.size())), shard);
+  std::vector<uint32_t> indices = ShardIndices(
+      plan_, train_.size(), labels.first(std::min(labels.size(), train_.size())), shard);
   for (uint32_t& index : indices) index = train_[index];
   return stream_.emplace(std::move(indices), job().seed(), shard);
 }

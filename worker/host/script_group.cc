@@ -70,18 +70,12 @@ absl::StatusOr<std::string> ScriptGroup::Share(const StoreCall& call,
   return value.ok() ? value : absl::UnavailableError(value.status().message());
 }
 
-absl::StatusOr<std::optional<ScriptLink::Reply>> ScriptGroup::ServePoll(
-    const internal::Call& call) const {
-  if (!call.has_poll()) return std::nullopt;
-  if (keep_waiting_) RETURN_IF_ERROR(keep_waiting_());
-  return ScriptLink::Reply();
-}
-
 absl::Status ScriptGroup::Join(const Seat& seat, const std::string& collectives,
                                Quorum::KeepWaiting keep_waiting) {
   rank_ = seat.rank;
   size_ = seat.size;
   keep_waiting_ = std::move(keep_waiting);
+  link_.OnPoll(keep_waiting_);
   internal::Request request;
   internal::Seat& own = *request.mutable_join();
   own.set_rank(seat.rank);
@@ -90,7 +84,7 @@ absl::Status ScriptGroup::Join(const Seat& seat, const std::string& collectives,
   own.set_collectives(collectives);
   const auto nested =
       [&](const internal::Call& call) -> absl::StatusOr<std::optional<ScriptLink::Reply>> {
-    if (!call.has_share() || seat.rendezvous == nullptr) return ServePoll(call);
+    if (!call.has_share() || seat.rendezvous == nullptr) return std::nullopt;
     ScriptLink::Reply reply;
     ASSIGN_OR_RETURN(*reply.answer.mutable_value(), Share(call.share(), *seat.rendezvous));
     return reply;
@@ -104,9 +98,7 @@ absl::Status ScriptGroup::Run(Collective::Kind kind, const HostBytes& sent,
   const absl::Time start = MonotonicNow();
   internal::Request request;
   request.mutable_collective()->set_kind(kind);
-  RETURN_IF_ERROR(
-      link_.Ask(std::move(request), std::bind_front(&ScriptGroup::ServePoll, this), {sent.view()})
-          .status());
+  RETURN_IF_ERROR(link_.Ask(std::move(request), nullptr, {sent.view()}).status());
   waited_ += MonotonicNow() - start;
   return link_.ReadReply(received.bytes);
 }

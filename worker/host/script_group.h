@@ -18,8 +18,6 @@ class ScriptGroup final : public HostGroup {
   // go on. Without it they always do, and the rendezvous is called on this thread.
   absl::Status Join(const Seat& seat, const std::string& collectives,
                     Quorum::KeepWaiting keep_waiting);
-  // Answers the call `poll`, and nothing else.
-  absl::StatusOr<std::optional<ScriptLink::Reply>> ServePoll(const internal::Call& call) const;
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }

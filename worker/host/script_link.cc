@@ -103,7 +103,12 @@ absl::StatusOr<internal::Done> ScriptLink::Ask(internal::Request request, const 
       return absl::UnavailableError(call->done().group_error());
     }
     absl::StatusOr<std::optional<Reply>> served = std::nullopt;
-    if (nested) served = nested(*call);
+    if (call->has_poll()) {
+      served = Reply();
+      if (keep_waiting_) interruption.Update(keep_waiting_());
+    } else if (nested) {
+      served = nested(*call);
+    }
     if (served.ok() && !served->has_value())
       stray_ = std::make_unique<internal::Call>(*std::move(call));
     interruption.Update(served.status());

@@ -34,8 +34,12 @@ class ScriptLink {
   absl::Status Read(std::span<char> out);
   absl::Status Send(internal::Answer answer, std::vector<std::string_view> raw = {});
 
-  // Sends a request, and serves the script's calls until it replies. An error of `nested` is told to
-  // the script as `dropped`, and is the result once it has replied. Unavailable: its group has
+  // Decides the call `poll`, which may come within any request. Its error ends the script's wait.
+  void OnPoll(std::function<absl::Status()> keep_waiting) {
+    keep_waiting_ = std::move(keep_waiting);
+  }
+  // Sends a request, and serves the script's calls until it replies. An error of `nested` is told
+  // to the script as `dropped`, and is the result once it has replied. Unavailable: its group has
   // failed. Aborted: the link is `broken`, or the script has `walked_away`.
   absl::StatusOr<internal::Done> Ask(internal::Request request, const Nested& nested = nullptr,
                                      std::vector<std::string_view> raw = {});
@@ -54,6 +58,7 @@ class ScriptLink {
 
   int socket_;
   std::function<absl::Status(bool moved)> watch_;
+  std::function<absl::Status()> keep_waiting_;
   bool moved_ = false;
   absl::Status broken_;
   std::unique_ptr<internal::Call> stray_;

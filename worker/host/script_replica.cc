@@ -143,7 +143,8 @@ absl::StatusOr<EvaluationSums> ScriptReplica::Pool(MeshSession& session,
   }
   if (wanted.empty()) return sums;
   // Only a script that has returned such counts has the function that makes their figure.
-  const auto pooler = std::ranges::max_element(all, {}, &v1::TaskResult::metrics_size) - all.begin();
+  const auto pooler =
+      std::ranges::max_element(all, {}, &v1::TaskResult::metrics_size) - all.begin();
   internal::Done made;
   if (pooler == group_.rank()) {
     ASSIGN_OR_RETURN(made, link_.Ask(std::move(request)));
@@ -185,7 +186,7 @@ absl::StatusOr<std::optional<ScriptLink::Reply>> ScriptReplica::Serve(const Scri
     }
     if (session.Placeless()) return link_.Break(absl::CancelledError());
   } else {
-    return group_.ServePoll(call);
+    return std::nullopt;
   }
   return reply;
 }
@@ -201,9 +202,9 @@ TensorSource ScriptReplica::Global(std::initializer_list<v1::TensorRole> roles) 
 absl::Status ScriptReplica::Give(const TensorSource& checkpoint, bool whole) {
   // Frozen tensors are the same in every script, unless each has only a shard of them.
   const bool frozen = plan_.sharded;
-  const TensorSource model = WithRoles(
-      checkpoint, {v1::TENSOR_ROLE_PARAMETER, v1::TENSOR_ROLE_BUFFER,
-                   frozen ? v1::TENSOR_ROLE_FROZEN : v1::TENSOR_ROLE_UNSPECIFIED});
+  const TensorSource model =
+      WithRoles(checkpoint, {v1::TENSOR_ROLE_PARAMETER, v1::TENSOR_ROLE_BUFFER,
+                             frozen ? v1::TENSOR_ROLE_FROZEN : v1::TENSOR_ROLE_UNSPECIFIED});
   if (const absl::Status same =
           CheckSameLayout(model.layout, frozen ? data_->layout() : data_->model());
       !same.ok()) {
@@ -233,11 +234,13 @@ absl::Status ScriptReplica::Rewind() {
 }
 
 absl::StatusOr<TensorSource> ScriptReplica::State(bool frozen) {
-  if (plan_.steps_together()) return ListState(link_, {.model = true, .frozen = frozen, .inner = true});
-  ASSIGN_OR_RETURN(TensorSource constant, frozen ? ListState(link_, {.frozen = true}) : TensorSource());
-  return Concatenated(
-      Concatenated(Global({v1::TENSOR_ROLE_PARAMETER, v1::TENSOR_ROLE_BUFFER}), std::move(constant)),
-      Concatenated(Global({v1::TENSOR_ROLE_OUTER_STATE}), inner_));
+  if (plan_.steps_together())
+    return ListState(link_, {.model = true, .frozen = frozen, .inner = true});
+  ASSIGN_OR_RETURN(TensorSource constant,
+                   frozen ? ListState(link_, {.frozen = true}) : TensorSource());
+  return Concatenated(Concatenated(Global({v1::TENSOR_ROLE_PARAMETER, v1::TENSOR_ROLE_BUFFER}),
+                                   std::move(constant)),
+                      Concatenated(Global({v1::TENSOR_ROLE_OUTER_STATE}), inner_));
 }
 
 absl::StatusOr<TensorSource> ScriptReplica::Committed(Purpose purpose) {

@@ -88,7 +88,9 @@ absl::StatusOr<internal::Batches> ScriptRound::NextBatches(uint64_t samples) {
   resumed_.reset();
   SampleStream& stream = data_.StreamOf(session_.task().train().shard(), samples);
   const uint64_t epoch_size = std::max<uint64_t>(stream.epoch_size(), 1);
-  Round& round = round_ ? *round_ : round_.emplace(session_.plan(), session_.task().train(), stream.epoch_size());
+  Round& round =
+      round_ ? *round_
+             : round_.emplace(session_.plan(), session_.task().train(), stream.epoch_size());
   internal::Batches page;
   page.set_next_epoch(round.span().end() / epoch_size);
   // A lease is taken only once the one before has been trained, as that measures the worker's

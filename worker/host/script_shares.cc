@@ -34,7 +34,8 @@ internal::Batch StartOf(const ScriptShares& shares, const JobCounters& so_far, u
   if (plan.steps_together()) {
     start.set_epoch(shares.session.tracker().EpochAt(so_far));
   } else {
-    start.set_epoch((IsLocal(plan.job()) ? PositionAfter(plan, so_far.round, rows) : cursor) / rows);
+    start.set_epoch((IsLocal(plan.job()) ? PositionAfter(plan, so_far.round, rows) : cursor) /
+                    rows);
   }
   return start;
 }

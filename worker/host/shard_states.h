@@ -12,7 +12,8 @@ namespace regatta {
 
 // What Python code carries from one round of a shard to the next, as bytes that only it can read.
 // A script's commits with the round, by its digest, and lies with the coordinator or on this
-// worker's disk: see Plan::shard_state_travels. An external model's is in memory, as a trainer's is.
+// worker's disk: see Plan::shard_state_travels. An external model's is in memory, as a trainer's
+// is.
 class ShardStates {
  public:
   explicit ShardStates(HubSession& session) : session_(session) {}

@@ -18,7 +18,8 @@ absl::StatusOr<internal::Welcome> WelcomeFor(const internal::Hello& hello, const
   internal::Welcome welcome;
   *welcome.mutable_job() = plan.job();
   *welcome.mutable_device() = config.script_device();
-  if (!config.data_dir().empty()) welcome.set_data_dir(std::filesystem::absolute(config.data_dir()));
+  if (!config.data_dir().empty())
+    welcome.set_data_dir(std::filesystem::absolute(config.data_dir()));
   welcome.set_wants_portable_state(plan.hub_keeps_shard_states && !plan.shard_state_travels);
   welcome.set_mesh(plan.mesh);
   welcome.set_steps_together(plan.steps_together());

@@ -70,7 +70,8 @@ bool HoldsCheckpointOf(const Path& folder, const internal::LaunchOrder& order) {
 }  // namespace
 
 Claimant ClaimantOf(const internal::LaunchOrder& order) {
-  const std::string settings = PrintMessage(Essence(order.job()), JsonStyle::kSettings) + order.script_digest();
+  const std::string settings =
+      PrintMessage(Essence(order.job()), JsonStyle::kSettings) + order.script_digest();
   return {absl::StrCat(kLaunchKeyPrefix, Sha256Hex(settings).substr(0, 16)),
           order.job(),
           {order.inputs().begin(), order.inputs().end()},
@@ -97,7 +98,8 @@ std::string JobDifference(const v1::JobSpec& stored, const v1::JobSpec& own) {
 
 std::string OrderDifference(const LaunchRecord& stored, const internal::LaunchOrder& own) {
   const std::string setting = JobDifference(stored.job(), own.job());
-  return !setting.empty() || own.accept_edits() ? setting : ScriptDifference(stored, own.script_digest());
+  return !setting.empty() || own.accept_edits() ? setting
+                                                : ScriptDifference(stored, own.script_digest());
 }
 
 std::string LaunchDifference(const LaunchRecord& stored, const LaunchRecord& own) {

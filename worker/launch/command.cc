@@ -83,7 +83,8 @@ absl::Status BecomeLocalCluster(const Flags& flags) {
   const sigset_t signals = LaunchSignals();
   pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);
   const char* data_dir = flags.no_job_file ? "--data-dir=." : nullptr;
-  execl(program.c_str(), program.c_str(), "run", caller.c_str(), flags.job_file.c_str(), data_dir, nullptr);
+  execl(program.c_str(), program.c_str(), "run", caller.c_str(), flags.job_file.c_str(), data_dir,
+        nullptr);
   return FileError(errno, "start", program);
 }
 
@@ -230,14 +231,19 @@ int Launch(int argc, char** argv, void (*host_script)(const Order&, int socket))
       .AddSetting("--insecure", &flags.insecure, "Admit any rank, from any machine, with no secret")
       .Add("--overwrite", &flags.overwrite,
            "Replace another job's results and checkpoints in --out")
-      .AddSetting("--accept-edits", &flags.accept_edits, "Go on from the checkpoint although the script has changed")
+      .AddSetting("--accept-edits", &flags.accept_edits,
+                  "Go on from the checkpoint although the script has changed")
       .AddSetting("--max-time", &flags.max_time, "Checkpoint and exit with 75 after this long")
       .AddSetting("--profile", &flags.profile,
                   "A folder for each rank's step times and peak memory")
-      .Add("--local-rank,--local_rank", &flags.local_rank, "Which GPU auto takes (default: the launcher's)")
-      .Add("--caller", &flags.caller, "For the Python package: the socket of the process that trains")
-      .Add("--script-digest", &flags.script_digest, "For the Python package: of the script and its arguments")
-      .Add("--no-job-file", &flags.no_job_file, "For the Python package: regatta.init has made the job");
+      .Add("--local-rank,--local_rank", &flags.local_rank,
+           "Which GPU auto takes (default: the launcher's)")
+      .Add("--caller", &flags.caller,
+           "For the Python package: the socket of the process that trains")
+      .Add("--script-digest", &flags.script_digest,
+           "For the Python package: of the script and its arguments")
+      .Add("--no-job-file", &flags.no_job_file,
+           "For the Python package: regatta.init has made the job");
   flags.training.AddTo(command);
   return command.Run(argc, argv, [&] { return ExitCode(Start(flags, host_script)); });
 }

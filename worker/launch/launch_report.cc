@@ -20,8 +20,10 @@ v1::JobStatus StatusOfLaunch(const Plan& plan, const internal::LaunchRecord& rec
   status.set_generation(progress.version().generation());
   status.set_round(progress.round());
   status.set_checkpoint_round(progress.round());
-  status.set_total_rounds(
-      progress.stopped() ? progress.round() : TotalRounds(plan, {record.data().train_samples(), progress.round(), progress.samples()}));
+  status.set_total_rounds(progress.stopped()
+                              ? progress.round()
+                              : TotalRounds(plan, {record.data().train_samples(), progress.round(),
+                                                   progress.samples()}));
   status.set_samples(progress.samples());
   status.set_bytes_sent(progress.bytes_sent());
   status.set_train_seconds(progress.train_seconds());
@@ -44,7 +46,8 @@ std::string DescribeLaunchProgress(const Plan& plan, const ProgressTracker& trac
   return absl::StrCat(
       plan.steps_together() ? "step " : "round ", progress.round(), " of ",
       TotalRounds(plan, tracker.counters()),
-      silent ? "" : ": training " + DescribeTraining(progress.train_loss(), progress.train_metrics()),
+      silent ? ""
+             : ": training " + DescribeTraining(progress.train_loss(), progress.train_metrics()),
       "\n");
 }
 

@@ -92,10 +92,10 @@ class LaunchedRank {
       ASSIGN_OR_RETURN(std::string secret, ObtainLaunchSecret(order_));
       ASSIGN_OR_RETURN(std::unique_ptr<LaunchStore> store, trainer_.OpenStore(meeting));
       seat.host = meeting.host;
-      ASSIGN_OR_RETURN(seat.rendezvous,
-                       OpenSignedRendezvous(std::move(store), seat.rank, seat.size,
-                                            FromProto(order_.job().timeouts().stall()),
-                                            std::move(secret)));
+      ASSIGN_OR_RETURN(
+          seat.rendezvous,
+          OpenSignedRendezvous(std::move(store), seat.rank, seat.size,
+                               FromProto(order_.job().timeouts().stall()), std::move(secret)));
     }
     ASSIGN_OR_RETURN(group_, trainer_.Connect(seat));
     ASSIGN_OR_RETURN(devices_,
@@ -111,9 +111,10 @@ class LaunchedRank {
   // Rank 0's record or its error, on every rank.
   absl::StatusOr<internal::LaunchRecord> RecordOfFirstRank(
       const absl::StatusOr<internal::LaunchRecord>& own) {
-    ASSIGN_OR_RETURN(
-        const std::string bytes,
-        FromFirstRank(own.ok() ? absl::StatusOr<std::string>(own->SerializeAsString()) : own.status(), *group_));
+    ASSIGN_OR_RETURN(const std::string bytes,
+                     FromFirstRank(own.ok() ? absl::StatusOr<std::string>(own->SerializeAsString())
+                                            : own.status(),
+                                   *group_));
     internal::LaunchRecord record;
     if (record.ParseFromString(bytes)) return record;
     return absl::DataLossError("rank 0's record arrived damaged");
@@ -141,7 +142,8 @@ class LaunchedRank {
     }
     for (const v1::DataSummary& summary : all) {
       if (IsLocal(order_.job()))
-        agreed.set_fingerprint(Crc32(absl::StrCat(summary.fingerprint()), agreed.fingerprint()) | 1);
+        agreed.set_fingerprint(Crc32(absl::StrCat(summary.fingerprint()), agreed.fingerprint()) |
+                               1);
     }
     return trainer_.Adopt(agreed);
   }
@@ -295,7 +297,8 @@ class LaunchedRank {
       return absl::CancelledError();
     }
     RETURN_IF_ERROR(OnFirstRank([&] { return end().CheckSound(); }));
-    ASSIGN_OR_RETURN(const Attachments attachments, trainer_.Finish(folder_.get(), tracker_->progress()));
+    ASSIGN_OR_RETURN(const Attachments attachments,
+                     trainer_.Finish(folder_.get(), tracker_->progress()));
     if (first()) {
       ASSIGN_OR_RETURN(last_words_, end().WriteResults(attachments));
     }

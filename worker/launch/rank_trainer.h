@@ -26,7 +26,8 @@ class RankTrainer {
   // The group lives as long as the trainer.
   virtual absl::StatusOr<HostGroup*> Connect(const Seat& seat) = 0;
 
-  // Describes this rank's data. `stored` is the checkpoint that it is likely to go on from, or null.
+  // Describes this rank's data. `stored` is the checkpoint that it is likely to go on from, or
+  // null.
   virtual absl::StatusOr<v1::DataSummary> LoadData(const internal::LaunchRecord* stored) = 0;
   // From then on: the job, with the fields that a pretrained model gives.
   virtual const v1::JobSpec& job() const = 0;
@@ -47,7 +48,8 @@ class RankTrainer {
 
   // Once the last round is stored: does what is left to do, and gives what the results need beside
   // the model. Only rank 0 has a folder.
-  virtual absl::StatusOr<Attachments> Finish(const CheckpointFolder* folder, const v1::MeshProgress& last) = 0;
+  virtual absl::StatusOr<Attachments> Finish(const CheckpointFolder* folder,
+                                             const v1::MeshProgress& last) = 0;
 };
 
 }  // namespace regatta

@@ -115,7 +115,8 @@ class Fsdp final : public MeshStrategy {
     share.step = [&](const Selection& batch) { return SumGradients(batch, group); };
     v1::Contribution work;
     RETURN_IF_ERROR(AddTraining(Train(learner_, std::move(share), round.control), work));
-    if (work.samples() == 0) RETURN_IF_ERROR(SumGradients({round.source.samples, {}}, group).status());
+    if (work.samples() == 0)
+      RETURN_IF_ERROR(SumGradients({round.source.samples, {}}, group).status());
     // The ranks keep in step, so only the time between its waits tells this one's speed.
     const double own = work.busy_seconds() - absl::ToDoubleSeconds(group.Waited() - waited);
     work.set_busy_seconds(std::max(own, work.busy_seconds() * kLeastOwnShare));

@@ -99,13 +99,14 @@ absl::Status NativeReplica::Evaluate(MeshSession& session) {
 absl::Status NativeReplica::JoinGroup(const Seat& seat, MeshSession& session) {
   if (std::cmp_greater(Group::Running(), kMaxGroups + slot_ % kMaxGroups))
     return absl::InternalError("too many abandoned process groups still wait for their peers");
-  group_ = std::make_shared<Group>(GroupOptions{.rank = seat.rank,
-                                                .size = seat.size,
-                                                .host = seat.host,
-                                                .timeout = FromProto(plan_.job().timeouts().stall()),
-                                                .rendezvous = seat.rendezvous,
-                                                .gpu = gpu_},
-                                   [&session] { return session.KeepWaiting(); });
+  group_ =
+      std::make_shared<Group>(GroupOptions{.rank = seat.rank,
+                                           .size = seat.size,
+                                           .host = seat.host,
+                                           .timeout = FromProto(plan_.job().timeouts().stall()),
+                                           .rendezvous = seat.rendezvous,
+                                           .gpu = gpu_},
+                              [&session] { return session.KeepWaiting(); });
   return absl::OkStatus();
 }
 

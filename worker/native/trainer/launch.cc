@@ -96,7 +96,8 @@ class NativeRank final : public RankTrainer {
   absl::Duration Waited() override { return group_->Waited(); }
   uint64_t PeakMemory() const override { return regatta::PeakMemory(device()); }
 
-  absl::StatusOr<Attachments> Finish(const CheckpointFolder* folder, const v1::MeshProgress& /*last*/) override {
+  absl::StatusOr<Attachments> Finish(const CheckpointFolder* folder,
+                                     const v1::MeshProgress& /*last*/) override {
     if (folder == nullptr) return Attachments();
     ASSIGN_OR_RETURN(Attachments attachments, AttachmentsOf(workload_));
     if (!workload_.module.empty()) attachments[std::string(kModuleTensor)] = workload_.module;

@@ -71,7 +71,7 @@ std::vector<uint32_t> EvaluationBatch(uint64_t begin, uint64_t end) {
 SampleSource::SampleSource(const Plan& plan, const Samples& all, uint32_t shard)
     : samples(all),
       stream(plan.personalized() ? FirstIndices(all.size())
-                                  : ShardIndices(plan, all.size(), all.labels, shard),
+                                 : ShardIndices(plan, all.size(), all.labels, shard),
              plan.job().seed(), shard) {}
 
 absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,

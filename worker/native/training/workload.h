@@ -33,8 +33,8 @@ struct Workload {
   ModelFiles files() const { return {pretrained ? &*pretrained : nullptr, module}; }
 };
 
-// `slot` matters only if the job's shards have owners. `stored` is the description of a job that has one
-// already, whose format then decides how the data is read. Errors are as for LoadDataset.
+// `slot` matters only if the job's shards have owners. `stored` is the description of a job that
+// has one already, whose format then decides how the data is read. Errors are as for LoadDataset.
 absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
                                       const internal::TrainerConfig& config, uint32_t slot,
                                       const std::function<void()>& tick,

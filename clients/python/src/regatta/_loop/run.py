@@ -256,6 +256,8 @@ class Run:
             raise Unfit("run.state_dict is for after a loop over run.batches.")
         if self._mesh is None or self._sharding is None:
             return {name: t.detach() for name, t in self._steps.weights.tensors().items()}
+        if self._closed:
+            raise Unfit("the job's results are written, so load their model.pt instead.")
         return self._mesh.replica.final_weights() if self.is_main else {}
 
     def attach(

@@ -115,7 +115,8 @@ def _after_backward(callback: Callable[[], None]) -> None:
 
     def at_end() -> None:
         if (node := torch._C._current_autograd_node()) is None:
-            callback()
+            # FSDP2's own callback, which sums the last gradients, may be next in the queue.
+            engine.queue_callback(callback)
         else:
             node.register_hook(lambda *_: engine.queue_callback(at_end))
 
