@@ -1,7 +1,6 @@
 """Combines what a step has made of the model's buffers, such as BatchNorm's statistics."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
@@ -18,7 +17,7 @@ class StepBuffers:
         self._places, self._device = places, device
         self._before = self._read()
         self._sums: dict[bool, torch.Tensor] = {}
-        self._begun: list[Any] = []
+        self._begun: list[Callable[[], None]] = []
         # They are finite if this rank's buffers are.
         self.own_totals: list[torch.Tensor] = []
 
@@ -49,9 +48,9 @@ class StepBuffers:
                 self.own_totals.append(total_of(flat.sub_(self._before[True]).mul_(factor)))
             self._begun.append(group.begin_sum(flat, largest=not floating))
 
-    def finish(self, group: Group) -> None:
-        for begun in self._begun:
-            group.finish(begun)
+    def finish(self) -> None:
+        for wait in self._begun:
+            wait()
 
     def install(self, scale: float) -> None:
         self._write(

@@ -68,7 +68,7 @@ class Exchange:
             self.buffers.begin(group, self.factor(weight))
             done.not_finite = not self._is_finite(gradients)
             gradients.finish()
-            self.buffers.finish(group)
+            self.buffers.finish()
             done.bytes_sent = gradients.bytes_sent + self._bytes_for_shards(group.size)
         except (GroupFailed, Dropped) as error:
             done.group_error = why_interrupted(error)

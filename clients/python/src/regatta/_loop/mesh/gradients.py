@@ -1,7 +1,6 @@
 """Sums the ranks' gradients in buckets, each as soon as the backward pass has filled it."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -57,7 +56,7 @@ class GradientSum:
         # By parameter: its part of a bucket once that is filled, and whether with a gradient.
         self._views: dict[int, torch.Tensor] = {}
         self._used = [0] * len(buckets.parameters)
-        self._begun: list[Any] = []
+        self._begun: list[Callable[[], None]] = []
         # They are finite if this rank's gradients are.
         self.own_totals: list[torch.Tensor] = []
 
@@ -102,8 +101,8 @@ class GradientSum:
                 self.add(number)
 
     def finish(self) -> None:
-        for begun in self._begun:
-            self._group.finish(begun)
+        for wait in self._begun:
+            wait()
 
     def install(self, scale: float) -> None:
         """Gives each parameter the sum, times `scale`. One that no rank had stays None."""

@@ -20,6 +20,9 @@ from regatta.internal.host_pb2 import Call, Seat, StoreCall
 
 # The time between two questions to the host, whether a wait should go on.
 _POLL = timedelta(milliseconds=20)
+# Up to this many bytes, a rank sends its values to all the others at once. A ring would send fewer,
+# but in several turns.
+_DIRECT_BYTES = 1 << 19
 # Nothing is ever sent with it.
 _ABORT_TAG = 3
 
@@ -147,19 +150,36 @@ class Group:
             backend.allreduce([torch.zeros(1, device=self.device)]).wait()
         return backend
 
-    def begin_sum(self, values: torch.Tensor, largest: bool = False) -> Any:
-        """In place. Gives what `finish` takes."""
+    def begin_sum(self, values: torch.Tensor, largest: bool = False) -> Callable[[], None]:
+        """In place. Gives what waits for it."""
         if self.size == 1:
-            return None
+            return lambda: None
+        if values.is_cpu and self._is_small(values):
+            parts, work = self._begin_copies(values)
+            return lambda: self._combine(work, parts, values, largest)
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM  # type: ignore[assignment]
         on_nccl = self._nccl is not None and values.is_cuda
-        return (self._nccl if on_nccl else self._gloo).allreduce([values], options), on_nccl
+        work = (self._nccl if on_nccl else self._gloo).allreduce([values], options)
+        return lambda: self._wait(work, on_nccl)
 
-    def finish(self, begun: Any) -> None:
-        if begun is None:
-            return
-        work, on_nccl = begun
+    def _is_small(self, own: torch.Tensor) -> bool:
+        return own.nbytes * (self.size - 1) <= _DIRECT_BYTES
+
+    def _begin_copies(self, own: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        """Sends it straight to every rank. Gives where their rows arrive."""
+        sent = own.expand(self.size, -1).contiguous()
+        received = torch.empty_like(sent)
+        return received, self._gloo.alltoall_base(received, sent, [], [], dist.AllToAllOptions())
+
+    def _combine(self, work: Any, parts: torch.Tensor, out: torch.Tensor, largest: bool) -> None:
+        """In the order of the ranks, so that all get the same bytes."""
+        self._wait(work)
+        total, *others = parts.unbind()
+        for part in others:
+            total = (torch.maximum if largest else torch.add)(total, part, out=out)
+
+    def _wait(self, work: Any, on_nccl: bool = False) -> None:
         try:
             while not (_is_done_on_gpu(work) if on_nccl else _is_done(work)):
                 self._session.call(Call(poll=True))
@@ -171,7 +191,7 @@ class Group:
     def largest(self, *numbers: int) -> list[int]:
         """Of all the ranks, for each of them."""
         values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-        self.finish(self.begin_sum(values, largest=True))
+        self.begin_sum(values, largest=True)()
         return values.tolist()
 
     def gather(self, own: torch.Tensor) -> torch.Tensor:
@@ -180,21 +200,25 @@ class Group:
             return own
         whole = own.new_empty(self.size if self.rank == 0 else 0, *own.shape)
         parts = [list(whole)] if self.rank == 0 else []
-        self.finish((self._gloo.gather(parts, [own], dist.GatherOptions()), False))
+        self._wait(self._gloo.gather(parts, [own], dist.GatherOptions()))
         return whole
 
     def all_gather(self, whole: torch.Tensor) -> None:
         parts = list(whole.chunk(self.size))
-        self.finish((self._gloo.allgather([parts], [parts[self.rank].clone()]), False))
+        if not self._is_small(parts[self.rank]):
+            return self._wait(self._gloo.allgather([parts], [parts[self.rank].clone()]))
+        received, work = self._begin_copies(parts[self.rank])
+        self._wait(work)
+        whole.copy_(received.view(-1))
 
     def all_to_all(self, parts: torch.Tensor) -> torch.Tensor:
         received = torch.empty_like(parts)
         options = dist.AllToAllOptions()
-        self.finish((self._gloo.alltoall_base(received, parts, [], [], options), False))
+        self._wait(self._gloo.alltoall_base(received, parts, [], [], options))
         return received
 
     def broadcast(self, values: torch.Tensor) -> None:
-        self.finish((self._gloo.broadcast([values], dist.BroadcastOptions()), False))
+        self._wait(self._gloo.broadcast([values], dist.BroadcastOptions()))
 
     def abandon(self) -> None:
         """Its end may have to wait for a frozen peer, so that happens on a thread of its own."""

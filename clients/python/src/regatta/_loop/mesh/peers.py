@@ -68,7 +68,7 @@ class Peers:
         values = torch.empty(self._session.raw_bytes, dtype=torch.uint8, device="cpu")
         self._session.read_into([bytes_of(values)])
         if kind in _SUMMED:
-            group.finish(group.begin_sum(values.view(_SUMMED[kind])))
+            group.begin_sum(values.view(_SUMMED[kind]))()
         elif kind == Collective.KIND_ALL_GATHER:
             group.all_gather(values)
         elif kind == Collective.KIND_ALL_TO_ALL:
