@@ -370,7 +370,8 @@ absl::StatusOr<Host::Reply> Host::TakeWork(const internal::Work& work, bool comm
   if (!on_duty_ || !data_ || std::max(work.state_bytes(), work.portable_bytes()) > kMaxStateBytes)
     return absl::InternalError("the script has sent work that fits no task.");
   const v1::Task& task = session_.task();
-  received_.Shape(task.has_initialize() ? data_->layout() : round_ ? data_->model() : Layout());
+  if (task.has_initialize()) return TakeFirstWeights(*data_);
+  received_.Shape(round_ ? data_->model() : Layout());
   for (std::string& values : received_.values) RETURN_IF_ERROR(link_->Read(values));
   state_.resize(work.state_bytes());
   RETURN_IF_ERROR(link_->Read(state_));
@@ -385,15 +386,26 @@ absl::StatusOr<Host::Reply> Host::TakeWork(const internal::Work& work, bool comm
   if (round_) return Outcome(round_->Commit(work, global_, received_, std::move(state_), portable));
   if (task.has_finish()) return Outcome(CommitOutputs(session_));
   session_.Enter("sending");
-  TensorViews tensors = received_.View();
+  return Outcome(session_.Commit(work.result()));
+}
+
+absl::StatusOr<Host::Reply> Host::TakeFirstWeights(const ScriptData& data) {
+  received_ = {};
+  ASSIGN_OR_RETURN(const Path spool, SpoolOf(session_));
+  const TensorSource sent{data.layout(), [&](size_t tensor) -> absl::StatusOr<HostBytes> {
+                            HostBytes value = HostBytes::Allocate(data.layout()[tensor].Bytes());
+                            RETURN_IF_ERROR(link_->Read(value.bytes));
+                            return value;
+                          }};
+  // A model that is to be sharded may be too large to hold a second time.
+  if (!spool.empty()) RETURN_IF_ERROR(WriteTensors(sent.layout, ChunksOf(sent), spool).status());
+  ASSIGN_OR_RETURN(TensorSource weights, spool.empty() ? ReadAll(sent) : FromSpool(spool));
+  if (!session_.busy()) return Outcome(absl::AbortedError(""));
+  on_duty_ = false;
+  session_.Enter("sending");
   // A mesh keeps the state of its outer optimiser with its weights.
-  const TensorSource outer =
-      FirstOuterState(session_.plan(), task.has_initialize() ? data_->model() : Layout());
-  for (size_t i = 0; i < outer.layout.size(); ++i) {
-    tensors.layout.push_back(outer.layout[i]);
-    tensors.values.push_back(outer.read(i).value_or(HostBytes()).view());
-  }
-  return Outcome(session_.Commit(work.result(), tensors.layout, tensors.Source()));
+  weights = Concatenated(std::move(weights), FirstOuterState(session_.plan(), data.model()));
+  return Outcome(session_.Commit({}, weights.layout, ChunksOf(weights)));
 }
 
 void Host::TakeFailure(const internal::Failure& raised) {

@@ -53,6 +53,7 @@ class Host {
   absl::Status FetchModel(const ScriptData& data);
   Reply NextBatches(uint64_t samples);
   absl::StatusOr<Reply> TakeWork(const internal::Work& work, bool commit);
+  absl::StatusOr<Reply> TakeFirstWeights(const ScriptData& data);
   void TakeFailure(const internal::Failure& raised);
   // Of a call about the task in hand.
   Reply Outcome(const absl::Status& status);
