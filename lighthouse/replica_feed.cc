@@ -7,16 +7,16 @@ namespace regatta {
 
 void ReplicaFeed::Encode(const v1::Attempt& attempt) {
   v1::ReplicateResponse head;
-  v1::ReplicateResponse crew;
+  v1::ReplicateResponse members;
   *head.mutable_attempt() = attempt;
-  crew.mutable_attempt()->mutable_participants()->Swap(
+  members.mutable_attempt()->mutable_participants()->Swap(
       head.mutable_attempt()->mutable_participants());
-  crew.mutable_attempt()->mutable_dealt()->Swap(head.mutable_attempt()->mutable_dealt());
+  members.mutable_attempt()->mutable_dealt()->Swap(head.mutable_attempt()->mutable_dealt());
   attempt_ = grpc::Slice(head.SerializeAsString());
-  grpc::Slice fresh(crew.SerializeAsString());
-  if (std::ranges::equal(fresh, crew_)) return;
-  crew_ = std::move(fresh);
-  ++crew_number_;
+  grpc::Slice fresh(members.SerializeAsString());
+  if (std::ranges::equal(fresh, members_)) return;
+  members_ = std::move(fresh);
+  ++members_version_;
 }
 
 std::optional<grpc::ByteBuffer> ReplicaFeed::Next(const Mesh::Standing& standing,
@@ -35,9 +35,9 @@ std::optional<grpc::ByteBuffer> ReplicaFeed::Next(const Mesh::Standing& standing
   if (attempt != nullptr) {
     if (std::exchange(attempt_key_, attempt_key) != attempt_key) Encode(*attempt);
     slices.push_back(attempt_);
-    if (cursor.crew != crew_number_) slices.push_back(crew_);
+    if (cursor.members != members_version_) slices.push_back(members_);
   }
-  cursor.crew = attempt == nullptr ? 0 : crew_number_;
+  cursor.members = attempt == nullptr ? 0 : members_version_;
   if (verdict != nullptr) {
     if (std::exchange(verdict_key_, verdict_key) != verdict_key) {
       v1::ReplicateResponse part;

@@ -19,7 +19,7 @@ class ReplicaFeed {
   struct Cursor {
     // The attempt, whether it is trained, the verdict's attempt, expelled, and over.
     std::optional<std::tuple<uint64_t, bool, uint64_t, bool, bool>> news;
-    uint64_t crew = 0;
+    uint64_t members = 0;
   };
 
   // A ReplicateResponse, unless the stream has been told as much.
@@ -34,8 +34,8 @@ class ReplicaFeed {
   std::pair<uint64_t, bool> attempt_key_;
   // Protobuf merges messages that follow one another, so each is a whole response.
   grpc::Slice attempt_;
-  grpc::Slice crew_;
-  uint64_t crew_number_ = 0;
+  grpc::Slice members_;
+  uint64_t members_version_ = 0;
   uint64_t verdict_key_ = 0;
   grpc::Slice verdict_;
 };

@@ -63,6 +63,17 @@ bool IsContinuedBy(const Claimant& claimant, const Path& folder, const Manifest&
          claimant.continues(folder / kCheckpointsFolder);
 }
 
+// The folders in runs/ whose names begin with the job's. The others are not read, since reading a
+// folder of format 1 takes a checksum of each of its files.
+std::vector<std::pair<Path, Manifest>> NamesakesOf(const Claimant& claimant) {
+  std::vector<std::pair<Path, Manifest>> found;
+  for (const Path& folder : EntriesOf("runs")) {
+    if (folder.filename().string().starts_with(Slug(claimant.job.name())))
+      found.emplace_back(folder, Manifest::Read(folder).value_or(Manifest()));
+  }
+  return found;
+}
+
 // Below `root`, from there.
 std::vector<Path> FilesBelow(const Path& root, const Path& inner = {}) {
   std::vector<Path> names;
@@ -138,19 +149,24 @@ void RemoveLaunchCatalog(const Path& folder) {
     Discard(folder / absl::StrCat(kLaunchCatalog, suffix));
 }
 
+std::vector<Path> ResultsFolder::ContinuedBy(const Claimant& claimant) {
+  std::vector<Path> folders;
+  if (!claimant.continues) return folders;
+  for (const auto& [folder, manifest] : NamesakesOf(claimant)) {
+    if (IsContinuedBy(claimant, folder, manifest)) folders.push_back(folder);
+  }
+  return folders;
+}
+
 Path ResultsFolder::Default(const Claimant& claimant, bool unfinished) {
-  const std::string name = Slug(claimant.job.name());
-  Path continued;
-  for (const Path& folder : EntriesOf("runs")) {
-    // Reading a folder of format 1 takes a checksum of each of its files.
-    if (!folder.filename().string().starts_with(name)) continue;
-    const Manifest manifest = Manifest::Read(folder).value_or(Manifest());
+  for (const auto& [folder, manifest] : NamesakesOf(claimant)) {
     if (manifest.claimed_by == claimant.key &&
         (claimant.overwrite || !unfinished || manifest.results_of != claimant.key))
       return folder;
-    if (continued.empty() && IsContinuedBy(claimant, folder, manifest)) continued = folder;
   }
-  if (!continued.empty()) return continued;
+  if (const std::vector<Path> continued = ContinuedBy(claimant); !continued.empty())
+    return continued.front();
+  const std::string name = Slug(claimant.job.name());
   for (int n = 1;; ++n) {
     Path folder = Path("runs") / (n == 1 ? name : absl::StrCat(name, "-", n));
     const absl::StatusOr<Manifest> manifest = Manifest::Read(folder);

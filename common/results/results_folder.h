@@ -47,6 +47,8 @@ class ResultsFolder {
   // runs/NAME, or else runs/NAME-2 and so on: this job's, or else the first that is free. With
   // `unfinished`, only `overwrite` gives one that has the job's results already.
   static Path Default(const Claimant& claimant, bool unfinished);
+  // Those among these whose checkpoints a launch could go on from.
+  static std::vector<Path> ContinuedBy(const Claimant& claimant);
   // Whether the folder is free, is this job's, or may be overwritten.
   static absl::Status CheckOwner(const Path& folder, const Claimant& claimant);
   // That, and whether any file is in the way. It makes the folder if need be.

@@ -60,7 +60,7 @@ absl::StatusOr<std::string> Fingerprint(LocalJob& job, const Path& data_dir = {}
 }
 
 // Takes over the job's state of format 1, and says what other jobs have left.
-absl::Status ReviewStates(LocalJob& job, const Path& data_dir, const Path& state) {
+absl::Status AdoptEarlierState(LocalJob& job, const Path& data_dir, const Path& state) {
   for (const Path& other : EntriesOf(state.parent_path())) {
     if (other == state || !other.filename().string().starts_with(kRunStatePrefix)) continue;
     ASSIGN_OR_RETURN(const std::string earlier, Fingerprint(job, data_dir));
@@ -468,7 +468,7 @@ absl::StatusOr<int> Run(const RunOptions& options, StopSignals& signals, int& si
                                        claimant));
   const Path state =
       std::filesystem::absolute(results->path() / absl::StrCat(kRunStatePrefix, fingerprint));
-  RETURN_IF_ERROR(ReviewStates(job, data_dir, state));
+  RETURN_IF_ERROR(AdoptEarlierState(job, data_dir, state));
   RETURN_IF_ERROR(MakePrivateFolders(state));
   MakePrivate(state);
   ASSIGN_OR_RETURN(std::unique_ptr<Server> server,

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file, save_model
 from tests.clients.conftest import Site
 from tests.clients.oracle import Oracle, model_of
 from tests.clients.workload import TRAINING_SAMPLES, Net, job_for
+from tests.cluster.meshes import see_train
 from tests.cluster.oracle import ADAM
 
 COSINE = {"cosine": {"warmup_steps": 4, "min_lr": 0.0005}}
@@ -62,6 +63,19 @@ def test_ddp_matches_pytorch(pair):
     torch.testing.assert_close(model_of(results), dict(expected), atol=2e-5, rtol=0)
     assert results.check_stream() == 9 * 2 * job["batch_size"]
     assert results.summary["eval"]["accuracy"] > 0 and results.summary["train_loss"] > 0
+
+
+def test_ddp_goes_on_when_a_worker_is_killed_and_heals_it_when_it_is_back(site):
+    workers = site.start_pythons(2)
+    job = job_for({"ddp": {"steps": 10**6}}, data={"partition": {"balanced": {}}})
+    job_id = site.submit(job | {"workers": {"count": 2, "min": 1}})
+    see_train(site, job_id, "w0", "w1")
+    workers[1].kill()
+    see_train(site, job_id, "w0")
+    back = site.start_python("w1")
+    see_train(site, job_id, "w0", "w1")
+    assert "healed at round" in back.output()
+    assert not site.events(job_id, "rolled_back")
 
 
 def test_a_slow_worker_gets_less_of_a_balanced_round(pair):

@@ -81,11 +81,14 @@ def train(
     attached = (first, second, per_step, per_epoch, scaler)
     run.attach(model, *attached, test=rows(300), evaluate=evaluate)
     for batches in run.epochs(data, num_workers=loaders):
+        epoch = run.epoch
         for batch in batches:
+            assert run.epoch == epoch, "the code above an epoch has run for another"
             if skips and BAD_ROW in batch[3]:
                 run.skip()
                 per_step.step()
                 continue
+            assert run.step < run.total_steps(data)
             first.zero_grad()
             second.zero_grad(set_to_none=False)
             parts = [(batch, 1)]

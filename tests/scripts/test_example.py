@@ -121,6 +121,12 @@ def test_under_a_launcher_it_needs_no_job_file(scripts):
     assert summary["eval"]["metrics"]["f1"] > 0.85
 
 
+def test_one_rank_under_mpirun_is_a_launch_too(scripts):
+    scripts.copy_examples()
+    variables = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "1"}
+    assert "1 rank under openmpi" in scripts.python("train.py", **variables).stderr
+
+
 def test_a_launch_does_not_take_an_edited_script_for_the_one_that_it_trained(scripts):
     def run(rate, **variables):
         scripts.script(f"RATE = {rate}", "settings.py")
@@ -139,6 +145,7 @@ def test_a_launch_does_not_take_an_edited_script_for_the_one_that_it_trained(scr
     assert "Model: runs/job/" in run(1)
     assert "Model: runs/job-2/" in run(20)
     assert "the script or its arguments have changed" in run(300, REGATTA_OUT="runs/job")
+    assert "Name the folder in REGATTA_OUT" in run(300, REGATTA_ACCEPT_EDITS="1")
     accepted = run(300, REGATTA_OUT="runs/job", REGATTA_ACCEPT_EDITS="1")
     assert "Going on from round 1." in accepted and "Model: runs/job/" in accepted
 

@@ -144,3 +144,11 @@ def test_gradients_that_are_not_finite_are_never_applied(ranks, kind):
     ends = ranks.launch(2, {kind: {"steps": 3}}, run_body, body(lines))
     assert all(isinstance(end, BaseException) for end in ends)
     assert "NaN or infinity" in ranks.logs and not list(ranks.out.rglob("*.safetensors"))
+
+
+def test_a_schedule_that_was_sized_by_a_damaged_checkpoint_is_not_used(ranks):
+    ranks.train(1, {"ddp": {"steps": 6}}, rates_of)
+    for path in ranks.out.glob("checkpoints/*.safetensors"):
+        path.write_bytes(path.read_bytes()[:-1])
+    ranks.launch(1, {"ddp": {"steps": 10}}, rates_of)
+    assert "Start the same command again" in ranks.logs

@@ -99,7 +99,9 @@ def test_fsdp_goes_back_to_a_checkpoint_on_the_workers_that_are_left(scripts):
     workers[1].kill()
     results = finish(scripts, job_id)
     assert {update["worker"] for update in results.rounds[-1]["updates"]} == {"w0", "w2"}
-    assert stored in [line["round"] for line in results.rounds]
+    # The rounds up to the checkpoint were not trained again.
+    kept = [line for line in results.rounds if line["round"] <= stored]
+    assert {update["worker"] for update in kept[-1]["updates"]} == {"w0", "w1", "w2"}
     assert not scripts.events(job_id, "task_failed")
 
 

@@ -251,22 +251,30 @@ TEST_F(LaunchCheckpoints, TheLengthMayChangeButNotBelowWhatIsTrained) {
   EXPECT_TRUE(FailsWith(Start(), "64 samples, and this job has only 32 in 1 epoch"));
 }
 
+TEST_F(LaunchCheckpoints, OverwritingGoesOnOnlyFromTheVerySameJob) {
+  ASSERT_OK(Start().status());
+  Store(4);
+  EXPECT_EQ(Start(/*overwrite=*/true).value(), 4);
+  Ddp().set_steps(Ddp().steps() + 1);
+  EXPECT_EQ(Start(/*overwrite=*/true).value(), 0);
+}
+
 TEST_F(LaunchCheckpoints, TheBatchSizeMayChangeOnlyWithinOneJoinedBatch) {
   v1::JobSpec stored = own.job();
   SetBatch(8, 3);
-  EXPECT_EQ(JobDifference(stored, own.job()), "");
+  EXPECT_EQ(JobDifference(stored, own.job(), false), "");
   SetBatch(16, 2);
-  EXPECT_THAT(JobDifference(stored, own.job()), HasSubstr("was 16 and is now 32"));
+  EXPECT_THAT(JobDifference(stored, own.job(), false), HasSubstr("was 16 and is now 32"));
   SetBatch(16, 1);
-  EXPECT_EQ(JobDifference(stored, own.job()), "");
+  EXPECT_EQ(JobDifference(stored, own.job(), false), "");
   v1::JobSpec sites = own.job();
   for (v1::JobSpec* job : {&stored, &sites})
     job->mutable_data()->mutable_partition()->mutable_local();
-  EXPECT_THAT(JobDifference(stored, sites), HasSubstr("batch_size: 8 -> 16"));
+  EXPECT_THAT(JobDifference(stored, sites, false), HasSubstr("batch_size: 8 -> 16"));
   stored = own.job();
   SetBatch(8, 2);
   for (v1::JobSpec* job : {&stored, own.mutable_job()}) job->mutable_strategy()->mutable_diloco();
-  EXPECT_THAT(JobDifference(stored, own.job()), HasSubstr("batch_size: 16 -> 8"));
+  EXPECT_THAT(JobDifference(stored, own.job(), false), HasSubstr("batch_size: 16 -> 8"));
 }
 
 TEST_F(LaunchCheckpoints, ResultsBelongToAContinuationOnlyWhileTheirCheckpointsAreThere) {
@@ -280,6 +288,11 @@ TEST_F(LaunchCheckpoints, ResultsBelongToAContinuationOnlyWhileTheirCheckpointsA
   ASSERT_OK(ResultsFolder::Open(out, ClaimantOf(Order())).status());
   EXPECT_EQ(Start().value(), 16);
   ASSERT_OK(CheckpointFolder::CheckOwner(Order()));
+
+  Ddp().set_steps(8);
+  EXPECT_TRUE(FailsWith(CheckpointFolder::CheckOwner(Order()), "has trained 16 steps"));
+  EXPECT_EQ(DefaultFolder(), "runs/finished-2");
+  Ddp().set_steps(32);
 
   SetBatch(2, 1);
   EXPECT_TRUE(FailsWith(CheckpointFolder::CheckOwner(Order()), "joined batch"));

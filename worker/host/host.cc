@@ -61,6 +61,11 @@ absl::Status Host::Start() {
 void Host::Run() {
   if (const absl::Status started = Start(); !started.ok()) return FailTask(started);
   link_ = std::make_unique<ScriptLink>(script_->socket(), std::bind_front(&Host::WatchCalls, this));
+  // A schedule that has an end is made before the loop, so this leaves `counted_` alone.
+  link_->OnCountSteps([this](const internal::Declaration& declared) {
+    return regatta::CountSteps(session_.plan(), declared,
+                               session_.assignment().data().train_samples());
+  });
   if (session_.plan().mesh)
     mesh_ =
         std::make_unique<ScriptMesh>(session_, *link_, [this] { return Watch(/*moved=*/true); });
@@ -175,8 +180,10 @@ absl::Status Host::Serve(internal::Call& call) {
     *reply->answer.mutable_batches() = data_->TestBatches(0, std::numeric_limits<uint64_t>::max());
   } else if (call.has_batches()) {
     reply = NextBatches(call.batches());
-  } else {
+  } else if (call.has_save() || call.has_commit()) {
     reply = TakeWork(call.has_save() ? call.save() : call.commit(), call.has_commit());
+  } else {
+    return absl::InternalError("the script has made a call that fits no task.");
   }
   RETURN_IF_ERROR(reply.status());
   // Time that the host has taken is not the script's.

@@ -19,6 +19,12 @@ class ScriptGroup final : public HostGroup {
   absl::Status Join(const Seat& seat, const std::string& collectives,
                     Quorum::KeepWaiting keep_waiting);
 
+  // For when what `keep_waiting` refers to is about to go.
+  void StopAsking() {
+    keep_waiting_ = nullptr;
+    link_.OnPoll(nullptr);
+  }
+
   int rank() const override { return rank_; }
   int size() const override { return size_; }
   absl::Status Sum(const HostBytes& values, DType type) override;

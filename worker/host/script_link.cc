@@ -106,6 +106,10 @@ absl::StatusOr<internal::Done> ScriptLink::Ask(internal::Request request, const 
     if (call->has_poll()) {
       served = Reply();
       if (keep_waiting_) interruption.Update(keep_waiting_());
+    } else if (call->has_count_steps() && count_steps_) {
+      Reply counted;
+      counted.answer.set_steps(count_steps_(call->count_steps()));
+      served = std::move(counted);
     } else if (nested) {
       served = nested(*call);
     }

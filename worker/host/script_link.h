@@ -38,6 +38,10 @@ class ScriptLink {
   void OnPoll(std::function<absl::Status()> keep_waiting) {
     keep_waiting_ = std::move(keep_waiting);
   }
+  // Answers the call `count_steps`, which may too, as the body of a loop runs within a request.
+  void OnCountSteps(std::function<uint64_t(const internal::Declaration&)> count) {
+    count_steps_ = std::move(count);
+  }
   // Sends a request, and serves the script's calls until it replies. An error of `nested` is told
   // to the script as `dropped`, and is the result once it has replied. Unavailable: its group has
   // failed. Aborted: the link is `broken`, or the script has `walked_away`.
@@ -59,6 +63,7 @@ class ScriptLink {
   int socket_;
   std::function<absl::Status(bool moved)> watch_;
   std::function<absl::Status()> keep_waiting_;
+  std::function<uint64_t(const internal::Declaration&)> count_steps_;
   bool moved_ = false;
   absl::Status broken_;
   std::unique_ptr<internal::Call> stray_;

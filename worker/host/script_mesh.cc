@@ -29,12 +29,17 @@ absl::Status ScriptMesh::Open() {
   return absl::OkStatus();
 }
 
+void ScriptMesh::CloseTask() {
+  group_.StopAsking();
+  task_.reset();
+}
+
 absl::Status ScriptMesh::Connect() {
   RETURN_IF_ERROR(Open());
   const absl::StatusOr<bool> joined = task_->session().JoinGroup();
   has_shards_ = joined.value_or(false);
   if (has_shards_) return absl::OkStatus();
-  task_.reset();
+  CloseTask();
   RETURN_IF_ERROR(joined.status());
   // The worker is leaving, or the job pausing, and it has nothing to store.
   RETURN_IF_ERROR(hub_.Commit({}));
@@ -49,7 +54,7 @@ absl::Status ScriptMesh::Replicate(ScriptData& data, bool schedule_has_end) {
   replica_.Prepare(data, hub_.assignment().slot(), schedule_has_end);
   if (!connected()) RETURN_IF_ERROR(Open());
   absl::Status status = task_->Run();
-  task_.reset();
+  CloseTask();
   if (link_.walked_away()) Leave();
   return status;
 }
@@ -64,7 +69,7 @@ absl::Status ScriptMesh::LoadLastRound(ScriptData& data, bool whole) {
 }
 
 void ScriptMesh::Leave() {
-  task_.reset();
+  CloseTask();
   memory_.held.reset();
 }
 

@@ -35,6 +35,7 @@ class ScriptMesh {
 
  private:
   absl::Status Open();
+  void CloseTask();
 
   HubSession& hub_;
   ScriptLink& link_;

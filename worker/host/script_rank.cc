@@ -66,7 +66,9 @@ class ScriptRank final : public RankTrainer {
   bool schedule_has_end() const override { return counted_; }
   absl::Status Adopt(const v1::DataSummary& /*agreed*/) override { return absl::OkStatus(); }
 
-  absl::StatusOr<Replicable*> Build(const Plan& plan, const v1::DataSummary& /*agreed*/) override {
+  absl::StatusOr<Replicable*> Build(const Plan& plan, const v1::DataSummary& agreed) override {
+    all_samples_ = agreed.train_samples();
+    link_->OnCountSteps(std::bind_front(&ScriptRank::StepsOfThisJob, this));
     replica_ = std::make_unique<ScriptReplica>(
         plan, *link_, *group_,
         ScriptReplica::Hooks{.main = [this] { return first(); }, .tick = [](double) {}});
@@ -111,6 +113,7 @@ class ScriptRank final : public RankTrainer {
     while (true) {
       const absl::StatusOr<internal::Call> call = Exchange(std::exchange(answer, {}));
       if (!call.ok() || call->has_commit()) return Attachments();
+      if (call->has_count_steps()) answer.set_steps(StepsOfThisJob(call->count_steps()));
       if (!call->has_final_weights() || folder == nullptr) continue;
       ASSIGN_OR_RETURN(TensorReader file, folder->OpenTensors(folder->latest()));
       RETURN_IF_ERROR(replica_->Give(FromFile(std::move(file)), /*whole=*/true));
@@ -163,6 +166,11 @@ class ScriptRank final : public RankTrainer {
     return CountSteps(plan_, declared, all_samples);
   }
 
+  // Once the loop has begun, and the ranks have agreed on their data.
+  uint64_t StepsOfThisJob(const internal::Declaration& declared) const {
+    return CountSteps(plan_, declared, all_samples_);
+  }
+
   internal::Answer Declare(internal::Declaration declared) {
     absl::StatusOr<ScriptData> data =
         ScriptData::Accept(plan_, kDataFormat, std::move(declared), /*min_rows=*/0);
@@ -184,7 +192,8 @@ class ScriptRank final : public RankTrainer {
   std::unique_ptr<ScriptGroup> group_;
   std::unique_ptr<ScriptData> data_;
   std::unique_ptr<ScriptReplica> replica_;
-  // It has asked for the job's steps.
+  uint64_t all_samples_ = 0;
+  // It has asked for the job's steps before its loop.
   bool counted_ = false;
 };
 

@@ -48,10 +48,14 @@ absl::Status CheckpointFolder::CheckOwner(const internal::LaunchOrder& order) {
   if (owned.ok()) return owned;
   const std::vector<LaunchRecord> stored =
       ReadLaunchRecords(Path(order.out()) / kCheckpointsFolder);
-  const std::string difference = stored.empty() ? "" : OrderDifference(stored[0], order);
-  if (difference.empty()) return owned;
-  return {owned.code(), absl::StrCat(owned.message(), " It has a different job's checkpoint (",
-                                     difference, ").")};
+  if (stored.empty()) return owned;
+  const auto adding = [&](const std::string& what) {
+    return absl::Status(owned.code(), absl::StrCat(owned.message(), " It has ", what, "."));
+  };
+  if (const std::string other = OrderDifference(stored[0], order); !other.empty())
+    return adding("a different job's checkpoint (" + other + ")");
+  const std::string past = DescribeOvershoot(stored[0], order.job());
+  return past.empty() ? owned : adding("a checkpoint that has trained " + past);
 }
 
 absl::StatusOr<CheckpointFolder> CheckpointFolder::Open(const Path& out) {
@@ -112,7 +116,8 @@ absl::StatusOr<std::optional<CheckpointFolder::Checkpoint>> CheckpointFolder::Re
     const LaunchRecord& own, bool overwrite) {
   latest_.Clear();
   ASSIGN_OR_RETURN(const std::optional<LaunchRecord> newest, LatestReadable());
-  if (const std::string other = newest ? LaunchDifference(*newest, own) : ""; !other.empty()) {
+  if (const std::string other = newest ? LaunchDifference(*newest, own, overwrite) : "";
+      !other.empty()) {
     RETURN_IF_ERROR(
         OverwriteOrRefuse(own, overwrite, "a different job's checkpoint (" + other + ")"));
     return std::nullopt;

@@ -61,10 +61,12 @@ std::string ScriptDifference(const LaunchRecord& stored, const std::string& dige
 }
 
 bool HoldsCheckpointOf(const Path& folder, const internal::LaunchOrder& order) {
-  return std::ranges::any_of(ReadLaunchRecords(folder), [&](const LaunchRecord& stored) {
-    return Exists(RoundFile(folder, RoundOf(stored), CheckpointStore::kExtension)) &&
-           OrderDifference(stored, order).empty();
-  });
+  for (const LaunchRecord& stored : ReadLaunchRecords(folder)) {
+    if (Exists(RoundFile(folder, RoundOf(stored), CheckpointStore::kExtension)))
+      return OrderDifference(stored, order).empty() &&
+             DescribeOvershoot(stored, order.job()).empty();
+  }
+  return false;
 }
 
 }  // namespace
@@ -79,15 +81,18 @@ Claimant ClaimantOf(const internal::LaunchOrder& order) {
           [order](const Path& folder) { return HoldsCheckpointOf(folder, order); }};
 }
 
-std::string JobDifference(const v1::JobSpec& stored, const v1::JobSpec& own) {
+std::string JobDifference(const v1::JobSpec& stored, const v1::JobSpec& own, bool overwrite) {
+  const auto settings = [&](const v1::JobSpec& job) {
+    return overwrite ? Essence(job) : WithoutLength(Essence(job));
+  };
   const bool joins_batches = Plan(own).steps_together() && !own.data().partition().has_local();
-  v1::JobSpec comparable = WithoutLength(Essence(own));
-  if (joins_batches) comparable.set_batch_size(stored.batch_size());
+  v1::JobSpec comparable = settings(own);
+  if (joins_batches && !overwrite) comparable.set_batch_size(stored.batch_size());
   std::string report;
   {
     google::protobuf::util::MessageDifferencer differencer;
     differencer.ReportDifferencesToString(&report);
-    differencer.Compare(WithoutLength(Essence(stored)), comparable);
+    differencer.Compare(settings(stored), comparable);
   }
   if (!report.empty()) return Printable(report.substr(0, report.find('\n')), 200);
   if (stored.batch_size() == own.batch_size() || JoinedBatchOf(stored) == JoinedBatchOf(own))
@@ -97,13 +102,13 @@ std::string JobDifference(const v1::JobSpec& stored, const v1::JobSpec& own) {
 }
 
 std::string OrderDifference(const LaunchRecord& stored, const internal::LaunchOrder& own) {
-  const std::string setting = JobDifference(stored.job(), own.job());
+  const std::string setting = JobDifference(stored.job(), own.job(), own.overwrite());
   return !setting.empty() || own.accept_edits() ? setting
                                                 : ScriptDifference(stored, own.script_digest());
 }
 
-std::string LaunchDifference(const LaunchRecord& stored, const LaunchRecord& own) {
-  if (std::string setting = JobDifference(stored.job(), own.job()); !setting.empty())
+std::string LaunchDifference(const LaunchRecord& stored, const LaunchRecord& own, bool overwrite) {
+  if (std::string setting = JobDifference(stored.job(), own.job(), overwrite); !setting.empty())
     return setting;
   if (std::string script = ScriptDifference(stored, own.script_digest()); !script.empty())
     return script;

@@ -50,6 +50,7 @@ absl::Status WriteLaunchRecord(const Path& folder, const LaunchRecord& record) {
   stored.set_init_crc(record.init_crc());
   stored.set_script_digest(record.script_digest());
   stored.mutable_tracker()->mutable_progress()->set_round(RoundOf(record));
+  stored.mutable_tracker()->mutable_progress()->set_samples(record.tracker().progress().samples());
   const ScratchPath fresh(folder / kLaunchRecordScratch);
   RETURN_IF_ERROR(WriteWholeFile(fresh.path(), Sealed(stored.SerializeAsString())));
   return Publish(fresh.path(), RoundFile(folder, RoundOf(record), kRecordExtension));

@@ -27,7 +27,7 @@ inline uint64_t RoundOf(const LaunchRecord& record) { return record.tracker().pr
 absl::StatusOr<LaunchRecord> ReadLaunchRecord(const Path& folder, uint64_t round);
 // Those that can be read, newest first.
 std::vector<LaunchRecord> ReadLaunchRecords(const Path& folder);
-// Publishes the record's job, data, init_crc and round. The rest belongs in the catalog.
+// Publishes the record's job, data, init_crc, round and samples. The rest belongs in the catalog.
 absl::Status WriteLaunchRecord(const Path& folder, const LaunchRecord& record);
 
 // What the catalog holds of a checkpoint.

@@ -94,7 +94,8 @@ absl::StatusOr<v1::JobSpec> LoadJob(const Flags& flags, const internal::LaunchPl
   // that `srun` has started is no launch, though it has the variables of one with a single rank.
   const auto in_mesh = [&](v1::JobSpec& job) {
     v1::Strategy& strategy = *job.mutable_strategy();
-    if (!flags.caller || (ranks == 1 && place.launcher() != "torchrun")) return absl::OkStatus();
+    if (!flags.caller || place.launcher() == "none" || (ranks == 1 && place.launcher() == "slurm"))
+      return absl::OkStatus();
     if (flags.no_job_file) {
       const uint32_t epochs = strategy.single().epochs();
       strategy.mutable_ddp()->set_epochs(epochs);
@@ -169,6 +170,14 @@ absl::StatusOr<Order> MakeOrder(const Flags& flags) {
   for (const Path& input : InputsOf(order.job(), flags.job_file, order.config().data_dir()))
     order.add_inputs(input);
   const Claimant claimant = ClaimantOf(order);
+  if (flags.out.empty() && flags.accept_edits) {
+    if (const std::vector<Path> folders = ResultsFolder::ContinuedBy(claimant);
+        folders.size() > 1) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("REGATTA_ACCEPT_EDITS: the script could go on from ", folders[0].string(),
+                       " or from ", folders[1].string(), ". Name the folder in REGATTA_OUT."));
+    }
+  }
   order.set_out(flags.out.empty() ? ResultsFolder::Default(claimant, /*unfinished=*/false).string()
                                   : flags.out);
   RETURN_IF_ERROR(CheckpointFolder::CheckOwner(order));
@@ -229,8 +238,8 @@ int Launch(int argc, char** argv, void (*host_script)(const Order&, int socket))
       .AddSetting("--secret-file", &flags.secret_file,
                   "A file of mode 0600 that is the same for all ranks, where they share no --out")
       .AddSetting("--insecure", &flags.insecure, "Admit any rank, from any machine, with no secret")
-      .Add("--overwrite", &flags.overwrite,
-           "Replace another job's results and checkpoints in --out")
+      .AddSetting("--overwrite", &flags.overwrite,
+                  "Replace another job's results and checkpoints in --out")
       .AddSetting("--accept-edits", &flags.accept_edits,
                   "Go on from the checkpoint although the script has changed")
       .AddSetting("--max-time", &flags.max_time, "Checkpoint and exit with 75 after this long")

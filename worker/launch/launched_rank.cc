@@ -122,10 +122,10 @@ class LaunchedRank {
 
   absl::Status LoadData() {
     const internal::LaunchRecord none;
-    ASSIGN_OR_RETURN(const internal::LaunchRecord stored,
+    ASSIGN_OR_RETURN(expected_,
                      RecordOfFirstRank(first() ? folder_->Peek(order_).value_or(none) : none));
     ASSIGN_OR_RETURN(const v1::DataSummary own,
-                     trainer_.LoadData(stored.has_job() ? &stored : nullptr));
+                     trainer_.LoadData(expected_.has_job() ? &expected_ : nullptr));
     ASSIGN_OR_RETURN(const std::vector<v1::DataSummary> all, MessagesOfAllRanks(own, *group_));
     Sites ranks;
     for (const v1::DataSummary& summary : all)
@@ -176,6 +176,20 @@ class LaunchedRank {
     return absl::OkStatus();
   }
 
+  // A script has sized its schedule by the checkpoint that it expected to go on from.
+  absl::Status CheckFreshSchedule() const {
+    if (!IsScript(order_.job()) || !trainer_.schedule_has_end() || !expected_.has_job())
+      return absl::OkStatus();
+    if (JobDifference(expected_.job(), order_.job(), /*overwrite=*/true).empty() &&
+        expected_.data().train_samples() == record_.data().train_samples() &&
+        expected_.tracker().schedule().total() == 0) {
+      return absl::OkStatus();
+    }
+    return absl::FailedPreconditionError(
+        "run.total_steps has given the length of a checkpoint that then proved damaged or another "
+        "job's, and is now set aside. Start the same command again, and it begins afresh.");
+  }
+
   // On rank 0. It opens the starting weights, and the checkpoint if there is one.
   absl::StatusOr<internal::LaunchRecord> Resume(std::optional<TensorReader>& given,
                                                 TensorSource& checkpoint) {
@@ -194,6 +208,8 @@ class LaunchedRank {
     if (stored) {
       RETURN_IF_ERROR(GoOnFrom(stored->record));
       checkpoint = FromFile(std::move(stored->tensors));
+    } else {
+      RETURN_IF_ERROR(CheckFreshSchedule());
     }
     RETURN_IF_ERROR(results_->Claim());
     return record_;
@@ -316,6 +332,8 @@ class LaunchedRank {
   std::unique_ptr<CheckpointFolder> folder_;
   HostGroup* group_ = nullptr;
   std::vector<std::string> devices_;
+  // The latest checkpoint of this job, as it seemed before the data was read. It may be empty.
+  internal::LaunchRecord expected_;
   // What the launch starts from.
   internal::LaunchRecord record_;
   // Where it has got to, once its session has ended.

@@ -170,11 +170,11 @@ function drawJob({ status, strategy, rounds, events, timeline }) {
   drawTrust(status.trust);
 
   const { quorum } = status;
-  const crewRow = (worker) => [worker.id, worker.phase, Math.round(worker.samples_per_second).toLocaleString(), duration(worker.idle_seconds), worker.last_error];
+  const taskRow = (worker) => [worker.id, worker.phase, Math.round(worker.samples_per_second).toLocaleString(), duration(worker.idle_seconds), worker.last_error];
   fill("quorum", "Quorum",
     quorum?.reason ? make("p", {}, quorum.formed ? key("succeeded", "formed") : key("failed", "not formed"), quorum.reason)
       : note(status.state === "running" ? "No worker has claimed this job." : "There is none, as the job is not running."),
-    status.workers.length > 0 && table(["worker", "phase", "samples/s", "idle", "last error"], status.workers.map(crewRow)));
+    status.workers.length > 0 && table(["worker", "phase", "samples/s", "idle", "last error"], status.workers.map(taskRow)));
   fill("events", "Latest events",
     table(["time", "round", "event", "worker", ""], events.map((e) => [clock(e.time), e.round, e.kind, e.worker, e.text])));
 }

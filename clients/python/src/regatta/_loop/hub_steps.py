@@ -23,8 +23,11 @@ def hub_events(steps: Steps, digest: int) -> Iterator[Any]:
 def _enter(steps: Steps, work: Round, batch: Batch, opens_epoch: bool) -> Iterator[Epoch]:
     """What the script does around an epoch must count once in the state that commits. So what it
     does only because this process was elsewhere comes before the state is loaded."""
+    if opens_epoch or steps.epoch != batch.epoch:
+        yield from steps.end_epoch()
     steps.epoch = batch.epoch
-    yield from steps.end_epoch() if opens_epoch else steps.start_epoch(batch)
+    if not opens_epoch:
+        yield from steps.start_epoch(batch)
     steps.restore(work.inner)
     work.inner = bytearray()
     steps.means = Means(work.work.result.metrics)

@@ -219,9 +219,12 @@ class Run:
         from regatta._loop.steps import measure, own_shard
 
         session = self._session
+        if self._steps is not None and self._steps.dataset is dataset:
+            return session.count_steps(self._steps.data)
         with keeping_generators(self.device):
             own = Reader(dataset, None, list, session.job.seed).dataset(own_shard(session))
-            return session.count_steps(measure(session, own, is_function(dataset)))
+            data = measure(session, own, is_function(dataset), ticks=not self._looped)
+        return session.count_steps(data)
 
     def fully_shard(self, model: "torch.nn.Module", blocks: Any = None) -> "torch.nn.Module":
         """Applies FSDP2 if the job shards, and otherwise does nothing. Call it before the optimiser

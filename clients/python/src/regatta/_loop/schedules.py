@@ -3,7 +3,7 @@ trained. Only those that the script steps with every batch are moved."""
 
 import copy
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, ReduceLROnPlateau
@@ -15,6 +15,17 @@ def _count_of(scheduler: Any) -> int:
     while isinstance(scheduler, ChainedScheduler):
         scheduler = scheduler._schedulers[0]
     return int(scheduler.last_epoch)
+
+
+def _holding(schedulers: Iterable[Any]) -> Callable[[], None]:
+    held = [(s, *copy.deepcopy((s.state_dict(), settings_of(s.optimizer)))) for s in schedulers]
+
+    def put_back() -> None:
+        for scheduler, state, settings in held:
+            scheduler.load_state_dict(state)
+            apply_settings(scheduler.optimizer, settings)
+
+    return put_back
 
 
 class Schedules:
@@ -33,7 +44,7 @@ class Schedules:
         self._job_knows = False
         self._step = 0
         self._before: dict[int, int] = {}
-        self._undo: list[tuple[Any, Any, Any]] = []
+        self._undo = _holding([])
 
     @property
     def per_batch(self) -> list[int]:
@@ -59,18 +70,17 @@ class Schedules:
                             scheduler.step()
         self._step = step
         self._before = {place: _count_of(scheduler) for place, scheduler in self._all.items()}
-        candidates = [s for place, s in self._all.items() if place not in self._irregular]
-        self._undo = [
-            (s, *copy.deepcopy((s.state_dict(), settings_of(s.optimizer))))
-            for s in (candidates if may_repeat else [])
-        ]
+        regular = [s for place, s in self._all.items() if place not in self._irregular]
+        self._undo = _holding(regular if may_repeat else [])
+
+    def hold(self) -> Callable[[], None]:
+        """Gives what puts the schedulers and their rates back as they are now."""
+        return _holding(self._all.values())
 
     def settle(self, step: int) -> None:
         """Takes back the last batch's step of the schedulers, if that has gone beyond `step`."""
         if any(_count_of(self._all[at]) > self._origins[at] + step for at in self.per_batch):
-            for scheduler, state, settings in self._undo:
-                scheduler.load_state_dict(state)
-                apply_settings(scheduler.optimizer, settings)
+            self._undo()
 
     def after_batch(self) -> None:
         """For a batch that was trained."""
@@ -85,7 +95,7 @@ class Schedules:
 
     def forget(self) -> None:
         """The schedulers have been given another state."""
-        self._undo = []
+        self._undo = _holding([])
 
     def state(self) -> list[list[int]]:
         """What it has seen of the script, which every rank of a mesh must know alike."""

@@ -85,6 +85,7 @@ class Session:
         self._ticked_at = time.monotonic()
         self._digest = 0
         self._answer = Answer()
+        self._steps: dict[tuple[int, bool], int] = {}
 
     @property
     def finished(self) -> bool:
@@ -125,7 +126,12 @@ class Session:
         return answer
 
     def count_steps(self, data: Declaration) -> int:
-        return self.call(Call(count_steps=data)).steps
+        """The same data gets the same answer throughout, as a schedule has been sized by it."""
+        key = data.samples, data.data_per_shard
+        if key not in self._steps:
+            asked = Declaration(samples=data.samples, data_per_shard=data.data_per_shard)
+            self._steps[key] = self.call(Call(count_steps=asked)).steps
+        return self._steps[key]
 
     def declare(self, state: State, data: Declaration) -> Selection:
         data.layout.tensors.extend(state.layout)

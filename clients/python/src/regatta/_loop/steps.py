@@ -69,7 +69,8 @@ def own_shard(session: Session) -> int:
     return session.welcome.slot if session.job.data.partition.HasField("local") else 0
 
 
-def measure(session: Session, dataset: Any, per_shard: bool) -> Declaration:
+def measure(session: Session, dataset: Any, per_shard: bool, ticks: bool = True) -> Declaration:
+    """The body of a loop takes no `ticks`, since one may end the task in hand."""
     local = session.job.data.partition.HasField("local")
     if (
         isinstance(dataset, torch.utils.data.IterableDataset)
@@ -80,7 +81,7 @@ def measure(session: Session, dataset: Any, per_shard: bool) -> Declaration:
             "an IterableDataset cannot be dealt out among workers. Give a dataset with __len__ and "
             '__getitem__, or each site its own, with "data": {"partition": {"local": {}}}.'
         )
-    samples = length_of(dataset, session.welcome.most_samples, lambda: session.tick(0))
+    samples = length_of(dataset, session.welcome.most_samples, lambda: ticks and session.tick(0))
     return Declaration(
         samples=samples, data_per_shard=per_shard and not local and session.job.workers.count > 1
     )
@@ -107,6 +108,8 @@ class Steps:
         self.inner = InnerState(self.others, device)
         self.schedules = Schedules(self.others)
         self.evaluation: Evaluation | None = None
+        # The loop's own, once `data` describes it.
+        self.dataset: Any = None
         # Whether the script is between an Epoch.START and its END.
         self.in_epoch = False
         self.epoch = 0
@@ -165,6 +168,7 @@ class Steps:
             test = test(shard)
         self.feed = feed = Feed(dataset, test, session.job.seed, options)
         self.data = measure(session, feed.reader.dataset(shard), is_function(dataset))
+        self.dataset = dataset
         if self._evaluate is not None:
             self.data.test_samples = length_of(test, tick=lambda: session.tick(0))
             self.evaluation = Evaluation(

@@ -8,6 +8,10 @@ from torch import nn
 from regatta._loop.mesh.gradients import total_of
 from regatta._loop.mesh.group import Group
 
+# A buffer with more values is often a constant, such as a mask or a table of positions. So the
+# ranks first ask one another whether it has changed.
+_MOST_ALWAYS_SUMMED = 1 << 14
+
 
 class StepBuffers:
     """One step's. Floating buffers take the weighted mean, and the others the maximum."""
@@ -15,50 +19,60 @@ class StepBuffers:
     def __init__(self, places: Sequence[tuple[nn.Module, str]], device: torch.device) -> None:
         """Copies them as they are before the step."""
         self._places, self._device = places, device
-        self._before = self._read()
-        self._sums: dict[bool, torch.Tensor] = {}
+        self._before = [buffer.clone() for buffer in self._live()]
+        # The numbers of some buffers, and the sum of their changes or their largest values.
+        self._sums: list[tuple[list[int], torch.Tensor]] = []
         self._begun: list[Callable[[], None]] = []
+        self._weighs = False
         # They are finite if this rank's buffers are.
         self.own_totals: list[torch.Tensor] = []
 
-    def _live(self, floating: bool) -> list[torch.Tensor]:
-        # Looked up each time, since a forward pass may replace a buffer.
-        buffers = (getattr(module, name) for module, name in self._places)
-        return [buffer.detach() for buffer in buffers if buffer.is_floating_point() == floating]
+    def _live(self) -> list[torch.Tensor]:
+        # Looked up each time, since a forward pass may replace a buffer. A backward pass that is
+        # still to come may hold one and check its version, which a write to `data` leaves alone.
+        return [getattr(module, name).data for module, name in self._places]
 
-    def _read(self) -> dict[bool, torch.Tensor]:
-        return {
-            floating: torch.cat([b.reshape(-1).to(self._device, dtype) for b in live])
-            for floating, dtype in ((True, torch.float64), (False, torch.int64))
-            if (live := self._live(floating))
-        }
+    def _flat(self, buffers: Sequence[torch.Tensor], numbers: list[int]) -> torch.Tensor:
+        dtype = torch.float64 if buffers[numbers[0]].is_floating_point() else torch.int64
+        return torch.cat([buffers[n].reshape(-1).to(self._device, dtype) for n in numbers])
 
-    def _write(self, values: dict[bool, torch.Tensor]) -> None:
-        for floating, flat in values.items():
-            live = self._live(floating)
-            for buffer, part in zip(live, flat.split([b.numel() for b in live]), strict=True):
-                # A backward pass that is still to come may hold it, and check its version.
-                buffer.data.copy_(part.view(buffer.shape))
+    def _worth_summing(self, own: Sequence[torch.Tensor], group: Group) -> list[int]:
+        large = [n for n, buffer in enumerate(own) if buffer.numel() > _MOST_ALWAYS_SUMMED]
+        changed = [not torch.equal(own[n], self._before[n]) for n in large]
+        anywhere = dict(zip(large, group.largest(*changed) if large else [], strict=True))
+        return [n for n in range(len(own)) if anywhere.get(n, True)]
 
     def begin(self, group: Group, factor: float) -> None:
         """Changes are summed, so that a constant keeps its bytes."""
-        self._sums = self._read() if factor else {k: v.clone() for k, v in self._before.items()}
-        for floating, flat in self._sums.items():
-            if floating:
-                self.own_totals.append(total_of(flat.sub_(self._before[True]).mul_(factor)))
-            self._begun.append(group.begin_sum(flat, largest=not floating))
+        self._weighs = bool(factor)
+        own = self._live() if factor else self._before
+        wanted = self._worth_summing(own, group)
+        for floating in (True, False):
+            if numbers := [n for n in wanted if own[n].is_floating_point() == floating]:
+                flat = self._flat(own, numbers)
+                if floating:
+                    flat.sub_(self._flat(self._before, numbers)).mul_(factor)
+                    self.own_totals.append(total_of(flat))
+                self._sums.append((numbers, flat))
+                self._begun.append(group.begin_sum(flat, largest=not floating))
 
     def finish(self) -> None:
         for wait in self._begun:
             wait()
 
     def install(self, scale: float) -> None:
-        self._write(
-            {
-                floating: self._before[True].add(flat, alpha=scale) if floating else flat
-                for floating, flat in self._sums.items()
-            }
-        )
+        # A rank without weight may have changed one that no other rank has.
+        if not self._weighs:
+            self.put_back()
+        live = self._live()
+        for numbers, flat in self._sums:
+            values = flat
+            if flat.is_floating_point():
+                values = self._flat(self._before, numbers).add_(flat, alpha=scale)
+            parts = values.split([live[n].numel() for n in numbers])
+            for number, part in zip(numbers, parts, strict=True):
+                live[number].copy_(part.view(live[number].shape))
 
     def put_back(self) -> None:
-        self._write(self._before)
+        for buffer, before in zip(self._live(), self._before, strict=True):
+            buffer.copy_(before)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._C._distributed_c10d import HashStore
+from torch.utils._pytree import tree_map_only
 
 from regatta._loop.checks import hook_on
 from regatta._loop.errors import Unfit
@@ -41,6 +42,8 @@ class Sharding:
         for unit in [*_blocks_of(model, blocks), model]:
             # The root's backward pass follows its forward pass at once.
             fully_shard(unit, mesh=self._mesh, reshard_after_forward=regather and unit is not model)
+            if unit is not model:
+                unit.register_forward_hook(_without_views, prepend=True)
             self._units.append(unit)
             self._watch(unit)
 
@@ -67,6 +70,19 @@ class Sharding:
         """A forward pass without a backward pass leaves some parameters whole."""
         for unit in self._units:
             unit.reshard()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _without_views(_unit: nn.Module, _inputs: Any, output: Any) -> Any:
+    """FSDP2 gathers a block for its backward pass by a hook on its output. A view loses that hook
+    if it is then changed in place, as by ReLU(inplace=True) after a Linear."""
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone() if tensor.requires_grad and tensor._is_view() else tensor
+
+    if isinstance(output, torch.Tensor):
+        return own(output)
+    return tree_map_only(torch.Tensor, own, output) if type(output) is tuple else None
 
 
 def _device_mesh(group: Group) -> Any:

@@ -1,5 +1,6 @@
 """A process group of one quorum, whose waits can be given up."""
 
+import os
 import queue
 import threading
 import time
@@ -25,6 +26,15 @@ _POLL = timedelta(milliseconds=20)
 _DIRECT_BYTES = 1 << 19
 # Nothing is ever sent with it.
 _ABORT_TAG = 3
+# By default, PyTorch ends the whole process when NCCL loses a peer. A survivor is to go on.
+_NCCL_SWITCHES = (
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING",
+    "TORCH_NCCL_ENABLE_MONITORING",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT",
+    "TORCH_NCCL_PROPAGATE_ERROR",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC",
+)
 
 
 class _RelayedStore(Store):
@@ -141,6 +151,9 @@ class Group:
         return suits and self._seat.collectives != "gloo"
 
     def _make_nccl(self, name: str) -> Any:
+        # The ranks of a launch end together, and there PyTorch's way serves.
+        if not self._session.launched:
+            os.environ.update(dict.fromkeys(_NCCL_SWITCHES, "0"))
         nccl: Any = dist.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = self._timeout
@@ -154,12 +167,13 @@ class Group:
         """In place. Gives what waits for it."""
         if self.size == 1:
             return lambda: None
-        if values.is_cpu and self._is_small(values):
-            parts, work = self._begin_copies(values)
+        on_nccl = self._nccl is not None and values.is_cuda
+        # Over Gloo the ranks may have different devices, and all must take the same way.
+        if not on_nccl and self._is_small(values):
+            parts, work = self._begin_copies(values.cpu())
             return lambda: self._combine(work, parts, values, largest)
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM  # type: ignore[assignment]
-        on_nccl = self._nccl is not None and values.is_cuda
         work = (self._nccl if on_nccl else self._gloo).allreduce([values], options)
         return lambda: self._wait(work, on_nccl)
 
@@ -175,7 +189,7 @@ class Group:
     def _combine(self, work: Any, parts: torch.Tensor, out: torch.Tensor, largest: bool) -> None:
         """In the order of the ranks, so that all get the same bytes."""
         self._wait(work)
-        total, *others = parts.unbind()
+        total, *others = parts.to(out.device).unbind()
         for part in others:
             total = (torch.maximum if largest else torch.add)(total, part, out=out)
 

@@ -106,12 +106,15 @@ class JointSteps(ExitStack):
         steps, sharding = self._steps, self._mesh.sharding
         if sharding is not None:
             sharding.passed = False
+        # The rest of the state is held at the vote, but a scheduler may step before that.
+        put_schedules_back = steps.schedules.hold()
         yield from steps.take(step, data, seed)
         if not steps.leaving:
             self._check(step, passed=sharding is not None and sharding.passed)
         if step.put_back is not None:
             step.put_back()
         if step.put_back is not None or not step.exchanged:
+            put_schedules_back()
             self._exchange.buffers.put_back()
             steps.on_global_model()
 

@@ -9,7 +9,7 @@ import torch
 from regatta._chunks import size_of
 from regatta._loop import tree
 from regatta._loop.errors import CutShort, Dropped
-from regatta._loop.mesh.gradients import all_finite, total_of
+from regatta._loop.mesh.buffers import StepBuffers
 from regatta._loop.mesh.peers import Peers
 from regatta._loop.mesh.shards import gather, shard_like
 from regatta._loop.session import GroupFailed, Reply, Session, why_interrupted
@@ -66,18 +66,20 @@ class Replica:
     def evaluate(self, share: Share) -> None:
         """Replies to a share of test batches, with the digest by which the ranks compare models."""
         done = Done()
+        for tensor in self._weights.travelling().values():
+            done.not_finite |= not local_of(tensor).isfinite().all()
+            if not is_sharded(tensor):
+                done.digest = zlib.crc32(bytes_of(tensor), done.digest)
+        # What `evaluate` makes of them differs from rank to rank.
+        buffers = StepBuffers(self._weights.buffer_places(), self._device)
         try:
             done.result.CopyFrom(self._trainer.evaluate(share.batches))
         except CutShort:
             pass
         except (GroupFailed, Dropped) as error:
             done.group_error = why_interrupted(error)
+        buffers.put_back()
         self._weights.check_frozen()
-        tensors = self._weights.travelling().values()
-        for tensor in tensors:
-            if not is_sharded(tensor):
-                done.digest = zlib.crc32(bytes_of(tensor), done.digest)
-        done.not_finite = not all_finite([total_of(local_of(t).detach()) for t in tensors])
         self._session.reply(done)
 
     def hold(self) -> Callable[[], None]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.swa_utils import AveragedModel
 
 from regatta._loop.errors import Unfit
@@ -17,8 +17,12 @@ from regatta._loop.steps import Epoch, Steps
 from regatta.internal.host_pb2 import Batch, Share
 from regatta.v1.hub_pb2 import Task, TaskResult
 
-# What they hold follows from gradients and weights, which leave a site anyway.
-_HARMLESS = (Optimizer, LRScheduler, torch.GradScaler, AveragedModel)
+
+def _is_harmless(other: object) -> bool:
+    """Whether what it holds follows from gradients and weights, which leave a site anyway. A
+    ReduceLROnPlateau holds whatever figure the script gives it."""
+    kinds = (Optimizer, LRScheduler, torch.GradScaler, AveragedModel)
+    return isinstance(other, kinds) and not isinstance(other, ReduceLROnPlateau)
 
 
 class MeshSteps:
@@ -31,7 +35,7 @@ class MeshSteps:
         # not. It is part of the state, so that each counts once, whoever heals from whom.
         self._open_epoch: int | None = None
         self._first_schedules = steps.schedules.state()
-        strays = [other for other in steps.others if not isinstance(other, _HARMLESS)]
+        strays = [other for other in steps.others if not _is_harmless(other)]
         if strays and steps.session.welcome.guards_state:
             raise Unfit(
                 f"a mesh copies what is attached between sites, and a {type(strays[0]).__name__} "
@@ -88,13 +92,15 @@ class MeshSteps:
             self._open_epoch = None
 
     def _catch_up(self, place: Batch) -> Iterator[Epoch]:
-        """A process that has been given a state may be on the other side of an epoch's edge. It
-        crosses that to no effect on what is attached."""
+        """A process that has been given a state may be in another epoch, or on the other side of
+        an epoch's edge. It gets to the state's place to no effect on what is attached."""
         steps = self.steps
+        if (steps.epoch if steps.in_epoch else None) == self._open_epoch:
+            return
+        put_back, means, steps.means = self.replica.hold(), steps.means, Means({})
+        yield from steps.end_epoch(place)
         if self._open_epoch is not None:
             steps.epoch = self._open_epoch
-        if steps.in_epoch != (self._open_epoch is not None):
-            put_back, means, steps.means = self.replica.hold(), steps.means, Means({})
-            yield from steps.end_epoch(place) if steps.in_epoch else steps.start_epoch(place)
-            put_back()
-            steps.means = means
+            yield from steps.start_epoch(place)
+        put_back()
+        steps.means = means
