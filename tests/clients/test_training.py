@@ -66,6 +66,7 @@ def test_ddp_matches_pytorch(pair):
 
 
 def test_ddp_goes_on_when_a_worker_is_killed_and_heals_it_when_it_is_back(site):
+    site.start_coordinator()
     workers = site.start_pythons(2)
     job = job_for({"ddp": {"steps": 10**6}}, data={"partition": {"balanced": {}}})
     job_id = site.submit(job | {"workers": {"count": 2, "min": 1}})
