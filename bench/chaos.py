@@ -144,7 +144,8 @@ class Storm:
     def _strike(self, host: str, action: str) -> Undo:
         process = self.cluster.processes[host]
         if not process.running:
-            raise AssertionError(f"{host} ended by itself:\n{process.output()[-2000:]}")
+            log = process.output()[-2000:]
+            raise AssertionError(f"{host} ended by itself, with {process.wait()}:\n{log}")
         if action == "kill":
             process.kill()
             return process.start
