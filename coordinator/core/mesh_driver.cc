@@ -77,7 +77,7 @@ std::optional<std::string_view> MeshDriver::FollowQuorum(const v1::Quorum& quoru
   const bool new_term =
       replicate_ && same_number && quorum.term() != replicate_->replicate().term();
   if (!new_term || trained_ || ReplicasAreStopping()) return std::nullopt;
-  return plan_.sharded ? "its workers changed, and shard the last checkpoint anew"
+  return plan_.sharded ? "its workers changed, so they go back to the last checkpoint"
                        : "the mesh lost every replica that had its latest round";
 }
 

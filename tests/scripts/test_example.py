@@ -143,7 +143,8 @@ def test_a_launch_does_not_take_an_edited_script_for_the_one_that_it_trained(scr
     job = {"name": "job", "model": {"script": {"path": "train.py"}}, "strategy": {"ddp": {}}}
     (scripts.folder / "job.json").write_text(json.dumps(job))
     assert "Model: runs/job/" in run(1)
-    assert "Model: runs/job-2/" in run(20)
+    edited = run(20)
+    assert "starting afresh in runs/job-2" in edited and "Model: runs/job-2/" in edited
     assert "the script or its arguments have changed" in run(300, REGATTA_OUT="runs/job")
     assert "Name the folder in REGATTA_OUT" in run(300, REGATTA_ACCEPT_EDITS="1")
     accepted = run(300, REGATTA_OUT="runs/job", REGATTA_ACCEPT_EDITS="1")

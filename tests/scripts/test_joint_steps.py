@@ -104,9 +104,11 @@ def body(lines, shards=True):
 
 def run_body(run, lines, shards):
     model = nn.Embedding(2, 1, sparse=True) if "sparse" in lines else nn.Linear(1, 1)
-    if shards:
+    if shards is True:
         run.fully_shard(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    if shards == "late":
+        run.fully_shard(model)
     run.attach(model, optimizer)
     for (x,) in run.batches(ROWS):
         names = {"run": run, "optimizer": optimizer, "model": model, "x": x, "sparse": x.long()}
@@ -121,6 +123,7 @@ MISTAKES = {
     "late skip": ("ddp", body("back(); run.skip()"), "run.skip has come after backward"),
     "sparse": ("ddp", body("model(sparse).sum().backward()"), "sparse=True"),
     "not sharded": ("fsdp", body("back()", shards=False), r"run.fully_shard\(model\)"),
+    "sharded late": ("fsdp", body("back()", shards="late"), "from before it was sharded"),
     "half a pass": ("fsdp", body("model(x); run.skip()"), "before the forward pass"),
 }  # fmt: skip
 

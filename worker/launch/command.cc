@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <iostream>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
@@ -135,6 +136,17 @@ absl::StatusOr<v1::JobSpec> LoadJob(const Flags& flags, const internal::LaunchPl
   return job;
 }
 
+// The user may have meant to go on from the job of that name.
+void NotePassedOver(const Order& order) {
+  const Path namesake = Path(order.out()).parent_path() / Slug(order.job().name());
+  const std::vector<LaunchRecord> stored = ReadLaunchRecords(namesake / kCheckpointsFolder);
+  if (Exists(order.out()) || stored.empty()) return;
+  std::string why = OrderDifference(stored[0], order);
+  if (why.empty()) why = "it is past this job's end";
+  std::cerr << absl::StrCat("note: starting afresh in ", order.out(), ". The checkpoint in ",
+                            namesake.string(), " is another job's (", why, ").\n");
+}
+
 absl::StatusOr<Order> MakeOrder(const Flags& flags) {
   Order order;
   RETURN_IF_ERROR(ChooseBackends(flags, order));
@@ -180,7 +192,12 @@ absl::StatusOr<Order> MakeOrder(const Flags& flags) {
   }
   order.set_out(flags.out.empty() ? ResultsFolder::Default(claimant, /*unfinished=*/false).string()
                                   : flags.out);
-  RETURN_IF_ERROR(CheckpointFolder::CheckOwner(order));
+  if (const absl::Status owned = CheckpointFolder::CheckOwner(order); !owned.ok()) {
+    const char* as_variables = " A script takes these as REGATTA_OUT and REGATTA_OVERWRITE=1.";
+    return absl::Status(owned.code(),
+                        absl::StrCat(owned.message(), flags.caller ? as_variables : ""));
+  }
+  if (flags.out.empty() && place.rank() == 0) NotePassedOver(order);
   if (!flags.secret_file.empty()) {
     RETURN_IF_ERROR(Prefixed("--secret-file", ReadLaunchSecret(flags.secret_file).status()));
     order.set_secret_file(flags.secret_file);

@@ -170,9 +170,16 @@ class LaunchedRank {
           "never goes back, so more steps would change nothing. Start a new job from these results "
           "with model.init_from.");
     }
-    std::cerr << absl::StrCat("Going on from round ", so_far.round, ".",
-                              spent ? " Its schedule has ended, so the rate stays as it is." : "",
-                              "\n");
+    const auto joined = [](const v1::JobSpec& job) {
+      return uint64_t{job.batch_size()} * job.workers().count();
+    };
+    std::string text = absl::StrCat("Going on from round ", so_far.round, ".");
+    if (plan_.steps_together() && joined(stored.job()) != joined(order_.job())) {
+      absl::StrAppend(&text, " The joined batch was ", joined(stored.job()), ", and is now ",
+                      joined(order_.job()), ".");
+    }
+    if (spent) text += " Its schedule has ended, so the rate stays at its last, which may be tiny.";
+    std::cerr << text + "\n";
     return absl::OkStatus();
   }
 

@@ -290,6 +290,8 @@ class Run:
                 "the job's strategy is fsdp. Write run.fully_shard(model) before the optimiser "
                 "is made."
             )
+        if self._sharding is not None:
+            self._sharding.check_optimizers(others)
         self._steps = Steps(self._session, self.device, model, others, test, evaluate)
         if self._peers is not None:
             from regatta._loop.mesh.steps import MeshSteps

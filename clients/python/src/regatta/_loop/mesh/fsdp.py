@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from torch import nn
 from torch._C._distributed_c10d import HashStore
 from torch.utils._pytree import tree_map_only
 
+from regatta._loop.attached import parameters_of
 from regatta._loop.checks import hook_on
 from regatta._loop.errors import Unfit
 from regatta._loop.mesh.group import Group
@@ -30,6 +32,8 @@ class Sharding:
         self._units: list[Any] = []
         self._mesh: Any = None
         self._hooked: set[int] = set()
+        # The parameters that shards have taken the place of, as long as anything holds them.
+        self._replaced: WeakValueDictionary[int, nn.Parameter] = WeakValueDictionary()
         self.on_gradient: Callable[[torch.Tensor], torch.Tensor | None] = lambda _: None
         self.passed = False
 
@@ -38,6 +42,7 @@ class Sharding:
         from torch.distributed.fsdp import fully_shard
 
         model = getattr(model, "_orig_mod", model)
+        self._replaced.update({id(p): p for p in model.parameters() if not is_sharded(p)})
         self._mesh = self._mesh or _device_mesh(group)
         for unit in [*_blocks_of(model, blocks), model]:
             # The root's backward pass follows its forward pass at once.
@@ -46,6 +51,13 @@ class Sharding:
                 unit.register_forward_hook(_without_views, prepend=True)
             self._units.append(unit)
             self._watch(unit)
+
+    def check_optimizers(self, attached: Iterable[object]) -> None:
+        if any(id(p) in self._replaced for other in attached for p in parameters_of(other)):
+            raise Unfit(
+                "an optimiser has the model's parameters from before it was sharded, and would "
+                "train nothing. Write run.fully_shard(model) before the optimiser is made."
+            )
 
     def _watch(self, unit: nn.Module) -> None:
         """A module has its whole parameters only within a pass, as the same objects in each."""
