@@ -73,8 +73,8 @@ bool Agent::Abandoned(bool has_coordinator, bool has_lighthouse, absl::Time now)
   return now - cut_off_since_ >= FromProto(assignment_.job().timeouts().stall());
 }
 
-absl::Status Agent::CheckStanding(absl::Status standing, const absl::Status& refusal,
-                                  absl::Time now) {
+absl::Status Agent::CheckStanding(absl::Status standing, absl::Time heard_at,
+                                  const absl::Status& refusal, absl::Time now) {
   was_accepted_ |= standing.ok();
   if (!refusal.ok()) {
     standing = Prefixed("the coordinator refuses this worker", refusal);
@@ -88,10 +88,15 @@ absl::Status Agent::CheckStanding(absl::Status standing, const absl::Status& ref
     refused_since_ = absl::InfiniteFuture();
     return absl::OkStatus();
   }
-  refused_since_ = std::min(refused_since_, now);
   // The holder of our id may be our own predecessor, which the lighthouse has yet to give up on.
+  // After a silence, in which either of us may have been frozen, it gets a full timeout again.
+  const absl::Time refused_at = barred ? now : heard_at;
+  const absl::Duration silence = refused_at - std::exchange(last_refused_, refused_at);
+  if (!barred && silence > std::max(heartbeat_timeout_ / 2, absl::Seconds(1)))
+    refused_since_ = refused_at;
+  refused_since_ = std::min(refused_since_, refused_at);
   const absl::Duration patience = barred ? kTokenPatience : heartbeat_timeout_ + absl::Seconds(1);
-  const bool final = was_accepted_ || now - refused_since_ > patience;
+  const bool final = was_accepted_ || refused_at - refused_since_ > patience;
   return final ? standing : absl::OkStatus();
 }
 

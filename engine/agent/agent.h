@@ -50,8 +50,9 @@ class Agent {
   bool Abandoned(bool has_coordinator, bool has_lighthouse, absl::Time now);
 
   // An error once the worker must give up, as its id is taken or its token refused. `standing` is
-  // the lighthouse's last answer, and `refusal` the coordinator's.
-  absl::Status CheckStanding(absl::Status standing, const absl::Status& refusal, absl::Time now);
+  // the lighthouse's last answer, which came at `heard_at`, and `refusal` the coordinator's.
+  absl::Status CheckStanding(absl::Status standing, absl::Time heard_at,
+                             const absl::Status& refusal, absl::Time now);
   // Gives the time that its task has left. A second request leaves none.
   absl::Duration AskToLeave(absl::Time now);
   // Why to exit now; empty to go on.
@@ -70,6 +71,7 @@ class Agent {
   bool was_accepted_ = false;
   absl::Time cut_off_since_ = absl::InfiniteFuture();
   absl::Time refused_since_ = absl::InfiniteFuture();
+  absl::Time last_refused_ = absl::InfiniteFuture();
   absl::Time idle_since_ = absl::InfiniteFuture();
   std::optional<absl::Time> leave_by_;
 };

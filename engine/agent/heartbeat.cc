@@ -32,6 +32,11 @@ absl::Status Heartbeat::standing() const {
   return standing_;
 }
 
+absl::Time Heartbeat::heard_at() const {
+  const Lock lock(mu_);
+  return heard_at_;
+}
+
 void Heartbeat::SetStanding(const absl::Status& standing) {
   const Lock lock(mu_);
   if (standing.code() != standing_.code() && !canceller_.cancelled()) {
@@ -40,6 +45,7 @@ void Heartbeat::SetStanding(const absl::Status& standing) {
                           standing.ok() ? "alive" : ExplainFailure(standing)));
   }
   standing_ = standing;
+  heard_at_ = MonotonicNow();
 }
 
 absl::Status Heartbeat::Beat(v1::LighthouseService::Stub& stub) {

@@ -21,6 +21,8 @@ class Heartbeat {
   void Update(const v1::Member& member);
   // OK while the lighthouse accepts the beats. AlreadyExists while another worker has our id.
   absl::Status standing() const;
+  // When that was last heard.
+  absl::Time heard_at() const;
 
  private:
   void Run();
@@ -35,6 +37,7 @@ class Heartbeat {
   bool urgent_ ABSL_GUARDED_BY(mu_) = false;
   absl::Status standing_ ABSL_GUARDED_BY(mu_) =
       absl::UnknownError("not yet known to the lighthouse");
+  absl::Time heard_at_ ABSL_GUARDED_BY(mu_);
   std::thread thread_;
 };
 

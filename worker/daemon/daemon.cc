@@ -183,7 +183,8 @@ absl::Status Daemon::CheckStanding(const CoordinatorLink& link, absl::Time now) 
     vitals_.ready = link.connected() ? standing : unreachable;
     vitals_.busy = !agent_.assignment().job_id().empty();
   }
-  return agent_.CheckStanding(standing, link.refusal(), now);
+  return agent_.CheckStanding(standing, heartbeat_ == nullptr ? now : heartbeat_->heard_at(),
+                              link.refusal(), now);
 }
 
 absl::Status Daemon::Ready() const {
