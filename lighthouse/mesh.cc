@@ -62,6 +62,15 @@ Mesh::Entries Mesh::Eligible(const Membership::JobQuorum& quorum) {
       eligible.push_back(&entry);
     }
   }
+  // A worker that was taken for lost may be back, and not know yet that its slot is another's.
+  std::map<uint32_t, uint64_t> latest_task;
+  for (const Entry* entry : eligible) {
+    uint64_t& latest = latest_task[entry->request.replica().slot()];
+    latest = std::max(latest, entry->request.replica().task());
+  }
+  std::erase_if(eligible, [&](const Entry* entry) {
+    return entry->request.replica().task() < latest_task[entry->request.replica().slot()];
+  });
   std::ranges::stable_sort(eligible, {}, [](Entry* e) { return e->request.replica().slot(); });
   return eligible;
 }

@@ -17,6 +17,7 @@ namespace regatta {
 // commits. It reads no clock and takes no lock. Tell it of an event, then call Decide.
 //
 // Invariants:
+// - Of two replicas with one slot, only the one with the later task takes part.
 // - An attempt is decided once, and commits only if every participant voted for it.
 // - Each commit follows the one before, so a version has one meaning. If no replica is left with
 //   the latest, the mesh is lost, and never goes on from an earlier one. A sharded mesh is

@@ -1,6 +1,6 @@
 """Runs clang-tidy on each unit of a build, unless nothing it reads has changed.
 
-tidy.py BUILD [FOLDER] checks only the sources in FOLDER.
+tidy.py BUILD [FOLDER] checks only the sources in FOLDER itself, and none below it.
 """
 
 import functools
@@ -83,14 +83,13 @@ def main() -> int:
     build = Path(sys.argv[1]).resolve()
     entries = json.loads((build / "compile_commands.json").read_text())
     folder = ROOT.joinpath(*sys.argv[2:])
-    ours = [
-        entry
-        for entry in entries
-        if all(
-            path.is_relative_to(folder) and not path.is_relative_to(build)
-            for path in sources(entry)
-        )
-    ]
+
+    def is_wanted(path: Path) -> bool:
+        if folder != ROOT:
+            return path.parent == folder
+        return path.is_relative_to(ROOT) and not path.is_relative_to(build)
+
+    ours = [entry for entry in entries if all(is_wanted(path) for path in sources(entry))]
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         clean = list(pool.map(functools.partial(check, build), ours))

@@ -97,6 +97,21 @@ class MeshTest : public testing::Test {
   uint64_t streams = 0;
 };
 
+TEST_F(MeshTest, AReplicaWhoseSlotHasGoneToAnotherTakesNoPart) {
+  Start({"a", "b"});
+  clients["b"].request.mutable_replica()->set_slot(1);
+  Send("b");
+  Join("c");
+  clients["c"].request.mutable_replica()->set_task(2);
+  Send("c");
+  meshes.FollowMembership(At(0));
+  Vote("a");
+  Vote("b");
+  EXPECT_FALSE(To("a").has_attempt());
+  Kill("a");
+  EXPECT_THAT(Line("b"), ElementsAre("c<b", "b"));
+}
+
 TEST_F(MeshTest, AWorkerWithoutTheJobsKeyTouchesNeitherItsQuorumNorItsStore) {
   Start({"a", "b"});
   const v1::Attempt before = To("a").attempt();

@@ -369,6 +369,7 @@ TEST(Simulation, InvariantsHoldThroughSeededFaults) {
 // That program is the test above, linked with a Replica that does not rewind an aborted attempt's
 // training.
 TEST(PlantedBug, TheSimulationCatchesAReplicaThatDoesNotRewind) {
+  // NOLINTNEXTLINE(bugprone-command-processor): the command is a constant.
   FILE* const program = popen("env -i '" PLANTED_BUG "' --gtest_filter='Simulation.*'", "r");
   ASSERT_NE(program, nullptr);
   std::string output;
