@@ -11,3 +11,5 @@ lint:
 breaking:
   # What a deployed client, a job file or a stored record would notice, in binary or in JSON.
   use: [WIRE_JSON]
+  # These two are only ever binary, so their names may change. The fixtures test what is stored.
+  ignore: [protos/regatta/internal/launch.proto, protos/regatta/internal/peer.proto]
