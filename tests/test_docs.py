@@ -28,7 +28,15 @@ def read(*patterns):
             ],
             r'AddSetting\("--([\w-]+)"',
         ),
-        ("launch", ["worker/launch/*.cc", "worker/daemon/*.cc"], r'AddSetting\("--([\w-]+)"'),
+        (
+            "launch",
+            [
+                "worker/launch/*.cc",
+                "worker/daemon/site_flags.cc",
+                "worker/daemon/training_flags.cc",
+            ],
+            r'AddSetting\("--([\w-]+)"',
+        ),
         (
             "monitoring",
             ["co*/**/*.cc", "lighthouse/*.cc", "worker/**/*.cc"],

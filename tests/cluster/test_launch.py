@@ -131,7 +131,7 @@ def test_a_signal_checkpoints_and_the_same_command_ends_as_an_undisturbed_run(cl
     assert results.check_stream() == undisturbed.check_stream()
     # A stop may cut a line of metrics in two, as a cluster's pause does.
     assert [line["eval"] for line in results.rounds if line["eval"]] == [
-        line["eval"] for line in undisturbed.rounds
+        line["eval"] for line in undisturbed.rounds if line["eval"]
     ]
     assert Launch(cluster, job, 2, out=out).finish().summary == results.summary
 

@@ -340,4 +340,4 @@ def test_a_launch_refuses_a_script(scripts):
     write(scripts)
     job = scripts.write(job_for(strategy={"single": {}}))
     launch = scripts.start("launch", BIN / "worker", "launch", job, "--out", scripts.folder / "out")
-    assert launch.wait() == 2 and "regatta run" in launch.output()
+    assert launch.wait() == 2 and "give the script itself to the launcher" in launch.output()
