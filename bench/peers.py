@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench.versus import federated, loops, ranks, steps, wire
+from bench.versus import federated, flower_app, loops, ranks, steps, wire
 from bench.versus.chart import draw
 from bench.versus.contest import Contest
 from tools.cluster import Json
@@ -32,6 +32,7 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
     "script-launch": loops.script_launch,
     "many-clients": partial(loops.many_clients, "cnn", rounds=5),
     "many-clients-mlp": partial(loops.many_clients, "mlp", rounds=15),
+    "flower-app": flower_app.launch,
     "script-ddp": partial(ranks.ddp, "4 million parameters", ranks.SMALL),
     "script-ddp-tiny": partial(ranks.ddp, "17,000 parameters", ranks.TINY),
     "script-fsdp": partial(ranks.fsdp, "full"),

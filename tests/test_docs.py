@@ -16,7 +16,7 @@ def read(*patterns):
 @pytest.mark.parametrize(
     ("page", "sources", "pattern"),
     [
-        ("jobs data finetuning text", SCHEMA, r"(\w+) = \d+;"),
+        ("jobs data finetuning text flower huggingface", SCHEMA, r"(\w+) = \d+;"),
         (
             "operations",
             [

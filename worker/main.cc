@@ -64,7 +64,7 @@ absl::StatusOr<v1::WorkerInfo> DescribeSelf(const Flags& flags) {
   for (const std::string& capability : KnownCapabilities()) {
     // Code runs only by its own flag.
     if ((flags.site.allow_torchscript || capability != "model:torchscript") &&
-        capability != "model:script")
+        !IsScriptCapability(capability))
       self.add_capabilities(capability);
   }
   if (!flags.site.data_dir.empty() || flags.site.allow_any_path) self.add_capabilities("data_dir");
@@ -105,7 +105,7 @@ absl::StatusOr<std::string> HostForPeers(const Flags& flags) {
 
 void WithdrawBuiltinModels(std::string_view why, v1::WorkerInfo& self) {
   const auto builtin = std::ranges::remove_if(*self.mutable_capabilities(), [](const auto& name) {
-    return name.starts_with("model:") && name != "model:script";
+    return name.starts_with("model:") && !IsScriptCapability(name);
   });
   self.mutable_capabilities()->erase(builtin.begin(), builtin.end());
   self.set_builtin_refusal(why);

@@ -32,10 +32,12 @@ const StrategyDefinition* ResolveStrategy(const Section& section, const v1::JobS
 }
 
 void ResolveBatches(const Section& root, const Plan& plan) {
-  const double batch = root.Number("batch_size", 128, kSize);
+  // One sample of a pretrained language model may have thousands of tokens.
+  const double batch =
+      root.Number("batch_size", plan.job().model().has_huggingface() ? 8 : kDefaultBatch, kSize);
   const Bounds micro{.low = 1, .high = batch};
   // By giving it, such a job promises that its script accumulates. So it has no default.
-  if (IsScript(plan.job()) && plan.steps_together()) {
+  if (plan.job().model().has_script() && plan.steps_together()) {
     root.Check("micro_batch_size", micro);
   } else {
     root.Number("micro_batch_size", batch, micro);
@@ -117,13 +119,14 @@ void ResolveCheckpoint(const Section& checkpoint, const Plan& plan) {
 void ResolveEvaluation(const Section& evaluation, const v1::JobSpec& job) {
   evaluation.Number("every_rounds", 1, {.high = kCount.high});
   evaluation.Check("max_batches", kCount);
-  if (IsScript(job)) return;
+  if (IsScript(job) && !job.model().has_huggingface()) return;
   const v1::Data& data = job.data();
   const bool own_split = data.has_builtin() || data.has_idx() || data.tokens().has_test_path() ||
                          data.text().has_test_path() || data.csv().has_test_path() ||
                          data.hdf5().has_test_path() || data.hdf5().has_test_inputs() ||
                          data.image_folder().has_test_path() ||
-                         data.sample_folder().has_test_path();
+                         data.sample_folder().has_test_path() || data.dataset().has_test_path() ||
+ data.dataset().has_test_split();
   if (!own_split) {
     evaluation.Number("holdout", 0.2, kBelowOne);
   } else {
@@ -142,7 +145,9 @@ absl::Status ResolveJob(v1::JobSpec& job) {
   root.Text("name", job.name(), kMaxTextBytes);
   job.set_seed(job.seed());
   job.set_priority(job.priority());
-  if (IsScript(job)) ResolveScript(root, job);
+  if (job.model().has_script()) ResolveScript(root, job);
+  if (job.model().has_flower()) ResolveFlower(root, job);
+  if (job.model().has_huggingface()) ResolveHuggingFace(root, job);
   ResolveModel(root.Enter("model"), job);
 
   if (job.model().has_external()) {
@@ -163,9 +168,9 @@ absl::Status ResolveJob(v1::JobSpec& job) {
       .Require(!plan.one_stream || !job.data().partition().has_dirichlet(), strategy->name,
                "it deals the samples afresh in each round, so it has no dirichlet shards. "
                "Use fedavg with local_steps.");
-  if (!IsScript(job)) ResolveInnerOptimizer(root.Enter("optimizer"), job, plan);
+  if (HasOptimizer(job)) ResolveInnerOptimizer(root.Enter("optimizer"), job, plan);
   ResolveBatches(root, plan);
-  if (!IsScript(job)) root.Word("precision", {"auto", "fp32", "bf16", "fp16"});
+  if (HasOptimizer(job)) root.Word("precision", {"auto", "fp32", "bf16", "fp16"});
   root.Word("compression", {"none", "bf16", "int8"});
   root.Require(job.compression() == "none" || plan.compressible, "compression",
                "only fedavg, local_sgd and diloco send changes to compress.");

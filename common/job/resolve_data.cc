@@ -58,12 +58,6 @@ void ResolveNormalize(const Section& normalize, const v1::Data& data) {
   check("std", data.normalize().std_size());
 }
 
-void CheckDataPath(const Section& source, std::string_view name, const std::string& path,
-                   const v1::JobSpec& job) {
-  source.Text(name, path, kMaxPathBytes);
-  source.Require(IsLocal(job) || !absl::StrContains(path, kShardPlaceholder), name,
-                 R"({shard} needs "partition": {"local": {}}.)");
-}
 
 template <typename Settings>
 void CheckPaths(const Section& source, const Settings& settings, const v1::JobSpec& job) {
@@ -198,9 +192,17 @@ void ResolveSequences(const Section& data, const v1::JobSpec& job) {
 
 }  // namespace
 
+void CheckDataPath(const Section& source, std::string_view name, const std::string& path,
+                   const v1::JobSpec& job) {
+  source.Text(name, path, kMaxPathBytes);
+  source.Require(IsLocal(job) || !absl::StrContains(path, kShardPlaceholder), name,
+                 R"({shard} needs "partition": {"local": {}}.)");
+}
+
 void ResolveData(const Section& data, const v1::JobSpec& job) {
   if (job.model().has_external()) ResolveExternalData(data, job);
   const std::string kind = RunsUserCode(job) ? "" : data.Choose();
+  data.Require(kind != "dataset", kind, "only model.huggingface reads it. Use data.text.");
   const Section partition = data.Enter("partition");
   if (partition.Choose("strided") == "dirichlet") {
     partition.Enter("dirichlet").Number("alpha", 0.5, {.low = 1e-6, .high = 1e9});
@@ -215,7 +217,7 @@ void ResolveData(const Section& data, const v1::JobSpec& job) {
   if (IsStreamed(job) || kind == "idx") CheckDeclaredClasses(data.Enter(kind), job);
   data.Require(IsStreamed(job) || !data.Has("loader_threads"), "loader_threads",
                "this data is in memory, or mapped into it. Remove it.");
-  data.Require(IsLanguageModel(job) || !data.Has("sequence_length"), "sequence_length",
+  data.Require(IsLanguageModel(job) || job.model().has_huggingface() || !data.Has("sequence_length"), "sequence_length",
                "only a language model takes sequences. Remove it.");
   if (data.Has("normalize")) ResolveNormalize(data.Enter("normalize"), job.data());
   data.Check("limit", {.low = 1});

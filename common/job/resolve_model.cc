@@ -145,7 +145,7 @@ void ResolveModel(const Section& model, const v1::JobSpec& job) {
     mlp.Number("dropout", 0.2, kBelowOne);
   }
   if (model.Has("init_from")) model.Text("init_from", job.model().init_from(), kMaxPathBytes);
-  if (kind != "script") model.Flag("activation_checkpointing", false);
+  if (HasOptimizer(job)) model.Flag("activation_checkpointing", false);
 }
 
 }  // namespace regatta

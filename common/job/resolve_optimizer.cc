@@ -47,7 +47,7 @@ void ResolveOptimizer(const Section& optimizer, const Settings& settings, const 
 void ResolveInnerOptimizer(const Section& optimizer, const v1::JobSpec& job, const Plan& plan) {
   const std::string kind = optimizer.Choose("adamw");
   // PyTorch's default rate would undo what pretrained weights have learnt. Adapters start afresh.
-  const double lr = job.model().has_pretrained() && !job.model().has_lora() ? 5e-5 : 1e-3;
+  const double lr = IsFineTune(job) && !HasAdapters(job) ? 5e-5 : 1e-3;
   ResolveOptimizer(optimizer, job.optimizer(), kind, lr, {.lr = lr, .beta2 = 0.999, .eps = 1e-8});
   optimizer.Check("clip_grad_norm", kPositive);
   if (!optimizer.Has("schedule")) return;

@@ -8,8 +8,15 @@
 
 namespace regatta {
 
-// Before all else, so that what a script does for itself is refused as such.
+inline constexpr uint32_t kDefaultBatch = 128;
+
+// These three come before all else, so that what a script does for itself is refused as such.
 void ResolveScript(const Section& root, v1::JobSpec& job);
+void ResolveFlower(const Section& root, v1::JobSpec& job);
+void ResolveHuggingFace(const Section& root, v1::JobSpec& job);
+// Of a path in the field `name` of a data source.
+void CheckDataPath(const Section& source, std::string_view name, const std::string& path,
+                   const v1::JobSpec& job);
 void ResolveModel(const Section& model, const v1::JobSpec& job);
 // After the model.
 void ResolveData(const Section& data, const v1::JobSpec& job);

@@ -1,4 +1,5 @@
-// The part of ResolveJob that checks `model.script`, and refuses what a script does for itself.
+// The part of ResolveJob that checks `model.script` and the recipes, and refuses what they do for
+// themselves.
 
 #include <algorithm>
 #include <cmath>
@@ -76,6 +77,23 @@ void ResolveScriptPath(const Section& script, std::string_view field, std::strin
   if (below) path = absl::StrJoin(parts, "/");
 }
 
+void ResolveFiles(const Section& section, google::protobuf::RepeatedPtrField<std::string>& files) {
+  section.Require(std::cmp_less(files.size(), kMaxScriptFiles), "files",
+                  absl::StrCat("a job has at most ", kMaxScriptFiles, " files."));
+  for (std::string& path : files) ResolveScriptPath(section, "files", path);
+}
+
+void CheckSettings(const Section& section, std::string_view name,
+                   const google::protobuf::Struct& settings) {
+  section.Require(settings.ByteSizeLong() <= kMaxConfigBytes, name,
+                  "may have at most 64 KiB. Put more in a file, and list that in files.");
+  for (const auto& [key, value] : settings.fields()) {
+    section.Require(IsPlainJson(value, 1), name,
+                    absl::StrCat("its numbers must be finite, and it may nest at most ",
+                                 kMaxConfigDepth, " deep, unlike ", Quoted(key), "."));
+  }
+}
+
 void ResolveScriptSource(const Section& section, v1::Model::Script& script) {
   section.Choose();
   if (script.has_name()) {
@@ -84,35 +102,94 @@ void ResolveScriptSource(const Section& section, v1::Model::Script& script) {
     section.Forbid({"files"}, "nothing travels with a script that is only named. Use path.");
   }
   if (script.has_path()) ResolveScriptPath(section, "path", *script.mutable_path());
-  section.Require(std::cmp_less(script.files_size(), kMaxScriptFiles), "files",
-                  absl::StrCat("a job has at most ", kMaxScriptFiles, " files."));
-  for (std::string& path : *script.mutable_files()) ResolveScriptPath(section, "files", path);
-  section.Require(script.config().ByteSizeLong() <= kMaxConfigBytes, "config",
-                  "may have at most 64 KiB. Put more in a file, and list that in files.");
-  for (const auto& [key, value] : script.config().fields()) {
-    section.Require(IsPlainJson(value, 1), "config",
-                    absl::StrCat("its numbers must be finite, and it may nest at most ",
-                                 kMaxConfigDepth, " deep, unlike ", Quoted(key), "."));
-  }
+  ResolveFiles(section, *script.mutable_files());
+  CheckSettings(section, "config", script.config());
   if (script.config().ByteSizeLong() <= kMaxConfigBytes) ResolveFloats(section, script);
+}
+
+// The settings that are for the user's own code to make. `own` says so.
+void ForbidTrainingSettings(const Section& root, const v1::JobSpec& job, std::string_view own) {
+  const Section model = root.Enter("model");
+  root.Forbid({"optimizer", "loss", "precision"}, own);
+  model.Forbid({"lora", "pretrained"}, own);
+  model.Require(!job.model().activation_checkpointing(), "activation_checkpointing", own);
+  const Section data = root.Enter("data");
+  for (const std::string& name : data.Given())
+    data.Require(name == "partition" || name == "limit", name, own);
+  root.Enter("evaluation").Forbid({"holdout"}, own);
+  root.Enter("strategy")
+      .Require(job.strategy().fedavg().proximal_mu() == 0, "fedavg.proximal_mu", own);
+}
+
+void ResolveDataset(const Section& data, const v1::JobSpec& job) {
+  for (const std::string& name : data.Given()) {
+    data.Require(
+        name == "dataset" || name == "partition" || name == "limit" || name == "sequence_length",
+        name, R"(model.huggingface reads its data from "dataset": {"path": ...}.)");
+  }
+  data.Require(!job.data().partition().has_dirichlet(), "partition",
+               "text has no classes for dirichlet to split. Use local files.");
+  data.Check("sequence_length", {.low = 2, .high = kSize.high});
+  const Section dataset = data.Enter("dataset");
+  const v1::Data::Dataset& source = job.data().dataset();
+  CheckDataPath(dataset, "path", source.path(), job);
+  if (source.has_test_path()) CheckDataPath(dataset, "test_path", source.test_path(), job);
+  dataset.Default("split", "train");
+  CheckDataPath(dataset, "split", source.split(), job);
+  if (source.has_test_split()) CheckDataPath(dataset, "test_split", source.test_split(), job);
+  if (source.has_name()) CheckDataPath(dataset, "name", source.name(), job);
+  if (source.has_text()) dataset.Text("text", source.text(), kMaxPathBytes);
 }
 
 }  // namespace
 
 void ResolveScript(const Section& root, v1::JobSpec& job) {
-  const Section model = root.Enter("model");
-  ResolveScriptSource(model.Enter("script"), *job.mutable_model()->mutable_script());
+  ResolveScriptSource(root.Enter("model").Enter("script"), *job.mutable_model()->mutable_script());
+  ForbidTrainingSettings(root, job,
+                         "a script's job has none. Remove it, and do that in the script.");
+}
+
+void ResolveFlower(const Section& root, v1::JobSpec& job) {
+  const Section section = root.Enter("model").Enter("flower");
+  v1::Model::Flower& flower = *job.mutable_model()->mutable_flower();
+  if (!flower.has_app() || flower.app() == "./") flower.set_app(".");
+  if (flower.app() != ".") ResolveScriptPath(section, "app", *flower.mutable_app());
+  ResolveFiles(section, *flower.mutable_files());
+  CheckSettings(section, "config", flower.config());
+
   constexpr std::string_view kOwn =
-      "a script's job has none. Remove it, and do that in the script.";
-  root.Forbid({"optimizer", "loss", "precision"}, kOwn);
-  model.Forbid({"lora", "pretrained"}, kOwn);
-  model.Require(!job.model().activation_checkpointing(), "activation_checkpointing", kOwn);
-  const Section data = root.Enter("data");
-  for (const std::string& name : data.Given())
-    data.Require(name == "partition" || name == "limit", name, kOwn);
-  root.Enter("evaluation").Forbid({"holdout"}, kOwn);
+      "a Flower app decides that for itself. Remove it, and use model.flower.config.";
+  ForbidTrainingSettings(root, job, kOwn);
+  // A resolved job has the defaults of these, and may be resolved again.
+  const v1::Strategy::FedAvg& fedavg = job.strategy().fedavg();
+  root.Require(!job.has_batch_size() || job.batch_size() == kDefaultBatch, "batch_size", kOwn);
+  root.Require(!job.has_micro_batch_size() || job.micro_batch_size() == kDefaultBatch,
+               "micro_batch_size", kOwn);
+  const Section strategy = root.Enter("strategy");
+  strategy.Require(job.strategy().has_fedavg(), "", R"(a Flower app trains under "fedavg".)");
+  strategy.Require(fedavg.local_epochs() <= 1, "fedavg.local_epochs", kOwn);
+  strategy.Require(!fedavg.has_local_steps(), "fedavg.local_steps", kOwn);
+  root.Enter("evaluation").Forbid({"max_batches"}, kOwn);
+  root.Enter("data").Forbid({"limit"}, kOwn);
+  root.Enter("data").Require(!IsBalanced(job) && !job.data().partition().has_dirichlet(),
+                             "partition",
+                             "a Flower app splits its data by partition-id. Use strided or local.");
+}
+
+void ResolveHuggingFace(const Section& root, v1::JobSpec& job) {
+  const Section model = root.Enter("model");
+  const Section section = model.Enter("huggingface");
+  const v1::Model::HuggingFace& source = job.model().huggingface();
+  section.Text("name", source.name(), kMaxPathBytes);
+  if (source.has_revision()) section.Text("revision", source.revision(), kMaxPathBytes);
+  CheckSettings(section, "lora", source.lora());
+  model.Forbid({"lora"}, "put it inside model.huggingface, with the fields of PEFT's LoraConfig.");
+  model.Forbid({"pretrained"}, "model.huggingface.name says that. Remove it.");
+  root.Forbid({"loss"}, "a language model's is the cross entropy. Remove it.");
   root.Enter("strategy")
-      .Require(job.strategy().fedavg().proximal_mu() == 0, "fedavg.proximal_mu", kOwn);
+      .Require(job.strategy().fedavg().proximal_mu() == 0, "fedavg.proximal_mu",
+               "model.huggingface has no such term. Remove it.");
+  ResolveDataset(root.Enter("data"), job);
 }
 
 }  // namespace regatta

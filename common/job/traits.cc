@@ -74,12 +74,11 @@ std::vector<std::string> RequiredCapabilities(const Plan& plan) {
                                        absl::StrCat("strategy:", KindOf(job.strategy()))};
   if (job.model().has_external()) {
     required.push_back("external:" + job.model().external().name());
-  } else if (IsScript(job)) {
-    const v1::Model::Script& script = job.model().script();
-    required.push_back(script.has_name() ? "script:" + script.name() : "model:script");
+  } else if (job.model().script().has_name()) {
+    required.push_back("script:" + job.model().script().name());
   } else {
     required.push_back(absl::StrCat("model:", KindOf(job.model())));
-    required.push_back(absl::StrCat("data:", KindOf(job.data())));
+    if (!IsScript(job)) required.push_back(absl::StrCat("data:", KindOf(job.data())));
   }
   if (plan.mesh) required.emplace_back(kMeshCapability);
   if (CodecOf(job) != Codec::kNone) required.push_back("compression:" + job.compression());

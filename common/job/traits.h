@@ -68,7 +68,27 @@ inline uint32_t PositionsOf(const v1::JobSpec& job) {
 inline uint32_t LabelsPerSample(const v1::JobSpec& job) {
   return std::max(1U, job.data().sequence_length());
 }
-inline bool IsScript(const v1::JobSpec& job) { return job.model().has_script(); }
+// Whether it is trained by a script that comes with Regatta.
+inline bool IsRecipe(const v1::JobSpec& job) {
+  return job.model().has_flower() || job.model().has_huggingface();
+}
+inline bool IsScript(const v1::JobSpec& job) { return job.model().has_script() || IsRecipe(job); }
+// Whether the job says how to step, in its `optimizer` and `precision`.
+inline bool HasOptimizer(const v1::JobSpec& job) {
+  return !IsScript(job) || job.model().has_huggingface();
+}
+// Whether only low-rank adapters are trained.
+inline bool HasAdapters(const v1::JobSpec& job) {
+  return job.model().has_lora() || job.model().huggingface().has_lora();
+}
+// Whether it starts from a model of transformers.
+inline bool IsFineTune(const v1::JobSpec& job) {
+  return job.model().has_pretrained() || job.model().has_huggingface();
+}
+// Whether the capability is one that a worker has by --allow-scripts.
+inline bool IsScriptCapability(std::string_view name) {
+  return name == "model:script" || name == "model:flower" || name == "model:huggingface";
+}
 // Whether the model, its loss and its data are those of the user's own Python code.
 inline bool RunsUserCode(const v1::JobSpec& job) {
   return IsScript(job) || job.model().has_external();

@@ -4,19 +4,20 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
+#include "common/job/traits.h"
 
 namespace regatta {
 
 std::string AttachmentFor(std::string_view file) { return absl::StrCat("pretrained/", file); }
 
 bool IsAttachment(const v1::JobSpec& job, const TensorInfo& tensor) {
-  return (job.model().has_pretrained() && tensor.name.starts_with(AttachmentFor(""))) ||
+  return (IsFineTune(job) && tensor.name.starts_with(AttachmentFor(""))) ||
          (job.model().has_torchscript() && tensor.name.starts_with("torchscript/"));
 }
 
 absl::Status CheckAttachment(const TensorInfo& tensor) {
   const auto carries = [&](const char* file) { return tensor.name == AttachmentFor(file); };
-  if (tensor.name != kPlacesTensor && !carries(kConfigFile) &&
+  if (tensor.name != kPlacesTensor && !carries(kConfigFile) && !carries(kAdapterConfigFile) &&
       std::ranges::none_of(kCompanionFiles, carries))
     return absl::InvalidArgumentError(Quoted(tensor.name) + " is not a file that results have.");
   if (tensor.dtype == DType::kU8 && tensor.Bytes() <= kMaxAttachmentBytes) return absl::OkStatus();

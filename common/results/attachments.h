@@ -18,6 +18,7 @@ namespace regatta {
 using Attachments = std::map<std::string, std::string>;
 
 inline constexpr const char* kConfigFile = "config.json";
+inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
 inline constexpr const char* kTokenizerConfigFile = "tokenizer_config.json";
 // What transformers reads of a pretrained model, beside its weights and kConfigFile.
 inline constexpr std::array kCompanionFiles = {
@@ -30,7 +31,7 @@ inline constexpr const char* kPlacesTensor = "torchscript/places";
 
 inline constexpr uint64_t kMaxAttachmentBytes = 128 << 20;
 
-// The name under which kConfigFile or one of kCompanionFiles travels.
+// The name under which kConfigFile, kAdapterConfigFile or one of kCompanionFiles travels.
 std::string AttachmentFor(std::string_view file);
 
 // Whether the tensor is a file, and no part of the job's model. A TorchScript module is one.

@@ -1,6 +1,7 @@
 #include "common/results/job_upload.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "absl/strings/str_cat.h"
@@ -8,6 +9,7 @@
 #include "common/base/text.h"
 #include "common/job/script_files.h"
 #include "common/job/traits.h"
+#include "common/results/manifest.h"
 #include "common/results/module_file.h"
 
 namespace regatta {
@@ -20,14 +22,24 @@ bool IsLeftBehind(const std::string& name) {
   return name.starts_with('.') || name == "__pycache__" || name.ends_with(".pyc");
 }
 
-absl::Status ListJobFiles(const Path& folder, const Path& name, FileSizes& sizes) {
+// A Flower app's folder often has data, results and an environment beside its code.
+bool IsPartOfApp(const Path& path) {
+  if (std::error_code absent; std::filesystem::is_directory(path, absent))
+    return !Exists(path / "pyvenv.cfg") && !Exists(path / kManifestFile);
+  constexpr std::array kKinds = {".py", ".toml", ".md", ".yaml", ".yml", ".json"};
+  return std::ranges::count(kKinds, path.extension()) > 0;
+}
+
+absl::Status ListJobFiles(const Path& folder, const Path& name, FileSizes& sizes,
+                          bool (*wanted)(const Path&) = nullptr) {
   const Path path = folder / name;
   std::error_code error;
   if (std::filesystem::is_directory(path, error)) {
     for (std::filesystem::directory_iterator entry(path, error), end; !error && entry != end;
          entry.increment(error)) {
       const Path own = entry->path().filename();
-      if (!IsLeftBehind(own)) RETURN_IF_ERROR(ListJobFiles(folder, name / own, sizes));
+      if (IsLeftBehind(own) || (wanted != nullptr && !wanted(entry->path()))) continue;
+      RETURN_IF_ERROR(ListJobFiles(folder, (name / own).lexically_normal(), sizes, wanted));
     }
   } else if (!error) {
     sizes[name] = std::filesystem::file_size(path, error);
@@ -38,16 +50,34 @@ absl::Status ListJobFiles(const Path& folder, const Path& name, FileSizes& sizes
       absl::StrCat("there are more than the limit of ", kMaxScriptFiles, " files."));
 }
 
-absl::StatusOr<UploadedFiles> ReadScriptFiles(const v1::Model::Script& script, const Path& folder) {
-  if (std::error_code absent; !std::filesystem::is_regular_file(folder / script.path(), absent)) {
-    return absl::InvalidArgumentError(absl::StrCat("model.script.path: there is no file ",
-                                                   (folder / script.path()).string(),
+// The file that the job's code starts from, below the job file's folder. Empty if none travels.
+std::string EntryOf(const v1::Model& model) {
+  return model.has_flower() ? (Path(model.flower().app()) / "pyproject.toml").lexically_normal()
+                            : Path(model.script().path());
+}
+
+std::string EntryField(const v1::Model& model) {
+  return model.has_flower() ? "model.flower.app" : "model.script.path";
+}
+
+std::string FilesField(const v1::Model& model) {
+  return absl::StrCat("model.", KindOf(model), ".files");
+}
+
+absl::StatusOr<UploadedFiles> ReadScriptFiles(const v1::Model& model, const Path& folder) {
+  const Path entry = folder / EntryOf(model);
+  if (std::error_code absent; !std::filesystem::is_regular_file(entry, absent)) {
+    return absl::InvalidArgumentError(absl::StrCat(EntryField(model), ": there is no file ",
+                                                   entry.string(),
                                                    ". The path starts at the job file's folder."));
   }
   FileSizes sizes;
-  RETURN_IF_ERROR(Prefixed("model.script.path", ListJobFiles(folder, script.path(), sizes)));
-  for (const std::string& name : script.files())
-    RETURN_IF_ERROR(Prefixed("model.script.files", ListJobFiles(folder, name, sizes)));
+  RETURN_IF_ERROR(Prefixed(EntryField(model),
+                           model.has_flower()
+                               ? ListJobFiles(folder, model.flower().app(), sizes, IsPartOfApp)
+                               : ListJobFiles(folder, EntryOf(model), sizes)));
+  for (const std::string& name : model.has_flower() ? model.flower().files() : model.script().files())
+    RETURN_IF_ERROR(Prefixed(FilesField(model), ListJobFiles(folder, name, sizes)));
   UploadedFiles files;
   for (const auto& [name, size] : sizes)
     files.layout.push_back(
@@ -57,7 +87,7 @@ absl::StatusOr<UploadedFiles> ReadScriptFiles(const v1::Model::Script& script, c
     fit = absl::InvalidArgumentError(
         absl::StrCat(fit.message(), " Keep data in the workers' --data-dir."));
   fit.Update(CheckLayout(files.layout));
-  RETURN_IF_ERROR(Prefixed("model.script.files", fit));
+  RETURN_IF_ERROR(Prefixed(FilesField(model), fit));
   for (TensorInfo& file : files.layout) {
     ASSIGN_OR_RETURN(
         files.contents.emplace_back(),
@@ -79,18 +109,18 @@ absl::StatusOr<UploadedFiles> ReadModuleFile(const Path& path) {
 absl::StatusOr<UploadedFiles> ReadJobFiles(const v1::JobSpec& job, const Path& folder) {
   if (!HasJobFiles(job)) return UploadedFiles();
   if (job.model().has_torchscript()) return ReadModuleFile(folder / UploadOf(job));
-  absl::StatusOr<UploadedFiles> read = ReadScriptFiles(job.model().script(), folder);
+  absl::StatusOr<UploadedFiles> read = ReadScriptFiles(job.model(), folder);
   return read.ok() ? std::move(read)
                    : absl::InvalidArgumentError(Printable(read.status().message()));
 }
 
 bool HasJobFiles(const v1::JobSpec& job) {
-  return job.model().has_torchscript() || job.model().script().has_path();
+  return job.model().has_torchscript() || !EntryOf(job.model()).empty();
 }
 
 bool IsJobFile(const v1::JobSpec& job, const TensorInfo& tensor) {
   return job.model().has_torchscript() ||
-         (job.model().script().has_path() && tensor.name.starts_with(kScriptFilePrefix));
+         (HasJobFiles(job) && tensor.name.starts_with(kScriptFilePrefix));
 }
 
 absl::Status CheckJobUpload(const v1::JobSpec& job, const Layout& layout) {
@@ -105,12 +135,12 @@ absl::Status CheckJobUpload(const v1::JobSpec& job, const Layout& layout) {
         "their tensors may hold only a script's files.");
   }
   if (model.has_torchscript()) return CheckModuleLayout(files);
-  if (!model.script().has_path()) return absl::OkStatus();
-  RETURN_IF_ERROR(Prefixed("model.script.files",
+  if (!HasJobFiles(job)) return absl::OkStatus();
+  RETURN_IF_ERROR(Prefixed(FilesField(model),
                            CheckFileLayout(files, kScriptFilePrefix, kMaxScriptFileBytes)));
-  const std::string script = absl::StrCat(kScriptFilePrefix, model.script().path());
+  const std::string script = absl::StrCat(kScriptFilePrefix, EntryOf(model));
   if (std::ranges::count(files, script, &TensorInfo::name) > 0) return absl::OkStatus();
-  return absl::InvalidArgumentError("model.script.path: init_layout lacks the script, " +
+  return absl::InvalidArgumentError(EntryField(model) + ": init_layout lacks the script, " +
                                     Quoted(script) + ".");
 }
 

@@ -67,9 +67,21 @@ absl::Status WriteAdapter(TensorReader model, const Path& path) {
   return adapter.Write(path);
 }
 
+// The recipe's tensors have the names that transformers or PEFT gives them, and it has attached the
+// file that describes them.
+absl::Status AddFormsOfRecipe(const ModelSource& source, TensorReader model, const Path& folder) {
+  const char* name = HasAdapters(source.job) ? kAdapterConfigFile : kConfigFile;
+  if (const std::string* config = FindAttachment(source.attachments, AttachmentFor(name)))
+    RETURN_IF_ERROR(WriteWholeFile(folder / name, *config));
+  if (!HasAdapters(source.job)) return absl::OkStatus();
+  Splice adapter;
+  adapter.Add(std::move(model), [](const TensorInfo&) { return true; });
+  return adapter.Write(folder / kAdapterFile);
+}
+
 }  // namespace
 
-bool NeedsConfig(const v1::JobSpec& job) { return IsLanguageModel(job) && !job.model().has_lora(); }
+bool NeedsConfig(const v1::JobSpec& job) { return (IsLanguageModel(job) || IsFineTune(job)) && !HasAdapters(job); }
 
 std::vector<std::string> InheritedFiles() {
   std::vector<std::string> names(kCompanionFiles.begin(), kCompanionFiles.end());
@@ -98,6 +110,7 @@ absl::Status AddModelForms(const ModelSource& source, const Path& folder) {
   RETURN_IF_ERROR(WriteTorchArchive(model, folder / "model.pt"));
   if (job.model().has_torchscript()) return WriteModule(source.attachments, model, folder);
   RETURN_IF_ERROR(WriteCompanions(source.attachments, folder));
+  if (job.model().has_huggingface()) return AddFormsOfRecipe(source, std::move(model), folder);
   if (job.model().has_pretrained() && source.data.has_architecture())
     RETURN_IF_ERROR(WriteWholeFile(folder / kBaseFile, BaseRecord(source).dump(2) + "\n"));
   // Beside adapters, a config.json would make transformers take them for a whole model.

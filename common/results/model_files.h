@@ -14,7 +14,6 @@ namespace regatta {
 
 inline constexpr const char* kModelFile = "model.safetensors";
 inline constexpr const char* kAdapterFile = "adapter_model.safetensors";
-inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
 // The model comes last, as it marks a folder as complete.
 inline constexpr std::array kModelFiles = {"model.pt", kAdapterFile, kAdapterConfigFile,
                                            kModelFile};

@@ -69,12 +69,12 @@ std::vector<Path> ResultNames(const v1::JobSpec& job) {
   for (uint32_t client = 0; client < (by_client ? job.workers().count() : 1); ++client) {
     const Path place = by_client ? ClientName(client) : "";
     for (const std::string_view name : kModelFiles) {
-      if (job.model().has_lora() || !name.starts_with("adapter_")) names.push_back(place / name);
+      if (HasAdapters(job) || !name.starts_with("adapter_")) names.push_back(place / name);
     }
     if (NeedsConfig(job)) names.push_back(place / kConfigFile);
     if (job.model().has_torchscript())
       names.insert(names.end(), {place / kModuleFile, place / kPackedModuleFile});
-    if (!job.model().has_pretrained()) continue;
+    if (!IsFineTune(job)) continue;
     for (const std::string& name : InheritedFiles()) names.push_back(place / name);
   }
   return names;
@@ -117,6 +117,10 @@ std::string DescribeResults(const v1::JobSpec& job, const v1::JobStatus& status,
     absl::StrAppend(&text, "There is no ", kModuleFile,
                     ", as the trained tensors have no place in ",
                     "the module's file. Load model.pt into your own module.\n");
+  }
+  if (job.model().has_huggingface()) {
+    return absl::StrCat(text, HasAdapters(job) ? "Adapter for `pipeline` or PEFT: " : "Model for `pipeline`: ",
+                        folder.string(), "\n");
   }
   if (Exists(first / kAdapterFile)) {
     return absl::StrCat(text, "Adapter for PEFT or `worker merge`: ", first.string(), others, "\n");

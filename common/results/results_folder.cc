@@ -126,6 +126,7 @@ std::vector<Path> InputsOf(const v1::JobSpec& job, const Path& job_file, const P
   const v1::Model::Script& script = job.model().script();
   if (script.has_path()) inputs.push_back(job_file.parent_path() / script.path());
   for (const std::string& path : script.files()) inputs.push_back(job_file.parent_path() / path);
+  if (job.model().has_huggingface()) inputs.push_back(data_dir / job.model().huggingface().name());
   for (const std::string& path : DataPathsOf(job)) inputs.push_back(data_dir / path);
   return inputs;
 }
@@ -229,7 +230,7 @@ absl::Status ResultsFolder::CheckFiles(const std::vector<Path>& names) const {
     const auto reads_it = [&](const Path& input) {
       return SameFile(input, path) ||
              (name.extension() == ".safetensors" && Exists(path) &&
-              claimant_.job.model().pretrained().has_path() && SameFile(input, path.parent_path()));
+              IsFineTune(claimant_.job) && SameFile(input, path.parent_path()));
     };
     if (std::ranges::any_of(claimant_.inputs, reads_it))
       return WouldReplace(path, "which the job reads");

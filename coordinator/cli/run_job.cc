@@ -13,7 +13,7 @@ namespace {
 constexpr const char* kCallerScript = "caller";
 
 absl::Status AdjustForCaller(v1::JobSpec& job, v1::JobSpec& as_given) {
-  if (!IsScript(job)) {
+  if (!job.model().has_script()) {
     return absl::InvalidArgumentError(
         "model: a script needs a job with model.script. Train any other model with `regatta run`.");
   }

@@ -50,6 +50,7 @@ std::optional<uint32_t> StateHolder(const Plan& plan, const Progress& progress,
   if (!IsScript(plan.job()) || plan.mesh || task.has_describe() || task.has_initialize())
     return std::nullopt;
   if (HasOneState(plan)) return 0;
+  if (task.evaluate().has_shard()) return task.evaluate().shard();
   const uint32_t own = task.has_train() ? task.train().shard() : slot;
   const auto& trained = progress.trained_shards();
   const bool goes_on =

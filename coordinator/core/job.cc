@@ -312,6 +312,7 @@ v1::Assignment Job::AssignmentOf(uint32_t slot) const {
   *assignment.mutable_generation_ids() = record().generation_ids();
   assignment.set_main(slot == roster_.members().begin()->first);
   assignment.set_pausing(stopping());
+  if (record().has_init_layout()) *assignment.mutable_init_layout() = record().init_layout();
   assignment.set_fingerprint(FingerprintOf(slot));
   if (const auto& data = journal_.data()) *assignment.mutable_data() = *data;
   if (member.task) *assignment.mutable_task() = *member.task;

@@ -150,16 +150,19 @@ std::unique_ptr<TaskGroup> EvaluationTasks(const Plan& plan, const Progress& pro
                                            const Roster& roster) {
   const v1::JobSpec& spec = plan.job();
   const uint64_t limit = EvaluationLimit(spec);
+  const bool by_shard = progress.data().evaluates_by_shard();
   Pieces pieces;
   const auto add = [&](uint32_t slot, uint64_t begin, uint64_t end) {
     v1::Task& task = pieces.emplace_back(v1::Task(), slot).task;
     task.set_model_digest(progress.digest());
     *task.mutable_evaluate()->mutable_range() = MakeRange(begin, end);
     task.mutable_evaluate()->set_round(progress.round());
+    if (by_shard) task.mutable_evaluate()->set_shard(slot);
     if (plan.personalized()) NamePrivateStates(progress, slot, task);
   };
-  if (plan.has_owners) {
-    for (uint32_t slot = 0; slot < spec.workers().count(); ++slot) add(slot, 0, limit);
+  if (plan.has_owners || by_shard) {
+    for (uint32_t slot = 0; slot < spec.workers().count(); ++slot)
+      add(slot, 0, by_shard ? 0 : limit);
     return std::make_unique<FixedGroup>(std::move(pieces),
                                         RulesForShards(plan, spec.workers().count()));
   }

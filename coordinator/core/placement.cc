@@ -49,7 +49,9 @@ std::string JobLack(const Demand& demand, const std::vector<std::string>& capabi
     if (!RunsUserCode(demand.plan.job()) && !worker.builtin_refusal().empty())
       return "cannot train the built-in models: " + Printable(worker.builtin_refusal());
     if (capability == "model:torchscript") return "was not started with --allow-torchscript";
-    if (capability == "model:script") return "was not started with --allow-scripts";
+    if (IsScriptCapability(capability) &&
+        std::ranges::count(worker.capabilities(), "model:script") == 0)
+      return "was not started with --allow-scripts";
     if (capability.starts_with("script:"))
       return absl::StrCat("was not started with --script ",
                           demand.plan.job().model().script().name(), "=FILE");

@@ -11,7 +11,9 @@
 #include "common/job/description.h"
 #include "common/job/plan.h"
 #include "common/job/resolve.h"
+#include "common/job/traits.h"
 #include "common/results/job_upload.h"
+#include "protos/request_limits.h"
 #include "common/rpc/client.h"
 #include "common/security/roles.h"
 #include "common/security/tokens.h"
@@ -64,7 +66,7 @@ absl::Status CheckLatest(const Plan& plan, const v1::JobStatus& status, const Pr
 absl::Status AddAttachments(const Store& store, const v1::GetJobResponse& job, Splice& tensors,
                             v1::DownloadHeader& header) {
   const v1::Model& model = job.job().model();
-  if (!model.has_torchscript() && !model.has_pretrained()) return absl::OkStatus();
+  if (!model.has_torchscript() && !IsFineTune(job.job())) return absl::OkStatus();
   const auto all = [](const TensorInfo&) { return true; };
   if (model.has_torchscript()) {
     ASSIGN_OR_RETURN(TensorReader module,
@@ -136,6 +138,14 @@ absl::StatusOr<std::string> UserService::Create(const Context& context,
     ASSIGN_OR_RETURN(layout, FromProto(request.init_layout()));
   }
   RETURN_IF_ERROR(CheckJobUpload(record.spec(), layout));
+  if (record.spec().model().has_flower()) {
+    Layout weights = layout;
+    std::erase_if(weights, std::bind_front(IsJobFile, std::cref(record.spec())));
+    *record.mutable_init_layout() = ToProto(weights);
+    // Every assignment carries it.
+    if (record.init_layout().ByteSizeLong() > kMaxJobBytes)
+      return absl::InvalidArgumentError("model.init_from has too many tensors for a Flower app.");
+  }
   if (!request.init_preprocess().empty()) {
     if (!record.spec().model().has_init_from())
       return absl::InvalidArgumentError("init_preprocess needs model.init_from.");

@@ -67,6 +67,27 @@ TEST(ScriptJob, RefusesByNameWhatItCannotHave) {
   EXPECT_TRUE(FailsWith(ParseJob(kSmallestJob, {"workers.processes=1"}), "only a script"));
 }
 
+TEST(RecipeJob, ResolvesToItselfAndRefusesWhatItWouldIgnore) {
+  const std::string flower = R"({"model": {"flower": {}}, "strategy": {"fedavg": {}}})";
+  const std::string language = R"({"model": {"huggingface": {"name": "a/b", "lora": {}}},
+      "data": {"dataset": {"path": "a.jsonl"}}, "strategy": {"ddp": {}}})";
+  for (const std::string& text : {flower, language}) {
+    const std::string printed = PrintMessage(ParseJob(text, {}).value(), JsonStyle::kSettings);
+    EXPECT_EQ(PrintMessage(ParseJob(printed, {}).value(), JsonStyle::kSettings), printed);
+  }
+  EXPECT_TRUE(HasAdapters(ParseJob(language, {}).value()));
+  for (const char* setting : {"batch_size=4", "strategy.fedavg.local_epochs=2", "data.limit=5",
+                              "optimizer.sgd={}", "evaluation.max_batches=1"}) {
+    EXPECT_TRUE(FailsWith(ParseJob(flower, {setting}), "a Flower app decides that")) << setting;
+  }
+  EXPECT_TRUE(FailsWith(ParseJob(flower, {"strategy.ddp={}"}), "trains under"));
+  EXPECT_TRUE(FailsWith(ParseJob(flower, {"model.flower.app=../a"}), "below the job file"));
+  EXPECT_TRUE(FailsWith(ParseJob(language, {"model.lora={}"}), "inside model.huggingface"));
+  EXPECT_TRUE(FailsWith(ParseJob(language, {"data.builtin=mnist"}), "reads its data from"));
+  EXPECT_TRUE(FailsWith(ParseJob(language, {"data.dataset.path={shard}.csv"}), "needs"));
+  EXPECT_TRUE(FailsWith(ParseJob(kSmallestJob, {"data.dataset.path=a"}), "only model.huggingface"));
+}
+
 TEST(ScriptJob, NeedsAllItsWorkersForAStepUnlessItAccumulates) {
   for (const char* strategy : {"strategy.ddp={}", "strategy.fsdp={}"}) {
     v1::JobSpec job = ScriptJobWith({strategy, "workers.count=4"}).value();

@@ -10,7 +10,7 @@ namespace regatta {
 // code. A script that has travelled could send whatever it liked.
 inline bool KeepsOutput(const v1::JobSpec& job, const internal::TrainerConfig& config) {
   return RunsUserCode(job) && config.min_rows() > 0 &&
-         (IsLocal(job) || !job.model().script().has_path());
+         (IsLocal(job) || job.model().has_external() || job.model().script().has_name());
 }
 
 }  // namespace regatta

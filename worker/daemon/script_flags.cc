@@ -8,6 +8,7 @@
 #include "common/base/process.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/traits.h"
 #include "worker/daemon/device.h"
 
 namespace regatta {
@@ -45,7 +46,7 @@ absl::StatusOr<v1::Device> AskPyTorch(const std::string& python, const std::stri
 void ScriptFlags::AddTo(Command& command) {
   command
       .AddSetting("--allow-scripts", &allow_scripts,
-                  "Run the Python scripts that come with jobs, with all your rights")
+                  "Run jobs' Python scripts, Flower apps and Hugging Face models, with all your rights")
       .AddSetting("--script", &scripts,
                   "NAME=FILE: run this script for jobs that name it; may be repeated")
       .AddSetting("--python", &python, "The interpreter for scripts")
@@ -70,7 +71,9 @@ absl::Status ScriptFlags::ApplyTo(const std::string& device, uint32_t local_rank
     self.add_capabilities("script:" + name);
   }
   if (!any()) return absl::OkStatus();
-  if (allow_scripts) self.add_capabilities("model:script");
+  for (const std::string& capability : KnownCapabilities()) {
+    if (allow_scripts && IsScriptCapability(capability)) self.add_capabilities(capability);
+  }
   // Scripts start in other folders.
   const Path interpreter = python;
   config.set_python(interpreter.has_parent_path() ? std::filesystem::absolute(interpreter)

@@ -23,6 +23,8 @@ Told TellException(const internal::Failure& raised, const v1::JobSpec& job, bool
     absl::StrAppend(
         told.failure.mutable_error(),
         ". Install it on the worker, or if it is your own, list it in model.script.files");
+  if (job.model().has_flower() && what.starts_with("ModuleNotFoundError"))
+    absl::StrAppend(told.failure.mutable_error(), ". Install the app's dependencies on the worker");
   told.failure.set_permanent(raised.permanent());
   told.failure.set_transient(raised.transient());
   // A script has printed its own.

@@ -200,6 +200,7 @@ absl::StatusOr<Host::Reply> Host::Welcome(const internal::Hello& hello) {
   welcomed_ = true;
   welcome.set_job_id(session_.assignment().job_id());
   welcome.set_slot(slot_);
+  *welcome.mutable_init_layout() = session_.assignment().init_layout();
   welcome.set_out_dir(OutputFolder(session_));
   welcome.set_main(session_.daemon().main());
   welcome.set_guards_state(IsLocal(session_.job()) && Floor(session_) > 0);
@@ -412,6 +413,12 @@ absl::StatusOr<Host::Reply> Host::TakeFirstWeights(const ScriptData& data) {
   session_.Enter("sending");
   // A mesh keeps the state of its outer optimiser with its weights.
   weights = Concatenated(std::move(weights), FirstOuterState(session_.plan(), data.model()));
+  for (const auto& [name, bytes] : data.attachments()) {
+    const HostBytes file = HostBytes::CopyOf(bytes);
+    weights = Concatenated(std::move(weights),
+                           {{{name, DType::kU8, {bytes.size()}, v1::TENSOR_ROLE_FROZEN}},
+                            [file](size_t /*tensor*/) -> absl::StatusOr<HostBytes> { return file; }});
+  }
   return Outcome(session_.Commit({}, weights.layout, ChunksOf(weights)));
 }
 

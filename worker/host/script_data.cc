@@ -58,7 +58,7 @@ void PlaceBatch(const Plan& plan, const StepSpan& steps, const StepSpan& schedul
   batch.set_step(step_in(steps));
   const auto last = static_cast<uint64_t>(std::max(schedule.total - 1, 0.0));
   batch.set_schedule_step(has_end ? std::min(step_in(schedule), last) : step_in(schedule));
-  if (!IsScript(plan.job()))
+  if (HasOptimizer(plan.job()))
     batch.set_rate(RateAt(plan.job().optimizer(), schedule, batch.progress()));
 }
 
@@ -143,11 +143,14 @@ absl::StatusOr<ScriptData> ScriptData::Accept(Plan plan, uint32_t format,
     return absl::FailedPreconditionError(floor.message());
   }
   data.min_rows_ = min_rows;
-  const bool withheld = !data.tested_.empty() && data.tested_.size() < min_rows;
+  const bool withheld = !data.own_loop() && !data.tested_.empty() && data.tested_.size() < min_rows;
   if (withheld) data.tested_.clear();
   // The coordinator takes no samples for an empty job.
   data.summary_.set_train_samples(data.own_loop() ? 1 : data.train_.size());
   data.summary_.set_test_samples(withheld ? 0 : data.test_.size());
+  if (data.own_loop() && data.declared_.test_samples() > 0)
+    data.summary_.set_evaluates_by_shard(true);
+  *data.summary_.mutable_notes() = data.declared_.notes();
   data.summary_.set_evaluation_withheld(withheld);
   data.summary_.set_weights_digest(data.declared_.frozen_digest());
   data.summary_.set_format(format);
@@ -158,6 +161,12 @@ absl::Status ScriptData::CheckShard(uint64_t samples) const {
   if (!declared_.data_per_shard()) return absl::OkStatus();
   const absl::Status floor = CheckTrainingFloor(plan_, Limited(job(), samples), min_rows_);
   return floor.ok() ? floor : absl::FailedPreconditionError(floor.message());
+}
+
+Attachments ScriptData::attachments() const {
+  Attachments files;
+  for (const auto& [name, bytes] : declared_.attachments()) files[AttachmentFor(name)] = bytes;
+  return files;
 }
 
 internal::Selection ScriptData::Selection() const {

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/job/schedule.h"
+#include "common/results/attachments.h"
 #include "common/tensor/layout.h"
 #include "engine/order/batch_plan.h"
 #include "engine/order/samples.h"
@@ -45,6 +46,7 @@ class ScriptData {
   const Layout& model() const { return model_; }
   bool own_loop() const { return declared_.own_loop(); }
   internal::Selection Selection() const;
+  Attachments attachments() const;
 
   // Of the selected samples.
   void SetDigest(uint32_t digest, const std::string& job_id);

@@ -1,5 +1,6 @@
 #include "worker/host/script_folders.h"
 
+#include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/script_files.h"
@@ -40,15 +41,18 @@ absl::StatusOr<ScriptPlace> PlaceScript(HubSession& session) {
   if (script.has_name() && own != config.scripts().end())
     return ScriptPlace{own->second, Path(own->second).parent_path()};
   // The coordinator deals by capabilities, but the site has the last word.
-  if (!script.has_path() || !config.allow_scripts())
+  if (script.has_name() || !config.allow_scripts())
     return absl::FailedPreconditionError(
         "it runs this script only with --allow-scripts or --script.");
+  const v1::Model& model = session.job().model();
   Path folder = config.script_dir();
   if (folder.empty()) {
     folder = std::filesystem::absolute(session.private_folder()) / "files";
-    RETURN_IF_ERROR(UnpackFiles(session, folder));
+    RETURN_IF_ERROR(model.has_huggingface() ? MakePrivateFolders(folder)
+                                            : UnpackFiles(session, folder));
   }
-  return ScriptPlace{(folder / script.path()).lexically_normal(), folder};
+  if (model.has_script()) return ScriptPlace{(folder / script.path()).lexically_normal(), folder};
+  return ScriptPlace{absl::StrCat("recipe:", KindOf(model)), folder / model.flower().app()};
 }
 
 Path OutputFolder(const HubSession& session) {

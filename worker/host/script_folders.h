@@ -8,6 +8,7 @@
 namespace regatta {
 
 struct ScriptPlace {
+  // Or "recipe:NAME", for the module regatta.recipes.NAME.
   Path script;
   Path working_folder;
 };

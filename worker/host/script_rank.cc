@@ -63,7 +63,7 @@ class ScriptRank final : public RankTrainer {
   }
 
   const v1::JobSpec& job() const override { return order_.job(); }
-  bool schedule_has_end() const override { return counted_; }
+  bool schedule_has_end() const override { return counted_ || job().optimizer().schedule().has_cosine(); }
   absl::Status Adopt(const v1::DataSummary& /*agreed*/) override { return absl::OkStatus(); }
 
   absl::StatusOr<Replicable*> Build(const Plan& plan, const v1::DataSummary& agreed) override {
@@ -112,7 +112,7 @@ class ScriptRank final : public RankTrainer {
     *duty.mutable_task()->mutable_eval_metrics() = last.eval().metrics();
     while (true) {
       const absl::StatusOr<internal::Call> call = Exchange(std::exchange(answer, {}));
-      if (!call.ok() || call->has_commit()) return Attachments();
+      if (!call.ok() || call->has_commit()) return data_->attachments();
       if (call->has_count_steps()) answer.set_steps(StepsOfThisJob(call->count_steps()));
       if (!call->has_final_weights() || folder == nullptr) continue;
       ASSIGN_OR_RETURN(TensorReader file, folder->OpenTensors(folder->latest()));

@@ -109,6 +109,11 @@ absl::StatusOr<v1::JobSpec> LoadJob(const Flags& flags, const internal::LaunchPl
     return absl::OkStatus();
   };
   ASSIGN_OR_RETURN(v1::JobSpec job, LoadJobFile(flags.job_file, flags.overrides, in_mesh));
+  if (job.model().has_flower() || (job.model().has_huggingface() && !flags.caller)) {
+    return absl::InvalidArgumentError(
+        "model: start this job with `regatta run`. A launcher takes model.huggingface as "
+        "`REGATTA_JOB=job.json torchrun -m regatta.recipes.huggingface`.");
+  }
   if (IsScript(job) != flags.caller.has_value()) {
     return absl::InvalidArgumentError(
         IsScript(job) ? "model.script: give the script itself to the launcher, as in "

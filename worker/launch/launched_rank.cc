@@ -163,7 +163,7 @@ class LaunchedRank {
     const internal::ScheduleAnchor& anchor = state.schedule();
     const bool spent = has_end && anchor.total() > 0 && anchor.position() >= anchor.total() &&
                        so_far.round < TotalRounds(plan_, so_far);
-    if (spent && !IsScript(order_.job()) &&
+    if (spent && HasOptimizer(order_.job()) &&
         order_.job().optimizer().schedule().cosine().min_lr() == 0) {
       return absl::InvalidArgumentError(
           "optimizer.schedule: the checkpoint's cosine has reached a rate of 0, and a schedule "
@@ -185,7 +185,7 @@ class LaunchedRank {
 
   // A script has sized its schedule by the checkpoint that it expected to go on from.
   absl::Status CheckFreshSchedule() const {
-    if (!IsScript(order_.job()) || !trainer_.schedule_has_end() || !expected_.has_job())
+    if (HasOptimizer(order_.job()) || !trainer_.schedule_has_end() || !expected_.has_job())
       return absl::OkStatus();
     if (JobDifference(expected_.job(), order_.job(), /*overwrite=*/true).empty() &&
         expected_.data().train_samples() == record_.data().train_samples() &&

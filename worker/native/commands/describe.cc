@@ -3,6 +3,7 @@
 #include "common/base/command_line.h"
 #include "common/base/status_macros.h"
 #include "common/job/job_file.h"
+#include "common/job/traits.h"
 #include "common/results/preprocess_file.h"
 #include "regatta/internal/trainer.pb.h"
 #include "worker/daemon/trainer_child.h"
@@ -23,7 +24,7 @@ absl::Status StartDescribing(const DescribeFlags& flags) {
   internal::DescribeOrder order;
   ASSIGN_OR_RETURN(*order.mutable_job(), LoadJobFile(flags.job_file, flags.overrides));
   const v1::Model& model = order.job().model();
-  if (model.has_external() || model.has_script())
+  if (RunsUserCode(order.job()))
     return absl::InvalidArgumentError("a script or an external model brings its own data.");
   const Path beside = std::filesystem::absolute(flags.job_file).parent_path();
   if (model.has_init_from()) {

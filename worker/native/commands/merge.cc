@@ -49,6 +49,11 @@ class Adapters {
       return absl::InvalidArgumentError((folder / kAdapterConfigFile).string() +
                                         " lacks r, lora_alpha or base_model_name_or_path.");
     }
+    if (!config["alpha_pattern"].empty() || !config["rank_pattern"].empty() ||
+        !config["modules_to_save"].empty() || config["use_dora"] == true) {
+      return absl::InvalidArgumentError(
+          "this adapter is more than a plain LoRA. Use PEFT's merge_and_unload.");
+    }
     // Others' adapters may have settings that this does not know.
     absl::StatusOr<TensorReader> file = TensorReader::OpenStored(folder / kAdapterFile);
     RETURN_IF_ERROR(

@@ -1,5 +1,6 @@
 #include "worker/native/training/trained_model.h"
 
+#include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/description.h"
@@ -39,10 +40,12 @@ absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder,
   TrainedModel model;
   v1::JobSpec& spec = model.spec;
   ASSIGN_OR_RETURN(spec, LoadJobFile(results / kJobFile, {}));
-  if (IsLanguageModel(spec) || spec.model().has_external()) {
-    return absl::InvalidArgumentError(
-        "predict is for cnn, mlp, resnet50 and torchscript. Open this model in transformers or "
-        "PyTorch.");
+  if (IsLanguageModel(spec) || RunsUserCode(spec)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "predict is for cnn, mlp, resnet50 and torchscript. ",
+        IsLanguageModel(spec) || IsFineTune(spec)
+            ? "In Python, regatta.load gives this model, and that has `generate`."
+            : "Load model.pt into the module that your own code makes."));
   }
   ASSIGN_OR_RETURN(model.data, ReadEncoding(spec, results / kPreprocessFile));
   std::string module;

@@ -1,8 +1,8 @@
 """Regatta from Python.
 
 `init` makes a training script part of a job, and `Client` runs jobs. `Worker` trains a module with
-the loop that a job describes. Each is imported when it is first named, so none needs what only the
-others do.
+the loop that a job describes, and `load` opens a job's results. Each is imported when it is first
+named, so none needs what only the others do.
 """
 
 import importlib
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         Unreachable,
         WorkerFailed,
     )
+    from regatta._load.results import load as load
     from regatta._loop.figures import Pooled
     from regatta._loop.run import Run, init
     from regatta._report import as_dict
@@ -40,6 +41,7 @@ else:
         "Worker": "_worker.api",
         "as_dict": "_report",
         "init": "_loop.run",
+        "load": "_load.results",
         **dict.fromkeys(["CallFailed", "InvalidJob", "JobFailed", "RegattaError"], "_errors"),
         **dict.fromkeys(["Unreachable", "WorkerFailed"], "_errors"),
     }
@@ -63,7 +65,7 @@ else:
         return __all__
 
 
-# Without Worker, so that `import *` needs no PyTorch.
+# Without Worker and load, so that `import *` needs no PyTorch.
 __all__ = [
     "CallFailed",
     "Client",

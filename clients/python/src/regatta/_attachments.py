@@ -21,7 +21,11 @@ COMPANIONS = (
 )
 
 
+def is_fine_tune(job: JobSpec) -> bool:
+    return job.model.HasField("pretrained") or job.model.HasField("huggingface")
+
+
 def is_attachment(job: JobSpec, tensor: str) -> bool:
     if job.model.HasField("torchscript"):
         return tensor.startswith("torchscript/")
-    return job.model.HasField("pretrained") and tensor.startswith(OF_BASE)
+    return is_fine_tune(job) and tensor.startswith(OF_BASE)

@@ -15,7 +15,7 @@ from regatta._errors import InvalidJob
 from regatta._given_adapter import check_given_adapter
 from regatta._module_file import open_module
 from regatta._safetensors import TensorFile, open_file
-from regatta._script_files import open_script
+from regatta._script_files import is_script, open_flower_app, open_script
 from regatta.v1.job_pb2 import JobSpec
 
 Job = Mapping[str, Any] | JobSpec | str | os.PathLike[str]
@@ -47,6 +47,8 @@ def load_job(job: Job) -> Submission:
         folder, spec = Path(job).parent, read_job(Path(job))
     script = spec.model.script
     files = open_script(script, folder) if script.HasField("path") else []
+    if spec.model.HasField("flower"):
+        files = open_flower_app(spec.model.flower, folder)
     if spec.model.torchscript.path:
         field, kind, read = "torchscript.path", "TorchScript", open_module
         path = folder / spec.model.torchscript.path
@@ -56,7 +58,7 @@ def load_job(job: Job) -> Submission:
         check_given_adapter(spec.model, path)
     else:
         return Submission(spec, files)
-    inherits = field == "init_from" and not spec.model.HasField("script")
+    inherits = field == "init_from" and not is_script(spec.model)
     try:
         return Submission(spec, [read(path), *files], _preprocess_of(path) if inherits else "")
     except OSError as error:

@@ -26,8 +26,13 @@ _BASE = "base.json"
 INHERITED_FILES = (*COMPANIONS, _BASE)
 
 
+def has_adapters(job: JobSpec) -> bool:
+    return job.model.HasField("lora") or job.model.huggingface.HasField("lora")
+
+
 def needs_config(job: JobSpec) -> bool:
-    return job.model.WhichOneof("kind") in ("gpt2", "llama") and not job.model.HasField("lora")
+    kind = job.model.WhichOneof("kind")
+    return kind in ("gpt2", "llama", "huggingface") and not has_adapters(job)
 
 
 def write_json(path: Path, content: object) -> None:
@@ -45,6 +50,14 @@ def add_forms(
     for name in COMPANIONS:
         if OF_BASE + name in attachments:
             (folder / name).write_bytes(attachments[OF_BASE + name])
+    if job.model.HasField("huggingface"):
+        # The tensors have the names of transformers or PEFT already.
+        name = ADAPTER_CONFIG if has_adapters(job) else CONFIG
+        if OF_BASE + name in attachments:
+            (folder / name).write_bytes(attachments[OF_BASE + name])
+        if has_adapters(job):
+            write_selection(folder / _ADAPTER, model, lambda name: name)
+        return
     if job.model.HasField("pretrained"):
         write_json(folder / _BASE, _base_record(header))
     # Beside adapters, a config.json would make transformers take them for a whole model.

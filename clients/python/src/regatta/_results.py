@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from regatta._attachments import Attachments, is_attachment
+from regatta._attachments import Attachments, is_attachment, is_fine_tune
 from regatta._chunks import DamagedStream, checked
 from regatta._model_files import (
     CONFIG,
@@ -13,12 +13,14 @@ from regatta._model_files import (
     MODEL,
     MODEL_FILES,
     add_forms,
+    has_adapters,
     needs_config,
     write_json,
 )
 from regatta._module_file import MODULE, PACKED_MODULE
 from regatta._report import as_dict, as_settings
 from regatta._safetensors import TensorFile, write_file, write_selection
+from regatta._script_files import is_script
 from regatta.v1.coordinator_pb2 import DownloadHeader, DownloadResponse
 from regatta.v1.job_pb2 import JobSpec
 
@@ -33,17 +35,17 @@ BEST = "best"
 def result_names(job: JobSpec) -> list[str]:
     """The files that the job's results may have, from their folder."""
     names = [SUMMARY, METRICS, JOB]
-    if job.model.WhichOneof("kind") not in ("external", "script"):
+    if not job.model.HasField("external") and not is_script(job.model):
         names.append(_PREPROCESS)
     # Results of format 1 have one module for all the clients.
     if job.model.HasField("torchscript") and _clients(job):
         names.append(MODULE)
-    own = [n for n in MODEL_FILES if job.model.HasField("lora") or not n.startswith("adapter_")]
+    own = [n for n in MODEL_FILES if has_adapters(job) or not n.startswith("adapter_")]
     if needs_config(job):
         own.append(CONFIG)
     if job.model.HasField("torchscript"):
         own += [MODULE, PACKED_MODULE]
-    if job.model.HasField("pretrained"):
+    if is_fine_tune(job):
         own += INHERITED_FILES
     places = [f"client_{client}/" for client in range(_clients(job))] or [""]
     return names + [place + name for place in places for name in own]

@@ -2,7 +2,7 @@
 
 import itertools
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from regatta._chunks import DamagedStream, checked
@@ -16,23 +16,52 @@ from regatta.v1.tensor_pb2 import TENSOR_ROLE_FROZEN, TensorInfo
 OUTPUTS = "out"
 _MAX_FILES = 10_000
 _MAX_BYTES = 256 << 20
+_APP_FILES = (".py", ".toml", ".md", ".yaml", ".yml", ".json")
+
+
+def is_script(model: Model) -> bool:
+    """Whether a script trains it: the user's own, or a recipe."""
+    return model.WhichOneof("kind") in ("script", "flower", "huggingface")
 
 
 def open_script(script: Model.Script, folder: Path) -> list[TensorFile]:
     """The script and its `files`, whose paths start at `folder`. Raises InvalidJob."""
-    path = _below(script.path, "path")
-    if not (folder / path).is_file():
+    path = _below(script.path, "script.path")
+    _require(folder / path, "script.path")
+    return _open("script", folder, _listed(folder, path), script.files)
+
+
+def open_flower_app(flower: Model.Flower, folder: Path) -> list[TensorFile]:
+    """The same for an app's code."""
+    app = _below(flower.app, "flower.app") if PurePosixPath(flower.app).parts else PurePosixPath()
+    _require(folder / app / "pyproject.toml", "flower.app")
+    return _open("flower", folder, _listed(folder, app, _is_part_of_app), flower.files)
+
+
+def _is_part_of_app(path: Path) -> bool:
+    """An app's folder often has data, results and an environment beside its code."""
+    if path.is_dir():
+        return not any((path / mark).exists() for mark in ("pyvenv.cfg", "regatta.json"))
+    return path.suffix in _APP_FILES
+
+
+def _require(path: Path, field: str) -> None:
+    if not path.is_file():
         raise InvalidJob(
-            f"model.script.path: there is no file {folder / path}. The path starts at the job "
-            "file's folder."
+            f"model.{field}: there is no file {path}. The path starts at the job file's folder."
         )
+
+
+def _open(
+    kind: str, folder: Path, code: Iterator[tuple[str, int]], files: Iterable[str]
+) -> list[TensorFile]:
     sizes: dict[str, int] = {}
+    further = [_listed(folder, _below(name, f"{kind}.files")) for name in files]
     try:
-        for given in (path, *(_below(name, "files") for name in script.files)):
-            for name, size in _listed(folder, given):
-                sizes[name] = size
-                if len(sizes) > _MAX_FILES:
-                    raise ValueError(f"there are more than the limit of {_MAX_FILES} files.")
+        for name, size in itertools.chain(code, *further):
+            sizes[name] = size
+            if len(sizes) > _MAX_FILES:
+                raise ValueError(f"there are more than the limit of {_MAX_FILES} files.")
         if (total := sum(sizes.values())) > _MAX_BYTES:
             raise ValueError(
                 f"they have {total} bytes, and the limit is 256 MiB. Keep data in the workers' "
@@ -40,30 +69,30 @@ def open_script(script: Model.Script, folder: Path) -> list[TensorFile]:
             )
         return [_as_tensor(folder, name, size) for name, size in sorted(sizes.items())]
     except (OSError, ValueError) as error:
-        raise InvalidJob(f"model.script.files: {error}") from None
+        raise InvalidJob(f"model.{kind}.files: {error}") from None
 
 
 def _below(given: str, field: str) -> PurePosixPath:
     path = PurePosixPath(given)
     if path.is_absolute() or Path(given).anchor or not path.parts or ".." in Path(given).parts:
         raise InvalidJob(
-            f"model.script.{field}: {given!r} must be a relative path below the job file's "
+            f"model.{field}: {given!r} must be a relative path below the job file's "
             'folder, such as "src/train.py". Move the job file above it.'
         )
     return path
 
 
-def _listed(folder: Path, name: PurePosixPath) -> Iterator[tuple[str, int]]:
+def _listed(folder: Path, name: PurePosixPath, wanted: Callable[[Path], bool] = bool) -> Iterator[tuple[str, int]]:
     """Each file's name and size."""
     found = (folder / name).stat()
     if stat.S_ISREG(found.st_mode):
         yield str(name), found.st_size
         return
     for entry in (folder / name).iterdir():
-        if not (
+        if wanted(entry) and not (
             entry.name.startswith(".") or entry.name == "__pycache__" or entry.suffix == ".pyc"
         ):
-            yield from _listed(folder, name / entry.name)
+            yield from _listed(folder, name / entry.name, wanted)
 
 
 def _as_tensor(folder: Path, name: str, size: int) -> TensorFile:

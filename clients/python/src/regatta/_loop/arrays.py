@@ -77,6 +77,12 @@ class Arrays:
             self._arrays[name] = array
 
 
+def zeros_of(info: TensorInfo) -> Any:
+    if info.dtype not in _DTYPES:
+        raise Unfit(f"the tensor {info.name!r} is {info.dtype}, which NumPy lacks. Save it as F32.")
+    return numpy.zeros(info.shape, _DTYPES[info.dtype])
+
+
 def _bytes_of(array: Any) -> memoryview:
     return memoryview(array.reshape(-1).view(numpy.uint8))
 

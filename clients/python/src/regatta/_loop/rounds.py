@@ -1,7 +1,7 @@
 """The loop behind `run.rounds`."""
 
 import sys
-from collections.abc import Generator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Generator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, suppress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -20,22 +20,37 @@ if TYPE_CHECKING:
     from regatta._loop.weights import Weights
 
 
-class RoundTask:
-    """One shard's part of a round. The model has the global weights.
+class ShardTask:
+    """Something to do on one shard's data. The model has the global weights.
 
     Attributes:
-        round: The round that is to be trained, from 1.
-        shard: Whose data to train on. A process may be given any shard, unless its data is local.
+        round: The round that is to be trained, or that has been, from 1.
+        shard: Whose data to take. A process may be given any shard, unless its data is local.
         config: The job's, as in `run.config`.
+        state: The bytes that this shard last sent with a round, or none.
+    """
+
+    def __init__(self, number: int, shard: int, config: Mapping[str, Any], state: bytes) -> None:
+        self.round, self.shard, self.config, self.state = number, shard, config, state
+
+
+# Gives the number of test samples, and means over them.
+EvaluateShard = Callable[[ShardTask], tuple[int, Mapping[str, Any]]]
+
+
+class RoundTask(ShardTask):
+    """One shard's part of a round. Its `state` may be replaced, and commits with the round.
+
+    Attributes:
         batch_size: The job's.
         local_epochs: The job's, or 0 if it counts in steps.
         local_steps: The job's, or 0 if it counts in epochs.
     """
 
-    def __init__(self, rounds: "Rounds", work: Round, config: Mapping[str, Any]) -> None:
+    def __init__(self, rounds: "Rounds", work: Round) -> None:
+        super().__init__(work.task.round, work.task.shard, rounds.config, bytes(work.inner))
         job = rounds.session.job
         self._rounds, self._work = rounds, work
-        self.round, self.shard, self.config = work.task.round, work.task.shard, config
         self.batch_size, self.local_steps = job.batch_size, job.strategy.fedavg.local_steps
         self.local_epochs = job.strategy.fedavg.local_epochs or int(not self.local_steps)
 
@@ -44,24 +59,39 @@ class RoundTask:
         means = self._rounds.means
         if means is None or self._rounds.task is not self:
             raise Unfit("this task has been sent already. Call send once for each.")
-        if isinstance(samples, bool) or not isinstance(samples, Integral) or samples < 0:
-            raise Unfit("send needs samples as a whole number, such as len(dataset).")
+        state: object = self.state
+        if not isinstance(state, bytes):
+            raise Unfit(f"task.state is a {type(state).__name__}. Give it bytes.")
         result = self._work.work.result
-        for name, value in (metrics or {}).items():
-            means.add(name, value, int(samples))
-        means.write(result.metrics)
-        result.samples, result.stop = int(samples), self._rounds.stopping
+        _fill(result, means, samples, metrics or {})
+        result.stop = self._rounds.stopping
         self._rounds.weights.check_frozen()
         self._rounds.means = None
         with suppress(Dropped):
-            self._work.commit(b"")
+            self._work.commit(state)
+
+
+def _fill(result: TaskResult, means: Means, samples: int, metrics: Mapping[str, Any]) -> None:
+    if isinstance(samples, bool) or not isinstance(samples, Integral) or samples < 0:
+        raise Unfit("a task needs samples as a whole number, such as len(dataset).")
+    for name, value in metrics.items():
+        means.add(name, value, int(samples))
+    means.write(result.metrics)
+    result.samples = int(samples)
 
 
 class Rounds:
-    """It is the session's Participant, with no state and no test data of its own."""
+    """It is the session's Participant."""
 
-    def __init__(self, session: Session, model: Any, device: "torch.device | None") -> None:
-        self.session, self._device = session, device
+    def __init__(
+        self,
+        session: Session,
+        model: Any,
+        device: "torch.device | None",
+        config: Mapping[str, Any],
+        evaluate: EvaluateShard | None,
+    ) -> None:
+        self.session, self.config, self._device, self._evaluate = session, config, device, evaluate
         self.weights: Arrays | Weights
         if isinstance(model, MutableMapping):
             from regatta._loop import arrays
@@ -76,16 +106,24 @@ class Rounds:
         self.means: Means | None = None
         # The script has asked for the end, and has left its loop.
         self.stopping = self.leaving = False
+        # For the evaluation that comes next.
+        self._state = b""
 
     def on_global_model(self) -> None:
         for parameter in getattr(self.weights, "parameters", ()):
             parameter.grad = None
 
     def restore(self, inner: bytearray) -> None:
-        raise Unfit("the job began with a script that uses run.batches. Keep to that.")
+        self._state = bytes(inner)
 
     def evaluate(self, batches: Sequence[Batch]) -> TaskResult:
-        return TaskResult()
+        result, wanted = TaskResult(), self.session.duty.task.evaluate
+        task = ShardTask(wanted.round, wanted.shard, self.config, self._state)
+        self._state = b""
+        if self._evaluate is not None:
+            seed_generators((self.session.job.seed + task.shard) % 2**64, self._device)
+            _fill(result, Means({}), *self._evaluate(task))
+        return result
 
     def pool(self, task: Task.Pool) -> TaskResult:
         return TaskResult()
@@ -95,16 +133,16 @@ class Rounds:
         with suppress(Dropped):
             self.session.tick(0)
 
-    def tasks(self, config: Mapping[str, Any]) -> Generator[RoundTask, None, None]:
+    def tasks(self) -> Generator[RoundTask, None, None]:
         session = self.session
-        session.declare(self.weights, Declaration(own_loop=True))
+        session.declare(self.weights, Declaration(own_loop=True, test_samples=int(self._evaluate is not None)))
         with ExitStack() as hooks:
             if "torch" in sys.modules:
                 from torch.optim.optimizer import register_optimizer_step_post_hook
 
                 hooks.enter_context(register_optimizer_step_post_hook(self.tick))
             for work in session.rounds(self.weights, self, digest=0):
-                self.task, self.means = RoundTask(self, work, config), Means({})
+                self.task, self.means = RoundTask(self, work), Means({})
                 seed_generators(session.duty.seed, self._device)
                 yield self.task
                 if self.leaving and self.means is not None:

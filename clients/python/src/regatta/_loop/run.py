@@ -10,14 +10,12 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Container, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
-
-from google.protobuf.json_format import MessageToDict
 
 from regatta._errors import RegattaError
 from regatta._loop.errors import LEFT_THE_LOOP, Ended, Unfit
@@ -26,8 +24,9 @@ from regatta._loop.generators import chosen_seed, seed_generators
 from regatta._loop.link import Link
 from regatta._loop.loop import Loop
 from regatta._loop.micro_batches import take_rows
-from regatta._loop.rounds import Rounds, RoundTask
+from regatta._loop.rounds import EvaluateShard, Rounds, RoundTask
 from regatta._loop.session import Session
+from regatta._loop.settings import as_python
 from regatta._loop.signals import outlast_signals, passing_signals
 from regatta.internal.host_pb2 import Call, Work
 from regatta.v1.status_pb2 import Device
@@ -94,19 +93,6 @@ def _own_device(local_rank: int = 0) -> "torch.device":
     return choose_device(os.environ.get("REGATTA_DEVICE") or "auto", local_rank)
 
 
-def _typed(value: Any, floats: Container[str], pointer: str = "") -> Any:
-    """Protobuf has every number as a float, and a layer's width must be an int."""
-    if isinstance(value, dict):
-        names = {key: key.replace("~", "~0").replace("/", "~1") for key in sorted(value)}
-        return {key: _typed(value[key], floats, f"{pointer}/{names[key]}") for key in names}
-    if isinstance(value, list):
-        return [_typed(item, floats, f"{pointer}/{at}") for at, item in enumerate(value)]
-    if type(value) not in (int, float):
-        return value
-    whole = float(value).is_integer() and abs(value) <= 2**53
-    return int(value) if whole and pointer not in floats else float(value)
-
-
 class Run:
     """A script's part in a job. `regatta.init` gives it.
 
@@ -123,7 +109,7 @@ class Run:
         self._session, self._alone, self._process = session, alone, os.getpid()
         welcome = session.welcome
         script = welcome.job.model.script
-        self.config: dict[str, Any] = _typed(MessageToDict(script.config), set(script.floats))
+        self.config: dict[str, Any] = as_python(script.config, set(script.floats))
         self.data_dir = Path(welcome.data_dir) if welcome.data_dir else None
         self.out_dir = Path(welcome.out_dir)
         self.shards = welcome.job.workers.count
@@ -196,6 +182,12 @@ class Run:
         """The steps of an equal share before the batch in hand, in the whole job."""
         planned = self._steps and self._steps.planned
         return planned.step if planned else self._session.duty.step
+
+    @property
+    def _rate(self) -> float:
+        """For a recipe: the learning rate of the job's `optimizer` at the batch in hand."""
+        assert self._steps is not None and self._steps.planned is not None
+        return self._steps.planned.rate
 
     @property
     def epoch(self) -> int:
@@ -367,15 +359,17 @@ class Run:
                 train = LocalSteps(self._mesh).train
             yield from self._mesh.events(train, digest)
 
-    def rounds(self, model: Any) -> Iterator[RoundTask]:
+    def rounds(self, model: Any, evaluate: EvaluateShard | None = None) -> Iterator[RoundTask]:
         """For a trainer that owns its loop: yields a task for each round and shard to train, with
-        the global weights in `model`. That is a Module, or a dict of NumPy arrays."""
+        the global weights in `model`. That is a Module, or a dict of NumPy arrays.
+
+        `evaluate(task)` gives the number of one shard's test samples, and a dict of means."""
         if self._steps is not None:
             raise Unfit("run.rounds takes the model itself. Remove run.attach, or use run.batches.")
         self._begin_loop()
         device = self.device if "torch" in sys.modules else None
-        self._rounds = Rounds(self._session, model, device)
-        return self._loop(self._rounds.tasks(self.config), iter)
+        self._rounds = Rounds(self._session, model, device, self.config, evaluate)
+        return self._loop(self._rounds.tasks(), iter)
 
     def _begin_loop(self) -> None:
         if self._looped:

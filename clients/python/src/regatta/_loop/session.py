@@ -82,6 +82,8 @@ class Session:
         self.job = self.welcome.job
         # The latest, or before the first an empty one.
         self.duty = Duty(main=self.welcome.main)
+        # What a recipe declares beside its model and its data.
+        self.of_recipe = Declaration()
         self._ticked_at = time.monotonic()
         self._digest = 0
         self._answer = Answer()
@@ -137,7 +139,10 @@ class Session:
         data.layout.tensors.extend(state.layout)
         # Frozen shards come from the checkpoint, as no rank has them all to compare.
         data.frozen_digest = 0 if self.welcome.sharded else state.frozen_digest()
-        return self.call(Call(declare=data)).selection
+        declared = Declaration()
+        declared.CopyFrom(data)
+        declared.MergeFrom(self.of_recipe)
+        return self.call(Call(declare=declared)).selection
 
     def all_tests(self) -> Sequence[Batch]:
         return self.call(Call(all_tests=True)).batches.batches

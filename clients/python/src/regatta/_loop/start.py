@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import importlib
 import os
 import runpy
 import signal
@@ -11,11 +12,12 @@ import traceback
 from contextlib import suppress
 
 from regatta._loop import run
-from regatta._loop.errors import Ended, describe_failure
+from regatta._loop.errors import Ended, Unfit, describe_failure
 from regatta._loop.link import Link
 from regatta.internal.host_pb2 import Call
 
 _CALLS, _ALARM = 3, 4
+_RECIPE = "recipe:"
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -36,10 +38,15 @@ def main() -> None:
     faulthandler.register(signal.SIGURG, _ALARM, all_threads=False)
     _tune_heap()
     del sys.argv[0]
-    sys.path.insert(0, os.path.dirname(sys.argv[0]))
+    is_recipe = sys.argv[0].startswith(_RECIPE)
     try:
         try:
-            runpy.run_path(sys.argv[0], run_name="__main__")
+            if is_recipe:
+                module = "regatta.recipes." + sys.argv[0].removeprefix(_RECIPE)
+                importlib.import_module(module).main()
+            else:
+                sys.path.insert(0, os.path.dirname(sys.argv[0]))
+                runpy.run_path(sys.argv[0], run_name="__main__")
         except SystemExit as end:
             if end.code or isinstance(end, Ended):
                 raise
@@ -50,9 +57,11 @@ def main() -> None:
             # FSDP2 raises when a peer is lost, and then the host hangs up.
             link.call(Call(doubt=True))
         calls = error.__traceback__
-        while calls and calls.tb_frame.f_code.co_filename != sys.argv[0]:
+        while calls and not is_recipe and calls.tb_frame.f_code.co_filename != sys.argv[0]:
             calls = calls.tb_next
-        traceback.print_exception(type(error), error, calls)
+        # The job's failure says all there is to say of a recipe's refusal.
+        if not (is_recipe and isinstance(error, Unfit)):
+            traceback.print_exception(type(error), error, calls)
         if os.getpid() == own_process:
             with suppress(Ended):
                 link.call(Call(fail=describe_failure(error)))

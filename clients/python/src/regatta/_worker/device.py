@@ -8,6 +8,8 @@ import torch
 from regatta._loop.errors import Unfit
 from regatta.v1.status_pb2 import Device
 
+AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 def choose_precision(wanted: str, device: Device) -> str:
     native_bf16 = device.kind == "cuda" and float(device.compute_capability) >= 8

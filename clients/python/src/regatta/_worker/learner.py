@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -10,21 +9,15 @@ from torch import nn
 from regatta._loop.device import describe_device
 from regatta._loop.generators import seed_generators
 from regatta._loop.tensors import Tensors
-from regatta._report import as_settings
 from regatta._worker.data import Split
-from regatta._worker.device import choose_precision
+from regatta._worker.device import AUTOCAST_TYPES, choose_precision
 from regatta._worker.model import Model
 from regatta._worker.objective import Score
+from regatta._worker.optimizer import make_optimizer
 from regatta._worker.passes import Passes, cut
 from regatta._worker.workload import Workload
 from regatta.v1.job_pb2 import JobSpec
 
-_OPTIMIZERS: dict[str, Any] = {
-    "sgd": torch.optim.SGD,
-    "adam": torch.optim.Adam,
-    "adamw": torch.optim.AdamW,
-}
-_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # The numbers of PyTorch's GradScaler.
 _FIRST_SCALE = 65536.0
 _STEPS_BEFORE_GROWTH = 2000.0
@@ -49,12 +42,7 @@ class Learner:
 
     def load_inner_state(self, state: Tensors) -> None:
         """Copies what `inner_state` gave. With nothing, it starts afresh."""
-        [(kind, settings)] = (
-            item for item in as_settings(self._job.optimizer).items() if item[0] in _OPTIMIZERS
-        )
-        self._optimizer: torch.optim.Optimizer = _OPTIMIZERS[kind](
-            self.model.parameters, **settings
-        )
+        self._optimizer = make_optimizer(self._job.optimizer, self.model.parameters)
         self._scale, self._steady_steps = _FIRST_SCALE, 0.0
         whole = self._optimizer.state_dict()
         for key, value in state.items():
@@ -119,7 +107,7 @@ class Learner:
     def _backward(self, split: Split, indices: Sequence[int], seed: int, scale: float) -> float:
         seed_generators(seed, self.device)
         self._optimizer.zero_grad()
-        passes = self._passes(split, _AUTOCAST_TYPES.get(self.precision))
+        passes = self._passes(split, AUTOCAST_TYPES.get(self.precision))
         return self._objective.backward(passes, indices, scale)
 
     def _backward_scaled(self, split: Split, indices: Sequence[int], seed: int) -> float:

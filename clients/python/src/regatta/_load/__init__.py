@@ -1,0 +1,1 @@
+"""The PyTorch modules that `regatta.load` makes of a job's results."""

@@ -1,0 +1,1 @@
+"""The scripts that train a job's `model.flower` and `model.huggingface`."""
