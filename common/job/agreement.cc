@@ -55,11 +55,12 @@ absl::Status CheckPooled(const v1::JobSpec& job, const v1::DataSummary& agreed,
     return absl::FailedPreconditionError(absl::StrFormat(
         "its data (%d training samples, digest %08x) differs from the job's (%d, digest %08x). %s",
         own.train_samples(), own.digest(), agreed.train_samples(), agreed.digest(),
-        job.model().has_script() ? "If the files are the same, the script draws unseeded random numbers: "
-                        "split the data after regatta.init, which seeds the global generators, and "
-                        "for augmentation with another generator give run.batches a data_version. "
-                        "Sites with data of their own use the local partition."
-                      : "Give every worker the same files, or use the local partition."));
+        job.model().has_script()
+            ? "If the files are the same, the script draws unseeded random numbers: "
+              "split the data after regatta.init, which seeds the global generators, and "
+              "for augmentation with another generator give run.batches a data_version. "
+              "Sites with data of their own use the local partition."
+            : "Give every worker the same files, or use the local partition."));
   }
   if (own.test_samples() < agreed.test_samples()) {
     return absl::FailedPreconditionError(

@@ -16,8 +16,8 @@ Plan::Plan(const v1::JobSpec& job)
   hub_keeps_shard_states = IsScript(job) && !IsLocal(job) && !mesh;
   shard_state_travels = hub_keeps_shard_states &&
                         (exchange != Exchange::kChanges || SeatsOf(job) < job.workers().count());
-  joined_batch_shrinks = job.model().has_script() && steps_together() && !IsBalanced(job) && !IsLocal(job) &&
-                         !job.has_micro_batch_size();
+  joined_batch_shrinks = job.model().has_script() && steps_together() && !IsBalanced(job) &&
+                         !IsLocal(job) && !job.has_micro_batch_size();
 }
 
 uint64_t TotalRounds(const Plan& plan, const JobCounters& so_far) {

@@ -126,7 +126,7 @@ void ResolveEvaluation(const Section& evaluation, const v1::JobSpec& job) {
                          data.hdf5().has_test_path() || data.hdf5().has_test_inputs() ||
                          data.image_folder().has_test_path() ||
                          data.sample_folder().has_test_path() || data.dataset().has_test_path() ||
- data.dataset().has_test_split();
+                         data.dataset().has_test_split();
   if (!own_split) {
     evaluation.Number("holdout", 0.2, kBelowOne);
   } else {

@@ -58,7 +58,6 @@ void ResolveNormalize(const Section& normalize, const v1::Data& data) {
   check("std", data.normalize().std_size());
 }
 
-
 template <typename Settings>
 void CheckPaths(const Section& source, const Settings& settings, const v1::JobSpec& job) {
   CheckDataPath(source, "path", settings.path(), job);
@@ -217,8 +216,9 @@ void ResolveData(const Section& data, const v1::JobSpec& job) {
   if (IsStreamed(job) || kind == "idx") CheckDeclaredClasses(data.Enter(kind), job);
   data.Require(IsStreamed(job) || !data.Has("loader_threads"), "loader_threads",
                "this data is in memory, or mapped into it. Remove it.");
-  data.Require(IsLanguageModel(job) || job.model().has_huggingface() || !data.Has("sequence_length"), "sequence_length",
-               "only a language model takes sequences. Remove it.");
+  data.Require(
+      IsLanguageModel(job) || job.model().has_huggingface() || !data.Has("sequence_length"),
+      "sequence_length", "only a language model takes sequences. Remove it.");
   if (data.Has("normalize")) ResolveNormalize(data.Enter("normalize"), job.data());
   data.Check("limit", {.low = 1});
 }

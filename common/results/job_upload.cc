@@ -76,7 +76,8 @@ absl::StatusOr<UploadedFiles> ReadScriptFiles(const v1::Model& model, const Path
                            model.has_flower()
                                ? ListJobFiles(folder, model.flower().app(), sizes, IsPartOfApp)
                                : ListJobFiles(folder, EntryOf(model), sizes)));
-  for (const std::string& name : model.has_flower() ? model.flower().files() : model.script().files())
+  for (const std::string& name :
+       model.has_flower() ? model.flower().files() : model.script().files())
     RETURN_IF_ERROR(Prefixed(FilesField(model), ListJobFiles(folder, name, sizes)));
   UploadedFiles files;
   for (const auto& [name, size] : sizes)
@@ -136,8 +137,8 @@ absl::Status CheckJobUpload(const v1::JobSpec& job, const Layout& layout) {
   }
   if (model.has_torchscript()) return CheckModuleLayout(files);
   if (!HasJobFiles(job)) return absl::OkStatus();
-  RETURN_IF_ERROR(Prefixed(FilesField(model),
-                           CheckFileLayout(files, kScriptFilePrefix, kMaxScriptFileBytes)));
+  RETURN_IF_ERROR(
+      Prefixed(FilesField(model), CheckFileLayout(files, kScriptFilePrefix, kMaxScriptFileBytes)));
   const std::string script = absl::StrCat(kScriptFilePrefix, EntryOf(model));
   if (std::ranges::count(files, script, &TensorInfo::name) > 0) return absl::OkStatus();
   return absl::InvalidArgumentError(EntryField(model) + ": init_layout lacks the script, " +

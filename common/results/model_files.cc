@@ -81,7 +81,9 @@ absl::Status AddFormsOfRecipe(const ModelSource& source, TensorReader model, con
 
 }  // namespace
 
-bool NeedsConfig(const v1::JobSpec& job) { return (IsLanguageModel(job) || IsFineTune(job)) && !HasAdapters(job); }
+bool NeedsConfig(const v1::JobSpec& job) {
+  return (IsLanguageModel(job) || IsFineTune(job)) && !HasAdapters(job);
+}
 
 std::vector<std::string> InheritedFiles() {
   std::vector<std::string> names(kCompanionFiles.begin(), kCompanionFiles.end());

@@ -119,8 +119,9 @@ std::string DescribeResults(const v1::JobSpec& job, const v1::JobStatus& status,
                     "the module's file. Load model.pt into your own module.\n");
   }
   if (job.model().has_huggingface()) {
-    return absl::StrCat(text, HasAdapters(job) ? "Adapter for `pipeline` or PEFT: " : "Model for `pipeline`: ",
-                        folder.string(), "\n");
+    return absl::StrCat(
+        text, HasAdapters(job) ? "Adapter for `pipeline` or PEFT: " : "Model for `pipeline`: ",
+        folder.string(), "\n");
   }
   if (Exists(first / kAdapterFile)) {
     return absl::StrCat(text, "Adapter for PEFT or `worker merge`: ", first.string(), others, "\n");

@@ -229,8 +229,8 @@ absl::Status ResultsFolder::CheckFiles(const std::vector<Path>& names) const {
     // A pretrained model is a folder of such files.
     const auto reads_it = [&](const Path& input) {
       return SameFile(input, path) ||
-             (name.extension() == ".safetensors" && Exists(path) &&
-              IsFineTune(claimant_.job) && SameFile(input, path.parent_path()));
+             (name.extension() == ".safetensors" && Exists(path) && IsFineTune(claimant_.job) &&
+              SameFile(input, path.parent_path()));
     };
     if (std::ranges::any_of(claimant_.inputs, reads_it))
       return WouldReplace(path, "which the job reads");

@@ -13,13 +13,13 @@
 #include "common/job/resolve.h"
 #include "common/job/traits.h"
 #include "common/results/job_upload.h"
-#include "protos/request_limits.h"
 #include "common/rpc/client.h"
 #include "common/security/roles.h"
 #include "common/security/tokens.h"
 #include "common/tensor/splice.h"
 #include "common/tensor/stream.h"
 #include "coordinator/core/ledger.h"
+#include "protos/request_limits.h"
 
 namespace regatta {
 namespace {

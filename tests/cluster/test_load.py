@@ -32,7 +32,9 @@ def run(cluster, job):
         ("gpt2", {"experts": [2], "router": {"none": {}}}, "ffalora"),
     ],
 )
-def test_routed_experts_give_the_summarys_loss_and_generate(cluster, monkeypatch, family, lora, share):
+def test_routed_experts_give_the_summarys_loss_and_generate(
+    cluster, monkeypatch, family, lora, share
+):
     _, model = save_base(cluster, family, shard_size="20KB")
     data, clients = save_clients(cluster, family, [12, 12, 12])
     results = run(cluster, personalized_job(model, data, lora, share=share))

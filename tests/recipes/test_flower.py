@@ -194,7 +194,7 @@ def train(message, context):
 
 MISTAKES = {
     "no client": ("pyproject.toml", 'clientapp = "moons.client_app:app"', "", "has no client"),
-    "no object": ("pyproject.toml", "client_app:app", "client_app:ap", "has no such object"),
+    "no object": ("pyproject.toml", "client_app:app", "client_app:ap", "is no such object"),
     "protection": ("moons/server_app.py", "torch.save(", "SecAggPlusWorkflow(", "that protection"),
 }
 
@@ -211,7 +211,11 @@ def test_an_app_that_cannot_run_gets_one_message(scripts, mistake):
     ("module", "extra", "job"),
     [
         ("flwr", "flower", JOB),
-        ("peft", "huggingface", JOB | {"model": {"huggingface": {"name": "m"}}, "data": {"dataset": {"path": "d"}}}),
+        (
+            "peft",
+            "huggingface",
+            JOB | {"model": {"huggingface": {"name": "m"}}, "data": {"dataset": {"path": "d"}}},
+        ),
     ],
 )
 def test_a_missing_extra_is_named(scripts, module, extra, job):

@@ -61,7 +61,9 @@ def step(model, tokenizer, chats, rate=RATE):
 
 def check(scripts, results, expected, tokenizer):
     lora = isinstance(expected, peft.PeftModel)
-    ours = load_start(scripts.folder / "base", results.folder) if lora else load_start(results.folder)
+    ours = (
+        load_start(scripts.folder / "base", results.folder) if lora else load_start(results.folder)
+    )
     torch.testing.assert_close(ours.state_dict(), expected.state_dict(), rtol=0, atol=1e-5)
     loss = loss_on(expected, tokenizer, TESTS)[0].item()
     assert results.summary["eval"]["loss"] == pytest.approx(loss, abs=1e-5)
@@ -133,7 +135,9 @@ def test_the_result_opens_in_pipeline_and_stops_at_its_end_token(scripts, monkey
     """As a base model does, this one has a template and stops at another token than the turn's."""
     tiny_qwen.save_model(scripts.folder / "base", stop="<|endoftext|>")
     asked = [[{"role": "user", "content": f"berth {n}?"}] for n in range(40)]
-    save_chats(scripts.folder / "d.jsonl", [[*c, {"role": "assistant", "content": "aye"}] for c in asked])
+    save_chats(
+        scripts.folder / "d.jsonl", [[*c, {"role": "assistant", "content": "aye"}] for c in asked]
+    )
     job = {
         "model": {"huggingface": {"name": "base"} | ({"lora": LORA | {"r": 16}} if lora else {})},
         "data": {"dataset": {"path": "d.jsonl"}},
@@ -146,7 +150,9 @@ def test_the_result_opens_in_pipeline_and_stops_at_its_end_token(scripts, monkey
     chat = pipeline("text-generation", str(results.folder), device="cpu")
     [answer] = chat(asked[0], max_new_tokens=30, do_sample=False)
     assert answer["generated_text"][-1]["content"] == "aye"
-    prompt = chat.tokenizer.apply_chat_template(asked[0], add_generation_prompt=True, return_tensors="pt")
+    prompt = chat.tokenizer.apply_chat_template(
+        asked[0], add_generation_prompt=True, return_tensors="pt"
+    )
     tokens = regatta.load(results.folder).generate(**prompt, max_new_tokens=30)
     assert chat.tokenizer.decode(tokens[0]).endswith("assistant\naye<|im_end|>")
 

@@ -20,7 +20,10 @@ CHAT = [
 # Each template, and the text that is trained on.
 TEMPLATES = {
     "chatml": (tiny_qwen.CHATML, "a<|im_end|> Jä. <|im_end|>"),
-    "trims": (tiny_qwen.CHATML.replace("m.content", "m.content | trim"), "a<|im_end|>Jä.<|im_end|>"),
+    "trims": (
+        tiny_qwen.CHATML.replace("m.content", "m.content | trim"),
+        "a<|im_end|>Jä.<|im_end|>",
+    ),
     "moves the system's turn": (
         "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if "
         "loop.revindex <= 2 }}{{ m.content }}]{% else %}{{ m.content }}<|im_end|>{% endif %}"
@@ -51,7 +54,7 @@ def samples_of(tmp_path, monkeypatch):
 
     def load(path, holdout=0, **data):
         job = {"model": {"huggingface": {"name": "base"}}, "evaluation": {"holdout": holdout}}
-        spec = ParseDict(job | {"data": {"dataset": {"path": path}} | data}, JobSpec())
+        spec = ParseDict(job | {"data": {"dataset": {"path": path, "split": "train"}} | data}, JobSpec())
         return load_samples(spec, Pretrained(spec, tmp_path), tmp_path, 0)
 
     return load

@@ -47,9 +47,14 @@ def make_chats(count, seed=0):
     draw = random.Random(seed)
 
     def turn(role):
-        return {"role": role, "content": " ".join(draw.choices(["aye", "no", "port"], k=draw.randint(1, 6)))}
+        return {
+            "role": role,
+            "content": " ".join(draw.choices(["aye", "no", "port"], k=draw.randint(1, 6))),
+        }
 
-    return [[turn(role) for role in ["user", "assistant"] * draw.randint(1, 2)] for _ in range(count)]
+    return [
+        [turn(role) for role in ["user", "assistant"] * draw.randint(1, 2)] for _ in range(count)
+    ]
 
 
 def save_chats(path, chats):

@@ -23,7 +23,11 @@ class InMemory(Grid):
         self.app, self.losses = app, {}
         self.contexts = {
             node + 10: Context(
-                1, node + 10, {"partition-id": node, "num-partitions": clients}, RecordDict(), config
+                1,
+                node + 10,
+                {"partition-id": node, "num-partitions": clients},
+                RecordDict(),
+                config,
             )
             for node in range(clients)
         }

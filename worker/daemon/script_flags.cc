@@ -45,8 +45,9 @@ absl::StatusOr<v1::Device> AskPyTorch(const std::string& python, const std::stri
 
 void ScriptFlags::AddTo(Command& command) {
   command
-      .AddSetting("--allow-scripts", &allow_scripts,
-                  "Run jobs' Python scripts, Flower apps and Hugging Face models, with all your rights")
+      .AddSetting(
+          "--allow-scripts", &allow_scripts,
+          "Run jobs' Python scripts, Flower apps and Hugging Face models, with all your rights")
       .AddSetting("--script", &scripts,
                   "NAME=FILE: run this script for jobs that name it; may be repeated")
       .AddSetting("--python", &python, "The interpreter for scripts")

@@ -415,9 +415,10 @@ absl::StatusOr<Host::Reply> Host::TakeFirstWeights(const ScriptData& data) {
   weights = Concatenated(std::move(weights), FirstOuterState(session_.plan(), data.model()));
   for (const auto& [name, bytes] : data.attachments()) {
     const HostBytes file = HostBytes::CopyOf(bytes);
-    weights = Concatenated(std::move(weights),
-                           {{{name, DType::kU8, {bytes.size()}, v1::TENSOR_ROLE_FROZEN}},
-                            [file](size_t /*tensor*/) -> absl::StatusOr<HostBytes> { return file; }});
+    weights =
+        Concatenated(std::move(weights),
+                     {{{name, DType::kU8, {bytes.size()}, v1::TENSOR_ROLE_FROZEN}},
+                      [file](size_t /*tensor*/) -> absl::StatusOr<HostBytes> { return file; }});
   }
   return Outcome(session_.Commit({}, weights.layout, ChunksOf(weights)));
 }

@@ -63,7 +63,9 @@ class ScriptRank final : public RankTrainer {
   }
 
   const v1::JobSpec& job() const override { return order_.job(); }
-  bool schedule_has_end() const override { return counted_ || job().optimizer().schedule().has_cosine(); }
+  bool schedule_has_end() const override {
+    return counted_ || job().optimizer().schedule().has_cosine();
+  }
   absl::Status Adopt(const v1::DataSummary& /*agreed*/) override { return absl::OkStatus(); }
 
   absl::StatusOr<Replicable*> Build(const Plan& plan, const v1::DataSummary& agreed) override {

@@ -30,7 +30,9 @@ def main(folder: str, clients: int) -> None:
         importlib.import_module(server_module).app(grid, context)
 
     def answer(message: Message, context: Context) -> Message:
-        own = Context(context.run_id, context.node_id, context.node_config, context.state, app["config"])
+        own = Context(
+            context.run_id, context.node_id, context.node_config, context.state, app["config"]
+        )
         return importlib.import_module(client_module).app(message, own)
 
     server, client = ServerApp(), ClientApp()

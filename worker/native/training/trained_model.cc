@@ -41,11 +41,11 @@ absl::StatusOr<TrainedModel> LoadTrainedModel(const Path& folder,
   v1::JobSpec& spec = model.spec;
   ASSIGN_OR_RETURN(spec, LoadJobFile(results / kJobFile, {}));
   if (IsLanguageModel(spec) || RunsUserCode(spec)) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "predict is for cnn, mlp, resnet50 and torchscript. ",
-        IsLanguageModel(spec) || IsFineTune(spec)
-            ? "In Python, regatta.load gives this model, and that has `generate`."
-            : "Load model.pt into the module that your own code makes."));
+    return absl::InvalidArgumentError(
+        absl::StrCat("predict is for cnn, mlp, resnet50 and torchscript. ",
+                     IsLanguageModel(spec) || IsFineTune(spec)
+                         ? "In Python, regatta.load gives this model, and that has `generate`."
+                         : "Load model.pt into the module that your own code makes."));
   }
   ASSIGN_OR_RETURN(model.data, ReadEncoding(spec, results / kPreprocessFile));
   std::string module;

@@ -82,7 +82,9 @@ def _below(given: str, field: str) -> PurePosixPath:
     return path
 
 
-def _listed(folder: Path, name: PurePosixPath, wanted: Callable[[Path], bool] = bool) -> Iterator[tuple[str, int]]:
+def _listed(
+    folder: Path, name: PurePosixPath, wanted: Callable[[Path], bool] = bool
+) -> Iterator[tuple[str, int]]:
     """Each file's name and size."""
     found = (folder / name).stat()
     if stat.S_ISREG(found.st_mode):

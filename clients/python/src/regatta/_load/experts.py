@@ -18,7 +18,9 @@ _FEED_FORWARD = ("c_fc", "c_proj", "gate_proj", "up_proj", "down_proj")
 class Adapted(nn.Module):
     """A frozen linear layer with its low-rank change."""
 
-    def __init__(self, layer: nn.Module, a: Tensor, b: Tensor, scale: float, dropout: float) -> None:
+    def __init__(
+        self, layer: nn.Module, a: Tensor, b: Tensor, scale: float, dropout: float
+    ) -> None:
         super().__init__()
         self.layer, self.scale, self.dropout = layer, scale, nn.Dropout(dropout)
         self.a, self.b = nn.Parameter(a), nn.Parameter(b)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from torch import nn
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from regatta._errors import RegattaError
@@ -22,7 +21,7 @@ from regatta.v1.job_pb2 import JobSpec
 Place = str | os.PathLike[str]
 
 
-def load_language_model(job: JobSpec, folder: Path, client: int, base: Place | None) -> nn.Module:
+def load_language_model(job: JobSpec, folder: Path, client: int, base: Place | None) -> Any:
     if not has_adapters(job):
         return _from_pretrained(folder)
     if job.model.HasField("huggingface"):
@@ -43,7 +42,7 @@ def load_language_model(job: JobSpec, folder: Path, client: int, base: Place | N
     if (folder / "generation_config.json").exists():
         inner = model.get_base_model() if job.model.HasField("huggingface") else model
         inner.generation_config = GenerationConfig.from_pretrained(folder)
-    return model  # type: ignore[no-any-return]
+    return model
 
 
 def _from_pretrained(source: Place, revision: str | None = None) -> Any:

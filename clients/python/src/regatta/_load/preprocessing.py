@@ -61,7 +61,9 @@ class Preprocessing:
         if self._description.get("targets"):
             target = (self._table or {}).get("target", {})
             values = outputs.sigmoid() if self._job.loss == "bce" else outputs
-            return list((values.double() * _spread(target) + target.get("mean", 0)).squeeze(1).tolist())
+            return list(
+                (values.double() * _spread(target) + target.get("mean", 0)).squeeze(1).tolist()
+            )
         labels = (outputs[:, 0] > 0).long() if outputs.shape[1] == 1 else outputs.argmax(1)
         names = self._description.get("class_names")
         return [names[label] if names else label for label in labels.tolist()]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +42,8 @@ def load(
         allow_torchscript: Whether to load a TorchScript module, which is code.
     """
     folder = Path(results)
-    if client is None and folder.name.removeprefix("client_").isdecimal():
-        if not (folder / "job.json").exists():
-            folder, client = folder.parent, int(folder.name.removeprefix("client_"))
+    if client is None and (named := re.fullmatch("client_([0-9]+)", folder.name)):
+        folder, client = folder.parent, int(named[1])
     if not (folder / "job.json").exists() or not (folder / "summary.json").exists():
         raise RegattaError(f"{folder} has no results. Name a folder that run or download wrote.")
     job = read_job(folder / "job.json")
@@ -61,7 +61,8 @@ def load(
         from regatta._load.language_models import load_language_model
 
         whole = Path(private) if private else _whole_folder(folder, own, client)
-        return load_language_model(job, whole, client or 0, base).eval()
+        module: nn.Module = load_language_model(job, whole, client or 0, base)
+        return module.eval()
 
     description = json.loads((folder / "preprocess.json").read_text(encoding="utf-8"))
     if kind == "torchscript":
@@ -80,7 +81,7 @@ def _folder_of(results: Path, job: JobSpec, client: int | None) -> Path:
         return results
     if client not in range(job.workers.count):
         raise RegattaError(
-            f"this job has a model for each client. Give a client from 0 to {job.workers.count - 1}."
+            f"this job has a model for each client. Give one from 0 to {job.workers.count - 1}."
         )
     return results / f"client_{client}"
 

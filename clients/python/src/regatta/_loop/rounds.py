@@ -135,7 +135,9 @@ class Rounds:
 
     def tasks(self) -> Generator[RoundTask, None, None]:
         session = self.session
-        session.declare(self.weights, Declaration(own_loop=True, test_samples=int(self._evaluate is not None)))
+        session.declare(
+            self.weights, Declaration(own_loop=True, test_samples=int(self._evaluate is not None))
+        )
         with ExitStack() as hooks:
             if "torch" in sys.modules:
                 from torch.optim.optimizer import register_optimizer_step_post_hook

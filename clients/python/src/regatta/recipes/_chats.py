@@ -28,8 +28,8 @@ class ChatEncoder:
     def __init__(self, tokenizer: Any, stop_tokens: Sequence[int]) -> None:
         if not tokenizer.chat_template:
             raise Unfit(
-                "the data has chats, and the model has no chat template. Take its instruction-tuned "
-                "version, or name a column of plain text in data.dataset.text."
+                "the data has chats, and the model has no chat template. Take its instruction-"
+                "tuned version, or name a column of plain text in data.dataset.text."
             )
         self._tokenizer, self._stop_tokens = tokenizer, stop_tokens
         added = tokenizer.added_tokens_decoder

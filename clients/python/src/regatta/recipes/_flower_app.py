@@ -66,7 +66,7 @@ def _load(reference: str) -> Any:
         return reduce(getattr, names.split("."), loaded)
     except AttributeError:
         raise Unfit(
-            f"model.flower.app: its {_PROJECT} names {reference!r}, and {module} has no such object."
+            f"model.flower.app: its {_PROJECT} names {reference!r}, and there is no such object."
         ) from None
 
 

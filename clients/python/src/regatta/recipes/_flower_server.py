@@ -85,7 +85,7 @@ def _of_components(server_app: Any, context: Context, job: JobSpec) -> Server:
     strategy = own.strategy if own is not None else strategy or OlderFedAvg()
     first = getattr(strategy, "initial_parameters", None)
     extra = {"proximal_mu": strategy.proximal_mu} if hasattr(strategy, "proximal_mu") else {}
-    on_fit = getattr(strategy, "on_fit_config_fn", None) or (lambda _: {})
+    on_fit: Config = getattr(strategy, "on_fit_config_fn", None) or (lambda _: {})
     server = Server(
         arrays={str(at): a for at, a in enumerate(parameters_to_ndarrays(first) if first else [])},
         train_config=lambda number: on_fit(number) | extra,

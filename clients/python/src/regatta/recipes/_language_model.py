@@ -46,9 +46,11 @@ def explaining(field: str, name: str) -> Iterator[None]:
                 f"{field}: {name} is neither in the worker's data folder nor on the hub. Correct "
                 "it, or if it is private, give each worker a token in HF_TOKEN."
             ) from None
-        if isinstance(error, Unfit) or not isinstance(error, ValueError | FileNotFoundError):
+        # Any other fault, such as the network's, is worth another try.
+        cause = next((c for c in causes[:2] if isinstance(c, ValueError | FileNotFoundError)), None)
+        if isinstance(error, Unfit) or cause is None or isinstance(cause, errors.LocalEntryNotFoundError):
             raise
-        raise Unfit(f"{field}: {name} cannot be opened") from error
+        raise Unfit(f"{field}: {name} cannot be opened") from cause
 
 
 class Adapter(nn.Module):

@@ -21,6 +21,12 @@ from regatta.v1.job_pb2 import JobSpec
 _SEQUENCE_LENGTH = 2048
 # A name with one of these endings is meant as a file, and the hub is not asked for it.
 _FILES = (".json", ".jsonl", ".parquet", ".csv", ".tsv", ".txt", ".arrow", ".gz", ".zst")
+# A byte order mark is no text, and a cell such as "None" is.
+_OPTIONS: dict[str, dict[str, Any]] = {
+    ".txt": {"encoding": "utf-8-sig"},
+    ".csv": {"keep_default_na": False},
+    ".tsv": {"keep_default_na": False},
+}
 _TOKENS = datasets.List(datasets.Value("int32"))
 _FEATURES = datasets.Features(
     input_ids=_TOKENS,
@@ -71,8 +77,8 @@ def load_samples(job: JobSpec, model: Pretrained, data_dir: Path | None, shard: 
     for table in tables:
         if column not in table.column_names:
             raise Unfit(
-                f"data.dataset.text: the data has no column {column!r}. Name the one with its texts "
-                "or chats"
+                f"data.dataset.text: the data has no column {column!r}. Name the one with its "
+                "texts or chats"
             ) from ValueError(f"its columns are {', '.join(table.column_names)}.")
 
     chats = None
@@ -110,7 +116,10 @@ def _open(data_dir: Path, path: str, name: str | None, split: str) -> Any:
         return datasets.load_from_disk(local)
     if local.is_file():
         # It tells the format by the name.
-        return datasets.load_dataset(str(local.parent), data_files=glob.escape(local.name), split=split)
+        options = _OPTIONS.get(local.suffix.lower(), {})
+        return datasets.load_dataset(
+            str(local.parent), data_files=glob.escape(local.name), split=split, **options
+        )
     if not local.exists() and (Path(path).suffix.lower() in _FILES or path.count("/") > 1):
         raise FileNotFoundError(f"there is no {local}.")
     return datasets.load_dataset(str(local) if local.exists() else path, name, split=split)
