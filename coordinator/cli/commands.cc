@@ -46,7 +46,8 @@ void MentionExports(const v1::JobSpec& spec) {
     kept_back |= KeepsTensorsBack(spec, client);
   }
   if (!unmergeable.empty())
-    std::cerr << "note: model.lora.experts: " << unmergeable << ". That needs one expert, and regatta.load opens any.\n";
+    std::cerr << "note: model.lora.experts: " << unmergeable
+              << ". That needs one expert, and regatta.load opens any.\n";
   if (kept_back)
     std::cerr << "note: private tensors stay in each worker's --state-dir, until the job is "
                  "deleted. To download whole "

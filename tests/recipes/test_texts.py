@@ -54,7 +54,9 @@ def samples_of(tmp_path, monkeypatch):
 
     def load(path, holdout=0, **data):
         job = {"model": {"huggingface": {"name": "base"}}, "evaluation": {"holdout": holdout}}
-        spec = ParseDict(job | {"data": {"dataset": {"path": path, "split": "train"}} | data}, JobSpec())
+        spec = ParseDict(
+            job | {"data": {"dataset": {"path": path, "split": "train"}} | data}, JobSpec()
+        )
         return load_samples(spec, Pretrained(spec, tmp_path), tmp_path, 0)
 
     return load

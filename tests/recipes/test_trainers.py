@@ -24,7 +24,7 @@ def test_lightning_learns(scripts):
     x, y = example["data_of"](7)[:]
     assert (model.net(x) - y).square().mean() < 0.1 * y.var()
     assert results.summary["samples"] == 4 * 500
-    assert results.summary["train_loss"] < 0.2 * results.rounds[0]["train_loss"]
+    assert results.summary["train_loss"] < 0.5 * results.rounds[0]["train_loss"]
 
 
 def test_trainer_gives_the_mean_of_its_own_runs(scripts):

@@ -104,7 +104,7 @@ class _NumPyClient(Client):
         result = compat.recorddict_to_fitres(reply, keep_input=False)
         if result.status.code != common.Code.OK:
             raise Unfit("the client has no fit, or its status was not OK. Give it one.")
-        return _by_place(result.parameters), (result.num_examples, result.metrics)
+        return _by_place(result.parameters), (result.num_examples, dict(result.metrics))
 
     def _evaluate(self, task: ShardTask, model: Model) -> Figures:
         orders = common.EvaluateIns(_as_parameters(model), self._server.evaluate_config(task.round))
@@ -112,7 +112,7 @@ class _NumPyClient(Client):
         result = compat.recorddict_to_evaluateres(self._call("evaluate", content, task))
         if result.status.code != common.Code.OK:
             return 0, {}
-        return result.num_examples, result.metrics | {"loss": result.loss}
+        return result.num_examples, {**result.metrics, "loss": result.loss}
 
 
 class _MessageClient(Client):

@@ -88,7 +88,7 @@ def _of_components(server_app: Any, context: Context, job: JobSpec) -> Server:
     on_fit: Config = getattr(strategy, "on_fit_config_fn", None) or (lambda _: {})
     server = Server(
         arrays={str(at): a for at, a in enumerate(parameters_to_ndarrays(first) if first else [])},
-        train_config=lambda number: on_fit(number) | extra,
+        train_config=lambda number: {**on_fit(number), **extra},
         evaluate_config=getattr(strategy, "on_evaluate_config_fn", None) or (lambda _: {}),
         notes=[_OWN_LOOP] * (own is not None),
     )

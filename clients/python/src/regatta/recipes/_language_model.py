@@ -48,7 +48,11 @@ def explaining(field: str, name: str) -> Iterator[None]:
             ) from None
         # Any other fault, such as the network's, is worth another try.
         cause = next((c for c in causes[:2] if isinstance(c, ValueError | FileNotFoundError)), None)
-        if isinstance(error, Unfit) or cause is None or isinstance(cause, errors.LocalEntryNotFoundError):
+        if (
+            isinstance(error, Unfit)
+            or cause is None
+            or isinstance(cause, errors.LocalEntryNotFoundError)
+        ):
             raise
         raise Unfit(f"{field}: {name} cannot be opened") from cause
 
