@@ -156,6 +156,38 @@ def test_sites_keep_their_state_and_the_python_client_submits_an_app(scripts):
     assert len(results.summary["eval"]["clients"]) == 3
 
 
+def test_a_site_withholds_an_evaluation_of_too_few_examples(scripts):
+    copy_app(scripts)
+    scripts.start_coordinator()
+    for name, floor in (("open", 50), ("shy", 51)):
+        scripts.start_worker(name, "--allow-scripts", f"--min-rows={floor}")
+    job = JOB | {"data": {"partition": {"local": {}}}, "workers": {"count": 2}}
+    assert [one["worker"] for one in scripts.train(job).summary["eval"]["clients"]] == ["open"]
+
+
+WORKFLOW = """
+from flwr.server import LegacyContext
+from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow as Other
+def fit_workflow():
+    return None
+app = ServerApp()
+@app.main()
+def main(grid, context):
+    parts = server_fn(context)
+    DefaultWorkflow(fit_workflow())(grid, LegacyContext(context, parts.config, parts.strategy))
+"""
+
+
+def test_a_workflow_gives_its_config_unless_it_protects_the_sites(scripts):
+    server = copy_app(scripts, "older") / "moons/server_app.py"
+    server.write_text(OLDER_SERVER + WORKFLOW)
+    results = scripts.run(JOB, "--processes=1")
+    edit(server, "return None", "return Other(3, 2)")
+    assert "uses SecAggPlusWorkflow" in scripts.run(JOB, "--processes=1", code=1)
+    server.write_text(OLDER_SERVER)
+    check(scripts, results)
+
+
 def test_what_the_server_would_do_otherwise_is_named_first(scripts):
     app = copy_app(scripts)
     edit(app / "moons/server_app.py", "import FedAvg", "import FedMedian as FedAvg")

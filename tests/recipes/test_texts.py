@@ -110,3 +110,20 @@ def test_data_that_cannot_be_trained_on_is_refused(tmp_path, samples_of, content
         (tmp_path / "a.jsonl").write_text(content)
     with pytest.raises(ValueError, match=message):
         samples_of("a.jsonl")
+
+
+def test_a_saved_table_is_left_as_it_is_and_has_no_other_split(tmp_path, samples_of):
+    datasets.Dataset.from_dict({"text": TEXTS}).save_to_disk(tmp_path / "saved")
+    before = sorted((tmp_path / "saved").iterdir())
+    assert len(samples_of("saved", 0.3).train[0]["labels"]) > 10
+    assert sorted((tmp_path / "saved").iterdir()) == before
+    with pytest.raises(ValueError, match="cannot be opened"):
+        samples_of("saved", dataset={"path": "saved", "split": "train", "test_split": "test"})
+
+
+def test_a_call_of_a_tool_is_trained_on_without_the_fields_of_other_calls():
+    calls = "{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}"
+    tokenizer = tiny_qwen.make_tokenizer(tiny_qwen.CHATML.replace("{{ m.content }}", calls))
+    turn = {"role": "assistant", "content": None, "tool_calls": [{"city": "Oslo", "n": None}]}
+    _, labels = ChatEncoder(tokenizer, tokenizer.encode("<|im_end|>")).encode([CHAT[1], turn])
+    assert tokenizer.decode([n for n in labels if n >= 0]) == '[{"city": "Oslo"}]<|im_end|>'

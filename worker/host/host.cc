@@ -394,6 +394,11 @@ absl::StatusOr<Host::Reply> Host::TakeWork(const internal::Work& work, bool comm
   if (round_) return Outcome(round_->Commit(work, global_, received_, std::move(state_), portable));
   if (task.has_finish()) return Outcome(CommitOutputs(session_));
   session_.Enter("sending");
+  // Only now does the host learn how many test samples such a script has.
+  if (task.evaluate().has_shard() && work.result().samples() < Floor(session_)) {
+    session_.daemon().Note({"the evaluation is withheld, as it has fewer samples than --min-rows"});
+    return Outcome(session_.Commit({}));
+  }
   return Outcome(session_.Commit(work.result()));
 }
 

@@ -38,12 +38,11 @@ class ChatEncoder:
         last = next((label for label in reversed(labels) if label != IGNORED), None)
         self.end_of_turn: int | None = last if last in self._special else None
 
-    def encode(self, chat: object, tools: Any = None) -> tuple[list[int], list[int]]:
+    def encode(self, chat: Any, tools: Any = None) -> tuple[list[int], list[int]]:
         """The tokens, and their labels."""
         if not isinstance(chat, list) or not all(_is_message(message) for message in chat):
             raise Unfit('a chat must be a list of messages, each with a "role" and a "content".')
-        # A table gives every message the fields that any has.
-        chat = [{key: value for key, value in m.items() if value is not None} for m in chat]
+        chat, tools = _without_nulls(chat), _without_nulls(tools)
         if not any(message["role"] == "assistant" for message in chat):
             return [], []
         ids, labels = self._encode([{"content": ""} | message for message in chat], tools)
@@ -101,3 +100,10 @@ def _is_message(message: object) -> bool:
         and isinstance(message.get("role"), str)
         and (isinstance(message.get("content"), str) or bool(message.get("tool_calls")))
     )
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives every message, and every call of a tool, the fields that any has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

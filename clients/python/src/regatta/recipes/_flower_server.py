@@ -13,6 +13,7 @@ from unittest import mock
 from flwr.app import Context, RecordDict
 from flwr.common import parameters_to_ndarrays
 from flwr.server.strategy import FedAvg as OlderFedAvg
+from flwr.server.workflow import DefaultWorkflow
 from flwr.serverapp.strategy import FedAvg, Strategy
 from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
@@ -55,8 +56,6 @@ def inspect_server(app: App, job: JobSpec) -> Server:
     with app.server._lifespan(context):
         if main is None:
             server = _of_components(app.server, context, job)
-        elif app.has_client_fn:
-            server = Server(notes=[_OWN_LOOP])
         else:
             server = _of_main(main, context, job)
     server.notes.append(
@@ -82,7 +81,12 @@ def _of_components(server_app: Any, context: Context, job: JobSpec) -> Server:
     if server_app._server_fn is not None:
         parts = server_app._server_fn(context)
         strategy, config, own = parts.strategy, parts.config, parts.server
-    strategy = own.strategy if own is not None else strategy or OlderFedAvg()
+    server = _of_older_strategy(own.strategy if own else strategy or OlderFedAvg(), config, job)
+    server.notes += [_OWN_LOOP] * (own is not None)
+    return server
+
+
+def _of_older_strategy(strategy: Any, config: Any, job: JobSpec) -> Server:
     first = getattr(strategy, "initial_parameters", None)
     extra = {"proximal_mu": strategy.proximal_mu} if hasattr(strategy, "proximal_mu") else {}
     on_fit: Config = getattr(strategy, "on_fit_config_fn", None) or (lambda _: {})
@@ -90,7 +94,6 @@ def _of_components(server_app: Any, context: Context, job: JobSpec) -> Server:
         arrays={str(at): a for at, a in enumerate(parameters_to_ndarrays(first) if first else [])},
         train_config=lambda number: {**on_fit(number), **extra},
         evaluate_config=getattr(strategy, "on_evaluate_config_fn", None) or (lambda _: {}),
-        notes=[_OWN_LOOP] * (own is not None),
     )
     _note_strategy(server, strategy, config.num_rounds if config else 1, job)
     for name in ("evaluate_fn", "fit_metrics_aggregation_fn", "evaluate_metrics_aggregation_fn"):
@@ -100,7 +103,7 @@ def _of_components(server_app: Any, context: Context, job: JobSpec) -> Server:
 
 
 def _of_main(main: Any, context: Context, job: JobSpec) -> Server:
-    """For the Message API, whose ServerApp starts a strategy or sends messages itself."""
+    """For a ServerApp that starts a strategy or a workflow, or sends messages itself."""
     signature = inspect.signature(Strategy.start)
 
     def start(*arguments: Any, **named: Any) -> NoReturn:
@@ -108,8 +111,15 @@ def _of_main(main: Any, context: Context, job: JobSpec) -> Server:
         call.apply_defaults()
         raise _FirstRound(_of_start(call.arguments, job))
 
+    def work(workflow: Any, grid: Any, context: Any) -> NoReturn:
+        _refuse_protection(kind.__name__ for kind in type(workflow.fit_workflow).__mro__)
+        raise _FirstRound(_of_older_strategy(context.strategy, context.config, job))
+
     try:
-        with mock.patch.object(Strategy, "start", start):
+        with (
+            mock.patch.object(Strategy, "start", start),
+            mock.patch.object(DefaultWorkflow, "__call__", work),
+        ):
             main(_Grid(job.workers.count), context)
     except _FirstRound as reached:
         server: Server = reached.args[0]

@@ -4,6 +4,7 @@ import collections
 import glob
 import hashlib
 import json
+import tempfile
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -89,8 +90,10 @@ def load_samples(job: JobSpec, model: Pretrained, data_dir: Path | None, shard: 
     tables = [_tokenize(t, column, encode, length, chats is None, job) for t in tables]
 
     fates = collections.Counter(fate for table in tables for fate in table["fate"][:])
+    # The notes leave the site, and a count may be of a single row.
+    is_local = job.data.partition.HasField("local")
     notes = [
-        note.format(count=fates[fate], length=length)
+        note.format(count="some" if is_local else fates[fate], length=length)
         for fate, note in _NOTES.items()
         if fates[fate]
     ]
@@ -107,12 +110,17 @@ def load_samples(job: JobSpec, model: Pretrained, data_dir: Path | None, shard: 
 
 def _open(data_dir: Path, path: str, name: str | None, split: str) -> Any:
     local = data_dir / path
+    alone = (local / "state.json").exists()
+    if name and (alone or local.is_file() or (local / "dataset_dict.json").exists()):
+        raise ValueError("it has no configurations. Remove data.dataset.name.")
+    if alone and split != "train":
+        raise ValueError(f"it is one table, and has no split {split!r}.")
     if (local / "dataset_dict.json").exists():
         stored = datasets.load_from_disk(local)
         if split not in stored:
             raise ValueError(f"it has no split {split!r}, but {list(stored)}.")
         return stored[split]
-    if (local / "state.json").exists():
+    if alone:
         return datasets.load_from_disk(local)
     if local.is_file():
         # It tells the format by the name.
@@ -176,11 +184,21 @@ def _tokenize(
                     made[name].append(value)
         return made
 
-    return table.map(
-        samples_of, batched=True, remove_columns=table.column_names, features=_FEATURES
-    )
+    # By default the tokens would be left beside the data or in the cache. The file stays mapped
+    # once it is removed.
+    with tempfile.TemporaryDirectory() as folder:
+        return table.map(
+            samples_of,
+            batched=True,
+            remove_columns=table.column_names,
+            features=_FEATURES,
+            cache_file_name=f"{folder}/tokens.arrow",
+            new_fingerprint="tokens",
+        )
 
 
 def _part(table: Any, held: bool) -> Any:
     rows = enumerate(zip(table["held"][:], table["fate"][:], strict=True))
-    return table.select([at for at, (own, fate) in rows if own == held and fate in ("", "cut")])
+    return table.select(
+        [at for at, (own, fate) in rows if own == held and fate in ("", "cut")], keep_in_memory=True
+    )
