@@ -282,8 +282,8 @@ absl::Status LocalOutcomeOf(v1::JobStatus status) {
 // model, which a script that fails after its last round has too.
 absl::StatusOr<bool> Conclude(Server& server, const LocalJob& job, const v1::JobStatus& status,
                               const Path& state, ResultsFolder& results) {
-  const bool trained = IsScript(job.identity) && status.round() == status.total_rounds() &&
-                       WhyUnsound(status.eval()).empty();
+  const bool trained = IsScript(job.identity) && status.round() > 0 &&
+                       status.round() == status.total_rounds() && WhyUnsound(status.eval()).empty();
   if (status.state() != v1::JOB_STATE_SUCCEEDED && !trained) {
     RETURN_IF_ERROR(results.WriteSummaryAlone(status));
     return false;

@@ -100,6 +100,10 @@ def test_a_tables_module_predicts_as_the_worker_does(cluster, label):
         assert module.predict(table) == expected
     with pytest.raises(ValueError, match="needs one column 'length'"):
         module.predict(frame.drop(columns="length"))
+    with pytest.raises(ValueError, match="NaN or infinity for sample 0"):
+        module.predict(frame.assign(length=float("inf")))
+    with pytest.raises(TypeError, match="list of dicts"):
+        module.predict(frame.iloc[0])
     with pytest.raises(ValueError, match="no plain number"):
         module.predict(frame.assign(length="long"))
 

@@ -169,7 +169,7 @@ def test_a_job_that_cannot_run_gets_one_message(scripts, mistake):
     dataset, name, message = MISTAKES[mistake]
     tiny_qwen.save_model(scripts.folder / "base", template=None)
     save_chats(scripts.folder / "d.jsonl", CHATS)
-    job = {"model": {"huggingface": {"name": name or "base"}}, "strategy": {"single": {}}}
+    job = {"model": {"huggingface": {"name": name or "base"}}, "strategy": {"ddp": {}}}
     job["data"] = {"dataset": {"path": "d.jsonl"} | dataset}
     with LocalHub() as hub:
         hub.publish("club/boat", scripts.folder / "base")

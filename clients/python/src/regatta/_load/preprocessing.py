@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -58,6 +58,10 @@ class Preprocessing:
         device = next(module.parameters()).device
         with torch.no_grad():
             outputs = module(self.inputs_of(samples).to(device)).flatten(1).cpu()
+        if unsound := (~outputs.isfinite().all(1)).nonzero().flatten().tolist():
+            raise ValueError(
+                f"the model gives NaN or infinity for sample {unsound[0]}. Look for huge values."
+            )
         if self._description.get("targets"):
             target = (self._table or {}).get("target", {})
             values = outputs.sigmoid() if self._job.loss == "bce" else outputs
@@ -69,13 +73,17 @@ class Preprocessing:
         return [names[label] if names else label for label in labels.tolist()]
 
     def _encode(self, table: Any) -> torch.Tensor:
-        if not hasattr(table, "keys"):
-            if not isinstance(table, Sequence) or not all(isinstance(r, Mapping) for r in table):
-                raise TypeError(
-                    "give the table as a DataFrame, a dict of columns or a list of dicts. "
-                    "`worker predict` reads files."
-                )
-            table = {key: [row.get(key) for row in table] for row in table for key in row}
+        if isinstance(table, Sequence) and all(isinstance(row, Mapping) for row in table):
+            keys = dict.fromkeys(key for row in table for key in row)
+            table = {key: [row.get(key) for row in table] for key in keys}
+        columns = [table[key] for key in list(table.keys())] if hasattr(table, "keys") else [None]
+        if not all(isinstance(cells, Sized) and not isinstance(cells, str) for cells in columns):
+            raise TypeError(
+                "give the table as a DataFrame, a dict of columns or a list of dicts. "
+                "`worker predict` reads files."
+            )
+        if len({len(cells) for cells in columns}) > 1:
+            raise ValueError("the table's columns differ in length.")
         assert self._table is not None
         parts = []
         for column in self._table["columns"]:

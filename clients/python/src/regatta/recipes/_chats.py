@@ -41,7 +41,10 @@ class ChatEncoder:
     def encode(self, chat: Any, tools: Any = None) -> tuple[list[int], list[int]]:
         """The tokens, and their labels."""
         if not isinstance(chat, list) or not all(_is_message(message) for message in chat):
-            raise Unfit('a chat must be a list of messages, each with a "role" and a "content".')
+            raise Unfit(
+                'data.dataset.text: a chat must be a list of messages, each with a "role" and a '
+                '"content". Rename keys such as "from" and "value".'
+            )
         chat, tools = _without_nulls(chat), _without_nulls(tools)
         if not any(message["role"] == "assistant" for message in chat):
             return [], []

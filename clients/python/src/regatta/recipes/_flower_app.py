@@ -10,6 +10,7 @@ from typing import Any
 
 import tomli
 from flwr.clientapp import ClientApp
+from flwr.supercore.logger import update_console_handler
 from flwr.supercore.task_identity import TaskIdentity
 
 from regatta._loop.errors import Unfit
@@ -39,6 +40,7 @@ class App:
             )
         # Flower's runtime sets these before an app may make a message.
         TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
+        update_console_handler(colored=False)
         sys.path.insert(0, os.getcwd())
         self.client = _load(components["clientapp"])
         if not isinstance(self.client, ClientApp):

@@ -198,5 +198,7 @@ def _note_strategy(server: Server, strategy: Any, rounds: int, job: JobSpec) -> 
         )
     evaluating = getattr(strategy, "fraction_evaluate", 1)
     server.evaluates = evaluating > 0
+    if not server.evaluates:
+        notes.append("no client evaluates, as the app's fraction_evaluate is 0.")
     if 0 < evaluating < 1:
         notes.append(f"all the clients evaluate, not the app's share of {evaluating:g}.")
