@@ -32,6 +32,7 @@ def costs_of(start: float, model: Path) -> Costs:
 def ours() -> Costs:
     with scratch() as cluster:
         app, start = copy_app(cluster), time.time()
+        cluster.env["PYTHONPATH"] = str(ROOT / "clients/python/src")
         command = ["-m", "regatta", "run", "job.json", "--out=out", "--set=model.flower.config={}"]
         finish(cluster.start("user", "env", "-C", app, sys.executable, *command))
         return costs_of(start, app / "out/model.pt")

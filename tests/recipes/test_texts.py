@@ -102,11 +102,13 @@ def test_a_long_text_loses_no_token_and_a_cut_chat_is_counted(tmp_path, samples_
         ('{"text": 4}', "neither text nor chats"),
         ('{"text": ""}', "no row is left"),
         ('{"text": "a"}\n{"text', "cannot be opened"),
+        ('{"messages": [{"role": "Assistant", "content": "a"}]}', 'as "assistant"'),
+        ("", "cannot be opened"),
         (None, "cannot be opened"),
     ],
 )
 def test_data_that_cannot_be_trained_on_is_refused(tmp_path, samples_of, content, message):
-    if content:
+    if content is not None:
         (tmp_path / "a.jsonl").write_text(content)
     with pytest.raises(ValueError, match=message):
         samples_of("a.jsonl")

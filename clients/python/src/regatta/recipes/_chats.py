@@ -16,6 +16,8 @@ from regatta._loop.errors import Unfit
 IGNORED = -100
 # A character for private use, which no content starts or ends with.
 _MARK = "\U000f0000"
+# Turns with such a role would be left untrained.
+_OTHER_NAMES = ("assistant", "gpt", "model", "bot")
 
 Chat = Sequence[Mapping[str, Any]]
 
@@ -46,7 +48,10 @@ class ChatEncoder:
                 '"content". Rename keys such as "from" and "value".'
             )
         chat, tools = _without_nulls(chat), _without_nulls(tools)
-        if not any(message["role"] == "assistant" for message in chat):
+        roles = {message["role"] for message in chat}
+        if any(role.strip(" .").lower() in _OTHER_NAMES for role in roles - {"assistant"}):
+            raise Unfit('data.dataset.text: write the role of the model\'s turns as "assistant".')
+        if "assistant" not in roles:
             return [], []
         ids, labels = self._encode([{"content": ""} | message for message in chat], tools)
         # An adapter is opened with its base's generation config, and must learn to stop by that.

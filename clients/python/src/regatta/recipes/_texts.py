@@ -123,6 +123,8 @@ def _open(data_dir: Path, path: str, name: str | None, split: str) -> Any:
     if alone:
         return datasets.load_from_disk(local)
     if local.is_file():
+        if local.stat().st_size == 0:
+            raise ValueError("it is empty.")
         # It tells the format by the name.
         options = _OPTIONS.get(local.suffix.lower(), {})
         return datasets.load_dataset(
