@@ -76,7 +76,9 @@ class Preprocessing:
         if isinstance(table, Sequence) and all(isinstance(row, Mapping) for row in table):
             keys = dict.fromkeys(key for row in table for key in row)
             table = {key: [row.get(key) for row in table] for key in keys}
-        columns = [table[key] for key in list(table.keys())] if hasattr(table, "keys") else [None]
+        columns: list[Any] = (
+            [table[key] for key in list(table.keys())] if hasattr(table, "keys") else [None]
+        )
         if not all(isinstance(cells, Sized) and not isinstance(cells, str) for cells in columns):
             raise TypeError(
                 "give the table as a DataFrame, a dict of columns or a list of dicts. "
