@@ -142,5 +142,8 @@ def test_the_examples_are_valid(cluster, path):
 def test_the_jobs_in_the_guide_to_moving_are_valid(cluster):
     jobs = re.findall(r"```json\n(.*?)```", (ROOT / "docs/moving.md").read_text(), re.S)
     assert jobs
+    (cluster.folder / "pyproject.toml").write_bytes(
+        (ROOT / "examples/flower/pyproject.toml").read_bytes()
+    )
     for job in jobs:
         cluster.cli("validate", cluster.write(json.loads(job)))

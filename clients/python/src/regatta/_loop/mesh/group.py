@@ -1,5 +1,6 @@
 """A process group of one quorum, whose waits can be given up."""
 
+import atexit
 import os
 import queue
 import threading
@@ -26,6 +27,9 @@ _POLL = timedelta(milliseconds=20)
 _DIRECT_BYTES = 1 << 19
 # Nothing is ever sent with it.
 _ABORT_TAG = 3
+# The names of threads, and how long the process waits for them when it ends.
+_CONNECTING, _ABANDONING = "regatta-connect", "regatta-abandon"
+_EXIT_SECONDS = 2
 # By default, PyTorch ends the whole process when NCCL loses a peer. A survivor is to go on.
 _NCCL_SWITCHES = (
     "TORCH_NCCL_ASYNC_ERROR_HANDLING",
@@ -103,7 +107,7 @@ class Group:
                 errors.append(error)
             store.asked.put(None)
 
-        threading.Thread(target=run, name="regatta-connect", daemon=True).start()
+        threading.Thread(target=run, name=_CONNECTING, daemon=True).start()
         try:
             while True:
                 try:
@@ -241,8 +245,17 @@ class Group:
         backends, self._gloo, self._nccl = [self._gloo, self._nccl], _Gone(), None
         peers = [rank for rank in range(self.size) if rank != self.rank]
         threading.Thread(
-            target=_close, args=(backends, peers), name="regatta-abandon", daemon=True
+            target=_close, args=(backends, peers), name=_ABANDONING, daemon=True
         ).start()
+
+
+@atexit.register
+def _await_threads() -> None:
+    """A thread that returns from PyTorch while the interpreter is ending aborts the process."""
+    end = time.monotonic() + _EXIT_SECONDS
+    for thread in threading.enumerate():
+        if thread.name in (_CONNECTING, _ABANDONING):
+            thread.join(max(end - time.monotonic(), 0))
 
 
 class _Gone:
