@@ -197,3 +197,16 @@ def test_two_sites_fine_tune_a_real_model(scripts):
     asked = [{"role": "user", "content": "Is berth 4 free for Swift?"}]
     [answer] = chat(asked, max_new_tokens=60, do_sample=False)
     assert answer["generated_text"][-1]["content"].endswith("Over.")
+
+
+@pytest.mark.parametrize("transport", ["hub", "mesh"])
+def test_diloco_with_a_plain_outer_step_matches_a_plain_loop(scripts, transport):
+    outer = {"sgd": {"lr": 1, "momentum": 0, "nesterov": False}}
+    diloco = {"rounds": 2, "sync_every": 1, "transport": transport, "outer_optimizer": outer}
+    job, tokenizer, model = prepare(
+        scripts, {"diloco": diloco}, batch_size=16, workers={"count": 1}
+    )
+    results = scripts.run(job)
+    for _ in range(2):
+        step(model, tokenizer, CHATS)
+    check(scripts, results, model, tokenizer)

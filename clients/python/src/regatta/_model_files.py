@@ -93,7 +93,7 @@ def _transformers_config(model: Model) -> dict[str, Any]:
     return config | {"regatta_version": __version__}
 
 
-def _of_client(values: Sequence[int], client: int) -> int:
+def of_client(values: Sequence[int], client: int) -> int:
     return values[client if len(values) > 1 else 0]
 
 
@@ -101,7 +101,7 @@ def _suits_peft(job: JobSpec, client: int) -> bool:
     """That takes one expert, none of which has stayed on its worker."""
     strategy = job.strategy.personalized
     whole = strategy.share != "fedsalora" or strategy.export_private
-    return whole and _of_client(job.model.lora.experts, client) == 1
+    return whole and of_client(job.model.lora.experts, client) == 1
 
 
 def _peft_name(name: str) -> str | None:
@@ -119,7 +119,7 @@ def _peft_config(header: DownloadHeader, client: int) -> dict[str, Any]:
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.hub or base.path,
         "revision": (header.data.base_commit or base.revision) if base.hub else None,
-        "r": _of_client(lora.ranks, client),
+        "r": of_client(lora.ranks, client),
         "lora_alpha": lora.alpha,
         "use_rslora": lora.scaling == "sqrt_rank",
         "lora_dropout": lora.dropout,

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from regatta._errors import RegattaError
 from regatta._extras import missing_extra
 from regatta._load.experts import add_adapters
-from regatta._model_files import ADAPTER_CONFIG, has_adapters
+from regatta._model_files import ADAPTER_CONFIG, CONFIG, has_adapters, of_client
 from regatta._safetensors import open_file
 from regatta.v1.job_pb2 import JobSpec
 
@@ -29,7 +29,7 @@ def load_language_model(job: JobSpec, folder: Path, client: int, base: Place | N
     else:
         model = _from_pretrained(_find_base(job, folder, base)).requires_grad_(False)
         lora = job.model.lora
-        rank, experts = (values[client % len(values)] for values in (lora.ranks, lora.experts))
+        rank, experts = (of_client(values, client) for values in (lora.ranks, lora.experts))
         scale = lora.alpha / (rank if lora.scaling == "rank" else math.sqrt(rank))
         tensors = torch.load(folder / "model.pt", weights_only=True)
         try:
@@ -65,7 +65,7 @@ def _load_with_peft(folder: Path, base: Place | None) -> Any:
 
 
 def _existing(base: Path) -> Path:
-    if not (base / "config.json").exists():
+    if not (base / CONFIG).exists():
         raise RegattaError(f"the pretrained model is not in {base}. Pass its folder as `base`.")
     return base
 
@@ -74,7 +74,7 @@ def _find_base(job: JobSpec, folder: Path, given: Place | None) -> Path:
     source, path = job.model.pretrained, folder / "base.json"
     record = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
     if given is None and source.hub:
-        wanted = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
+        wanted = [CONFIG, "model*.safetensors", "model.safetensors.index.json"]
         revision = record.get("commit", source.revision)
         given = snapshot_download(source.hub, revision=revision, allow_patterns=wanted)
     base = _existing(Path(given or source.path))

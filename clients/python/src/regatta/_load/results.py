@@ -15,6 +15,7 @@ from regatta._job_file import read_job
 from regatta._load.networks import make_network
 from regatta._load.preprocessing import Preprocessing
 from regatta._module_file import MODULE
+from regatta._results import JOB, SUMMARY
 from regatta.v1.job_pb2 import JobSpec
 
 Place = str | os.PathLike[str]
@@ -44,9 +45,9 @@ def load(
     folder = Path(results)
     if client is None and (named := re.fullmatch("client_([0-9]+)", folder.name)):
         folder, client = folder.parent, int(named[1])
-    if not (folder / "job.json").exists() or not (folder / "summary.json").exists():
+    if not (folder / JOB).exists() or not (folder / SUMMARY).exists():
         raise RegattaError(f"{folder} has no results. Name a folder that run or download wrote.")
-    job = read_job(folder / "job.json")
+    job = read_job(folder / JOB)
     kind = job.model.WhichOneof("kind")
     if kind in ("script", "flower", "external"):
         raise RegattaError(
@@ -88,7 +89,7 @@ def _folder_of(results: Path, job: JobSpec, client: int | None) -> Path:
 
 def _whole_folder(results: Path, own: Path, client: int | None) -> Path:
     """`run` copies the whole model of a client that keeps tensors back to private/WORKER."""
-    summary = json.loads((results / "summary.json").read_text(encoding="utf-8"))
+    summary = json.loads((results / SUMMARY).read_text(encoding="utf-8"))
     for entry in (summary.get("eval") or {}).get("clients", []):
         if entry["shard"] == client:
             kept = Path("private", entry["worker"])

@@ -71,8 +71,9 @@ def fine_tune(run: Run) -> None:
     def evaluate(_: nn.Module, batches: Iterable[Batch]) -> dict[str, Pooled]:
         total = tokens = 0.0
         for batch in batches:
-            total += loss_of(batch).item() * count_targets(batch)
-            tokens += count_targets(batch)
+            targets = count_targets(batch)
+            total += loss_of(batch).item() * targets
+            tokens += targets
         return {
             "loss": Pooled([total, tokens], lambda sums: sums[0] / sums[1]),
             "perplexity": Pooled([total, tokens], lambda s: math.exp(min(s[0] / s[1], 700))),
