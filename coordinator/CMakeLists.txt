@@ -7,9 +7,9 @@ target_link_libraries(regatta_coordinator
 set_source_files_properties(aggregation/aggregators.cc aggregation/mix.cc PROPERTIES COMPILE_OPTIONS -O3)
 
 # The status page is part of the program.
-foreach(kind html css js)
-  file(READ service/page/page.${kind} page_${kind})
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS service/page/page.${kind})
+foreach(name page.html page.css page.js elements.js charts.js cluster.js job.js)
+  file(READ service/page/${name} ${name})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS service/page/${name})
 endforeach()
 configure_file(service/page/page_files.h.in include/page_files.h @ONLY)
 target_include_directories(regatta_coordinator SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/include)

@@ -73,8 +73,8 @@ absl::Status Connect(const Arguments& arguments) {
 }
 
 void AddClientCommands(Command& root, Arguments& arguments) {
-  using Action = absl::Status (*)(const Arguments&);
-  const auto client = [&](const char* name, Action action, const char* description) {
+  using Action = std::function<absl::Status(const Arguments&)>;
+  const auto client = [&](const char* name, const Action& action, const char* description) {
     Command command = root.Subcommand(name, description, [&arguments, action] {
       const absl::Status ready = Connect(arguments);
       return ExitCode(ready.ok() ? action(arguments) : ready);
@@ -83,8 +83,13 @@ void AddClientCommands(Command& root, Arguments& arguments) {
     return command.AddSetting("--coordinator", &arguments.coordinator,
                               "The coordinator's HOST:PORT");
   };
-  const auto of_job = [&](const char* name, Action action, const char* description) {
-    return client(name, action, description).Add("JOB", &arguments.subject, "The job's id");
+  const auto of_job = [&](const char* name, const Action& action, const char* description) {
+    const auto identified = [&arguments, action](const Arguments&) {
+      const absl::Status found = commands::Identify(arguments);
+      return found.ok() ? action(arguments) : found;
+    };
+    return client(name, identified, description)
+        .Add("JOB", &arguments.subject, "The job's id, its name or the start of its id");
   };
   const auto with_json = [&](Command command) {
     return command.Add("--json", &arguments.json, "Print JSON");
@@ -111,18 +116,25 @@ void AddClientCommands(Command& root, Arguments& arguments) {
   of_log(of_job("events", commands::Events, "Show what has happened to a job"));
   of_log(of_job("logs", commands::Logs, "Show a job's events and its trainers' output"));
   of_job("pause", commands::Pause, "Store a checkpoint, stop a job for now, and free its workers");
-  of_job("resume", commands::Resume, "Queue a paused, failed or cancelled job again");
+  of_job("resume", commands::Resume, "Queue a job again, or with --set extend or retune it")
+      .Add("--set", &arguments.overrides, kSetHelp);
+  of_job("priority", commands::Priority, "Change a job's priority; higher leaves the queue first")
+      .Add("PRIORITY", &arguments.priority, "A whole number");
   of_job("cancel", commands::Cancel, "End a job, and keep its checkpoints");
   of_job("delete", commands::Delete, "Remove a job that is not queued or running, with its files");
   of_job("download", commands::Download, "Write a job's model, metrics and summary")
       .Add("--out", &arguments.out, "The folder to write to (required)")
       .Add("--overwrite", &arguments.overwrite, kOverwriteHelp)
       .Add("--round", &arguments.round, "A stored round other than the latest")
-      .Add("--best", &arguments.best, "The stored round with the lowest evaluation loss");
+      .Add("--best", &arguments.best,
+           "The best stored round, by evaluation.best or the lowest loss");
   root.Subcommand("tensorboard", "Write a results folder's metrics for TensorBoard too",
                   [&] { return ExitCode(WriteTensorBoard(arguments.subject)); })
       .Add("RESULTS", &arguments.subject, "A folder that run, download or launch wrote");
-  with_json(client("list", commands::List, "List the jobs"));
+  with_json(client("list", commands::List, "List the jobs, with the settings in which they differ"))
+      .Add("--state", &arguments.states, "Only those in these states, such as queued,running")
+      .Add("--owner", &arguments.owner, "Only this user's")
+      .Add("--name", &arguments.name, "Only those whose names start with this");
   with_json(client("workers", commands::Workers, "List the workers"));
   client("drain", commands::Drain, "Let a worker finish its task, then exit")
       .Add("WORKER", &arguments.subject, "The worker's id");

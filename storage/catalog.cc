@@ -1,6 +1,7 @@
 #include "storage/catalog.h"
 
 #include <cmath>
+#include <span>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -16,7 +17,7 @@ using Row = Database::Row;
 
 // Of the whole state folder. Raise it with the tensor files' version too, or an older coordinator
 // would take newer checkpoints for damaged ones.
-constexpr int64_t kFormatVersion = 2;
+constexpr int64_t kFormatVersion = 3;
 constexpr int64_t kKeptDeletions = 100000;
 constexpr int64_t kKeptLogEntries = 10000;
 
@@ -46,6 +47,13 @@ constexpr std::array kFormat2 = {
     "UPDATE log SET entry = seal(entry)",
     "CREATE TABLE deleted (number INTEGER PRIMARY KEY, id TEXT NOT NULL)",
     "PRAGMA user_version = 2",
+};
+
+// The rounds that have an evaluation can be found without reading them all.
+constexpr std::array kFormat3 = {
+    "ALTER TABLE rounds ADD COLUMN evaluated INTEGER",
+    "CREATE INDEX evaluated_rounds ON rounds (job, round) WHERE evaluated",
+    "PRAGMA user_version = 3",
 };
 
 // From the columns id, record and spare.
@@ -103,10 +111,10 @@ absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Open(const Path& path, Databas
   }
   if (version < kFormatVersion) {
     RETURN_IF_ERROR(db->Transact(true, [&] {
-      for (const char* statement : kFormat1) {
-        if (version == 0) RETURN_IF_ERROR(db->Run(statement));
+      const std::vector<std::span<const char* const>> formats = {kFormat1, kFormat2, kFormat3};
+      for (const auto statements : std::span(formats).subspan(std::max<int64_t>(version, 0))) {
+        for (const char* statement : statements) RETURN_IF_ERROR(db->Run(statement));
       }
-      for (const char* statement : kFormat2) RETURN_IF_ERROR(db->Run(statement));
       return absl::OkStatus();
     }));
   }
@@ -188,11 +196,12 @@ absl::Status Catalog::AddRound(const std::string& job_id, const Progress& progre
                                const std::vector<v1::RoundMetrics>& earlier) {
   return Write(IsCheckpoint(progress), [&](Database& db) {
     for (const v1::RoundMetrics& line : earlier) {
-      RETURN_IF_ERROR(db.Run("INSERT INTO rounds VALUES (?, ?, ?, NULL)",
-                             {job_id, Signed(line.round()), &line}));
+      RETURN_IF_ERROR(db.Run("INSERT INTO rounds VALUES (?, ?, ?, NULL, ?)",
+                             {job_id, Signed(line.round()), &line, int64_t{line.has_eval()}}));
     }
-    return db.Run("INSERT INTO rounds VALUES (?, ?, ?, ?)",
-                  {job_id, Signed(progress.round()), &metrics, &progress});
+    return db.Run(
+        "INSERT INTO rounds VALUES (?, ?, ?, ?, ?)",
+        {job_id, Signed(progress.round()), &metrics, &progress, int64_t{metrics.has_eval()}});
   });
 }
 
@@ -205,8 +214,9 @@ absl::Status Catalog::AddEvaluation(const std::string& job_id, const Progress& p
                            {job_id, round}, [&](const Row& row) { return ReadLine(row, lines); }));
     v1::RoundMetrics metrics = lines.empty() ? v1::RoundMetrics() : lines[0];
     if (progress.eval().round() == progress.round()) *metrics.mutable_eval() = progress.eval();
-    return db.Run("UPDATE rounds SET metrics = ?, progress = ? WHERE job = ? AND round = ?",
-                  {&metrics, &progress, job_id, round});
+    return db.Run(
+        "UPDATE rounds SET metrics = ?, progress = ?, evaluated = ? WHERE job = ? AND round = ?",
+        {&metrics, &progress, int64_t{metrics.has_eval()}, job_id, round});
   });
 }
 
@@ -270,7 +280,9 @@ absl::StatusOr<std::vector<v1::RoundMetrics>> Catalog::SampleMetrics(const std::
            " marks(mark) AS (SELECT last FROM ends UNION ALL"
            " SELECT mark - (last / ?2 + 1) FROM marks, ends WHERE mark > 0)"
            " SELECT metrics, round FROM rounds WHERE job = ?1 AND round > 0 AND round IN"
-           " (SELECT (SELECT min(round) FROM rounds WHERE job = ?1 AND round >= mark) FROM marks)"
+           " (SELECT coalesce((SELECT min(round) FROM rounds INDEXED BY evaluated_rounds"
+           " WHERE job = ?1 AND evaluated AND round >= mark AND round <= mark + last / ?2),"
+           " (SELECT min(round) FROM rounds WHERE job = ?1 AND round >= mark)) FROM marks, ends)"
            " ORDER BY round",
            {job_id, int64_t{count}}, [&](const Row& row) { return ReadLine(row, rounds); }));
   return rounds;
@@ -299,6 +311,19 @@ absl::StatusOr<std::vector<v1::LogEntry>> Catalog::LastEvents(const std::string&
              return absl::OkStatus();
            }));
   return events;
+}
+
+absl::StatusOr<std::vector<v1::LogEntry>> Catalog::LastOutput(const std::string& job_id,
+                                                              int count) {
+  std::vector<v1::LogEntry> lines;
+  RETURN_IF_ERROR(
+      Read("SELECT entry, sequence FROM log INDEXED BY log_positions"
+           " WHERE job = ? AND output = 1 ORDER BY position DESC LIMIT ?",
+           {job_id, int64_t{count}}, [&](const Row& row) {
+             ReadEntry(row, lines.emplace_back());
+             return absl::OkStatus();
+           }));
+  return lines;
 }
 
 absl::StatusOr<v1::ReadLogResponse> Catalog::ReadLog(const v1::ReadLogRequest& request) {

@@ -27,7 +27,7 @@ class Catalog {
   // What the catalog has of a round.
   enum class Listing { kNothing, kMetricsOnly, kWithTensors };
 
-  // It brings one of format 1 up to date. FailedPrecondition if a newer Regatta wrote it.
+  // It brings one of an earlier format up to date. FailedPrecondition if a newer Regatta wrote it.
   static absl::StatusOr<std::unique_ptr<Catalog>> Open(
       const Path& path, Database::Locks locks = Database::Locks::kExclusive);
 
@@ -54,7 +54,7 @@ class Catalog {
   // The next few hundred rounds in (after, last].
   absl::StatusOr<std::vector<v1::RoundMetrics>> ReadMetrics(const std::string& job_id,
                                                             uint64_t after, uint64_t last);
-  // About `count` rounds, evenly spaced, with the last.
+  // About `count` rounds, evenly spaced, with the last. Evaluated ones are preferred.
   absl::StatusOr<std::vector<v1::RoundMetrics>> SampleMetrics(const std::string& job_id, int count);
 
   // Numbers and timestamps the entries. A job keeps its last 10,000 events, and as many lines.
@@ -62,6 +62,8 @@ class Catalog {
   absl::StatusOr<v1::ReadLogResponse> ReadLog(const v1::ReadLogRequest& request);
   // Newest first, without the routine ones of each round.
   absl::StatusOr<std::vector<v1::LogEntry>> LastEvents(const std::string& job_id, int count);
+  // The same of the trainers' output.
+  absl::StatusOr<std::vector<v1::LogEntry>> LastOutput(const std::string& job_id, int count);
 
  private:
   explicit Catalog(std::unique_ptr<Database> database) : database_(std::move(database)) {}

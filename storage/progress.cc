@@ -23,6 +23,7 @@ void CopyFigures(const From& from, To& to) {
   *to.mutable_train_metrics() = from.train_metrics();
   to.set_stopped(from.stopped());
   to.set_short_steps(from.short_steps());
+  to.set_evaluations_without_gain(from.evaluations_without_gain());
   *to.mutable_commit_time() = from.commit_time();
 }
 

@@ -8,7 +8,7 @@ namespace regatta {
 
 const Progress* BestRound(const std::vector<Progress>& rounds) {
   const Progress* best = nullptr;
-  // Of two with the same loss, the earlier was the best when it was evaluated.
+  // Of two with the same figure, the earlier was the best when it was evaluated.
   for (const Progress& round : std::views::reverse(rounds)) {
     if (round.eval().round() == round.round() &&
         IsBetter(round.eval(), best == nullptr ? v1::EvalResult() : best->eval()))

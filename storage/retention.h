@@ -8,7 +8,7 @@
 
 namespace regatta {
 
-// The trained round with the lowest evaluation loss; null if none was evaluated.
+// The trained round with the best evaluation; null if none was evaluated.
 const Progress* BestRound(const std::vector<Progress>& rounds);
 
 // The latest round, whose `best_eval` is now that of BestRound. The round that was the best in its

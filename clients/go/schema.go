@@ -67,6 +67,8 @@ func (s schema) encode(name string, given any, path string) (out []byte, err err
 	case ".google.protobuf.Value":
 		if _, isText := given.(string); isText {
 			given = map[string]any{"string_value": given}
+		} else if _, isList := given.([]any); isList {
+			given = map[string]any{"list_value": given}
 		} else {
 			given = map[string]any{"number_value": given}
 		}

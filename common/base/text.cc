@@ -91,7 +91,11 @@ std::string Nearest(std::string_view word, const std::vector<std::string>& choic
 
 std::string SuggestChoice(std::string_view word, const std::vector<std::string>& choices) {
   if (choices.size() == 1) return absl::StrCat("The only choice is \"", choices[0], "\".");
-  return absl::StrCat("Did you mean \"", Nearest(word, choices), "\"? The choices are ",
+  const std::string nearest = Nearest(word, choices);
+  const std::string lower = absl::AsciiStrToLower(word.substr(0, kMaxQuotedLength));
+  const bool close = EditDistance(lower, nearest) <= std::max<size_t>(2, lower.size() / 3) ||
+                     Abbreviates(nearest, lower) || Abbreviates(lower, nearest);
+  return absl::StrCat(close ? "Did you mean \"" + nearest + "\"? " : "", "The choices are ",
                       absl::StrJoin(choices, ", "), ".");
 }
 
@@ -133,6 +137,13 @@ std::string FormatBytes(uint64_t bytes) {
   size_t unit = 0;
   for (; value >= 1024 && unit + 1 < kUnits.size(); ++unit) value /= 1024;
   return absl::StrFormat("%.1f %s", value, kUnits[unit]);
+}
+
+std::string FormatSeconds(double seconds) {
+  if (seconds < 9.95) return absl::StrFormat("%.1f s", seconds);
+  if (seconds < 120) return absl::StrFormat("%.0f s", seconds);
+  if (seconds < 7200) return absl::StrFormat("%.0f min", seconds / 60);
+  return absl::StrFormat("%.1f h", seconds / 3600);
 }
 
 absl::Status Prefixed(std::string_view context, const absl::Status& status) {

@@ -23,7 +23,7 @@ size_t Utf8Length(std::string_view text);
 // The choice with the least edit distance to `word`, ignoring case. `choices` is not empty.
 std::string Nearest(std::string_view word, const std::vector<std::string>& choices);
 
-// "Did you mean "b"? The choices are a, b, c."
+// "Did you mean "b"? The choices are a, b, c." Without the question if none is close.
 std::string SuggestChoice(std::string_view word, const std::vector<std::string>& choices);
 
 // Accepts ids that are safe as a file name, a label and a command-line argument.
@@ -37,6 +37,9 @@ std::string Counted(uint64_t count, std::string_view noun);
 
 // "1.7 MiB".
 std::string FormatBytes(uint64_t bytes);
+
+// "0.4 s", "40 s", "12 min" or "2.5 h".
+std::string FormatSeconds(double seconds);
 
 // `status` with `context` and a colon before its message.
 absl::Status Prefixed(std::string_view context, const absl::Status& status);

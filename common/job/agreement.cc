@@ -11,6 +11,7 @@
 #include "common/base/text.h"
 #include "common/job/agree_on_classes.h"
 #include "common/job/agree_on_table.h"
+#include "common/job/class_weights.h"
 #include "common/job/description.h"
 #include "common/job/readings.h"
 #include "common/job/traits.h"
@@ -285,6 +286,8 @@ absl::StatusOr<v1::DataSummary> CombineData(const v1::JobSpec& job, const Sites&
   }
   if (agreed.format() == kDataFormat)
     AddNotes(sites, [&](const v1::DataSummary& own) { return NotesOnTable(agreed, own); }, agreed);
+  JoinClassCounts(sites, agreed);
+  RETURN_IF_ERROR(CheckFiguresFit(job, agreed));
   if (agreed.ByteSizeLong() <= kMaxSummaryBytes) return agreed;
   return TooMuchToDescribe(agreed);
 }

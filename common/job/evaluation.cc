@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/base/text.h"
+#include "common/job/output_counts.h"
 #include "common/job/traits.h"
 
 namespace regatta {
@@ -48,6 +49,13 @@ void AppendOtherFigures(const Result& result, std::vector<std::string>& texts) {
                 texts);
 }
 
+template <typename Result>
+std::string OtherFiguresOf(const Result& result) {
+  std::vector<std::string> texts;
+  AppendOtherFigures(result, texts);
+  return absl::StrJoin(texts, ", ");
+}
+
 // At least one, of which the first is the score.
 template <typename Result>
 std::vector<std::string> FigureTexts(const Result& result) {
@@ -66,27 +74,31 @@ std::vector<std::string> FigureTexts(const Result& result) {
 
 }  // namespace
 
-MetricSums SumsOfLoss(const v1::JobSpec& job, uint64_t samples, double loss_sum,
-                      std::optional<uint64_t> correct) {
-  MetricSums sums;
-  sums[kLossMetric].set_sum(loss_sum);
-  sums[kLossMetric].set_weight(static_cast<double>(samples));
-  if (correct) {
-    sums[kAccuracyMetric].set_sum(static_cast<double>(*correct));
-    sums[kAccuracyMetric].set_weight(static_cast<double>(samples) * LabelsPerSample(job));
+MetricSums SumsOf(const v1::JobSpec& job, const v1::TaskResult& result) {
+  MetricSums sums(result.metrics().begin(), result.metrics().end());
+  if (IsScript(job) || sums.contains(kLossMetric)) return sums;
+  const auto samples = static_cast<double>(result.samples());
+  AddToMean(result.loss_sum(), samples, sums[kLossMetric]);
+  if (result.has_correct()) {
+    AddToMean(static_cast<double>(result.correct()), samples * LabelsPerSample(job),
+              sums[kAccuracyMetric]);
   }
   return sums;
 }
 
 void EvaluationSums::Add(const Plan& plan, uint32_t shard, const std::string& worker,
-                         uint64_t part_samples, const MetricSums& part) {
-  auto own = ResultWith<v1::ClientResult>(plan.job(), part_samples, FiguresOf(part));
-  if (part_samples == 0 || own.metrics().empty()) return;
+                         const v1::TaskResult& part) {
+  const MetricSums sums = SumsOf(plan.job(), part);
+  NamedFigures figures = FiguresOf(sums);
+  if (plan.has_owners) AddFigures(plan.job(), part.outputs(), figures);
+  auto own = ResultWith<v1::ClientResult>(plan.job(), part.samples(), std::move(figures));
+  if (part.samples() == 0 || own.metrics().empty()) return;
   if (plan.has_owners && IsUnsound(own)) {
     ++unsound;
   } else {
-    samples += part_samples;
-    fit.Update(AddMetrics(part, metrics));
+    samples += part.samples();
+    fit.Update(AddMetrics(sums, metrics));
+    fit.Update(AddCounts(part.outputs(), outputs));
   }
   if (!plan.has_owners) return;
   own.set_shard(shard);
@@ -97,17 +109,15 @@ void EvaluationSums::Add(const Plan& plan, uint32_t shard, const std::string& wo
 v1::EvalResult ResultOf(const Plan& plan, const EvaluationSums& sums, uint64_t round) {
   const v1::JobSpec& job = plan.job();
   NamedFigures figures = FiguresOf(sums.metrics);
+  AddFigures(job, sums.outputs, figures);
   if (sums.samples == 0 || sums.unsound > job.workers().count() - job.workers().min())
     figures[kLossMetric] = NAN;
   auto eval = ResultWith<v1::EvalResult>(job, sums.samples, std::move(figures));
   eval.set_round(round);
+  eval.set_judged_by(job.evaluation().best().metric());
+  eval.set_higher_is_better(job.evaluation().best().mode() == "max");
   eval.mutable_clients()->Assign(sums.clients.begin(), sums.clients.end());
   return eval;
-}
-
-bool IsBetter(const v1::EvalResult& eval, const v1::EvalResult& best) {
-  return eval.round() > 0 && std::isfinite(eval.loss()) &&
-         (best.round() == 0 || eval.loss() < best.loss());
 }
 
 bool IsUnscheduled(const v1::JobSpec& job, const v1::MeshProgress& progress) {
@@ -153,11 +163,8 @@ std::string DescribeFigures(const v1::EvalResult& eval) {
   return absl::StrJoin(FigureTexts(eval), ", ");
 }
 
-std::string DescribeOtherFigures(const v1::ClientResult& client) {
-  std::vector<std::string> texts;
-  AppendOtherFigures(client, texts);
-  return absl::StrJoin(texts, ", ");
-}
+std::string DescribeOtherFigures(const v1::EvalResult& eval) { return OtherFiguresOf(eval); }
+std::string DescribeOtherFigures(const v1::ClientResult& client) { return OtherFiguresOf(client); }
 
 std::string DescribeTraining(double loss, const NamedFigures& figures) {
   std::vector<std::string> texts;

@@ -2,11 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
-#include <type_traits>
 #include <vector>
 
+#include "common/job/best_round.h"
 #include "common/job/metric_sums.h"
 #include "common/job/plan.h"
 #include "regatta/v1/hub.pb.h"
@@ -15,36 +14,21 @@
 
 namespace regatta {
 
-// The sums that a `loss_sum` and a `correct` stand for.
-MetricSums SumsOfLoss(const v1::JobSpec& job, uint64_t samples, double loss_sum,
-                      std::optional<uint64_t> correct);
-
-// `Part` is a TaskResult or a Contribution. A script gives named sums, and an external model may.
-template <typename Part>
-MetricSums SumsOf(const v1::JobSpec& job, const Part& part) {
-  if constexpr (std::is_same_v<Part, v1::TaskResult>) {
-    if (IsScript(job) || (RunsUserCode(job) && !part.metrics().empty()))
-      return {part.metrics().begin(), part.metrics().end()};
-  }
-  return SumsOfLoss(job, part.samples(), part.loss_sum(),
-                    part.has_correct() ? std::optional(part.correct()) : std::nullopt);
-}
+// A script gives only named sums, and an external model may. A built-in one gives some beside its
+// loss.
+MetricSums SumsOf(const v1::JobSpec& job, const v1::TaskResult& result);
 
 struct EvaluationSums {
   uint64_t samples = 0;
   MetricSums metrics;
+  v1::OutputCounts outputs;
   std::vector<v1::ClientResult> clients;
   // The clients whose loss is NaN or infinite, and which are in none of the sums.
   uint32_t unsound = 0;
   // Not OK if the parts cannot be added up.
   absl::Status fit;
 
-  template <typename Part>
-  void Add(const Plan& plan, uint32_t shard, const std::string& worker, const Part& part) {
-    Add(plan, shard, worker, part.samples(), SumsOf(plan.job(), part));
-  }
-  void Add(const Plan& plan, uint32_t shard, const std::string& worker, uint64_t part_samples,
-           const MetricSums& part);
+  void Add(const Plan& plan, uint32_t shard, const std::string& worker, const v1::TaskResult& part);
   bool empty() const { return samples == 0 && unsound == 0; }
 };
 
@@ -57,9 +41,6 @@ bool HasLoss(const Result& result) {
 
 // `sums` is not empty. The loss is NaN if more clients' are than `workers.min` lets the job spare.
 v1::EvalResult ResultOf(const Plan& plan, const EvaluationSums& sums, uint64_t round);
-
-// Whether `eval` is of trained weights, and has a lower loss than `best`, which may be empty.
-bool IsBetter(const v1::EvalResult& eval, const v1::EvalResult& best);
 
 // Whether a mesh has stored this round only for being its best so far.
 bool IsUnscheduled(const v1::JobSpec& job, const v1::MeshProgress& progress);
@@ -77,6 +58,7 @@ std::string DescribeScore(const v1::ClientResult& client);
 // "accuracy 98.50%, loss 0.0451, f1 0.9712".
 std::string DescribeFigures(const v1::EvalResult& eval);
 // "f1 0.9712": those that have no field of their own in the message. Empty if none.
+std::string DescribeOtherFigures(const v1::EvalResult& eval);
 std::string DescribeOtherFigures(const v1::ClientResult& client);
 // "loss 0.0451, lr 0.001". Empty if nothing was logged.
 std::string DescribeTraining(double loss, const NamedFigures& figures);

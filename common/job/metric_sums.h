@@ -14,6 +14,10 @@ inline constexpr const char* kLossMetric = "loss";
 inline constexpr const char* kAccuracyMetric = "accuracy";
 inline constexpr const char* kPerplexityMetric = "perplexity";
 
+// The training figures that Regatta adds by itself.
+inline constexpr const char* kRateMetric = "lr";
+inline constexpr const char* kGradientNormMetric = "grad_norm";
+
 // As in hub.proto.
 inline constexpr size_t kMaxMetrics = 256;
 inline constexpr size_t kMaxMetricNameBytes = 64;
@@ -23,6 +27,12 @@ using MetricSums = std::map<std::string, v1::MetricSum>;
 using NamedFigures = google::protobuf::Map<std::string, double>;
 
 inline bool IsMean(const v1::MetricSum& sum) { return sum.counts().empty() && !sum.has_figure(); }
+
+// Adds terms that come to `sum` and weigh `weight`.
+inline void AddToMean(double sum, double weight, v1::MetricSum& mean) {
+  mean.set_sum(mean.sum() + sum);
+  mean.set_weight(mean.weight() + weight);
+}
 
 // InvalidArgument unless the result's metrics are within the limits, and all counts come with a
 // figure.

@@ -33,4 +33,12 @@ uint64_t TotalRounds(const Plan& plan, const JobCounters& so_far) {
          whole_epochs * StepsPerEpoch(job, size);
 }
 
+void DescribeLength(const Plan& plan, v1::JobStatus& status) {
+  const bool steps = plan.steps_together() || (plan.alone && plan.work.steps > 0);
+  const char* otherwise = plan.alone ? "epoch" : "round";
+  status.set_round_unit(steps ? "step" : otherwise);
+  status.set_total_rounds(TotalRounds(plan));
+  status.set_total_epochs(plan.epochs);
+}
+
 }  // namespace regatta

@@ -76,4 +76,7 @@ struct Plan {
 // that owes samples after its last round takes another for them.
 uint64_t TotalRounds(const Plan& plan, const JobCounters& so_far = {});
 
+// Sets what a status says of the job's length before it has begun.
+void DescribeLength(const Plan& plan, v1::JobStatus& status);
+
 }  // namespace regatta

@@ -116,23 +116,14 @@ void ResolveCheckpoint(const Section& checkpoint, const Plan& plan) {
   checkpoint.Number("keep", 3, {.low = 1, .high = 10000});
 }
 
-void ResolveEvaluation(const Section& evaluation, const v1::JobSpec& job) {
-  evaluation.Number("every_rounds", 1, {.high = kCount.high});
-  evaluation.Check("max_batches", kCount);
-  if (IsScript(job) && !job.model().has_huggingface()) return;
-  const v1::Data& data = job.data();
-  const bool own_split = data.has_builtin() || data.has_idx() || data.tokens().has_test_path() ||
-                         data.text().has_test_path() || data.csv().has_test_path() ||
-                         data.hdf5().has_test_path() || data.hdf5().has_test_inputs() ||
-                         data.image_folder().has_test_path() ||
-                         data.sample_folder().has_test_path() || data.dataset().has_test_path() ||
-                         data.dataset().has_test_split();
-  if (!own_split) {
-    evaluation.Number("holdout", 0.2, kBelowOne);
-  } else {
-    evaluation.Require(!evaluation.Has("holdout"), "holdout",
-                       "this data has its own test split. Remove it.");
-  }
+void ResolveLogging(const Section& logging, const Plan& plan) {
+  logging.Check("every_steps", kCount);
+  logging.Require(
+      !logging.Has("every_steps") || plan.steps_together() || (plan.alone && plan.work.steps > 0),
+      "every_steps",
+      "this job keeps the figures of every round. Remove it, or count the job's length in the "
+      "steps "
+      "of single, or use ddp or fsdp.");
 }
 
 }  // namespace
@@ -180,6 +171,9 @@ absl::Status ResolveJob(v1::JobSpec& job) {
   ResolveTimeouts(root.Enter("timeouts"), plan);
   ResolveCheckpoint(root.Enter("checkpoint"), plan);
   ResolveEvaluation(root.Enter("evaluation"), job);
+  if (job.has_class_weights()) ResolveClassWeights(root, job);
+  if (job.has_logging()) ResolveLogging(root.Enter("logging"), plan);
+  if (job.has_time_limit()) root.Duration("time_limit", absl::ZeroDuration(), absl::Seconds(1));
   if (error.ok()) CheckModelSize(root, job, plan);
   if (error.ok() && job.ByteSizeLong() > kMaxJobBytes)
     return absl::InvalidArgumentError("a job may have at most 1 MiB. Shorten its lists.");

@@ -34,4 +34,8 @@ bool IsDropoutField(std::string_view name);
 // Once all else is resolved: whether a round could be stored, as far as the job alone tells.
 void CheckModelSize(const Section& root, const v1::JobSpec& job, const Plan& plan);
 
+// It may add the figure of `evaluation.best` to `evaluation.metrics`.
+void ResolveEvaluation(const Section& evaluation, v1::JobSpec& job);
+void ResolveClassWeights(const Section& root, const v1::JobSpec& job);
+
 }  // namespace regatta

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/job/deal.h"
+#include "common/job/metric_sums.h"
 
 namespace regatta {
 
@@ -34,6 +35,12 @@ absl::Status CheckShareOfSteps(const Plan& plan, const v1::DataSummary& agreed, 
     return absl::OkStatus();
   return absl::FailedPreconditionError(
       BelowFloor("the job would train on", min_rows, "Raise the steps").message());
+}
+
+void WithholdGradientNorm(uint32_t min_rows, v1::TaskResult& result) {
+  const auto norm = result.metrics().find(kGradientNormMetric);
+  if (norm != result.metrics().end() && norm->second.weight() < min_rows)
+    result.mutable_metrics()->erase(kGradientNormMetric);
 }
 
 }  // namespace regatta

@@ -19,4 +19,7 @@ absl::Status CheckTrainingFloor(const Plan& plan, size_t rows, uint32_t min_rows
 absl::Status CheckShareOfSteps(const Plan& plan, const v1::DataSummary& agreed, uint64_t rows,
                                uint32_t min_rows);
 
+// The gradient's norm is measured in only some steps, so it may be about too few rows.
+void WithholdGradientNorm(uint32_t min_rows, v1::TaskResult& result);
+
 }  // namespace regatta

@@ -93,6 +93,14 @@ inline bool IsScriptCapability(std::string_view name) {
 inline bool RunsUserCode(const v1::JobSpec& job) {
   return IsScript(job) || job.model().has_external();
 }
+inline bool BalancesClasses(const v1::JobSpec& job) {
+  return job.class_weights().string_value() == "balanced";
+}
+// Whether `model.init_from` names a job of the coordinator's, and not a file.
+inline constexpr std::string_view kJobPrefix = "job:";
+inline bool StartsFromJob(const v1::JobSpec& job) {
+  return job.model().init_from().starts_with(kJobPrefix);
+}
 // How many workers the job takes. They are fewer than its shards if each trains several.
 inline uint32_t SeatsOf(const v1::JobSpec& job) {
   return job.workers().has_processes() ? job.workers().processes() : job.workers().count();

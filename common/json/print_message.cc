@@ -103,6 +103,8 @@ Json ObjectOf(const Message& message, JsonStyle style) {
   }
   if (const auto* object = DynamicCastMessage<google::protobuf::Struct>(&message))
     return JsonOfStruct(*object);
+  if (const auto* value = DynamicCastMessage<google::protobuf::Value>(&message))
+    return JsonOfValue(*value);
   if (const auto* row = DynamicCastMessage<google::protobuf::ListValue>(&message)) {
     Json list = Json::array();
     for (const google::protobuf::Value& value : row->values()) {
@@ -131,6 +133,8 @@ Json ObjectOf(const Message& message, JsonStyle style) {
 }
 
 }  // namespace
+
+Json JsonOf(const Message& message, JsonStyle style) { return ObjectOf(message, style); }
 
 std::string PrintMessage(const Message& message, JsonStyle style) {
   const int indent = style == JsonStyle::kReportLine ? -1 : 2;

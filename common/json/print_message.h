@@ -3,6 +3,7 @@
 #include <string>
 
 #include "google/protobuf/message.h"
+#include "nlohmann/json_fwd.hpp"
 
 namespace regatta {
 
@@ -18,5 +19,7 @@ enum class JsonStyle {
 // JSON in snake case, with unquoted numbers, null for a non-finite one, and JOB_STATE_QUEUED as
 // "queued". Protobuf's own printer quotes 64-bit numbers and writes "NaN".
 std::string PrintMessage(const google::protobuf::Message& message, JsonStyle style);
+// The same as a document.
+nlohmann::ordered_json JsonOf(const google::protobuf::Message& message, JsonStyle style);
 
 }  // namespace regatta

@@ -226,6 +226,9 @@ absl::Status ReadObject(const Json& json, std::string_view path, Message& messag
   if (auto* object = google::protobuf::DynamicCastMessage<google::protobuf::Struct>(&message)) {
     return ReadStruct(json, path, *object);
   }
+  if (auto* value = google::protobuf::DynamicCastMessage<google::protobuf::Value>(&message)) {
+    return ReadAnyValue(json, path, *value);
+  }
   if (!json.is_object()) return Expected(path, ExampleOf(type, json), json);
   std::set<int> seen;
   for (const auto& [key, value] : json.items()) {

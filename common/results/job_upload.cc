@@ -129,7 +129,7 @@ absl::Status CheckJobUpload(const v1::JobSpec& job, const Layout& layout) {
       std::ranges::find_if(layout, [&](const TensorInfo& t) { return IsJobFile(job, t); });
   const Layout files(first, layout.end());
   const v1::Model& model = job.model();
-  if ((first != layout.begin()) != model.has_init_from() ||
+  if ((first != layout.begin()) != (model.has_init_from() && !StartsFromJob(job)) ||
       (model.has_torchscript() && files.empty())) {
     return absl::InvalidArgumentError(
         "init_layout must come together with model.init_from or model.torchscript, and beside "

@@ -1,5 +1,8 @@
 #include "common/results/private_files.h"
 
+#include <algorithm>
+#include <functional>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -17,6 +20,8 @@ std::optional<uint32_t> SourceOfModel(const Path& folder) {
   const bool known = absl::SimpleAtoi(ReadWholeFile(folder / kSourceFile, 64).value_or(""), &name);
   return known ? std::optional(name) : std::nullopt;
 }
+
+bool IsStateFile(const Path& file) { return file.filename().string().starts_with("state-"); }
 
 // The model comes last, as it marks a folder as complete.
 std::vector<std::string> OwnModelFiles() {
@@ -48,8 +53,7 @@ Path PrivateStateName(uint32_t name, uint64_t round) {
 
 std::vector<Path> PrivateStatesIn(const Path& folder) {
   std::vector<Path> files = EntriesOf(folder);
-  std::erase_if(files,
-                [](const Path& file) { return !file.filename().string().starts_with("state-"); });
+  std::erase_if(files, std::not_fn(IsStateFile));
   return files;
 }
 
@@ -65,18 +69,30 @@ absl::Status ReplaceOwnModel(const Path& staging, const Path& folder, uint32_t n
 }
 
 void ApplyRelease(const Path& folder, const v1::JobRelease& release) {
-  if (release.everything()) return Discard(folder);
+  const auto discard_unless_kept = [&](const Path& file) {
+    if (std::ranges::none_of(release.kept_states(), std::bind_front(IsPrivateState, file)))
+      Discard(file);
+  };
+  if (release.everything()) {
+    std::ranges::for_each(EntriesOf(folder), discard_unless_kept);
+    if (EntriesOf(folder).empty()) Discard(folder);
+    return;
+  }
   const uint32_t last = release.last_private_state();
   const uint32_t best = release.has_best_private_state() ? release.best_private_state() : last;
   const std::optional<uint32_t> source = SourceOfModel(folder);
-  bool last_is_safe = source == last || Exists(folder / kPrivateTensorsFile);
+  const Path tensors = folder / kPrivateTensorsFile;
   for (const Path& state : PrivateStatesIn(folder)) {
-    if (!last_is_safe && IsPrivateState(state, last))
-      last_is_safe = Publish(state, folder / kPrivateTensorsFile).ok();
+    if (!IsPrivateState(state, last) || SameFile(state, tensors)) continue;
+    // One that is there is from before the job was extended.
+    Discard(tensors);
+    std::error_code unlinked;
+    if (source != last) std::filesystem::create_hard_link(state, tensors, unlinked);
+    if (unlinked) Publish(state, tensors).IgnoreError();
   }
   // Whatever is here may then be all that is left.
-  if (!last_is_safe) return;
-  for (const Path& state : PrivateStatesIn(folder)) Discard(state);
+  if (source != last && !Exists(tensors)) return;
+  std::ranges::for_each(PrivateStatesIn(folder), discard_unless_kept);
   if (source && source != last) {
     if (source == best && !MoveOwnModel(folder, folder / kBestFolder, best).ok()) return;
     RemoveOwnModel(folder);

@@ -24,8 +24,8 @@ bool IsPrivateState(const Path& file, uint32_t name);
 absl::Status ReplaceOwnModel(const Path& staging, const Path& folder, uint32_t name,
                              std::optional<uint32_t> best);
 
-// Leaves only the last model and the best one, and never removes the only copy of the last private
-// tensors unless `release` is for everything. Repeating it changes nothing.
+// Leaves only the `kept_states`, the last model and the best one, and never removes the only copy
+// of the last private tensors unless `release` is for everything. Repeating it changes nothing.
 void ApplyRelease(const Path& folder, const v1::JobRelease& release);
 
 // Gives `to` what a release has left in `folder`, without taking it from there.

@@ -80,6 +80,15 @@ std::vector<Path> ResultNames(const v1::JobSpec& job) {
   return names;
 }
 
+std::vector<Path> EventFilesIn(const Path& folder) {
+  std::vector<Path> files = EntriesOf(folder);
+  std::erase_if(files, [](const Path& file) {
+    return !file.filename().string().starts_with(kEventFilePrefix) ||
+           file.extension() != kEventFileSuffix;
+  });
+  return files;
+}
+
 absl::Status CompleteResults(const v1::DownloadHeader& header, const Attachments& attachments,
                              const Path& folder) {
   const v1::JobSpec& job = header.job();
@@ -103,12 +112,18 @@ std::string DescribeResults(const v1::JobSpec& job, const v1::JobStatus& status,
                         Counted(status.eval().samples(), "test sample"), "\n");
     text[0] = absl::ascii_toupper(text[0]);
   }
+  if (const std::string others = DescribeOtherFigures(status.eval());
+      !IsScript(job) && !others.empty())
+    absl::StrAppend(&text, "Other figures: ", others, "\n");
   text.insert(0, DescribeClients(status));
+  if (status.stopped_early()) text.insert(0, "Stopped early: " + DescribeEarlyStop(status) + ".\n");
   const bool by_client = Plan(job).personalized();
   const Path first = by_client ? folder / ClientName(0) : folder;
   const std::string others = by_client ? ", and so on for each client" : "";
   if (Exists(folder / kBestFolder / kSummaryFile)) {
-    absl::StrAppend(&text, "Lowest loss, in ", (folder / kBestFolder).string(), ": ",
+    std::string criterion = DescribeCriterion(status.best_eval());
+    criterion[0] = absl::ascii_toupper(criterion[0]);
+    absl::StrAppend(&text, criterion, ", in ", (folder / kBestFolder).string(), ": ",
                     DescribeEvaluation(status.best_eval()), "\n");
   }
   if (IsScript(job) && Exists(folder / kOutputFolder))

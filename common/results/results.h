@@ -16,8 +16,10 @@ inline constexpr const char* kSummaryFile = "summary.json";
 inline constexpr const char* kJobFile = "job.json";
 inline constexpr const char* kPreprocessFile = "preprocess.json";
 
-// Readers go by "tfevents" in the name, and Weights & Biases by the number after it too.
-inline constexpr const char* kEventFile = "events.out.tfevents.0.regatta";
+// A number stands between the two in the name of an event file. TensorBoard reads such files in the
+// order of their names.
+inline constexpr std::string_view kEventFilePrefix = "events.out.tfevents.";
+inline constexpr std::string_view kEventFileSuffix = ".regatta";
 // Within the results, those of the best round, if that is not the last.
 inline constexpr const char* kBestFolder = "best";
 // What a script wrote for the results.
@@ -27,6 +29,9 @@ inline constexpr const char* kPrivateFolder = "private";
 
 // The files that the job's results may have, from their folder.
 std::vector<Path> ResultNames(const v1::JobSpec& job);
+
+// Those that `coordinator tensorboard` has written there.
+std::vector<Path> EventFilesIn(const Path& folder);
 
 // `folder` holds the model file and the metrics. This adds the other files.
 absl::Status CompleteResults(const v1::DownloadHeader& header, const Attachments& attachments,

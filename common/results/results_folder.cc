@@ -10,6 +10,7 @@
 #include "common/base/text.h"
 #include "common/job/traits.h"
 #include "common/json/print_message.h"
+#include "common/results/given_weights.h"
 #include "common/results/results.h"
 
 namespace regatta {
@@ -123,6 +124,8 @@ absl::Status MoveFile(const Path& from, const Path& to, const Path& name) {
 std::vector<Path> InputsOf(const v1::JobSpec& job, const Path& job_file, const Path& data_dir) {
   std::vector<Path> inputs = {job_file};
   if (!UploadOf(job).empty()) inputs.push_back(job_file.parent_path() / UploadOf(job));
+  if (job.model().has_init_from())
+    inputs.back() = FindGivenWeights(job, job_file.parent_path()).value_or(inputs.back());
   const v1::Model::Script& script = job.model().script();
   if (script.has_path()) inputs.push_back(job_file.parent_path() / script.path());
   for (const std::string& path : script.files()) inputs.push_back(job_file.parent_path() / path);
@@ -287,9 +290,10 @@ absl::Status ResultsFolder::Swap(Manifest next) {
   for (const auto& [name, signature] : manifest_.files) {
     if (manifest_.Wrote(folder_, name)) old.emplace_back(name);
   }
-  // `coordinator tensorboard` adds this one later.
-  if (manifest_.results_of != next.results_of && Exists(folder_ / kEventFile))
-    old.emplace_back(kEventFile);
+  // `coordinator tensorboard` adds these later.
+  for (const Path& file : EventFilesIn(folder_)) {
+    if (manifest_.results_of != next.results_of) old.push_back(file.filename());
+  }
   // The summary goes first and comes last.
   const auto is_summary = [](const Path& name) { return name == kSummaryFile; };
   std::ranges::stable_partition(old, is_summary);

@@ -21,13 +21,14 @@ constexpr auto kOfWorkers = std::to_array<std::string_view>(
 constexpr auto kOfViewers = std::to_array<std::string_view>(
     {"/regatta.v1.CoordinatorService/GetJob", "/regatta.v1.CoordinatorService/WatchJob",
      "/regatta.v1.CoordinatorService/ListJobs", "/regatta.v1.CoordinatorService/ReadLog",
-     "/regatta.v1.CoordinatorService/ListWorkers", "/regatta.v1.LighthouseService/WatchView",
-     kReadPages});
+     "/regatta.v1.CoordinatorService/ReadMetrics", "/regatta.v1.CoordinatorService/ListWorkers",
+     "/regatta.v1.LighthouseService/WatchView", kReadPages});
 
 constexpr auto kOfUsers = std::to_array<std::string_view>(
     {"/regatta.v1.CoordinatorService/SubmitJob", "/regatta.v1.CoordinatorService/PauseJob",
      "/regatta.v1.CoordinatorService/ResumeJob", "/regatta.v1.CoordinatorService/CancelJob",
-     "/regatta.v1.CoordinatorService/DeleteJob", "/regatta.v1.CoordinatorService/Download"});
+     "/regatta.v1.CoordinatorService/ChangeJob", "/regatta.v1.CoordinatorService/DeleteJob",
+     "/regatta.v1.CoordinatorService/Download"});
 constexpr auto kOfAdmins = std::to_array<std::string_view>(
     {"/regatta.v1.CoordinatorService/DrainWorker", "/regatta.v1.CoordinatorService/EvictWorker"});
 

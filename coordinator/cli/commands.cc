@@ -7,11 +7,13 @@
 #include <iostream>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "common/base/process.h"
 #include "common/base/random.h"
 #include "common/base/text.h"
 #include "common/job/adapters.h"
 #include "common/job/traits.h"
+#include "common/json/document.h"
 #include "common/json/print_message.h"
 #include "common/results/results_folder.h"
 #include "coordinator/cli/download.h"
@@ -32,7 +34,11 @@ void Print(const Arguments& arguments, const Message& message,
 absl::Status Follow(const CoordinatorClient& client, const std::string& job_id, bool print_status) {
   Canceller never;
   ASSIGN_OR_RETURN(const v1::JobStatus last, FollowJob(client, job_id, never));
-  if (print_status) std::cout << FormatStatus(last);
+  if (print_status) {
+    std::cout << FormatStatus(last);
+  } else {
+    std::cerr << FormatFaults(last);
+  }
   return OutcomeOf(last);
 }
 
@@ -111,7 +117,43 @@ absl::Status DescribeData(const Arguments& arguments) {
   return FileError(errno, "run", words[0]);
 }
 
+absl::Status Change(const Arguments& arguments, const std::vector<std::string>& settings,
+                    bool resume) {
+  v1::ChangeJobRequest request;
+  request.set_job_id(arguments.subject);
+  for (const std::string& setting : settings) {
+    RETURN_IF_ERROR(Prefixed("--set", DecodeText(setting).status()));
+    request.add_settings(setting);
+  }
+  request.set_resume(resume);
+  ASSIGN_OR_RETURN(const v1::ChangeJobResponse response,
+                   CoordinatorClient(arguments.coordinator).Call(&Stub::ChangeJob, request));
+  for (const std::string& change : response.changes())
+    std::cerr << "Changed " << Printable(change) << ".\n";
+  if (response.changes().empty()) std::cerr << "The job has those settings already.\n";
+  if (resume) std::cerr << "Job " << arguments.subject << " is resumed.\n";
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::JobState> StateNamed(std::string_view name) {
+  std::vector<std::string> names;
+  for (int state = v1::JOB_STATE_QUEUED; state <= v1::JobState_MAX; ++state) {
+    if (names.emplace_back(StateName(static_cast<v1::JobState>(state))) == name)
+      return static_cast<v1::JobState>(state);
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("--state: ", Quoted(name), " is not known. ", SuggestChoice(name, names)));
+}
+
 }  // namespace
+
+absl::Status Identify(Arguments& arguments) {
+  const absl::StatusOr<v1::GetJobResponse> job =
+      CoordinatorClient(arguments.coordinator).CallForJob(&Stub::GetJob, arguments.subject);
+  if (job.ok()) arguments.subject = job->status().id();
+  // A job whose record is damaged can still be deleted.
+  return absl::IsDataLoss(job.status()) ? absl::OkStatus() : job.status();
+}
 
 absl::Status Validate(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Submission submission,
@@ -197,7 +239,12 @@ absl::Status Pause(const Arguments& arguments) {
 }
 
 absl::Status Resume(const Arguments& arguments) {
-  return Control(arguments, &Stub::ResumeJob, "resumed");
+  if (arguments.overrides.empty()) return Control(arguments, &Stub::ResumeJob, "resumed");
+  return Change(arguments, arguments.overrides, /*resume=*/true);
+}
+
+absl::Status Priority(const Arguments& arguments) {
+  return Change(arguments, {"priority=" + arguments.priority}, /*resume=*/false);
 }
 
 absl::Status Cancel(const Arguments& arguments) {
@@ -243,9 +290,17 @@ absl::Status Download(const Arguments& arguments) {
 }
 
 absl::Status List(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(
-      const v1::ListJobsResponse jobs,
-      CoordinatorClient(arguments.coordinator).Call(&Stub::ListJobs, v1::ListJobsRequest()));
+  v1::ListJobsRequest request;
+  for (const std::string& list : arguments.states) {
+    for (const std::string_view name : absl::StrSplit(list, ',')) {
+      ASSIGN_OR_RETURN(const v1::JobState state, StateNamed(name));
+      request.add_states(state);
+    }
+  }
+  request.set_owner(arguments.owner);
+  request.set_name(arguments.name);
+  ASSIGN_OR_RETURN(const v1::ListJobsResponse jobs,
+                   CoordinatorClient(arguments.coordinator).Call(&Stub::ListJobs, request));
   Print(arguments, jobs, FormatJobs);
   return absl::OkStatus();
 }

@@ -27,10 +27,18 @@ struct Arguments {
   std::optional<uint32_t> round;
   bool best = false;
   bool overwrite = false;
+  std::string priority;
+  // For `list`.
+  std::vector<std::string> states;
+  std::string owner;
+  std::string name;
 };
 
 // What is asked for goes to stdout, and progress to stderr.
 namespace commands {
+
+// Replaces a `subject` that is a job's name, or the start of its id, with the id.
+absl::Status Identify(Arguments& arguments);
 
 absl::Status Validate(const Arguments& arguments);
 absl::Status Submit(const Arguments& arguments);
@@ -41,6 +49,7 @@ absl::Status Events(const Arguments& arguments);
 absl::Status Logs(const Arguments& arguments);
 absl::Status Pause(const Arguments& arguments);
 absl::Status Resume(const Arguments& arguments);
+absl::Status Priority(const Arguments& arguments);
 absl::Status Cancel(const Arguments& arguments);
 absl::Status Delete(const Arguments& arguments);
 absl::Status Download(const Arguments& arguments);

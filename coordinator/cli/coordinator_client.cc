@@ -10,6 +10,7 @@
 #include "common/job/resolve.h"
 #include "common/job/traits.h"
 #include "common/results/given_adapter.h"
+#include "common/results/given_weights.h"
 #include "common/results/preprocess_file.h"
 #include "common/tensor/stream.h"
 
@@ -42,13 +43,12 @@ absl::StatusOr<Submission> LoadSubmission(const Path& job_file,
   ASSIGN_OR_RETURN(submission.spec, LoadJobFile(job_file, overrides, adjust));
   RETURN_IF_ERROR(Prefixed(job_file.string(), CheckAggregator(Plan(submission.spec))));
   ASSIGN_OR_RETURN(submission.files, ReadJobFiles(submission.spec, job_file.parent_path()));
-  if (!submission.spec.model().has_init_from()) return submission;
+  if (!submission.spec.model().has_init_from() || StartsFromJob(submission.spec)) return submission;
+  ASSIGN_OR_RETURN(const Path weights, FindGivenWeights(submission.spec, job_file.parent_path()));
   if (!IsScript(submission.spec)) {
-    ASSIGN_OR_RETURN(submission.init_preprocess,
-                     PreprocessBeside(job_file.parent_path() / UploadOf(submission.spec)));
+    ASSIGN_OR_RETURN(submission.init_preprocess, PreprocessBeside(weights));
   }
-  absl::StatusOr<TensorReader> reader =
-      TensorReader::OpenGiven(job_file.parent_path() / submission.spec.model().init_from());
+  absl::StatusOr<TensorReader> reader = TensorReader::OpenGiven(weights);
   RETURN_IF_ERROR(Prefixed(job_file.string() + ": model.init_from",
                            reader.ok() ? CheckValues(*reader) : reader.status()));
   RETURN_IF_ERROR(Prefixed("model.init_from", CheckGivenAdapter(submission.spec, *reader)));

@@ -38,9 +38,11 @@ class Display {
     // A reason to wait gets a line of its own on a terminal too, where it may not have fitted.
     const bool waiting = !status.waiting_for().empty();
     const bool newly = waiting && !wait_printed_;
-    if ((newly || !drawn_) &&
-        MonotonicNow() - printed_ >= (newly ? kWaitWorthALine : kLinePeriod)) {
+    // Without a terminal, the time left gets a line now and then, however many others there are.
+    const absl::Time since = status.has_seconds_left() && !newly ? shown_ : printed_;
+    if ((newly || !drawn_) && MonotonicNow() - since >= (newly ? kWaitWorthALine : kLinePeriod)) {
       Print(activity + "\n");
+      shown_ = printed_;
       wait_printed_ = true;
     }
     wait_printed_ &= waiting;
@@ -57,7 +59,9 @@ class Display {
   bool drawn_ = false;
   bool wait_printed_ = false;
   bool advised_ = false;
+  // When any line was last printed, and one with the job's activity.
   absl::Time printed_ = MonotonicNow();
+  absl::Time shown_ = printed_;
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -41,6 +42,75 @@ std::string FormatTime(const google::protobuf::Timestamp& time) {
   return absl::FormatTime("%Y-%m-%d %H:%M:%S", FromProto(time), absl::LocalTimeZone());
 }
 
+// With three digits at least, so that a slow worker's is not zero.
+std::string FormatRate(double rate) {
+  if (rate <= 0) return "-";
+  return rate < 100 ? absl::StrFormat("%.3g", rate) : absl::StrFormat("%.0f", rate);
+}
+
+// "3 of 8", or for a job whose steps are not yet known "0 of 2 epochs".
+std::string FormatRound(const v1::JobStatus& status, std::string_view of) {
+  const bool unknown = status.total_rounds() == 0 && status.total_epochs() > 0;
+  return absl::StrCat(
+      status.round(), of,
+      unknown ? Counted(status.total_epochs(), "epoch") : absl::StrCat(status.total_rounds()));
+}
+
+// "40 s left, 1200 samples/s". Empty if neither is known.
+std::string FormatPace(const v1::JobStatus& status) {
+  std::vector<std::string> parts;
+  if (status.has_seconds_left()) parts.push_back(FormatSeconds(status.seconds_left()) + " left");
+  if (status.has_tokens_per_second()) {
+    parts.push_back(FormatRate(status.tokens_per_second()) + " tokens/s");
+  } else if (status.has_samples_per_second()) {
+    parts.push_back(FormatRate(status.samples_per_second()) + " samples/s");
+  }
+  return absl::StrJoin(parts, ", ");
+}
+
+std::string FormatQueue(const v1::JobStatus& status) {
+  if (status.queue_position() == 0) return "";
+  const uint32_t unnamed = status.queue_position() - 1 - status.jobs_ahead_size();
+  return absl::StrCat("position ", status.queue_position(),
+                      status.jobs_ahead().empty() ? "" : ", behind ",
+                      absl::StrJoin(status.jobs_ahead(), ", "),
+                      unnamed == 0 ? "" : absl::StrCat(" and ", unnamed, " more"));
+}
+
+// The best round's score, which is what the jobs of a sweep are compared by.
+std::string FormatBest(const v1::JobStatus& job) {
+  const v1::EvalResult& best = job.best_eval();
+  if (!job.has_best_eval()) return "";
+  const auto figure = best.metrics().find(best.judged_by());
+  return figure == best.metrics().end()
+             ? absl::StrFormat("loss %.4f at %d", best.loss(), best.round())
+             : absl::StrFormat("%s %.4f at %d", figure->first, figure->second, best.round());
+}
+
+// By a differing setting's path: its last part, or all of it if another path ends alike.
+std::map<std::string, std::string> ShortNames(const v1::ListJobsResponse& jobs) {
+  std::map<std::string, std::set<std::string>> paths;
+  for (const v1::JobStatus& job : jobs.jobs()) {
+    for (const auto& [path, value] : job.differing_settings())
+      paths[path.substr(path.rfind('.') + 1)].insert(path);
+  }
+  std::map<std::string, std::string> names;
+  for (const auto& [last, alike] : paths) {
+    for (const std::string& path : alike) names[path] = alike.size() == 1 ? last : path;
+  }
+  return names;
+}
+
+std::string FormatDifferences(const v1::JobStatus& job,
+                              const std::map<std::string, std::string>& names) {
+  std::vector<std::string> parts;
+  const auto& settings = job.differing_settings();
+  for (const auto& [path, value] :
+       std::map<std::string, std::string>(settings.begin(), settings.end()))
+    parts.push_back(value == "{}" ? names.at(path) : absl::StrCat(names.at(path), "=", value));
+  return Printable(absl::StrJoin(parts, " "), 100);
+}
+
 template <typename Map>
 std::string FormatPairs(const Map& pairs) {
   const std::map<std::string, typename Map::mapped_type> sorted(pairs.begin(), pairs.end());
@@ -57,8 +127,7 @@ std::string FormatRoster(const v1::JobStatus& status) {
       {"WORKER", "DEVICE", "PHASE", "SAMPLES", "PER SECOND", "IDLE", "LAST ERROR"}};
   for (const v1::JobWorker& worker : status.workers()) {
     rows.push_back({worker.id(), worker.device(), FormatPhase(worker),
-                    absl::StrCat(worker.samples()),
-                    absl::StrFormat("%.0f", worker.samples_per_second()),
+                    absl::StrCat(worker.samples()), FormatRate(worker.samples_per_second()),
                     absl::StrFormat("%.1f s", worker.idle_seconds()), worker.last_error()});
   }
   return FormatTable(std::move(rows));
@@ -134,8 +203,15 @@ std::string FormatStatus(const v1::JobStatus& status) {
   add("state", StateName(status.state()));
   add("reason", status.reason());
   add("waiting for", status.waiting_for());
-  add("round", absl::StrFormat("%d of %d (checkpoint: %d)", status.round(), status.total_rounds(),
+  add("queue", FormatQueue(status));
+  add("round", absl::StrFormat("%s (checkpoint: %d)", FormatRound(status, " of "),
                                status.checkpoint_round()));
+  if (status.stopped_early()) add("stopped early", DescribeEarlyStop(status));
+  add("pace", FormatPace(status));
+  if (status.has_start_time()) {
+    add("started", absl::StrCat(FormatTime(status.start_time()), ", and has run for ",
+                                FormatSeconds(status.run_seconds())));
+  }
   if (status.has_last_commit_time()) {
     add("last commit", FormatTime(status.last_commit_time()));
     const std::string figures = DescribeTraining(status.train_loss(), status.train_metrics());
@@ -157,7 +233,15 @@ std::string FormatStatus(const v1::JobStatus& status) {
   add("advice", status.advice());
   return FormatTable(std::move(rows)) +
          (status.workers().empty() ? "" : "\n" + FormatRoster(status)) +
-         FormatClients(status.eval()) + FormatTrust(status) + FormatLeftOut(status);
+         FormatClients(status.eval()) + FormatTrust(status) + FormatFaults(status) +
+         FormatLeftOut(status);
+}
+
+std::string FormatFaults(const v1::JobStatus& status) {
+  if (status.failures() == 0 || status.state() == v1::JOB_STATE_FAILED) return "";
+  return absl::StrCat(
+      "It survived ", Counted(status.failures(), "failure"),
+      status.has_lost_seconds() ? ", and lost " + FormatSeconds(status.lost_seconds()) : "", ".\n");
 }
 
 std::string FormatLeftOut(const v1::JobStatus& status) {
@@ -166,14 +250,21 @@ std::string FormatLeftOut(const v1::JobStatus& status) {
 }
 
 std::string FormatJobs(const v1::ListJobsResponse& jobs) {
-  std::vector<Row> rows = {{"JOB", "STATE", "ROUND", "SCORE", "PRIORITY", "SUBMITTED", "NOTE"}};
+  std::vector<Row> rows = {{"JOB", "OWNER", "STATE", "ROUND", "SCORE", "BEST", "PRIORITY",
+                            "SUBMITTED", "RAN FOR", "SETTINGS", "NOTE"}};
+  const std::map<std::string, std::string> names = ShortNames(jobs);
   for (const v1::JobStatus& job : jobs.jobs()) {
-    const std::string note =
+    std::string note =
         job.waiting_for().empty() ? job.reason() : "waiting for " + job.waiting_for();
-    rows.push_back({job.id(), StateName(job.state()),
-                    absl::StrCat(job.round(), "/", job.total_rounds()),
-                    job.has_eval() ? DescribeScore(job.eval()) : "", absl::StrCat(job.priority()),
-                    FormatTime(job.submit_time()), Printable(note, 80)});
+    if (note.empty()) note = job.stopped_early() ? "stopped early" : FormatPace(job);
+    const uint32_t position = job.queue_position();
+    rows.push_back(
+        {job.id(), job.owner(),
+         absl::StrCat(StateName(job.state()), position == 0 ? "" : absl::StrCat(" #", position)),
+         FormatRound(job, "/"), job.has_eval() ? DescribeScore(job.eval()) : "", FormatBest(job),
+         absl::StrCat(job.priority()), FormatTime(job.submit_time()),
+         job.has_start_time() ? FormatSeconds(job.run_seconds()) : "",
+         FormatDifferences(job, names), Printable(note, 80)});
   }
   return FormatTable(std::move(rows));
 }
@@ -204,7 +295,10 @@ std::string FormatEntry(const v1::LogEntry& entry) {
 }
 
 std::string FormatActivity(const v1::JobStatus& status) {
-  if (!status.waiting_for().empty()) return "waiting for " + Printable(status.waiting_for());
+  if (!status.waiting_for().empty()) {
+    return absl::StrCat("waiting for ", Printable(status.waiting_for()),
+                        status.queue_position() > 1 ? " (queue " + FormatQueue(status) + ")" : "");
+  }
   if (status.state() != v1::JOB_STATE_RUNNING) return StateName(status.state());
   std::map<std::string, std::pair<int, double>> phases;
   for (const v1::JobWorker& worker : status.workers()) {
@@ -218,8 +312,10 @@ std::string FormatActivity(const v1::JobStatus& status) {
     parts.push_back(absl::StrCat(workers, " ", phase));
     if (progress > 0) absl::StrAppendFormat(&parts.back(), " (%.0f%%)", 100 * progress / workers);
   }
-  return absl::StrFormat("%d of %d rounds done; workers: %s", status.round(), status.total_rounds(),
-                         absl::StrJoin(parts, ", "));
+  const std::string pace = FormatPace(status);
+  return absl::StrCat(FormatRound(status, " of "),
+                      status.total_rounds() == 0 ? "" : " " + status.round_unit() + "s", " done",
+                      pace.empty() ? "" : ", " + pace, "; workers: ", absl::StrJoin(parts, ", "));
 }
 
 }  // namespace regatta

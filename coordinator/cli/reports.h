@@ -14,9 +14,11 @@ std::string FormatWorkers(const v1::ListWorkersResponse& workers);
 std::string FormatPlainReasons(const v1::ListWorkersResponse& workers);
 // A line on the shards and evaluations that the job's result lacks. Empty if it lacks none.
 std::string FormatLeftOut(const v1::JobStatus& status);
+// A line on what failures have cost the job. Empty if it has had none.
+std::string FormatFaults(const v1::JobStatus& status);
 std::string FormatEntry(const v1::LogEntry& entry);
 
-// What the job is doing, in one line without a newline: "round 2 of 3: training 45%".
+// What the job is doing, in one line without a newline: "2 of 3 rounds done, 40 s left; ...".
 std::string FormatActivity(const v1::JobStatus& status);
 
 }  // namespace regatta

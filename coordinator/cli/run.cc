@@ -234,7 +234,11 @@ absl::StatusOr<std::string> StagePrivateTensors(Server& server, const std::strin
   for (const Path& worker : EntriesOf(state / "workers")) {
     const std::string name = worker.filename();
     const Path own = worker / (name + ".private") / id;
-    for (const v1::JobRelease& release : server.Releases(name, id)) ApplyRelease(own, release);
+    for (v1::JobRelease& release : server.Releases(name, id)) {
+      // This coordinator goes with the run, so the job is never extended.
+      release.clear_kept_states();
+      ApplyRelease(own, release);
+    }
     if (EntriesOf(own).empty()) continue;
     RETURN_IF_ERROR(CopyOwnModels(own, staging / kPrivateFolder / name));
     if (text.empty()) {
@@ -269,7 +273,8 @@ absl::StatusOr<std::string> WriteLatest(Server& server, const LocalJob& job,
                        : StagePrivateTensors(server, status.id(), state, staging, results.path()));
   RETURN_IF_ERROR(results.PublishStaged(server.DataDigest(status.id())));
   FlushStderr();
-  return DescribeResults(header.job(), status, results.path()) + of_private + FormatLeftOut(status);
+  return DescribeResults(header.job(), status, results.path()) + of_private + FormatFaults(status) +
+         FormatLeftOut(status);
 }
 
 // The advice to download the model is of no use once this coordinator has gone.

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/job/plan.h"
 #include "common/job/resolve.h"
+#include "common/results/given_weights.h"
 
 namespace regatta {
 namespace {
@@ -76,6 +77,7 @@ absl::StatusOr<LocalJob> LoadLocalJob(const RunOptions& options, uint32_t cores)
         "an external model needs your own workers. Start them beside `coordinator serve`, and use "
         "`coordinator submit`.");
   }
+  if (StartsFromJob(spec)) return FindGivenWeights(spec, {}).status();
   local.identity = spec;
   local.identity.mutable_workers()->clear_processes();
   if (IsScript(spec) && !gives_min) {

@@ -6,7 +6,7 @@
 
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
-#include "absl/time/time.h"
+#include "absl/time/clock.h"
 #include "common/base/status_macros.h"
 #include "common/json/document.h"
 #include "common/results/results.h"
@@ -57,6 +57,10 @@ internal::BoardEvent EventOf(Json line) {
     const bool taken = name == "samples" || name == "seconds";
     if (name != "loss") add((taken ? "train/logged_" : "train/") + name, value);
   }
+  for (Json& update : line["updates"]) {
+    if (line["updates"].size() > 1)
+      add("client_" + update["shard"].dump() + "/train_loss", update["train_loss"]);
+  }
   add_scores("eval", line["eval"]);
   for (Json& client : line["eval"]["clients"])
     add_scores("client_" + client["shard"].dump(), client);
@@ -76,7 +80,10 @@ absl::Status WriteTensorBoard(const Path& results) {
   std::ofstream out(fresh.path(), std::ios::binary);
   internal::BoardEvent first;
   first.set_file_version("brain.Event:2");
-  out << Framed(first);
+  // A running TensorBoard then forgets what it has read from the file before this one.
+  internal::BoardEvent start;
+  start.mutable_session()->set_status(1);
+  out << Framed(first) << Framed(start);
   uint64_t number = 0;
   try {
     for (std::string line; std::getline(lines, line);) {
@@ -89,9 +96,15 @@ absl::Status WriteTensorBoard(const Path& results) {
         absl::StrCat(source.string(), ": line ", number,
                      " is not a round's metrics. Download the results again."));
   }
-  if (!out.flush()) return FileError(errno, "write", results / kEventFile);
-  RETURN_IF_ERROR(Rename(fresh.path(), results / kEventFile));
-  std::cout << (results / kEventFile).string() << '\n';
+  // It reads on in the file that it has open, and then looks only for one with a later name.
+  const std::vector<Path> earlier = EventFilesIn(results);
+  const Path file =
+      results / absl::StrCat(kEventFilePrefix, absl::ToUnixMicros(absl::Now()), kEventFileSuffix);
+  if (!out.flush()) return FileError(errno, "write", file);
+  RETURN_IF_ERROR(Rename(fresh.path(), file));
+  // They are emptied, since its Python loader never gets past a file that has gone.
+  for (const Path& old : earlier) std::ofstream(old, std::ios::trunc).close();
+  std::cout << file.string() << '\n';
   return absl::OkStatus();
 }
 

@@ -97,6 +97,12 @@ std::optional<v1::JobRelease> ReleaseOf(const Plan& plan, const Progress& last,
   const auto client =
       static_cast<int>(std::ranges::find(last.owners(), worker) - last.owners().begin());
   if (plan.personalized() && client == last.owners_size()) return std::nullopt;
+  // Without these the job could not be extended. Any worker may have those of a pooled shard.
+  for (int shard = 0; shard < last.clients_size() && !plan.shard_state_travels; ++shard) {
+    const auto& names = last.clients(shard).names();
+    if (!names.empty() && (!plan.has_owners || shard == client))
+      release.add_kept_states(*names.rbegin());
+  }
   if (IsScript(plan.job()) || client >= last.clients_size() ||
       last.clients(client).names().empty() || !KeepsTensorsBack(plan.job(), client)) {
     release.set_everything(true);

@@ -1,10 +1,13 @@
 #include "coordinator/core/cluster.h"
 
 #include <algorithm>
+#include <span>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/job_change.h"
 #include "common/job/traits.h"
 #include "coordinator/core/clients.h"
 
@@ -13,6 +16,7 @@ namespace {
 
 constexpr size_t kMaxWorkers = 20000;
 constexpr size_t kMaxWorkerInfoBytes = 64 << 10;
+constexpr size_t kJobsNamed = 10;
 
 constexpr absl::Duration kReportSilence = absl::Seconds(15);
 
@@ -24,9 +28,8 @@ std::string PhaseOf(const Member& member, const v1::Member* pulse) {
   if (!member.task || member.task->has_replicate() || !vague) return heard;
   if (member.task->has_train()) return "training";
   if (member.task->has_finish()) return "finishing";
-  return member.task->has_evaluate() || member.task->has_score() || member.task->has_pool()
-             ? "evaluating"
-             : "loading";
+  if (member.task->has_score()) return "scoring";
+  return member.task->has_evaluate() || member.task->has_pool() ? "evaluating" : "loading";
 }
 
 }  // namespace
@@ -44,7 +47,7 @@ absl::Status Cluster::NoSuchJob(const std::string& id) const {
 void Cluster::AddJob(JobRecord record, std::optional<Progress> progress) {
   const std::string id = record.id();
   if (jobs_.contains(id)) return;
-  jobs_[id] = std::make_unique<Job>(std::move(record), std::move(progress), seed_, outbox_);
+  jobs_[id] = std::make_unique<Job>(std::move(record), std::move(progress), seed_, date_, outbox_);
   active_[id] = jobs_[id].get();
 }
 
@@ -52,6 +55,50 @@ absl::StatusOr<Job*> Cluster::FindJob(const std::string& id) {
   const auto job = jobs_.find(id);
   if (job == jobs_.end()) return NoSuchJob(id);
   return active_[id] = job->second.get();
+}
+
+absl::StatusOr<std::string> Cluster::Identify(const std::string& text) const {
+  if (jobs_.contains(text)) return text;
+  std::vector<std::string> ids;
+  for (const auto& [id, job] : jobs_) {
+    if (job->spec().name() == text) ids.push_back(id);
+  }
+  const bool by_prefix = ids.empty() && !text.empty() && !deleted_.contains(text);
+  for (auto job = jobs_.lower_bound(text);
+       by_prefix && job != jobs_.end() && job->first.starts_with(text); ++job)
+    ids.push_back(job->first);
+  if (ids.empty() || damaged_.contains(text)) return NoSuchJob(text);
+  if (ids.size() == 1) return ids[0];
+  return absl::InvalidArgumentError(absl::StrCat(
+      Quoted(text), " fits ", ids.size(),
+      " jobs: ", absl::StrJoin(std::span(ids).first(std::min(ids.size(), kJobsNamed)), ", "),
+      ids.size() > kJobsNamed ? " and more" : "", ". Give more of the id."));
+}
+
+absl::StatusOr<std::vector<std::string>> Cluster::Change(const std::string& id,
+                                                         const v1::JobSpec& changed, bool resume,
+                                                         const std::string& actor) {
+  ASSIGN_OR_RETURN(Job * job, FindJob(id));
+  RETURN_IF_ERROR(job->CheckChange(changed, resume));
+  const std::vector<SettingChange> changes = ChangesBetween(job->spec(), changed);
+  if (!std::ranges::all_of(changes, &SettingChange::OfQueue)) {
+    JobRecord record = job->record();
+    *record.mutable_spec() = changed;
+    record.set_revision(record.revision() + 1);
+    jobs_[id] = std::make_unique<Job>(std::move(record), job->progress(), seed_, date_, outbox_);
+    job = active_[id] = jobs_[id].get();
+    FindSeats();
+  }
+  std::vector<std::string> texts;
+  std::ranges::transform(changes, std::back_inserter(texts), &SettingChange::Describe);
+  job->NoteChange(changed, absl::StrJoin(texts, ", "), actor);
+  // The first record to be saved must have both the change and the state.
+  if (resume) {
+    RETURN_IF_ERROR(job->Resume(actor));
+  } else {
+    job->Save();
+  }
+  return texts;
 }
 
 absl::Status Cluster::Delete(const std::string& id) {
@@ -164,7 +211,7 @@ absl::Status Cluster::Dismiss(const std::string& worker_id, bool at_once,
 void Cluster::OnView(const v1::View& view) {
   if (lighthouse_incarnation_ != 0 && lighthouse_incarnation_ != view.incarnation()) {
     for (const auto& [id, job] : active_) {
-      if (job->running()) job->Restart("the lighthouse restarted");
+      if (job->running()) job->RestartAfterFailure("the lighthouse restarted");
     }
     // The new lighthouse has yet to hear from anyone.
     unconfirmed_ = std::move(alive_);
@@ -313,9 +360,25 @@ std::optional<v1::Assignment> Cluster::AssignmentOf(uint64_t incarnation) const 
   return idle;
 }
 
+std::vector<const Job*> Cluster::Queue() const {
+  std::vector<const Job*> queue;
+  for (const auto& [id, job] : active_) {
+    if (job->queued()) queue.push_back(job);
+  }
+  std::ranges::stable_sort(queue, ComesBefore);
+  return queue;
+}
+
 v1::JobStatus Cluster::Describe(const Job& job, const std::vector<Offer>& offers,
-                                absl::Time now) const {
+                                const std::vector<const Job*>& queue, absl::Time now) const {
   v1::JobStatus status = job.Status(QuorumOf(job));
+  if (job.queued()) {
+    const auto own =
+        std::find(std::ranges::lower_bound(queue, &job, ComesBefore), queue.end(), &job);
+    const auto ahead = static_cast<size_t>(own - queue.begin());
+    status.set_queue_position(ahead + 1);
+    for (size_t i = 0; i < std::min(ahead, kJobsNamed); ++i) status.add_jobs_ahead(queue[i]->id());
+  }
   std::map<std::string_view, const v1::Member*> pulses;
   for (const auto& [slot, member] : job.roster().members()) {
     pulses[member.id] = Pulse(workers_.at(member.incarnation));
@@ -342,17 +405,19 @@ absl::StatusOr<v1::GetJobResponse> Cluster::GetJob(const std::string& id, absl::
   const auto job = jobs_.find(id);
   if (job == jobs_.end()) return NoSuchJob(id);
   v1::GetJobResponse response;
-  *response.mutable_status() = Describe(*job->second, Offers(), now);
+  *response.mutable_status() = Describe(
+      *job->second, Offers(), job->second->queued() ? Queue() : std::vector<const Job*>(), now);
   *response.mutable_job() = job->second->spec();
   return response;
 }
 
 std::vector<v1::JobStatus> Cluster::ListJobs(bool active_only, absl::Time now) const {
   const std::vector<Offer> offers = Offers();
+  const std::vector<const Job*> queue = Queue();
   std::vector<v1::JobStatus> statuses;
   for (const auto& [id, job] : jobs_) {
     if (!active_only || job->queued() || job->running()) {
-      statuses.push_back(Describe(*job, offers, now));
+      statuses.push_back(Describe(*job, offers, queue, now));
     }
   }
   std::ranges::stable_sort(statuses, {},

@@ -43,8 +43,18 @@ class Cluster {
   void AddDeleted(const std::string& id) { deleted_.insert(id); }
   // To tell it of an event. NotFound says how to find the ids.
   absl::StatusOr<Job*> FindJob(const std::string& id);
+  // The id of the one job that has `text` as its id or its name, or whose id starts with it.
+  // InvalidArgument names the jobs if there are several.
+  absl::StatusOr<std::string> Identify(const std::string& text) const;
+  // Gives the job the settings of `changed`, and with `resume` queues it again. Nothing changes if
+  // either is refused. Gives the changes in words.
+  absl::StatusOr<std::vector<std::string>> Change(const std::string& id, const v1::JobSpec& changed,
+                                                  bool resume, const std::string& actor);
   absl::Status Delete(const std::string& id);
   void OnDiskDone(const DiskOp& op, const DiskResult& result, absl::Time now);
+
+  // No decision depends on it.
+  void SetDate(absl::Time date) { date_ = date; }
 
   // A worker may have several connections at once while an old one times out.
   absl::Status Attach(const v1::AttendRequest& request);
@@ -83,6 +93,10 @@ class Cluster {
   absl::StatusOr<v1::GetJobResponse> GetJob(const std::string& id, absl::Time now) const;
   // Oldest first. With `active_only`, only the queued and the running.
   std::vector<v1::JobStatus> ListJobs(bool active_only, absl::Time now) const;
+  // As it was when the job was submitted, or last changed in more than its place in the queue.
+  std::shared_ptr<const v1::JobSpec> SpecOf(const std::string& id) const {
+    return jobs_.at(id)->plan().spec;
+  }
   std::vector<v1::WorkerStatus> ListWorkers() const;
   std::map<v1::JobState, size_t> CountJobs() const;
   // What each seated worker is doing.
@@ -129,9 +143,13 @@ class Cluster {
   std::vector<Offer> Offers() const;
   bool AdvanceJobs(absl::Time now);
   Fingerprint FingerprintOf(const Worker& worker) const;
-  v1::JobStatus Describe(const Job& job, const std::vector<Offer>& offers, absl::Time now) const;
+  // The queued jobs, in the order in which they get workers.
+  std::vector<const Job*> Queue() const;
+  v1::JobStatus Describe(const Job& job, const std::vector<Offer>& offers,
+                         const std::vector<const Job*>& queue, absl::Time now) const;
 
   uint64_t seed_;
+  absl::Time date_;
   std::vector<DiskOp> outbox_;
   std::map<std::string, std::unique_ptr<Job>> jobs_;
   // The jobs that may not be dormant.

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/job/best_round.h"
 #include "common/job/plan.h"
 #include "storage/progress.h"
 
@@ -17,7 +18,8 @@ namespace regatta {
 
 // The round at which the job ends, as far as `progress` tells.
 inline uint64_t LastRound(const Plan& plan, const Progress& progress) {
-  return progress.stopped() ? progress.round() : TotalRounds(plan, CountersOf(progress));
+  return EndsHere(plan.job(), progress) ? progress.round()
+                                        : TotalRounds(plan, CountersOf(progress));
 }
 
 // Whether all of the job has been trained and evaluated, and its scripts have run to their end.

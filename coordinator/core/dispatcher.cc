@@ -42,6 +42,8 @@ void Dispatcher::Assign(Member& member, v1::Task task, absl::Time now) {
   ref.set_number(++tasks_made_);
   if (const std::optional<Progress>& stored = journal_.progress())
     AddStoredFacts(journal_.plan(), *stored, member, task);
+  if (const uint32_t revision = journal_.record().revision(); revision > 0 && task.has_train())
+    absl::StrAppend(task.mutable_train()->mutable_resume_key(), "/revision ", revision);
   roster_.Give(member, std::move(task));
   member.task_start = now;
 }

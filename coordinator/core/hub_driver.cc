@@ -152,6 +152,7 @@ absl::Status HubDriver::CloseEvaluation(const Progress& progress) {
 void HubDriver::CloseFinish(const Progress& progress) {
   const Outcome main = group_->Outcomes()[0];
   SaveOutputs save{progress, main.upload};
+  save.progress.clear_outputs_sender();
   if (main.upload) save.progress.set_outputs_sender(main.incarnation);
   for (const uint32_t slot : group_->Omitted()) {
     journal_.Note("left", roster_.owners()[slot],

@@ -7,7 +7,9 @@
 #include "common/base/text.h"
 #include "common/job/agreement.h"
 #include "common/job/evaluation.h"
+#include "common/job/job_change.h"
 #include "common/tensor/stream.h"
+#include "coordinator/core/extension.h"
 #include "coordinator/core/next_tasks.h"
 #include "coordinator/core/result_checks.h"
 
@@ -17,6 +19,8 @@ namespace {
 constexpr const char* kPausedByUser = "a user paused it";
 constexpr absl::Duration kDiskRetryPeriod = absl::Seconds(1);
 constexpr int kMaxDiskFailures = 3;
+// The most of a job's running time that a kill of the coordinator makes it forget.
+constexpr absl::Duration kTimesSavePeriod = absl::Seconds(30);
 // Beyond the round's files, for the database and so that a job does not flap.
 constexpr uint64_t kSpareRoom = 1 << 20;
 
@@ -28,15 +32,21 @@ absl::Status Impossible(const JobRecord& record, std::string_view action) {
 
 }  // namespace
 
-Job::Job(JobRecord record, std::optional<Progress> progress, uint64_t seed,
+Job::Job(JobRecord record, std::optional<Progress> progress, uint64_t seed, const absl::Time& date,
          std::vector<DiskOp>& outbox)
     : journal_(std::move(record), std::move(progress), seed, outbox),
+      date_(date),
       roster_(journal_.plan(), journal_.progress()),
       mesh_(plan().mesh ? std::make_unique<MeshDriver>(journal_, roster_, dispatcher_) : nullptr),
       key_digest_(KeyDigest(journal_.record().quorum_key())),
       disk_backoff_(kDiskRetryPeriod, absl::Seconds(30)) {
   if (!running()) return;
-  Restart("the coordinator restarted");
+  const std::optional<Progress>& stored = journal_.progress();
+  const absl::Time seen = stored ? FromProto(stored->commit_time()) : date;
+  RestartAfterFailure(
+      "the coordinator restarted",
+      std::max(absl::ZeroDuration(),
+               date - std::max(seen, FromProto(journal_.record().times().running_since()))));
   if (!journal_.record().has_paused_by()) return;
   stop_ = {v1::JOB_STATE_PAUSED, kPausedByUser, journal_.record().paused_by()};
   if (mesh_ != nullptr) mesh_->AwaitCheckpoint();
@@ -77,8 +87,16 @@ absl::Status Job::Resume(const std::string& actor) {
     return absl::FailedPreconditionError(
         absl::StrCat("job ", id(), " is storing a checkpoint. Resume it once it is paused."));
   }
-  if (record().state() == v1::JOB_STATE_SUCCEEDED) return Impossible(record(), "resumed");
+  const std::optional<Progress>& stored = progress();
+  if (record().state() == v1::JOB_STATE_SUCCEEDED &&
+      (!stored || record().revision() == 0 || IsFinal(plan(), *stored))) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(Impossible(record(), "resumed").message(), " ", HowToExtend(plan(), stored)));
+  }
   if (!queued() && !running()) {
+    if (spec().has_time_limit() && pace_.TimeUsed() >= FromProto(spec().time_limit()))
+      pace_.RestartLimit();
+    journal_.record().mutable_times()->clear_end_time();
     journal_.record().set_state(v1::JOB_STATE_QUEUED);
     journal_.record().clear_reason();
     roster_.Pardon();
@@ -102,9 +120,38 @@ absl::Status Job::Cancel(const std::string& actor) {
   return absl::OkStatus();
 }
 
+absl::Status Job::CheckChange(const v1::JobSpec& changed, bool resume) const {
+  const std::vector<SettingChange> changes = ChangesBetween(spec(), changed);
+  const auto deep = std::ranges::find_if_not(changes, &SettingChange::OfQueue);
+  if (resume && record().has_paused_by())
+    return absl::FailedPreconditionError("job " + id() +
+                                         " is storing a checkpoint. Change it once it is paused.");
+  if (deep != changes.end() && running()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        deep->path, ": cannot change while the job runs. Pause it first, with `coordinator pause ",
+        id(), "`."));
+  }
+  if (deep != changes.end() && journal_.storing())
+    return absl::UnavailableError("job " + id() + " is still storing its last round.");
+  const std::optional<Progress>& stored = progress();
+  RETURN_IF_ERROR(CheckChanges(Plan(spec()), changed, /*begun=*/stored.has_value()));
+  if (!stored) return absl::OkStatus();
+  return CheckGoesOn(plan(), Plan(changed), *stored,
+                     /*must_train=*/record().state() == v1::JOB_STATE_SUCCEEDED &&
+                         (resume || deep != changes.end()));
+}
+
+void Job::NoteChange(const v1::JobSpec& changed, std::string_view text, const std::string& actor) {
+  *journal_.record().mutable_spec() = changed;
+  if (!text.empty()) journal_.Note("changed", "", text, actor);
+}
+
 // Starting and stopping.
 
 void Job::Start() {
+  internal::RunTimes& times = *journal_.record().mutable_times();
+  *times.mutable_running_since() = ToProto(date_);
+  if (!times.has_start_time()) *times.mutable_start_time() = times.running_since();
   journal_.record().set_state(v1::JOB_STATE_RUNNING);
   journal_.Note("running", "", "the job has its workers");
   NextGeneration();
@@ -126,6 +173,7 @@ void Job::Seat(uint32_t slot, const v1::WorkerInfo& worker) {
 void Job::Unseat(uint32_t slot, std::string_view why, absl::Time now, std::string_view actor) {
   Member& member = roster_.members().at(slot);
   roster_.NoteDeparture(member, now);
+  if (!member.draining) pace_.OnFailure();
   Release(member, now);
   journal_.Note("left", member.id, why, actor);
   roster_.Unseat(slot);
@@ -150,8 +198,15 @@ void Job::Restart(std::string_view why) {
   recovery_.at = absl::InfinitePast();
 }
 
+void Job::RestartAfterFailure(std::string_view why, absl::Duration unseen) {
+  pace_.OnFailure(unseen);
+  Restart(why);
+}
+
 void Job::Stop(v1::JobState state, std::string_view reason, std::string_view actor) {
   JobRecord& record = journal_.record();
+  pace_.Stop();
+  if (HasEnded(state)) *record.mutable_times()->mutable_end_time() = ToProto(date_);
   const bool has_reason = state != v1::JOB_STATE_SUCCEEDED && state != v1::JOB_STATE_QUEUED;
   record.set_state(state);
   record.set_reason(has_reason ? reason : "");
@@ -188,11 +243,29 @@ void Job::StopIfStored(absl::Time now) {
     Stop(stop.state, stop.reason, stop.actor);
 }
 
+void Job::KeepTime(absl::Time now) {
+  const std::optional<Progress>& reached = journal_.latest();
+  const Pace::Mark mark = reached ? Pace::Mark{reached->round(), reached->samples()} : Pace::Mark();
+  const absl::Duration limit =
+      spec().has_time_limit() ? FromProto(spec().time_limit()) : absl::InfiniteDuration();
+  if (pace_.Observe(mark, now) || now - times_saved_ >= std::min(kTimesSavePeriod, limit / 10)) {
+    times_saved_ = now;
+    journal_.SaveSoon(now);
+  }
+  // A job that has trained its last round is let finish.
+  if (pace_.TimeUsed() < limit || stopping() ||
+      (reached && reached->round() == LastRound(plan(), *reached)))
+    return;
+  StopAfterCheckpoint(
+      {v1::JOB_STATE_CANCELLED, "it reached its time_limit of " + absl::FormatDuration(limit), ""});
+}
+
 void Job::Conclude() {
   const v1::JobStatus status = Status({});
   if (const std::string why = WhyUnsound(status.eval()); !why.empty())
     return Stop(v1::JOB_STATE_FAILED, why);
   const std::string lacks = DescribeLeftOut(status);
+  if (status.stopped_early()) journal_.Note("stopped_early", "", DescribeEarlyStop(status));
   Stop(v1::JOB_STATE_SUCCEEDED,
        absl::StrCat("the last round is stored", lacks.empty() ? "" : ", but ", lacks));
 }
@@ -202,7 +275,12 @@ void Job::Conclude() {
 void Job::Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
   journal_.SaveIfDue(now);
   roster_.EndWaits(now);
+  if (running()) KeepTime(now);
   if (!running()) return;
+  if (const std::optional<Progress>& reached = journal_.latest()) {
+    const std::string why = WhyUnjudged(spec(), reached->eval(), reached->best_eval());
+    if (!why.empty()) return Stop(v1::JOB_STATE_FAILED, why);
+  }
   if (const absl::Status losses = roster_.CheckLosses(); !losses.ok())
     return Stop(v1::JOB_STATE_FAILED, losses.message());
   for (auto next = roster_.members().begin(); next != roster_.members().end();) {
@@ -457,6 +535,7 @@ void Job::Fail(Member& member, const std::string& error, bool permanent) {
 
 void Job::Strike(Member& member, const std::string& error, bool permanent, int piece_failures) {
   journal_.Note("task_failed", member.id, error);
+  pace_.OnFailure();
   const Roster::Penalty penalty = roster_.Strike(member, error, permanent, progress().has_value());
   if (penalty == Roster::Penalty::kDropWorker) {
     // If it failed as a replica of an earlier generation, it may have another task by now.
@@ -500,9 +579,24 @@ std::string Job::WaitingFor(const v1::Quorum& quorum) const {
                                  : "the coordinator to restart";
 }
 
+double Job::RoundsInFlight() const {
+  double least = 0;
+  for (const auto& [slot, member] : roster_.members()) {
+    if (!member.task || !member.task->has_train() || member.trained <= 0) continue;
+    const v1::Task::Train& train = member.task->train();
+    const double rounds = member.trained * static_cast<double>(train.round() - train.from_round());
+    least = least == 0 ? rounds : std::min(least, rounds);
+  }
+  // Shards that queue for their workers say little about the round.
+  return SeatsOf(spec()) < spec().workers().count() ? 0 : least;
+}
+
 v1::JobStatus Job::Status(const v1::Quorum& quorum) const {
   v1::JobStatus status;
   journal_.Describe(status);
+  pace_.Describe(RoundsInFlight(), status);
+  if (IsLanguageModel(spec()) && status.has_samples_per_second())
+    status.set_tokens_per_second(status.samples_per_second() * LabelsPerSample(spec()));
   for (const auto& [phase, time] : phase_times_.totals)
     (*status.mutable_phase_seconds())[phase] = absl::ToDoubleSeconds(time);
   const std::vector<v1::JobWorker> workers = roster_.Report(journal_.latest());

@@ -15,6 +15,7 @@
 #include "coordinator/core/hub_driver.h"
 #include "coordinator/core/journal.h"
 #include "coordinator/core/mesh_driver.h"
+#include "coordinator/core/pace.h"
 #include "coordinator/core/roster.h"
 
 namespace regatta {
@@ -34,7 +35,8 @@ inline constexpr std::string_view kModelIsStored = " The trained model is stored
 class Job {
  public:
   // A job that was running starts a new generation. `seed` is random, and new in each process.
-  Job(JobRecord record, std::optional<Progress> progress, uint64_t seed,
+  // `date` is kept up to date by the caller, and is only for what users see.
+  Job(JobRecord record, std::optional<Progress> progress, uint64_t seed, const absl::Time& date,
       std::vector<DiskOp>& outbox);
   // Its parts refer to one another.
   Job(const Job&) = delete;
@@ -64,6 +66,12 @@ class Job {
   absl::Status Pause(const std::string& actor);
   absl::Status Resume(const std::string& actor);
   absl::Status Cancel(const std::string& actor);
+  // Whether the job could go on with these settings. Unavailable while a round is being stored.
+  absl::Status CheckChange(const v1::JobSpec& changed, bool resume) const;
+  // Logs a change that has passed that check. Unless it is only the queue's concern, this
+  // Job has been made anew for it, as its parts follow the plan that they began with.
+  void NoteChange(const v1::JobSpec& changed, std::string_view text, const std::string& actor);
+  void Save() { journal_.Save(); }
 
   // From the scheduler.
   void Start();
@@ -76,6 +84,8 @@ class Job {
   void Drain(uint32_t slot, const std::string& actor);
   // Abandons the work in flight.
   void Restart(std::string_view why);
+  // The same for a failure that nothing else has counted.
+  void RestartAfterFailure(std::string_view why, absl::Duration unseen = absl::ZeroDuration());
   // The coordinator itself was stopped for a while, which is not the workers' fault.
   void ForgiveDelay(absl::Time now) { hub_.RestartDeadline(now); }
 
@@ -153,6 +163,8 @@ class Job {
   // The same, once a mesh has stored what it has trained.
   void StopAfterCheckpoint(PendingStop stop);
   void StopIfStored(absl::Time now);
+  // Counts the time, and stops the job at its limit.
+  void KeepTime(absl::Time now);
   // For a job whose last round is stored.
   void Conclude();
   absl::Status Drive(const v1::Quorum& quorum, bool may_begin, absl::Time now);
@@ -169,8 +181,13 @@ class Job {
   std::string_view Phase(const v1::Quorum& quorum) const;
   // Empty if nothing.
   std::string WaitingFor(const v1::Quorum& quorum) const;
+  // How much of a hub's training in flight is done, in rounds.
+  double RoundsInFlight() const;
 
   Journal journal_;
+  const absl::Time& date_;
+  Pace pace_{*journal_.record().mutable_times()};
+  absl::Time times_saved_ = absl::InfinitePast();
   Roster roster_;
   Dispatcher dispatcher_{journal_, roster_};
   HubDriver hub_{journal_, roster_, dispatcher_};

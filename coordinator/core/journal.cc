@@ -117,14 +117,14 @@ void Journal::NoteStored(const DiskOp& op, absl::Time now) {
 }
 
 void Journal::Describe(v1::JobStatus& status) const {
-  const v1::JobSpec& spec = plan_.job();
+  const v1::JobSpec& spec = record_.spec();
   status.set_id(record_.id());
   status.set_owner(record_.owner());
   *status.mutable_evaluation_withheld() = record_.evaluation_withheld();
   status.set_name(spec.name());
   status.set_state(record_.state());
   status.set_reason(record_.reason());
-  status.set_total_rounds(TotalRounds(plan_));
+  DescribeLength(plan_, status);
   if (IsScript(spec)) status.set_train_loss(NAN);
   status.set_priority(spec.priority());
   status.set_generation(generation());

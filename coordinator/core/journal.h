@@ -43,7 +43,8 @@ class Journal {
   const std::optional<Progress>& latest() const { return reported_ ? reported_ : progress_; }
   // All that is left is for the job's scripts to run to their end.
   bool finishing() const {
-    return progress_ && progress_->finish_due() && !progress_->evaluation_due();
+    return progress_ && progress_->finish_due() && !progress_->evaluation_due() &&
+           progress_->round() == LastRound(plan_, *progress_);
   }
   // Agreed by the first members, and stored with round 0.
   const std::optional<v1::DataSummary>& data() const { return data_; }

@@ -46,9 +46,9 @@ v1::RoundMetrics MetricsOf(const v1::JobSpec& spec, const std::vector<Outcome>& 
   }
   NamedFigures figures = FiguresOf(total);
   metrics.set_train_loss(LossAmong(figures));
-  const auto names_figures = [](const Outcome& one) { return !one.result.metrics().empty(); };
-  if (RunsUserCode(spec) && std::ranges::any_of(outcomes, names_figures))
-    *metrics.mutable_train_metrics() = std::move(figures);
+  // Only the user's own code has its loss among its named figures.
+  if (!RunsUserCode(spec)) figures.erase(kLossMetric);
+  *metrics.mutable_train_metrics() = std::move(figures);
   return metrics;
 }
 
@@ -206,13 +206,17 @@ Progress WithEvaluation(const Plan& plan, Progress progress, const EvaluationSum
   if (sums.empty()) return progress;
   *progress.mutable_eval() = ResultOf(plan, sums, progress.round());
   if (progress.round() == 0) *progress.mutable_initial_eval() = progress.eval();
-  if (IsBetter(progress.eval(), progress.best_eval())) MarkBest(progress, progress);
+  if (JudgeEvaluation(progress)) MarkBest(progress, progress);
+  if (IsScript(plan.job()) && IsOutOfPatience(plan.job(), progress)) progress.set_finish_due(true);
   return progress;
 }
 
 void DescribeProgress(const Plan& plan, const Progress& progress, v1::JobStatus& status) {
   status.set_total_rounds(LastRound(plan, progress));
   status.set_round(progress.round());
+  status.set_evaluations_without_gain(progress.evaluations_without_gain());
+  status.set_stopped_early(IsOutOfPatience(plan.job(), progress) &&
+                           progress.round() < TotalRounds(plan, CountersOf(progress)));
   status.set_checkpoint_round(progress.checkpoint_round());
   status.set_samples(progress.samples());
   status.set_bytes_sent(progress.bytes_sent());

@@ -93,6 +93,7 @@ absl::Status MeshDriver::Record(const v1::RecordRequest& request, Upload upload,
   if (paused && upload != nullptr && report.round() > base.round() &&
       !CommitOfCheckpoint(plan_, base, request, upload).ok())
     return absl::OkStatus();
+  NoteHeals(report);
   Follow(WithReport(plan_, base, report), now);
   if (wait_ && paused) wait_->round = std::max(wait_->round.value_or(0), report.round());
   // A checkpoint that was stored during its evaluation.
@@ -119,6 +120,14 @@ absl::Status MeshDriver::StoreCheckpoint(const Progress& base, const v1::RecordR
   trained_ = next.finish_due() && !next.evaluation_due();
   journal_.Store(std::move(commit));
   return absl::OkStatus();
+}
+
+void MeshDriver::NoteHeals(const v1::MeshProgress& report) {
+  const std::optional<Progress>& known = journal_.latest();
+  for (const v1::MeshProgress::Heal& heal : report.heals()) {
+    if (known && OrderOf(heal.version()) > OrderOf(known->version()))
+      journal_.Note("healed", heal.worker(), "it took the state of " + heal.source());
+  }
 }
 
 void MeshDriver::Follow(Progress reported, absl::Time now) {

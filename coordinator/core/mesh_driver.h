@@ -59,6 +59,8 @@ class MeshDriver final : public RoundDriver {
   };
 
   bool ReplicasAreStopping() const { return wait_ && wait_->had_replicas; }
+  // Those that no earlier report had.
+  void NoteHeals(const v1::MeshProgress& report);
   void Follow(Progress reported, absl::Time now);
   absl::Status StoreCheckpoint(const Progress& base, const v1::RecordRequest& request,
                                Upload upload);

@@ -42,12 +42,16 @@ Progress WithReport(const Plan& plan, Progress stored, const v1::MeshProgress& r
 
 absl::Status CheckReport(const Plan& plan, const v1::MeshProgress& report) {
   const auto named = [](const v1::JobWorker& worker) { return CheckId(worker.id()).ok(); };
+  const auto between_workers = [](const v1::MeshProgress::Heal& heal) {
+    return CheckId(heal.worker()).ok() && CheckId(heal.source()).ok();
+  };
   // Only samples that are owed take a job past its last round.
   const bool open_ended = plan.epochs > 0 || (plan.sync_every > 0 && !IsLocal(plan.job()));
   if ((!open_ended && report.round() > TotalRounds(plan)) ||
       std::cmp_greater(report.omissions_size(), plan.job().workers().count()) ||
       !AreWithinLimits(report.train_metrics()) || !AreWithinLimits(report.eval().metrics()) ||
-      report.ByteSizeLong() > kMaxReportBytes || !std::ranges::all_of(report.workers(), named)) {
+      report.ByteSizeLong() > kMaxReportBytes || !std::ranges::all_of(report.workers(), named) ||
+      !std::ranges::all_of(report.heals(), between_workers)) {
     return Refusal(Rejection::kInvalid, "its figures are impossible.");
   }
   return absl::OkStatus();

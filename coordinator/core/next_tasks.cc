@@ -105,6 +105,8 @@ uint64_t NextRound(const Plan& plan, const Progress& progress) {
        {spec.checkpoint().every_rounds(), spec.evaluation().every_rounds()}) {
     if (every > 1) next = std::min(next, (progress.round() / every + 1) * every);
   }
+  if (const uint64_t every = spec.logging().every_steps(); every > 0)
+    next = std::min(next, (progress.round() / every + 1) * every);
   return next;
 }
 

@@ -13,7 +13,7 @@ namespace regatta {
 absl::StatusOr<v1::DataSummary> AgreeOnData(const internal::JobRecord& job, const Roster& roster);
 
 // The value of the round counter after the next commit. A `single` job that counts in steps
-// commits once per epoch, and wherever an `every_rounds` above 1 asks for it.
+// commits once per epoch, and wherever `logging` or an `every_rounds` above 1 asks for it.
 uint64_t NextRound(const Plan& plan, const Progress& progress);
 
 std::unique_ptr<TaskGroup> InitializationTasks();

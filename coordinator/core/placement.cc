@@ -172,11 +172,13 @@ std::string ExplainShortage(const Demand& demand, const std::vector<uint32_t>& o
     parts.push_back("and " + Counted(open.size() - kExplained, "more slot"));
   const std::vector<std::string> capabilities = RequiredCapabilities(demand.plan);
   for (size_t i = 0; i < std::min(spare.size(), kExplained); ++i) {
-    const std::string lack = JobLack(demand, capabilities, *spare[i]);
-    parts.push_back(absl::StrCat(
-        spare[i]->id(), " ",
-        lack.empty() ? "has device " + Quoted(DeviceFor(demand.plan.job(), *spare[i]).name())
-                     : lack));
+    std::string lack = JobLack(demand, capabilities, *spare[i]);
+    if (lack.empty()) {
+      lack = demand.plan.job().workers().devices().empty()
+                 ? "has another id"
+                 : "has device " + Quoted(DeviceFor(demand.plan.job(), *spare[i]).name());
+    }
+    parts.push_back(absl::StrCat(spare[i]->id(), " ", lack));
   }
   return absl::StrJoin(parts, "; ");
 }

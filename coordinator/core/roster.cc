@@ -146,6 +146,7 @@ void Roster::Pardon() {
 void Roster::Observe(uint32_t slot, const std::string& job_id, const v1::Member& pulse) {
   Member& member = members_.at(slot);
   member.claimed_generation = pulse.claim().job_id() == job_id ? pulse.claim().generation() : 0;
+  member.trained = pulse.phase() == "training" ? pulse.progress() : 0;
   const bool working =
       member.task && (pulse.phase() == "training" || pulse.phase() == "evaluating");
   // A round may take hours, and the job advances meanwhile.

@@ -38,6 +38,8 @@ struct Member {
   std::optional<absl::Time> rest_ends;
   // As the lighthouse last heard it.
   uint64_t claimed_generation = 0;
+  // Likewise: how much of its task it has trained, from 0 to 1.
+  double trained = 0;
 
   bool resting() const { return rest > absl::ZeroDuration(); }
   bool ready() const { return data.has_value(); }

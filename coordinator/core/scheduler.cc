@@ -52,6 +52,13 @@ absl::Time SinceOrNow(const std::map<std::string, absl::Time>& since, const Job&
 
 }  // namespace
 
+bool ComesBefore(const Job* a, const Job* b) {
+  const auto rank = [](const Job* job) {
+    return std::pair(-int64_t{job->spec().priority()}, FromProto(job->record().submit_time()));
+  };
+  return rank(a) < rank(b);
+}
+
 // Two jobs that each hold too few workers would otherwise wait for each other for ever.
 void Scheduler::RequeueStarved(const std::vector<Job*>& jobs, absl::Time now) {
   const auto waiting = std::ranges::count_if(jobs, [](const Job* job) { return IsShort(*job); });
@@ -66,11 +73,7 @@ void Scheduler::RequeueStarved(const std::vector<Job*>& jobs, absl::Time now) {
 
 void Scheduler::Place(std::vector<Job*> jobs, const std::vector<Offer>& offers, absl::Time now) {
   Workers free = Select(offers, [](const Offer& offer) { return !offer.seated; });
-  if (!free.empty()) {
-    std::ranges::stable_sort(jobs, {}, [](const Job* job) {
-      return std::pair(-int64_t{job->spec().priority()}, FromProto(job->record().submit_time()));
-    });
-  }
+  if (!free.empty()) std::ranges::stable_sort(jobs, ComesBefore);
   for (Job* job : jobs) {
     if (!job->running()) continue;
     for (const Offer& offer : offers) {

@@ -18,8 +18,11 @@ struct Offer {
   uint32_t last_slot = 0;
 };
 
+// The order of the queue: by priority, then by age.
+bool ComesBefore(const Job* a, const Job* b);
+
 // Gives free workers to jobs: first back to the job they had, then to running jobs with open
-// slots, then to the queue. Jobs rank by priority, then by age. A queued job that cannot start yet,
+// slots, then to the queue. A queued job that cannot start yet,
 // but would if other jobs ended, holds the free workers that it needs, so smaller jobs cannot
 // starve it; one that fits nowhere holds none.
 class Scheduler {

@@ -12,8 +12,8 @@ constexpr size_t kMaxStoppedJobs = 20;
 
 // Workers choose their words, and these become labels.
 constexpr auto kPhases = std::to_array<std::string_view>(
-    {"idle", "starting", "loading", "fetching", "training", "evaluating", "sending", "joining",
-     "healing", "syncing", "finishing", "failed"});
+    {"idle", "starting", "loading", "fetching", "training", "evaluating", "scoring", "sending",
+     "joining", "healing", "syncing", "finishing", "failed"});
 
 void Extend(Timelines::Lane& lane, std::string_view word, absl::Time begin, absl::Time end) {
   const auto* known = std::ranges::find(kPhases, word);

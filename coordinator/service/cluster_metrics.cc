@@ -89,8 +89,8 @@ void AddJob(const v1::JobStatus& job, Metrics& metrics) {
                   of_job);
   }
   for (const auto& [name, value] : job.train_metrics()) {
-    metrics.Add("regatta_job_train_figure", "A figure that a script logged in the last round.",
-                value, {{"job_id", job.id()}, {"figure", name}});
+    metrics.Add("regatta_job_train_figure", "A named figure of the last round's training.", value,
+                {{"job_id", job.id()}, {"figure", name}});
   }
   for (const auto& [name, value] : job.eval().metrics()) {
     metrics.Add("regatta_job_eval_figure", "A named figure of the latest evaluation.", value,
@@ -104,6 +104,11 @@ void AddJob(const v1::JobStatus& job, Metrics& metrics) {
     metrics.Add("regatta_job_eval_accuracy_ratio", "The latest evaluation's accuracy.",
                 job.eval().accuracy(), of_job);
   }
+  if (job.has_seconds_left())
+    metrics.Add("regatta_job_seconds_left", "An estimate from its recent rounds.",
+                job.seconds_left(), of_job);
+  metrics.Add("regatta_job_failures_total", "Lost workers, failed tasks and restarts.",
+              job.failures(), of_job);
   AddClients(job, metrics);
   AddCounters(job, metrics);
   for (const v1::JobWorker& worker : job.workers()) {

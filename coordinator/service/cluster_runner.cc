@@ -62,6 +62,7 @@ void ClusterRunner::SettleSoon(absl::Time now) {
 }
 
 void ClusterRunner::Settle(absl::Time now, const std::string& job_id, Receipt receipt) {
+  cluster_.SetDate(absl::Now());
   Cluster::Effects effects = cluster_.Settle(now);
   const absl::Time settled = MonotonicNow();
   rested_ = settled + std::min(kTick, kRestPerWorker * cluster_.known_workers());

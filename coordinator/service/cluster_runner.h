@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/time/clock.h"
 #include "common/base/sync.h"
 #include "common/base/time.h"
 #include "coordinator/core/cluster.h"
@@ -31,6 +32,7 @@ class ClusterRunner {
   auto Update(Change change) ABSL_LOCKS_EXCLUDED(mu_) {
     const Lock lock(mu_);
     const absl::Time now = MonotonicNow();
+    cluster_.SetDate(absl::Now());
     const absl::Cleanup settle = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS { SettleSoon(now); };
     return change(cluster_, now);
   }

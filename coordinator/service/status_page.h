@@ -21,7 +21,8 @@ class StatusPage {
 
  private:
   Page Overview();
-  absl::StatusOr<Page> Details(const std::string& job_id);
+  // `text` is an id, a name or the start of an id.
+  absl::StatusOr<Page> Details(const std::string& text);
 
   ClusterRunner& runner_;
   Mutex mu_;

@@ -9,6 +9,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/description.h"
+#include "common/job/job_change.h"
 #include "common/job/plan.h"
 #include "common/job/resolve.h"
 #include "common/job/traits.h"
@@ -19,6 +20,7 @@
 #include "common/tensor/splice.h"
 #include "common/tensor/stream.h"
 #include "coordinator/core/ledger.h"
+#include "coordinator/service/job_start.h"
 #include "protos/request_limits.h"
 
 namespace regatta {
@@ -26,6 +28,7 @@ namespace {
 
 constexpr size_t kMaxActiveJobs = 10000;
 constexpr size_t kMaxRequestIdBytes = 128;
+constexpr size_t kMetricsPageBytes = 4 << 20;
 constexpr absl::Duration kWatchPeriod = absl::Milliseconds(500);
 constexpr absl::Duration kWatchSpacing = absl::Milliseconds(20);
 
@@ -44,6 +47,20 @@ absl::Status CheckOpenFiles(const Plan& plan) {
       "workers.count: merging so many updates takes ", needed,
       " open files, and three more for each connected worker, but the coordinator may have ",
       files.rlim_cur, ". Raise its `ulimit -Hn`, or lower the count."));
+}
+
+absl::Status AddInitLayout(Layout upload, JobRecord& record) {
+  std::erase_if(upload, std::bind_front(IsJobFile, std::cref(record.spec())));
+  *record.mutable_init_layout() = ToProto(upload);
+  // Every assignment carries it.
+  if (record.init_layout().ByteSizeLong() <= kMaxJobBytes) return absl::OkStatus();
+  return absl::InvalidArgumentError("model.init_from has too many tensors for a Flower app.");
+}
+
+bool IsListed(const v1::ListJobsRequest& request, const v1::JobStatus& job) {
+  return (request.states().empty() || std::ranges::count(request.states(), job.state()) > 0) &&
+         (request.owner().empty() || request.owner() == job.owner()) &&
+         job.name().starts_with(request.name());
 }
 
 // The latest round is only given if it is what a user who asks for no round would expect.
@@ -138,14 +155,6 @@ absl::StatusOr<std::string> UserService::Create(const Context& context,
     ASSIGN_OR_RETURN(layout, FromProto(request.init_layout()));
   }
   RETURN_IF_ERROR(CheckJobUpload(record.spec(), layout));
-  if (record.spec().model().has_flower()) {
-    Layout weights = layout;
-    std::erase_if(weights, std::bind_front(IsJobFile, std::cref(record.spec())));
-    *record.mutable_init_layout() = ToProto(weights);
-    // Every assignment carries it.
-    if (record.init_layout().ByteSizeLong() > kMaxJobBytes)
-      return absl::InvalidArgumentError("model.init_from has too many tensors for a Flower app.");
-  }
   if (!request.init_preprocess().empty()) {
     if (!record.spec().model().has_init_from())
       return absl::InvalidArgumentError("init_preprocess needs model.init_from.");
@@ -173,6 +182,15 @@ absl::StatusOr<std::string> UserService::Create(const Context& context,
         Prefixed("model.init_from", ReceiveFile(layout, next, spooled.path()).status()));
     init = spooled.path();
   }
+  const ScratchPath copied(runner_.store().NewSpoolPath());
+  if (StartsFromJob(record.spec())) {
+    RETURN_IF_ERROR(
+        Prefixed("model.init_from", StartFromJob(context, init, copied.path(), record)));
+    ASSIGN_OR_RETURN(const TensorReader start,
+                     TensorReader::OpenStored(init.emplace(copied.path())));
+    layout = start.layout();
+  }
+  if (record.spec().model().has_flower()) RETURN_IF_ERROR(AddInitLayout(layout, record));
   ASSIGN_OR_RETURN(std::string id, runner_.store().CreateJob(record, init));
   if (id == record.id()) {
     runner_.Update([&](Cluster& cluster, absl::Time) {
@@ -181,6 +199,24 @@ absl::StatusOr<std::string> UserService::Create(const Context& context,
     });
   }
   return id;
+}
+
+absl::Status UserService::StartFromJob(const Context& context, const std::optional<Path>& files,
+                                       const Path& out, JobRecord& record) {
+  ASSIGN_OR_RETURN(JobReference reference, JobReference::Parse(record.spec().model().init_from()));
+  ASSIGN_OR_RETURN(const v1::GetJobResponse source, Find(reference.job));
+  reference.job = source.status().id();
+  RETURN_IF_ERROR(Permit(context, reference.job).status());
+  v1::DownloadRequest request;
+  request.set_job_id(reference.job);
+  if (reference.best) request.set_best(true);
+  ASSIGN_OR_RETURN(Store::OpenRound round, runner_.store().OpenForDownload(request));
+  if (!reference.best)
+    RETURN_IF_ERROR(CheckLatest(Plan(source.job()), source.status(), round.progress));
+  record.mutable_spec()->mutable_model()->set_init_from(reference.ToString());
+  if (!IsScript(record.spec()))
+    record.set_init_preprocess(PrintDescription(source.job(), round.progress.data()));
+  return WriteStart(reference, source.job(), std::move(round), record.spec(), files, out);
 }
 
 grpc::Status UserService::SubmitJob(Context* context,
@@ -194,9 +230,16 @@ absl::StatusOr<v1::GetJobResponse> UserService::Describe(const std::string& job_
       [&](const Cluster& cluster, absl::Time now) { return cluster.GetJob(job_id, now); });
 }
 
+absl::StatusOr<v1::GetJobResponse> UserService::Find(const std::string& text) {
+  ASSIGN_OR_RETURN(const std::string id, runner_.Read([&](const Cluster& cluster, absl::Time) {
+    return cluster.Identify(text);
+  }));
+  return Describe(id);
+}
+
 grpc::Status UserService::GetJob(Context* /*context*/, const v1::GetJobRequest* request,
                                  v1::GetJobResponse* response) {
-  return Answer(Describe(request->job_id()), *response);
+  return Answer(Find(request->job_id()), *response);
 }
 
 grpc::Status UserService::WatchJob(Context* context, const v1::WatchJobRequest* request,
@@ -221,16 +264,22 @@ grpc::Status UserService::WatchJob(Context* context, const v1::WatchJobRequest* 
   return {grpc::StatusCode::UNAVAILABLE, "the coordinator is stopping."};
 }
 
-grpc::Status UserService::ListJobs(Context* /*context*/, const v1::ListJobsRequest* /*request*/,
+grpc::Status UserService::ListJobs(Context* /*context*/, const v1::ListJobsRequest* request,
                                    v1::ListJobsResponse* response) {
-  for (v1::JobStatus& job : runner_.Read([](const Cluster& cluster, absl::Time now) {
-         return cluster.ListJobs(/*active_only=*/false, now);
-       })) {
-    job.clear_workers();
-    job.clear_quorum();
-    job.clear_trust();
-    *response->add_jobs() = std::move(job);
-  }
+  std::vector<std::shared_ptr<const v1::JobSpec>> specs;
+  runner_.Read([&](const Cluster& cluster, absl::Time now) {
+    for (v1::JobStatus& job : cluster.ListJobs(/*active_only=*/false, now)) {
+      if (!IsListed(*request, job)) continue;
+      specs.push_back(cluster.SpecOf(job.id()));
+      job.clear_workers();
+      job.clear_quorum();
+      job.clear_trust();
+      *response->add_jobs() = std::move(job);
+    }
+  });
+  for (int i = 0; const auto& settings : DifferingSettings(specs))
+    response->mutable_jobs(i++)->mutable_differing_settings()->insert(settings.begin(),
+                                                                      settings.end());
   return grpc::Status::OK;
 }
 
@@ -266,6 +315,33 @@ grpc::Status UserService::CancelJob(Context* context, const v1::CancelJobRequest
   return ToGrpc(Control(*context, request->job_id(), &Job::Cancel));
 }
 
+absl::StatusOr<v1::ChangeJobResponse> UserService::Change(const Context& context,
+                                                          const v1::ChangeJobRequest& request) {
+  const std::string& id = request.job_id();
+  ASSIGN_OR_RETURN(const std::string actor, Permit(context, id));
+  const Lock lock(changing_);
+  // A round that was being stored as the job stopped counts too.
+  runner_.Flush(id);
+  ASSIGN_OR_RETURN(const v1::GetJobResponse job, Describe(id));
+  ASSIGN_OR_RETURN(const v1::JobSpec changed, ApplySettings(job.job(), {request.settings().begin(),
+                                                                        request.settings().end()}));
+  RETURN_IF_ERROR(CheckAggregator(Plan(changed)));
+  RETURN_IF_ERROR(CheckOpenFiles(Plan(changed)));
+  v1::ChangeJobResponse response;
+  RETURN_IF_ERROR(runner_.UpdateDurably(id, [&](Cluster& cluster) -> absl::Status {
+    ASSIGN_OR_RETURN(const std::vector<std::string> changes,
+                     cluster.Change(id, changed, request.resume(), actor));
+    response.mutable_changes()->Assign(changes.begin(), changes.end());
+    return absl::OkStatus();
+  }));
+  return response;
+}
+
+grpc::Status UserService::ChangeJob(Context* context, const v1::ChangeJobRequest* request,
+                                    v1::ChangeJobResponse* response) {
+  return Answer(Change(*context, *request), *response);
+}
+
 grpc::Status UserService::DeleteJob(Context* context, const v1::DeleteJobRequest* request,
                                     v1::DeleteJobResponse* /*response*/) {
   const std::string& id = request->job_id();
@@ -285,6 +361,29 @@ grpc::Status UserService::ReadLog(Context* /*context*/, const v1::ReadLogRequest
     return ToGrpc(known);
   }
   return Answer(runner_.store().catalog().ReadLog(*request), *response);
+}
+
+absl::StatusOr<v1::ReadMetricsResponse> UserService::MetricsOf(
+    const v1::ReadMetricsRequest& request) {
+  RETURN_IF_ERROR(Describe(request.job_id()).status());
+  Catalog& catalog = runner_.store().catalog();
+  ASSIGN_OR_RETURN(const std::vector<Progress> kept, catalog.KeptRounds(request.job_id()));
+  v1::ReadMetricsResponse response;
+  if (kept.empty() || kept[0].round() == 0) return response;
+  const uint64_t settled = kept[0].round() - (kept[0].evaluation_due() ? 1 : 0);
+  ASSIGN_OR_RETURN(std::vector<v1::RoundMetrics> lines,
+                   catalog.ReadMetrics(request.job_id(), request.after_round(), settled));
+  // There are two if there can be, so that a caller who asks for its last line again gets further.
+  for (size_t i = 0, bytes = 0; i < lines.size() && (i < 2 || bytes < kMetricsPageBytes); ++i) {
+    bytes += lines[i].ByteSizeLong();
+    *response.add_rounds() = std::move(lines[i]);
+  }
+  return response;
+}
+
+grpc::Status UserService::ReadMetrics(Context* /*context*/, const v1::ReadMetricsRequest* request,
+                                      v1::ReadMetricsResponse* response) {
+  return Answer(MetricsOf(*request), *response);
 }
 
 absl::Status UserService::Send(const v1::DownloadRequest& request,

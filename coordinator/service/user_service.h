@@ -29,10 +29,14 @@ class UserService final : public v1::CoordinatorService::Service {
                          v1::ResumeJobResponse* response) override;
   grpc::Status CancelJob(Context* context, const v1::CancelJobRequest* request,
                          v1::CancelJobResponse* response) override;
+  grpc::Status ChangeJob(Context* context, const v1::ChangeJobRequest* request,
+                         v1::ChangeJobResponse* response) override;
   grpc::Status DeleteJob(Context* context, const v1::DeleteJobRequest* request,
                          v1::DeleteJobResponse* response) override;
   grpc::Status ReadLog(Context* context, const v1::ReadLogRequest* request,
                        v1::ReadLogResponse* response) override;
+  grpc::Status ReadMetrics(Context* context, const v1::ReadMetricsRequest* request,
+                           v1::ReadMetricsResponse* response) override;
   grpc::Status Download(Context* context, const v1::DownloadRequest* request,
                         grpc::ServerWriter<v1::DownloadResponse>* writer) override;
   grpc::Status ListWorkers(Context* context, const v1::ListWorkersRequest* request,
@@ -49,7 +53,15 @@ class UserService final : public v1::CoordinatorService::Service {
   absl::Status Dismiss(const Context& context, const std::string& worker_id, bool at_once);
   absl::StatusOr<std::string> Create(const Context& context,
                                      grpc::ServerReader<v1::SubmitJobRequest>& reader);
+  // Writes the start of a job whose `init_from` names another, and completes its record.
+  absl::Status StartFromJob(const Context& context, const std::optional<Path>& files,
+                            const Path& out, JobRecord& record);
   absl::StatusOr<v1::GetJobResponse> Describe(const std::string& job_id);
+  // The same from an id, a name or the start of an id.
+  absl::StatusOr<v1::GetJobResponse> Find(const std::string& text);
+  absl::StatusOr<v1::ChangeJobResponse> Change(const Context& context,
+                                               const v1::ChangeJobRequest& request);
+  absl::StatusOr<v1::ReadMetricsResponse> MetricsOf(const v1::ReadMetricsRequest& request);
   absl::Status Control(const Context& context, const std::string& job_id,
                        absl::Status (Job::*action)(const std::string& actor));
   absl::Status Send(const v1::DownloadRequest& request,
@@ -58,6 +70,8 @@ class UserService final : public v1::CoordinatorService::Service {
   ClusterRunner& runner_;
   Guard& guard_;
   std::string sole_user_;
+  // Held from reading a job's settings to replacing them.
+  Mutex changing_;
 };
 
 }  // namespace regatta

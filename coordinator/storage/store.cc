@@ -327,7 +327,7 @@ absl::StatusOr<Store::OpenRound> Store::OpenForDownload(const v1::DownloadReques
       rounds, ", ", [](std::string* out, const Progress& p) { absl::StrAppend(out, p.round()); });
   if (wanted == nullptr && request.best()) {
     return absl::FailedPreconditionError("no stored round of job " + id +
-                                         " has been evaluated with a finite loss.");
+                                         " has been evaluated with a finite figure.");
   }
   if (wanted == nullptr) {
     return absl::NotFoundError(

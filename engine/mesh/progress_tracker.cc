@@ -11,7 +11,9 @@
 namespace regatta {
 namespace {
 
+// Unless the job has `logging.every_steps`.
 constexpr uint64_t kStepsPerLine = 100;
+constexpr int kHealsRemembered = 16;
 // It keeps a checkpoint's lines within one message.
 constexpr size_t kMaxBacklog = 100000;
 
@@ -44,6 +46,28 @@ bool IsMultiple(uint64_t round, uint64_t every) { return every > 0 && round % ev
 
 size_t PlaceOf(const v1::Attempt& attempt, const std::string& worker) {
   return std::ranges::find(attempt.dealt(), worker) - attempt.dealt().begin();
+}
+
+void NoteHeals(const v1::Attempt& attempt, v1::MeshProgress& progress) {
+  auto& heals = *progress.mutable_heals();
+  for (const v1::Participant& participant : attempt.participants()) {
+    if (!participant.has_from_rank()) continue;
+    if (heals.size() == kHealsRemembered) heals.erase(heals.begin());
+    v1::MeshProgress::Heal& heal = *heals.Add();
+    heal.set_worker(participant.replica().worker());
+    heal.set_source(
+        attempt.participants(static_cast<int>(participant.from_rank())).replica().worker());
+    *heal.mutable_version() = progress.version();
+  }
+}
+
+// A built-in model's part of an evaluation.
+v1::TaskResult ScoreOf(const v1::Contribution& part) {
+  v1::TaskResult score;
+  score.set_samples(part.samples());
+  score.set_loss_sum(part.loss_sum());
+  if (part.has_correct()) score.set_correct(part.correct());
+  return score;
 }
 
 }  // namespace
@@ -86,7 +110,7 @@ JobCounters ProgressTracker::counters() const {
 }
 
 bool ProgressTracker::finished() const {
-  return progress().stopped() || progress().round() == TotalRounds(plan_, counters());
+  return EndsHere(job(), progress()) || progress().round() == TotalRounds(plan_, counters());
 }
 
 bool ProgressTracker::halted() const {
@@ -183,7 +207,7 @@ bool ProgressTracker::Commit(const v1::Attempt& attempt, const v1::Verdict& verd
   if (attempt.regroup() || std::ranges::any_of(parts, &v1::Contribution::leaving)) {
     state_.set_regrouping(plan_.sharded);
   }
-  AddNamedFigures(attempt, verdict, /*late=*/true, state_);
+  AddNamedFigures(plan_, attempt, verdict, /*late=*/true, state_);
   bool checkpoint = WantsCheckpoint();
   for (const v1::Contribution& part : parts) {
     checkpoint |= part.wants_checkpoint();
@@ -197,6 +221,7 @@ bool ProgressTracker::Commit(const v1::Attempt& attempt, const v1::Verdict& verd
 
   v1::MeshProgress& progress = *state_.mutable_progress();
   *progress.mutable_version() = verdict.version();
+  NoteHeals(attempt, progress);
   if (evaluated) checkpoint |= CommitEvaluation(attempt, verdict, pooled);
   state_.set_checkpoint_due(checkpoint && !at_hand);
   state_.set_seconds_since_checkpoint(
@@ -224,12 +249,17 @@ void ProgressTracker::CloseLine() {
   state_.set_line_open(false);
 }
 
-void ProgressTracker::AddLateLoss(double loss_sum, absl::Duration elapsed) {
+void ProgressTracker::AddLateFigures(double loss_sum, const v1::MetricSum& gradient_norm,
+                                     absl::Duration elapsed) {
   v1::MeshProgress& progress = *state_.mutable_progress();
   v1::RoundMetrics& line = *state_.mutable_lines()->rbegin();
   line.set_train_loss(line.train_loss() + loss_sum / static_cast<double>(line.samples()));
   line.mutable_updates(0)->set_train_loss(line.train_loss());
   progress.set_train_loss(line.train_loss());
+  AddToMean(gradient_norm.sum(), gradient_norm.weight(),
+            (*state_.mutable_line_sums())[kGradientNormMetric]);
+  *line.mutable_train_metrics() = *progress.mutable_train_metrics() =
+      FiguresOf({state_.line_sums().begin(), state_.line_sums().end()});
   line.set_seconds(line.seconds() + absl::ToDoubleSeconds(elapsed));
   progress.set_train_seconds(progress.train_seconds() + absl::ToDoubleSeconds(elapsed));
 }
@@ -248,7 +278,7 @@ void ProgressTracker::CountSamples(const v1::Attempt& attempt, const v1::Verdict
     progress.set_bytes_sent(progress.bytes_sent() + part.bytes_sent());
   }
   if (!user_code) progress.set_train_loss(line.train_loss());
-  AddNamedFigures(attempt, verdict, /*late=*/false, state_);
+  AddNamedFigures(plan_, attempt, verdict, /*late=*/false, state_);
   if (plan_.joined_batch_shrinks && std::cmp_less(attempt.dealt_size(), job().workers().count()))
     progress.set_short_steps(progress.short_steps() + 1);
   // The deal follows the speeds, so they change after it.
@@ -271,7 +301,10 @@ void ProgressTracker::EndRound(uint64_t epoch_before, v1::RoundMetrics& line) {
   if (finished() || IsMultiple(round, job().checkpoint().every_rounds())) {
     state_.set_checkpoint_due(true);
   }
-  state_.set_line_open(steps && !evaluating() && !epoch_ended && !IsMultiple(round, kStepsPerLine));
+  const v1::Logging& logging = job().logging();
+  const bool full =
+      IsMultiple(round, logging.has_every_steps() ? logging.every_steps() : kStepsPerLine);
+  state_.set_line_open(steps && !evaluating() && !epoch_ended && !full);
   if (!state_.line_open()) backlog_ += EntriesIn(line);
 }
 
@@ -321,14 +354,14 @@ bool ProgressTracker::CommitEvaluation(const v1::Attempt& attempt, const v1::Ver
     const v1::Contribution& part = verdict.contributions(rank);
     const v1::Replica& replica = attempt.participants(rank).replica();
     (*line.mutable_digests())[replica.worker()] = part.digest();
-    if (!pooled) sums.Add(plan_, replica.slot(), replica.worker(), part);
+    if (!pooled) sums.Add(plan_, replica.slot(), replica.worker(), ScoreOf(part));
   }
   state_.set_evaluation_due(false);
   v1::MeshProgress& progress = *state_.mutable_progress();
   progress.clear_evaluation_due();
   if (sums.empty()) return false;
   *line.mutable_eval() = *progress.mutable_eval() = ResultOf(plan_, sums, progress.round());
-  if (!IsBetter(progress.eval(), progress.best_eval())) return false;
+  if (!JudgeEvaluation(progress)) return IsOutOfPatience(job(), progress);
   *progress.mutable_best_eval() = progress.eval();
   progress.mutable_best_eval()->clear_clients();
   return true;

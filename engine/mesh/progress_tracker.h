@@ -75,9 +75,9 @@ class ProgressTracker {
               absl::Time date, const std::optional<EvaluationSums>& pooled);
   // Ends the last line of metrics here, so that this round can be stored.
   void CloseLine();
-  // For a job of one replica: loss that the last line's steps committed without, and the time that
-  // it took to learn it.
-  void AddLateLoss(double loss_sum, absl::Duration elapsed);
+  // For a job of one replica: the figures that the last line's steps committed without, and the
+  // time that it took to learn them.
+  void AddLateFigures(double loss_sum, const v1::MetricSum& gradient_norm, absl::Duration elapsed);
 
  private:
   const v1::JobSpec& job() const { return plan_.job(); }
@@ -87,7 +87,7 @@ class ProgressTracker {
   void CountSamples(const v1::Attempt& attempt, const v1::Verdict& verdict, v1::RoundMetrics& line);
   void Advance(const v1::Attempt& attempt, v1::RoundMetrics& line);
   void NoteOmissions(const v1::Attempt& attempt, v1::RoundMetrics& line);
-  // Gives whether the round is the best so far.
+  // Gives whether the round is to be stored, as the best so far or as the end of an early stop.
   bool CommitEvaluation(const v1::Attempt& attempt, const v1::Verdict& verdict,
                         const std::optional<EvaluationSums>& pooled);
 

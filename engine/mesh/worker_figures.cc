@@ -36,11 +36,6 @@ void ReviseDealtSpeeds(const v1::Attempt& attempt, internal::TrackerState& state
   for (const std::string& worker : attempt.dealt()) dealt[worker] = SpeedOf(state, worker);
 }
 
-void AddTo(const v1::MetricSum& part, v1::MetricSum& total) {
-  total.set_sum(total.sum() + part.sum());
-  total.set_weight(total.weight() + part.weight());
-}
-
 }  // namespace
 
 double SpeedOf(const internal::TrackerState& state, const std::string& worker) {
@@ -84,23 +79,24 @@ void CreditWorkers(const Plan& plan, const v1::Attempt& attempt, const v1::Verdi
   if (KeepsShares(plan)) ReviseDealtSpeeds(attempt, state);
 }
 
-void AddNamedFigures(const v1::Attempt& attempt, const v1::Verdict& verdict, bool late,
-                     internal::TrackerState& state) {
+void AddNamedFigures(const Plan& plan, const v1::Attempt& attempt, const v1::Verdict& verdict,
+                     bool late, internal::TrackerState& state) {
   bool any = false;
   for (int rank = 0; rank < attempt.participants_size(); ++rank) {
     const v1::Contribution& part = verdict.contributions(rank);
     const std::string& worker = attempt.participants(rank).replica().worker();
     for (const auto& [name, sum] : late ? part.late_metrics() : part.metrics()) {
       any = true;
-      AddTo(sum, (*state.mutable_line_sums())[name]);
-      if (name == kLossMetric) AddTo(sum, (*state.mutable_worker_losses())[worker]);
+      AddToMean(sum.sum(), sum.weight(), (*state.mutable_line_sums())[name]);
+      if (name == kLossMetric)
+        AddToMean(sum.sum(), sum.weight(), (*state.mutable_worker_losses())[worker]);
     }
   }
   if (!any) return;
   v1::MeshProgress& progress = *state.mutable_progress();
   *progress.mutable_train_metrics() =
       FiguresOf({state.line_sums().begin(), state.line_sums().end()});
-  progress.set_train_loss(LossAmong(progress.train_metrics()));
+  if (RunsUserCode(plan.job())) progress.set_train_loss(LossAmong(progress.train_metrics()));
   // The line has been stored already if the job was paused there.
   if (state.lines().empty()) return;
   v1::RoundMetrics& line = *state.mutable_lines()->rbegin();

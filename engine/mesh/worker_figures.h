@@ -21,7 +21,7 @@ void CreditWorkers(const Plan& plan, const v1::Attempt& attempt, const v1::Verdi
 
 // Adds the named figures of the user's own code to the last line of metrics: the contributions'
 // `late_metrics` if `late`, and otherwise their `metrics`.
-void AddNamedFigures(const v1::Attempt& attempt, const v1::Verdict& verdict, bool late,
-                     internal::TrackerState& state);
+void AddNamedFigures(const Plan& plan, const v1::Attempt& attempt, const v1::Verdict& verdict,
+                     bool late, internal::TrackerState& state);
 
 }  // namespace regatta

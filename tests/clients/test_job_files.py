@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import regatta
-from regatta._job_file import load_job
+from regatta._submission import load_job
 from tools.processes import free_port
 
 

@@ -204,6 +204,48 @@ def test_every_dashboard_query_returns_data_with_the_labels_that_it_shows(histor
     assert not lacking
 
 
+def query_of(title, job_id):
+    [panel] = (panel for panel in dashboard("job")["panels"] if panel["title"] == title)
+    query = panel["targets"][0]["expr"].replace("$job_id", job_id)
+    return query.replace("$__rate_interval", "2m")
+
+
+def test_the_job_dashboards_values_are_those_of_a_job_with_a_known_pace(tmp_path):
+    """Each minute it commits 30 rounds of 1 MB, trains for 45 s and evaluates for 15."""
+    of_job = 'job_id="j"'
+    series = {
+        f"regatta_job_round{{{of_job}}}": "0+30x20",
+        f"regatta_job_total_rounds{{{of_job}}}": "2400x20",
+        f"regatta_job_update_bytes{{{of_job}}}": "0+30000000x20",
+        f"regatta_job_last_commit_timestamp_seconds{{{of_job}}}": "-2+60x20",
+        f'regatta_job_phase_seconds_total{{{of_job},phase="training"}}': "0+45x20",
+        f'regatta_worker_idle_seconds{{{of_job},worker="w"}}': "0+15x20",
+        f"regatta_quorum_changes_total{{{of_job}}}": "0+3x20",
+    }
+    by_phase = f'{{{of_job},phase="training"}}'
+    wanted = {
+        "Progress": (f"{{{of_job}}}", 0.25),
+        "Since the last commit": (f"{{{of_job}}}", 2),
+        "Round time by phase": (by_phase, 1.5),
+        "The job's time": (by_phase, 0.75),
+        "Idle time": (f'{{{of_job},worker="w"}}', 0.25),
+        "Updates sent": (f"{{{of_job}}}", 500_000),
+        "Quorum changes and heals a minute": (f"{{{of_job}}}", 3),
+    }
+    checks = [
+        {
+            "expr": query_of(title, "j"),
+            "eval_time": "20m",
+            "exp_samples": [{"labels": labels, "value": value}],
+        }
+        for title, (labels, value) in wanted.items()
+    ]
+    inputs = [{"series": name, "values": values} for name, values in series.items()]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": checks}
+    (tmp_path / "values.yml").write_text(json.dumps({"tests": [test]}))
+    assert "SUCCESS" in promtool("test", "rules", tmp_path / "values.yml")
+
+
 def test_the_job_dashboard_offers_both_jobs(history):
     [variable] = (v for v in dashboard("job")["templating"]["list"] if v["type"] == "query")
     metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()

@@ -229,10 +229,8 @@ void ReplicaShell::Evaluate() {
     v1::Contribution& part = session_->part = v1::Contribution();
     part.set_samples(samples);
     part.set_loss_sum(loss_sum);
-    if (const v1::JobSpec& job = replica().plan().job(); IsScript(job)) {
-      const MetricSums sums = SumsOfLoss(job, samples, loss_sum, std::nullopt);
-      part.mutable_metrics()->insert(sums.begin(), sums.end());
-    }
+    if (IsScript(replica().plan().job()))
+      AddToMean(loss_sum, static_cast<double>(samples), (*part.mutable_metrics())[kLossMetric]);
     part.set_digest(model_);
     part.set_pausing(pausing_ && tracker.state().evaluation_due());
     Commit();

@@ -391,7 +391,9 @@ absl::StatusOr<Host::Reply> Host::TakeWork(const internal::Work& work, bool comm
     return Reply();
   }
   on_duty_ = false;
-  if (round_) return Outcome(round_->Commit(work, global_, received_, std::move(state_), portable));
+  if (round_)
+    return Outcome(
+        round_->Commit(work, Floor(session_), global_, received_, std::move(state_), portable));
   if (task.has_finish()) return Outcome(CommitOutputs(session_));
   session_.Enter("sending");
   // Only now does the host learn how many test samples such a script has.

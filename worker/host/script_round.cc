@@ -7,6 +7,7 @@
 #include "common/base/random.h"
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
+#include "common/job/row_floor.h"
 #include "common/job/traits.h"
 #include "engine/hub/compression.h"
 
@@ -125,11 +126,12 @@ void ScriptRound::SaveSnapshot(const internal::Work& work, const HostTensors& mo
   if (!saved.ok()) session_.daemon().Note({std::string(saved.message())});
 }
 
-absl::Status ScriptRound::Commit(const internal::Work& work, const HostTensors& global,
-                                 const HostTensors& model, std::string state,
-                                 std::string_view portable) {
+absl::Status ScriptRound::Commit(const internal::Work& work, uint32_t min_rows,
+                                 const HostTensors& global, const HostTensors& model,
+                                 std::string state, std::string_view portable) {
   const v1::JobSpec& job = session_.job();
   v1::TaskResult result = work.result();
+  WithholdGradientNorm(min_rows, result);
   result.set_shard_samples(round_ ? round_->Result().shard_samples() : result.samples());
   if (result.samples() > skipped_.result().samples()) {
     result.set_samples_per_second(

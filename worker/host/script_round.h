@@ -26,7 +26,7 @@ class ScriptRound {
   bool SnapshotDue();
   void SaveSnapshot(const internal::Work& work, const HostTensors& model, std::string_view state);
   // `model` and `state` are what the script has made of `global`.
-  absl::Status Commit(const internal::Work& work, const HostTensors& global,
+  absl::Status Commit(const internal::Work& work, uint32_t min_rows, const HostTensors& global,
                       const HostTensors& model, std::string state, std::string_view portable);
 
  private:

@@ -19,6 +19,10 @@ v1::JobSpec Essence(v1::JobSpec job) {
   job.clear_timeouts();
   job.clear_checkpoint();
   job.clear_workers();
+  job.clear_logging();
+  job.clear_time_limit();
+  job.mutable_evaluation()->clear_metrics();
+  job.mutable_evaluation()->clear_patience();
   job.mutable_model()->clear_activation_checkpointing();
   job.mutable_evaluation()->clear_every_rounds();
   job.mutable_evaluation()->clear_max_batches();

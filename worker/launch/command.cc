@@ -15,6 +15,7 @@
 #include "common/job/job_file.h"
 #include "common/job/resolve.h"
 #include "common/job/traits.h"
+#include "common/results/given_weights.h"
 #include "common/results/results_folder.h"
 #include "worker/daemon/trainer_child.h"
 #include "worker/daemon/training_flags.h"
@@ -108,7 +109,16 @@ absl::StatusOr<v1::JobSpec> LoadJob(const Flags& flags, const internal::LaunchPl
       strategy.mutable_diloco()->set_transport("mesh");
     return absl::OkStatus();
   };
-  ASSIGN_OR_RETURN(v1::JobSpec job, LoadJobFile(flags.job_file, flags.overrides, in_mesh));
+  // The ranks take the place of the job's workers, so those are not checked. A strategy that needs
+  // a coordinator keeps them, and is refused below.
+  uint32_t sites = 1;
+  const auto adjust = [&](v1::JobSpec& job) {
+    const v1::Workers& workers = job.workers();
+    sites = std::max<int64_t>({1, workers.count(), workers.ids_size(), workers.devices_size()});
+    if (!job.strategy().has_fedavg() && !job.strategy().has_personalized()) job.clear_workers();
+    return in_mesh(job);
+  };
+  ASSIGN_OR_RETURN(v1::JobSpec job, LoadJobFile(flags.job_file, flags.overrides, adjust));
   if (job.model().has_flower() || (job.model().has_huggingface() && !flags.caller)) {
     return absl::InvalidArgumentError(
         "model: start this job with `regatta run`. A launcher takes model.huggingface as "
@@ -128,7 +138,7 @@ absl::StatusOr<v1::JobSpec> LoadJob(const Flags& flags, const internal::LaunchPl
         "launch runs single, ddp, fsdp, and local_sgd or diloco on a mesh. This job needs a "
         "coordinator: use `coordinator run`.");
   }
-  if (const uint32_t sites = job.workers().count(); IsLocal(job) && sites > 1 && sites != ranks) {
+  if (IsLocal(job) && sites > 1 && sites != ranks) {
     return absl::InvalidArgumentError(
         absl::StrCat("workers.count: the job has local data at ", sites,
                      " sites, and each takes a rank, but the launch has ", ranks, ". Start ", sites,
@@ -178,9 +188,15 @@ absl::StatusOr<Order> MakeOrder(const Flags& flags) {
   }
   order.mutable_config()->set_advertise(flags.advertise);
   order.set_profile(flags.profile);
-  if (flags.max_time != absl::InfiniteDuration())
-    *order.mutable_max_time() = ToProto(flags.max_time);
-  if (!UploadOf(order.job()).empty()) order.set_init_from(beside / UploadOf(order.job()));
+  const absl::Duration max_time =
+      order.job().has_time_limit() ? std::min(flags.max_time, FromProto(order.job().time_limit()))
+                                   : flags.max_time;
+  if (max_time != absl::InfiniteDuration()) *order.mutable_max_time() = ToProto(max_time);
+  if (order.job().model().has_init_from()) {
+    ASSIGN_OR_RETURN(*order.mutable_init_from(), FindGivenWeights(order.job(), beside));
+  } else if (!UploadOf(order.job()).empty()) {
+    order.set_init_from(beside / UploadOf(order.job()));
+  }
   order.set_overwrite(flags.overwrite);
   order.set_script_digest(flags.script_digest);
   order.set_accept_edits(flags.accept_edits);

@@ -20,10 +20,12 @@ v1::JobStatus StatusOfLaunch(const Plan& plan, const internal::LaunchRecord& rec
   status.set_generation(progress.version().generation());
   status.set_round(progress.round());
   status.set_checkpoint_round(progress.round());
-  status.set_total_rounds(progress.stopped()
-                              ? progress.round()
-                              : TotalRounds(plan, {record.data().train_samples(), progress.round(),
-                                                   progress.samples()}));
+  DescribeLength(plan, status);
+  const uint64_t length =
+      TotalRounds(plan, {record.data().train_samples(), progress.round(), progress.samples()});
+  status.set_total_rounds(EndsHere(running, progress) ? progress.round() : length);
+  status.set_evaluations_without_gain(progress.evaluations_without_gain());
+  status.set_stopped_early(IsOutOfPatience(running, progress) && progress.round() < length);
   status.set_samples(progress.samples());
   status.set_bytes_sent(progress.bytes_sent());
   status.set_train_seconds(progress.train_seconds());

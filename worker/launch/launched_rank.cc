@@ -284,8 +284,11 @@ class LaunchedRank {
                        tracker.progress().samples() - before.samples);
         }
         RETURN_IF_ERROR(AfterRound(tracker, session.pausing()));
-      } else if (first() && evaluation_due && !tracker.state().evaluation_due()) {
-        std::cerr << DescribeLaunchEvaluation(tracker.progress());
+      } else if (evaluation_due && !tracker.state().evaluation_due()) {
+        const v1::MeshProgress& progress = tracker.progress();
+        if (first()) std::cerr << DescribeLaunchEvaluation(progress);
+        const std::string why = WhyUnjudged(plan_.job(), progress.eval(), progress.best_eval());
+        if (!why.empty()) return absl::FailedPreconditionError(why);
       }
     }
   }
@@ -314,8 +317,10 @@ class LaunchedRank {
       if (tracker_ != nullptr) *record_.mutable_tracker() = tracker_->state();
       const bool signalled = stopping_ || !order_.has_max_time();
       RETURN_IF_ERROR(OnFirstRank([&] {
-        return end().WritePaused(record_,
-                                 signalled ? "a signal stopped it" : "its --max-time is over");
+        return end().WritePaused(record_, signalled ? "a signal stopped it"
+                                          : order_.job().has_time_limit()
+                                              ? "its time is over"
+                                              : "its --max-time is over");
       }));
       return absl::CancelledError();
     }

@@ -4,6 +4,7 @@
 #include "common/base/status_macros.h"
 #include "common/job/job_file.h"
 #include "common/job/traits.h"
+#include "common/results/given_weights.h"
 #include "common/results/preprocess_file.h"
 #include "regatta/internal/trainer.pb.h"
 #include "worker/daemon/trainer_child.h"
@@ -28,8 +29,8 @@ absl::Status StartDescribing(const DescribeFlags& flags) {
     return absl::InvalidArgumentError("a script or an external model brings its own data.");
   const Path beside = std::filesystem::absolute(flags.job_file).parent_path();
   if (model.has_init_from()) {
-    ASSIGN_OR_RETURN(*order.mutable_init_preprocess(),
-                     PreprocessBeside(beside / model.init_from()));
+    ASSIGN_OR_RETURN(const Path weights, FindGivenWeights(order.job(), beside));
+    ASSIGN_OR_RETURN(*order.mutable_init_preprocess(), PreprocessBeside(weights));
   }
   ASSIGN_OR_RETURN(
       *order.mutable_config(),

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/random.h"
 #include "common/job/adapters.h"
+#include "common/job/metric_sums.h"
 #include "worker/native/models/dropout.h"
 #include "worker/native/models/router.h"
 
@@ -32,6 +33,21 @@ at::Tensor LanguageModel::Logits(const at::Tensor& output) const {
 Objective LanguageModel::Score(const at::Tensor& output, const at::Tensor& labels,
                                std::optional<double> weight, at::ScalarType compute_type) const {
   return ops().ScoreTokens(output, head_, labels, weight, compute_type);
+}
+
+void LanguageModel::TakeFigures(double weight, v1::TaskResult& result) const {
+  auto& figures = *result.mutable_metrics();
+  if (const at::Tensor use = std::exchange(expert_use_, {}); use.defined()) {
+    const at::Tensor shares = use.div(use.sum()).cpu();
+    for (int64_t expert = 0; expert < shares.size(0); ++expert) {
+      AddToMean(shares[expert].item<double>() * weight, weight,
+                figures[absl::StrCat("expert_", expert, "_use")]);
+    }
+  }
+  for (const NamedTensor& tensor : state()) {
+    if (tensor.name.ends_with(kActiveRank))
+      AddToMean(tensor.value.item<double>() * weight, weight, figures["lora_rank"]);
+  }
 }
 
 at::Tensor LanguageModel::Draw(const std::string& name, at::IntArrayRef shape,
@@ -111,6 +127,10 @@ at::Tensor LanguageModel::Gates(const std::vector<at::Tensor>& router, const at:
   const double weight =
       lora_.router().balance_weight() / (llama ? 1 : spec_.model().gpt2().n_layer());
   if (routing.balance.defined()) AddPenalty(routing.balance.mul(weight));
+  if (mode == Mode::kEvaluate) {
+    const at::Tensor use = routing.gates.sum(0, /*keepdim=*/false, at::kDouble);
+    expert_use_ = expert_use_.defined() ? expert_use_.add(use) : use;
+  }
   return routing.gates;
 }
 

@@ -15,6 +15,8 @@ class LanguageModel : public Model {
   at::Tensor Logits(const at::Tensor& output) const override;
   Objective Score(const at::Tensor& output, const at::Tensor& labels, std::optional<double> weight,
                   at::ScalarType compute_type) const override;
+  // Each expert's share of the routers' weights, and the mean rank of the adapters that are pruned.
+  void TakeFigures(double weight, v1::TaskResult& result) const override;
 
  protected:
   // On [tokens, width].
@@ -70,6 +72,8 @@ class LanguageModel : public Model {
   const v1::Lora& lora_ = spec_.model().lora();
   uint32_t client_;
   at::Tensor head_;
+  // By expert: its gates, summed over the tokens and blocks that have been evaluated.
+  mutable at::Tensor expert_use_;
 };
 
 }  // namespace regatta

@@ -16,13 +16,20 @@ at::Tensor AsRows(const at::Tensor& labels, const at::Tensor& outputs) {
 
 }  // namespace
 
-at::Tensor SummedLoss(std::string_view loss, const at::Tensor& outputs, const at::Tensor& labels) {
+at::Tensor SummedLoss(std::string_view loss, const at::Tensor& outputs, const at::Tensor& labels,
+                      const at::Tensor& class_weights) {
   const at::Tensor wide = outputs.to(at::kFloat);
-  if (loss == "cross_entropy") return at::cross_entropy_loss(wide, labels, {}, at::Reduction::Sum);
+  const bool weighted = class_weights.defined();
+  if (loss == "cross_entropy") {
+    return at::cross_entropy_loss(
+        wide, labels, weighted ? std::optional(class_weights) : std::nullopt, at::Reduction::Sum);
+  }
   const at::Tensor rows = AsRows(labels, wide);
-  const at::Tensor sum =
-      loss == "mse" ? at::mse_loss(wide, rows, at::Reduction::Sum)
-                    : at::binary_cross_entropy_with_logits(wide, rows, {}, {}, at::Reduction::Sum);
+  const auto reduction = weighted ? at::Reduction::None : at::Reduction::Sum;
+  at::Tensor sum = loss == "mse"
+                       ? at::mse_loss(wide, rows, reduction)
+                       : at::binary_cross_entropy_with_logits(wide, rows, {}, {}, reduction);
+  if (weighted) sum = sum.mul(class_weights.index_select(0, labels).unsqueeze(1)).sum();
   return sum.div(wide.size(1));
 }
 

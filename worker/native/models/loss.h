@@ -10,7 +10,9 @@ namespace regatta {
 
 // In float32. Under "mse" and "bce", a sample's loss is the mean over its outputs, and a class
 // stands for a one-hot row, or where there is one output for 0 or 1.
-at::Tensor SummedLoss(std::string_view loss, const at::Tensor& outputs, const at::Tensor& labels);
+// If there are `class_weights`, each sample's loss is multiplied by that of its class.
+at::Tensor SummedLoss(std::string_view loss, const at::Tensor& outputs, const at::Tensor& labels,
+                      const at::Tensor& class_weights = {});
 
 // Undefined for real labels. One output means class 1 if it is above zero.
 at::Tensor CountCorrect(const at::Tensor& outputs, const at::Tensor& labels);

@@ -16,6 +16,7 @@
 #include "absl/strings/str_join.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/job/class_weights.h"
 #include "common/job/plan.h"
 #include "worker/native/cpu_kernels/relayout.h"
 #include "worker/native/models/loss.h"
@@ -32,12 +33,19 @@ Model::Model(const ModelContext& context)
       device_(context.device),
       hollow_(Plan(context.spec).sharded),
       seed_(context.spec.seed()),
-      generator_(at::detail::createCPUGenerator(seed_)) {}
+      generator_(at::detail::createCPUGenerator(seed_)) {
+  std::vector<double> weights = ClassWeightsOf(context.spec, context.data);
+  if (!weights.empty()) {
+    class_weights_ =
+        at::from_blob(weights.data(), {std::ssize(weights)}, at::kDouble).to(device_, at::kFloat);
+  }
+}
 
 Objective Model::Score(const at::Tensor& output, const at::Tensor& labels,
                        std::optional<double> weight, at::ScalarType /*compute_type*/) const {
-  const at::Tensor loss = SummedLoss(loss_, output, labels);
-  if (!weight) return {.loss_sum = loss, .correct = CountCorrect(output, labels)};
+  const at::Tensor loss = SummedLoss(loss_, output, labels, weight ? class_weights_ : at::Tensor());
+  if (!weight)
+    return {.loss_sum = loss, .correct = CountCorrect(output, labels), .outputs = output};
   return {.loss_sum = loss.detach(), .root = loss, .root_gradient = loss.new_full({}, *weight)};
 }
 

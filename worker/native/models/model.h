@@ -92,6 +92,10 @@ class Model {
   // that is reported. Undefined if nothing.
   at::Tensor TakePenalty() const { return std::exchange(penalty_, {}); }
 
+  // Adds the model's own figures of the evaluation passes since the last call, as means in which
+  // this model weighs `weight`.
+  virtual void TakeFigures(double /*weight*/, v1::TaskResult& /*result*/) const {}
+
   // A parameter's starting value, on the host. It is quickest to ask for them in order.
   at::Tensor Initial(size_t parameter);
 
@@ -156,6 +160,8 @@ class Model {
   absl::Status misfit_;
   mutable at::Tensor penalty_;
   std::string loss_;
+  // Only the training loss has them.
+  at::Tensor class_weights_;
   at::Device device_;
   bool hollow_;
   uint64_t seed_;

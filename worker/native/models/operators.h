@@ -13,6 +13,8 @@ struct Objective {
   at::Tensor loss_sum;
   // In an evaluation: the labels that were predicted rightly, if they are classes.
   at::Tensor correct = {};
+  // In an evaluation: a row for each sample, if the model has such.
+  at::Tensor outputs = {};
   at::Tensor root = {};
   at::Tensor root_gradient = {};
 };

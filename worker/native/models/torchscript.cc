@@ -144,7 +144,9 @@ class Scripted final : public Model {
     }
     const bool scored =
         outputs.defined() && outputs.dim() == 2 && outputs.size(0) == labels.size(0);
-    return {.loss_sum = loss, .correct = scored ? CountCorrect(outputs, labels) : at::Tensor()};
+    if (!scored) return {.loss_sum = loss};
+    return {
+        .loss_sum = loss, .correct = CountCorrect(outputs, labels), .outputs = outputs.detach()};
   }
 
  private:

@@ -1,6 +1,9 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
+#include <cmath>
+#include <numeric>
+
 #include "common/base/status_macros.h"
 #include "engine/mesh/outer_steps.h"
 #include "worker/native/strategies/buffer_mean.h"
@@ -65,6 +68,9 @@ class Ddp final : public MeshStrategy {
     summed_ = true;
     if (!IsFinite(totals_) || !buffers_.Finite())
       return NotFinite(/*own_fault=*/!IsFinite(group.size() > 1 ? own_total_ : totals_));
+    const std::span<const float> squares(totals_.data_ptr<float>(), buckets_.size());
+    AddJoinedNorm(batch_size_ * std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0)),
+                  round.session.rank(), work);
     work.set_bytes_sent(group.TakeBytesSent());
     ASSIGN_OR_RETURN(const Replica::Apply commit, round.session.Commit(std::move(work)));
     if (commit.samples == 0) return absl::OkStatus();

@@ -128,6 +128,7 @@ class Fsdp final : public MeshStrategy {
       group.AllReduce(use->used(), Reduction::kMax);
     RETURN_IF_ERROR(group.Await());
     if (!std::isfinite(Norm()) || !buffers_.Finite()) return NotFinite(/*own_fault=*/false);
+    AddJoinedNorm(Norm() / weight(), round.session.rank(), work);
     work.set_bytes_sent(group.TakeBytesSent());
     ASSIGN_OR_RETURN(const Replica::Apply commit, round.session.Commit(std::move(work)));
     if (commit.samples == 0) return absl::OkStatus();

@@ -43,7 +43,7 @@ class LoneSteps final : public MeshStrategy {
     const auto loss = late_loss_.item<double>();
     late_loss_.zero_();
     if (!std::isfinite(loss) || !IsFinite(others.value())) return NotFinite(/*own_fault=*/true);
-    tracker.AddLateLoss(loss, MonotonicNow() - start);
+    tracker.AddLateFigures(loss, learner_.TakeGradientNorm(), MonotonicNow() - start);
     return absl::OkStatus();
   }
 

@@ -54,11 +54,18 @@ absl::Status AddTraining(const absl::StatusOr<v1::TaskResult>& trained, v1::Cont
   work.set_samples(work.samples() + trained->samples());
   work.set_loss_sum(work.loss_sum() + trained->loss_sum());
   work.set_precision(trained->precision());
+  for (const auto& [name, sum] : trained->metrics())
+    AddToMean(sum.sum(), sum.weight(), (*work.mutable_metrics())[name]);
   if (trained->samples() > 0) {
     work.set_busy_seconds(work.busy_seconds() +
                           static_cast<double>(trained->samples()) / trained->samples_per_second());
   }
   return absl::OkStatus();
+}
+
+void AddJoinedNorm(double norm_of_sum, int rank, v1::Contribution& work) {
+  AddToMean(rank == 0 ? norm_of_sum : 0, static_cast<double>(work.samples()),
+            (*work.mutable_metrics())[kGradientNormMetric]);
 }
 
 absl::Status MeshStrategy::Load(const Bundle& checkpoint, Group& /*group*/) {

@@ -69,5 +69,9 @@ std::unique_ptr<MeshStrategy> MakeLoneSteps(const Plan& plan, Learner& learner);
 
 // Adds what Train gives to `work`. InvalidArgument if its loss is not finite.
 absl::Status AddTraining(const absl::StatusOr<v1::TaskResult>& trained, v1::Contribution& work);
+// For a step that the ranks take together, with the norm of the sum of all their samples'
+// gradients. The first rank gives that, and each its samples, so their parts come to the mean
+// gradient's norm.
+void AddJoinedNorm(double norm_of_sum, int rank, v1::Contribution& work);
 
 }  // namespace regatta

@@ -5,6 +5,7 @@
 
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
+#include "worker/native/collectives/lent_group.h"
 
 namespace regatta {
 namespace {
@@ -93,7 +94,20 @@ absl::Status NativeReplica::Evaluate(MeshSession& session) {
   part.set_digest(Digest());
   RETURN_IF_ERROR(session.BeginSync());
   RETURN_IF_ERROR(group_->Await());
-  return session.Commit(std::move(part)).status();
+  const v1::JobSpec& job = plan_.job();
+  if (!session.tracker().state().evaluation_due() ||
+      (job.evaluation().metrics().empty() && !job.model().has_lora()))
+    return session.Commit(std::move(part)).status();
+  // Further figures may be too large for a vote, so the ranks pool them among themselves.
+  LentGroup group(*group_);
+  ASSIGN_OR_RETURN(const std::vector<v1::TaskResult> scores, MessagesOfAllRanks(score, group));
+  EvaluationSums sums;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    const v1::Replica& replica = session.attempt().participants(rank).replica();
+    sums.Add(plan_, replica.slot(), replica.worker(), scores[rank]);
+  }
+  RETURN_IF_ERROR(sums.fit);
+  return session.Commit(std::move(part), std::move(sums)).status();
 }
 
 absl::Status NativeReplica::JoinGroup(const Seat& seat, MeshSession& session) {

@@ -7,6 +7,7 @@
 #include "common/base/time.h"
 #include "common/job/agreement.h"
 #include "common/job/row_floor.h"
+#include "worker/native/data/site_floor.h"
 #include "worker/native/trainer/transfers.h"
 #include "worker/native/training/attach.h"
 #include "worker/native/training/start.h"
@@ -142,9 +143,9 @@ absl::Status TaskRunner::Initialize() {
 LoopControl TaskRunner::ControlFor(std::string_view phase) {
   session_.Enter(phase);
   return {.duty_cycle = config().duty_cycle(),
-          .on_batch = [this](double progress, absl::Duration rest) {
-            return session_.Rest(rest, progress);
-          }};
+          .on_batch = [this](double progress,
+                             absl::Duration rest) { return session_.Rest(rest, progress); },
+          .min_rows = HasFloor(session_.job()) ? config().min_rows() : 0};
 }
 
 absl::Status TaskRunner::TrainShard() {

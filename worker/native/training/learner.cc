@@ -19,6 +19,14 @@
 namespace regatta {
 namespace {
 
+constexpr int64_t kStepsPerNorm = 16;
+
+bool CountsOutputs(const v1::JobSpec& spec) {
+  return std::ranges::any_of(spec.evaluation().metrics(), [](const std::string& name) {
+    return std::ranges::count(kClassMetrics, name) + std::ranges::count(kTargetMetrics, name) > 0;
+  });
+}
+
 void SeedDropout(at::Device device, uint64_t seed) {
   at::Generator generator = at::globalContext().defaultGenerator(device);
   const std::scoped_lock lock(generator.mutex());
@@ -245,8 +253,26 @@ at::Tensor Learner::GradientsFor(const Optimizer& optimizer, const Selection& ba
 
 at::Tensor Learner::Step(const Selection& batch) {
   at::Tensor loss = ComputeGradients(batch);
+  if (!norm_sum_.defined() || optimizer_.steps() % kStepsPerNorm == 0) {
+    const auto samples = static_cast<double>(batch.indices.size());
+    const at::Tensor term = optimizer_.GradientNorm().mul(samples);
+    norm_sum_ = norm_sum_.defined() ? norm_sum_.add(term) : term;
+    norm_samples_ += samples;
+  }
   ApplyGradients();
   return loss;
+}
+
+v1::MetricSum Learner::TakeGradientNorm() {
+  v1::MetricSum norm;
+  if (norm_sum_.defined()) AddToMean(norm_sum_.item<double>(), norm_samples_, norm);
+  norm_sum_.reset();
+  norm_samples_ = 0;
+  return norm;
+}
+
+std::unique_ptr<OutputCounter> Learner::MakeCounter() const {
+  return CountsOutputs(spec_) ? std::make_unique<OutputCounter>(spec_, target_) : nullptr;
 }
 
 void Learner::StepRouters(const Selection& batch) {
@@ -288,6 +314,7 @@ absl::StatusOr<Learner::Score> Learner::Evaluate(const Selection& batch, int64_t
   const LossDivisors* latest = LatestDivisorsOf(*model_);
   std::vector<double> losses;
   std::vector<LossDivisors> divisors;
+  std::vector<at::Tensor> outputs;
   for (int64_t pass = 0; pass < passes; ++pass) {
     ASSIGN_OR_RETURN(const Objective part,
                      EvaluationPass(*model_, MicroBatch(batch, pass, /*training=*/false), hooks));
@@ -296,7 +323,16 @@ absl::StatusOr<Learner::Score> Learner::Evaluate(const Selection& batch, int64_t
     if (latest != nullptr) divisors.push_back(*latest);
     if (part.correct.defined())
       score.correct = score.correct.value_or(0) + part.correct.item<int64_t>();
+    if (!CountsOutputs(spec_)) continue;
+    if (!part.outputs.defined()) {
+      return absl::FailedPreconditionError(
+          "evaluation.metrics: the module must give (loss, outputs), with a row of outputs for "
+          "each "
+          "sample. Make it so, or remove the metrics.");
+    }
+    outputs.push_back(part.outputs.to(at::kCPU, at::kFloat));
   }
+  if (!outputs.empty()) score.outputs = at::cat(outputs).contiguous();
   const std::vector<double> factors = FactorsFrom(divisors, batch);
   for (size_t i = 0; i < losses.size(); ++i)
     score.loss_sum += losses[i] * (factors.empty() ? 1 : factors[i]);

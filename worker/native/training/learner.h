@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "common/job/output_counts.h"
 #include "common/job/schedule.h"
 #include "worker/native/data/dataset.h"
 #include "worker/native/data/loader.h"
@@ -33,6 +34,8 @@ class Learner {
   struct Score {
     double loss_sum = 0;
     std::optional<uint64_t> correct = {};
+    // On the host, if the job has `evaluation.metrics`: a row for each sample.
+    at::Tensor outputs = {};
   };
 
   // FailedPrecondition if the job cannot run on this data or device.
@@ -62,6 +65,13 @@ class Learner {
   void Anchor();
   // Sets the learning rate for the steps from now on.
   void FollowSchedule(const StepSpan& span, double progress);
+  double rate() const { return rate_; }
+  // The gradient's norm before clipping, in the calls of Step since the last call of this. Only the
+  // first of them and every sixteenth step are measured, which keeps the cost small. Each weighs
+  // its samples. It waits for the device.
+  v1::MetricSum TakeGradientNorm();
+  // Null unless the job has `evaluation.metrics`.
+  std::unique_ptr<OutputCounter> MakeCounter() const;
 
   // One optimiser step on the mean loss of the samples, in micro-batches. Gives the summed loss as
   // a double on the device, which the next step may overwrite. Except under fp16, it does not wait
@@ -133,6 +143,9 @@ class Learner {
   LossScale loss_scale_;
   std::unique_ptr<ParameterUse> use_;
   double rate_;
+  // For TakeGradientNorm. The sum is on the device, or undefined.
+  at::Tensor norm_sum_;
+  double norm_samples_ = 0;
   Gathered ahead_;
   // Null unless steps are recorded.
   std::unique_ptr<Replayer> replayer_;

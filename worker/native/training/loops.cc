@@ -7,6 +7,7 @@
 
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
+#include "common/job/row_floor.h"
 #include "common/job/traits.h"
 #include "worker/native/data/watched_files.h"
 #include "worker/native/training/duty_cycle.h"
@@ -66,6 +67,25 @@ std::vector<uint32_t> EvaluationBatch(uint64_t begin, uint64_t end) {
   return indices;
 }
 
+absl::Status Count(const at::Tensor& outputs, const Selection& batch, OutputCounter& counter) {
+  const auto width = static_cast<size_t>(outputs.size(1));
+  const std::span<const float> rows(outputs.data_ptr<float>(), outputs.numel());
+  const std::span<const double> targets = batch.samples.targets;
+  if (!targets.empty() && targets.size() != width * batch.samples.size()) {
+    return absl::FailedPreconditionError(
+        "evaluation.metrics: the module must give an output for each number of a label.");
+  }
+  for (size_t i = 0; const size_t index : batch.indices) {
+    const std::span<const float> row = rows.subspan(i++ * width, width);
+    if (targets.empty()) {
+      counter.AddClass(row, batch.samples.labels[index]);
+    } else {
+      counter.AddTargets(row, targets.subspan(index * width, width));
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 SampleSource::SampleSource(const Plan& plan, const Samples& all, uint32_t shard)
@@ -91,14 +111,21 @@ absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
     snapshot.emplace(work.snapshot_path, work.snapshot_key, std::move(live)).Restore();
   }
 
+  // An earlier task may have been cut short.
+  if (read_loss) learner.TakeGradientNorm();
+  v1::TaskResult result;
   Pacer pacer(control, learner.device());
   const absl::Time start = MonotonicNow();
   uint64_t samples = 0;
   uint64_t samples_now = 0;
+  v1::MetricSum& rate = (*result.mutable_metrics())[kRateMetric];
   for (int64_t step = 0;; ++step) {
     ASSIGN_OR_RETURN(const std::optional<PlannedBatch> batch, work.plan());
     if (!batch) break;
     samples += batch->end - batch->begin;
+    learner.FollowSchedule(work.steps, batch->progress);
+    const auto size = static_cast<double>(batch->end - batch->begin);
+    AddToMean(learner.rate() * size, size, rate);
     if (step < *steps_taken.data_ptr<int64_t>()) continue;  // The snapshot holds this step.
     samples_now += batch->end - batch->begin;
 
@@ -113,7 +140,6 @@ absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
           {work.source.samples, next_indices(), work.source.stream.SeedAt(next->begin)},
           /*training=*/true);
     }
-    learner.FollowSchedule(work.steps, batch->progress);
     ASSIGN_OR_RETURN(const at::Tensor loss,
                      work.step ? work.step(selection) : learner.Step(selection));
     loss_sum.add_(loss);
@@ -124,9 +150,12 @@ absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
     if (snapshot) snapshot->SaveIfDue();
     RETURN_IF_ERROR(pacer.AfterBatch(batch->progress, loss_sum));
   }
-  v1::TaskResult result;
   result.set_samples(samples);
-  if (read_loss) result.set_loss_sum(loss_sum.item<double>());
+  if (read_loss) {
+    result.set_loss_sum(loss_sum.item<double>());
+    (*result.mutable_metrics())[kGradientNormMetric] = learner.TakeGradientNorm();
+    WithholdGradientNorm(std::max(control.min_rows, 1U), result);
+  }
   result.set_precision(learner.precision());
   if (samples_now > 0) {
     result.set_samples_per_second(static_cast<double>(samples_now) /
@@ -140,6 +169,10 @@ absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const EvaluationWork& 
   const v1::SampleRange& range = work.range;
   const uint64_t end = std::min<uint64_t>(range.end(), work.samples.size());
   Pacer pacer(control, learner.device());
+  // What earlier passes have left is no part of this evaluation.
+  v1::TaskResult earlier;
+  learner.model().TakeFigures(0, earlier);
+  const std::unique_ptr<OutputCounter> counter = learner.MakeCounter();
   v1::TaskResult result;
   for (uint64_t begin = range.begin(); begin < end; begin += kEvaluationBatch) {
     if (control.cut_short && control.cut_short()) break;
@@ -154,9 +187,12 @@ absl::StatusOr<v1::TaskResult> Evaluate(Learner& learner, const EvaluationWork& 
     result.set_samples(result.samples() + indices.size());
     result.set_loss_sum(result.loss_sum() + score.loss_sum);
     if (score.correct) result.set_correct(result.correct() + *score.correct);
+    if (counter && score.outputs.defined()) RETURN_IF_ERROR(Count(score.outputs, batch, *counter));
     RETURN_IF_ERROR(pacer.AfterBatch(static_cast<double>(result.samples()) /
                                      static_cast<double>(end - range.begin())));
   }
+  learner.model().TakeFigures(static_cast<double>(result.samples()), result);
+  if (counter) *result.mutable_outputs() = std::move(*counter).Finish();
   return result;
 }
 

@@ -18,6 +18,8 @@ struct LoopControl {
   std::function<absl::Status(double progress, absl::Duration rest)> on_batch;
   // If it is set and gives true, an evaluation ends early, with the sums so far.
   std::function<bool()> cut_short = nullptr;
+  // The fewest rows that a training figure may be about.
+  uint32_t min_rows = 0;
 };
 
 // One shard's samples, in the order that the job gives them. A client's Workload has no others.

@@ -11,6 +11,7 @@
 #include "common/base/text.h"
 #include "common/job/description.h"
 #include "common/job/encoding.h"
+#include "common/job/row_floor.h"
 #include "common/job/traits.h"
 #include "worker/native/data/format0.h"
 #include "worker/native/data/holdout.h"
@@ -122,6 +123,19 @@ absl::Status SummarizeData(const DataContext& context, Workload& workload) {
   return summary.ByteSizeLong() <= kMaxSummaryBytes ? absl::OkStatus() : TooMuchToDescribe(summary);
 }
 
+// For "class_weights": "balanced".
+absl::Status CountClasses(uint32_t min_rows, Workload& workload) {
+  auto& counts = *workload.summary.mutable_class_counts();
+  counts.Resize(static_cast<int>(workload.summary.classes()), 0);
+  for (const int32_t label : workload.data.train.labels) {
+    if (label >= 0 && label < counts.size()) ++counts[label];
+  }
+  const auto too_few = [&](uint64_t rows) { return rows > 0 && rows < min_rows; };
+  if (!HasFloor(workload.spec) || std::ranges::none_of(counts, too_few)) return absl::OkStatus();
+  return BelowFloor("class_weights: the count of a class would be about", min_rows,
+                    "Give the weights as a list");
+}
+
 absl::Status AddReference(const DataContext& context, Workload& workload) {
   ASSIGN_OR_RETURN(workload.reference, LoadReference(workload, context));
   Dataset alone{workload.reference, {}};
@@ -190,6 +204,7 @@ absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
     RETURN_IF_ERROR(Prefixed("model.pretrained", LoadPretrained(workload, context)));
   ASSIGN_OR_RETURN(workload.data, LoadDataset(workload.spec, context));
   RETURN_IF_ERROR(SummarizeData(context, workload));
+  if (BalancesClasses(spec)) RETURN_IF_ERROR(CountClasses(config.min_rows(), workload));
   if (workload.pretrained) {
     workload.summary.set_weights_digest(workload.pretrained->digest());
     // The hub's cache names a model's folder after its commit.

@@ -1,4 +1,4 @@
-"""The console scripts. Each of them becomes the program that does the work."""
+"""The console scripts. But for `track`, each becomes the program that does the work."""
 
 import os
 import signal
@@ -12,6 +12,7 @@ _OTHER_PROGRAMS = {
     "worker": "Join a coordinator, and train its jobs on this machine",
     "lighthouse": "Run a lighthouse apart from the coordinator",
 }
+_TRACK = "Send a job's figures to TensorBoard, MLflow or Weights & Biases"
 
 
 def _find(name: str) -> Path:
@@ -45,13 +46,14 @@ def _become(name: str, arguments: list[str]) -> NoReturn:
 
 
 def _help() -> str:
-    """The coordinator's, with the other two programs among its subcommands."""
+    """The coordinator's, with `track` and the other two programs among its subcommands."""
     import subprocess
 
     command = [str(_find("coordinator")), "--help"]
     text = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     commands, _, examples = text.partition("\n\nExamples:")
-    added = "".join(f"\n  {name:<28}{purpose}" for name, purpose in _OTHER_PROGRAMS.items())
+    others = {"track": _TRACK} | _OTHER_PROGRAMS
+    added = "".join(f"\n  {name:<28}{purpose}" for name, purpose in others.items())
     usage = commands.replace("coordinator [OPTIONS]", "regatta [OPTIONS]").rstrip()
     return f"{usage}{added}\n\nExamples:" + examples.replace("  coordinator ", "  regatta ")
 
@@ -63,6 +65,10 @@ def main() -> None:
         sys.exit(2)
     elif arguments[0] in ("-h", "--help"):
         print(_help(), end="")
+    elif arguments[0] == "track":
+        from regatta._track.command import track
+
+        sys.exit(track(arguments[1:]))
     elif arguments[0] in _OTHER_PROGRAMS:
         _become(arguments[0], arguments[1:])
     else:

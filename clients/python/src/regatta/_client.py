@@ -1,10 +1,11 @@
 """The user's side of the coordinator."""
 
+import json
 import logging
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,8 +14,8 @@ from regatta._credentials import Credentials, Location
 from regatta._disk import discard
 from regatta._errors import CallFailed, InvalidJob, JobFailed, Unreachable
 from regatta._handshake import explain
-from regatta._job_file import Job, load_job
 from regatta._proxy import proxy_variable
+from regatta._report import as_settings
 from regatta._results import BEST, write_results
 from regatta._results_folder import replacing_results
 from regatta._rpc import (
@@ -32,6 +33,7 @@ from regatta._rpc import (
 )
 from regatta._safetensors import TensorFile
 from regatta._script_files import OUTPUTS, write_outputs
+from regatta._submission import Job, load_job
 from regatta.v1 import coordinator_pb2 as pb
 from regatta.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 from regatta.v1.status_pb2 import (
@@ -39,8 +41,10 @@ from regatta.v1.status_pb2 import (
     JOB_STATE_FAILED,
     JOB_STATE_RUNNING,
     JOB_STATE_SUCCEEDED,
+    JobState,
     JobStatus,
     LogEntry,
+    RoundMetrics,
 )
 
 _T = TypeVar("_T")
@@ -53,7 +57,8 @@ class Client:
     """Talks to the coordinator at HOST:PORT, by default REGATTA_COORDINATOR or localhost:29520.
 
     A call tries for `patience` seconds before it raises Unreachable. One that the coordinator
-    refuses raises CallFailed. Threads may share a client.
+    refuses raises CallFailed. Threads may share a client. A job's name, or the start of its id,
+    serves as its id if it fits only one job.
 
     `credentials` is a folder that `coordinator credentials` made. It gives the defaults of
     `tls_ca`, `tls_cert`, `tls_key` and `token_file`, which are paths too. Each has a variable, such
@@ -123,6 +128,30 @@ class Client:
         response: pb.GetJobResponse = self._call(self._stub.GetJob, pb.GetJobRequest(job_id=job_id))
         return response.status
 
+    def settings(self, job_id: str) -> dict[str, Any]:
+        """The job as it stands, with its defaults, in the form of a job file."""
+        return as_settings(self._call(self._stub.GetJob, pb.GetJobRequest(job_id=job_id)).job)
+
+    def jobs(
+        self, *, states: Iterable[str] = (), owner: str = "", name: str = ""
+    ) -> list[JobStatus]:
+        """Oldest first. `states` are such as "queued", and `name` is what names start with."""
+        numbers = [JobState.Value(f"JOB_STATE_{state.upper()}") for state in states]
+        request = pb.ListJobsRequest(states=numbers, owner=owner, name=name)
+        return list(self._call(self._stub.ListJobs, request).jobs)
+
+    def metrics(self, job_id: str, *, after_round: int = 0) -> Iterator[RoundMetrics]:
+        """The job's stored lines of metrics. A round that has yet to be evaluated is left out."""
+        request = pb.ReadMetricsRequest(job_id=self._id_of(job_id), after_round=after_round)
+        last = None
+        while lines := list(self._call(self._stub.ReadMetrics, request).rounds):
+            # Each page starts with the last line of the one before, unless that was rolled back.
+            if last is not None and (lines.pop(0).time != last.time or not lines):
+                return
+            yield from lines
+            last = lines[-1]
+            request.after_round = last.round - 1
+
     def watch(self, job_id: str, *, timeout: float | None = None) -> Iterator[JobStatus]:
         """The status now, after changes and at least once a second, until the job has ended.
 
@@ -132,7 +161,7 @@ class Client:
         deadline = None if timeout is None else time.monotonic() + timeout
         status = self.status(job_id)
         heard, problem = time.monotonic(), "it closed the stream"
-        request = pb.WatchJobRequest(job_id=job_id)
+        request = pb.WatchJobRequest(job_id=status.id)
         refused, backoff = False, Backoff()
         while time.monotonic() < heard + max(_WATCH_PATIENCE, self._patience):
             # However little time is left, one more status may tell that the job has ended.
@@ -171,23 +200,43 @@ class Client:
         return last
 
     def cancel(self, job_id: str) -> None:
-        self._call(self._stub.CancelJob, pb.CancelJobRequest(job_id=job_id))
+        self._call(self._stub.CancelJob, pb.CancelJobRequest(job_id=self._id_of(job_id)))
 
     def pause(self, job_id: str) -> None:
         """Returns once the job has stopped, with its checkpoint stored."""
+        job_id = self._id_of(job_id)
         # The call returns after 20 s, even if a mesh is still storing it.
         while True:
             self._call(self._stub.PauseJob, pb.PauseJobRequest(job_id=job_id))
             if self.status(job_id).state != JOB_STATE_RUNNING:
                 return
 
-    def resume(self, job_id: str) -> None:
-        """Queues a paused, failed or cancelled job again, to go on from its last round."""
-        self._call(self._stub.ResumeJob, pb.ResumeJobRequest(job_id=job_id))
+    def resume(self, job_id: str, settings: Mapping[str, Any] | None = None) -> None:
+        """Queues a paused, failed or cancelled job again, to go on from its last round.
+
+        `settings`, such as {"strategy.fedavg.rounds": 8}, extend or retune it first. They also
+        apply to a job that is queued or has succeeded. Raises InvalidJob if one cannot.
+        """
+        if settings:
+            return self._change(job_id, settings, resume=True)
+        self._call(self._stub.ResumeJob, pb.ResumeJobRequest(job_id=self._id_of(job_id)))
+
+    def set_priority(self, job_id: str, priority: int) -> None:
+        self._change(job_id, {"priority": priority}, resume=False)
+
+    def _change(self, job_id: str, settings: Mapping[str, Any], resume: bool) -> None:
+        texts = [f"{path}={json.dumps(value)}" for path, value in settings.items()]
+        request = pb.ChangeJobRequest(job_id=self._id_of(job_id), settings=texts, resume=resume)
+        try:
+            self._call(self._stub.ChangeJob, request)
+        except CallFailed as error:
+            if error.code == "INVALID_ARGUMENT":
+                raise InvalidJob(str(error)) from None
+            raise
 
     def log(self, job_id: str) -> Iterator[LogEntry]:
         """The job's events and its workers' output so far, oldest first."""
-        request = pb.ReadLogRequest(job_id=job_id)
+        request = pb.ReadLogRequest(job_id=self._id_of(job_id))
         while entries := self._call(self._stub.ReadLog, request).entries:
             yield from entries
             request.after_sequence = entries[-1].sequence
@@ -203,14 +252,14 @@ class Client:
     ) -> JobStatus:
         """Writes the results into the folder `out`, and gives the status as of their round.
 
-        That is `round`, the `best` by evaluation loss, or else the latest, with the best in best/
+        That is `round`, the `best` by its evaluation, or else the latest, with the best in best/
         if that is an earlier one. Only `overwrite` replaces another job's results, and nothing
         replaces a file that Regatta did not write or that the job reads: FileExistsError.
         """
         if best and round is not None:
             raise ValueError("round and best exclude each other. Keep one of them.")
-        request = pb.DownloadRequest(job_id=job_id, round=round, best=best or None)
         found = self._call(self._stub.GetJob, pb.GetJobRequest(job_id=job_id))
+        request = pb.DownloadRequest(job_id=found.status.id, round=round, best=best or None)
         with replacing_results(Path(out), found.status.id, found.job, overwrite) as staging:
             header = self._receive(request, staging)
             if round is None and not best and 0 < header.best_round < header.status.round:
@@ -262,6 +311,9 @@ class Client:
                 raise
             discard(staging / OUTPUTS)
             header.warnings.append(f"there is no out/, as the script's files are damaged ({error})")
+
+    def _id_of(self, job: str) -> str:
+        return self.status(job).id
 
     def _call(self, method: Any, request: object) -> Any:
         return self._retry(lambda: method(request, CALL_TIMEOUT))

@@ -7,18 +7,12 @@ from collections.abc import Mapping
 from decimal import Decimal
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from google.protobuf import json_format
 
 from regatta._errors import InvalidJob
-from regatta._given_adapter import check_given_adapter
-from regatta._module_file import open_module
-from regatta._safetensors import TensorFile, open_file
-from regatta._script_files import is_script, open_flower_app, open_script
 from regatta.v1.job_pb2 import JobSpec
-
-Job = Mapping[str, Any] | JobSpec | str | os.PathLike[str]
 
 _MAX_FILE_BYTES = 1 << 20
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
@@ -28,62 +22,7 @@ _AMOUNT = rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_UNITS)})"
 _NAMING_FIELDS = {"label", "features", "ignore", "columns", "classes", "label_map"}
 
 
-class Submission(NamedTuple):
-    spec: JobSpec
-    # The file of `init_from`, and then the job's files: a TorchScript module, or a script's.
-    uploads: list[TensorFile]
-    # How the job that made `init_from` read its data.
-    init_preprocess: str = ""
-
-
-def load_job(job: Job) -> Submission:
-    """What the job uploads lies beside a job file, or else in the current folder."""
-    folder = Path()
-    if isinstance(job, JobSpec):
-        spec = job
-    elif isinstance(job, Mapping):
-        spec = _parse(job)
-    else:
-        folder, spec = Path(job).parent, read_job(Path(job))
-    script = spec.model.script
-    files = open_script(script, folder) if script.HasField("path") else []
-    if spec.model.HasField("flower"):
-        files = open_flower_app(spec.model.flower, folder)
-    if spec.model.torchscript.path:
-        field, kind, read = "torchscript.path", "TorchScript", open_module
-        path = folder / spec.model.torchscript.path
-    elif spec.model.init_from:
-        field, kind, read = "init_from", "a valid safetensors file", open_file
-        path = folder / spec.model.init_from
-        check_given_adapter(spec.model, path)
-    else:
-        return Submission(spec, files)
-    inherits = field == "init_from" and not is_script(spec.model)
-    try:
-        return Submission(spec, [read(path), *files], _preprocess_of(path) if inherits else "")
-    except OSError as error:
-        raise InvalidJob(f"model.{field}: {error}") from None
-    except ValueError as error:
-        raise InvalidJob(f"model.{field}: {path} is not {kind}: {error}") from None
-
-
-def _preprocess_of(weights: Path) -> str:
-    """A personalized job's results have one preprocess.json, above the clients' folders."""
-    if weights.name != "model.safetensors":
-        return ""
-    folders = [weights.absolute().parent]
-    if re.fullmatch(r"client_[0-9]+", folders[0].name):
-        folders.append(folders[0].parent)
-    for folder in folders:
-        if (path := folder / "preprocess.json").exists():
-            try:
-                return _decode(path.read_bytes())
-            except ValueError as error:
-                raise InvalidJob(f"model.init_from: {path}: {error}") from None
-    return ""
-
-
-def _decode(data: bytes) -> str:
+def decode_json(data: bytes) -> str:
     """UTF-8, unless a byte order mark says that it is UTF-16 or UTF-32."""
     encoding = json.detect_encoding(data)
     # A byte order in the name means that it was guessed from zero bytes, for want of a mark.
@@ -101,7 +40,7 @@ def _decode(data: bytes) -> str:
 
 def read_job(path: Path) -> JobSpec:
     try:
-        return _parse(_read(path))
+        return parse_job(_read(path))
     except (OSError, ValueError, RecursionError, InvalidJob) as error:
         raise InvalidJob(f"{path}: {error}") from None
 
@@ -111,7 +50,7 @@ def _read(path: Path) -> Mapping[str, Any]:
         data = file.read(_MAX_FILE_BYTES + 1)
     if len(data) > _MAX_FILE_BYTES:
         raise ValueError("it is longer than 1 MiB, so it is no job file.")
-    text = _decode(data)
+    text = decode_json(data)
     # Comments become spaces, so that an error still gives the right line and column.
     text = _STRING_OR_COMMENT.sub(lambda found: found[1] or re.sub(r".", " ", found[0]), text)
     document = json.loads(text, object_pairs_hook=_without_repeats)
@@ -129,7 +68,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _parse(job: Mapping[str, Any]) -> JobSpec:
+def parse_job(job: Mapping[str, Any]) -> JobSpec:
     try:
         return json_format.ParseDict(_as_proto_json(job, JobSpec.DESCRIPTOR, ""), JobSpec())
     except json_format.ParseError as error:

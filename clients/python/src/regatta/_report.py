@@ -5,7 +5,7 @@ from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
-from google.protobuf.struct_pb2 import ListValue, Struct
+from google.protobuf.struct_pb2 import ListValue, Struct, Value
 from google.protobuf.timestamp_pb2 import Timestamp
 
 
@@ -56,6 +56,9 @@ def _value(field: Any, value: Any, everything: bool) -> Any:
         return value.ToJsonString()
     if isinstance(value, Struct):
         return _plain(value)
+    if isinstance(value, Value):
+        kind = value.WhichOneof("kind")
+        return None if kind in (None, "null_value") else _plain(getattr(value, str(kind)))
     if isinstance(value, ListValue):
         return [_value(field, item, everything) for item in value.items()]
     if isinstance(value, Message):

@@ -14,8 +14,8 @@ from regatta.v1.job_pb2 import JobSpec
 
 _LOCK = ".regatta-lock"
 _STAGING = ".regatta-staging"
-# `coordinator tensorboard` adds this one later, so no manifest has it.
-_EVENTS = "events.out.tfevents.0.regatta"
+# `coordinator tensorboard` adds these later, so no manifest has them.
+_EVENTS = "events.out.tfevents.*.regatta"
 # Where `run` and `launch` keep what they go on from.
 _RUN_STATES = ".state-*"
 _CHECKPOINTS = "checkpoints"
@@ -98,6 +98,7 @@ def _inputs_of(job: JobSpec) -> list[str]:
     source = kind and getattr(job.data, kind)
     paths = [
         model.torchscript.path or model.init_from,
+        model.init_from and os.path.join(model.init_from, "model.safetensors"),
         model.pretrained.path,
         model.script.path,
         *model.script.files,
@@ -146,7 +147,7 @@ def _swap(folder: Path, manifest: Manifest, job: JobSpec, key: str) -> None:
         fresh.add(staging, name)
     old = [name for name in sorted(manifest.files) if manifest.wrote(folder, name)]
     if manifest.results_of != key:
-        old.append(_EVENTS)
+        old += [path.name for path in folder.glob(_EVENTS)]
     # The summary goes first and comes last.
     old.sort(key=lambda name: name != SUMMARY)
     names.sort(key=lambda name: name == SUMMARY)

@@ -82,6 +82,9 @@ class Means:
         self._sums: dict[str, Any] = {name: part.sum for name, part in stored.items()}
         self._weights = {name: part.weight for name, part in stored.items()}
 
+    def has_room_for(self, name: str) -> bool:
+        return name in self._sums or len(self._sums) < _MOST_FIGURES
+
     def add(self, name: str, value: Any, weight: float) -> None:
         if name not in self._sums:
             check_name(name, len(self._sums))

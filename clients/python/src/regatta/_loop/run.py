@@ -467,6 +467,8 @@ class Run:
             if figures:
                 warnings.warn("run.log outside a round is not recorded.", stacklevel=2)
             return
+        if self._steps is not None:
+            self._steps.figures.logged.update(figures)
         for name, value in figures.items():
             loop.means.add(name, value, step.log_weight() if step else 1)
 

@@ -20,6 +20,7 @@ from regatta._loop.figures import Means
 from regatta._loop.generators import seed_generators
 from regatta._loop.schedules import Schedules
 from regatta._loop.session import Session
+from regatta._loop.step_figures import StepFigures
 from regatta.internal.host_pb2 import Batch, Declaration
 from regatta.v1.hub_pb2 import Task, TaskResult
 
@@ -107,6 +108,7 @@ class Steps:
         check_schedulers(self.others)
         self.inner = InnerState(self.others, device)
         self.schedules = Schedules(self.others)
+        self.figures = StepFigures(self.others, session.welcome.sharded)
         self.evaluation: Evaluation | None = None
         # The loop's own, once `data` describes it.
         self.dataset: Any = None
@@ -128,6 +130,7 @@ class Steps:
     def restore(self, inner: bytearray) -> None:
         self.inner.restore(inner)
         self.schedules.forget()
+        self.figures.begin_round()
 
     def evaluate(self, batches: Sequence[Batch]) -> TaskResult:
         return self.evaluation.run(batches) if self.evaluation else TaskResult()
@@ -149,6 +152,10 @@ class Steps:
         digest = self._prepare(dataset, labels, data_version, options)
         try:
             with StepChecks(self.weights.parameters, self.others) as self.checks:
+                if (optimizer := self.figures.optimizer) is not None:
+                    self.checks.enter_context(
+                        optimizer.register_step_pre_hook(self.figures.on_step)
+                    )
                 yield from train(digest)
         finally:
             self.means = self.planned = None
@@ -215,6 +222,8 @@ class Steps:
         seed_generators(seed, self.device)
         self.step = step
         yield data
+        if self.means is not None:
+            self.figures.add_to(self.means, step.samples if step.log_weight() else 0)
         self.step = None
 
     def count(self, step: Step) -> None:

@@ -71,7 +71,7 @@ class Job:
             for batch in page.batches:
                 indices = indices_of(batch.indices)
                 loss = learner.backward(self._train, indices, batch.seed)
-                learner.step(batch.rate)
+                learner.step(batch.rate, losses, len(indices))
                 if loss is not None:
                     losses.add("loss", loss, len(indices))
                 work.count(len(indices))

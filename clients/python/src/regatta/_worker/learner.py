@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from regatta._loop.device import describe_device
+from regatta._loop.figures import Means
 from regatta._loop.generators import seed_generators
+from regatta._loop.step_figures import STEPS_PER_NORM, gradient_norm
 from regatta._loop.tensors import Tensors
 from regatta._worker.data import Split
 from regatta._worker.device import AUTOCAST_TYPES, choose_precision
@@ -44,6 +46,7 @@ class Learner:
         """Copies what `inner_state` gave. With nothing, it starts afresh."""
         self._optimizer = make_optimizer(self._job.optimizer, self.model.parameters)
         self._scale, self._steady_steps = _FIRST_SCALE, 0.0
+        self._steps = 0
         whole = self._optimizer.state_dict()
         for key, value in state.items():
             if key == "loss_scale":
@@ -68,7 +71,12 @@ class Learner:
         no_targets = math.isnan(loss) and not any(g.any() for g in self._gradients())
         return None if no_targets else loss
 
-    def step(self, rate: float) -> None:
+    def step(self, rate: float, figures: Means, samples: int) -> None:
+        """Adds the rate to `figures`, and in some steps the gradient's norm."""
+        figures.add("lr", rate, samples)
+        if self._steps % STEPS_PER_NORM == 0:
+            figures.add("grad_norm", gradient_norm(self.model.parameters), samples)
+        self._steps += 1
         with torch.no_grad():
             for parameter, anchor in zip(self.model.parameters, self._anchors, strict=False):
                 pull = (parameter - anchor).mul_(self._job.strategy.fedavg.proximal_mu)

@@ -54,7 +54,7 @@ class MeshJob:
         samples = sum(self._backward(batch, losses) for batch in share.batches)
         if exchange.vote(samples, precision=self._learner.precision):
             exchange.install()
-            self._learner.step(share.place.rate)
+            self._learner.step(share.place.rate, losses, samples)
         else:
             exchange.buffers.put_back()
         exchange.end(losses)
@@ -69,8 +69,9 @@ class MeshJob:
             while self._rest:
                 self._session.tick(self._rest[0].progress)
                 batch = self._rest.popleft()
-                done.result.samples += self._backward(batch, self._losses)
-                self._learner.step(batch.rate)
+                samples = self._backward(batch, self._losses)
+                done.result.samples += samples
+                self._learner.step(batch.rate, self._losses, samples)
         except CutShort:
             pass
         except Dropped as error:

@@ -91,7 +91,9 @@ def fine_tune(run: Run) -> None:
             scaler.scale(loss * share).backward()
         if job.optimizer.HasField("clip_grad_norm"):
             scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(parameters, job.optimizer.clip_grad_norm)
+            norm = nn.utils.clip_grad_norm_(parameters, job.optimizer.clip_grad_norm)
+            if not job.strategy.HasField("fsdp"):
+                run.log(grad_norm=norm)
         optimizer.param_groups[0]["lr"] = run._rate
         scaler.step(optimizer)
         scaler.update()

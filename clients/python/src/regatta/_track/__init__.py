@@ -1,0 +1,1 @@
+"""`regatta track`: a job's settings and figures, in the tools that teams compare runs in."""
