@@ -84,8 +84,11 @@ void AddClientCommands(Command& root, Arguments& arguments) {
                               "The coordinator's HOST:PORT");
   };
   const auto of_job = [&](const char* name, const Action& action, const char* description) {
-    const auto identified = [&arguments, action](const Arguments&) {
-      const absl::Status found = commands::Identify(arguments);
+    constexpr auto kLooking =
+        std::to_array<std::string_view>({"status", "watch", "events", "logs"});
+    const bool only_looking = std::ranges::count(kLooking, name) > 0;
+    const auto identified = [&arguments, action, only_looking](const Arguments&) {
+      const absl::Status found = commands::Identify(arguments, only_looking);
       return found.ok() ? action(arguments) : found;
     };
     return client(name, identified, description)

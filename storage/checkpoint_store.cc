@@ -80,7 +80,11 @@ absl::StatusOr<Progress> CheckpointStore::Add(const Path& file, Progress progres
 }
 
 absl::Status CheckpointStore::AddEvaluation(const Progress& progress, uint32_t keep) const {
-  if (progress.best_eval().round() == progress.round()) RETURN_IF_ERROR(MakeDurable(progress));
+  // It may have become a checkpoint only now, by ending its job early.
+  if (progress.best_eval().round() == progress.round() || IsCheckpoint(progress)) {
+    RETURN_IF_ERROR(Sync(PathOf(progress.round())));
+    RETURN_IF_ERROR(Sync(folder_));
+  }
   RETURN_IF_ERROR(catalog_.AddEvaluation(job_id_, progress));
   Prune(keep);
   return absl::OkStatus();

@@ -93,8 +93,11 @@ std::string SuggestChoice(std::string_view word, const std::vector<std::string>&
   if (choices.size() == 1) return absl::StrCat("The only choice is \"", choices[0], "\".");
   const std::string nearest = Nearest(word, choices);
   const std::string lower = absl::AsciiStrToLower(word.substr(0, kMaxQuotedLength));
-  const bool close = EditDistance(lower, nearest) <= std::max<size_t>(2, lower.size() / 3) ||
-                     Abbreviates(nearest, lower) || Abbreviates(lower, nearest);
+  // A word that starts alike may differ more, as "float32" does from "fp32".
+  const size_t fifths = lower.starts_with(nearest.substr(0, 1)) ? 3 : 2;
+  const bool close =
+      EditDistance(lower, nearest) <= std::max<size_t>(2, lower.size() * fifths / 5) ||
+      Abbreviates(nearest, lower) || Abbreviates(lower, nearest);
   return absl::StrCat(close ? "Did you mean \"" + nearest + "\"? " : "", "The choices are ",
                       absl::StrJoin(choices, ", "), ".");
 }

@@ -287,6 +287,7 @@ absl::StatusOr<v1::DataSummary> CombineData(const v1::JobSpec& job, const Sites&
   if (agreed.format() == kDataFormat)
     AddNotes(sites, [&](const v1::DataSummary& own) { return NotesOnTable(agreed, own); }, agreed);
   JoinClassCounts(sites, agreed);
+  if (!inherits) NoteOrderOfClasses(job, agreed);
   RETURN_IF_ERROR(CheckFiguresFit(job, agreed));
   if (agreed.ByteSizeLong() <= kMaxSummaryBytes) return agreed;
   return TooMuchToDescribe(agreed);

@@ -45,7 +45,8 @@ std::string WhyUnjudged(const v1::JobSpec& job, const v1::EvalResult& eval,
   return absl::StrCat(
       "evaluation.best: the evaluation has no figure ", Quoted(JudgedBy(eval)),
       JudgedBy(eval) == "auc" && !IsScript(job) ? ", as its test samples are all of one class" : "",
-      ". Set evaluation.best.metric to one of ", absl::StrJoin(names, ", "), ".");
+      ". Submit it again, with evaluation.best.metric set to one of ", absl::StrJoin(names, ", "),
+      ".");
 }
 
 std::string DescribeEarlyStop(const v1::JobStatus& status) {

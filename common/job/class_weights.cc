@@ -8,6 +8,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/output_counts.h"
+#include "common/job/readings.h"
 #include "common/job/traits.h"
 
 namespace regatta {
@@ -68,6 +69,20 @@ std::vector<double> ClassWeightsOf(const v1::JobSpec& job, const v1::DataSummary
   for (const uint64_t count : counts)
     weights.push_back(count == 0 ? 1 : total / (present * static_cast<double>(count)));
   return weights;
+}
+
+void NoteOrderOfClasses(const v1::JobSpec& job, v1::DataSummary& agreed) {
+  const auto one_sided = [](const std::string& name) {
+    return name != "auc" && std::ranges::count(kClassMetrics, name) > 0;
+  };
+  const bool scored = std::ranges::any_of(job.evaluation().metrics(), one_sided);
+  if (agreed.class_names_size() != 2 || !DeclaredClasses(job).empty() ||
+      (!scored && !job.class_weights().has_list_value()))
+    return;
+  agreed.add_notes(absl::StrCat(
+      scored ? "f1, precision and recall are those of" : "the second of class_weights is that of",
+      " the class ", Quoted(agreed.class_names(1).spelling()), ". If you mean ",
+      Quoted(agreed.class_names(0).spelling()), ", put it last in ", SourceName(job), ".classes"));
 }
 
 absl::Status CheckFiguresFit(const v1::JobSpec& job, const v1::DataSummary& data) {

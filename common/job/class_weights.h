@@ -19,4 +19,8 @@ std::vector<double> ClassWeightsOf(const v1::JobSpec& job, const v1::DataSummary
 // agreed data cannot give.
 absl::Status CheckFiguresFit(const v1::JobSpec& job, const v1::DataSummary& data);
 
+// Of two named classes, says which is the positive one and which gets which weight, unless the job
+// has put them in order itself.
+void NoteOrderOfClasses(const v1::JobSpec& job, v1::DataSummary& agreed);
+
 }  // namespace regatta

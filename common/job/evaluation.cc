@@ -90,7 +90,8 @@ void EvaluationSums::Add(const Plan& plan, uint32_t shard, const std::string& wo
                          const v1::TaskResult& part) {
   const MetricSums sums = SumsOf(plan.job(), part);
   NamedFigures figures = FiguresOf(sums);
-  if (plan.has_owners) AddFigures(plan.job(), part.outputs(), figures);
+  if (plan.has_owners && !HasScarceClass(part.outputs()))
+    AddFigures(plan.job(), part.outputs(), figures);
   auto own = ResultWith<v1::ClientResult>(plan.job(), part.samples(), std::move(figures));
   if (part.samples() == 0 || own.metrics().empty()) return;
   if (plan.has_owners && IsUnsound(own)) {

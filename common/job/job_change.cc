@@ -173,6 +173,13 @@ absl::StatusOr<v1::JobSpec> ApplySettings(const v1::JobSpec& job,
     const absl::StatusOr<v1::JobSpec> again = ParseJob(without.dump());
     if (again.ok() && JsonOf(*again, JsonStyle::kSettings) == resolved) given = std::move(without);
   }
+  // `floats` follows from how the numbers of a script's config are written.
+  for (const std::string& place : job.model().script().floats()) {
+    Json& script = given["model"]["script"];
+    Json& number = script["config"][Json::json_pointer(place)];
+    number = number.get<double>();
+    script.erase("floats");
+  }
   return ParseJob(given.dump(), settings);
 }
 
@@ -200,6 +207,10 @@ absl::Status CheckChanges(const Plan& before, const v1::JobSpec& after, bool beg
   for (const SettingChange& change : ChangesBetween(before.job(), after)) {
     if (std::ranges::any_of(kUploaded, std::bind_front(Within, change.path)))
       return refuse(change.path, "its files were uploaded with the job. Submit a new job.");
+    const bool scales =
+        Within(change.path, "model.lora") || Within(change.path, "model.huggingface.lora");
+    if (scales && after.model().has_init_from())
+      return refuse(change.path, "the adapter in model.init_from depends on it. Submit a new job.");
     if (const std::string why = begun ? WhyFixed(before, next, change) : ""; !why.empty())
       return refuse_now(change.path, why);
   }

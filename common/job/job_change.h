@@ -20,8 +20,8 @@ struct SettingChange {
 
   // "optimizer.adam.lr from 0.001 to 0.01".
   std::string Describe() const;
-  // Whether it is only the queue's concern, so that it can change while the job runs.
-  bool OfQueue() const { return path == "priority" || path == "time_limit"; }
+  // Whether training does not depend on it, so that it can change while the job runs.
+  bool OfQueue() const { return path == "name" || path == "priority" || path == "time_limit"; }
 };
 
 // The resolved `job` after the `settings`, each "path.to.field=value". A default that follows from

@@ -22,6 +22,9 @@ constexpr size_t kSiteQuantiles = 1024;
 // The AUC then does not depend on who evaluated what.
 constexpr size_t kPooledScores = kSiteQuantiles * kMaxAucClasses;
 
+// As the default of a worker's --min-rows.
+constexpr uint64_t kFewestOfClass = 10;
+
 double Real(uint64_t count) { return static_cast<double>(count); }
 
 bool Asks(const v1::JobSpec& job, std::string_view name) {
@@ -201,6 +204,13 @@ absl::Status AddCounts(const v1::OutputCounts& part, v1::OutputCounts& total) {
               *total.mutable_targets(i));
   }
   return absl::OkStatus();
+}
+
+bool HasScarceClass(const v1::OutputCounts& counts) {
+  const auto scarce = [](uint64_t samples) { return samples > 0 && samples < kFewestOfClass; };
+  return std::ranges::any_of(counts.classes(), [&](const Class& one) {
+    return scarce(one.actual()) || scarce(counts.samples() - one.actual());
+  });
 }
 
 void AddFigures(const v1::JobSpec& job, const v1::OutputCounts& counts, NamedFigures& figures) {

@@ -52,6 +52,9 @@ class OutputCounter {
 // FailedPrecondition if the two are of other numbers of outputs.
 absl::Status AddCounts(const v1::OutputCounts& part, v1::OutputCounts& total);
 
+// Whether some class has so few of these samples that a figure would tell of single ones.
+bool HasScarceClass(const v1::OutputCounts& counts);
+
 // Adds the job's `evaluation.metrics`. There is no "auc" unless some class has both kinds of
 // sample.
 void AddFigures(const v1::JobSpec& job, const v1::OutputCounts& counts, NamedFigures& figures);

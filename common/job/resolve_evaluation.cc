@@ -62,6 +62,8 @@ void ResolveBest(const Section& best, v1::JobSpec& job) {
   best.Default("metric", kLossMetric);
   const std::string metric = job.evaluation().best().metric();
   best.Text("metric", metric, kMaxMetricNameBytes);
+  if (job.model().has_huggingface())
+    best.Word("metric", {kLossMetric, kAccuracyMetric, kPerplexityMetric});
   if (!RunsUserCode(job)) {
     std::vector<std::string> choices = {kLossMetric, kAccuracyMetric};
     for (const std::string& name :

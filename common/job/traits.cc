@@ -26,6 +26,12 @@ std::string DescribeEntry(const v1::LogEntry& entry) {
                       entry.text(), entry.actor().empty() ? "" : " (by " + entry.actor() + ")");
 }
 
+absl::Status CheckNamesWhole(std::string_view text, const v1::JobStatus& job) {
+  if (text == job.name() || text.size() > job.id().rfind('-')) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("no job has the name ", Quoted(text),
+                                                 ". If you mean ", job.id(), ", give that id."));
+}
+
 std::string StateName(v1::JobState state) {
   return absl::AsciiStrToLower(absl::StripPrefix(v1::JobState_Name(state), "JOB_STATE_"));
 }

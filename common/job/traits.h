@@ -44,6 +44,10 @@ inline bool SameTask(const v1::TaskRef& a, const v1::TaskRef& b) {
 // "worker-1 joined: slot 1, on CPU", or "paused: a user paused it (by ada)".
 std::string DescribeEntry(const v1::LogEntry& entry);
 
+// `text` has been taken for this job. InvalidArgument if it is only a part of its name, as it may
+// then have been meant for another job, which is gone. That is good enough only for looking.
+absl::Status CheckNamesWhole(std::string_view text, const v1::JobStatus& job);
+
 // "queued".
 std::string StateName(v1::JobState state);
 

@@ -131,7 +131,12 @@ absl::Status Change(const Arguments& arguments, const std::vector<std::string>& 
   for (const std::string& change : response.changes())
     std::cerr << "Changed " << Printable(change) << ".\n";
   if (response.changes().empty()) std::cerr << "The job has those settings already.\n";
-  if (resume) std::cerr << "Job " << arguments.subject << " is resumed.\n";
+  if (!resume) return absl::OkStatus();
+  ASSIGN_OR_RETURN(
+      const v1::GetJobResponse job,
+      CoordinatorClient(arguments.coordinator).CallForJob(&Stub::GetJob, arguments.subject));
+  std::cerr << "Job " << arguments.subject << " is "
+            << (HasEnded(job.status().state()) ? "finished" : "resumed") << ".\n";
   return absl::OkStatus();
 }
 
@@ -147,9 +152,10 @@ absl::StatusOr<v1::JobState> StateNamed(std::string_view name) {
 
 }  // namespace
 
-absl::Status Identify(Arguments& arguments) {
+absl::Status Identify(Arguments& arguments, bool only_looking) {
   const absl::StatusOr<v1::GetJobResponse> job =
       CoordinatorClient(arguments.coordinator).CallForJob(&Stub::GetJob, arguments.subject);
+  if (job.ok() && !only_looking) RETURN_IF_ERROR(CheckNamesWhole(arguments.subject, job->status()));
   if (job.ok()) arguments.subject = job->status().id();
   // A job whose record is damaged can still be deleted.
   return absl::IsDataLoss(job.status()) ? absl::OkStatus() : job.status();

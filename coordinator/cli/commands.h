@@ -38,7 +38,7 @@ struct Arguments {
 namespace commands {
 
 // Replaces a `subject` that is a job's name, or the start of its id, with the id.
-absl::Status Identify(Arguments& arguments);
+absl::Status Identify(Arguments& arguments, bool only_looking);
 
 absl::Status Validate(const Arguments& arguments);
 absl::Status Submit(const Arguments& arguments);

@@ -81,7 +81,10 @@ absl::StatusOr<std::vector<std::string>> Cluster::Change(const std::string& id,
   ASSIGN_OR_RETURN(Job * job, FindJob(id));
   RETURN_IF_ERROR(job->CheckChange(changed, resume));
   const std::vector<SettingChange> changes = ChangesBetween(job->spec(), changed);
-  if (!std::ranges::all_of(changes, &SettingChange::OfQueue)) {
+  if (std::ranges::all_of(changes, &SettingChange::OfQueue)) {
+    // A job that has succeeded is only renamed.
+    resume &= changes.empty() || job->record().state() != v1::JOB_STATE_SUCCEEDED;
+  } else {
     JobRecord record = job->record();
     *record.mutable_spec() = changed;
     record.set_revision(record.revision() + 1);

@@ -25,7 +25,7 @@ std::string HowToExtend(const Plan& plan, const std::optional<Progress>& last) {
                         "=N.");
   const bool at_end = last->round() >= TotalRounds(plan, CountersOf(*last));
   return absl::StrCat(
-      "It has had ", Counted(last->evaluations_without_gain(), "evaluation"),
+      "It stopped early, after ", Counted(last->evaluations_without_gain(), "evaluation"),
       " without a gain. To train further, raise evaluation.patience above that, or remove it with "
       "--set evaluation.patience=null",
       at_end ? ", and raise " + LengthSetting(plan) : "", ".");
@@ -39,9 +39,9 @@ absl::Status CheckGoesOn(const Plan& before, const Plan& after, const Progress& 
   const bool shortened = after.rounds < before.rounds || after.epochs < before.epochs;
   if (stored.round() < LastRound(after, stored) || (was_over && !must_train && !shortened))
     return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
-      "the job has reached round ", stored.round(),
-      ", and with these settings it would have none left. ", HowToExtend(after, stored)));
+  return absl::InvalidArgumentError(
+      absl::StrCat("with these settings the job would still end at round ", stored.round(),
+                   " or before. ", HowToExtend(after, stored)));
 }
 
 }  // namespace regatta

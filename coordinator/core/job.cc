@@ -138,7 +138,7 @@ absl::Status Job::CheckChange(const v1::JobSpec& changed, bool resume) const {
   if (!stored) return absl::OkStatus();
   return CheckGoesOn(plan(), Plan(changed), *stored,
                      /*must_train=*/record().state() == v1::JOB_STATE_SUCCEEDED &&
-                         (resume || deep != changes.end()));
+                         (deep != changes.end() || (resume && changes.empty())));
 }
 
 void Job::NoteChange(const v1::JobSpec& changed, std::string_view text, const std::string& actor) {

@@ -201,14 +201,21 @@ EvaluationSums SumEvaluation(const Plan& plan, const std::vector<Outcome>& evalu
   return sums;
 }
 
+Progress AsLastRound(const Plan& plan, Progress progress) {
+  progress.set_finish_due(IsScript(plan.job()));
+  progress.set_checkpoint_round(progress.round());
+  for (internal::ClientStates& states : *progress.mutable_clients())
+    states.set_checkpointed(!states.names().empty());
+  return progress;
+}
+
 Progress WithEvaluation(const Plan& plan, Progress progress, const EvaluationSums& sums) {
   progress.set_evaluation_due(false);
   if (sums.empty()) return progress;
   *progress.mutable_eval() = ResultOf(plan, sums, progress.round());
   if (progress.round() == 0) *progress.mutable_initial_eval() = progress.eval();
   if (JudgeEvaluation(progress)) MarkBest(progress, progress);
-  if (IsScript(plan.job()) && IsOutOfPatience(plan.job(), progress)) progress.set_finish_due(true);
-  return progress;
+  return IsOutOfPatience(plan.job(), progress) ? AsLastRound(plan, std::move(progress)) : progress;
 }
 
 void DescribeProgress(const Plan& plan, const Progress& progress, v1::JobStatus& status) {

@@ -23,6 +23,9 @@ Commit CommitOfTraining(const Plan& plan, const Progress& base, const TaskGroup&
 // What to tell the user of a round of `seconds` in which workers of these speeds idled so much.
 std::string Advise(const Plan& plan, std::vector<double> speeds, double seconds, double idle_share);
 
+// A stored round that turns out to be the job's last.
+Progress AsLastRound(const Plan& plan, Progress progress);
+
 EvaluationSums SumEvaluation(const Plan& plan, const std::vector<Outcome>& evaluated);
 Progress WithEvaluation(const Plan& plan, Progress progress, const EvaluationSums& sums);
 

@@ -133,7 +133,7 @@ std::string Scheduler::Explain(const Job& job, const std::vector<Offer>& offers,
                            ExplainShortage(job.roster().demand(), open, others));
   }
   if (!job.queued() || !startable_since_.contains(job.id())) {
-    return "workers that other jobs are using, or are ahead in the queue for";
+    return "other jobs to free their workers";
   }
   const absl::Duration left = startable_since_.at(job.id()) + JoinTimeout(job) - now;
   return absl::StrCat(

@@ -205,6 +205,7 @@ absl::Status UserService::StartFromJob(const Context& context, const std::option
                                        const Path& out, JobRecord& record) {
   ASSIGN_OR_RETURN(JobReference reference, JobReference::Parse(record.spec().model().init_from()));
   ASSIGN_OR_RETURN(const v1::GetJobResponse source, Find(reference.job));
+  RETURN_IF_ERROR(CheckNamesWhole(reference.job, source.status()));
   reference.job = source.status().id();
   RETURN_IF_ERROR(Permit(context, reference.job).status());
   v1::DownloadRequest request;

@@ -61,12 +61,13 @@ void NoteHeals(const v1::Attempt& attempt, v1::MeshProgress& progress) {
   }
 }
 
-// A built-in model's part of an evaluation.
+// A replica's part of an evaluation.
 v1::TaskResult ScoreOf(const v1::Contribution& part) {
   v1::TaskResult score;
   score.set_samples(part.samples());
   score.set_loss_sum(part.loss_sum());
   if (part.has_correct()) score.set_correct(part.correct());
+  *score.mutable_metrics() = part.metrics();
   return score;
 }
 

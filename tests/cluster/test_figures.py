@@ -121,6 +121,12 @@ def test_pooled_figures_are_those_of_the_joined_data(shared, kind, loss, strateg
     check(result["metrics"], kind, module, sites)
     assert all(result["metrics"][name] != 0 for name in names), "a constant model would pass"
     for client, site in zip(result["clients"], sites, strict=True):
+        if kind != "numbers" and len(site["test_labels"]) == SITES[0]:
+            labels = site["test_labels"]
+            counts = labels.sum(0) if kind == "lists" else np.bincount(labels)
+            if counts.min() < 10:
+                assert "recall" not in client["metrics"], "it would be about a few rows"
+                continue
         check(client["metrics"], kind, module, [site])
     assert results.rounds[-1]["eval"] == result
 

@@ -121,7 +121,7 @@ def test_a_job_that_stopped_early_goes_on_only_with_more_patience(shared):
         ("strategy.fedavg.rounds=9", "strategy"),
         ("evaluation.best.metric=f1", "evaluation.best"),
         ('evaluation.metrics=["r2"]', '"r2" is for numbers'),
-        ("strategy.ddp.steps=3", "none left"),
+        ("strategy.ddp.steps=3", "would still end"),
         ("optimiser.adam.lr=1", "unknown key"),
     ],
 )

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+import regatta
 from tests.cluster.jobs import endless_job, mesh_job, small_job
 from tests.cluster.keys import Keys
 from tests.cluster.meshes import SLOW, see_train
@@ -106,3 +107,24 @@ def test_a_heal_is_an_event(cluster):
 def test_a_launch_pays_no_heed_to_the_workers_that_it_replaces(cluster):
     job = small_job(strategy={"ddp": {"steps": 2}}, workers={"count": 600, "min": 700})
     assert Launch(cluster, job, 1).finish().summary["round"] == 2
+
+
+def test_a_name_that_is_gone_does_not_stand_for_a_longer_one(cluster):
+    cluster.start_coordinator()
+    cluster.start_workers(2)
+    kept = cluster.train(small_job(name="run-10")).summary["id"]
+    assert kept in cluster.cli("delete", "run-1", code=2).stderr
+    assert cluster.status("run-1")["id"] == kept
+    cluster.cli("resume", "run-10", "--set", "name=keeper")
+    assert cluster.status("keeper")["state"] == "succeeded"
+    cluster.cli("delete", kept[:-4])
+
+
+def test_a_waiting_scripts_config_changes_as_it_is_written(cluster):
+    cluster.start_coordinator()
+    script = {"name": "own", "config": {"a": 1.0, "b": 2.0, "c": 3.0}}
+    job_id = cluster.submit({"model": {"script": script}, "strategy": {"fedavg": {}}})
+    changes = ["--set=model.script.config.a=null", "--set=model.script.config.b=4"]
+    cluster.cli("resume", job_id, *changes)
+    with regatta.Client(cluster.address) as client:
+        assert client.settings(job_id)["model"]["script"]["floats"] == ["/c"]

@@ -29,8 +29,8 @@ HOLDERS = {
 # By service, who may call each of its methods. A new method fails the test until it is listed.
 ALLOWED = {
     "regatta.v1.CoordinatorService": {
-        "viewer user admin": "GetJob WatchJob ListJobs ReadLog ListWorkers",
-        "user admin": "SubmitJob PauseJob ResumeJob CancelJob DeleteJob Download",
+        "viewer user admin": "GetJob WatchJob ListJobs ReadLog ReadMetrics ListWorkers",
+        "user admin": "SubmitJob PauseJob ResumeJob CancelJob ChangeJob DeleteJob Download",
         "admin": "DrainWorker EvictWorker",
     },
     "regatta.v1.HubService": {"worker": "Attend Report Fetch Lease Submit Record"},
@@ -283,10 +283,10 @@ def test_no_name_leaves_its_folder(cluster, name):
     cluster.start_coordinator()
     job_id = cluster.submit(small_job(name=name.replace("\n", " ")))
     assert re.fullmatch(r"[a-z0-9][a-z0-9-]*", job_id)
-    assert (
-        "there is no job"
-        in cluster.cli("download", name, "--out", cluster.folder / "out", code=1).stderr
-    )
+    cluster.cli("cancel", job_id)
+    cluster.cli("delete", job_id)
+    refusal = cluster.cli("download", name, "--out", cluster.folder / "out", code=1).stderr
+    assert "there is no job" in refusal
     assert cluster.start("worker", BIN / "worker", f"--id={name}").wait() == 2
     cluster.cli("credentials", cluster.folder / "keys", f"--worker={name}", code=2)
     assert not (cluster.folder / "keys").exists()

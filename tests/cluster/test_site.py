@@ -240,10 +240,12 @@ def test_a_jobs_files_leave_the_workers_also_if_they_were_away(cluster):
     cluster.cli("delete", job_id)
     worker.start()
     until(lambda: not files(), "the deleted job's files to go")
-    # With no private tensors, a finished job has left nothing there that its owner needs.
+    # A finished job keeps only the state from which it could be extended.
     job["strategy"]["personalized"]["rounds"] = 4
-    cluster.train(job)
-    until(lambda: not files(), "the finished job's files to go")
+    job_id = cluster.train(job).summary["id"]
+    until(lambda: len(files()) == 1, "the finished job's other files to go")
+    cluster.cli("delete", job_id)
+    until(lambda: not files(), "the last file to go")
 
 
 def test_sites_without_an_id_keep_theirs_whichever_starts_first(cluster):

@@ -275,8 +275,8 @@ def test_whatever_an_optimiser_trains_is_combined_by_weight_and_is_in_the_result
         "attached.1.4",
     }
     assert state["attached.1.4"] == state["attached.0.bias"] == scale == 1.75
-    assert (results.summary["train_metrics"], results.summary["train_loss"]) == (
-        {"seen": 1.75},
+    assert (results.summary["train_metrics"]["seen"], results.summary["train_loss"]) == (
+        1.75,
         None,
     )
 

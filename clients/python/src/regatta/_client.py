@@ -313,7 +313,11 @@ class Client:
             header.warnings.append(f"there is no out/, as the script's files are damaged ({error})")
 
     def _id_of(self, job: str) -> str:
-        return self.status(job).id
+        """A part of a name is refused, as it may have been meant for a job that is gone."""
+        status = self.status(job)
+        if job != status.name and len(job) <= status.id.rfind("-"):
+            raise ValueError(f"no job has the name {job!r}. If you mean {status.id}, give that id.")
+        return status.id
 
     def _call(self, method: Any, request: object) -> Any:
         return self._retry(lambda: method(request, CALL_TIMEOUT))

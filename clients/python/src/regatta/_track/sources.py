@@ -59,6 +59,9 @@ class FolderSource:
             # A launch's id is only its name, which the launches of a sweep may share.
             if status["submit_time"] is None:
                 status["id"] = folder.resolve().name
+            else:
+                # It must not replace the run of the job itself, which may have got further.
+                status["id"] += f"-to-{status['round']}"
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise RegattaError(
                 f"{folder} has no whole results ({error}). Name a folder that run, download or "
