@@ -6,19 +6,22 @@ Each real worker needs about 1 GiB.
 import argparse
 
 from bench.common import fresh_cluster, wait_quietly
+from tools.cluster import Json
 from tools.processes import status_field
 
 MIB = 1 << 20
 
 
-def measure(workers: int) -> None:
-    job = {
+def measure(workers: int, masked: bool) -> None:
+    job: Json = {
         "model": {"mlp": {"hidden": [8192, 8192]}},
         "data": {"synthetic": {"samples": 80, "shape": [4], "classes": 2}},
         "optimizer": {"sgd": {}},
         "strategy": {"fedavg": {"rounds": 2, "outer_optimizer": {"sgd": {"momentum": 0.9}}}},
         "workers": {"count": workers, "min": workers},
     }
+    if masked:
+        job["privacy"] = {"secure_aggregation": {}}
     with fresh_cluster() as cluster:
         cluster.start_workers(workers)
         results = wait_quietly(cluster, cluster.submit(job))
@@ -34,8 +37,10 @@ def measure(workers: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, action="append")
-    for workers in parser.parse_args().workers or [2, 16]:
-        measure(workers)
+    parser.add_argument("--masked", action="store_true", help="with secure aggregation")
+    options = parser.parse_args()
+    for workers in options.workers or ([3] if options.masked else [2, 16]):
+        measure(workers, options.masked)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench.versus import federated, flower_app, loops, ranks, steps, wire
+from bench.versus import federated, flower_app, loops, masked, ranks, steps, wire
 from bench.versus.chart import draw
 from bench.versus.contest import Contest
 from tools.cluster import Json
@@ -18,6 +18,7 @@ CONTESTS: dict[str, Callable[[], Contest]] = {
     "launch": federated.launch,
     "large-round": partial(federated.empty_round, "256 MiB"),
     "small-round": partial(federated.empty_round, "1.7 MB"),
+    "masked-round": masked.masked_round,
     "stream": wire.stream,
     "cnn": steps.cnn,
     "gpt2": partial(steps.large, "gpt2"),

@@ -9,5 +9,5 @@ target_link_libraries(regatta_common
 # It alone includes cpp-httplib, which is large.
 set_source_files_properties(rpc/http_server.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # These loops run over every value of a model.
-set_source_files_properties(tensor/dtype.cc numeric/codec.cc numeric/outer_optimizer.cc
+set_source_files_properties(tensor/dtype.cc numeric/codec.cc numeric/outer_optimizer.cc privacy/masks.cc
                             PROPERTIES COMPILE_OPTIONS -O3)

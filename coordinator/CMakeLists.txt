@@ -4,7 +4,8 @@ regatta_compile_by_folder(regatta_coordinator)
 target_link_libraries(regatta_coordinator
   PUBLIC regatta_lighthouse regatta_storage PRIVATE Eigen3::Eigen)
 # These loops run over every value of every update.
-set_source_files_properties(aggregation/aggregators.cc aggregation/mix.cc PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(aggregation/aggregators.cc aggregation/mix.cc aggregation/private_mean.cc
+                            PROPERTIES COMPILE_OPTIONS -O3)
 
 # The status page is part of the program.
 foreach(name page.html page.css page.js elements.js charts.js cluster.js job.js)

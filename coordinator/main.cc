@@ -138,6 +138,9 @@ void AddClientCommands(Command& root, Arguments& arguments) {
       .Add("--state", &arguments.states, "Only those in these states, such as queued,running")
       .Add("--owner", &arguments.owner, "Only this user's")
       .Add("--name", &arguments.name, "Only those whose names start with this");
+  with_json(client("audit", commands::ShowAudit, "Show who did what, and the refused calls"))
+      .Add("--user", &arguments.owner, "Only what this user did")
+      .Add("--job", &arguments.name, "Only what concerns the jobs whose ids start with this");
   with_json(client("workers", commands::Workers, "List the workers"));
   client("drain", commands::Drain, "Let a worker finish its task, then exit")
       .Add("WORKER", &arguments.subject, "The worker's id");

@@ -2,8 +2,9 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 add_library(regatta_engine STATIC ${sources})
 regatta_compile_by_folder(regatta_engine)
-target_link_libraries(regatta_engine PUBLIC regatta_common)
-set_source_files_properties(hub/compression.cc mesh/outer_steps.cc PROPERTIES COMPILE_OPTIONS -O3)
+target_link_libraries(regatta_engine PUBLIC regatta_common PRIVATE regatta_storage)
+set_source_files_properties(hub/compression.cc mesh/outer_steps.cc site/site_changes.cc
+                            PROPERTIES COMPILE_OPTIONS -O3)
 
 # With these checks of UBSan's, GCC cannot compile the header of Protobuf's MessageDifferencer.
 if(REGATTA_SANITIZE MATCHES undefined)

@@ -19,6 +19,7 @@ using Row = Database::Row;
 // would take newer checkpoints for damaged ones.
 constexpr int64_t kFormatVersion = 3;
 constexpr int64_t kKeptDeletions = 100000;
+constexpr int64_t kKeptAuditEntries = 100000;
 constexpr int64_t kKeptLogEntries = 10000;
 
 // Blobs are the messages of store.proto and status.proto. A round's `progress` is NULL once its
@@ -49,10 +50,14 @@ constexpr std::array kFormat2 = {
     "PRAGMA user_version = 2",
 };
 
-// The rounds that have an evaluation can be found without reading them all.
+// The rounds that have an evaluation can be found without reading them all. The audit belongs to no
+// job, and an entry's `position` counts the refusals, or the others.
 constexpr std::array kFormat3 = {
     "ALTER TABLE rounds ADD COLUMN evaluated INTEGER",
     "CREATE INDEX evaluated_rounds ON rounds (job, round) WHERE evaluated",
+    "CREATE TABLE audit (sequence INTEGER PRIMARY KEY, refused INTEGER NOT NULL,"
+    " position INTEGER NOT NULL, entry BLOB NOT NULL)",
+    "CREATE INDEX audit_positions ON audit (refused, position)",
     "PRAGMA user_version = 3",
 };
 
@@ -324,6 +329,31 @@ absl::StatusOr<std::vector<v1::LogEntry>> Catalog::LastOutput(const std::string&
              return absl::OkStatus();
            }));
   return lines;
+}
+
+absl::Status Catalog::AppendAudit(const v1::AuditEntry& entry) {
+  const int64_t refused = entry.refused() ? 1 : 0;
+  return Write(!entry.refused(), [&](Database& db) {
+    ASSIGN_OR_RETURN(const int64_t position,
+                     db.Integer("SELECT max(position) FROM audit WHERE refused = ?", {refused}));
+    RETURN_IF_ERROR(
+        db.Run("INSERT INTO audit VALUES (NULL, ?, ?, ?)", {refused, position + 1, &entry}));
+    return db.Run("DELETE FROM audit WHERE refused = ? AND position <= ?",
+                  {refused, position + 1 - kKeptAuditEntries});
+  });
+}
+
+absl::StatusOr<v1::ReadAuditResponse> Catalog::ReadAudit(uint64_t after_sequence) {
+  v1::ReadAuditResponse response;
+  RETURN_IF_ERROR(
+      Read("SELECT entry, sequence FROM audit WHERE sequence > ? ORDER BY sequence LIMIT 500",
+           {Signed(after_sequence)}, [&](const Row& row) {
+             v1::AuditEntry& entry = *response.add_entries();
+             if (!row.Read(0, entry).ok()) entry.set_detail("this entry cannot be read");
+             entry.set_sequence(row.Integer(1));
+             return absl::OkStatus();
+           }));
+  return response;
 }
 
 absl::StatusOr<v1::ReadLogResponse> Catalog::ReadLog(const v1::ReadLogRequest& request) {

@@ -65,6 +65,11 @@ class Catalog {
   // The same of the trainers' output.
   absl::StatusOr<std::vector<v1::LogEntry>> LastOutput(const std::string& job_id, int count);
 
+  // It keeps the last 100,000 refusals, and as many other entries, so that the one kind cannot push
+  // the other out.
+  absl::Status AppendAudit(const v1::AuditEntry& entry);
+  absl::StatusOr<v1::ReadAuditResponse> ReadAudit(uint64_t after_sequence);
+
  private:
   explicit Catalog(std::unique_ptr<Database> database) : database_(std::move(database)) {}
   absl::Status Write(bool durable, const std::function<absl::Status(Database&)>& body);

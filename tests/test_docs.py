@@ -18,6 +18,11 @@ def read(*patterns):
     [
         ("jobs data finetuning text flower huggingface", SCHEMA, r"(\w+) = \d+;"),
         (
+            "privacy",
+            ["protos/regatta/v1/privacy.proto"],
+            r"(?:optional \w+|repeated string) (\w+) =",
+        ),
+        (
             "operations",
             [
                 "*/main.cc",
@@ -32,7 +37,6 @@ def read(*patterns):
             "launch",
             [
                 "worker/launch/*.cc",
-                "worker/daemon/site_flags.cc",
                 "worker/daemon/training_flags.cc",
             ],
             r'AddSetting\("--([\w-]+)"',

@@ -11,7 +11,7 @@ MAY_USE = {
     "lighthouse": {"common", "lighthouse"},
     "storage": {"common", "storage"},
     "coordinator": {"common", "lighthouse", "storage", "coordinator"},
-    "engine": {"common", "engine"},
+    "engine": {"common", "storage", "engine"},
     "worker": {"common", "engine", "storage", "worker"},
 }
 

@@ -18,6 +18,7 @@
 #include "worker/daemon/daemon.h"
 #include "worker/daemon/default_id.h"
 #include "worker/daemon/device.h"
+#include "worker/daemon/digest_command.h"
 #include "worker/daemon/script_flags.h"
 #include "worker/daemon/site_flags.h"
 #include "worker/daemon/training_flags.h"
@@ -169,7 +170,9 @@ absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
   trainer.set_snapshot_path(Path(flags.state_dir) / (flags.id + ".snapshot"));
   trainer.set_private_dir(Path(flags.state_dir) / (flags.id + ".private"));
   trainer.set_outputs_dir(Path(flags.state_dir) / (flags.id + ".outputs"));
-  flags.site.ApplyTo({flags.state_dir, flags.credentials.folder}, trainer);
+  trainer.set_log_path(Path(flags.state_dir) / (flags.id + ".log.jsonl"));
+  trainer.set_ledger_path(Path(flags.state_dir) / (flags.id + ".ledger"));
+  RETURN_IF_ERROR(flags.site.ApplyTo({flags.state_dir, flags.credentials.folder}, trainer));
   // Format 1 left these to the umask.
   for (const std::string& own : {trainer.snapshot_path(), trainer.private_dir()}) MakePrivate(own);
   return config;
@@ -214,8 +217,9 @@ int Main(int argc, char** argv) {
     std::swap(argv[1], argv[2]);
   }
   const std::map<std::string_view, int (*)(int, char**)> subcommands = {
-      {"check", Check}, {"describe", DescribeData}, {"launch", LaunchRank}, {"host", HostScripts},
-      {"merge", Merge}, {"predict", Predict},       {"tokenize", Tokenize}};
+      {"check", Check},      {"describe", DescribeData},  {"launch", LaunchRank},
+      {"host", HostScripts}, {"digest", PrintCodeDigest}, {"merge", Merge},
+      {"predict", Predict},  {"tokenize", Tokenize}};
   if (argc > 1 && subcommands.contains(argv[1])) return subcommands.at(argv[1])(argc - 1, argv + 1);
   Flags flags;
   Command command(
@@ -224,6 +228,7 @@ int Main(int argc, char** argv) {
       "  worker --coordinator hub.example.org:29520 --credentials keys --data-dir records\n"
       "  worker check              (whether this machine can train, and how fast)\n"
       "  worker describe job.json  (how a job would read the data here)\n"
+      "  worker digest job.json    (what a policy lists, to let a job's code run)\n"
       "  worker launch job.json    (one rank under srun, mpirun or torchrun; see its --help)\n"
       "  worker predict RESULTS    (a trained model on new data)\n"
       "  worker tokenize FILE      (text to token files)\n"

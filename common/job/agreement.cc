@@ -15,6 +15,7 @@
 #include "common/job/description.h"
 #include "common/job/readings.h"
 #include "common/job/traits.h"
+#include "common/job/withheld_data.h"
 
 namespace regatta {
 namespace {
@@ -286,6 +287,14 @@ absl::StatusOr<v1::DataSummary> CombineData(const v1::JobSpec& job, const Sites&
   }
   if (agreed.format() == kDataFormat)
     AddNotes(sites, [&](const v1::DataSummary& own) { return NotesOnTable(agreed, own); }, agreed);
+  if (agreed.statistics_withheld() && job.privacy().has_differential() && agreed.has_table()) {
+    if (!inherits) {
+      RETURN_IF_ERROR(ApplyGivenScales(job, *agreed.mutable_table()));
+    } else if (!job.privacy().differential().scales().empty()) {
+      return absl::FailedPreconditionError(
+          "privacy.differential.scales: model.init_from brings its own. Remove them.");
+    }
+  }
   JoinClassCounts(sites, agreed);
   if (!inherits) NoteOrderOfClasses(job, agreed);
   RETURN_IF_ERROR(CheckFiguresFit(job, agreed));
@@ -304,11 +313,13 @@ std::vector<std::string> FurtherNotes(const v1::DataSummary& agreed, const v1::D
   return notes;
 }
 
-absl::Status CheckSameData(uint32_t earlier, uint32_t fingerprint) {
+absl::Status CheckSameData(uint32_t earlier, uint32_t fingerprint, bool disguised) {
   if (earlier == 0 || fingerprint == 0 || earlier == fingerprint) return absl::OkStatus();
   return absl::FailedPreconditionError(
-      "its local data has changed since this shard trained on it. Put that data back, or start a "
-      "new job from this one's model with model.init_from.");
+      absl::StrCat("its local data has changed since this shard trained on it",
+                   disguised ? ", or its --state-dir has. Put it" : ". Put that data",
+                   " back, or start a "
+                   "new job from this one's model with model.init_from."));
 }
 
 }  // namespace regatta

@@ -23,6 +23,7 @@ absl::Status CheckAgreement(const v1::JobSpec& job, const v1::DataSummary& agree
 std::vector<std::string> FurtherNotes(const v1::DataSummary& agreed, const v1::DataSummary& own);
 
 // FailedPrecondition if two fingerprints of a shard's local data are both known, and differ.
-absl::Status CheckSameData(uint32_t earlier, uint32_t fingerprint);
+// A private job's fingerprints are `disguised` by a secret in the site's ledger.
+absl::Status CheckSameData(uint32_t earlier, uint32_t fingerprint, bool disguised = false);
 
 }  // namespace regatta

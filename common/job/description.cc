@@ -106,8 +106,8 @@ std::string PrintDescription(const v1::JobSpec& job, const v1::DataSummary& data
   json["format"] = data.format();
   if (!TrainingPathOf(job).empty()) json["path"] = TrainingPathOf(job);
   if (data.format() == kDataFormat) json["holdout"] = data.holdout();
-  json["train_samples"] = data.train_samples();
-  json["test_samples"] = data.test_samples();
+  json["train_samples"] = data.statistics_withheld() ? Json() : Json(data.train_samples());
+  json["test_samples"] = data.statistics_withheld() ? Json() : Json(data.test_samples());
   json["notes"] = std::vector(data.notes().begin(), data.notes().end());
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }

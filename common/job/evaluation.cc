@@ -107,6 +107,12 @@ void EvaluationSums::Add(const Plan& plan, uint32_t shard, const std::string& wo
   clients.push_back(std::move(own));
 }
 
+void EvaluationSums::AddTotal(const v1::JobSpec& job, const v1::TaskResult& total) {
+  samples += total.samples();
+  fit.Update(AddMetrics(SumsOf(job, total), metrics));
+  fit.Update(AddCounts(total.outputs(), outputs));
+}
+
 v1::EvalResult ResultOf(const Plan& plan, const EvaluationSums& sums, uint64_t round) {
   const v1::JobSpec& job = plan.job();
   NamedFigures figures = FiguresOf(sums.metrics);
@@ -155,6 +161,12 @@ std::string DescribeLeftOut(const v1::JobStatus& status) {
                                  ", for too few rows"));
   }
   return absl::StrJoin(parts, "; ");
+}
+
+std::string DescribeSpent(const v1::PrivacySpent& spent) {
+  return absl::StrFormat("epsilon %.4g at delta %g, after %s%s", spent.epsilon(), spent.delta(),
+                         Counted(spent.rounds(), "round"),
+                         spent.exhausted() ? ", and max_epsilon allows no more" : "");
 }
 
 std::string DescribeScore(const v1::EvalResult& eval) { return FigureTexts(eval)[0]; }

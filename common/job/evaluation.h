@@ -29,6 +29,8 @@ struct EvaluationSums {
   absl::Status fit;
 
   void Add(const Plan& plan, uint32_t shard, const std::string& worker, const v1::TaskResult& part);
+  // For the sum over all the sites, which is no client's.
+  void AddTotal(const v1::JobSpec& job, const v1::TaskResult& total);
   bool empty() const { return samples == 0 && unsound == 0; }
 };
 
@@ -51,6 +53,9 @@ std::string WhyUnsound(const v1::EvalResult& eval);
 // What the job's result lacks, such as "shard 1 (clinic-b) had no part in 3 rounds". Empty if
 // nothing.
 std::string DescribeLeftOut(const v1::JobStatus& status);
+
+// "epsilon 2.94 at delta 1e-05, after 50 rounds".
+std::string DescribeSpent(const v1::PrivacySpent& spent);
 
 // "accuracy 98.50%" or "perplexity 12.30".
 std::string DescribeScore(const v1::EvalResult& eval);

@@ -21,6 +21,9 @@ constexpr size_t kMaxValueBytes = 60;
 // The settings whose defaults follow from others.
 constexpr std::array kDerived = {"/micro_batch_size",
                                  "/workers/min",
+                                 "/privacy/secure_aggregation/threshold",
+                                 "/privacy/secure_aggregation/range",
+                                 "/strategy/fedavg/weighting",
                                  "/workers/count",
                                  "/timeouts/round",
                                  "/checkpoint/every_rounds",
@@ -53,6 +56,7 @@ constexpr std::array kFree = {"name",
                               "strategy.fedavg.weighting",
                               "strategy.fedavg.fraction",
                               "strategy.fedavg.proximal_mu",
+                              "privacy.secure_aggregation.range",
                               "optimizer.schedule",
                               "optimizer.clip_grad_norm"};
 
@@ -114,6 +118,7 @@ std::string WhyFixed(const Plan& before, const Plan& after, const SettingChange&
                        MemoriesOf(*before.outer_optimizer) == MemoriesOf(*after.outer_optimizer);
     return alike ? "" : "its stored outer optimiser is of another kind";
   }
+  if (Within(path, "privacy")) return "its sites have trained on those terms";
   if (Within(path, "model.script"))
     return "the script's stored optimisers and schedulers would keep their old settings";
   if (Within(path, "evaluation") || path == "class_weights")

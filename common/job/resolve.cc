@@ -91,9 +91,14 @@ void ResolveWorkers(const Section& workers, const v1::JobSpec& job, const Plan& 
       seats == count || !(IsLocal(job) || IsBalanced(job)), "processes",
       "under the local and balanced partitions, each shard needs a process of its own. "
       "Use the default partition, and pass run.batches a function from shard to dataset.");
-  workers.Number("min", plan.has_owners || plan.joined_batch_shrinks ? seats : (seats + 1) / 2,
-                 {.low = 1, .high = static_cast<double>(seats)});
   CheckSlots(workers, settings, static_cast<int>(seats));
+}
+
+void ResolveFewestWorkers(const Section& workers, const v1::JobSpec& job, const Plan& plan) {
+  const uint32_t seats = SeatsOf(job);
+  const uint32_t usual = plan.has_owners || plan.joined_batch_shrinks ? seats : (seats + 1) / 2;
+  workers.Number("min", IsMasked(job) ? job.privacy().secure_aggregation().threshold() : usual,
+                 {.low = 1, .high = static_cast<double>(seats)});
 }
 
 void ResolveTimeouts(const Section& timeouts, const Plan& plan) {
@@ -166,6 +171,8 @@ absl::Status ResolveJob(v1::JobSpec& job) {
   root.Require(job.compression() == "none" || plan.compressible, "compression",
                "only fedavg, local_sgd and diloco send changes to compress.");
   ResolveWorkers(root.Enter("workers"), job, plan);
+  if (job.has_privacy()) ResolvePrivacy(root, job, error);
+  ResolveFewestWorkers(root.Enter("workers"), job, plan);
   if (job.model().has_lora()) ResolveAdapters(root, job, plan);
   if (strategy->resolve_with_workers != nullptr) strategy->resolve_with_workers(root, job);
   ResolveTimeouts(root.Enter("timeouts"), plan);
@@ -174,6 +181,7 @@ absl::Status ResolveJob(v1::JobSpec& job) {
   if (job.has_class_weights()) ResolveClassWeights(root, job);
   if (job.has_logging()) ResolveLogging(root.Enter("logging"), plan);
   if (job.has_time_limit()) root.Duration("time_limit", absl::ZeroDuration(), absl::Seconds(1));
+  if (error.ok() && job.has_privacy()) CheckPrivateJob(root, job);
   if (error.ok()) CheckModelSize(root, job, plan);
   if (error.ok() && job.ByteSizeLong() > kMaxJobBytes)
     return absl::InvalidArgumentError("a job may have at most 1 MiB. Shorten its lists.");

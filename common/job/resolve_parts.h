@@ -38,4 +38,8 @@ void CheckModelSize(const Section& root, const v1::JobSpec& job, const Plan& pla
 void ResolveEvaluation(const Section& evaluation, v1::JobSpec& job);
 void ResolveClassWeights(const Section& root, const v1::JobSpec& job);
 
+// The first needs `workers.count`, and the second all else. `error` is that of `root`.
+void ResolvePrivacy(const Section& root, const v1::JobSpec& job, const absl::Status& error);
+void CheckPrivateJob(const Section& root, const v1::JobSpec& job);
+
 }  // namespace regatta

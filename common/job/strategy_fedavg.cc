@@ -31,6 +31,7 @@ void ResolveFedAvg(const Section& fedavg, const v1::JobSpec& job) {
   } else {
     fedavg.Number("local_epochs", 1, kSize);
   }
+  if (job.privacy().has_differential()) fedavg.Default("weighting", "uniform");
   fedavg.Word("weighting", {"samples", "uniform"});
   ResolveAggregator(fedavg.Enter("aggregator"));
   if (fedavg.Has("outer_optimizer")) {

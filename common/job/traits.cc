@@ -17,6 +17,8 @@ namespace {
 
 // A mesh whose members claim their places with the job's key.
 constexpr const char* kMeshCapability = "transport:keyed_mesh";
+// A worker that did not know `privacy` would send its update in the clear.
+constexpr const char* kPrivacyCapability = "privacy";
 
 }  // namespace
 
@@ -86,13 +88,15 @@ std::vector<std::string> RequiredCapabilities(const Plan& plan) {
     required.push_back(absl::StrCat("model:", KindOf(job.model())));
     if (!IsScript(job)) required.push_back(absl::StrCat("data:", KindOf(job.data())));
   }
+  if (job.has_privacy()) required.emplace_back(kPrivacyCapability);
   if (plan.mesh) required.emplace_back(kMeshCapability);
   if (CodecOf(job) != Codec::kNone) required.push_back("compression:" + job.compression());
   return required;
 }
 
 std::vector<std::string> KnownCapabilities() {
-  std::vector<std::string> known = {kMeshCapability, "compression:bf16", "compression:int8"};
+  std::vector<std::string> known = {kMeshCapability, kPrivacyCapability, "compression:bf16",
+                                    "compression:int8"};
   for (const auto* type : {v1::Model::descriptor(), v1::Data::descriptor(),
                            v1::Partition::descriptor(), v1::Strategy::descriptor()}) {
     const auto& kinds = *type->real_oneof_decl(0);

@@ -59,6 +59,11 @@ inline bool HasEnded(v1::JobState state) {
 inline bool IsLocal(const v1::JobSpec& job) { return job.data().partition().has_local(); }
 inline bool IsBalanced(const v1::JobSpec& job) { return job.data().partition().has_balanced(); }
 
+// Whether sites send only sums under masks.
+inline bool IsMasked(const v1::JobSpec& job) { return job.privacy().has_secure_aggregation(); }
+// Whether privacy covers the data's statistics and evaluations too. Pooled data is public.
+inline bool HidesData(const v1::JobSpec& job) { return job.has_privacy() && IsLocal(job); }
+
 inline bool IsLanguageModel(const v1::JobSpec& job) {
   return job.model().has_gpt2() || job.model().has_llama();
 }

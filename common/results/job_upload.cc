@@ -5,6 +5,7 @@
 #include <map>
 
 #include "absl/strings/str_cat.h"
+#include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/script_files.h"
@@ -122,6 +123,24 @@ bool HasJobFiles(const v1::JobSpec& job) {
 bool IsJobFile(const v1::JobSpec& job, const TensorInfo& tensor) {
   return job.model().has_torchscript() ||
          (HasJobFiles(job) && tensor.name.starts_with(kScriptFilePrefix));
+}
+
+std::string DigestOfCode(const v1::JobSpec& job, const Layout& files,
+                         const std::vector<std::string>& contents) {
+  std::map<std::string_view, std::string_view> by_name;
+  for (size_t i = 0; i < files.size(); ++i) by_name[files[i].name] = contents[i];
+  Sha256 digest;
+  // Each part has its length first, so that no two lists of parts give the same bytes.
+  const auto add = [&](std::string_view part) {
+    digest.Add(absl::StrCat(part.size(), ":")).Add(part);
+  };
+  add(KindOf(job.model()));
+  add(EntryOf(job.model()));
+  for (const auto& [name, bytes] : by_name) {
+    add(name);
+    add(bytes);
+  }
+  return "sha256:" + digest.Finish();
 }
 
 absl::Status CheckJobUpload(const v1::JobSpec& job, const Layout& layout) {

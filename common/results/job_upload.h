@@ -27,6 +27,11 @@ bool HasJobFiles(const v1::JobSpec& job);
 // Whether this tensor of a job's upload is a file, and not one of `model.init_from`.
 bool IsJobFile(const v1::JobSpec& job, const TensorInfo& tensor);
 
+// "sha256:...", of the files' names and contents and of which one the job starts from. It is what a
+// site's policy lists.
+std::string DigestOfCode(const v1::JobSpec& job, const Layout& files,
+                         const std::vector<std::string>& contents);
+
 // InvalidArgument unless an upload, which may be empty, has what the job names and nothing else.
 absl::Status CheckJobUpload(const v1::JobSpec& job, const Layout& layout);
 

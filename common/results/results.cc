@@ -117,6 +117,8 @@ std::string DescribeResults(const v1::JobSpec& job, const v1::JobStatus& status,
     absl::StrAppend(&text, "Other figures: ", others, "\n");
   text.insert(0, DescribeClients(status));
   if (status.stopped_early()) text.insert(0, "Stopped early: " + DescribeEarlyStop(status) + ".\n");
+  if (status.has_privacy())
+    absl::StrAppend(&text, "Privacy: ", DescribeSpent(status.privacy()), ".\n");
   const bool by_client = Plan(job).personalized();
   const Path first = by_client ? folder / ClientName(0) : folder;
   const std::string others = by_client ? ", and so on for each client" : "";

@@ -90,12 +90,17 @@ absl::StatusOr<Grant> Guard::Find(std::string_view authorization) {
   return Identify(grants_, TokenIn(authorization), absl::Now());
 }
 
+void Guard::NoteRefusal(std::string_view caller, std::string_view method, std::string_view why) {
+  ++refusals_;
+  if (listener_) listener_(caller, method, why);
+}
+
 absl::Status Guard::Admit(std::string_view method, std::string_view authorization) {
   if (!enabled() || IsPublic(method)) return absl::OkStatus();
   const absl::StatusOr<Grant> grant = Find(authorization);
   absl::Status verdict = grant.ok() ? CheckRole(*grant, method) : grant.status();
   if (verdict.ok()) return verdict;
-  ++refusals_;
+  NoteRefusal(grant.ok() ? grant->name : "", method, verdict.message());
   const Lock lock(mu_);
   if (MonotonicNow() - warned_at_ >= kWarningPeriod) {
     warned_at_ = MonotonicNow();
@@ -118,7 +123,8 @@ absl::StatusOr<Grant> Guard::Caller(const grpc::ServerContextBase& context) {
 absl::Status Guard::CheckIs(const grpc::ServerContextBase& context, std::string_view worker_id) {
   const absl::StatusOr<Grant> caller = Caller(context);
   absl::Status verdict = caller.ok() ? caller->CheckIs(worker_id) : caller.status();
-  if (!verdict.ok()) ++refusals_;
+  if (!verdict.ok())
+    NoteRefusal(caller.ok() ? caller->name : "", "a worker's call", verdict.message());
   return verdict;
 }
 

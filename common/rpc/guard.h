@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -31,6 +32,13 @@ class Guard {
   bool enabled() const { return !path_.empty(); }
   uint64_t refusals() const { return refusals_; }
 
+  // `caller` is empty if it is not known.
+  using Listener =
+      std::function<void(std::string_view caller, std::string_view method, std::string_view why)>;
+  // Has each refusal passed on, from any thread. Call it before the server starts.
+  void OnRefusal(Listener listener) { listener_ = std::move(listener); }
+  void NoteRefusal(std::string_view caller, std::string_view method, std::string_view why);
+
   // `authorization` is that header's value: Bearer, or Basic with the token as its password.
   absl::Status Admit(std::string_view method, std::string_view authorization);
   // Asks Admit about each call, before any of its messages is read.
@@ -47,6 +55,7 @@ class Guard {
   absl::StatusOr<Grant> Find(std::string_view authorization);
 
   const Path path_;
+  Listener listener_;
   std::atomic<uint64_t> refusals_ = 0;
   Mutex mu_;
   Grants grants_ ABSL_GUARDED_BY(mu_);

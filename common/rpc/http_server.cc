@@ -99,6 +99,7 @@ void AddRoutes(httplib::Server& server, const Probes& probes, const HttpAccess& 
     if (!Admit(access.guard, request, response)) return;
     if (access.local_pages && !IsOwnUser({request.remote_addr, request.remote_port},
                                          {request.local_addr, request.local_port})) {
+      access.guard.NoteRefusal("", kReadPages, "another user of this machine asked");
       Refuse(403, kOwnerOnly, response);
     } else if (access.local_pages && !NamesLoopback(request.get_header_value("Host"))) {
       Refuse(403, "Open this page as localhost, or give the coordinator --credentials.", response);

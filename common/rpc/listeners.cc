@@ -114,7 +114,8 @@ absl::StatusOr<ListenOptions> ListenOptions::Resolve() const {
 // A second server, for the connections of other users. It tells them why they get nothing.
 class Listeners::Strangers final : public grpc::CallbackGenericService {
  public:
-  explicit Strangers(const std::shared_ptr<grpc::ServerCredentials>& credentials) {
+  Strangers(const std::shared_ptr<grpc::ServerCredentials>& credentials, Guard& guard)
+      : guard_(guard) {
     grpc::ServerBuilder builder;
     SetLimits(builder, /*carries_tensors=*/false);
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxStrangersThreads));
@@ -127,7 +128,8 @@ class Listeners::Strangers final : public grpc::CallbackGenericService {
   void Take(int connection) { connections_->AcceptConnectedFd(connection).IgnoreError(); }
 
   grpc::ServerGenericBidiReactor* CreateReactor(
-      grpc::GenericCallbackServerContext* /*context*/) override {
+      grpc::GenericCallbackServerContext* context) override {
+    guard_.NoteRefusal("", context->method(), "another user of this machine called");
     struct Refuser final : grpc::ServerGenericBidiReactor {
       Refuser() { Finish({grpc::StatusCode::PERMISSION_DENIED, std::string(kOwnerOnly)}); }
       void OnDone() override { delete this; }
@@ -136,6 +138,7 @@ class Listeners::Strangers final : public grpc::CallbackGenericService {
   }
 
  private:
+  Guard& guard_;
   std::shared_ptr<grpc::Service> health_ = MakeHealthService();
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<grpc::experimental::PassiveListener> connections_;
@@ -172,11 +175,12 @@ absl::Status Listeners::StartGrpc(const ListenOptions& options,
   }
   address_.port = port;
   if (!listener.valid()) return absl::OkStatus();
-  gate_ = std::make_unique<OwnerGate>(std::move(listener), [=, this](int connection, bool own) {
-    if (own) return own_connections_->AcceptConnectedFd(connection).IgnoreError();
-    if (strangers_ == nullptr) strangers_ = std::make_unique<Strangers>(credentials);
-    strangers_->Take(connection);
-  });
+  gate_ =
+      std::make_unique<OwnerGate>(std::move(listener), [=, this, &guard](int connection, bool own) {
+        if (own) return own_connections_->AcceptConnectedFd(connection).IgnoreError();
+        if (strangers_ == nullptr) strangers_ = std::make_unique<Strangers>(credentials, guard);
+        strangers_->Take(connection);
+      });
   return absl::OkStatus();
 }
 

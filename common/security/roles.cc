@@ -30,7 +30,8 @@ constexpr auto kOfUsers = std::to_array<std::string_view>(
      "/regatta.v1.CoordinatorService/ChangeJob", "/regatta.v1.CoordinatorService/DeleteJob",
      "/regatta.v1.CoordinatorService/Download"});
 constexpr auto kOfAdmins = std::to_array<std::string_view>(
-    {"/regatta.v1.CoordinatorService/DrainWorker", "/regatta.v1.CoordinatorService/EvictWorker"});
+    {"/regatta.v1.CoordinatorService/ReadAudit", "/regatta.v1.CoordinatorService/DrainWorker",
+     "/regatta.v1.CoordinatorService/EvictWorker"});
 
 }  // namespace
 

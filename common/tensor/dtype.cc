@@ -123,6 +123,16 @@ void Narrow(DType dtype, std::span<const double> values, std::span<char> out) {
   });
 }
 
+int64_t IntegerAt(DType dtype, std::string_view bytes, size_t index) {
+  const size_t size = ElementSize(dtype);
+  int64_t value = 0;
+  std::memcpy(&value, bytes.data() + index * size, size);
+  if (dtype == DType::kU8 || dtype == DType::kBool) return value;
+  // This extends the sign.
+  const size_t spare_bits = 8 * (sizeof(value) - size);
+  return (value << spare_bits) >> spare_bits;
+}
+
 void KeepLarger(DType dtype, std::string_view bytes, std::span<char> largest) {
   WithInteger(dtype, [bytes, largest]<typename T>(T) {
     for (size_t i = 0; i < bytes.size() / sizeof(T); ++i) {

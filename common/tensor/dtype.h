@@ -24,6 +24,8 @@ bool AllFinite(DType dtype, std::string_view bytes);
 void Widen(DType dtype, std::string_view bytes, std::span<double> out);
 void Narrow(DType dtype, std::span<const double> values, std::span<char> out);
 
+// For integer types.
+int64_t IntegerAt(DType dtype, std::string_view bytes, size_t index);
 // For integer types: raises each element of `largest` to the one in `bytes`.
 void KeepLarger(DType dtype, std::string_view bytes, std::span<char> largest);
 

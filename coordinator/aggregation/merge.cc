@@ -11,6 +11,7 @@
 #include "common/job/plan.h"
 #include "common/numeric/codec.h"
 #include "common/numeric/outer_optimizer.h"
+#include "common/privacy/changes.h"
 #include "common/tensor/splice.h"
 #include "coordinator/aggregation/aggregators.h"
 
@@ -26,20 +27,10 @@ size_t BlockFor(size_t updates) {
   return std::max(values / kCodecBlock, size_t{1}) * kCodecBlock;
 }
 
-int64_t IntegerAt(DType dtype, std::string_view bytes, size_t index) {
-  const size_t size = ElementSize(dtype);
-  int64_t value = 0;
-  std::memcpy(&value, bytes.data() + index * size, size);
-  if (dtype == DType::kU8 || dtype == DType::kBool) return value;
-  // This extends the sign.
-  const size_t spare_bits = 8 * (sizeof(value) - size);
-  return (value << spare_bits) >> spare_bits;
-}
-
 class Merger {
  public:
   Merger(const v1::JobSpec& spec, uint64_t step, TensorReader& global,
-         std::vector<UpdateFile>& updates)
+         std::vector<UpdateFile>& updates, const Opening& opening)
       : settings_(spec.strategy().fedavg()),
         outer_(Plan(spec).outer_optimizer),
         codec_(CodecOf(spec)),
@@ -55,7 +46,14 @@ class Merger {
         own_(block_),
         base_(block_),
         merged_(block_),
-        states_(state_names_.size(), std::vector<double>(block_)) {}
+        states_(state_names_.size(), std::vector<double>(block_)) {
+    if (!spec.has_privacy()) return;
+    std::vector<TensorReader*> uploads;
+    uploads.reserve(updates.size());
+    for (UpdateFile& update : updates) uploads.push_back(&update.reader);
+    private_ = std::make_unique<PrivateMean>(spec, std::move(uploads), opening);
+    noisy_ = spec.privacy().has_differential();
+  }
 
   absl::StatusOr<uint32_t> Run(const Path& out) {
     if (updates_.empty()) return Copy(out);
@@ -84,9 +82,10 @@ class Merger {
     ASSIGN_OR_RETURN(TensorWriter writer, TensorWriter::Create(out, layout));
     for (size_t tensor = 0; tensor < model_.size(); ++tensor) {
       RETURN_IF_ERROR(EachBlock(model_[tensor], [&](size_t count) {
-        return IsFloating(model_[tensor].dtype)
-                   ? MergeFloats(tensor, first_state[tensor], count, layout, writer)
-                   : MergeIntegers(tensor, count, writer);
+        if (IsFloating(model_[tensor].dtype))
+          return MergeFloats(tensor, first_state[tensor], count, layout, writer);
+        return private_ ? ShiftIntegers(tensor, count, writer)
+                        : MergeIntegers(tensor, count, writer);
       }));
     }
     for (size_t place = first_copied; const Copied& tensor : copied)
@@ -200,7 +199,7 @@ class Merger {
     const v1::OuterOptimizer* outer =
         outer_ && IsFloatingParameter(model_[tensor]) ? &*outer_ : nullptr;
     if (outer != nullptr || codec_ != Codec::kNone || settings_.aggregator().has_norm_clip() ||
-        GlobalVotes()) {
+        GlobalVotes() || private_) {
       RETURN_IF_ERROR(ReadValues(global_, tensor, base));
     }
     const auto read = [&](size_t i) -> absl::StatusOr<std::span<const double>> {
@@ -209,7 +208,8 @@ class Merger {
     };
     Aggregator& rule =
         for_buffers_ && !IsFloatingParameter(model_[tensor]) ? *for_buffers_ : *aggregator_;
-    RETURN_IF_ERROR(rule.Combine({updates_.size(), read, base}, merged));
+    RETURN_IF_ERROR(private_ ? ShiftFloats(model_[tensor], base, merged)
+                             : rule.Combine({updates_.size(), read, base}, merged));
     if (outer != nullptr) {
       // Before the first step the global model has no state, and the state is zero.
       const bool stored = first_state < global_.layout().size() &&
@@ -225,6 +225,32 @@ class Merger {
       }
     }
     return WriteValues(layout, tensor, merged, writer);
+  }
+
+  // These two add a private round's mean change to the global model.
+  absl::Status ShiftFloats(const TensorInfo& tensor, std::span<const double> base,
+                           std::span<double> merged) {
+    RETURN_IF_ERROR(private_->Next(tensor, merged));
+    // Noise may take a variance down to a tenth, and never below zero.
+    const bool floored = noisy_ && IsVariance(tensor);
+    for (size_t i = 0; i < merged.size(); ++i) {
+      merged[i] += base[i];
+      if (floored) merged[i] = std::max(merged[i], base[i] / 10);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ShiftIntegers(size_t tensor, size_t count, TensorWriter& writer) {
+    const DType dtype = model_[tensor].dtype;
+    const size_t size = ElementSize(dtype);
+    RETURN_IF_ERROR(private_->Next(model_[tensor], {merged_.data(), count}));
+    ASSIGN_OR_RETURN(const std::string_view base, ReadBytes(global_, tensor, count));
+    for (size_t i = 0; i < count; ++i) {
+      const uint64_t value =
+          static_cast<uint64_t>(IntegerAt(dtype, base, i)) + std::llround(merged_[i]);
+      std::memcpy(&merged_bytes_[i * size], &value, size);
+    }
+    return writer.Append(tensor, {merged_bytes_.data(), count * size});
   }
 
   // The largest value that is not dropped.
@@ -287,6 +313,9 @@ class Merger {
   std::unique_ptr<Aggregator> aggregator_;
   // Null if they have the same rule.
   std::unique_ptr<Aggregator> for_buffers_;
+  // Null unless the job has privacy.
+  std::unique_ptr<PrivateMean> private_;
+  bool noisy_ = false;
   // One block each.
   std::vector<char> bytes_;
   std::vector<char> merged_bytes_;
@@ -304,8 +333,8 @@ std::string ShardStateName(uint32_t shard) { return absl::StrCat("regatta/shard_
 
 absl::StatusOr<uint32_t> MergeUpdates(const v1::JobSpec& spec, uint64_t outer_step,
                                       TensorReader& global, std::vector<UpdateFile>& updates,
-                                      const Path& out) {
-  return Merger(spec, outer_step, global, updates).Run(out);
+                                      const Path& out, const Opening& opening) {
+  return Merger(spec, outer_step, global, updates, opening).Run(out);
 }
 
 }  // namespace regatta

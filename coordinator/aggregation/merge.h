@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/tensor/tensor_file.h"
+#include "coordinator/aggregation/private_mean.h"
 #include "regatta/v1/job.pb.h"
 
 namespace regatta {
@@ -33,10 +34,13 @@ std::string ShardStateName(uint32_t shard);
 // same file. Integer tensors take the maximum. Under a robust aggregator, buffers of both kinds
 // first lose their extreme values. With no updates, the model stays as it is.
 //
+// A private job's updates are the integers of changes.h. `opening` then gives their mean, which
+// integer tensors take too.
+//
 // DataLoss: a file is damaged. InvalidArgument: the result is not finite, or the aggregator has too
 // few updates.
 absl::StatusOr<uint32_t> MergeUpdates(const v1::JobSpec& spec, uint64_t outer_step,
                                       TensorReader& global, std::vector<UpdateFile>& updates,
-                                      const Path& out);
+                                      const Path& out, const Opening& opening = {});
 
 }  // namespace regatta

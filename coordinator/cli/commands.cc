@@ -319,6 +319,22 @@ absl::Status Workers(const Arguments& arguments) {
   return absl::OkStatus();
 }
 
+absl::Status ShowAudit(const Arguments& arguments) {
+  const CoordinatorClient client(arguments.coordinator);
+  for (v1::ReadAuditRequest unread;;) {
+    ASSIGN_OR_RETURN(const v1::ReadAuditResponse page, client.Call(&Stub::ReadAudit, unread));
+    if (page.entries().empty()) return absl::OkStatus();
+    for (const v1::AuditEntry& entry : page.entries()) {
+      unread.set_after_sequence(entry.sequence());
+      if (!entry.subject().starts_with(arguments.name) ||
+          (!arguments.owner.empty() && entry.actor() != arguments.owner))
+        continue;
+      std::cout << (arguments.json ? PrintMessage(entry, JsonStyle::kReportLine)
+                                   : FormatEntry(entry));
+    }
+  }
+}
+
 absl::Status Drain(const Arguments& arguments) {
   return Dismiss<v1::DrainWorkerRequest>(arguments, &Stub::DrainWorker, "exits after its task");
 }

@@ -28,7 +28,7 @@ struct Arguments {
   bool best = false;
   bool overwrite = false;
   std::string priority;
-  // For `list`.
+  // For `list`, and the last two for `audit`.
   std::vector<std::string> states;
   std::string owner;
   std::string name;
@@ -55,6 +55,7 @@ absl::Status Delete(const Arguments& arguments);
 absl::Status Download(const Arguments& arguments);
 absl::Status List(const Arguments& arguments);
 absl::Status Workers(const Arguments& arguments);
+absl::Status ShowAudit(const Arguments& arguments);
 absl::Status Drain(const Arguments& arguments);
 absl::Status Evict(const Arguments& arguments);
 

@@ -60,9 +60,9 @@ std::string FormatRound(const v1::JobStatus& status, std::string_view of) {
 std::string FormatPace(const v1::JobStatus& status) {
   std::vector<std::string> parts;
   if (status.has_seconds_left()) parts.push_back(FormatSeconds(status.seconds_left()) + " left");
-  if (status.has_tokens_per_second()) {
+  if (status.tokens_per_second() > 0) {
     parts.push_back(FormatRate(status.tokens_per_second()) + " tokens/s");
-  } else if (status.has_samples_per_second()) {
+  } else if (status.samples_per_second() > 0) {
     parts.push_back(FormatRate(status.samples_per_second()) + " samples/s");
   }
   return absl::StrJoin(parts, ", ");
@@ -212,8 +212,10 @@ std::string FormatStatus(const v1::JobStatus& status) {
     add("started", absl::StrCat(FormatTime(status.start_time()), ", and has run for ",
                                 FormatSeconds(status.run_seconds())));
   }
-  if (status.has_last_commit_time()) {
-    add("last commit", FormatTime(status.last_commit_time()));
+  if (status.has_last_commit_time()) add("last commit", FormatTime(status.last_commit_time()));
+  if (status.has_privacy()) {
+    add("privacy", DescribeSpent(status.privacy()));
+  } else if (status.has_last_commit_time()) {
     const std::string figures = DescribeTraining(status.train_loss(), status.train_metrics());
     add("trained",
         absl::StrFormat("%s in %.1f s%s", Counted(status.samples(), "sample"),
@@ -292,6 +294,16 @@ std::string FormatPlainReasons(const v1::ListWorkersResponse& workers) {
 
 std::string FormatEntry(const v1::LogEntry& entry) {
   return absl::StrCat(FormatTime(entry.time()), "  ", Printable(DescribeEntry(entry), 4000), "\n");
+}
+
+std::string FormatEntry(const v1::AuditEntry& entry) {
+  const uint64_t further = entry.further_refusals();
+  const std::string text = absl::StrCat(
+      entry.actor().empty() ? "(unknown)" : entry.actor(), entry.refused() ? " was refused " : " ",
+      entry.action(), entry.subject().empty() ? "" : " ", entry.subject(),
+      entry.detail().empty() ? "" : ": ", entry.detail(),
+      further == 0 ? "" : absl::StrCat(" (and ", further, " refusals that came too fast to list)"));
+  return absl::StrCat(FormatTime(entry.time()), "  ", Printable(text, 4000), "\n");
 }
 
 std::string FormatActivity(const v1::JobStatus& status) {

@@ -17,6 +17,7 @@ std::string FormatLeftOut(const v1::JobStatus& status);
 // A line on what failures have cost the job. Empty if it has had none.
 std::string FormatFaults(const v1::JobStatus& status);
 std::string FormatEntry(const v1::LogEntry& entry);
+std::string FormatEntry(const v1::AuditEntry& entry);
 
 // What the job is doing, in one line without a newline: "2 of 3 rounds done, 40 s left; ...".
 std::string FormatActivity(const v1::JobStatus& status);

@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "common/job/best_round.h"
 #include "common/job/plan.h"
+#include "coordinator/aggregation/private_mean.h"
 #include "storage/progress.h"
 
 namespace regatta {
@@ -79,12 +80,22 @@ struct Commit {
   std::vector<v1::RoundMetrics> earlier = {};
   // For trust that workers score: a row for each client.
   std::vector<std::vector<double>> scores = {};
+  // For a private job.
+  Opening opening = {};
 };
 
 // Adds an evaluation to the latest round.
 struct SaveEvaluation {
   Progress progress;
   uint32_t keep = 0;
+  // False if only the rest of `progress` has changed.
+  bool fresh = true;
+};
+
+// Stores the record, which has counted another round against the privacy budget.
+struct SpendBudget {
+  JobRecord record;
+  Progress latest;
 };
 
 // Stores what the main script wrote for the results, and then that the job needs no more.
@@ -103,10 +114,12 @@ struct DeleteJob {};
 struct DiskOp {
   std::string job_id;
   uint64_t generation = 0;
-  std::variant<SaveJob, Restore, Commit, SaveEvaluation, SaveOutputs, AppendLog, DeleteJob> action;
+  std::variant<SaveJob, Restore, Commit, SaveEvaluation, SpendBudget, SaveOutputs, AppendLog,
+               DeleteJob>
+      action;
 };
 
-// After Restore, Commit, SaveEvaluation and SaveOutputs: the job's latest stored round, if any.
+// After those from Restore to SaveOutputs: the job's latest stored round, if any.
 // ResourceExhausted means a full disk, Unavailable another shortage, and DataLoss a damaged file.
 using DiskResult = absl::StatusOr<std::optional<Progress>>;
 

@@ -18,6 +18,8 @@ std::string LengthSetting(const Plan& plan) {
 }  // namespace
 
 std::string HowToExtend(const Plan& plan, const std::optional<Progress>& last) {
+  if (last && last->stopped() && plan.job().privacy().differential().has_max_epsilon())
+    return "It has spent its privacy budget, or its script asked to stop.";
   if (last && last->stopped())
     return R"(Its script asked to stop, so go on in a new job, with "init_from": "job:ID" in its model.)";
   if (!last || !IsOutOfPatience(plan.job(), *last))

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "common/base/status_macros.h"
+#include "common/job/privacy_budget.h"
+#include "common/job/readings.h"
 #include "coordinator/core/clients.h"
 #include "coordinator/core/finish_group.h"
 #include "coordinator/core/ledger.h"
@@ -25,11 +27,14 @@ absl::Status HubDriver::Advance(const Moment& moment) {
   const auto assign = [&](Member& member, const v1::Task& task) {
     dispatcher_.Assign(member, task, now);
   };
+  const std::optional<Progress>& progress = journal_.progress();
   while (!journal_.storing()) {
     if (group_ == nullptr && !moment.may_begin) break;
+    if (group_ == nullptr && progress && IsOutOfBudget()) return EndForBudget(*progress);
     if (group_ == nullptr) Open(now);
-    // Pooling and finishing take one worker, whoever else is there.
-    if (moment.quorate || unpooled_ || journal_.finishing()) {
+    // Pooling and finishing take one worker, and a sum its threshold, whoever else is there.
+    if (moment.quorate || unpooled_ || journal_.finishing() ||
+        (masked_ != nullptr && masked_->summing())) {
       group_->Deal(roster_, assign, now);
     } else {
       patience_from_ = now;
@@ -37,6 +42,9 @@ absl::Status HubDriver::Advance(const Moment& moment) {
     if (group_->Stuck()) {
       unpooled_.reset();
       DropGroup();
+    } else if (progress && masked_ != nullptr && masked_->awaits_budget()) {
+      PayForRound(*progress);
+      masked_->OnBudgetStored();
     } else if (group_->Whole() ||
                (moment.quorate && group_->MayOmitRest(roster_, now - patience_from_))) {
       RETURN_IF_ERROR(Close(now));
@@ -49,6 +57,8 @@ absl::Status HubDriver::Advance(const Moment& moment) {
 
 void HubDriver::Abandon() {
   group_.reset();
+  masked_ = nullptr;
+  unpaid_.reset();
   unscored_.reset();
   unpooled_.reset();
 }
@@ -79,30 +89,88 @@ uint64_t HubDriver::RoomNeeded(uint64_t refused_bytes) const {
 void HubDriver::Open(absl::Time now) {
   opened_ = patience_from_ = now;
   const std::optional<Progress>& progress = journal_.progress();
-  if (!progress) {
+  const v1::JobSpec& job = plan_.job();
+  const std::string& id = journal_.record().id();
+  const std::optional<v1::DataSummary>& data = journal_.data();
+  if (!progress && data && data->statistics_withheld() && !job.privacy().has_differential()) {
+    OpenMasked(MaskedStatistics(plan_, id));
+  } else if (!progress) {
     group_ = InitializationTasks();
+  } else if (progress->evaluation_due() && HidesData(job)) {
+    OpenMasked(MaskedEvaluation(plan_, id, *progress));
   } else if (progress->evaluation_due()) {
     group_ = EvaluationTasks(plan_, *progress, roster_);
   } else if (journal_.finishing()) {
-    group_ = std::make_unique<FinishGroup>(plan_.job(), *progress);
+    group_ = std::make_unique<FinishGroup>(job, *progress);
   } else {
+    if (job.privacy().has_differential()) unpaid_ = journal_.record().private_rounds() + 1;
+    if (IsMasked(job)) return OpenMasked(MaskedTraining(plan_, id, *progress));
     group_ = TrainingTasks(plan_, *progress, journal_.generation(), roster_);
   }
 }
 
+void HubDriver::OpenMasked(std::unique_ptr<MaskedGroup> group) {
+  masked_ = group.get();
+  group_ = std::move(group);
+}
+
+bool HubDriver::IsOutOfBudget() const {
+  const std::optional<Progress>& progress = journal_.progress();
+  return progress && !progress->evaluation_due() && !EndsHere(plan_.job(), *progress) &&
+         !journal_.finishing() &&
+         !AffordsRounds(plan_.job(), journal_.record().private_rounds() + 1);
+}
+
+absl::Status HubDriver::EndForBudget(Progress progress) {
+  if (progress.round() == 0) {
+    return absl::FailedPreconditionError(
+        "rounds that were interrupted or lost have spent all of privacy.differential.max_epsilon.");
+  }
+  progress.set_stopped(true);
+  progress.set_evaluation_due(progress.data().test_samples() > 0 &&
+                              progress.eval().round() != progress.round());
+  journal_.Store(SaveEvaluation{AsLastRound(plan_, std::move(progress)),
+                                plan_.job().checkpoint().keep(), /*fresh=*/false});
+  return absl::OkStatus();
+}
+
+void HubDriver::PayForRound(const Progress& progress) {
+  JobRecord& record = journal_.record();
+  record.set_private_rounds(std::max(record.private_rounds(), unpaid_.value_or(0)));
+  unpaid_.reset();
+  journal_.Store(SpendBudget{record, progress});
+}
+
 absl::Status HubDriver::Close(absl::Time now) {
   const std::optional<Progress>& progress = journal_.progress();
+  if (!progress && masked_ != nullptr) return CloseStatistics();
   if (progress && progress->evaluation_due()) return CloseEvaluation(*progress);
   if (progress && journal_.finishing()) {
     CloseFinish(*progress);
+  } else if (progress && unpaid_) {
+    PayForRound(*progress);
   } else {
-    CloseTraining(now);
+    return CloseTraining(now);
   }
   return absl::OkStatus();
 }
 
-void HubDriver::CloseTraining(absl::Time now) {
+absl::Status HubDriver::CloseStatistics() {
+  const MaskedSum* sum = masked_->opened();
+  if (sum == nullptr) return absl::FailedPreconditionError("too few sites described their data.");
+  v1::DataSummary data = journal_.data().value_or(v1::DataSummary());
+  ApplySummands(sum->total(), /*keep_table=*/!journal_.record().init_preprocess().empty(), data);
+  journal_.set_data(std::move(data));
+  DropGroup();
+  return absl::OkStatus();
+}
+
+absl::Status HubDriver::CloseTraining(absl::Time now) {
   Commit commit = CommitOfGroup(now);
+  if (masked_ != nullptr && masked_->opened() == nullptr && !commit.progress.stopped()) {
+    return absl::FailedPreconditionError(
+        "fewer sites trained on any samples than the threshold of privacy.secure_aggregation.");
+  }
   DropGroup();
   if (commit.scores.empty() && NeedsScoring(commit)) {
     group_ = ScoringTasks(unscored_.emplace(std::move(commit)));
@@ -110,6 +178,7 @@ void HubDriver::CloseTraining(absl::Time now) {
   } else {
     journal_.Store(std::move(commit));
   }
+  return absl::OkStatus();
 }
 
 Commit HubDriver::CommitOfGroup(absl::Time now) {
@@ -118,17 +187,47 @@ Commit HubDriver::CommitOfGroup(absl::Time now) {
     return *std::move(scored);
   }
   const std::optional<Progress>& base = journal_.progress();
+  const MaskedSum* sum = masked_ == nullptr ? nullptr : masked_->opened();
+  const v1::TaskResult total = sum == nullptr ? v1::TaskResult() : ResultOfSummands(sum->total());
   Commit commit =
       base ? CommitOfTraining(plan_, *base, *group_, roster_, now - opened_,
-                              now - journal_.last_checkpoint())
+                              now - journal_.last_checkpoint(), sum == nullptr ? nullptr : &total)
            : CommitOfInitialization(plan_, journal_.data().value_or(v1::DataSummary()), *group_);
   roster_.NameShards(commit.progress);
+  if (sum == nullptr) return commit;
+  NoteUnshared(*sum);
+  commit.opening.masks = sum->masks();
+  // With noise the divisor is fixed, whichever sites are missing.
+  if (const auto shares = sum->total().find(kShareSummand);
+      shares != sum->total().end() && !shares->second.empty())
+    commit.opening.shares = static_cast<double>(shares->second[0]);
   return commit;
 }
 
+void HubDriver::NoteUnshared(const MaskedSum& sum) {
+  if (sum.unshared().empty() || std::exchange(told_of_unshared_, true)) return;
+  journal_.Note("withheld", "", "only some sites have the figures " + ListSome(sum.unshared()));
+}
+
+EvaluationSums HubDriver::SumMaskedEvaluation(std::vector<Outcome>& outcomes) {
+  EvaluationSums sums;
+  const MaskedSum* sum = masked_->opened();
+  if (sum == nullptr) {
+    journal_.Note("withheld", "", "fewer sites have enough test samples than the threshold");
+    return sums;
+  }
+  NoteUnshared(*sum);
+  const v1::TaskResult total = ResultOfSummands(sum->total());
+  sums.AddTotal(plan_.job(), total);
+  // Each survivor knows how to make figures of the counts.
+  for (Outcome& outcome : outcomes) {
+    if (outcome.result.sum().has_keys()) outcome.result = total;
+  }
+  return sums;
+}
+
 absl::Status HubDriver::CloseEvaluation(const Progress& progress) {
-  const std::vector<Outcome> outcomes = group_->Outcomes();
-  DropGroup();
+  std::vector<Outcome> outcomes = group_->Outcomes();
   std::optional<EvaluationSums> sums = std::exchange(unpooled_, std::nullopt);
   if (sums) {
     for (auto& [name, sum] : sums->metrics) {
@@ -136,8 +235,9 @@ absl::Status HubDriver::CloseEvaluation(const Progress& progress) {
         sum.set_figure(outcomes[0].result.metrics().at(name).figure());
     }
   } else {
-    sums = SumEvaluation(plan_, outcomes);
+    sums = masked_ != nullptr ? SumMaskedEvaluation(outcomes) : SumEvaluation(plan_, outcomes);
   }
+  DropGroup();
   RETURN_IF_ERROR(sums->fit);
   group_ = PoolGroup::For(progress, sums->metrics, outcomes, roster_);
   if (group_ != nullptr) {
@@ -165,6 +265,8 @@ void HubDriver::CloseFinish(const Progress& progress) {
 
 void HubDriver::DropGroup() {
   group_.reset();
+  masked_ = nullptr;
+  unpaid_.reset();
   for (auto& [slot, member] : roster_.members()) {
     if (member.holds_piece()) member.task.reset();
   }

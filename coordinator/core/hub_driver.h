@@ -6,6 +6,7 @@
 
 #include "common/job/evaluation.h"
 #include "coordinator/core/dispatcher.h"
+#include "coordinator/core/masked_group.h"
 #include "coordinator/core/round_driver.h"
 #include "coordinator/core/task_group.h"
 
@@ -17,6 +18,7 @@ namespace regatta {
 // Invariants:
 // - A member holds a piece only of the open group.
 // - Which group opens follows from the stored round, or from the group that has just closed.
+// - A round with noise is counted on the disk before anything can open its sum.
 class HubDriver final : public RoundDriver {
  public:
   HubDriver(Journal& journal, Roster& roster, Dispatcher& dispatcher)
@@ -34,6 +36,8 @@ class HubDriver final : public RoundDriver {
   std::vector<Update> UnscoredUpdates() const {
     return unscored_ ? unscored_->updates : std::vector<Update>();
   }
+  // Empty unless a masked sum waits for particular sites.
+  std::string WaitingFor() const { return masked_ == nullptr ? "" : masked_->WaitingFor(roster_); }
   // The open group's deadline runs from now.
   void RestartDeadline(absl::Time now) { patience_from_ = now; }
 
@@ -41,7 +45,15 @@ class HubDriver final : public RoundDriver {
   void Open(absl::Time now);
   // Has the group's results stored, or opens the group that they need first.
   absl::Status Close(absl::Time now);
-  void CloseTraining(absl::Time now);
+  void OpenMasked(std::unique_ptr<MaskedGroup> group);
+  // Whether a round is to be trained next that the job's `max_epsilon` does not allow.
+  bool IsOutOfBudget() const;
+  absl::Status EndForBudget(Progress progress);
+  void PayForRound(const Progress& progress);
+  absl::Status CloseStatistics();
+  absl::Status CloseTraining(absl::Time now);
+  EvaluationSums SumMaskedEvaluation(std::vector<Outcome>& outcomes);
+  void NoteUnshared(const MaskedSum& sum);
   absl::Status CloseEvaluation(const Progress& progress);
   void CloseFinish(const Progress& progress);
   Commit CommitOfGroup(absl::Time now);
@@ -53,6 +65,11 @@ class HubDriver final : public RoundDriver {
   Dispatcher& dispatcher_;
 
   std::unique_ptr<TaskGroup> group_;
+  // The same, if it is a masked one.
+  MaskedGroup* masked_ = nullptr;
+  // What the job's `private_rounds` must be before the open group's round is released.
+  std::optional<uint64_t> unpaid_;
+  bool told_of_unshared_ = false;
   // A round that has been trained, while the group scores it.
   std::optional<Commit> unscored_;
   // An evaluation's sums, while the group makes figures of their counts.

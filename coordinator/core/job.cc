@@ -8,6 +8,7 @@
 #include "common/job/agreement.h"
 #include "common/job/evaluation.h"
 #include "common/job/job_change.h"
+#include "common/job/privacy_budget.h"
 #include "common/tensor/stream.h"
 #include "coordinator/core/extension.h"
 #include "coordinator/core/next_tasks.h"
@@ -18,6 +19,7 @@ namespace {
 
 constexpr const char* kPausedByUser = "a user paused it";
 constexpr absl::Duration kDiskRetryPeriod = absl::Seconds(1);
+constexpr uint64_t kMostPrivateRounds = uint64_t{1} << 40;
 constexpr int kMaxDiskFailures = 3;
 // The most of a job's running time that a kill of the coordinator makes it forget.
 constexpr absl::Duration kTimesSavePeriod = absl::Seconds(30);
@@ -265,6 +267,7 @@ void Job::Conclude() {
   if (const std::string why = WhyUnsound(status.eval()); !why.empty())
     return Stop(v1::JOB_STATE_FAILED, why);
   const std::string lacks = DescribeLeftOut(status);
+  if (status.has_privacy()) journal_.Note("privacy", "", DescribeSpent(status.privacy()));
   if (status.stopped_early()) journal_.Note("stopped_early", "", DescribeEarlyStop(status));
   Stop(v1::JOB_STATE_SUCCEEDED,
        absl::StrCat("the last round is stored", lacks.empty() ? "" : ", but ", lacks));
@@ -385,6 +388,7 @@ v1::Assignment Job::AssignmentOf(uint32_t slot) const {
   assignment.set_generation(journal_.generation());
   *assignment.mutable_job() = spec();
   assignment.set_slot(slot);
+  assignment.set_owner(record().owner());
   assignment.set_draining(member.draining);
   assignment.set_quorum_key(record().quorum_key());
   *assignment.mutable_generation_ids() = record().generation_ids();
@@ -413,6 +417,14 @@ absl::Status Job::Accept(const v1::TaskResult& result, Upload upload, absl::Time
   if (std::optional<absl::Status> answer = Screen(result.ref(), now)) return *answer;
   ASSIGN_OR_RETURN(const v1::Task task, FindTask(result.ref()));
   Member& member = *dispatcher_.HolderOf(result.ref());
+  const bool loads = member.loads();
+  // A site may have counted rounds that were interrupted, or that a restored backup lacks.
+  const uint64_t counted = std::min(result.private_rounds(), kMostPrivateRounds);
+  journal_.record().set_private_rounds(std::max(record().private_rounds(), counted));
+  if (result.out_of_budget() && !AffordsRounds(spec(), counted + 1)) {
+    Restart(absl::StrCat("worker ", member.id, " has spent the job's privacy budget"));
+    return absl::OkStatus();
+  }
   absl::Status verdict = CheckResult(spec(), task, result, upload != nullptr);
   if (verdict.ok() && member.holds_piece()) {
     verdict = hub_.group()->Complete(member, {.worker = member.id,
@@ -424,11 +436,14 @@ absl::Status Job::Accept(const v1::TaskResult& result, Upload upload, absl::Time
   }
   if (!verdict.ok()) return Reject(result.ref(), verdict, now);
   dispatcher_.Remember(result.ref(), absl::OkStatus());
-  if (task.has_describe()) {
+  if (loads) {
     AcceptData(member, result.data());
     return absl::OkStatus();
   }
   member.task.reset();
+  // A site's failures are in a row until it has seen a masked sum through.
+  if (result.has_sum() && (result.sum().revealed().empty() || result.sum().has_keys()))
+    return absl::OkStatus();
   member.strikes = member.shortages = 0;
   roster_.NoteAdvance();
   if (task.has_train() && result.samples_per_second() > 0) {
@@ -442,7 +457,7 @@ absl::Status Job::Accept(const v1::TaskResult& result, Upload upload, absl::Time
 void Job::AcceptData(Member& member, const v1::DataSummary& data) {
   const std::optional<v1::DataSummary>& agreed = journal_.data();
   absl::Status fit = agreed ? CheckAgreement(spec(), *agreed, data) : absl::OkStatus();
-  fit.Update(CheckSameData(FingerprintOf(member.slot), data.fingerprint()));
+  fit.Update(CheckSameData(FingerprintOf(member.slot), data.fingerprint(), HidesData(spec())));
   if (!fit.ok()) return Fail(member, std::string(fit.message()), /*permanent=*/true);
   member.task.reset();
   member.strikes = member.shortages = 0;
@@ -503,6 +518,7 @@ void Job::OnFailure(const v1::TaskFailure& failure) {
     }
     return;
   }
+  if (failure.refused()) return AcceptRefusal(*holder, error);
   const bool has_private_states =
       plan().personalized() || (IsScript(spec()) && plan().has_owners && !plan().mesh);
   if (has_private_states && !failure.intact_states().empty()) {
@@ -520,6 +536,15 @@ void Job::OnFailure(const v1::TaskFailure& failure) {
   } else {
     Fail(*holder, error, failure.permanent());
   }
+}
+
+void Job::AcceptRefusal(Member& member, const std::string& rule) {
+  Release(member, member.task_start);
+  roster_.Bar(member, "refuses it by its policy (" + rule + ")");
+  journal_.Note("refused", member.id, rule);
+  roster_.Unseat(member.slot);
+  if (roster_.size() < least_workers() && !stopping())
+    StopAfterCheckpoint({v1::JOB_STATE_QUEUED, "it has too few workers that allow it", ""});
 }
 
 void Job::Release(Member& member, absl::Time until) {
@@ -575,6 +600,7 @@ std::string Job::WaitingFor(const v1::Quorum& quorum) const {
   if (!quiet() || replicating()) return "";
   const auto resting = [](const auto& entry) { return entry.second.resting(); };
   if (std::ranges::any_of(roster_.members(), resting)) return "a failed task to be tried again";
+  if (std::string sites = hub_.WaitingFor(); !sites.empty()) return sites;
   return hub_.group() != nullptr ? "a lost worker to come back and finish its task"
                                  : "the coordinator to restart";
 }

@@ -173,6 +173,8 @@ class Job {
 
   uint32_t FingerprintOf(uint32_t slot) const;
   void AcceptData(Member& member, const v1::DataSummary& data);
+  // The member's site does not allow the job.
+  void AcceptRefusal(Member& member, const std::string& rule);
   // Takes the member's task back without blame. It has worked at that until `until`.
   void Release(Member& member, absl::Time until);
   void Fail(Member& member, const std::string& error, bool permanent);

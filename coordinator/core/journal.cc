@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
 #include "common/job/evaluation.h"
+#include "common/job/privacy_budget.h"
 #include "coordinator/core/ledger.h"
 
 namespace regatta {
@@ -108,10 +109,11 @@ void Journal::NoteStored(const DiskOp& op, absl::Time now) {
       Note(commit->base ? "committed" : "initialized", "", DescribeCommit(plan_, *commit));
     }
   } else if (const auto* saved = std::get_if<SaveEvaluation>(&op.action)) {
-    if (saved->progress.has_eval() && saved->progress.eval().round() == saved->progress.round()) {
+    if (saved->fresh && saved->progress.has_eval() &&
+        saved->progress.eval().round() == saved->progress.round()) {
       Note("evaluated", "", DescribeEvaluation(saved->progress.eval()));
     }
-  } else {
+  } else if (!std::holds_alternative<SpendBudget>(op.action)) {
     last_checkpoint_ = now;
   }
 }
@@ -125,7 +127,9 @@ void Journal::Describe(v1::JobStatus& status) const {
   status.set_state(record_.state());
   status.set_reason(record_.reason());
   DescribeLength(plan_, status);
-  if (IsScript(spec)) status.set_train_loss(NAN);
+  if (IsScript(spec) || spec.has_privacy()) status.set_train_loss(NAN);
+  if (spec.privacy().has_differential())
+    *status.mutable_privacy() = SpentBy(spec, record_.private_rounds());
   status.set_priority(spec.priority());
   status.set_generation(generation());
   *status.mutable_submit_time() = record_.submit_time();

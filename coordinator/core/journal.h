@@ -62,11 +62,11 @@ class Journal {
   void SaveIfDue(absl::Time now);
   bool save_pending() const { return save_at_ != absl::InfiniteFuture(); }
 
-  // Asks for a Restore, Commit, SaveEvaluation or SaveOutputs.
+  // Asks for a Restore, Commit, SaveEvaluation, SpendBudget or SaveOutputs.
   void Store(decltype(DiskOp::action) action);
   // Whether that has yet to be answered.
   bool storing() const { return storing_; }
-  // Gives whether `op` was one of those four.
+  // Gives whether `op` was one of those.
   bool OnDiskDone(const DiskOp& op, const DiskResult& result, absl::Time now);
 
   // Sets what the record and the latest round say.

@@ -27,9 +27,14 @@ bool Passes(uint64_t every, uint64_t from, uint64_t to) {
   return every > 0 && to / every > from / every;
 }
 
-v1::RoundMetrics MetricsOf(const v1::JobSpec& spec, const std::vector<Outcome>& outcomes) {
+v1::RoundMetrics MetricsOf(const v1::JobSpec& spec, const std::vector<Outcome>& outcomes,
+                           const v1::TaskResult* summed) {
   v1::RoundMetrics metrics;
   MetricSums total;
+  if (summed != nullptr) {
+    metrics.set_samples(summed->samples());
+    total = SumsOf(spec, *summed);
+  }
   for (const Outcome& outcome : outcomes) {
     const uint64_t samples = outcome.result.samples();
     const MetricSums own = SumsOf(spec, outcome.result);
@@ -121,14 +126,14 @@ Commit CommitOfInitialization(const Plan& plan, const v1::DataSummary& data,
   commit.spec = spec;
   commit.updates = {{.upload = group.Outcomes()[0].upload}};
   *commit.progress.mutable_data() = data;
-  if (IsScript(spec)) commit.progress.set_train_loss(NAN);
+  if (IsScript(spec) || spec.has_privacy()) commit.progress.set_train_loss(NAN);
   commit.progress.set_evaluation_due(plan.personalized() && spec.evaluation().every_rounds() > 0);
   return commit;
 }
 
 Commit CommitOfTraining(const Plan& plan, const Progress& base, const TaskGroup& group,
                         const Roster& roster, absl::Duration elapsed,
-                        absl::Duration since_checkpoint) {
+                        absl::Duration since_checkpoint, const v1::TaskResult* total) {
   const v1::JobSpec& spec = plan.job();
   std::vector<Outcome> outcomes = group.Outcomes();
   const std::vector<uint32_t> omitted = group.Omitted();
@@ -142,7 +147,7 @@ Commit CommitOfTraining(const Plan& plan, const Progress& base, const TaskGroup&
                 .base = base,
                 .updates = {},
                 .progress = base,
-                .metrics = MetricsOf(spec, outcomes)};
+                .metrics = MetricsOf(spec, outcomes, total)};
   Progress& next = commit.progress;
   std::vector<double> speeds;
   const bool by_rows = WeighsByRows(plan, outcomes);
@@ -256,10 +261,13 @@ void DescribeProgress(const Plan& plan, const Progress& progress, v1::JobStatus&
 std::string DescribeCommit(const Plan& plan, const Commit& commit) {
   if (!commit.base) return "the starting weights are stored";
   const v1::RoundMetrics& metrics = commit.metrics;
-  std::string text =
-      absl::StrFormat("round %d of %d: %s from %s in %.1f s", metrics.round(),
-                      LastRound(plan, commit.progress), Counted(metrics.samples(), "sample"),
-                      Counted(commit.updates.size(), "update"), metrics.seconds());
+  const std::string samples = plan.job().privacy().has_differential()
+                                  ? ""
+                                  : Counted(metrics.samples(), "sample") + " from ";
+  std::string text = absl::StrFormat(
+      "round %d of %d: %s%s in %.1f s", metrics.round(), LastRound(plan, commit.progress), samples,
+      Counted(commit.updates.size(), IsMasked(plan.job()) ? "masked update" : "update"),
+      metrics.seconds());
   if (const std::string figures = DescribeTraining(metrics.train_loss(), metrics.train_metrics());
       !figures.empty())
     text += ", training " + figures;

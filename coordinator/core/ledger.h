@@ -15,10 +15,10 @@ Commit CommitOfInitialization(const Plan& plan, const v1::DataSummary& data,
                               const TaskGroup& group);
 
 // The round after `base`, which took `elapsed` and ends `since_checkpoint` after the last
-// checkpoint.
+// checkpoint. Under secure aggregation, `total` has the figures that the sites' results lack.
 Commit CommitOfTraining(const Plan& plan, const Progress& base, const TaskGroup& group,
                         const Roster& roster, absl::Duration elapsed,
-                        absl::Duration since_checkpoint);
+                        absl::Duration since_checkpoint, const v1::TaskResult* total = nullptr);
 
 // What to tell the user of a round of `seconds` in which workers of these speeds idled so much.
 std::string Advise(const Plan& plan, std::vector<double> speeds, double seconds, double idle_share);

@@ -48,14 +48,34 @@ std::unique_ptr<TaskGroup> BalancedTasks(const Plan& plan, const Progress& progr
   return std::make_unique<BalancedGroup>(std::move(task), samples, spec.batch_size());
 }
 
+std::vector<uint32_t> AllShards(const v1::JobSpec& spec) {
+  std::vector<uint32_t> shards(spec.workers().count());
+  std::iota(shards.begin(), shards.end(), 0);
+  return shards;
+}
+
+// In the order in which they are asked to train after that round.
+std::vector<uint32_t> DrawShards(const Plan& plan, uint64_t round) {
+  std::vector<uint32_t> shards = AllShards(plan.job());
+  if (plan.draws_shards) Random(plan.job().seed(), Stream::kSelection, {round}).Shuffle(shards);
+  return shards;
+}
+
+// What all of a round's tasks have in common.
+v1::Task NextTraining(const Plan& plan, const Progress& progress) {
+  v1::Task task;
+  task.set_model_digest(progress.digest());
+  task.mutable_train()->set_from_round(progress.round());
+  task.mutable_train()->set_round(NextRound(plan, progress));
+  task.mutable_train()->set_resume_key(absl::StrCat(progress.round(), "/", progress.digest()));
+  *task.mutable_train()->mutable_batch_schedulers() = progress.batch_schedulers();
+  return task;
+}
+
 // Those of the ready members, or all the shards if each member trains several.
 std::vector<uint32_t> ShardsToDealAmong(const v1::JobSpec& spec, const Roster& roster) {
+  if (SeatsOf(spec) < spec.workers().count()) return AllShards(spec);
   std::vector<uint32_t> shards;
-  if (SeatsOf(spec) < spec.workers().count()) {
-    shards.resize(spec.workers().count());
-    std::iota(shards.begin(), shards.end(), 0);
-    return shards;
-  }
   for (const auto& [slot, member] : roster.members()) {
     if (member.ready()) shards.push_back(slot);
   }
@@ -119,20 +139,12 @@ std::unique_ptr<TaskGroup> InitializationTasks() {
 std::unique_ptr<TaskGroup> TrainingTasks(const Plan& plan, const Progress& progress,
                                          uint64_t generation, const Roster& roster) {
   const v1::JobSpec& spec = plan.job();
-  v1::Task task;
-  task.set_model_digest(progress.digest());
-  task.mutable_train()->set_from_round(progress.round());
-  task.mutable_train()->set_round(NextRound(plan, progress));
-  task.mutable_train()->set_resume_key(absl::StrCat(progress.round(), "/", progress.digest()));
-  *task.mutable_train()->mutable_batch_schedulers() = progress.batch_schedulers();
+  v1::Task task = NextTraining(plan, progress);
   if (IsBalanced(spec)) return BalancedTasks(plan, progress, std::move(task), generation);
   if (plan.one_stream) return DealtTasks(plan, progress, task, roster);
 
-  std::vector<uint32_t> shards(spec.workers().count());
-  std::iota(shards.begin(), shards.end(), 0);
+  std::vector<uint32_t> shards = DrawShards(plan, progress.round());
   const size_t quota = plan.shards_per_round;
-  if (plan.draws_shards)
-    Random(spec.seed(), Stream::kSelection, {progress.round()}).Shuffle(shards);
   // A local shard whose owner is absent gives way to the next one. A pooled shard never does.
   if (!IsLocal(spec)) shards.resize(quota);
   Pieces pieces;
@@ -184,6 +196,30 @@ std::unique_ptr<TaskGroup> EvaluationTasks(const Plan& plan, const Progress& pro
     if (end > begin) add(slot, std::exchange(begin, end), end);
   }
   return EveryPieceOf(std::move(pieces));
+}
+
+std::unique_ptr<MaskedGroup> MaskedTraining(const Plan& plan, const std::string& job_id,
+                                            const Progress& progress) {
+  return std::make_unique<MaskedGroup>(plan, job_id, NextTraining(plan, progress),
+                                       DrawShards(plan, progress.round()));
+}
+
+std::unique_ptr<MaskedGroup> MaskedEvaluation(const Plan& plan, const std::string& job_id,
+                                              const Progress& progress) {
+  const bool by_shard = progress.data().evaluates_by_shard();
+  v1::Task task;
+  task.set_model_digest(progress.digest());
+  task.mutable_evaluate()->set_round(progress.round());
+  *task.mutable_evaluate()->mutable_range() =
+      MakeRange(0, by_shard ? 0 : EvaluationLimit(plan.job()));
+  if (by_shard) task.mutable_evaluate()->set_shard(0);
+  return std::make_unique<MaskedGroup>(plan, job_id, std::move(task), AllShards(plan.job()));
+}
+
+std::unique_ptr<MaskedGroup> MaskedStatistics(const Plan& plan, const std::string& job_id) {
+  v1::Task task;
+  task.mutable_describe()->set_summed(true);
+  return std::make_unique<MaskedGroup>(plan, job_id, std::move(task), AllShards(plan.job()));
 }
 
 }  // namespace regatta

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "coordinator/core/masked_group.h"
 #include "coordinator/core/task_group.h"
 
 namespace regatta {
@@ -23,5 +24,13 @@ std::unique_ptr<TaskGroup> TrainingTasks(const Plan& plan, const Progress& progr
 // Pooled test data is split by the members' speeds. At least one member is ready.
 std::unique_ptr<TaskGroup> EvaluationTasks(const Plan& plan, const Progress& progress,
                                            const Roster& roster);
+
+// Under secure aggregation, these take the place of those two. The third sums the data's
+// statistics.
+std::unique_ptr<MaskedGroup> MaskedTraining(const Plan& plan, const std::string& job_id,
+                                            const Progress& progress);
+std::unique_ptr<MaskedGroup> MaskedEvaluation(const Plan& plan, const std::string& job_id,
+                                              const Progress& progress);
+std::unique_ptr<MaskedGroup> MaskedStatistics(const Plan& plan, const std::string& job_id);
 
 }  // namespace regatta

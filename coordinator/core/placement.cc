@@ -42,7 +42,7 @@ std::string_view OwnerOf(const Demand& demand, uint32_t slot) {
 std::string JobLack(const Demand& demand, const std::vector<std::string>& capabilities,
                     const v1::WorkerInfo& worker) {
   if (const auto barred = demand.barred.find(worker.incarnation()); barred != demand.barred.end()) {
-    return "was dropped from the job until it restarts: " + barred->second;
+    return barred->second;
   }
   for (const std::string& capability : capabilities) {
     if (std::ranges::count(worker.capabilities(), capability) > 0) continue;

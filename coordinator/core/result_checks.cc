@@ -49,8 +49,9 @@ absl::Status CheckOwnFigures(const v1::Task& task, const v1::TaskResult& result)
 
 absl::Status CheckResult(const v1::JobSpec& spec, const v1::Task& task,
                          const v1::TaskResult& result, bool has_tensors) {
-  if (!task.finish().main() &&
-      has_tensors != (task.has_initialize() || (task.has_train() && result.samples() > 0))) {
+  const bool sends_update = spec.has_privacy() ? !IsMasked(spec) : result.samples() > 0;
+  if (!task.finish().main() && !task.has_sum() &&
+      has_tensors != (task.has_initialize() || (task.has_train() && sends_update))) {
     return Refusal(Rejection::kInvalid,
                    has_tensors ? "it should not carry tensors." : "it carries no tensors.");
   }

@@ -74,6 +74,12 @@ void Roster::Admit(Member& member, const v1::DataSummary& data) {
 
 uint32_t Roster::FingerprintOf(uint32_t slot, const Progress& latest) const {
   if (slot >= fingerprints_.size()) return 0;
+  if (plan_.job().has_privacy()) {
+    // No site's samples are counted.
+    const auto index = static_cast<int>(slot);
+    const uint64_t missed = index < latest.omissions_size() ? latest.omissions(index) : 0;
+    return latest.round() > missed ? fingerprints_[slot] : 0;
+  }
   const auto owner = std::ranges::find(latest.workers(), owners_[slot], &v1::JobWorker::id);
   // Until then, a site may still correct its data.
   return owner != latest.workers().end() && owner->samples() > 0 ? fingerprints_[slot] : 0;
@@ -113,14 +119,18 @@ Roster::Penalty Roster::Strike(Member& member, const std::string& error, bool pe
   if (member.strikes == kMaxTries - 1) member.rest = kRestBeforeLastTry;
   if (!out) return Penalty::kTryAgain;
   if (!CanSpare(member, permanent, begun)) return Penalty::kFailJob;
-  if (barred_.size() >= kMaxBarred) barred_.erase(barred_.begin());
-  barred_[member.incarnation] = error;
+  Bar(member, "was dropped from the job until it restarts: " + error);
   if (plan_.mesh && !permanent) {
     if (passing_bars_.size() >= kMaxBarred) passing_bars_.erase(passing_bars_.begin());
     PassingBar& bar = passing_bars_[member.incarnation];
     bar = {std::max(kFirstBar, 2 * bar.length), std::nullopt};
   }
   return Penalty::kDropWorker;
+}
+
+void Roster::Bar(const Member& member, std::string why) {
+  if (barred_.size() >= kMaxBarred) barred_.erase(barred_.begin());
+  barred_[member.incarnation] = std::move(why);
 }
 
 void Roster::EndWaits(absl::Time now) {

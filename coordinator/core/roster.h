@@ -45,8 +45,10 @@ struct Member {
   bool ready() const { return data.has_value(); }
   bool available() const { return ready() && !task && !draining && !resting(); }
   bool replicates() const { return task && task->has_replicate(); }
+  // Whether its task is the one by which it becomes ready.
+  bool loads() const { return task && task->has_describe() && !task->describe().summed(); }
   // Whether its task is part of a TaskGroup.
-  bool holds_piece() const { return task && !task->has_describe() && !task->has_replicate(); }
+  bool holds_piece() const { return task && !loads() && !task->has_replicate(); }
 };
 
 // A job's members, which slots belong to which workers, and how the workers that are or recently
@@ -90,6 +92,8 @@ class Roster {
   bool RestForShortage(Member& member);
   // Counts a failed task. `permanent`: another try would fail too. `begun`: a round is stored.
   Penalty Strike(Member& member, const std::string& error, bool permanent, bool begun);
+  // Keeps that process out of the job. `why` follows its id in a sentence.
+  void Bar(const Member& member, std::string why);
   // Ends the members' rests and the bars that are over.
   void EndWaits(absl::Time now);
   // Lifts all bars, and forgets the losses.

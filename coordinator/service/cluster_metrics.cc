@@ -107,6 +107,9 @@ void AddJob(const v1::JobStatus& job, Metrics& metrics) {
   if (job.has_seconds_left())
     metrics.Add("regatta_job_seconds_left", "An estimate from its recent rounds.",
                 job.seconds_left(), of_job);
+  if (job.has_privacy())
+    metrics.Add("regatta_job_epsilon", "The privacy that it has spent.", job.privacy().epsilon(),
+                of_job);
   metrics.Add("regatta_job_failures_total", "Lost workers, failed tasks and restarts.",
               job.failures(), of_job);
   AddClients(job, metrics);

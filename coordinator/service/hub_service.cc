@@ -3,6 +3,7 @@
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/job/adapters.h"
+#include "common/privacy/changes.h"
 #include "common/results/job_upload.h"
 #include "common/rpc/client.h"
 #include "coordinator/aggregation/merge.h"
@@ -258,8 +259,9 @@ absl::Status HubService::CheckModelLayout(const v1::TaskRef& ref, const Layout& 
   if (!source.digest) return AsLayoutRefusal(CheckStartLayout(plan, layout));
   const absl::StatusOr<Splice> base = Open(source);
   if (base.ok()) {
-    return AsLayoutRefusal(
-        CheckLaterLayout(plan, UpdateLayout(source.codec, base->layout()), layout));
+    const Layout expected = plan.job().has_privacy() ? LayoutOfChanges(plan.job(), base->layout())
+                                                     : UpdateLayout(source.codec, base->layout());
+    return AsLayoutRefusal(CheckLaterLayout(plan, expected, layout));
   }
   // Another replica's checkpoint may just have replaced it.
   runner_.Flush(ref.job_id());

@@ -44,11 +44,15 @@ class RunningServer final : public Server {
   RunningServer(std::unique_ptr<Store> store, std::unique_ptr<Guard> guard,
                 const ServerOptions& options)
       : store_(std::move(store)),
+        audit_(store_->catalog()),
         guard_(std::move(guard)),
         runner_(*store_),
         hub_(runner_, *guard_, options.lighthouse),
-        users_(runner_, *guard_, options.ports.OwnerOnly() ? UserName() : ""),
+        users_(runner_, *guard_, audit_, options.ports.OwnerOnly() ? UserName() : ""),
         page_(runner_) {
+    guard_->OnRefusal([this](auto caller, auto method, auto why) {
+      audit_.RecordRefusal(caller, method, "", why);
+    });
     if (options.lighthouse.empty()) lighthouse_.emplace(options.heartbeat_timeout, *guard_);
   }
 
@@ -140,6 +144,7 @@ class RunningServer final : public Server {
   }
 
   std::unique_ptr<Store> store_;
+  Audit audit_;
   std::unique_ptr<Guard> guard_;
   ClusterRunner runner_;
   HubService hub_;

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
@@ -127,12 +128,15 @@ absl::StatusOr<Grant> UserService::Caller(const Context& context) {
   return guard_.enabled() ? guard_.Caller(context) : Grant{Role::kAdmin, sole_user_};
 }
 
-absl::StatusOr<std::string> UserService::Permit(const Context& context, const std::string& job_id) {
+absl::StatusOr<std::string> UserService::Permit(const Context& context, std::string_view call,
+                                                const std::string& job_id) {
   ASSIGN_OR_RETURN(const Grant caller, Caller(context));
   if (caller.role == Role::kAdmin) return caller.name;
   ASSIGN_OR_RETURN(const v1::GetJobResponse job, Describe(job_id));
-  RETURN_IF_ERROR(CheckMayUse(caller, job_id, job.status().owner()));
-  return caller.name;
+  const absl::Status allowed = CheckMayUse(caller, job_id, job.status().owner());
+  if (allowed.ok()) return caller.name;
+  audit_.RecordRefusal(caller.name, call, job_id, "it belongs to " + job.status().owner());
+  return allowed;
 }
 
 absl::StatusOr<std::string> UserService::Create(const Context& context,
@@ -193,6 +197,9 @@ absl::StatusOr<std::string> UserService::Create(const Context& context,
   if (record.spec().model().has_flower()) RETURN_IF_ERROR(AddInitLayout(layout, record));
   ASSIGN_OR_RETURN(std::string id, runner_.store().CreateJob(record, init));
   if (id == record.id()) {
+    audit_.Record(
+        caller.name, "submitted", id,
+        absl::StrCat(KindOf(record.spec().model()), " under ", KindOf(record.spec().strategy())));
     runner_.Update([&](Cluster& cluster, absl::Time) {
       cluster.AddJob(record, std::nullopt);
       (*cluster.FindJob(id))->NoteSubmission();
@@ -207,13 +214,15 @@ absl::Status UserService::StartFromJob(const Context& context, const std::option
   ASSIGN_OR_RETURN(const v1::GetJobResponse source, Find(reference.job));
   RETURN_IF_ERROR(CheckNamesWhole(reference.job, source.status()));
   reference.job = source.status().id();
-  RETURN_IF_ERROR(Permit(context, reference.job).status());
+  ASSIGN_OR_RETURN(const std::string actor, Permit(context, "SubmitJob", reference.job));
   v1::DownloadRequest request;
   request.set_job_id(reference.job);
   if (reference.best) request.set_best(true);
   ASSIGN_OR_RETURN(Store::OpenRound round, runner_.store().OpenForDownload(request));
   if (!reference.best)
     RETURN_IF_ERROR(CheckLatest(Plan(source.job()), source.status(), round.progress));
+  audit_.Record(actor, "downloaded", reference.job,
+                absl::StrCat("round ", round.progress.round(), ", as the start of ", record.id()));
   record.mutable_spec()->mutable_model()->set_init_from(reference.ToString());
   if (!IsScript(record.spec()))
     record.set_init_preprocess(PrintDescription(source.job(), round.progress.data()));
@@ -284,19 +293,26 @@ grpc::Status UserService::ListJobs(Context* /*context*/, const v1::ListJobsReque
   return grpc::Status::OK;
 }
 
-absl::Status UserService::Control(const Context& context, const std::string& job_id,
+absl::Status UserService::Control(const Context& context, std::string_view call,
+                                  std::string_view done, const std::string& job_id,
                                   absl::Status (Job::*action)(const std::string& actor)) {
-  ASSIGN_OR_RETURN(const std::string actor, Permit(context, job_id));
-  return runner_.UpdateDurably(job_id, [&](Cluster& cluster) -> absl::Status {
+  ASSIGN_OR_RETURN(const std::string actor, Permit(context, call, job_id));
+  bool taken = false;
+  absl::Status stored = runner_.UpdateDurably(job_id, [&](Cluster& cluster) -> absl::Status {
     ASSIGN_OR_RETURN(Job * job, cluster.FindJob(job_id));
-    return (job->*action)(actor);
+    RETURN_IF_ERROR((job->*action)(actor));
+    taken = true;
+    return absl::OkStatus();
   });
+  if (taken) audit_.Record(actor, done, job_id);
+  return stored;
 }
 
 grpc::Status UserService::PauseJob(Context* context, const v1::PauseJobRequest* request,
                                    v1::PauseJobResponse* /*response*/) {
   const std::string& id = request->job_id();
-  if (const absl::Status asked = Control(*context, id, &Job::Pause); !asked.ok())
+  if (const absl::Status asked = Control(*context, "PauseJob", "paused", id, &Job::Pause);
+      !asked.ok())
     return ToGrpc(asked);
   const auto stopping = [&](const Cluster& cluster, absl::Time) { return cluster.IsStopping(id); };
   const absl::Time give_up = MonotonicNow() + kPausePatience;
@@ -308,18 +324,18 @@ grpc::Status UserService::PauseJob(Context* context, const v1::PauseJobRequest* 
 
 grpc::Status UserService::ResumeJob(Context* context, const v1::ResumeJobRequest* request,
                                     v1::ResumeJobResponse* /*response*/) {
-  return ToGrpc(Control(*context, request->job_id(), &Job::Resume));
+  return ToGrpc(Control(*context, "ResumeJob", "resumed", request->job_id(), &Job::Resume));
 }
 
 grpc::Status UserService::CancelJob(Context* context, const v1::CancelJobRequest* request,
                                     v1::CancelJobResponse* /*response*/) {
-  return ToGrpc(Control(*context, request->job_id(), &Job::Cancel));
+  return ToGrpc(Control(*context, "CancelJob", "cancelled", request->job_id(), &Job::Cancel));
 }
 
 absl::StatusOr<v1::ChangeJobResponse> UserService::Change(const Context& context,
                                                           const v1::ChangeJobRequest& request) {
   const std::string& id = request.job_id();
-  ASSIGN_OR_RETURN(const std::string actor, Permit(context, id));
+  ASSIGN_OR_RETURN(const std::string actor, Permit(context, "ChangeJob", id));
   const Lock lock(changing_);
   // A round that was being stored as the job stopped counts too.
   runner_.Flush(id);
@@ -335,6 +351,11 @@ absl::StatusOr<v1::ChangeJobResponse> UserService::Change(const Context& context
     response.mutable_changes()->Assign(changes.begin(), changes.end());
     return absl::OkStatus();
   }));
+  if (!response.changes().empty()) {
+    audit_.Record(actor, "changed", id, absl::StrJoin(response.changes(), ", "));
+  } else if (request.resume()) {
+    audit_.Record(actor, "resumed", id);
+  }
   return response;
 }
 
@@ -346,13 +367,15 @@ grpc::Status UserService::ChangeJob(Context* context, const v1::ChangeJobRequest
 grpc::Status UserService::DeleteJob(Context* context, const v1::DeleteJobRequest* request,
                                     v1::DeleteJobResponse* /*response*/) {
   const std::string& id = request->job_id();
-  const absl::StatusOr<std::string> actor = Permit(*context, id);
+  const absl::StatusOr<std::string> actor = Permit(*context, "DeleteJob", id);
   if (!actor.ok()) return ToGrpc(actor.status());
   const absl::Status deleted =
       runner_.UpdateDurably(id, [&](Cluster& cluster) { return cluster.Delete(id); });
   // The job's own log has gone with it.
-  if (deleted.ok())
+  if (deleted.ok()) {
     WriteLog(Severity::kInfo, actor->empty() ? "deleted" : "deleted (by " + *actor + ")", {id});
+    audit_.Record(*actor, "deleted", id);
+  }
   return ToGrpc(deleted);
 }
 
@@ -387,13 +410,16 @@ grpc::Status UserService::ReadMetrics(Context* /*context*/, const v1::ReadMetric
   return Answer(MetricsOf(*request), *response);
 }
 
-absl::Status UserService::Send(const v1::DownloadRequest& request,
+absl::Status UserService::Send(const std::string& actor, const v1::DownloadRequest& request,
                                grpc::ServerWriter<v1::DownloadResponse>& writer) {
   ASSIGN_OR_RETURN(const v1::GetJobResponse job, Describe(request.job_id()));
   ASSIGN_OR_RETURN(Store::OpenRound round, runner_.store().OpenForDownload(request));
   const Plan plan(job.job());
   const bool latest = !request.has_round() && !request.best();
   if (latest) RETURN_IF_ERROR(CheckLatest(plan, job.status(), round.progress));
+  audit_.Record(actor, "downloaded", request.job_id(),
+                absl::StrCat(request.outputs() ? "the script's files of " : "", "round ",
+                             round.progress.round()));
   const Path outputs = runner_.store().OutputsPath(request.job_id());
   const bool has_outputs = IsFinal(plan, round.progress) && Exists(outputs);
   if (request.outputs()) {
@@ -441,8 +467,8 @@ absl::Status UserService::Send(const v1::DownloadRequest& request,
 
 grpc::Status UserService::Download(Context* context, const v1::DownloadRequest* request,
                                    grpc::ServerWriter<v1::DownloadResponse>* writer) {
-  const absl::Status permitted = Permit(*context, request->job_id()).status();
-  return ToGrpc(permitted.ok() ? Send(*request, *writer) : permitted);
+  const absl::StatusOr<std::string> actor = Permit(*context, "Download", request->job_id());
+  return ToGrpc(actor.ok() ? Send(*actor, *request, *writer) : actor.status());
 }
 
 grpc::Status UserService::ListWorkers(Context* /*context*/,
@@ -457,9 +483,11 @@ grpc::Status UserService::ListWorkers(Context* /*context*/,
 absl::Status UserService::Dismiss(const Context& context, const std::string& worker_id,
                                   bool at_once) {
   ASSIGN_OR_RETURN(const Grant caller, Caller(context));
-  return runner_.Update([&](Cluster& cluster, absl::Time) {
+  RETURN_IF_ERROR(runner_.Update([&](Cluster& cluster, absl::Time) {
     return cluster.Dismiss(worker_id, at_once, caller.name);
-  });
+  }));
+  audit_.Record(caller.name, at_once ? "evicted" : "drained", worker_id);
+  return absl::OkStatus();
 }
 
 grpc::Status UserService::DrainWorker(Context* context, const v1::DrainWorkerRequest* request,
@@ -470,6 +498,11 @@ grpc::Status UserService::DrainWorker(Context* context, const v1::DrainWorkerReq
 grpc::Status UserService::EvictWorker(Context* context, const v1::EvictWorkerRequest* request,
                                       v1::EvictWorkerResponse* /*response*/) {
   return ToGrpc(Dismiss(*context, request->worker_id(), /*at_once=*/true));
+}
+
+grpc::Status UserService::ReadAudit(Context* /*context*/, const v1::ReadAuditRequest* request,
+                                    v1::ReadAuditResponse* response) {
+  return Answer(runner_.store().catalog().ReadAudit(request->after_sequence()), *response);
 }
 
 }  // namespace regatta

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "common/rpc/guard.h"
+#include "coordinator/service/audit.h"
 #include "coordinator/service/cluster_runner.h"
 #include "regatta/v1/coordinator.grpc.pb.h"
 
@@ -10,8 +11,8 @@ namespace regatta {
 class UserService final : public v1::CoordinatorService::Service {
  public:
   // Without tokens, whoever gets in is an admin of the name `sole_user`, which may be empty.
-  UserService(ClusterRunner& runner, Guard& guard, std::string sole_user)
-      : runner_(runner), guard_(guard), sole_user_(std::move(sole_user)) {}
+  UserService(ClusterRunner& runner, Guard& guard, Audit& audit, std::string sole_user)
+      : runner_(runner), guard_(guard), audit_(audit), sole_user_(std::move(sole_user)) {}
 
   using Context = grpc::ServerContext;
 
@@ -45,11 +46,14 @@ class UserService final : public v1::CoordinatorService::Service {
                            v1::DrainWorkerResponse* response) override;
   grpc::Status EvictWorker(Context* context, const v1::EvictWorkerRequest* request,
                            v1::EvictWorkerResponse* response) override;
+  grpc::Status ReadAudit(Context* context, const v1::ReadAuditRequest* request,
+                         v1::ReadAuditResponse* response) override;
 
  private:
   absl::StatusOr<Grant> Caller(const Context& context);
   // The caller's name, if it may download, change and delete the job.
-  absl::StatusOr<std::string> Permit(const Context& context, const std::string& job_id);
+  absl::StatusOr<std::string> Permit(const Context& context, std::string_view call,
+                                     const std::string& job_id);
   absl::Status Dismiss(const Context& context, const std::string& worker_id, bool at_once);
   absl::StatusOr<std::string> Create(const Context& context,
                                      grpc::ServerReader<v1::SubmitJobRequest>& reader);
@@ -62,13 +66,16 @@ class UserService final : public v1::CoordinatorService::Service {
   absl::StatusOr<v1::ChangeJobResponse> Change(const Context& context,
                                                const v1::ChangeJobRequest& request);
   absl::StatusOr<v1::ReadMetricsResponse> MetricsOf(const v1::ReadMetricsRequest& request);
-  absl::Status Control(const Context& context, const std::string& job_id,
+  // `call` and `done` are for the audit, such as "PauseJob" and "paused".
+  absl::Status Control(const Context& context, std::string_view call, std::string_view done,
+                       const std::string& job_id,
                        absl::Status (Job::*action)(const std::string& actor));
-  absl::Status Send(const v1::DownloadRequest& request,
+  absl::Status Send(const std::string& actor, const v1::DownloadRequest& request,
                     grpc::ServerWriter<v1::DownloadResponse>& writer);
 
   ClusterRunner& runner_;
   Guard& guard_;
+  Audit& audit_;
   std::string sole_user_;
   // Held from reading a job's settings to replacing them.
   Mutex changing_;

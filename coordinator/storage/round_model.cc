@@ -43,8 +43,8 @@ absl::StatusOr<Mixed> MergeRound(const Commit& commit, TensorReader& base, const
     updates.push_back(
         {std::move(reader), update.samples, update.weight_per_sample, update.state_of});
   }
-  ASSIGN_OR_RETURN(const uint32_t digest,
-                   MergeUpdates(commit.spec, commit.progress.outer_steps(), base, updates, out));
+  ASSIGN_OR_RETURN(const uint32_t digest, MergeUpdates(commit.spec, commit.progress.outer_steps(),
+                                                       base, updates, out, commit.opening));
   return Mixed{digest, {}};
 }
 

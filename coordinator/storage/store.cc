@@ -291,6 +291,11 @@ DiskResult Store::Do(const std::string& job_id, const SaveEvaluation& save) {
   return save.progress;
 }
 
+DiskResult Store::Do(const std::string& /*job_id*/, const SpendBudget& spend) {
+  RETURN_IF_ERROR(catalog_->UpdateJob(spend.record));
+  return spend.latest;
+}
+
 DiskResult Store::Do(const std::string& job_id, const SaveOutputs& save) {
   if (save.files) {
     RETURN_IF_ERROR(Publish(*save.files, OutputsPath(job_id)));

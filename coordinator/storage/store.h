@@ -84,6 +84,7 @@ class Store {
   DiskResult Do(const std::string& job_id, const Restore& restore);
   DiskResult Do(const std::string& job_id, const Commit& commit);
   DiskResult Do(const std::string& job_id, const SaveEvaluation& save);
+  DiskResult Do(const std::string& job_id, const SpendBudget& spend);
   DiskResult Do(const std::string& job_id, const SaveOutputs& save);
   DiskResult Do(const std::string& job_id, const AppendLog& log);
   DiskResult Do(const std::string& job_id, const DeleteJob& removal);

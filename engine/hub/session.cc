@@ -1,8 +1,16 @@
 #include "engine/hub/session.h"
 
+#include <cmath>
+
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
+#include "common/job/agreement.h"
+#include "common/job/privacy_budget.h"
+#include "common/job/resolve.h"
+#include "common/privacy/changes.h"
+#include "common/results/job_upload.h"
+#include "engine/site/policy.h"
 
 namespace regatta {
 namespace {
@@ -16,6 +24,10 @@ constexpr absl::Duration kLiveWait = absl::Seconds(1);
 // A long rest is taken in slices, so that it does not look like a stall.
 constexpr absl::Duration kRestSlice = absl::Milliseconds(200);
 
+absl::Status RefusedBy(const std::string& rule) {
+  return rule.empty() ? absl::OkStatus() : absl::PermissionDeniedError(rule);
+}
+
 }  // namespace
 
 bool HubSession::Begin(absl::Duration limit) {
@@ -23,13 +35,70 @@ bool HubSession::Begin(absl::Duration limit) {
   if (!next) return false;
   const uint64_t generation_id = task().ref().generation_id();
   work_ = *std::move(next);
-  // A process serves one job.
-  if (plan_ == nullptr) plan_ = std::make_unique<Plan>(job());
   if (upset_ || task().ref().generation_id() != generation_id)
     stub_ = v1::HubService::NewStub(Dial(daemon_.config().coordinator(), Traffic::kTensors));
   upset_ = false;
   busy_ = true;
-  return true;
+  const absl::Status screened = Screen();
+  if (screened.ok()) return busy_;
+  if (busy_ && !absl::IsAborted(screened)) {
+    v1::TaskFailure failure;
+    failure.set_error(screened.message());
+    failure.set_refused(absl::IsPermissionDenied(screened));
+    failure.set_permanent(absl::IsFailedPrecondition(screened));
+    Fail(failure, /*fatal=*/false);
+  }
+  return busy_ = false;
+}
+
+absl::Status HubSession::Screen() {
+  if (daemon_.config().has_policy()) RETURN_IF_ERROR(ApplyPolicy());
+  // A process serves one job.
+  if (plan_ == nullptr) plan_ = std::make_unique<Plan>(job());
+  if (!job().has_privacy()) return absl::OkStatus();
+  if (task().has_replicate() || task().has_score())
+    return absl::FailedPreconditionError("a private job has no such task.");
+  if (task().has_train() && job().privacy().has_differential()) return ApplyBudgets();
+  if (!task().has_sum()) return absl::OkStatus();
+  Enter("sending");
+  ASSIGN_OR_RETURN(const PrivateWork::Outgoing outgoing, private_work_.TakeStep(assignment()));
+  return Send(outgoing);
+}
+
+absl::Status HubSession::ApplyPolicy() {
+  // The rules hold only for a job that passes the checks which its coordinator should have made.
+  if (const absl::Status valid = ResolveJob(*work_.assignment.mutable_job()); !valid.ok())
+    return RefusedBy(absl::StrCat("the job is not valid here: ", valid.message()));
+  RETURN_IF_ERROR(RefusedBy(RuleAgainst(daemon_.config().policy(), assignment())));
+  if (!logged_) {
+    std::string digest;
+    if (HasJobFiles(job())) {
+      ASSIGN_OR_RETURN(const HostTensors files, FetchFiles());
+      digest = DigestOfCode(job(), files.layout, files.values);
+    }
+    RETURN_IF_ERROR(log_.Accepted(assignment(), digest));
+    logged_ = true;
+  }
+  return task().has_replicate() ? log_.JoinsMesh(assignment()) : absl::OkStatus();
+}
+
+absl::Status HubSession::ApplyBudgets() {
+  ASSIGN_OR_RETURN(const SiteLedger::Spending after, private_work_.SpendingAfter(assignment()));
+  if (AffordsRounds(job(), after.rounds))
+    return RefusedBy(RuleAgainstCost(daemon_.config().policy(), after.total_cost));
+  // The coordinator has counted fewer rounds, as after a backup was restored.
+  PrivateWork::Outgoing declined;
+  declined.result.set_private_rounds(after.rounds - 1);
+  declined.result.set_out_of_budget(true);
+  return Send(declined);
+}
+
+absl::Status HubSession::CheckData(const v1::DataSummary& own) {
+  RETURN_IF_ERROR(CheckAgreement(job(), assignment().data(), own));
+  if (!HidesData(job())) return CheckSameData(assignment().fingerprint(), own.fingerprint());
+  ASSIGN_OR_RETURN(const uint32_t shown,
+                   private_work_.Disguise(assignment().job_id(), own.fingerprint()));
+  return CheckSameData(assignment().fingerprint(), shown, /*disguised=*/true);
 }
 
 void HubSession::Enter(std::string_view phase) {
@@ -39,7 +108,9 @@ void HubSession::Enter(std::string_view phase) {
 
 void HubSession::Tick(std::optional<double> progress) {
   ticked_ = MonotonicNow();
-  daemon_.Tick(phase_, progress_ = progress.value_or(progress_));
+  progress_ = progress.value_or(progress_);
+  // The size of its steps would tell how many rows the site has.
+  daemon_.Tick(phase_, HidesData(job()) ? std::floor(4 * progress_) / 4 : progress_);
 }
 
 absl::Status HubSession::Rest(absl::Duration rest, std::optional<double> progress) {
@@ -82,8 +153,23 @@ absl::Status HubSession::Retry(absl::Duration timeout,
 
 absl::Status HubSession::Fetch(Wanted wanted, const Receiver& take) {
   v1::FetchRequest request;
-  request.set_module(wanted == Wanted::kFiles);
   request.set_shard_state(wanted == Wanted::kShardState);
+  return Download(request, take);
+}
+
+absl::StatusOr<HostTensors> HubSession::FetchFiles() {
+  v1::FetchRequest request;
+  request.set_module(true);
+  HostTensors files;
+  RETURN_IF_ERROR(Download(request, std::bind_front(&HostTensors::Receive, &files)));
+  if (const internal::TrainerConfig& config = daemon_.config(); config.has_policy()) {
+    RETURN_IF_ERROR(RefusedBy(
+        RuleAgainstCode(config.policy(), DigestOfCode(job(), files.layout, files.values))));
+  }
+  return files;
+}
+
+absl::Status HubSession::Download(v1::FetchRequest request, const Receiver& take) {
   *request.mutable_ref() = task().ref();
   return Retry(kTransferTimeout, [&](grpc::ClientContext& context) {
     const auto reader = stub_->Fetch(&context, request);
@@ -116,7 +202,34 @@ absl::StatusOr<std::optional<PlannedBatch>> HubSession::NextBatch(Round& round) 
 }
 
 absl::Status HubSession::Commit(v1::TaskResult result, const Layout& layout,
-                                const ChunkSource& source) {
+                                const ChunkSource& source, const TensorViews& global) {
+  if (!job().has_privacy()) return Send(std::move(result), layout, source);
+  std::optional<SiteChanges> changes;
+  if (task().has_train()) {
+    if (!layout.empty()) RETURN_IF_ERROR(CheckSameLayout(global.layout, layout));
+    ASSIGN_OR_RETURN(changes, SiteChanges::Measure(job(), global.layout, global.values,
+                                                   layout.empty() ? nullptr : source));
+    if (!changes->withheld().empty() && !std::exchange(told_of_buffer_, true)) {
+      daemon_.Note({absl::StrCat("under differential privacy, buffers such as ",
+                                 Quoted(changes->withheld()), " keep their starting values")});
+    }
+  }
+  ASSIGN_OR_RETURN(const PrivateWork::Outgoing outgoing,
+                   private_work_.Conceal(assignment(), result, std::move(changes)));
+  return task().has_train() ? Send(outgoing) : Send(outgoing.result, layout, source);
+}
+
+absl::Status HubSession::Send(const PrivateWork::Outgoing& outgoing) {
+  if (!outgoing.changes) return Send(outgoing.result, {}, nullptr);
+  const std::span<const uint32_t> words = *outgoing.changes;
+  const TensorViews tensors{LayoutOfChanges(words.size()),
+                            {{reinterpret_cast<const char*>(words.data()), words.size_bytes()}}};
+  return Send(outgoing.result, tensors.layout, tensors.Source());
+}
+
+absl::Status HubSession::Send(v1::TaskResult result, const Layout& layout,
+                              const ChunkSource& source) {
+  RETURN_IF_ERROR(log_.Sent(assignment(), result, layout));
   v1::SubmitRequest first;
   *result.mutable_ref() = task().ref();
   *first.mutable_result() = std::move(result);
@@ -143,6 +256,10 @@ absl::Status HubSession::Commit(v1::TaskResult result, const Layout& layout,
 void HubSession::Fail(v1::TaskFailure failure, bool fatal) {
   *failure.mutable_ref() = task().ref();
   failure.set_error(Printable(failure.error()));
+  // The failure may be that the log cannot be written.
+  (failure.refused() ? log_.Refused(assignment(), failure.error())
+                     : log_.Failed(assignment(), failure.error()))
+      .IgnoreError();
   busy_ = false;
   upset_ = true;
   daemon_.Fail(failure, fatal);

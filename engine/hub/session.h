@@ -11,6 +11,9 @@
 #include "common/tensor/stream.h"
 #include "engine/agent/daemon_link.h"
 #include "engine/hub/round.h"
+#include "engine/hub/tensors.h"
+#include "engine/site/private_work.h"
+#include "engine/site/site_log.h"
 #include "regatta/v1/hub.grpc.pb.h"
 
 namespace regatta {
@@ -22,14 +25,19 @@ namespace regatta {
 // A call to the coordinator is repeated while that cannot be reached, for as long as the job's
 // `timeouts.stall`, and a few times if a transfer is damaged. Aborted always means that the task is
 // no longer wanted.
+//
+// All that leaves a site for the coordinator passes here. So this is where its policy, its log and
+// a job's privacy apply, to any kind of caller.
 class HubSession {
  public:
-  enum class Wanted { kModel, kFiles, kShardState };
+  enum class Wanted { kModel, kShardState };
   using Receiver = std::function<absl::Status(const Layout&, const NextChunk&)>;
 
-  explicit HubSession(DaemonLink& daemon) : daemon_(daemon) {}
+  explicit HubSession(DaemonLink& daemon)
+      : daemon_(daemon), log_(daemon.config().log_path()), ledger_(daemon.config().ledger_path()) {}
 
-  // Takes up the next task, if one comes within `limit`. The rest are for the task in hand.
+  // Takes up the next task, if one comes within `limit`. It may give false sooner, after a task
+  // that it has refused or done by itself. The rest are for the task in hand.
   bool Begin(absl::Duration limit);
   // Whether it has been neither committed, failed nor taken back.
   bool busy() const { return busy_ && !work_.canceller->cancelled(); }
@@ -54,19 +62,37 @@ class HubSession {
 
   // `take` starts afresh each time that it is called.
   absl::Status Fetch(Wanted wanted, const Receiver& take);
+  // The job's script or module, once the site's policy has allowed it.
+  absl::StatusOr<HostTensors> FetchFiles();
+  // FailedPrecondition unless the worker's data fits the job's, and has not changed since it was
+  // described.
+  absl::Status CheckData(const v1::DataSummary& own);
   // Nothing at the end of the round. Under `balanced` it asks for leases.
   absl::StatusOr<std::optional<PlannedBatch>> NextBatch(Round& round);
-  // `layout` may be empty.
+  // `layout` may be empty. For a Train task, `global` is the model that it began with.
   absl::Status Commit(v1::TaskResult result, const Layout& layout = {},
-                      const ChunkSource& source = nullptr);
+                      const ChunkSource& source = nullptr, const TensorViews& global = {});
   // With `fatal`, the process exits once the daemon has been told.
   void Fail(v1::TaskFailure failure, bool fatal);
 
  private:
+  // Deals with a task that is not the caller's. PermissionDenied gives the rule against the job.
+  absl::Status Screen();
+  absl::Status ApplyPolicy();
+  absl::Status ApplyBudgets();
+  absl::Status Download(v1::FetchRequest request, const Receiver& take);
+  absl::Status Send(v1::TaskResult result, const Layout& layout, const ChunkSource& source);
+  absl::Status Send(const PrivateWork::Outgoing& outgoing);
   absl::Status Retry(absl::Duration timeout,
                      const std::function<absl::Status(grpc::ClientContext&)>& attempt);
 
   DaemonLink& daemon_;
+  SiteLog log_;
+  StoredLedger ledger_;
+  PrivateWork private_work_{ledger_};
+  // Whether the log has the job, and the job's log the buffer that its privacy leaves out.
+  bool logged_ = false;
+  bool told_of_buffer_ = false;
   DaemonLink::Work work_;
   std::unique_ptr<Plan> plan_;
   bool busy_ = false;

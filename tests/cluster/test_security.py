@@ -31,7 +31,7 @@ ALLOWED = {
     "regatta.v1.CoordinatorService": {
         "viewer user admin": "GetJob WatchJob ListJobs ReadLog ReadMetrics ListWorkers",
         "user admin": "SubmitJob PauseJob ResumeJob CancelJob ChangeJob DeleteJob Download",
-        "admin": "DrainWorker EvictWorker",
+        "admin": "DrainWorker EvictWorker ReadAudit",
     },
     "regatta.v1.HubService": {"worker": "Attend Report Fetch Lease Submit Record"},
     "regatta.v1.LighthouseService": {"worker": "Heartbeat", "viewer user admin": "WatchView"},

@@ -256,3 +256,11 @@ def test_a_missing_extra_is_named(scripts, module, extra, job):
     scripts.env["PYTHONPATH"] += f":{scripts.folder}"
     said = scripts.run(job, code=1)
     assert f'pip install "regatta-train[{extra}]"' in said and "Traceback" not in said
+
+
+def test_an_app_gives_flowers_weights_under_secure_aggregation(scripts):
+    copy_app(scripts)
+    private = {"data": {"partition": {"local": {}}}, "privacy": {"secure_aggregation": {}}}
+    results = scripts.run(JOB | private)
+    check(scripts, results)
+    assert not results.summary["eval"]["clients"]

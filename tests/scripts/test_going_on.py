@@ -52,7 +52,7 @@ def test_a_script_stops_early_by_its_own_figure_and_still_runs_to_its_end(script
     assert results.summary["stopped_early"] and (results.folder / "out/end").read_text() == "done"
     assert results.summary["train_metrics"]["lr"] == 1
     failure = scripts.run(job | {"evaluation": {"patience": 2}}, code=1)
-    assert 'no figure "loss". Set evaluation.best.metric to one of mean, root' in failure
+    assert 'no figure "loss". Submit it again' in failure and "of mean, root" in failure
 
 
 @pytest.mark.parametrize("own", [{}, {"grad_norm": 7.0}])

@@ -94,7 +94,7 @@ void Daemon::Follow(const v1::AttendResponse& response, absl::Time now) {
 
 void Daemon::Fail(CoordinatorLink& link, const v1::TaskFailure& failure) {
   if (!agent_.NoteFailure(failure)) return;
-  LogWarning(failure.error());
+  LogWarning(failure.refused() ? "the policy refuses the job: " : "", failure.error());
   link.ReportFailure(failure);
   const Lock lock(mu_);
   ++vitals_.task_failures;

@@ -1,6 +1,9 @@
 #include "worker/daemon/site_flags.h"
 
 #include "common/base/file.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "engine/site/policy.h"
 #include "worker/native/huggingface/settings.h"
 
 namespace regatta {
@@ -14,12 +17,23 @@ Path Canonical(const Path& path) {
   return full.has_filename() ? full : full.parent_path();
 }
 
+absl::StatusOr<v1::SitePolicy> LoadPolicy(const std::vector<std::string>& files) {
+  if (files.size() > 1) return absl::InvalidArgumentError("--policy: give it only once.");
+  const absl::StatusOr<std::string> bytes = ReadWholeFile(files[0], kMaxPolicyBytes);
+  if (!bytes.ok())
+    return Prefixed("--policy", absl::InvalidArgumentError(bytes.status().message()));
+  absl::StatusOr<v1::SitePolicy> policy = ParsePolicy(*bytes);
+  if (!policy.ok()) return Prefixed("--policy " + files[0], policy.status());
+  return policy;
+}
+
 }  // namespace
 
 void SiteFlags::AddTo(Command& command) {
   command
       .AddSetting("--data-dir", &data_dir,
                   "The folder that jobs may read, and where their paths start (default: none)")
+      .AddSetting("--policy", &policy, "A file with the rules for which jobs this site takes")
       .AddSetting("--allow-any-path", &allow_any_path, "Let data paths leave --data-dir")
       .AddSetting("--allow-torchscript", &allow_torchscript,
                   "Run the code of jobs' TorchScript modules")
@@ -30,13 +44,21 @@ void SiteFlags::AddTo(Command& command) {
                   "messages may also quote the data");
 }
 
-void SiteFlags::ApplyTo(const std::vector<std::string>& own_folders,
-                        internal::TrainerConfig& config) const {
+absl::Status SiteFlags::ApplyTo(const std::vector<std::string>& own_folders,
+                                internal::TrainerConfig& config) const {
   config.set_data_dir(data_dir.empty() && allow_any_path ? "." : data_dir);
   config.set_allow_any_path(allow_any_path);
   config.set_allow_torchscript(allow_torchscript);
   config.set_public_models_only(!lend_hub_login);
-  config.set_min_rows(min_rows.value_or(kDefaultMinRows));
+  if (policy.empty()) {
+    config.clear_log_path();
+  } else {
+    ASSIGN_OR_RETURN(*config.mutable_policy(), LoadPolicy(policy));
+    RETURN_IF_ERROR(MakePrivateFolders(Path(config.log_path()).parent_path()));
+  }
+  const v1::SitePolicy& rules = config.policy();
+  config.set_min_rows(
+      std::max(min_rows.value_or(rules.has_min_rows() ? 0 : kDefaultMinRows), rules.min_rows()));
 
   const HubSettings hub = ReadHubSettings();
   // /proc has this process's variables, and the files that it has open.
@@ -46,9 +68,12 @@ void SiteFlags::ApplyTo(const std::vector<std::string>& own_folders,
                                config.snapshot_path(),
                                config.private_dir(),
                                config.outputs_dir(),
+                               config.log_path(),
+                               config.ledger_path(),
                                hub.token_file,
                                hub.token_file.parent_path() / "stored_tokens",
                                "/proc"};
+  secrets.insert(secrets.end(), policy.begin(), policy.end());
   std::vector<Path> folders(own_folders.begin(), own_folders.end());
   if (!lend_hub_login)
     folders.insert(folders.end(), {hub.cache, Path(config.cache_dir()) / "weights"});
@@ -62,6 +87,7 @@ void SiteFlags::ApplyTo(const std::vector<std::string>& own_folders,
   for (const Path& secret : secrets) {
     if (!secret.empty()) config.add_secret_paths(Canonical(secret));
   }
+  return absl::OkStatus();
 }
 
 }  // namespace regatta

@@ -16,11 +16,14 @@ struct SiteFlags {
   bool allow_torchscript = false;
   bool lend_hub_login = false;
   std::optional<uint32_t> min_rows;
+  // A list, so that an empty name is told from none.
+  std::vector<std::string> policy;
 
   void AddTo(Command& command);
   // `config` has its credentials and its folders already. `own_folders` are the daemon's state and
   // credentials folders.
-  void ApplyTo(const std::vector<std::string>& own_folders, internal::TrainerConfig& config) const;
+  absl::Status ApplyTo(const std::vector<std::string>& own_folders,
+                       internal::TrainerConfig& config) const;
 };
 
 }  // namespace regatta

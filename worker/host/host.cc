@@ -8,8 +8,8 @@
 #include "absl/time/clock.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "common/job/agreement.h"
 #include "common/job/description.h"
+#include "common/job/encoding.h"
 #include "common/job/row_floor.h"
 #include "worker/daemon/privacy.h"
 #include "worker/host/failures.h"
@@ -299,15 +299,13 @@ absl::Status Host::FetchModel(const ScriptData& data) {
 }
 
 absl::StatusOr<std::optional<Host::Reply>> Host::Prepare(ScriptData& data) {
-  const v1::Assignment& assignment = session_.assignment();
   const v1::Task& task = session_.task();
   v1::TaskResult result;
   if (task.has_describe()) {
     *result.mutable_data() = data.summary();
   } else {
     // A script that was started again may have found other data than it described.
-    RETURN_IF_ERROR(CheckAgreement(assignment.job(), assignment.data(), data.summary()));
-    RETURN_IF_ERROR(CheckSameData(assignment.fingerprint(), data.summary().fingerprint()));
+    RETURN_IF_ERROR(session_.CheckData(data.summary()));
   }
   if (task.has_describe() || (task.has_evaluate() && data.summary().test_samples() == 0)) {
     RETURN_IF_ERROR(session_.Commit(result));

@@ -13,9 +13,7 @@ namespace regatta {
 namespace {
 
 absl::Status UnpackFiles(HubSession& session, const Path& folder) {
-  HostTensors files;
-  RETURN_IF_ERROR(
-      session.Fetch(HubSession::Wanted::kFiles, std::bind_front(&HostTensors::Receive, &files)));
+  ASSIGN_OR_RETURN(const HostTensors files, session.FetchFiles());
   RETURN_IF_ERROR(CheckFileLayout(files.layout, kScriptFilePrefix, kMaxScriptFileBytes));
   for (size_t i = 0; i < files.layout.size(); ++i) {
     const Path path = folder / files.layout[i].name.substr(kScriptFilePrefix.size());

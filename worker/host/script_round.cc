@@ -139,7 +139,7 @@ absl::Status ScriptRound::Commit(const internal::Work& work, uint32_t min_rows,
         absl::ToDoubleSeconds(MonotonicNow() - start_));
   }
   session_.Enter("sending");
-  if (result.samples() == 0) return session_.Commit(result);
+  if (result.samples() == 0) return session_.Commit(result, {}, nullptr, global.View());
   HostTensors compressed;
   TensorViews update = model.View();
   if (CodecOf(job) != Codec::kNone) {
@@ -149,7 +149,7 @@ absl::Status ScriptRound::Commit(const internal::Work& work, uint32_t min_rows,
   if (CarriesUnsent(session_.plan()))
     state.append(reinterpret_cast<const char*>(unsent_.data()), unsent_.size() * sizeof(float));
   RETURN_IF_ERROR(states_.Store(state, portable, result, update));
-  absl::Status sent = session_.Commit(result, update.layout, update.Source());
+  absl::Status sent = session_.Commit(result, update.layout, update.Source(), global.View());
   // After a rejection, the next try must not start from what was rejected.
   if (absl::IsInvalidArgument(sent)) Discard(session_.daemon().config().snapshot_path());
   return sent;

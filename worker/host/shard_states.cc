@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/job/traits.h"
+#include "common/privacy/ciphers.h"
 
 namespace regatta {
 
@@ -85,6 +86,9 @@ absl::Status ShardStates::Store(const std::string& state, std::string_view porta
   if (session_.plan().hub_keeps_shard_states) add(update, portable);
   TensorViews alone;
   add(alone, state);
+  // The coordinator gets the state's name, which would otherwise be a digest of the site's data.
+  const std::string salt = RandomBytes(kKeyBytes);
+  if (session_.job().has_privacy()) alone.AddBytes("salt", v1::TENSOR_ROLE_SHARD_STATE, salt);
   ASSIGN_OR_RETURN(const uint32_t name,
                    Folder().Save(alone.layout, alone.Source(), session_.task().train().round()));
   result.set_private_state(name);

@@ -86,6 +86,7 @@ function drawSummary({ status, settings }) {
     line(figures(status.train_metrics) && `Training: ${figures(status.train_metrics)}`),
     evaluation("Evaluation of ", status.eval),
     status.best_eval?.round !== status.eval?.round && evaluation("The best is ", status.best_eval),
+    line(status.privacy && `Privacy spent: epsilon ${status.privacy.epsilon.toPrecision(4)} at delta ${status.privacy.delta}`),
     line(status.failures > 0 && `${status.state === "failed" ? "It had" : "It survived"} ${counted(status.failures, "failure")}${lost}.`),
     note([`Submitted ${date(status.submit_time)}${status.owner && ` by ${status.owner}`}`,
       status.start_time && `ran for ${duration(status.run_seconds)}`,

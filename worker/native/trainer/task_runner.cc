@@ -5,7 +5,6 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
-#include "common/job/agreement.h"
 #include "common/job/row_floor.h"
 #include "worker/native/data/site_floor.h"
 #include "worker/native/trainer/transfers.h"
@@ -36,8 +35,7 @@ absl::Status TaskRunner::Run() {
     return session_.Commit(result);
   }
   // A restarted trainer may have found other files than the ones that it described.
-  RETURN_IF_ERROR(CheckAgreement(assignment.job(), assignment.data(), workload_.summary));
-  RETURN_IF_ERROR(CheckSameData(assignment.fingerprint(), workload_.summary.fingerprint()));
+  RETURN_IF_ERROR(session_.CheckData(workload_.summary));
   if (task.has_initialize()) return Initialize();
   if (learner_ == nullptr || learner_data_ != assignment.data().SerializeAsString()) {
     RETURN_IF_ERROR(BuildLearner());
@@ -64,9 +62,7 @@ absl::Status TaskRunner::LoadData() {
   if (assignment.job().model().has_torchscript()) {
     if (!config().allow_torchscript())
       return absl::FailedPreconditionError("it runs TorchScript only with --allow-torchscript.");
-    HostTensors files;
-    RETURN_IF_ERROR(
-        session_.Fetch(HubSession::Wanted::kFiles, std::bind_front(&HostTensors::Receive, &files)));
+    ASSIGN_OR_RETURN(HostTensors files, session_.FetchFiles());
     loaded->module = std::move(files.values[0]);
   }
   workload_ = *std::move(loaded);
@@ -177,7 +173,7 @@ absl::Status TaskRunner::TrainShard() {
     update = BundleOf(std::move(shared));
   }
   session_.Enter("sending");
-  absl::Status sent = CommitBundle(session_, result, update);
+  absl::Status sent = session_.Commit(result, update.layout, SourceOf(update), ViewOf(global_));
   // After a rejection, the next try must not start from what was rejected.
   if (absl::IsInvalidArgument(sent)) Discard(snapshot);
   return sent;

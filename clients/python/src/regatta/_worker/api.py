@@ -51,6 +51,7 @@ class Worker:
         test_dataset: Without it, the job's `evaluation.holdout` of `dataset` is evaluated on.
         collate_fn: Makes a batch of a list of samples, as for a DataLoader.
         data_version: Workers compare this, and do not read all their data to compare it.
+        policy: A file with the site's rules for which jobs it takes, as for `worker --policy`.
         min_rows: The fewest of its samples that a job may train on, or be told the
             evaluation of. By default REGATTA_MIN_ROWS, or 10. Only with 0 do the texts of
             exceptions, which may quote a sample, leave the worker.
@@ -85,6 +86,7 @@ class Worker:
         collate_fn: Callable[[list[Any]], Any] = default_collate,
         data_version: str | None = None,
         min_rows: int | None = None,
+        policy: Location = None,
         coordinator: str | None = None,
         credentials: Location = None,
         tls_ca: Location = None,
@@ -126,6 +128,7 @@ class Worker:
         place = choose_device(device or os.environ.get("REGATTA_DEVICE") or "auto")
         if isinstance(loss_fn, nn.Module):
             loss_fn.to(place)
+        self._policy = policy
         self._workload = Workload(
             objective=choose_objective(loss_fn, train_step, eval_step),
             fresh_model=model_source(model, place),
@@ -190,6 +193,7 @@ class Worker:
             "id": worker_id,
             "state-dir": self._state_dir,
             "min-rows": min(self._workload.min_rows, 2**32 - 1),
+            "policy": self._policy,
             "grace": f"{min(self._grace, _FOR_EVER):f}s",
             "exit-when-idle": f"{min(self._exit_when_idle, _FOR_EVER):f}s",
             **self._credentials.files,

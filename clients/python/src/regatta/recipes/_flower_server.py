@@ -70,8 +70,8 @@ def _refuse_protection(names: Iterable[str]) -> None:
     for name in names:
         if "SecAgg" in name or "DifferentialPrivacy" in name:
             raise Unfit(
-                f"model.flower: the ServerApp uses {name}, which Regatta does not run. To train "
-                "without that protection, take it out of the app."
+                f"model.flower: the ServerApp uses {name}, which Regatta does not run. Take it "
+                "out of the app, and give the job `privacy` instead."
             )
 
 

@@ -1,0 +1,26 @@
+// The rules of `worker --policy`. Nothing here does I/O.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "regatta/v1/hub.pb.h"
+
+namespace regatta {
+
+inline constexpr size_t kMaxPolicyBytes = 1 << 20;
+
+// From a file's bytes, in the JSON of a job file. InvalidArgument names the rule at fault.
+absl::StatusOr<v1::SitePolicy> ParsePolicy(std::string_view bytes);
+
+// Each of these gives the rule that keeps a job out, and why. That is empty if none does.
+
+// All that the assignment itself tells.
+std::string RuleAgainst(const v1::SitePolicy& policy, const v1::Assignment& assignment);
+// For a job that brings code, whose files have this digest.
+std::string RuleAgainstCode(const v1::SitePolicy& policy, std::string_view digest);
+// For a round after which all jobs together would have this cost, as in privacy_budget.h.
+std::string RuleAgainstCost(const v1::SitePolicy& policy, double cost);
+
+}  // namespace regatta

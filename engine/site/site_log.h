@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string_view>
+
+#include "common/base/file.h"
+#include "common/tensor/layout.h"
+#include "regatta/v1/hub.pb.h"
+
+namespace regatta {
+
+// A site's own record of the jobs that it ran or refused, and of what it sent: a JSON object on
+// each line. A line is written before the thing is done, and an error means that it must not be.
+class SiteLog {
+ public:
+  // With an empty path it records nothing.
+  explicit SiteLog(Path path) : path_(std::move(path)) {}
+
+  // `digest` is that of the job's code, if it brings any.
+  absl::Status Accepted(const v1::Assignment& assignment, std::string_view digest) const;
+  absl::Status Refused(const v1::Assignment& assignment, std::string_view rule) const;
+  // A replica's many messages have this one line.
+  absl::Status JoinsMesh(const v1::Assignment& assignment) const;
+  absl::Status Sent(const v1::Assignment& assignment, const v1::TaskResult& result,
+                    const Layout& tensors) const;
+  absl::Status Failed(const v1::Assignment& assignment, std::string_view error) const;
+
+ private:
+  Path path_;
+};
+
+}  // namespace regatta
