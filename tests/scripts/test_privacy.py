@@ -11,10 +11,11 @@ from tools.processes import BIN
 
 NORMALISED = """
 import torch, regatta
+from torch import nn
 from torch.utils.data import TensorDataset
 
 run = regatta.init()
-model = torch.nn.Sequential(torch.nn.Linear(3, 64), torch.nn.BatchNorm1d(64), torch.nn.Linear(64, 1))
+model = nn.Sequential(nn.Linear(3, 64), nn.BatchNorm1d(64), nn.Linear(64, 1))
 model.register_buffer("constant", torch.tensor([0.1, -float(2**100)]))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 rows = torch.randn(24, 3, generator=torch.Generator().manual_seed(run.shard))
@@ -22,7 +23,8 @@ rows = torch.randn(24, 3, generator=torch.Generator().manual_seed(run.shard))
 def evaluate(model, batches):
     values = torch.cat([x for (x,) in batches])
     own = {"only_here": 1} if run.shard == 0 else {}
-    return {"loss": model(values).square().mean(), "root": regatta.Pooled(values.square().sum(), torch.sqrt)} | own
+    root = regatta.Pooled(values.square().sum(), torch.sqrt)
+    return {"loss": model(values).square().mean(), "root": root} | own
 
 run.attach(model, optimizer, test=TensorDataset(rows[: 12 + 4 * run.shard]), evaluate=evaluate)
 for (x,) in run.batches(TensorDataset(rows)):
