@@ -1,7 +1,7 @@
-"""Random kills, freezes and partitions of real processes, while jobs run.
+"""Random kills, freezes, partitions, full disks and restored backups, while real jobs run.
 
 It fails unless every job succeeds, every sample counts once, and every job with a fixed split ends
-with the bytes of an undisturbed run. Hub and mesh jobs take turns on the same workers.
+with the bytes of an undisturbed run. Hub, mesh and masked jobs take turns on the same workers.
 
 The last quarter of the faults falls on a user's script, under one strategy after another. A script
 takes seconds to start, and three failures in a row end its job by design. So those faults come in
@@ -13,6 +13,7 @@ import heapq
 import json
 import os
 import random
+import shutil
 import signal
 import tempfile
 import time
@@ -23,7 +24,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bench.common import SCRIPT_FLAGS, lend_script, script_of
-from tools.cluster import Cluster, Json
+from tools.cluster import Cluster, Json, Results
+from tools.disk import SmallDisk
 from tools.network import Network, why_unavailable
 from tools.processes import ROOT, Process
 
@@ -58,6 +60,16 @@ JOBS |= {
     "diloco-hub": BASE | {"strategy": {"diloco": DILOCO | {"transport": "hub"}}},
     "diloco": BASE | OFTEN | {"strategy": {"diloco": DILOCO}, "compression": "int8"},
 }
+MASKED = BASE | {
+    "data": BASE["data"] | {"partition": {"local": {}}},
+    "strategy": {"fedavg": {"rounds": 12}},
+    "privacy": {"secure_aggregation": {}},
+}
+JOBS |= {
+    "masked": MASKED | {"workers": {"count": 3}},
+    # Any one of its sites may drop out of a sum.
+    "masked-elastic": MASKED | {"workers": {"count": 4, "min": 3}},
+}
 
 # It has loader processes, BatchNorm, dropout, a scheduler and a pooled evaluation.
 SCRIPT = ROOT / "examples/script/train.py"
@@ -80,7 +92,7 @@ SCRIPT_JOBS: dict[str, Json] = {
     "script-fedavg": SCRIPT_BASE | {"strategy": {"fedavg": {"rounds": 20}}},
 }
 
-FIXED_SPLIT = ["strided", "single", "ddp", "fsdp", "script-fsdp", "script-fedavg"]
+FIXED_SPLIT = ["strided", "single", "ddp", "fsdp", "masked", "script-fsdp", "script-fedavg"]
 PER_ROUND = {
     "strided": 2 * SAMPLES,
     "single": SAMPLES,
@@ -88,8 +100,11 @@ PER_ROUND = {
     "script-fedavg": SCRIPT_SAMPLES,
 }
 
-TARGETS = ["coordinator", "lighthouse", "worker", "worker", "trainer"]
-SCRIPT_TARGETS = ["coordinator", "lighthouse", "worker", "host", *["script"] * 5]
+# The disk is that of the coordinator's state folder.
+TARGETS = ["coordinator", "lighthouse", "disk", "worker", "worker", "trainer"]
+SCRIPT_TARGETS = ["coordinator", "lighthouse", "disk", "worker", "host", *["script"] * 5]
+HOSTS = {"coordinator": "coordinator", "disk": "coordinator", "lighthouse": "lighthouse"}
+DISK_BYTES = 256 << 20
 # How to find the targets that a worker has started.
 OFFSPRING: dict[str, Callable[[Process], int | None]] = {
     "trainer": Process.trainer,
@@ -109,15 +124,16 @@ class Report:
     same_bytes: int = 0
 
     @property
-    def kills_and_freezes(self) -> int:
-        return sum(count for name, count in self.faults.items() if not name.startswith("cut"))
+    def total(self) -> int:
+        return self.faults.total()
 
 
 class Storm:
     """Faults overlap, but each host has one at a time."""
 
-    def __init__(self, cluster: Cluster, network: Network, seed: int) -> None:
+    def __init__(self, cluster: Cluster, network: Network, disk: SmallDisk, seed: int) -> None:
         self.cluster = cluster
+        self.disk = disk
         self.network = network
         self.random = random.Random(seed)
         self.ongoing: list[tuple[float, str, Undo]] = []
@@ -125,10 +141,11 @@ class Storm:
     def strike(self, targets: list[str]) -> str | None:
         """Gives the fault's name, if there was a target for it."""
         target = self.random.choice(targets)
-        host = target if target in ("coordinator", "lighthouse") else self.random.choice(WORKERS)
+        host = HOSTS.get(target) or self.random.choice(WORKERS)
         if host in [busy for _, busy, _ in self.ongoing]:
             return None
-        action = self.random.choice(["kill", "kill", "freeze", "freeze", "cut"])
+        actions = ["fill", "restore"] if target == "disk" else ["kill", "freeze"] * 2 + ["cut"]
+        action = self.random.choice(actions)
         undo = (
             self._strike_offspring(host, action, OFFSPRING[target])
             if target in OFFSPRING
@@ -152,10 +169,30 @@ class Storm:
         if action == "freeze":
             process.freeze()
             return process.thaw
+        if action == "fill":
+            self.disk.fill()
+            return self.disk.free
+        if action == "restore":
+            return self._back_up(process)
         others = ["coordinator", "lighthouse", self.random.choice(WORKERS)]
         other = self.random.choice([None, *(name for name in others if name != host)])
         self.network.cut(host, other)
         return lambda: self.network.mend(host, other)
+
+    def _back_up(self, coordinator: Process) -> Undo:
+        """The jobs go on after the backup, until the undoing puts it in the state folder's place."""
+        state = self.cluster.state
+        coordinator.kill()
+        backup = shutil.copytree(state, self.cluster.fresh_path("backup"))
+        coordinator.start()
+
+        def restore() -> None:
+            coordinator.kill()
+            shutil.rmtree(state)
+            shutil.move(backup, state)
+            coordinator.start()
+
+        return restore
 
     def _strike_offspring(
         self, host: str, action: str, find: Callable[[Process], int | None]
@@ -190,6 +227,15 @@ class Storm:
         return all(busy != host for _, busy, _ in self.ongoing)
 
 
+def check_sums(results: Results) -> None:
+    """Every round of a masked job is there once, and has each of its sites' samples once."""
+    if [line["round"] for line in results.rounds] != list(range(1, results.summary["round"] + 1)):
+        raise AssertionError("a round is missing or repeated")
+    for line in results.rounds:
+        if line["samples"] != SAMPLES * len({update["shard"] for update in line["updates"]}):
+            raise AssertionError(f"a sample is missing or repeated in {line}")
+
+
 class Trial:
     """Some kinds of job in a storm. Those with a fixed split first run undisturbed."""
 
@@ -203,7 +249,9 @@ class Trial:
     def keep_busy(self) -> list[Json]:
         """Has one job of each kind queued or running. Gives those that were so already."""
         jobs = json.loads(self.cluster.cli("list", "--json").stdout)["jobs"]
-        active = {job["name"]: job for job in jobs if job["state"] in ("queued", "running")}
+        # A job pauses while the disk is full.
+        going = ("queued", "running", "paused")
+        active = {job["name"]: job for job in jobs if job["state"] in going}
         # A mesh job goes first, so that even a short run strikes one.
         for name, job in reversed(self.jobs.items()):
             if name not in active:
@@ -211,9 +259,8 @@ class Trial:
         return list(active.values())
 
     def strike(self, faults: int, targets: list[str]) -> None:
-        """`faults` counts the kills and freezes. Partitions come on top."""
-        goal = self.report.kills_and_freezes + faults
-        while self.report.kills_and_freezes < goal:
+        goal = self.report.total + faults
+        while self.report.total < goal:
             if self.storm.spares("coordinator"):
                 self.keep_busy()
             if fault := self.storm.strike(targets):
@@ -240,6 +287,8 @@ class Trial:
             results = self.cluster.finish(job_id)
             if name in PER_ROUND:
                 results.check_ledger(PER_ROUND[name])
+            elif "privacy" in self.jobs[name]:
+                check_sums(results)
             else:
                 results.check_stream()
             self.report.jobs += 1
@@ -277,13 +326,13 @@ def strike_built_in_models(storm: Storm, report: Report, faults: int) -> None:
 def run(
     folder: Path, network: Network, faults: int, seed: int, script_share: float = 0.25
 ) -> Report:
-    """`faults` counts the kills and freezes. Partitions come on top."""
     report = Report()
     per_script = int(faults * script_share) // len(SCRIPT_JOBS)
-    with Cluster(folder, network) as cluster:
+    with SmallDisk(folder / "disk", DISK_BYTES) as disk, Cluster(folder, network) as cluster:
+        cluster.state = disk.path / "state"
         cluster.start_lighthouse(f"--heartbeat-timeout={HEARTBEAT_SECONDS}s")
         cluster.start_coordinator()
-        storm = Storm(cluster, network, seed)
+        storm = Storm(cluster, network, disk, seed)
         if others := faults - per_script * len(SCRIPT_JOBS):
             strike_built_in_models(storm, report, others)
         if per_script:
@@ -300,7 +349,7 @@ def main() -> None:
     if reason := why_unavailable():
         raise SystemExit(reason)
     folder = Path(tempfile.mkdtemp(prefix="regatta-chaos-"))
-    print(f"Logs and state are in {folder}", flush=True)
+    print(f"The logs are in {folder}", flush=True)
     with Network() as network:
         report = run(folder, network, arguments.faults, arguments.seed, arguments.script_share)
     for name, count in sorted(report.faults.items()):

@@ -9,6 +9,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
 #include "common/job/traits.h"
+#include "storage/retention.h"
 
 namespace regatta {
 namespace {
@@ -20,6 +21,7 @@ using Row = Database::Row;
 constexpr int64_t kFormatVersion = 3;
 constexpr int64_t kKeptDeletions = 100000;
 constexpr int64_t kKeptAuditEntries = 100000;
+constexpr size_t kRoundsWorthOutlining = 6;
 constexpr int64_t kKeptLogEntries = 10000;
 
 // Blobs are the messages of store.proto and status.proto. A round's `progress` is NULL once its
@@ -85,6 +87,17 @@ void ReadEntry(const Row& row, v1::LogEntry& entry) {
   entry.set_text("this entry cannot be read");
 }
 
+Progress OutlineOf(const Progress& round) {
+  Progress outline;
+  outline.set_round(round.round());
+  outline.set_checkpoint_round(round.checkpoint_round());
+  outline.set_unscheduled(round.unscheduled());
+  if (round.eval().round() != round.round()) return outline;
+  *outline.mutable_eval() = round.eval();
+  outline.mutable_eval()->clear_clients();
+  return outline;
+}
+
 int64_t Signed(uint64_t value) {
   return static_cast<int64_t>(std::min<uint64_t>(value, std::numeric_limits<int64_t>::max()));
 }
@@ -138,6 +151,30 @@ absl::Status Catalog::Read(const char* sql, std::initializer_list<Database::Valu
   return database_->Run(sql, values, on_row);
 }
 
+absl::Status Catalog::Outline(const std::string& job_id, absl::Status written,
+                              const std::function<void(std::vector<Progress>&)>& change) {
+  const Lock lock(mu_);
+  if (!written.ok() || change == nullptr) outlines_.erase(job_id);
+  if (const auto found = outlines_.find(job_id); found != outlines_.end()) change(found->second);
+  return written;
+}
+
+absl::StatusOr<std::vector<uint64_t>> Catalog::ExpiredRounds(const std::string& job_id,
+                                                             uint32_t keep) {
+  {
+    const Lock lock(mu_);
+    if (const auto found = outlines_.find(job_id); found != outlines_.end())
+      return regatta::ExpiredRounds(found->second, keep);
+  }
+  ASSIGN_OR_RETURN(std::vector<Progress> rounds, KeptRounds(job_id));
+  for (Progress& round : rounds) round = OutlineOf(round);
+  std::vector<uint64_t> expired = regatta::ExpiredRounds(rounds, keep);
+  if (rounds.size() < kRoundsWorthOutlining) return expired;
+  const Lock lock(mu_);
+  outlines_[job_id] = std::move(rounds);
+  return expired;
+}
+
 absl::StatusOr<std::vector<Catalog::StoredJob>> Catalog::LoadJobs() {
   std::vector<StoredJob> jobs;
   RETURN_IF_ERROR(Read("SELECT id, record, spare FROM jobs", {}, [&](const Row& row) {
@@ -183,23 +220,26 @@ absl::Status Catalog::InsertJob(const JobRecord& record) {
 }
 
 absl::Status Catalog::UpdateJob(const JobRecord& record) {
+  if (record.state() != v1::JOB_STATE_RUNNING)
+    Outline(record.id(), absl::OkStatus(), nullptr).IgnoreError();
   return Write(true, [&](Database& db) {
     return db.Run("UPDATE jobs SET record = ?1, spare = ?1 WHERE id = ?2", {&record, record.id()});
   });
 }
 
 absl::Status Catalog::DeleteJob(const std::string& job_id) {
-  return Write(true, [&](Database& db) {
+  const absl::Status written = Write(true, [&](Database& db) {
     RETURN_IF_ERROR(db.Run("DELETE FROM jobs WHERE id = ?", {job_id}));
     RETURN_IF_ERROR(db.Run("INSERT INTO deleted (id) VALUES (?)", {job_id}));
     return db.Run("DELETE FROM deleted WHERE number <= last_insert_rowid() - ?", {kKeptDeletions});
   });
+  return Outline(job_id, written, nullptr);
 }
 
 absl::Status Catalog::AddRound(const std::string& job_id, const Progress& progress,
                                const v1::RoundMetrics& metrics,
                                const std::vector<v1::RoundMetrics>& earlier) {
-  return Write(IsCheckpoint(progress), [&](Database& db) {
+  const absl::Status written = Write(IsCheckpoint(progress), [&](Database& db) {
     for (const v1::RoundMetrics& line : earlier) {
       RETURN_IF_ERROR(db.Run("INSERT INTO rounds VALUES (?, ?, ?, NULL, ?)",
                              {job_id, Signed(line.round()), &line, int64_t{line.has_eval()}}));
@@ -208,11 +248,16 @@ absl::Status Catalog::AddRound(const std::string& job_id, const Progress& progre
         "INSERT INTO rounds VALUES (?, ?, ?, ?, ?)",
         {job_id, Signed(progress.round()), &metrics, &progress, int64_t{metrics.has_eval()}});
   });
+  return Outline(job_id, written, [&](std::vector<Progress>& rounds) {
+    rounds.insert(
+        std::ranges::lower_bound(rounds, progress.round(), std::greater(), &Progress::round),
+        OutlineOf(progress));
+  });
 }
 
 absl::Status Catalog::AddEvaluation(const std::string& job_id, const Progress& progress) {
   const bool best = progress.best_eval().round() == progress.round();
-  return Write(IsCheckpoint(progress) || best, [&](Database& db) {
+  const absl::Status written = Write(IsCheckpoint(progress) || best, [&](Database& db) {
     const int64_t round = Signed(progress.round());
     std::vector<v1::RoundMetrics> lines;
     RETURN_IF_ERROR(db.Run("SELECT metrics, round FROM rounds WHERE job = ? AND round = ?",
@@ -222,6 +267,10 @@ absl::Status Catalog::AddEvaluation(const std::string& job_id, const Progress& p
     return db.Run(
         "UPDATE rounds SET metrics = ?, progress = ?, evaluated = ? WHERE job = ? AND round = ?",
         {&metrics, &progress, int64_t{metrics.has_eval()}, job_id, round});
+  });
+  return Outline(job_id, written, [&](std::vector<Progress>& rounds) {
+    const auto own = std::ranges::find(rounds, progress.round(), &Progress::round);
+    if (own != rounds.end()) *own = OutlineOf(progress);
   });
 }
 
@@ -253,16 +302,20 @@ absl::StatusOr<Catalog::Listing> Catalog::ListingOf(const std::string& job_id, u
 }
 
 absl::Status Catalog::ForgetTensors(const std::string& job_id, uint64_t round) {
-  return Write(false, [&](Database& db) {
+  const absl::Status written = Write(false, [&](Database& db) {
     return db.Run("UPDATE rounds SET progress = NULL WHERE job = ? AND round = ?",
                   {job_id, Signed(round)});
+  });
+  return Outline(job_id, written, [&](std::vector<Progress>& rounds) {
+    std::erase_if(rounds, [&](const Progress& kept) { return kept.round() == round; });
   });
 }
 
 absl::Status Catalog::DropRoundsFrom(const std::string& job_id, uint64_t round) {
-  return Write(true, [&](Database& db) {
+  const absl::Status written = Write(true, [&](Database& db) {
     return db.Run("DELETE FROM rounds WHERE job = ? AND round >= ?", {job_id, Signed(round)});
   });
+  return Outline(job_id, written, nullptr);
 }
 
 absl::StatusOr<std::vector<v1::RoundMetrics>> Catalog::ReadMetrics(const std::string& job_id,

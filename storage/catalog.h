@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -47,6 +48,8 @@ class Catalog {
   absl::Status AddEvaluation(const std::string& job_id, const Progress& progress);
   // The rounds whose tensors are kept, newest first. It warns of a damaged one, and leaves it out.
   absl::StatusOr<std::vector<Progress>> KeptRounds(const std::string& job_id);
+  // As in retention.h. It does not read many rounds from the disk more than once.
+  absl::StatusOr<std::vector<uint64_t>> ExpiredRounds(const std::string& job_id, uint32_t keep);
   absl::StatusOr<Listing> ListingOf(const std::string& job_id, uint64_t round);
   // Keeps only the round's metrics.
   absl::Status ForgetTensors(const std::string& job_id, uint64_t round);
@@ -75,8 +78,14 @@ class Catalog {
   absl::Status Write(bool durable, const std::function<absl::Status(Database&)>& body);
   absl::Status Read(const char* sql, std::initializer_list<Database::Value> values,
                     const Database::OnRow& on_row);
+  // Follows a change to the job's rounds in `outlines_`. If that has failed, it forgets them.
+  absl::Status Outline(const std::string& job_id, absl::Status written,
+                       const std::function<void(std::vector<Progress>&)>& change);
 
   Mutex mu_;
+  // By job: what retention needs of its kept rounds, newest first. They are read when first needed,
+  // and dropped whenever the job stops or is rolled back.
+  std::map<std::string, std::vector<Progress>> outlines_ ABSL_GUARDED_BY(mu_);
   std::unique_ptr<Database> database_ ABSL_GUARDED_BY(mu_);
 };
 

@@ -9,7 +9,6 @@
 #include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/base/time.h"
-#include "storage/retention.h"
 
 namespace regatta {
 namespace {
@@ -117,9 +116,9 @@ absl::Status CheckpointStore::RollBack(const Recovery& recovery) const {
 }
 
 void CheckpointStore::Prune(uint32_t keep) const {
-  const absl::StatusOr<std::vector<Progress>> rounds = Rounds();
-  if (!rounds.ok()) return;
-  for (const uint64_t round : ExpiredRounds(*rounds, keep)) {
+  const absl::StatusOr<std::vector<uint64_t>> expired = catalog_.ExpiredRounds(job_id_, keep);
+  if (!expired.ok()) return;
+  for (const uint64_t round : *expired) {
     if (catalog_.ForgetTensors(job_id_, round).ok()) Discard(PathOf(round));
   }
 }

@@ -11,7 +11,7 @@ const Progress* BestRound(const std::vector<Progress>& rounds) {
   // Of two with the same figure, the earlier was the best when it was evaluated.
   for (const Progress& round : std::views::reverse(rounds)) {
     if (round.eval().round() == round.round() &&
-        IsBetter(round.eval(), best == nullptr ? v1::EvalResult() : best->eval()))
+        IsBetter(round.eval(), best == nullptr ? v1::EvalResult::default_instance() : best->eval()))
       best = &round;
   }
   return best;

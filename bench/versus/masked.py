@@ -8,6 +8,7 @@ from bench.versus.contest import OURS, Contest, Costs, figures, finish, install,
 from bench.versus.federated import between, idle_job
 from bench.versus.flower_app import FLOWER, PYTHON
 from bench.versus.loops import keep_ray_local
+from tools.cluster import Json
 
 PEER = "Flower's SecAgg+"
 SITES, ROUNDS = 5, 6
@@ -16,7 +17,7 @@ UPLOAD = "MB from each site"
 
 
 def ours() -> Costs:
-    job = idle_job(HIDDEN, ROUNDS, SITES) | {"privacy": {"secure_aggregation": {}}}
+    job: Json = idle_job(HIDDEN, ROUNDS, SITES) | {"privacy": {"secure_aggregation": {}}}
     job["data"]["partition"] = {"local": {}}
     with scratch() as cluster:
         cluster.start_coordinator()

@@ -8,11 +8,14 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"io"
 	"os"
 	"os/signal"
 	"path/filepath"
 	"strings"
 	"syscall"
+
+	"regatta-go/pb"
 )
 
 var elementBytes = map[string]uint64{
@@ -31,12 +34,11 @@ type modelWriter struct {
 	written uint64
 }
 
-// begin takes a TensorLayout.
-func (w *modelWriter) begin(layout message) error {
+func (w *modelWriter) begin(layout *pb.TensorLayout) error {
 	header := map[string]any{"__metadata__": map[string]string{"format": "pt"}}
 	w.starts = []uint64{0}
-	for i, info := range layout.children(1) {
-		name, dtype, shape := info.text(1), info.text(2), info.packed(3)
+	for i, info := range layout.GetTensors() {
+		name, dtype, shape := info.Name, info.Dtype, append([]uint64{}, info.Shape...)
 		size := elementBytes[dtype]
 		for _, length := range shape {
 			size *= length
@@ -59,11 +61,10 @@ func (w *modelWriter) begin(layout message) error {
 	return err
 }
 
-// add takes a TensorChunk.
-func (w *modelWriter) add(chunk message) error {
-	tensor, offset, data, checksum := chunk.number(1), chunk.number(2), chunk.last(3).bytes, chunk.number(4)
-	if tensor >= uint64(len(w.starts)) || w.starts[tensor]+offset != w.written ||
-		uint64(crc32.ChecksumIEEE(data)) != checksum {
+func (w *modelWriter) add(chunk *pb.TensorChunk) error {
+	data := chunk.Data
+	if int(chunk.Tensor) >= len(w.starts) || w.starts[chunk.Tensor]+chunk.Offset != w.written ||
+		crc32.ChecksumIEEE(data) != chunk.Crc32 {
 		return errDamaged
 	}
 	w.written += uint64(len(data))
@@ -72,6 +73,27 @@ func (w *modelWriter) add(chunk message) error {
 	}
 	_, err := w.file.Write(data)
 	return err
+}
+
+// receive writes the model of a download, and passes its metrics over.
+func (w *modelWriter) receive(stream pb.CoordinatorService_DownloadClient) error {
+	for {
+		part, err := stream.Recv()
+		if err == io.EOF {
+			return nil
+		}
+		if header := part.GetHeader(); header != nil {
+			for _, warning := range header.Warnings {
+				fmt.Fprintln(os.Stderr, "warning:", warning)
+			}
+			err = w.begin(header.Layout)
+		} else if chunk := part.GetChunk(); chunk != nil {
+			err = w.add(chunk)
+		}
+		if err != nil {
+			return err
+		}
+	}
 }
 
 func (w *modelWriter) finish() error {
@@ -101,7 +123,7 @@ func publish(finished, path string) error {
 }
 
 // download writes the job's latest model. The file appears whole or not at all.
-func download(c *connection, jobID, path string) error {
+func download(client pb.CoordinatorServiceClient, jobID, path string) error {
 	if err := checkFree(path); err != nil {
 		return err
 	}
@@ -116,20 +138,10 @@ func download(c *connection, jobID, path string) error {
 	defer os.Remove(file.Name())
 	defer file.Close()
 	writer := modelWriter{file: file}
-	err = c.stream(ctx, coordinatorService+"Download", appendBytes(nil, 1, jobID), func(part message) error {
-		const header, chunk = 1, 3 // Of DownloadResponse.
-		const layout, warnings = 3, 6
-		switch {
-		case part.has(header):
-			for _, warning := range part.child(header)[warnings] {
-				fmt.Fprintf(os.Stderr, "warning: %s\n", warning.bytes)
-			}
-			return writer.begin(part.child(header).child(layout))
-		case part.has(chunk):
-			return writer.add(part.child(chunk))
-		}
-		return nil
-	})
+	stream, err := client.Download(ctx, &pb.DownloadRequest{JobId: jobID})
+	if err == nil {
+		err = writer.receive(stream)
+	}
 	if ctx.Err() != nil {
 		return errors.New("the download was interrupted")
 	}

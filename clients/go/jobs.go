@@ -1,104 +1,100 @@
 package main
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
-	"errors"
 	"fmt"
-	"os"
+	"io"
+	"strings"
 	"time"
-)
 
-// The fields of JobStatus that watch shows.
-const (
-	statusState       = 3
-	statusReason      = 4
-	statusWaitingFor  = 5
-	statusRound       = 6
-	statusTotalRounds = 7
-	statusTrainLoss   = 13
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"regatta-go/pb"
 )
 
 // How long watch waits for a coordinator that has gone away, and between its attempts.
 const (
 	watchPatience = 10 * time.Minute
-	firstPause    = 100 * time.Millisecond
-	longestPause  = time.Second
+	watchPause    = 200 * time.Millisecond
 )
 
-var stateNames = map[uint64]string{1: "queued", 2: "running", 3: "paused", 4: "succeeded", 5: "failed", 6: "cancelled"}
-
 // submit prints the id of the new job.
-func submit(c *connection, path string) error {
-	text, err := os.ReadFile(path)
+func submit(client pb.CoordinatorServiceClient, path string) error {
+	job, err := readJob(path)
 	if err != nil {
 		return err
 	}
-	var job any
-	decoder := json.NewDecoder(bytes.NewReader(text))
-	decoder.UseNumber()
-	if decoder.Decode(&job) != nil || !json.Valid(text) {
-		return fmt.Errorf("%s: %w. It must be plain JSON in UTF-8", path, json.Unmarshal(text, &job))
-	}
-	types, err := fetchSchema(c, "regatta.v1.JobSpec")
+	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
+	defer cancel()
+	stream, err := client.SubmitJob(ctx)
 	if err != nil {
 		return err
 	}
-	spec, err := types.encode(".regatta.v1.JobSpec", job, "job")
-	if err != nil {
+	// If the server has ended the call, its answer says why.
+	if err := stream.Send(&pb.SubmitJobRequest{Job: job}); err != nil && err != io.EOF {
 		return err
 	}
-	const model, torchScript, initFrom = 4, 7, 20
-	if given := parse(spec).child(model); given.has(initFrom) || given.has(torchScript) {
-		return errors.New("job.model: this client uploads no files. Use `coordinator submit`")
-	}
-	response, err := c.call(coordinatorService+"SubmitJob", appendBytes(nil, 1, spec))
+	response, err := stream.CloseAndRecv()
 	if err == nil {
-		fmt.Println(response.text(1))
+		fmt.Println(response.JobId)
+	}
+	return err
+}
+
+// follow hands each of the job's statuses to see, until the job has ended or the call fails.
+func follow(client pb.CoordinatorServiceClient, jobID string, see func(*pb.JobStatus)) error {
+	stream, err := client.WatchJob(context.Background(), &pb.WatchJobRequest{JobId: jobID})
+	for err == nil {
+		var response *pb.WatchJobResponse
+		if response, err = stream.Recv(); err == nil {
+			see(response.Status)
+		}
+	}
+	if err == io.EOF {
+		return nil
 	}
 	return err
 }
 
 // watch prints a line for each change until the job has ended, and fails unless it succeeded.
-func watch(c *connection, jobID string) error {
-	var status message
+func watch(client pb.CoordinatorServiceClient, jobID string) error {
+	var last *pb.JobStatus
 	var shown string
 	var heard time.Time
-	mayRenew, pause := false, firstPause
+	mayRenew := false
 	for {
-		err := c.stream(context.Background(), coordinatorService+"WatchJob", appendBytes(nil, 1, jobID), func(response message) error {
-			status, heard, mayRenew, pause = response.child(1), time.Now(), true, firstPause
-			if line := describe(status); line != shown {
+		err := follow(client, jobID, func(job *pb.JobStatus) {
+			last, heard, mayRenew = job, time.Now(), true
+			if line := describe(job); line != shown {
 				shown = line
 				fmt.Println(line)
 			}
-			return nil
 		})
-		// The file may hold a newer token than the stream began with.
-		if errors.Is(err, errUnauthenticated) && mayRenew {
+		switch {
+		case status.Code(err) == codes.Unauthenticated && mayRenew:
+			// The file may hold a newer token than the stream began with.
 			mayRenew = false
-			continue
+		case status.Code(err) == codes.Unavailable && time.Since(heard) < watchPatience:
+			time.Sleep(watchPause)
+		case err == nil && last.GetState() != pb.JobState_JOB_STATE_SUCCEEDED:
+			return fmt.Errorf("job %s %s: %s", jobID, stateOf(last), last.GetReason())
+		default:
+			return err
 		}
-		if errors.Is(err, errUnreachable) && time.Since(heard) < watchPatience {
-			time.Sleep(pause)
-			pause = min(2*pause, longestPause)
-			continue
-		}
-		if state := stateNames[status.number(statusState)]; err == nil && state != "succeeded" {
-			return fmt.Errorf("job %s %s: %s", jobID, state, status.text(statusReason))
-		}
-		return err
 	}
 }
 
-func describe(status message) string {
-	line := fmt.Sprintf("%s, round %d of %d", stateNames[status.number(statusState)],
-		status.number(statusRound), status.number(statusTotalRounds))
-	if status.number(statusRound) > 0 {
-		line += fmt.Sprintf(", loss %.4f", status.double(statusTrainLoss))
+func stateOf(job *pb.JobStatus) string {
+	return strings.ToLower(strings.TrimPrefix(job.GetState().String(), "JOB_STATE_"))
+}
+
+func describe(job *pb.JobStatus) string {
+	line := fmt.Sprintf("%s, round %d of %d", stateOf(job), job.GetRound(), job.GetTotalRounds())
+	if job.GetRound() > 0 {
+		line += fmt.Sprintf(", loss %.4f", job.GetTrainLoss())
 	}
-	if waiting := status.text(statusWaitingFor); waiting != "" {
+	if waiting := job.GetWaitingFor(); waiting != "" {
 		line += ", waiting for " + waiting
 	}
 	return line

@@ -1,12 +1,13 @@
-// Command regatta-go submits, watches and downloads Regatta jobs with Go's standard library alone.
+// Command regatta-go submits, watches and downloads Regatta jobs.
 package main
 
 import (
 	"cmp"
-	"errors"
 	"flag"
 	"fmt"
 	"os"
+
+	"regatta-go/pb"
 )
 
 const usage = `usage: regatta-go [FLAGS] COMMAND
@@ -35,24 +36,17 @@ func main() {
 		fmt.Fprintln(os.Stderr, "error:", err)
 		os.Exit(2)
 	}
-	c := dial(*address, identity, flag.Arg(0) == "download")
-	if err := run(c, flag.Arg(0), flag.NArg()-1); err != nil {
-		if errors.Is(err, errUnreachable) && proxyVariable(*address) == "" {
-			err = cmp.Or(identity.explain(*address), err)
-		}
-		fmt.Fprintln(os.Stderr, "error:", err)
+	client, err := dial(*address, identity, flag.Arg(0) == "download")
+	if err == nil {
+		err = run(client, flag.Arg(0), flag.NArg()-1)
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "error:", explainFailure(err, *address, identity))
 		os.Exit(1)
 	}
 }
 
-func run(c *connection, command string, arguments int) (err error) {
-	defer func() {
-		if problem := recover(); problem == errMalformed {
-			err = errMalformed
-		} else if problem != nil {
-			panic(problem)
-		}
-	}()
+func run(c pb.CoordinatorServiceClient, command string, arguments int) error {
 	switch {
 	case command == "submit" && arguments == 1:
 		return submit(c, flag.Arg(1))

@@ -1,20 +1,14 @@
 package main
 
 import (
-	"bufio"
-	"context"
-	"encoding/base64"
+	"errors"
 	"fmt"
 	"net"
-	"net/http"
 	"net/netip"
 	"net/url"
 	"os"
 	"strings"
-	"time"
 )
-
-const connectTimeout = 5 * time.Second
 
 // firstSet gives the first of the variables that exists, and its value.
 func firstSet(names ...string) (name, value string) {
@@ -46,53 +40,19 @@ func proxyVariable(address string) string {
 	return name
 }
 
-// connect opens a TCP connection to address, or a tunnel to it through the proxy.
-func connect(ctx context.Context, network, address string) (net.Conn, error) {
-	dialer := net.Dialer{Timeout: connectTimeout}
-	variable := proxyVariable(address)
-	if variable == "" {
-		return dialer.DialContext(ctx, network, address)
+// chooseProxy has grpc-go, which reads other variables than the rest of Regatta, use the same proxy.
+func chooseProxy(address string) error {
+	proxy := ""
+	if variable := proxyVariable(address); variable != "" {
+		proxy = os.Getenv(variable)
+		if parsed, err := url.Parse(proxy); err != nil || parsed.Scheme != "http" || parsed.Port() == "" {
+			// The value may hold a password.
+			return fmt.Errorf("%s is not http://HOST:PORT", variable)
+		}
 	}
-	proxy, err := url.Parse(os.Getenv(variable))
-	if err != nil || proxy.Scheme != "http" || proxy.Port() == "" {
-		// The value may hold a password.
-		return nil, fmt.Errorf("%s is not http://HOST:PORT", variable)
+	if proxy == "" {
+		return os.Setenv("NO_PROXY", "*")
 	}
-	connection, err := dialer.DialContext(ctx, network, proxy.Host)
-	if err != nil {
-		return nil, err
-	}
-	request := &http.Request{Method: "CONNECT", URL: &url.URL{Opaque: address}, Host: address, Header: http.Header{}}
-	if proxy.User != nil {
-		password, _ := proxy.User.Password()
-		login := base64.StdEncoding.EncodeToString([]byte(proxy.User.Username() + ":" + password))
-		request.Header.Set("Proxy-Authorization", "Basic "+login)
-	}
-	opened := tunnel{connection, bufio.NewReader(connection)}
-	if err := opened.ask(request); err != nil {
-		connection.Close()
-		return nil, err
-	}
-	return opened, nil
-}
-
-// A tunnel keeps what its server sent along with the proxy's answer.
-type tunnel struct {
-	net.Conn
-	reader *bufio.Reader
-}
-
-func (t tunnel) Read(data []byte) (int, error) { return t.reader.Read(data) }
-
-func (t tunnel) ask(request *http.Request) error {
-	t.SetDeadline(time.Now().Add(connectTimeout))
-	defer t.SetDeadline(time.Time{})
-	if err := request.Write(t); err != nil {
-		return err
-	}
-	response, err := http.ReadResponse(t.reader, request)
-	if err == nil && response.StatusCode/100 != 2 {
-		return fmt.Errorf("the proxy answers %s", response.Status)
-	}
-	return err
+	// Go takes the variables in capitals first, and those in lower case if they are empty.
+	return errors.Join(os.Setenv("HTTPS_PROXY", proxy), os.Setenv("NO_PROXY", ","))
 }

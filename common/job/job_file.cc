@@ -70,7 +70,7 @@ absl::Status ApplyOverride(std::string_view setting, Json& job) {
     if (field->is_map()) {
       if (!target->is_object()) *target = Json::object();
       target = &(*target)[std::string(rest)];
-      is_text = true;
+      is_text = field->message_type()->map_value()->cpp_type() == FieldDescriptor::CPPTYPE_STRING;
       break;
     }
     type = field->message_type();

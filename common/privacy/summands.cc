@@ -175,6 +175,11 @@ v1::TaskResult ResultOfSummands(const Summands& total) {
   return result;
 }
 
+bool TellsOfLabels(std::string_view name) {
+  return name == "outputs" || name == "classes" || name == "targets" ||
+         name.starts_with(kCountsPrefix);
+}
+
 Summands SummandsOfData(const v1::DataSummary& own, const v1::DataSummary& agreed) {
   Summands summands = {{"samples", {AsWide(own.train_samples()), AsWide(own.test_samples())}}};
   v1::DataSummary alone = agreed;

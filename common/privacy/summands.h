@@ -35,6 +35,8 @@ Summands UnpackSummands(std::string_view packed, const SummandShape& shape);
 // For a Train or an Evaluate task, and back from the sum over the sites.
 Summands SummandsOfResult(const v1::TaskResult& result);
 v1::TaskResult ResultOfSummands(const Summands& total);
+// Whether that list of a result may hold counts or sums of labels, which no training changes.
+bool TellsOfLabels(std::string_view name);
 
 // For a site's own data, of which `agreed` says the columns and the classes.
 Summands SummandsOfData(const v1::DataSummary& own, const v1::DataSummary& agreed);

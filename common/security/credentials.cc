@@ -52,7 +52,7 @@ absl::StatusOr<Credentials> Credentials::Resolve(const char* token_name) const {
     if (!found.any()) {
       return absl::InvalidArgumentError("--credentials: " + folder +
                                         " has no ca.crt, tls.crt or token that can be read. Name "
-                                        "one holder's folder, such as users/NAME.");
+                                        "one holder's folder, such as users/NAME or workers/ID.");
     }
   }
   if (found.cert.empty() != found.key.empty())

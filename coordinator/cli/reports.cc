@@ -127,7 +127,8 @@ std::string FormatRoster(const v1::JobStatus& status) {
       {"WORKER", "DEVICE", "PHASE", "SAMPLES", "PER SECOND", "IDLE", "LAST ERROR"}};
   for (const v1::JobWorker& worker : status.workers()) {
     rows.push_back({worker.id(), worker.device(), FormatPhase(worker),
-                    absl::StrCat(worker.samples()), FormatRate(worker.samples_per_second()),
+                    worker.samples() > 0 ? absl::StrCat(worker.samples()) : "-",
+                    FormatRate(worker.samples_per_second()),
                     absl::StrFormat("%.1f s", worker.idle_seconds()), worker.last_error()});
   }
   return FormatTable(std::move(rows));

@@ -48,7 +48,12 @@ void Cluster::AddJob(JobRecord record, std::optional<Progress> progress) {
   const std::string id = record.id();
   if (jobs_.contains(id)) return;
   jobs_[id] = std::make_unique<Job>(std::move(record), std::move(progress), seed_, date_, outbox_);
-  active_[id] = jobs_[id].get();
+  queue_.Update(*(active_[id] = jobs_[id].get()));
+}
+
+size_t Cluster::active_jobs() const {
+  return queue_.size() +
+         std::ranges::count_if(active_, [](const auto& entry) { return entry.second->running(); });
 }
 
 absl::StatusOr<Job*> Cluster::FindJob(const std::string& id) {
@@ -90,6 +95,7 @@ absl::StatusOr<std::vector<std::string>> Cluster::Change(const std::string& id,
     record.set_revision(record.revision() + 1);
     jobs_[id] = std::make_unique<Job>(std::move(record), job->progress(), seed_, date_, outbox_);
     job = active_[id] = jobs_[id].get();
+    queue_.Update(*job);
     FindSeats();
   }
   std::vector<std::string> texts;
@@ -114,6 +120,7 @@ absl::Status Cluster::Delete(const std::string& id) {
   }
   outbox_.push_back({.job_id = id, .action = DeleteJob{}});
   deleted_.insert(id);
+  queue_.Remove(id);
   active_.erase(id);
   jobs_.erase(id);
   FindSeats();
@@ -307,6 +314,7 @@ bool Cluster::AdvanceJobs(absl::Time now) {
     const size_t before = job.roster().size();
     job.Advance(QuorumOf(job), !stopping_, now);
     job.Account(QuorumOf(job), now);
+    queue_.Update(job);
     freed |= job.roster().size() < before;
     next = job.dormant() ? active_.erase(next) : std::next(next);
   }
@@ -318,11 +326,15 @@ Cluster::Effects Cluster::Settle(absl::Time now) {
   FindSeats();
   DropLostWorkers(now);
   for (bool again = true; again;) {
-    std::vector<Job*> wanting;
+    std::vector<Job*> running;
     for (const auto& [id, job] : active_) {
-      if (job->queued() || job->running()) wanting.push_back(job);
+      queue_.Update(*job);
+      if (job->running()) running.push_back(job);
     }
-    if (!stopping_) scheduler_.Place(std::move(wanting), Offers(), now);
+    if (!stopping_) {
+      for (Job* started : scheduler_.Place(std::move(running), queue_, Offers(), now))
+        active_[started->id()] = started;
+    }
     again = AdvanceJobs(now);
     FindSeats();
   }
@@ -365,10 +377,8 @@ std::optional<v1::Assignment> Cluster::AssignmentOf(uint64_t incarnation) const 
 
 std::vector<const Job*> Cluster::Queue() const {
   std::vector<const Job*> queue;
-  for (const auto& [id, job] : active_) {
-    if (job->queued()) queue.push_back(job);
-  }
-  std::ranges::stable_sort(queue, ComesBefore);
+  queue.reserve(queue_.size());
+  for (const Job* job : queue_.jobs()) queue.push_back(job);
   return queue;
 }
 
@@ -377,7 +387,8 @@ v1::JobStatus Cluster::Describe(const Job& job, const std::vector<Offer>& offers
   v1::JobStatus status = job.Status(QuorumOf(job));
   if (job.queued()) {
     const auto own =
-        std::find(std::ranges::lower_bound(queue, &job, ComesBefore), queue.end(), &job);
+        std::ranges::lower_bound(queue, JobQueue::RankOf(job), {},
+                                 [](const Job* other) { return JobQueue::RankOf(*other); });
     const auto ahead = static_cast<size_t>(own - queue.begin());
     status.set_queue_position(ahead + 1);
     for (size_t i = 0; i < std::min(ahead, kJobsNamed); ++i) status.add_jobs_ahead(queue[i]->id());

@@ -104,7 +104,8 @@ class Cluster {
   // Empty if that incarnation is not known.
   std::string IdOf(uint64_t incarnation) const;
   size_t known_workers() const { return workers_.size(); }
-  size_t active_jobs() const { return active_.size(); }
+  // Those that are queued or running.
+  size_t active_jobs() const;
   bool lighthouse_reachable() const { return lighthouse_reachable_; }
   absl::Duration heartbeat_timeout() const { return heartbeat_timeout_; }
   // Whether stopping now would lose no work.
@@ -154,6 +155,7 @@ class Cluster {
   std::map<std::string, std::unique_ptr<Job>> jobs_;
   // The jobs that may not be dormant.
   std::map<std::string, Job*> active_;
+  JobQueue queue_;
   std::set<std::string> damaged_;
   std::set<std::string> deleted_;
   // By incarnation.

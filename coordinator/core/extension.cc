@@ -19,7 +19,10 @@ std::string LengthSetting(const Plan& plan) {
 
 std::string HowToExtend(const Plan& plan, const std::optional<Progress>& last) {
   if (last && last->stopped() && plan.job().privacy().differential().has_max_epsilon())
-    return "It has spent its privacy budget, or its script asked to stop.";
+    return absl::StrCat(
+        "It has spent its privacy budget",
+        IsScript(plan.job()) ? ", or its script asked to stop" : "",
+        R"(. A new job, with "init_from": "job:ID" in its model, has a budget of its own.)");
   if (last && last->stopped())
     return R"(Its script asked to stop, so go on in a new job, with "init_from": "job:ID" in its model.)";
   if (!last || !IsOutOfPatience(plan.job(), *last))

@@ -40,6 +40,8 @@ absl::Status HubDriver::Advance(const Moment& moment) {
       patience_from_ = now;
     }
     if (group_->Stuck()) {
+      if (masked_ != nullptr)
+        journal_.Note("retrying", "", "too few sites finished a masked sum, so it starts again");
       unpooled_.reset();
       DropGroup();
     } else if (progress && masked_ != nullptr && masked_->awaits_budget()) {
@@ -217,6 +219,10 @@ EvaluationSums HubDriver::SumMaskedEvaluation(std::vector<Outcome>& outcomes) {
     return sums;
   }
   NoteUnshared(*sum);
+  if (masked_->withholds_counts()) {
+    journal_.Note("withheld", "",
+                  "a site missed the evaluation, so figures that count labels are left out");
+  }
   const v1::TaskResult total = ResultOfSummands(sum->total());
   sums.AddTotal(plan_.job(), total);
   // Each survivor knows how to make figures of the counts.

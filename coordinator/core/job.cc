@@ -302,6 +302,7 @@ void Job::Advance(const v1::Quorum& quorum, bool may_begin, absl::Time now) {
       !waiting && stored &&
       (IsFinal(plan(), *stored) || (journal_.finishing() && !WhyUnsound(stored->eval()).empty())))
     return Conclude();
+  RequeueIfRefused();
   StopIfStored(now);
   if (!running() || waiting) return;
   if (const absl::Status driven = Drive(quorum, may_begin, now); !driven.ok())
@@ -472,7 +473,8 @@ void Job::AcceptData(Member& member, const v1::DataSummary& data) {
     journal_.record().add_evaluation_withheld(member.id);
     journal_.Note(
         "withheld", member.id,
-        "it has fewer test or validation rows than its --min-rows, so it sends no figures of them");
+        "it has fewer test or validation rows than its floor on rows (--min-rows, or its policy's "
+        "min_rows), so it sends no figures of them. Hold out more rows, or lower the floor");
     journal_.Save();
   }
 }
@@ -542,8 +544,17 @@ void Job::AcceptRefusal(Member& member, const std::string& rule) {
   Release(member, member.task_start);
   roster_.Bar(member, "refuses it by its policy (" + rule + ")");
   journal_.Note("refused", member.id, rule);
+  roster_.NoteError(member.id, "refused: " + rule);
   roster_.Unseat(member.slot);
-  if (roster_.size() < least_workers() && !stopping())
+  refused_ = true;
+}
+
+void Job::RequeueIfRefused() {
+  // Those that are still loading may refuse too, and the user should hear of them all at once.
+  const auto ready = [](const auto& entry) { return entry.second.ready(); };
+  if (!refused_ || !std::ranges::all_of(roster_.members(), ready)) return;
+  refused_ = false;
+  if (running() && roster_.size() < least_workers() && !stopping())
     StopAfterCheckpoint({v1::JOB_STATE_QUEUED, "it has too few workers that allow it", ""});
 }
 
@@ -601,8 +612,8 @@ std::string Job::WaitingFor(const v1::Quorum& quorum) const {
   const auto resting = [](const auto& entry) { return entry.second.resting(); };
   if (std::ranges::any_of(roster_.members(), resting)) return "a failed task to be tried again";
   if (std::string sites = hub_.WaitingFor(); !sites.empty()) return sites;
-  return hub_.group() != nullptr ? "a lost worker to come back and finish its task"
-                                 : "the coordinator to restart";
+  if (hub_.group() == nullptr) return "the coordinator to restart";
+  return roster_.size() < SeatsOf(spec()) ? "a lost worker to come back and finish its task" : "";
 }
 
 double Job::RoundsInFlight() const {

@@ -56,8 +56,11 @@ class Job {
   bool stopping() const { return stop_.has_value(); }
   // The fewest workers with which it goes on.
   uint32_t least_workers() const { return journal_.finishing() ? 1 : spec().workers().min(); }
-  // Nothing happens to it until a user asks.
-  bool dormant() const { return !queued() && !running() && !journal_.save_pending(); }
+  // Nothing happens to it until a user asks, or the scheduler starts it.
+  bool dormant() const {
+    return !running() && !journal_.save_pending() &&
+           !(queued() && (journal_.storing() || roster_.has_passing_bars()));
+  }
   // Neither a worker nor the disk is doing anything for it that needs the coordinator.
   bool quiet() const;
 
@@ -175,6 +178,7 @@ class Job {
   void AcceptData(Member& member, const v1::DataSummary& data);
   // The member's site does not allow the job.
   void AcceptRefusal(Member& member, const std::string& rule);
+  void RequeueIfRefused();
   // Takes the member's task back without blame. It has worked at that until `until`.
   void Release(Member& member, absl::Time until);
   void Fail(Member& member, const std::string& error, bool permanent);
@@ -198,6 +202,8 @@ class Job {
 
   std::string key_digest_;
   std::optional<PendingStop> stop_;
+  // A site has refused the job, and others have yet to answer.
+  bool refused_ = false;
   Recovery recovery_;
   // Since a round was last stored.
   int disk_failures_ = 0;

@@ -57,7 +57,7 @@ void MaskedGroup::Deal(Roster& roster, const Assign& assign, absl::Time now) {
   if (!sum_) DealWork(roster, assign, now);
   while (sum_ && !stuck_ && !Whole() && !awaits_budget()) {
     if (!dealt_) DealStep(roster, assign, now);
-    if (!holders_.empty() && now - dealt_.value_or(now) < deadline_) return;
+    if (!holders_.empty() && (now - dealt_.value_or(now) < deadline_ || NeedsHolders())) return;
     TakeBackTasks(roster);
     CloseStep();
   }
@@ -106,7 +106,26 @@ void MaskedGroup::DealWork(Roster& roster, const Assign& assign, absl::Time now)
   needed_ = cohort->bound ? cohort->sites.size() : std::max(rules.needed, rules.threshold);
   MaskedSum::Answers chosen;
   for (const uint32_t slot : cohort->sites) chosen[slot] = sites_.at(slot).outcome.result.sum();
+  if (work_.has_evaluate())
+    GuardCountsOfLabels(chosen,
+                        sites_.size() == rules_.order.size() && chosen.size() == offers.size());
   sum_.emplace(name_, chosen, std::vector<double>());
+}
+
+// A site's test labels are the same in every round. If their counts were summed with it in one
+// round and without it in another, the difference would be the site's own.
+void MaskedGroup::GuardCountsOfLabels(MaskedSum::Answers& chosen, bool everyone) {
+  for (auto& [slot, offer] : chosen) {
+    for (const auto& [figure, length] : sites_.at(slot).outcome.result.sum().figures()) {
+      if (!TellsOfLabels(figure)) continue;
+      if (everyone) {
+        needed_ = chosen.size();
+      } else {
+        offer.mutable_figures()->erase(figure);
+        withholds_counts_ = true;
+      }
+    }
+  }
 }
 
 void MaskedGroup::DealStep(Roster& roster, const Assign& assign, absl::Time now) {
@@ -129,14 +148,24 @@ void MaskedGroup::TakeBackTasks(Roster& roster) {
   dealt_.reset();
 }
 
+size_t MaskedGroup::AnswersNeeded() const {
+  const bool last = sum_ && sum_->stage() == MaskedSum::Stage::kReveal && !weights_first_;
+  return last ? rules_.threshold : needed_;
+}
+
+bool MaskedGroup::NeedsHolders() const {
+  const size_t answers = std::ranges::count_if(
+      sites_, [](const auto& entry) { return entry.second.answer.has_value(); });
+  return answers < AnswersNeeded() && answers + holders_.size() >= AnswersNeeded();
+}
+
 void MaskedGroup::CloseStep() {
   MaskedSum::Answers answers;
   for (const auto& [slot, site] : sites_) {
     if (site.answer) answers[slot] = *site.answer;
   }
   if (!sum_) return;
-  const bool last = sum_->stage() == MaskedSum::Stage::kReveal && !weights_first_;
-  stuck_ = answers.size() < (last ? rules_.threshold : needed_) || !sum_->Advance(answers).ok();
+  stuck_ = answers.size() < AnswersNeeded() || !sum_->Advance(answers).ok();
   if (stuck_ || opened() == nullptr || !weights_first_) return;
   weights_first_ = false;
   std::vector<double> weights;

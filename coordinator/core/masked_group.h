@@ -38,6 +38,8 @@ class MaskedGroup final : public TaskGroup {
   // Under differential privacy, no site is asked for its changes until this is answered.
   bool awaits_budget() const { return sends_changes() && !budget_stored_; }
   void OnBudgetStored() { budget_stored_ = true; }
+  // Whether an evaluation has only its means, because a site is missing.
+  bool withholds_counts() const { return withholds_counts_; }
   // Empty unless it waits for particular sites.
   std::string WaitingFor(const Roster& roster) const;
 
@@ -56,6 +58,10 @@ class MaskedGroup final : public TaskGroup {
   // Gives whether some site has yet to do its own task.
   bool AskForWork(Roster& roster, const Assign& assign);
   void DealStep(Roster& roster, const Assign& assign, absl::Time now);
+  void GuardCountsOfLabels(MaskedSum::Answers& chosen, bool everyone);
+  size_t AnswersNeeded() const;
+  // Whether the step in hand has too few answers, and those that still work on it could mend that.
+  bool NeedsHolders() const;
   void CloseStep();
   void TakeBackTasks(Roster& roster);
 
@@ -76,6 +82,7 @@ class MaskedGroup final : public TaskGroup {
   // The fewest whose values must arrive.
   size_t needed_ = 0;
   std::optional<MaskedSum> sum_;
+  bool withholds_counts_ = false;
   bool stuck_ = false;
   bool hopeless_ = false;
 };

@@ -148,6 +148,12 @@ void Roster::EndWaits(absl::Time now) {
   }
 }
 
+bool Roster::has_passing_bars() const {
+  return std::ranges::any_of(passing_bars_, [](const auto& entry) {
+    return entry.second.until != absl::InfiniteFuture();
+  });
+}
+
 void Roster::Pardon() {
   barred_.clear();
   NoteAdvance();

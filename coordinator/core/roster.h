@@ -96,6 +96,8 @@ class Roster {
   void Bar(const Member& member, std::string why);
   // Ends the members' rests and the bars that are over.
   void EndWaits(absl::Time now);
+  // Whether EndWaits has a bar still to lift.
+  bool has_passing_bars() const;
   // Lifts all bars, and forgets the losses.
   void Pardon();
 

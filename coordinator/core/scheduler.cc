@@ -50,32 +50,33 @@ absl::Time SinceOrNow(const std::map<std::string, absl::Time>& since, const Job&
   return found == since.end() ? now : found->second;
 }
 
-}  // namespace
-
-bool ComesBefore(const Job* a, const Job* b) {
-  const auto rank = [](const Job* job) {
-    return std::pair(-int64_t{job->spec().priority()}, FromProto(job->record().submit_time()));
-  };
-  return rank(a) < rank(b);
+std::vector<uint64_t> IncarnationsOf(const Workers& workers) {
+  std::vector<uint64_t> incarnations;
+  for (const v1::WorkerInfo* worker : workers) incarnations.push_back(worker->incarnation());
+  return incarnations;
 }
 
+}  // namespace
+
 // Two jobs that each hold too few workers would otherwise wait for each other for ever.
-void Scheduler::RequeueStarved(const std::vector<Job*>& jobs, absl::Time now) {
-  const auto waiting = std::ranges::count_if(jobs, [](const Job* job) { return IsShort(*job); });
+void Scheduler::RequeueStarved(const std::vector<Job*>& running, size_t queued, absl::Time now) {
+  const size_t waiting =
+      queued + std::ranges::count_if(running, [](const Job* job) { return IsShort(*job); });
   std::map<std::string, absl::Time> still_short;
-  for (Job* job : jobs) {
-    if (!job->running() || !IsShort(*job)) continue;
+  for (Job* job : running) {
+    if (!IsShort(*job)) continue;
     const absl::Time since = still_short[job->id()] = SinceOrNow(short_since_, *job, now);
     if (waiting > 1 && now - since >= std::max(JoinTimeout(*job), kLeastPatience)) job->Requeue();
   }
   short_since_ = std::move(still_short);
 }
 
-void Scheduler::Place(std::vector<Job*> jobs, const std::vector<Offer>& offers, absl::Time now) {
+std::vector<Job*> Scheduler::Place(std::vector<Job*> running, const JobQueue& queue,
+                                   const std::vector<Offer>& offers, absl::Time now) {
   Workers free = Select(offers, [](const Offer& offer) { return !offer.seated; });
-  if (!free.empty()) std::ranges::stable_sort(jobs, ComesBefore);
-  for (Job* job : jobs) {
-    if (!job->running()) continue;
+  if (!free.empty())
+    std::ranges::sort(running, {}, [](const Job* job) { return JobQueue::RankOf(*job); });
+  for (Job* job : running) {
     for (const Offer& offer : offers) {
       if (offer.seated || offer.last_job != job->id()) continue;
       // In its old slot, it can go on from its snapshot.
@@ -87,14 +88,26 @@ void Scheduler::Place(std::vector<Job*> jobs, const std::vector<Offer>& offers, 
       Seat(*job, seats.empty() ? SeatsFor(*job, {offer.worker}) : seats, free);
     }
   }
-  for (Job* job : jobs) {
-    if (job->running() && !job->stopping()) Seat(*job, SeatsFor(*job, free), free);
+  for (Job* job : running) {
+    if (!job->stopping()) Seat(*job, SeatsFor(*job, free), free);
   }
+  std::vector<Job*> started =
+      StartQueued(queue, std::move(free), Select(offers, [](const Offer&) { return true; }), now);
+  RequeueStarved(running, queue.size() - started.size(), now);
+  return started;
+}
 
-  const Workers everyone = Select(offers, [](const Offer&) { return true; });
+std::vector<Job*> Scheduler::StartQueued(const JobQueue& queue, Workers free,
+                                         const Workers& everyone, absl::Time now) {
+  Outlook outlook{queue.revision(), IncarnationsOf(free), IncarnationsOf(everyone)};
+  if (outlook == outlook_ && now < next_timeout_) return {};
+  outlook_ = std::move(outlook);
+  next_timeout_ = absl::InfiniteFuture();
+  std::vector<Job*> started;
   std::map<std::string, absl::Time> still_startable;
-  for (Job* job : jobs) {
-    const Seats seats = job->queued() ? SeatsFor(*job, free) : Seats();
+  for (Job* job : queue.jobs()) {
+    if (free.empty()) break;
+    const Seats seats = SeatsFor(*job, free);
     if (seats.empty()) continue;
     const absl::Time since = SinceOrNow(startable_since_, *job, now);
     const bool enough = seats.size() >= job->least_workers();
@@ -102,13 +115,17 @@ void Scheduler::Place(std::vector<Job*> jobs, const std::vector<Offer>& offers, 
         (enough && (job->progress() || now - since >= JoinTimeout(*job)))) {
       job->Start();
       Seat(*job, seats, free);
-    } else if (enough || SeatsFor(*job, everyone).size() >= job->least_workers()) {
-      if (enough) still_startable[job->id()] = since;
+      started.push_back(job);
+    } else if (enough) {
+      still_startable[job->id()] = since;
+      next_timeout_ = std::min(next_timeout_, since + JoinTimeout(*job));
+      Remove(seats, free);
+    } else if (SeatsFor(*job, everyone).size() >= job->least_workers()) {
       Remove(seats, free);
     }
   }
   startable_since_ = std::move(still_startable);
-  RequeueStarved(jobs, now);
+  return started;
 }
 
 std::string Scheduler::Explain(const Job& job, const std::vector<Offer>& offers,

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "coordinator/core/job.h"
+#include "coordinator/core/job_queue.h"
 
 namespace regatta {
 
@@ -18,23 +18,38 @@ struct Offer {
   uint32_t last_slot = 0;
 };
 
-// The order of the queue: by priority, then by age.
-bool ComesBefore(const Job* a, const Job* b);
-
 // Gives free workers to jobs: first back to the job they had, then to running jobs with open
 // slots, then to the queue. A queued job that cannot start yet,
 // but would if other jobs ended, holds the free workers that it needs, so smaller jobs cannot
 // starve it; one that fits nowhere holds none.
 class Scheduler {
  public:
-  // `jobs` are the queued and the running ones. `offers` are in the order of their ids.
-  void Place(std::vector<Job*> jobs, const std::vector<Offer>& offers, absl::Time now);
+  // `offers` are in the order of their ids. Gives the jobs of the queue that it has started.
+  std::vector<Job*> Place(std::vector<Job*> running, const JobQueue& queue,
+                          const std::vector<Offer>& offers, absl::Time now);
 
   // Why a queued job, or a running one with fewer than its minimum, does not have its workers.
   std::string Explain(const Job& job, const std::vector<Offer>& offers, absl::Time now) const;
 
  private:
-  void RequeueStarved(const std::vector<Job*>& jobs, absl::Time now);
+  // All that decides whether a queued job can start, apart from the time.
+  struct Outlook {
+    uint64_t queue_revision = 0;
+    // By incarnation.
+    std::vector<uint64_t> free;
+    std::vector<uint64_t> everyone;
+
+    bool operator==(const Outlook&) const = default;
+  };
+
+  std::vector<Job*> StartQueued(const JobQueue& queue, Workers free, const Workers& everyone,
+                                absl::Time now);
+  void RequeueStarved(const std::vector<Job*>& running, size_t queued, absl::Time now);
+
+  // The queue is gone through again only when this has changed, or a job has waited long enough for
+  // more workers. So a running job's rounds cost the same however long the queue is.
+  Outlook outlook_;
+  absl::Time next_timeout_ = absl::InfiniteFuture();
 
   // By job id: since when a queued job could start with its minimum, and since when a running job
   // has had less.

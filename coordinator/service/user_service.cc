@@ -345,17 +345,20 @@ absl::StatusOr<v1::ChangeJobResponse> UserService::Change(const Context& context
   RETURN_IF_ERROR(CheckAggregator(Plan(changed)));
   RETURN_IF_ERROR(CheckOpenFiles(Plan(changed)));
   v1::ChangeJobResponse response;
-  RETURN_IF_ERROR(runner_.UpdateDurably(id, [&](Cluster& cluster) -> absl::Status {
+  bool taken = false;
+  const absl::Status stored = runner_.UpdateDurably(id, [&](Cluster& cluster) -> absl::Status {
     ASSIGN_OR_RETURN(const std::vector<std::string> changes,
                      cluster.Change(id, changed, request.resume(), actor));
     response.mutable_changes()->Assign(changes.begin(), changes.end());
+    taken = true;
     return absl::OkStatus();
-  }));
+  });
   if (!response.changes().empty()) {
     audit_.Record(actor, "changed", id, absl::StrJoin(response.changes(), ", "));
-  } else if (request.resume()) {
+  } else if (taken && request.resume()) {
     audit_.Record(actor, "resumed", id);
   }
+  RETURN_IF_ERROR(stored);
   return response;
 }
 
@@ -369,10 +372,14 @@ grpc::Status UserService::DeleteJob(Context* context, const v1::DeleteJobRequest
   const std::string& id = request->job_id();
   const absl::StatusOr<std::string> actor = Permit(*context, "DeleteJob", id);
   if (!actor.ok()) return ToGrpc(actor.status());
-  const absl::Status deleted =
-      runner_.UpdateDurably(id, [&](Cluster& cluster) { return cluster.Delete(id); });
+  bool taken = false;
+  const absl::Status deleted = runner_.UpdateDurably(id, [&](Cluster& cluster) -> absl::Status {
+    RETURN_IF_ERROR(cluster.Delete(id));
+    taken = true;
+    return absl::OkStatus();
+  });
   // The job's own log has gone with it.
-  if (deleted.ok()) {
+  if (taken) {
     WriteLog(Severity::kInfo, actor->empty() ? "deleted" : "deleted (by " + *actor + ")", {id});
     audit_.Record(*actor, "deleted", id);
   }

@@ -58,7 +58,8 @@ absl::Status HubSession::Screen() {
   if (!job().has_privacy()) return absl::OkStatus();
   if (task().has_replicate() || task().has_score())
     return absl::FailedPreconditionError("a private job has no such task.");
-  if (task().has_train() && job().privacy().has_differential()) return ApplyBudgets();
+  if ((task().has_train() || task().has_describe()) && job().privacy().has_differential())
+    return ApplyBudgets();
   if (!task().has_sum()) return absl::OkStatus();
   Enter("sending");
   ASSIGN_OR_RETURN(const PrivateWork::Outgoing outgoing, private_work_.TakeStep(assignment()));
@@ -69,7 +70,10 @@ absl::Status HubSession::ApplyPolicy() {
   // The rules hold only for a job that passes the checks which its coordinator should have made.
   if (const absl::Status valid = ResolveJob(*work_.assignment.mutable_job()); !valid.ok())
     return RefusedBy(absl::StrCat("the job is not valid here: ", valid.message()));
-  RETURN_IF_ERROR(RefusedBy(RuleAgainst(daemon_.config().policy(), assignment())));
+  const auto is_there = [&](const Path& path) {
+    return Exists(daemon_.config().data_dir() / path);
+  };
+  RETURN_IF_ERROR(RefusedBy(RuleAgainst(daemon_.config().policy(), assignment(), is_there)));
   if (!logged_) {
     std::string digest;
     if (HasJobFiles(job())) {
@@ -84,8 +88,17 @@ absl::Status HubSession::ApplyPolicy() {
 
 absl::Status HubSession::ApplyBudgets() {
   ASSIGN_OR_RETURN(const SiteLedger::Spending after, private_work_.SpendingAfter(assignment()));
-  if (AffordsRounds(job(), after.rounds))
-    return RefusedBy(RuleAgainstCost(daemon_.config().policy(), after.total_cost));
+  const v1::SitePolicy& policy = daemon_.config().policy();
+  const absl::Status allowed = RefusedBy(RuleAgainstCost(policy, after.total_cost));
+  // A site that cannot afford a job's first round does not begin it. One that has trained in it
+  // may be needed only for its end.
+  if (task().has_describe()) return after.rounds == 1 ? allowed : absl::OkStatus();
+  if (AffordsRounds(job(), after.rounds)) {
+    RETURN_IF_ERROR(allowed);
+    const auto& cap = policy.privacy().differential();
+    return log_.Spends(assignment(),
+                       EpsilonOf(after.total_cost, cap.has_delta() ? cap.delta() : kDefaultDelta));
+  }
   // The coordinator has counted fewer rounds, as after a backup was restored.
   PrivateWork::Outgoing declined;
   declined.result.set_private_rounds(after.rounds - 1);

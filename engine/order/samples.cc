@@ -23,11 +23,11 @@ std::vector<double> DirichletBounds(Random& random, double alpha, size_t shards)
   return bounds;
 }
 
-std::vector<uint32_t> DirichletShard(const v1::JobSpec& spec, std::span<const int32_t> labels,
-                                     uint32_t shard) {
+std::vector<std::vector<uint32_t>> DirichletShards(const v1::JobSpec& spec,
+                                                   std::span<const int32_t> labels) {
   std::map<int32_t, std::vector<uint32_t>> classes;
   for (uint32_t i = 0; i < labels.size(); ++i) classes[labels[i]].push_back(i);
-  std::vector<uint32_t> indices;
+  std::vector<std::vector<uint32_t>> shards(spec.workers().count());
   for (auto& [label, members] : classes) {
     Random random(spec.seed(), Stream::kDirichlet, {static_cast<uint64_t>(label)});
     const std::vector<double> bounds = DirichletBounds(
@@ -36,21 +36,26 @@ std::vector<uint32_t> DirichletShard(const v1::JobSpec& spec, std::span<const in
     const auto cut = [&bounds, size = members.size()](size_t i) {
       return std::llround(bounds[i] * static_cast<double>(size));
     };
-    indices.insert(indices.end(), members.begin() + cut(shard), members.begin() + cut(shard + 1));
+    for (size_t i = 0; i < shards.size(); ++i)
+      shards[i].insert(shards[i].end(), members.begin() + cut(i), members.begin() + cut(i + 1));
   }
-  std::ranges::sort(indices);
-  return indices;
+  for (std::vector<uint32_t>& indices : shards) std::ranges::sort(indices);
+  return shards;
 }
 
 }  // namespace
 
-std::vector<uint32_t> ShardIndices(const Plan& plan, size_t count, std::span<const int32_t> labels,
-                                   uint32_t shard) {
-  const v1::JobSpec& spec = plan.job();
-  if (spec.data().partition().has_dirichlet()) return DirichletShard(spec, labels, shard);
-  const bool strided = spec.data().partition().has_strided() && !plan.one_stream;
+ShardSplit::ShardSplit(Plan plan, size_t count, std::span<const int32_t> labels)
+    : plan_(std::move(plan)), count_(count) {
+  if (plan_.job().data().partition().has_dirichlet()) drawn_ = DirichletShards(plan_.job(), labels);
+}
+
+std::vector<uint32_t> ShardSplit::IndicesOf(uint32_t shard) const {
+  if (!drawn_.empty()) return drawn_.at(shard);
+  const v1::JobSpec& spec = plan_.job();
+  const bool strided = spec.data().partition().has_strided() && !plan_.one_stream;
   std::vector<uint32_t> indices;
-  for (size_t i = strided ? shard : 0; i < count; i += strided ? spec.workers().count() : 1) {
+  for (size_t i = strided ? shard : 0; i < count_; i += strided ? spec.workers().count() : 1) {
     indices.push_back(i);
   }
   return indices;

@@ -11,10 +11,21 @@
 
 namespace regatta {
 
-// The shard's indices among `count` training samples, ascending. A local shard, or the one stream
-// that workers share, has all of them. Only `dirichlet` needs their `labels`.
-std::vector<uint32_t> ShardIndices(const Plan& plan, size_t count, std::span<const int32_t> labels,
-                                   uint32_t shard);
+// A job's split of `count` training samples. Only `dirichlet` needs their `labels`, and it is drawn
+// once, for all the shards together.
+class ShardSplit {
+ public:
+  ShardSplit(Plan plan, size_t count, std::span<const int32_t> labels);
+
+  // Ascending. A local shard, or the one stream that workers share, has all the samples.
+  std::vector<uint32_t> IndicesOf(uint32_t shard) const;
+
+ private:
+  Plan plan_;
+  size_t count_;
+  // By shard. Empty unless the partition is `dirichlet`.
+  std::vector<std::vector<uint32_t>> drawn_;
+};
 
 // 0, 1, and so on.
 std::vector<uint32_t> FirstIndices(size_t count);

@@ -1,6 +1,7 @@
 #include "engine/site/policy.h"
 
 #include <algorithm>
+#include <array>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -80,11 +81,18 @@ std::string RuleAgainstScript(const v1::SitePolicy& policy, const v1::JobSpec& j
   return Lists(policy.scripts(), name) ? "" : "scripts: " + Quoted(name) + " is not listed";
 }
 
-std::string RuleAgainstPaths(const v1::SitePolicy& policy, const v1::Assignment& assignment) {
+std::string RuleAgainstPaths(const v1::SitePolicy& policy, const v1::Assignment& assignment,
+                             const IsInDataFolder& is_there) {
   if (policy.paths().empty()) return "";
-  for (const std::string& given : DataPathsOf(assignment.job())) {
+  const v1::Model& model = assignment.job().model();
+  std::vector<std::string> paths = DataPathsOf(assignment.job());
+  if (model.has_huggingface()) paths.push_back(model.huggingface().name());
+  for (const std::string& given : paths) {
     const Path path =
         absl::StrReplaceAll(given, {{kShardPlaceholder, absl::StrCat(assignment.slot())}});
+    // Hugging Face's libraries look on their hub for a name that the data folder lacks.
+    if (model.has_huggingface() && path.is_relative() && !ClimbsUp(path) && !is_there(path))
+      continue;
     const auto holds = [&](const Path& allowed) {
       return allowed.is_absolute() == path.is_absolute() && LiesWithin(Plain(path), Plain(allowed));
     };
@@ -110,6 +118,17 @@ std::string RuleAgainstColumns(const v1::SitePolicy& policy, const v1::JobSpec& 
       return "columns: " + Quoted(column) + " is not listed";
   }
   return "";
+}
+
+// A job could use these to pick out the rows that have one value, and see whether it then fails.
+bool RewritesCells(const v1::Data& data) {
+  const auto* kind = v1::Data::descriptor()->FindFieldByName(KindOf(data));
+  if (kind == nullptr || kind->message_type() == nullptr) return false;
+  const google::protobuf::Message& source = v1::Data::GetReflection()->GetMessage(data, kind);
+  return std::ranges::any_of(std::array{"replace", "label_map"}, [&](const char* name) {
+    const auto* field = kind->message_type()->FindFieldByName(name);
+    return field != nullptr && source.GetReflection()->FieldSize(source, field) > 0;
+  });
 }
 
 std::string RuleAgainstPrivacy(const v1::SitePolicy::Demands& wanted, const v1::Privacy& given) {
@@ -153,7 +172,8 @@ absl::StatusOr<v1::SitePolicy> ParsePolicy(std::string_view bytes) {
   return policy;
 }
 
-std::string RuleAgainst(const v1::SitePolicy& policy, const v1::Assignment& assignment) {
+std::string RuleAgainst(const v1::SitePolicy& policy, const v1::Assignment& assignment,
+                        const IsInDataFolder& is_there) {
   const v1::JobSpec& job = assignment.job();
   if (!policy.users().empty() && !Lists(policy.users(), assignment.owner())) {
     return assignment.owner().empty() ? "users: the job has no owner"
@@ -162,10 +182,12 @@ std::string RuleAgainst(const v1::SitePolicy& policy, const v1::Assignment& assi
   if (!policy.models().empty() && !Lists(policy.models(), KindOf(job.model())))
     return "models: " + Quoted(KindOf(job.model())) + " is not listed";
   for (const std::string& rule :
-       {RuleAgainstScript(policy, job), RuleAgainstPaths(policy, assignment),
+       {RuleAgainstScript(policy, job), RuleAgainstPaths(policy, assignment, is_there),
         RuleAgainstColumns(policy, job)}) {
     if (!rule.empty()) return rule;
   }
+  if (policy.has_privacy() && RewritesCells(job.data()))
+    return "privacy: a job must not have replace or label_map in its data";
   return RuleAgainstPrivacy(policy.privacy(), job.privacy());
 }
 
@@ -177,12 +199,11 @@ std::string RuleAgainstCode(const v1::SitePolicy& policy, std::string_view diges
 std::string RuleAgainstCost(const v1::SitePolicy& policy, double cost) {
   const v1::SitePolicy::Demands::Differential& cap = policy.privacy().differential();
   if (!cap.has_max_epsilon()) return "";
-  const double epsilon = EpsilonOf(cost, cap.delta());
-  if (epsilon <= cap.max_epsilon()) return "";
+  if (EpsilonOf(cost, cap.delta()) <= cap.max_epsilon()) return "";
   return absl::StrFormat(
-      "privacy: another round would take the site's epsilon over all jobs to %.4g, and its "
-      "max_epsilon is %g",
-      epsilon, cap.max_epsilon());
+      "privacy: another round would take the site's epsilon over all jobs past its max_epsilon of "
+      "%g. A job with more noise costs less, or the site can raise its cap",
+      cap.max_epsilon());
 }
 
 }  // namespace regatta

@@ -1,10 +1,12 @@
 // The rules of `worker --policy`. Nothing here does I/O.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "common/base/file.h"
 #include "regatta/v1/hub.pb.h"
 
 namespace regatta {
@@ -16,8 +18,10 @@ absl::StatusOr<v1::SitePolicy> ParsePolicy(std::string_view bytes);
 
 // Each of these gives the rule that keeps a job out, and why. That is empty if none does.
 
+using IsInDataFolder = std::function<bool(const Path&)>;
 // All that the assignment itself tells.
-std::string RuleAgainst(const v1::SitePolicy& policy, const v1::Assignment& assignment);
+std::string RuleAgainst(const v1::SitePolicy& policy, const v1::Assignment& assignment,
+                        const IsInDataFolder& is_there);
 // For a job that brings code, whose files have this digest.
 std::string RuleAgainstCode(const v1::SitePolicy& policy, std::string_view digest);
 // For a round after which all jobs together would have this cost, as in privacy_budget.h.

@@ -38,6 +38,10 @@ absl::Status SiteLog::Refused(const v1::Assignment& assignment, std::string_view
   return AppendLine(path_, assignment, "refused", {{"rule", rule}});
 }
 
+absl::Status SiteLog::Spends(const v1::Assignment& assignment, double epsilon) const {
+  return AppendLine(path_, assignment, "spends", {{"epsilon_of_all_jobs", epsilon}});
+}
+
 absl::Status SiteLog::JoinsMesh(const v1::Assignment& assignment) const {
   return AppendLine(path_, assignment, "joined_mesh", Json::object());
 }

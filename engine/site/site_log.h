@@ -18,6 +18,8 @@ class SiteLog {
   // `digest` is that of the job's code, if it brings any.
   absl::Status Accepted(const v1::Assignment& assignment, std::string_view digest) const;
   absl::Status Refused(const v1::Assignment& assignment, std::string_view rule) const;
+  // `epsilon` is that of all the site's jobs together, once this round has been sent.
+  absl::Status Spends(const v1::Assignment& assignment, double epsilon) const;
   // A replica's many messages have this one line.
   absl::Status JoinsMesh(const v1::Assignment& assignment) const;
   absl::Status Sent(const v1::Assignment& assignment, const v1::TaskResult& result,

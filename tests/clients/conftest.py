@@ -95,11 +95,10 @@ class Site(Cluster):
 
 @pytest.fixture(scope="session")
 def go_client(tmp_path_factory):
-    if not shutil.which("go"):
-        pytest.skip("go not found; `./dev test` installs it")
+    if not shutil.which("go") or not shutil.which("protoc-gen-go-grpc"):
+        pytest.skip("Go or grpc-go is missing; docs/clients.md lists the packages")
     program = tmp_path_factory.mktemp("go") / "regatta-go"
-    build = ["env", "GOTOOLCHAIN=local", "go", "build", "-C", ROOT / "clients/go", "-o", program]
-    subprocess.run(build, check=True, timeout=600)
+    subprocess.run([ROOT / "clients/go/build", program], check=True, timeout=600)
     return program
 
 

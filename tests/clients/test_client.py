@@ -195,11 +195,11 @@ def test_a_bad_job_is_refused_by_name(served, job, message):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda data: data[:-1], "it is truncated"),
-        (lambda data: b"\xff" * 8 + data[8:], "it claims a header of"),
+        (lambda data: data[:-1], "not fully covered"),
+        (lambda data: b"\xff" * 8 + data[8:], "header too large"),
         (lambda data: b"PK\3\4" + data, "torch.save wrote it"),
-        (lambda data: data.replace(b"[3]", b"[4]"), "do not fit its shape"),
-        (lambda data: data.replace(b"shape", b"ships"), "its header is malformed"),
+        (lambda data: data.replace(b"[3]", b"[4]"), "invalid shape"),
+        (lambda data: data.replace(b"shape", b"ships"), "missing field"),
         (lambda data: data[:-4] + b"\xff" * 4, "NaN"),
         (None, "No such file"),
     ],

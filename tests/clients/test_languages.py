@@ -66,8 +66,9 @@ def test_grpcurl_submits_watches_and_downloads(hub):
 
 
 def test_go_submits_watches_and_downloads(hub):
-    need("go")
-    shutil.copytree(ROOT / "clients/go", hub.folder / "clients/go")
+    need("go", "protoc-gen-go-grpc")
+    for part in ("clients/go", "protos"):
+        shutil.copytree(ROOT / part, hub.folder / part)
     assert "succeeded, round 2 of 2, loss 0." in follow_recipe(hub, "Go")
 
     def refusal(*arguments):
@@ -76,9 +77,9 @@ def test_go_submits_watches_and_downloads(hub):
         return done.stderr
 
     for fields, message in [
-        ({"optimizer": {"sgd": {"rate": 1}}}, "job.optimizer.sgd.rate: there is no such field"),
-        ({"optimizer": {"sgd": {}, "adam": {}}}, "exclude each other"),
-        ({"batch_size": 2**32}, "job.batch_size: must be a whole number"),
+        ({"optimizer": {"sgd": {"rate": 1}}}, 'unknown field "rate"'),
+        ({"optimizer": {"sgd": {}, "adam": {}}}, "is already set"),
+        ({"batch_size": 2**32}, "invalid value for uint32"),
         ({"batch_size": 0}, "batch_size"),
         ({"model": {"mlp": {}, "init_from": "a"}}, "uploads no files"),
     ]:
@@ -90,11 +91,12 @@ def test_go_submits_watches_and_downloads(hub):
     )
 
     table = {"path": "a.csv", "label": "y", "categories": {"x": ["one", 2]}}
-    path = hub.write(small_job(data={"csv": table}))
+    path = hub.write(small_job(data={"csv": table}, time_limit="1h30m"))
     job_id = run(hub.folder / "regatta-go", "submit", path, env=hub.env).stdout.strip()
     with grpc.insecure_channel(hub.address, [("grpc.enable_http_proxy", 0)]) as channel:
         stored = CoordinatorServiceStub(channel).GetJob(GetJobRequest(job_id=job_id), timeout=30)
     assert list(stored.job.data.csv.categories["x"]) == ["one", 2]
+    assert stored.job.time_limit.seconds == 5400
     watcher = hub.start("watcher", hub.folder / "regatta-go", "watch", job_id)
     watcher.expect("queued")
     hub.processes["coordinator"].restart()

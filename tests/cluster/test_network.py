@@ -87,7 +87,7 @@ def test_a_worker_that_is_cut_off_loses_its_shard_to_the_other_and_comes_back(
 @pytest.mark.long
 def test_a_short_chaos_run(tmp_path, network):
     report = chaos.run(tmp_path, network, faults=20, seed=1, script_share=0)
-    assert report.kills_and_freezes == 20
+    assert report.total == 20
     assert report.same_bytes >= 1
     assert report.jobs >= 3
 
@@ -96,6 +96,6 @@ def test_a_short_chaos_run(tmp_path, network):
 @pytest.mark.timeout(1200)
 def test_a_short_chaos_run_of_scripts(tmp_path, network):
     report = chaos.run(tmp_path, network, faults=8, seed=1, script_share=1)
-    assert report.kills_and_freezes == 8
+    assert report.total == 8
     assert report.same_bytes >= 2
     assert report.jobs >= len(chaos.SCRIPT_JOBS)

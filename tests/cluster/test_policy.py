@@ -21,8 +21,9 @@ def policy_flag(cluster, rules):
 
 def rule_against(cluster, job, *flags):
     job_id = cluster.cli("submit", cluster.write(job), *flags).stdout.strip()
-    status = cluster.until(job_id, lambda status: "policy" in status["waiting_for"])
-    assert status["state"] == "queued"
+    status = cluster.until(
+        job_id, lambda status: status["state"] == "queued" and "policy" in status["waiting_for"]
+    )
     return status["waiting_for"]
 
 
@@ -60,6 +61,19 @@ def test_a_job_that_a_rule_keeps_out_waits_and_reads_nothing(cluster):
     assert sent[-1]["in_the_clear"]["samples"] == summary["eval"]["samples"]
 
 
+def test_a_policy_may_give_a_path_in_full(cluster):
+    cluster.start_coordinator()
+    outside = cluster.start_worker("w1", policy_flag(cluster, {"paths": ["/elsewhere/study"]}))
+    assert outside.wait() == 2 and "is not in --data-dir" in outside.output()
+    (cluster.folder / "study").mkdir()
+    (cluster.folder / "study/boats.csv").write_text(as_csv(boats(400)))
+    rules = {"paths": [f"{cluster.folder}/study/", "stduy"]}
+    [worker] = cluster.start_workers(1, policy_flag(cluster, rules))
+    cluster.train(table_job("study/boats.csv"))
+    assert "stduy does not exist" in worker.output()
+    assert "paths" in rule_against(cluster, table_job("boats.csv"))
+
+
 @pytest.mark.parametrize("text", [None, "", '{"users": "ada",}', '{"user": ["ada"]}'])
 def test_a_policy_that_cannot_be_read_stops_the_worker(cluster, text):
     path = cluster.folder / "policy.json"
@@ -76,7 +90,9 @@ def test_a_site_demands_privacy_and_caps_its_budget_over_jobs_and_restarts(clust
     wanted = {"secure_aggregation": {}, "differential": {"max_epsilon": 1.85}}
     workers = cluster.start_workers(3, policy_flag(cluster, {"privacy": wanted}))
     job = small_job(3, 3, partition="local")
-    assert "must have privacy.secure_aggregation" in rule_against(cluster, job)
+    assert rule_against(cluster, job).count("must have privacy.secure_aggregation") == 3
+    table = table_job("boats.csv", replace={"length": {"97": "x"}})
+    assert "must not have replace" in rule_against(cluster, table)
     job["privacy"] = {"secure_aggregation": {}}
     assert "must have privacy.differential" in rule_against(cluster, job)
     job["privacy"]["differential"] = {"clip_norm": 1, "noise_multiplier": 5}
@@ -86,6 +102,8 @@ def test_a_site_demands_privacy_and_caps_its_budget_over_jobs_and_restarts(clust
     job_id = cluster.submit(job)
     status = cluster.until(job_id, lambda status: "over all jobs" in status["waiting_for"])
     assert status["round"] == 2
+    spent = [line["epsilon_of_all_jobs"] for line in site_log(cluster) if line["event"] == "spends"]
+    assert spent[-1] == pytest.approx(1.76, abs=0.01)
     for line in site_log(cluster):
         assert (
             line.get("task") == "initialize" or line.get("masked") or not line.get("tensor_bytes")

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import threading
 from contextlib import contextmanager, suppress
 
@@ -89,6 +90,45 @@ def test_a_site_names_no_category_or_class_and_sends_no_value_beyond_the_range(c
     cluster.finish(job_id)
     refusal = cluster.cli("resume", job_id, "--set=privacy=null", code=2).stderr
     assert "privacy" in refusal and "cannot change" in refusal
+
+
+def test_a_job_cannot_ask_whether_one_row_has_a_value(cluster):
+    cluster.start_coordinator()
+    cluster.start_workers(3)
+    job = tables_job(cluster, 1) | {"privacy": MASKS}
+    whole = cluster.train(job).rounds[0]["samples"]
+    table = cluster.folder / "boats1.csv"
+    clean = table.read_text()
+    stray = next(line for line in clean.splitlines() if "wood" in line).replace("wood", "reed")
+    table.write_text(clean + f"{stray}\n" * 9)
+    assert cluster.train(job).rounds[0]["samples"] == whole
+    table.write_text(clean + f"{stray}\n" * 10)
+    reason = failure_of(cluster, job)
+    assert "worker describe" in reason
+    assert not any(word in reason for word in ("line", "hull", "reed", "boats1"))
+
+
+def test_a_short_deadline_closes_no_step_of_a_sum_before_enough_sites_have_answered(cluster):
+    cluster.start_coordinator()
+    cluster.start_workers(3)
+    job = sites_job(3, MASKS | NOISE, model=WIDE, timeouts={"round": "0.001s"})
+    summary = cluster.train(job).summary
+    assert summary["round"] == 3 and summary["privacy"]["rounds"] == 3
+
+
+def test_counts_of_labels_are_summed_only_over_all_the_sites(cluster):
+    cluster.start_coordinator()
+    workers = cluster.start_workers(4)
+    job = sites_job(1000000, MASKS, workers={"count": 4}, timeouts={})
+    job_id = cluster.submit(job | {"evaluation": {"metrics": ["f1"]}})
+    status = cluster.until(job_id, lambda status: status["eval"] and status["round"] > 2)
+    assert "f1" in status["eval"]["metrics"]
+    workers[3].signal(signal.SIGTERM)
+    workers[3].wait()
+    cluster.until(job_id, lambda status: "f1" not in status["eval"]["metrics"])
+    assert cluster.status(job_id)["eval"]["loss"] > 0
+    workers[3].start()
+    cluster.until(job_id, lambda status: "f1" in status["eval"]["metrics"])
 
 
 @contextmanager

@@ -2,12 +2,13 @@
 
 import os
 import subprocess
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from tests.cluster.jobs import SAMPLES, endless_job, present, small_job
+from tools.disk import SmallDisk
 from tools.processes import status_field, until
 
 JOB = small_job(rounds=30, fedavg={"outer_optimizer": {"adam": {}}})
@@ -16,18 +17,12 @@ JOB = small_job(rounds=30, fedavg={"outer_optimizer": {"adam": {}}})
 @pytest.fixture
 def small_disk(cluster):
     """Puts the state folder on a file system of 16 MiB, and gives a function that fills it."""
-    cluster.state.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", cluster.state]
-    if subprocess.run(mount, capture_output=True, timeout=30, check=False).returncode != 0:
-        pytest.skip("mounting a small file system needs root")
-
-    def fill():
-        with (cluster.state / "filler").open("ab", buffering=0) as filler, suppress(OSError):
-            for _ in range(4096):
-                filler.write(bytes(4096))
-
-    yield fill
-    subprocess.run(["umount", "--lazy", cluster.state], timeout=30, check=True)
+    with ExitStack() as stack:
+        try:
+            disk = stack.enter_context(SmallDisk(cluster.state, 16 << 20))
+        except subprocess.CalledProcessError:
+            pytest.skip("mounting a small file system needs root")
+        yield disk.fill
 
 
 def fill_until_paused(cluster, job_id, fill):

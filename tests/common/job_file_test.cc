@@ -154,6 +154,9 @@ TEST(JobFile, SetReplacesTheOtherChoiceAndNeedsNoQuotes) {
   EXPECT_EQ(job.name(), "12");
   EXPECT_EQ(job.workers().labels().at("a.b"), "true");
   EXPECT_EQ(job.timeouts().join().seconds(), 120);
+  const v1::JobSpec table =
+      JobWith({R"(data.csv={"path": "a", "label": "y"})", R"(data.csv.categories.b=["N", "Y"])"});
+  EXPECT_EQ(table.data().csv().categories().at("b").values_size(), 2);
 }
 
 TEST(JobFile, AResolvedJobIsProto3JsonAndResolvesToItself) {

@@ -125,7 +125,7 @@ TEST(Policy, PathsAndColumnsCannotBeGotRound) {
     *assignment.mutable_job() =
         JobWith({R"(data.csv={"path": "study/a.csv", "label": "outcome", "features": ["age"]})",
                  "data.partition.local={}", setting});
-    const std::string text = RuleAgainst(policy, assignment);
+    const std::string text = RuleAgainst(policy, assignment, [](const Path&) { return false; });
     return text.substr(0, text.find(':'));
   };
   for (const char* path : {"study", "./study//deep/b.csv", "site{shard}.csv"})
@@ -138,6 +138,23 @@ TEST(Policy, PathsAndColumnsCannotBeGotRound) {
   for (const char* setting : {"data.csv.features=null", R"(data.csv.features=["age", "name"])",
                               "data.csv.label=1", "data.hdf5.path=study/a.csv"})
     EXPECT_EQ(rule(setting), "columns") << setting;
+}
+
+TEST(Policy, AHuggingFaceNameIsAPathOnlyIfItLeadsToTheSitesDisk) {
+  const v1::SitePolicy policy =
+      ParsePolicy(R"({"paths": ["study"], "scripts": ["huggingface"]})").value();
+  const auto allows = [&](const std::string& model, const std::string& data) {
+    v1::Assignment assignment;
+    assignment.mutable_job()->mutable_model()->mutable_huggingface()->set_name(model);
+    assignment.mutable_job()->mutable_data()->mutable_dataset()->set_path(data);
+    const auto is_there = [](const Path& path) { return *path.begin() != "hub"; };
+    return RuleAgainst(policy, assignment, is_there).empty();
+  };
+  EXPECT_TRUE(allows("hub/model", "hub/texts"));
+  EXPECT_TRUE(allows("study/model", "study/texts.csv"));
+  EXPECT_FALSE(allows("hub/model", "wards/texts.csv"));
+  for (const char* model : {"wards/model", "hub/../../model", "/hub/model"})
+    EXPECT_FALSE(allows(model, "hub/texts")) << model;
 }
 
 }  // namespace

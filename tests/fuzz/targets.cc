@@ -1,6 +1,7 @@
 #include "tests/fuzz/targets.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -11,6 +12,8 @@
 #include "common/json/print_message.h"
 #include "common/results/module_records.h"
 #include "common/tensor/stream.h"
+#include "engine/site/policy.h"
+#include "worker/host/script_data.h"
 #include "worker/native/data/csv_source.h"
 #include "worker/native/data/idx.h"
 #include "worker/native/data/images.h"
@@ -242,6 +245,53 @@ std::string StreamSeed() {
   return stream;
 }
 
+// It can be applied to a job.
+bool Policy(std::string_view bytes, const Path& /*folder*/) {
+  const absl::StatusOr<v1::SitePolicy> policy = ParsePolicy(bytes);
+  ABSL_CHECK(policy.ok() || absl::IsInvalidArgument(policy.status())) << policy.status();
+  if (!policy.ok()) return false;
+  const std::string rule = RuleAgainst(*policy, {}, [](const Path&) { return true; });
+  ABSL_CHECK(!rule.empty() || (policy->users().empty() && !policy->has_privacy()));
+  return true;
+}
+
+// What a script tells its host of its model and data. The first byte chooses the job. Each sample
+// that the host then deals out is one that the script has.
+bool Declaration(std::string_view bytes, const Path& /*folder*/) {
+  static const std::array kPartitions = {"strided", "dirichlet", "local", "balanced"};
+  internal::Declaration declared;
+  // A dataset within the limit may take more memory than the fuzzer allows.
+  if (bytes.empty() || !declared.ParseFromString(bytes.substr(1)) ||
+      std::max(declared.samples(), declared.test_samples()) > 10000)
+    return false;
+  const std::string partition = kPartitions.at(static_cast<uint8_t>(bytes[0]) % kPartitions.size());
+  const Plan plan(ParseJob(R"({"model": {"script": {"name": "a"}}, "strategy": {"fedavg": {}},
+                               "workers": {"count": 3}})",
+                           {"data.partition." + partition + "={}"})
+                      .value());
+  absl::StatusOr<ScriptData> data = ScriptData::Accept(plan, kDataFormat, declared, 0);
+  if (!data.ok()) return false;
+  ABSL_CHECK_OK(CheckLayout(data->layout()));
+  const internal::Batches tests = data->TestBatches(0, 10000);
+  ABSL_CHECK_LE(tests.batches_size(), std::max(declared.samples(), declared.test_samples()));
+  for (uint32_t shard = 0; shard < 3 && !data->own_loop(); ++shard) {
+    SampleStream& stream = data->StreamOf(shard, declared.samples());
+    for (const uint32_t index : stream.Slice(0, 2 * stream.epoch_size()))
+      ABSL_CHECK_LT(index, declared.samples());
+  }
+  return true;
+}
+
+std::vector<std::string> DeclarationSeeds() {
+  internal::Declaration declared;
+  *declared.mutable_layout() = ToProto(SeedLayout());
+  declared.set_samples(9);
+  for (int i = 0; i < 9; ++i) declared.add_labels(i % 3);
+  const std::string held_out = declared.SerializeAsString();
+  declared.set_test_samples(4);
+  return {'\0' + held_out, '\1' + held_out, '\2' + declared.SerializeAsString()};
+}
+
 std::vector<std::string> JobSeeds() {
   return {
       R"({"model": {"cnn": {}}, "data": {"builtin": "mnist", "normalize": {"mean": [0.1]},
@@ -299,6 +349,11 @@ std::vector<FuzzTarget> FuzzTargets() {
         "\004\000\000\000\010\000\000\000\000\000\000\000\000\000\000\000\200\001\000\000\000\000"
         "m/\144\141\164\141/\060PK\005\006\000\000\000\000\001\000\001\000\066\000"
         "\000\000\052\000\000\000\000\000"s}},
+      {"policy",
+       Policy,
+       {R"({"users": ["a"], "models": ["mlp"], "paths": ["b/c"], "columns": ["d"], "scripts": ["e"],
+            "privacy": {"secure_aggregation": {"threshold": 3}, "differential": {"max_epsilon": 2}}})"}},
+      {"declaration", Declaration, DeclarationSeeds()},
       {"stream", TensorStream, {StreamSeed()}}};
 }
 

@@ -138,7 +138,7 @@ TEST(Partition, EverySampleIsInExactlyOneShard) {
     std::vector<uint32_t> joined;
     for (uint32_t shard = 0; shard < 7; ++shard) {
       const std::vector<uint32_t> own =
-          ShardIndices(Plan(job), TenClasses().size(), TenClasses(), shard);
+          ShardSplit(Plan(job), TenClasses().size(), TenClasses()).IndicesOf(shard);
       joined.insert(joined.end(), own.begin(), own.end());
     }
     std::ranges::sort(joined);
@@ -156,7 +156,9 @@ TEST(Partition, DirichletSharesHaveTheVarianceOfTheClosedForm) {
     for (int seed = 0; seed < 4000; ++seed) {
       job.set_seed(seed);
       const double share =
-          static_cast<double>(ShardIndices(Plan(job), one_class.size(), one_class, 1).size()) / 500;
+          static_cast<double>(
+              ShardSplit(Plan(job), one_class.size(), one_class).IndicesOf(1).size()) /
+          500;
       variance += (share - 0.25) * (share - 0.25) / 4000;
     }
     EXPECT_NEAR(variance / (3 / (16 * (4 * alpha + 1))), 1, 0.08) << alpha;

@@ -1,6 +1,7 @@
 #include "worker/daemon/site_flags.h"
 
 #include "common/base/file.h"
+#include "common/base/log.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "engine/site/policy.h"
@@ -25,6 +26,28 @@ absl::StatusOr<v1::SitePolicy> LoadPolicy(const std::vector<std::string>& files)
   absl::StatusOr<v1::SitePolicy> policy = ParsePolicy(*bytes);
   if (!policy.ok()) return Prefixed("--policy " + files[0], policy.status());
   return policy;
+}
+
+// Jobs name their files from the data folder, so a path that the policy gives in full is listed in
+// that form too.
+absl::Status PlacePaths(internal::TrainerConfig& config) {
+  const Path folder = Canonical(config.data_dir());
+  v1::SitePolicy& policy = *config.mutable_policy();
+  for (const Path& path : std::vector<Path>(policy.paths().begin(), policy.paths().end())) {
+    if (!Exists(folder / path))
+      LogWarning("--policy: paths: ", (folder / path).string(), " does not exist yet");
+    if (path.is_relative()) continue;
+    // Its last part may be a link that leads out of the folder.
+    const Path place = Canonical(path.parent_path()) / path.filename();
+    if (!config.data_dir().empty() && LiesWithin(place, folder)) {
+      policy.add_paths(place.lexically_relative(folder));
+    } else if (!config.allow_any_path()) {
+      return absl::InvalidArgumentError(
+          "--policy: paths: " + Quoted(path.string()) +
+          " is not in --data-dir, so no job could read it. Correct either.");
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -54,11 +77,14 @@ absl::Status SiteFlags::ApplyTo(const std::vector<std::string>& own_folders,
     config.clear_log_path();
   } else {
     ASSIGN_OR_RETURN(*config.mutable_policy(), LoadPolicy(policy));
+    RETURN_IF_ERROR(PlacePaths(config));
     RETURN_IF_ERROR(MakePrivateFolders(Path(config.log_path()).parent_path()));
   }
   const v1::SitePolicy& rules = config.policy();
-  config.set_min_rows(
-      std::max(min_rows.value_or(rules.has_min_rows() ? 0 : kDefaultMinRows), rules.min_rows()));
+  // With no floor at all, messages and a script's output could quote the data.
+  const uint32_t least = rules.has_privacy() ? 1 : 0;
+  config.set_min_rows(std::max(
+      {min_rows.value_or(rules.has_min_rows() ? 0 : kDefaultMinRows), rules.min_rows(), least}));
 
   const HubSettings hub = ReadHubSettings();
   // /proc has this process's variables, and the files that it has open.

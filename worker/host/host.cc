@@ -203,6 +203,7 @@ absl::StatusOr<Host::Reply> Host::Welcome(const internal::Hello& hello) {
   *welcome.mutable_init_layout() = session_.assignment().init_layout();
   welcome.set_out_dir(OutputFolder(session_));
   welcome.set_main(session_.daemon().main());
+  welcome.set_min_rows(Floor(session_));
   welcome.set_guards_state(IsLocal(session_.job()) && Floor(session_) > 0);
   return reply;
 }

@@ -187,15 +187,24 @@ void ScriptData::SetDigest(uint32_t digest, const std::string& job_id) {
 
 SampleStream& ScriptData::StreamOf(uint32_t shard, uint64_t samples) {
   if (plan_.one_stream) shard = 0;
-  if (stream_ && stream_key_ == std::pair(shard, samples)) return *stream_;
-  stream_key_ = {shard, samples};
-  if (declared_.data_per_shard())
-    return stream_.emplace(FirstIndices(Limited(job(), samples)), job().seed(), shard);
-  const std::span<const int32_t> labels = declared_.labels();
-  std::vector<uint32_t> indices = ShardIndices(
-      plan_, train_.size(), labels.first(std::min(labels.size(), train_.size())), shard);
-  for (uint32_t& index : indices) index = train_[index];
-  return stream_.emplace(std::move(indices), job().seed(), shard);
+  if (const auto known = streams_.find({shard, samples}); known != streams_.end())
+    return known->second;
+  std::vector<uint32_t> indices;
+  if (declared_.data_per_shard()) {
+    // Together, such shards may be of any size.
+    streams_.clear();
+    indices = FirstIndices(Limited(job(), samples));
+  } else {
+    const std::span<const int32_t> labels = declared_.labels();
+    const ShardSplit& split =
+        split_ ? *split_
+               : split_.emplace(plan_, train_.size(),
+                                labels.first(std::min(labels.size(), train_.size())));
+    indices = split.IndicesOf(shard);
+    for (uint32_t& index : indices) index = train_[index];
+  }
+  return streams_.try_emplace({shard, samples}, std::move(indices), job().seed(), shard)
+      .first->second;
 }
 
 StepSpan ScriptData::Steps(uint64_t from_round, uint64_t round) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -78,8 +79,10 @@ class ScriptData {
   uint32_t digest_ = 0;
   uint32_t min_rows_ = 0;
   v1::DataSummary summary_;
-  std::optional<SampleStream> stream_;
-  std::pair<uint32_t, uint64_t> stream_key_;
+  // They last from round to round, so that an epoch is shuffled only once. A stream is known by its
+  // shard and its number of samples.
+  std::optional<ShardSplit> split_;
+  std::map<std::pair<uint32_t, uint64_t>, SampleStream> streams_;
 };
 
 }  // namespace regatta

@@ -19,7 +19,7 @@ from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.simulation import run_simulation
 
 
-class Echo(NumPyClient):
+class Echo(NumPyClient):  # type: ignore[misc]
     def fit(self, parameters: Any, config: Any) -> Any:
         return parameters, 100, {}
 

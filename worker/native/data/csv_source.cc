@@ -8,6 +8,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/readings.h"
+#include "common/job/traits.h"
 #include "common/tensor/dtype.h"
 #include "worker/native/data/cells.h"
 #include "worker/native/data/holdout.h"
@@ -134,7 +135,8 @@ absl::StatusOr<Dataset> LoadCsv(const v1::JobSpec& spec, const DataContext& cont
   classes.Finish(found);
   found.set_targets(settings.label_kind() == "number" ? 1 : 0);
   if (!settings.has_test_path()) RETURN_IF_ERROR(HoldOut(spec, context, data));
-  Describe(*train.cells, *plan, context.min_rows, data);
+  // A private job must list its categories, and is told of every column that has any.
+  Describe(*train.cells, *plan, HidesData(spec) ? 0 : context.min_rows, data);
   // The cells hold only the numbers of categories and classes.
   for (const TableColumn& column : plan->features) {
     for (const std::string& word : column.vocabulary.words()) crc = Crc32(word + "\n", crc);

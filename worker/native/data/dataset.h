@@ -122,6 +122,9 @@ struct DataContext {
   std::vector<Path> secret_paths = {};
   uint32_t min_rows = 0;
   bool public_models_only = false;
+  // So many of a table's rows may be left out because they cannot be read. A private job would
+  // otherwise learn by failing whether one row has a value that it does not list.
+  uint32_t spared_rows = 0;
   // Null, or the description of a stored job that reads its data by the rules of format 0.
   const v1::DataSummary* format0 = nullptr;
 

@@ -210,6 +210,7 @@ absl::StatusOr<StoredTable> Store(const Path& path, bool training, const DataCon
   StoredTable stored;
   stored.titles = table.titles();
   size_t bytes = 0;
+  uint32_t unread = 0;
   std::vector<double> buffer;
   std::vector<std::string> row;
   for (bool more = true; more; context.tick()) {
@@ -217,9 +218,12 @@ absl::StatusOr<StoredTable> Store(const Path& path, bool training, const DataCon
     // Each prediction must keep its row's number.
     for (size_t i = 0; more && !plan.has_label && i < table.empty_rows(); ++i)
       RETURN_IF_ERROR(reader.Add(std::vector<std::string>(row.size()), buffer, stored));
+    const size_t whole = buffer.size();
     if (const absl::Status added = more ? reader.Add(row, buffer, stored) : absl::OkStatus();
-        !added.ok())
-      return LineError(table.line(), added.message());
+        !added.ok()) {
+      if (unread++ == context.spared_rows) return LineError(table.line(), added.message());
+      buffer.resize(whole);
+    }
     if (holds_out && digests.size() < stored.samples.size()) digests.push_back(hash(row));
     if (buffer.empty() || (more && buffer.size() < kBufferedCells)) continue;
     const std::string_view piece(reinterpret_cast<const char*>(buffer.data()),

@@ -1,18 +1,34 @@
 #include "worker/native/trainer/task_runner.h"
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
 #include "common/job/row_floor.h"
 #include "worker/native/data/site_floor.h"
+#include "worker/native/text/withheld.h"
 #include "worker/native/trainer/transfers.h"
 #include "worker/native/training/attach.h"
 #include "worker/native/training/start.h"
 #include "worker/native/training/state.h"
 
 namespace regatta {
+namespace {
+
+// A private job learns neither which row is at fault, nor in what way.
+std::string_view TellLoadError(const v1::JobSpec& job, std::string_view error) {
+  const bool of_a_row = absl::StrContains(error, kWithheld) || absl::StrContains(error, ": line ");
+  if (!HidesData(job) || !DataIsWithheld() || !of_a_row) return error;
+  return "the site's data does not suit the job, as when a column is misnamed or a list of "
+         "categories "
+         "or classes lacks a value. With privacy, a site tells no more. Run `worker describe` with "
+         "the job at the "
+         "site.";
+}
+
+}  // namespace
 
 bool TaskRunner::IsShortage(const absl::Status& failure) const {
   // Once it has loaded, Unavailable is about its peers.
@@ -58,7 +74,9 @@ absl::Status TaskRunner::LoadData() {
   absl::StatusOr<Workload> loaded =
       LoadWorkload(assignment.job(), config(), slot, [this] { session_.Tick(); }, agreed);
   if (IsShortage(loaded.status())) return loaded.status();
-  if (!loaded.ok()) return absl::FailedPreconditionError(loaded.status().message());
+  if (!loaded.ok())
+    return absl::FailedPreconditionError(
+        TellLoadError(assignment.job(), loaded.status().message()));
   if (assignment.job().model().has_torchscript()) {
     if (!config().allow_torchscript())
       return absl::FailedPreconditionError("it runs TorchScript only with --allow-torchscript.");
@@ -75,6 +93,8 @@ absl::Status TaskRunner::LoadData() {
 
 absl::Status TaskRunner::BuildLearner() {
   const v1::Assignment& assignment = session_.assignment();
+  split_.reset();
+  sources_.clear();
   rounds_.reset();
   replica_.reset();
   mesh_.held.reset();
@@ -144,10 +164,20 @@ LoopControl TaskRunner::ControlFor(std::string_view phase) {
           .min_rows = HasFloor(session_.job()) ? config().min_rows() : 0};
 }
 
+SampleSource& TaskRunner::SourceOfShard(uint32_t shard) {
+  const Samples& all = workload_.data.train;
+  const ShardSplit& split =
+      split_ ? *split_ : split_.emplace(session_.plan(), all.size(), all.labels);
+  SampleSource& source =
+      sources_.try_emplace(shard, session_.plan(), all, split, shard).first->second;
+  source.last_begin.reset();
+  return source;
+}
+
 absl::Status TaskRunner::TrainShard() {
   const Plan& plan = session_.plan();
   const v1::Task::Train& task = session_.task().train();
-  SampleSource source(plan, workload_.data.train, plan.one_stream ? 0 : task.shard());
+  SampleSource& source = SourceOfShard(plan.one_stream ? 0 : task.shard());
   Round round(plan, task, source.stream.epoch_size());
   const Path snapshot = config().snapshot_path();
   ASSIGN_OR_RETURN(

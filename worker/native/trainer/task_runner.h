@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -36,6 +37,8 @@ class TaskRunner {
   absl::Status LoadModel();
   LoopControl ControlFor(std::string_view phase);
 
+  SampleSource& SourceOfShard(uint32_t shard);
+
   absl::Status Initialize();
   absl::Status TrainShard();
   absl::Status ScoreClients();
@@ -53,6 +56,9 @@ class TaskRunner {
   std::unique_ptr<HubRounds> rounds_;
   std::unique_ptr<NativeReplica> replica_;
   std::unique_ptr<Client> client_;
+  // They last from round to round, so that an epoch is shuffled only once.
+  std::optional<ShardSplit> split_;
+  std::map<uint32_t, SampleSource> sources_;
   MeshTask::Memory mesh_;
   State global_;
   std::optional<uint32_t> global_digest_;

@@ -88,10 +88,10 @@ absl::Status Count(const at::Tensor& outputs, const Selection& batch, OutputCoun
 
 }  // namespace
 
-SampleSource::SampleSource(const Plan& plan, const Samples& all, uint32_t shard)
+SampleSource::SampleSource(const Plan& plan, const Samples& all, const ShardSplit& split,
+                           uint32_t shard)
     : samples(all),
-      stream(plan.personalized() ? FirstIndices(all.size())
-                                 : ShardIndices(plan, all.size(), all.labels, shard),
+      stream(plan.personalized() ? FirstIndices(all.size()) : split.IndicesOf(shard),
              plan.job().seed(), shard) {}
 
 absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,

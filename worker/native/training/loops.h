@@ -24,7 +24,10 @@ struct LoopControl {
 
 // One shard's samples, in the order that the job gives them. A client's Workload has no others.
 struct SampleSource {
-  SampleSource(const Plan& plan, const Samples& all, uint32_t shard);
+  SampleSource(const Plan& plan, const Samples& all, uint32_t shard)
+      : SampleSource(plan, all, ShardSplit(plan, all.size(), all.labels), shard) {}
+  // For a caller that trains several shards of one split.
+  SampleSource(const Plan& plan, const Samples& all, const ShardSplit& split, uint32_t shard);
 
   const Samples& samples;
   SampleStream stream;

@@ -81,7 +81,7 @@ absl::StatusOr<Samples> LoadReference(const Workload& workload, DataContext cont
 void KeepOwnSamples(const v1::JobSpec& spec, uint32_t client, Dataset& data) {
   if (!IsLocal(spec)) {
     for (Samples* part : {&data.train, &data.test})
-      *part = Subset(*part, ShardIndices(Plan(spec), part->size(), part->labels, client));
+      *part = Subset(*part, ShardSplit(Plan(spec), part->size(), part->labels).IndicesOf(client));
   }
   if (!Validates(spec) || data.validation.size() > 0 || data.train.size() < 2) return;
   std::vector<uint32_t> order = FirstIndices(data.train.size());
@@ -196,6 +196,7 @@ absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
                       .secret_paths = {config.secret_paths().begin(), config.secret_paths().end()},
                       .min_rows = config.min_rows(),
                       .public_models_only = config.public_models_only(),
+                      .spared_rows = HidesData(spec) ? std::max(config.min_rows(), 1U) - 1 : 0,
                       .format0 = stored != nullptr && stored->format() == 0 ? stored : nullptr};
   ForgetWatchedFiles();
   Workload workload;

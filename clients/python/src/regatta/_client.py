@@ -41,7 +41,6 @@ from regatta.v1.status_pb2 import (
     JOB_STATE_FAILED,
     JOB_STATE_RUNNING,
     JOB_STATE_SUCCEEDED,
-    JobState,
     JobStatus,
     LogEntry,
     RoundMetrics,
@@ -136,8 +135,8 @@ class Client:
         self, *, states: Iterable[str] = (), owner: str = "", name: str = ""
     ) -> list[JobStatus]:
         """Oldest first. `states` are such as "queued", and `name` is what names start with."""
-        numbers = [JobState.Value(f"JOB_STATE_{state.upper()}") for state in states]
-        request = pb.ListJobsRequest(states=numbers, owner=owner, name=name)
+        names = [f"JOB_STATE_{state.upper()}" for state in states]
+        request = pb.ListJobsRequest(states=names, owner=owner, name=name)
         return list(self._call(self._stub.ListJobs, request).jobs)
 
     def metrics(self, job_id: str, *, after_round: int = 0) -> Iterator[RoundMetrics]:

@@ -1,4 +1,8 @@
-"""Safetensors files, a chunk at a time and without PyTorch."""
+"""Safetensors files, a chunk at a time and without PyTorch.
+
+The `safetensors` package judges whether a file is sound. It cannot give a tensor's raw bytes in
+pieces, nor write a file from a stream or with the coordinator's very bytes, so that is done here.
+"""
 
 import json
 import zlib
@@ -7,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from regatta._chunks import CHUNK_BYTES, ELEMENT_BYTES, Layout, size_of
 from regatta.v1.tensor_pb2 import TENSOR_ROLE_PARAMETER, TensorInfo
 
 _LENGTH_BYTES = 8
-_MAX_HEADER_BYTES = 100 << 20
 
 
 @dataclass(frozen=True)
@@ -31,28 +36,20 @@ class TensorFile:
 
 def open_file(path: Path) -> TensorFile:
     """Anyone's state dict. ValueError says what is wrong with it."""
-    size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(_LENGTH_BYTES)
         if start.startswith(b"PK\3\4"):
             raise ValueError("torch.save wrote it. Use safetensors.torch.save_file instead.")
-        length = int.from_bytes(start, "little")
-        if length > min(_MAX_HEADER_BYTES, size - _LENGTH_BYTES):
-            raise ValueError(f"it claims a header of {length} bytes.")
-        text = file.read(length)
-    try:
-        entries = {k: v for k, v in json.loads(text).items() if k != "__metadata__"}
-        layout = [_describe(name, entry) for name, entry in entries.items()]
-        spans = [(int(a), int(b)) for a, b in (e["data_offsets"] for e in entries.values())]
-    except (AttributeError, KeyError, TypeError, OverflowError, RecursionError) as error:
-        raise ValueError(f"its header is malformed ({error!r}).") from None
-    data_start = _LENGTH_BYTES + length
-    for info, (begin, end) in zip(layout, spans, strict=True):
-        if begin < 0 or end - begin != size_of(info):
-            raise ValueError(f"the offsets of tensor {info.name!r} do not fit its shape.")
-        if data_start + end > size:
-            raise ValueError(f"it ends within tensor {info.name!r}: it is truncated.")
-    return TensorFile(path, layout, [data_start + begin for begin, _ in spans])
+        try:
+            safe_open(path, "numpy")
+        except SafetensorError as error:
+            raise ValueError(str(error)) from None
+        # The package does not tell the header's order, which a model's checksum follows.
+        entries = json.loads(file.read(int.from_bytes(start, "little")))
+        data_start = file.tell()
+    entries.pop("__metadata__", None)
+    layout = [_describe(name, entry) for name, entry in entries.items()]
+    return TensorFile(path, layout, [data_start + e["data_offsets"][0] for e in entries.values()])
 
 
 def _describe(name: str, entry: Any) -> TensorInfo:

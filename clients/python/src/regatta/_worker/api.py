@@ -213,7 +213,7 @@ class Worker:
                 job.serve()
             except Exception as error:
                 # Without a floor, the daemon logs all of it.
-                if self._workload.min_rows and (error.__cause__ or not isinstance(error, Unfit)):
+                if session.welcome.min_rows and (error.__cause__ or not isinstance(error, Unfit)):
                     log.info("%s", "".join(traceback.format_exception(error)).rstrip())
                 session.fail(error)
                 if not is_usable(self._workload.device):

@@ -111,7 +111,7 @@ class Job:
 
     def _has_too_few(self, rows: int) -> bool:
         """Whether all the test samples, of which these rows are a part, are below the floor."""
-        if rows >= self._workload.min_rows:
+        if rows >= self._session.welcome.min_rows:
             return False
         if self._counted is None:
             counted = 0
@@ -119,7 +119,7 @@ class Job:
                 counted += self._learner.count(self._test, indices_of(batch.indices), batch.seed)
                 self._session.tick(1)
             self._counted = counted
-        return self._counted < self._workload.min_rows
+        return self._counted < self._session.welcome.min_rows
 
     def pool(self, task: Task.Pool) -> TaskResult:
         """All its figures are means, so it is never asked."""

@@ -1,3 +1,0 @@
-module regatta-go
-
-go 1.24
