@@ -1,6 +1,7 @@
 """A site's policy and its log, and the coordinator's audit."""
 
 import json
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -9,7 +10,7 @@ import pytest
 from tests.cluster.jobs import small_job
 from tests.cluster.keys import Keys
 from tests.cluster.tables import as_csv, boats, failure_of, table_job
-from tools.processes import until
+from tools.processes import ROOT, until
 
 
 def policy_flag(cluster, rules):
@@ -109,6 +110,19 @@ def test_a_site_demands_privacy_and_caps_its_budget_over_jobs_and_restarts(clust
             line.get("task") == "initialize" or line.get("masked") or not line.get("tensor_bytes")
         )
         assert "loss_sum" not in line.get("in_the_clear", {})
+
+
+def test_a_ledger_of_format_1_keeps_what_its_site_has_spent(cluster):
+    # It has five rounds at a multiplier of 5, so the cap leaves room for one more.
+    shutil.copytree(ROOT / "tests/fixtures/site-v1", cluster.folder / "xdg/regatta/worker")
+    cluster.start_coordinator()
+    cluster.start_workers(
+        1, policy_flag(cluster, {"privacy": {"differential": {"max_epsilon": 2}}})
+    )
+    noise = {"differential": {"clip_norm": 1, "noise_multiplier": 5}}
+    job_id = cluster.submit(small_job(3, 1, partition="local", privacy=noise))
+    status = cluster.until(job_id, lambda status: "over all jobs" in status["waiting_for"])
+    assert status["round"] == 1
 
 
 def audit_of(cluster, *flags):

@@ -100,7 +100,7 @@ def test_a_state_folder_serves_one_coordinator(cluster):
     assert "another coordinator is using" in second.stderr
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_state_folder_of_each_format_opens_whole_and_its_job_goes_on(cluster, version):
     shutil.copytree(FIXTURE.with_name(f"state-v{version}"), cluster.state)
     [job_id] = [path.name for path in (cluster.state / "jobs").iterdir()]
