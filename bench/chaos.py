@@ -180,7 +180,7 @@ class Storm:
         return lambda: self.network.mend(host, other)
 
     def _back_up(self, coordinator: Process) -> Undo:
-        """The jobs go on after the backup, until the undoing puts it in the state folder's place."""
+        """The jobs go on after the backup, until the undoing restores it."""
         state = self.cluster.state
         coordinator.kill()
         backup = shutil.copytree(state, self.cluster.fresh_path("backup"))
