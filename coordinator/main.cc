@@ -72,9 +72,11 @@ absl::Status Connect(const Arguments& arguments) {
   return DialAs(own);
 }
 
-void AddClientCommands(Command& root, Arguments& arguments) {
-  using Action = std::function<absl::Status(const Arguments&)>;
-  const auto client = [&](const char* name, const Action& action, const char* description) {
+using Action = std::function<absl::Status(const Arguments&)>;
+
+// Gives a function that adds a command which calls a coordinator.
+auto ClientCommands(Command& root, Arguments& arguments) {
+  return [&](const char* name, const Action& action, const char* description) {
     Command command = root.Subcommand(name, description, [&arguments, action] {
       const absl::Status ready = Connect(arguments);
       return ExitCode(ready.ok() ? action(arguments) : ready);
@@ -83,6 +85,14 @@ void AddClientCommands(Command& root, Arguments& arguments) {
     return command.AddSetting("--coordinator", &arguments.coordinator,
                               "The coordinator's HOST:PORT");
   };
+}
+
+Command WithJson(Command command, Arguments& arguments) {
+  return command.Add("--json", &arguments.json, "Print JSON");
+}
+
+void AddJobCommands(Command& root, Arguments& arguments) {
+  const auto client = ClientCommands(root, arguments);
   const auto of_job = [&](const char* name, const Action& action, const char* description) {
     constexpr auto kLooking =
         std::to_array<std::string_view>({"status", "watch", "events", "logs"});
@@ -94,9 +104,7 @@ void AddClientCommands(Command& root, Arguments& arguments) {
     return client(name, identified, description)
         .Add("JOB", &arguments.subject, "The job's id, its name or the start of its id");
   };
-  const auto with_json = [&](Command command) {
-    return command.Add("--json", &arguments.json, "Print JSON");
-  };
+  const auto with_json = [&](Command command) { return WithJson(std::move(command), arguments); };
   const auto of_file = [&](Command command) {
     return command.Add("JOB.json", &arguments.subject, "The job file")
         .Add("--set", &arguments.overrides, kSetHelp);
@@ -134,14 +142,20 @@ void AddClientCommands(Command& root, Arguments& arguments) {
   root.Subcommand("tensorboard", "Write a results folder's metrics for TensorBoard too",
                   [&] { return ExitCode(WriteTensorBoard(arguments.subject)); })
       .Add("RESULTS", &arguments.subject, "A folder that run, download or launch wrote");
-  with_json(client("list", commands::List, "List the jobs, with the settings in which they differ"))
+}
+
+void AddClusterCommands(Command& root, Arguments& arguments) {
+  const auto client = ClientCommands(root, arguments);
+  WithJson(client("list", commands::List, "List the jobs, with the settings in which they differ"),
+           arguments)
       .Add("--state", &arguments.states, "Only those in these states, such as queued,running")
       .Add("--owner", &arguments.owner, "Only this user's")
       .Add("--name", &arguments.name, "Only those whose names start with this");
-  with_json(client("audit", commands::ShowAudit, "Show who did what, and the refused calls"))
+  WithJson(client("audit", commands::ShowAudit, "Show who did what, and the refused calls"),
+           arguments)
       .Add("--user", &arguments.owner, "Only what this user did")
       .Add("--job", &arguments.name, "Only what concerns the jobs whose ids start with this");
-  with_json(client("workers", commands::Workers, "List the workers"));
+  WithJson(client("workers", commands::Workers, "List the workers"), arguments);
   client("drain", commands::Drain, "Let a worker finish its task, then exit")
       .Add("WORKER", &arguments.subject, "The worker's id");
   client("evict", commands::Evict, "Take a worker's task away, and make it exit")
@@ -165,7 +179,8 @@ int Main(int argc, char** argv) {
   AddRun(root, run);
   AddServe(root, serve);
   AddCredentials(root, credentials);
-  AddClientCommands(root, arguments);
+  AddJobCommands(root, arguments);
+  AddClusterCommands(root, arguments);
   return root.Run(argc, argv);
 }
 

@@ -4,6 +4,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
 #include "common/job/description.h"
 #include "common/job/readings.h"
 #include "common/job/traits.h"
@@ -51,7 +52,7 @@ absl::Status CheckListed(const v1::JobSpec& job, const v1::DataSummary& own) {
 
 absl::StatusOr<v1::DataSummary> WithholdStatistics(const v1::JobSpec& job,
                                                    const v1::DataSummary& own) {
-  if (const absl::Status listed = CheckListed(job, own); !listed.ok()) return listed;
+  RETURN_IF_ERROR(CheckListed(job, own));
   const bool evaluates = !job.privacy().has_differential();
   // Only what is named here leaves the site.
   v1::DataSummary form;

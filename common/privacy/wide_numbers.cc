@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <ranges>
 
 namespace regatta {
 namespace {
@@ -29,8 +30,8 @@ long double WideAt(std::string_view numbers, size_t index) {
   const bool negative = static_cast<int8_t>(number.back()) < 0;
   const std::string size = negative ? Negated(number) : std::string(number);
   long double value = 0;
-  for (auto byte = size.rbegin(); byte != size.rend(); ++byte)
-    value = 256 * value + static_cast<uint8_t>(*byte);
+  for (const char byte : std::views::reverse(size))
+    value = 256 * value + static_cast<uint8_t>(byte);
   return std::ldexp(negative ? -value : value, -kFractionBits);
 }
 

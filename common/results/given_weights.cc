@@ -35,7 +35,7 @@ absl::StatusOr<Path> FindGivenWeights(const v1::JobSpec& job, const Path& folder
         "only a job that is submitted can start from another job. Download that one, and name the "
         "folder.");
   }
-  const Path given = folder / job.model().init_from();
+  Path given = folder / job.model().init_from();
   if (given.filename() == "model.pt" && HasTwin(given)) return given.parent_path() / kModelFile;
   if (std::error_code absent; !std::filesystem::is_directory(given, absent)) return given;
   for (const char* name : {kModelFile, kAdapterFile}) {

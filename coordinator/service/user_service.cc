@@ -133,7 +133,7 @@ absl::StatusOr<std::string> UserService::Permit(const Context& context, std::str
   ASSIGN_OR_RETURN(const Grant caller, Caller(context));
   if (caller.role == Role::kAdmin) return caller.name;
   ASSIGN_OR_RETURN(const v1::GetJobResponse job, Describe(job_id));
-  const absl::Status allowed = CheckMayUse(caller, job_id, job.status().owner());
+  absl::Status allowed = CheckMayUse(caller, job_id, job.status().owner());
   if (allowed.ok()) return caller.name;
   audit_.RecordRefusal(caller.name, call, job_id, "it belongs to " + job.status().owner());
   return allowed;

@@ -168,9 +168,10 @@ absl::StatusOr<PrivateWork::Outgoing> PrivateWork::TakeStep(const v1::Assignment
   absl::StatusOr<bool> fits = false;
   if (sum_ && sum_->secrets) {
     SiteSecrets& secrets = *sum_->secrets;
+    Sum& sum = *sum_;
     if (step.has_share()) fits = Share(assignment, secrets, outgoing);
-    if (step.has_send()) fits = Send(assignment, *sum_, secrets, outgoing);
-    if (step.has_reveal()) fits = Reveal(assignment, *sum_, secrets, outgoing);
+    if (step.has_send()) fits = Send(assignment, sum, secrets, outgoing);
+    if (step.has_reveal()) fits = Reveal(assignment, sum, secrets, outgoing);
   }
   if (fits.value_or(false)) return outgoing;
   sum_.reset();

@@ -61,7 +61,7 @@ absl::Status StoredLedger::Transact(const std::function<absl::Status(Database&)>
     });
   };
   const absl::Status done = attempt();
-  if (done.ok()) return done;
+  if (done.ok()) return absl::OkStatus();
   return absl::FailedPreconditionError(
       absl::StrCat("the site's privacy ledger cannot be used: ", done.message()));
 }

@@ -9,6 +9,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/description.h"
+#include "common/job/encoding.h"
 #include "common/job/row_floor.h"
 #include "engine/order/test_split.h"
 
