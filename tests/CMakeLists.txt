@@ -64,7 +64,8 @@ if(REGATTA_SANITIZE MATCHES fuzzer)
                common/base/log common/results/module_records worker/native/text/chat worker/native/text/csv
                worker/native/text/documents worker/native/text/json_records
                worker/native/text/text_file worker/native/text/unicode
-               worker/native/text/withheld engine/site/policy worker/host/script_data)
+               worker/native/text/withheld engine/site/policy worker/host/script_data
+               common/results/attachments common/results/job_upload common/results/module_file)
     list(APPEND parsers ../${name}.cc)
   endforeach()
   add_executable(fuzz fuzz/program/main.cc fuzz/targets.cc ${parsers})
