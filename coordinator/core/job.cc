@@ -613,7 +613,8 @@ std::string Job::WaitingFor(const v1::Quorum& quorum) const {
   if (std::ranges::any_of(roster_.members(), resting)) return "a failed task to be tried again";
   if (std::string sites = hub_.WaitingFor(); !sites.empty()) return sites;
   if (hub_.group() == nullptr) return "the coordinator to restart";
-  return roster_.size() < SeatsOf(spec()) ? "a lost worker to come back and finish its task" : "";
+  return roster_.size() < SeatsOf(spec()) ? "a lost worker to come back and finish its task"
+                                          : "its workers to take their next tasks";
 }
 
 double Job::RoundsInFlight() const {

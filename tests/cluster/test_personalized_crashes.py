@@ -58,11 +58,17 @@ def amid(cluster, job_id, phase, after):
 @contextmanager
 def held_in_mixing(cluster, job_id, after):
     """Once clients score, only mixing opens the last round's file. A lease makes that wait."""
-    with round_file(cluster, job_id, amid(cluster, job_id, "scoring", after)).open() as file:
-        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-        until(lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK, "the mixing")
-        yield
+    while True:
+        with round_file(cluster, job_id, amid(cluster, job_id, "scoring", after)).open() as file:
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+            try:
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            except BlockingIOError:
+                # A client that is late is still fetching that round.
+                continue
+            until(lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK, "the mixing")
+            yield
+            return
 
 
 @pytest.mark.parametrize("victim", ["w0", "coordinator"])

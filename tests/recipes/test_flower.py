@@ -227,7 +227,7 @@ def train(message, context):
 MISTAKES = {
     "no client": ("pyproject.toml", 'clientapp = "moons.client_app:app"', "", "has no client"),
     "no object": ("pyproject.toml", "client_app:app", "client_app:ap", "is no such object"),
-    "protection": ("moons/server_app.py", "torch.save(", "SecAggPlusWorkflow(", "that protection"),
+    "protection": ("moons/server_app.py", "torch.save(", "SecAggPlusWorkflow(", "job `privacy`"),
 }
 
 
