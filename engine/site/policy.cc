@@ -1,7 +1,6 @@
 #include "engine/site/policy.h"
 
 #include <algorithm>
-#include <array>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -121,14 +120,8 @@ std::string RuleAgainstColumns(const v1::SitePolicy& policy, const v1::JobSpec& 
 }
 
 // A job could use these to pick out the rows that have one value, and see whether it then fails.
-bool RewritesCells(const v1::Data& data) {
-  const auto* kind = v1::Data::descriptor()->FindFieldByName(KindOf(data));
-  if (kind == nullptr || kind->message_type() == nullptr) return false;
-  const google::protobuf::Message& source = v1::Data::GetReflection()->GetMessage(data, kind);
-  return std::ranges::any_of(std::array{"replace", "label_map"}, [&](const char* name) {
-    const auto* field = kind->message_type()->FindFieldByName(name);
-    return field != nullptr && source.GetReflection()->FieldSize(source, field) > 0;
-  });
+bool RewritesCells(const v1::JobSpec& job) {
+  return !job.data().csv().replace().empty() || !LabelMapOf(job).empty();
 }
 
 std::string RuleAgainstPrivacy(const v1::SitePolicy::Demands& wanted, const v1::Privacy& given) {
@@ -186,7 +179,7 @@ std::string RuleAgainst(const v1::SitePolicy& policy, const v1::Assignment& assi
         RuleAgainstColumns(policy, job)}) {
     if (!rule.empty()) return rule;
   }
-  if (policy.has_privacy() && RewritesCells(job.data()))
+  if (policy.has_privacy() && RewritesCells(job))
     return "privacy: a job must not have replace or label_map in its data";
   return RuleAgainstPrivacy(policy.privacy(), job.privacy());
 }

@@ -92,8 +92,8 @@ def test_a_site_demands_privacy_and_caps_its_budget_over_jobs_and_restarts(clust
     workers = cluster.start_workers(3, policy_flag(cluster, {"privacy": wanted}))
     job = small_job(3, 3, partition="local")
     assert rule_against(cluster, job).count("must have privacy.secure_aggregation") == 3
-    table = table_job("boats.csv", replace={"length": {"97": "x"}})
-    assert "must not have replace" in rule_against(cluster, table)
+    for rewriting in ({"replace": {"length": {"97": "x"}}}, {"label_map": {"Sloop": ""}}):
+        assert "must not have replace" in rule_against(cluster, table_job("boats.csv", **rewriting))
     job["privacy"] = {"secure_aggregation": {}}
     assert "must have privacy.differential" in rule_against(cluster, job)
     job["privacy"]["differential"] = {"clip_norm": 1, "noise_multiplier": 5}

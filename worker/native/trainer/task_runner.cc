@@ -22,10 +22,8 @@ std::string_view TellLoadError(const v1::JobSpec& job, std::string_view error) {
   const bool of_a_row = absl::StrContains(error, kWithheld) || absl::StrContains(error, ": line ");
   if (!HidesData(job) || !DataIsWithheld() || !of_a_row) return error;
   return "the site's data does not suit the job, as when a column is misnamed or a list of "
-         "categories "
-         "or classes lacks a value. With privacy, a site tells no more. Run `worker describe` with "
-         "the job at the "
-         "site.";
+         "categories or classes lacks a value. With privacy, a site tells no more. Run "
+         "`worker describe` with the job at the site.";
 }
 
 }  // namespace
