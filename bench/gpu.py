@@ -4,7 +4,8 @@
 of `worker launch` on one rank, which gives the memory too. Both read each batch from the host.
 PyTorch keeps its batch on the GPU, and has autocast, a fused optimiser, channels last and cuDNN's
 benchmark mode. `eager` is its plain loop. `compiled` is torch.compile, with the whole step in a
-CUDA graph if that is faster. Memory is the most that tensors took.
+CUDA graph if that is faster. `script` is the step of `eager` inside the loop of `run.batches`.
+Memory is the most that tensors took.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,6 +23,7 @@ from pathlib import Path
 import torch
 from torch.nn.functional import cross_entropy
 
+import regatta
 from tools.cluster import Cluster, Json
 from tools.launch import Launch
 from tools.reference import Cnn, Mlp
@@ -140,11 +142,36 @@ def milliseconds_of(step: Callable[[], None], steps: int) -> float:
     return 1000 * (time.perf_counter() - start) / steps
 
 
+def in_script(model: torch.nn.Module, loss_of: Callable[[], torch.Tensor], steps: int) -> float:
+    """The milliseconds of a step in Regatta's loop, after five steps to warm up."""
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        run = regatta.init(batch_size=1, epochs=1)
+        optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
+        run.attach(model, optimizer)
+        times = []
+        for number, _ in enumerate(run.batches(torch.zeros(steps + 6))):
+            if number in (5, 5 + steps):
+                torch.cuda.synchronize()
+                times.append(time.perf_counter())
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16, has_bf16()):
+                loss = loss_of()
+            loss.backward()
+            optimizer.step()
+            run.log(loss=loss)
+        run.close()
+    return 1000 * (times[1] - times[0]) / steps
+
+
+def has_bf16() -> bool:
+    """As under Regatta's precision "auto"."""
+    return torch.cuda.get_device_capability() >= (8, 0)
+
+
 def pytorch_sides(work: Workload, parent: Connection) -> None:
-    """Compiles, says so, and measures both sides when it is told to."""
+    """Compiles, says so, and measures its sides when it is told to."""
     torch.backends.cudnn.benchmark = True
-    # As under Regatta's "auto".
-    bf16 = torch.cuda.get_device_capability() >= (8, 0)
+    bf16 = has_bf16()
     model, loss_of = pytorch_model(work)
     compiled = torch.compile(loss_of)
 
@@ -175,6 +202,7 @@ def pytorch_sides(work: Workload, parent: Connection) -> None:
         parent.send("compiled")
         parent.recv()
         figures = {"eager": measure(step_of(loss_of, capturable=False))}
+        figures["script"] = {"ms": in_script(model, loss_of, work.steps)}
         step = step_of(compiled, capturable=True)
         figures["compiled"] = measure(step)
     graph = torch.cuda.CUDAGraph()
@@ -230,7 +258,9 @@ def describe(name: str, row: Json) -> str:
         known = side in row and "hub" in row
         return f"{row[side]['ms'] / row['hub']['ms']:9.2f}" if known else f"{'-':>9}"
 
-    times = "".join(cell(side, "ms", 3) for side in ("hub", "launch", "eager", "compiled"))
+    times = "".join(
+        cell(side, "ms", 3) for side in ("hub", "launch", "script", "eager", "compiled")
+    )
     memory = "".join(cell(side, "MiB", 0) for side in ("launch", "eager", "compiled"))
     return f"{name:11}{times}  {ratio('eager')}{ratio('compiled')}  {memory}"
 
@@ -254,10 +284,12 @@ def main() -> None:
     rows = {name: rival.measure() for name, rival in rivals.items()}
 
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    print(f"{'':11}{'ms per step':^36}  {'times as fast as':^18}  {'peak MiB':^27}")
-    sides = "{:>9}{:>9}{:>9}{:>9}  {:>9}{:>9}  {:>9}{:>9}{:>9}"
+    print(f"{'':11}{'ms per step':^45}  {'times as fast as':^18}  {'peak MiB':^27}")
+    sides = "{:>9}{:>9}{:>9}{:>9}{:>9}  {:>9}{:>9}  {:>9}{:>9}{:>9}"
     rival_sides = ("eager", "compiled")
-    print(" " * 11 + sides.format("hub", "launch", *rival_sides * 2, "launch", *rival_sides))
+    print(
+        " " * 11 + sides.format("hub", "launch", "script", *rival_sides * 2, "launch", *rival_sides)
+    )
     flags = ["--device=cuda", *["--plain"] * options.plain]
     for name in options.workload:
         theirs = rows[name] if name in rows else Rival(WORKLOADS[name]).measure()

@@ -1,6 +1,9 @@
-"""`--long`, and the time limit of the tests that it adds."""
+"""`--long`, the time limit of the tests that it adds, and the jobs' precision on a GPU."""
 
 import pytest
+
+from tests.cluster.gpus import REAL
+from tools.cluster import Cluster
 
 LONG_SECONDS = 3600
 
@@ -16,3 +19,18 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--long"):
         config.hook.pytest_deselected(items=long)
         items[:] = [item for item in items if item not in long]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def float32_on_a_gpu():
+    """The oracles compute in float32, which is a job's default precision only on a CPU."""
+    write = Cluster.write
+
+    def write_exact(cluster, job):
+        has_precision = "script" not in job.get("model", {})
+        return write(cluster, {"precision": "fp32"} | job if has_precision else job)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if REAL:
+            patch.setattr(Cluster, "write", write_exact)
+        yield

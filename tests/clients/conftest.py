@@ -8,6 +8,7 @@ import torch
 
 import regatta
 from tests.clients.workload import Net, focal_loss, make_data
+from tests.cluster.gpus import DEVICE
 from tools.cluster import Cluster, Results
 from tools.processes import ROOT
 
@@ -46,7 +47,7 @@ class Site(Cluster):
         defaults = {
             "name": "net",
             "id": f"t{self.count}",
-            "device": "cpu",
+            "device": DEVICE,
             "coordinator": self.address,
         }
         if "train_step" not in arguments:

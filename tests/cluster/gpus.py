@@ -6,6 +6,10 @@ from tools.processes import BIN, BUILD
 
 # Whether the tests run on a real GPU. Otherwise a stand-in driver shows a T4, which the CPU plays.
 REAL = os.environ.get("REGATTA_DEVICE") == "cuda"
+DEVICE = "cuda" if REAL else "cpu"
+# What the ranks of a mesh can sum their gradients with. On one GPU they take NCCL only if their
+# NCCL_HOSTIDs differ.
+COLLECTIVES = ["gloo", "nccl"] if REAL else ["gloo"]
 STAND_IN = BUILD / "tests/fake_gpu/bin/worker"
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.cluster.gpus import REAL
 from tests.cluster.jobs import present, small_job
 from tests.cluster.meshes import OFTEN, SLOW, see_train, stop
 from tests.cluster.oracle import ADAM
@@ -127,7 +128,8 @@ def sharded_job(steps=10**8, **fields):
 @pytest.mark.parametrize("victim", [0, 2])
 def test_the_survivors_reshard_from_the_last_checkpoint_and_end_the_same(cluster, blow, victim):
     cluster.start_coordinator("--heartbeat-timeout=2s")
-    workers = cluster.start_workers(3, "--duty-cycle=0.02")
+    # A GPU's first step takes over a second, and the pause after it is in proportion.
+    workers = cluster.start_workers(3, f"--duty-cycle={0.1 if REAL else 0.02}")
     # Every step is on all the samples, however many workers share them.
     job = sharded_job(60, batch_size=800, checkpoint={"every_rounds": 5})
     job |= {"model": {"mlp": {"hidden": [33, 17], "dropout": 0}}, "optimizer": {"adam": ADAM}}

@@ -45,6 +45,7 @@ MODELS = {
 def job_of(model, strategy, **fields):
     sgd = {"sgd": {"lr": 0.01, "momentum": 0.9}, "clip_grad_norm": 1}
     usual = {"data": TEXT, "optimizer": sgd, "batch_size": 4, "evaluation": {"every_rounds": 0}}
+    usual["precision"] = "auto"
     return small_job(count=1, strategy=strategy, **usual | MODELS[model] | fields)
 
 
@@ -109,15 +110,19 @@ def test_a_mesh_aborts_its_nccl_group_and_goes_on(cluster, fault):
 
 def waits_in(cluster, model, strategy_of, ranks):
     """How often the host waits in 40 steps: for all that is queued, and for events."""
-    files = [cluster.fresh_path("waits") for _ in range(2)]
-    launches = []
-    for file, steps in zip(files, (10, 50), strict=True):
+
+    def count(steps):
+        file = cluster.fresh_path("waits")
         counting = [f"LD_PRELOAD={BUILD}/tests/libwait_counter.so", f"WAITS_FILE={file}"]
         job = job_of(model, strategy_of(steps), checkpoint={"interval": "3600s"})
-        launches.append(over_nccl(cluster, job, ranks, lambda rank, c=counting: c * (rank == 0)))
-    for launch in launches:
+        return file, over_nccl(cluster, job, ranks, lambda rank: counting * (rank == 0))
+
+    # With a preloaded library the programs count as another build, so they first check the GPU.
+    count(1)[1].finish()
+    counted = [count(10), count(50)]
+    for _, launch in counted:
         launch.finish()
-    few, many = (file.read_text() for file in files)
+    few, many = (file.read_text() for file, _ in counted)
     return many.count("s") - few.count("s"), many.count("e") - few.count("e")
 
 

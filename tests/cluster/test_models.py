@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from torchvision.models import resnet50
 from transformers import GPT2LMHeadModel, get_scheduler
 
+from tests.cluster.gpus import DEVICE, REAL
 from tests.cluster.oracle import first_epoch, flat, make_optimizer, step_on
 from tests.cluster.text import (
     LENGTH,
@@ -43,6 +44,11 @@ def assert_probe_matches(cluster, module, model, data, batch):
         [BUILD / "tests/model_probe", job, weights, given, found], check=True, timeout=120
     )
 
+    # Another device's rounding would put a few ReLUs on the other side of zero.
+    torch.backends.cudnn.allow_tf32 = False
+    module.to(DEVICE)
+    batch = {name: value.to(DEVICE) for name, value in batch.items()}
+
     def logits():
         output = module(batch["inputs"])
         return getattr(output, "logits", output)
@@ -55,7 +61,7 @@ def assert_probe_matches(cluster, module, model, data, batch):
     expected |= {"loss": loss.detach()} | dict(module.named_buffers())
     expected |= {name: parameter.grad for name, parameter in module.named_parameters()}
     assert min(p.grad.abs().max() for p in module.parameters()) > 2e-4
-    torch.testing.assert_close(load_file(found), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(load_file(found, DEVICE), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -171,7 +177,9 @@ def test_the_schedule_and_clipping_are_those_of_transformers(shared, strategy, c
 
 def test_activation_checkpointing_saves_memory_and_changes_no_byte_even_with_dropout(cluster):
     def run(recompute):
-        config = {"vocab_size": 64, "n_positions": 128, "n_embd": 64, "n_layer": 12, "n_head": 4}
+        config = {"vocab_size": 64, "n_positions": 128, "n_embd": 64, "n_head": 4}
+        # On a GPU, the layers must outweigh the room that cuBLAS keeps for itself.
+        config["n_layer"] = 24 if REAL else 12
         model = {"gpt2": config, "activation_checkpointing": recompute}
         job = {"model": model, "data": {"synthetic": {"samples": 40}}, "batch_size": 32}
         launch = Launch(
@@ -186,10 +194,12 @@ def test_activation_checkpointing_saves_memory_and_changes_no_byte_even_with_dro
 
 def test_the_logits_of_a_batch_are_never_held_at_once(cluster):
     model = {"gpt2": {"n_positions": 128, "n_embd": 8, "n_layer": 1, "n_head": 1}}
-    job = {"model": model, "data": {"synthetic": {"samples": 50}}, "batch_size": 40}
+    # A GPU takes four times as many logits at a time.
+    size = 160 if REAL else 40
+    job = {"model": model, "data": {"synthetic": {"samples": size * 5 // 4}}, "batch_size": size}
     launch = Launch(cluster, job | {"strategy": {"single": {"steps": 1}}}, 1)
     launch.finish()
-    assert launch.memory()[0] < 40 * 128 * 50257 * 4 / 3
+    assert launch.memory()[0] < size * 128 * 50257 * 4 / 3
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from transformers import pipeline
 
 import regatta
 from tests.clients.oracle import draws, shuffle
+from tests.cluster.gpus import REAL
 from tests.cluster.test_huggingface import LocalHub
 from tests.recipes import tiny_qwen
 from tests.recipes.tiny_qwen import LORA, load_start, loss_on, make_chats, save_chats
@@ -83,6 +84,18 @@ def test_joined_steps_match_a_plain_loop(scripts, kind, lora):
     results = scripts.run(job)
     take_joined_steps(model, tokenizer, [RATE * s for s in (1, 0.85355339, 0.5, 0.14644661)])
     check(scripts, results, model, tokenizer)
+
+
+@pytest.mark.skipif(not REAL, reason="only a GPU keeps the frozen base in bfloat16")
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_the_default_precision_of_a_gpu_stays_near_a_plain_loop(scripts, kind):
+    job, tokenizer, model = prepare(scripts, {kind: {"epochs": 2}}, precision="auto")
+    before = loss_on(model, tokenizer, TESTS)[0].item()
+    results = scripts.run(job)
+    take_joined_steps(model, tokenizer, [RATE] * 4)
+    after = loss_on(model, tokenizer, TESTS)[0].item()
+    ours = loss_on(load_start(scripts.folder / "base", results.folder), tokenizer, TESTS)[0].item()
+    assert abs(ours - after) < 0.2 * (before - after)
 
 
 def test_it_runs_under_a_launcher(scripts):

@@ -40,7 +40,7 @@ def test_trainer_gives_the_mean_of_its_own_runs(scripts):
         for mean, first, second in zip(*(one.parameters() for one in (model, *own)), strict=True):
             mean.data = 0.4 * first.detach() + 0.6 * second.detach()
     assert results.summary["train_loss"] == pytest.approx(output.training_loss, abs=0.1)
-    model.eval()
+    model.cpu().eval()
     ours = copy.deepcopy(model)
     ours.load_state_dict(torch.load(results.folder / "model.pt"))
     ids = torch.stack([sample["input_ids"] for sample in example["data_of"](7)])

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import regatta
+from tests.cluster.gpus import COLLECTIVES, DEVICE
 from tests.scripts.ranks import Ranks
 from tools.cluster import Cluster, Results
 from tools.processes import ROOT
@@ -26,7 +27,12 @@ class Scripts(Cluster):
             "PYTHONPATH": str(ROOT / "clients/python/src"),
             "OMP_NUM_THREADS": "1",
         }
-        self.env.setdefault("REGATTA_DEVICE", "cpu")
+        self.env["REGATTA_DEVICE"] = DEVICE
+        self.collectives = "gloo"
+
+    def on_host(self, name, command):
+        own = ["env", f"NCCL_HOSTID={name}"] if self.collectives == "nccl" else []
+        return [*own, *super().on_host(name, command)]
 
     def copy_examples(self):
         shutil.copytree(ROOT / "examples/script", self.folder, dirs_exist_ok=True)
@@ -69,7 +75,7 @@ class Alone:
     def __init__(self, folder, monkeypatch):
         self.folder, self.monkeypatch, self.runs = folder, monkeypatch, []
         monkeypatch.chdir(folder)
-        monkeypatch.setenv("REGATTA_DEVICE", "cpu")
+        monkeypatch.setenv("REGATTA_DEVICE", DEVICE)
         # One of pytest's own processes may have no file, as a notebook has none.
         monkeypatch.setattr("regatta._loop.alone.script_name", lambda: "train.py")
         monkeypatch.setenv("XDG_STATE_HOME", str(folder / "xdg"))
@@ -102,6 +108,11 @@ def alone(tmp_path, monkeypatch):
             run.close()
 
 
+@pytest.fixture(params=COLLECTIVES)
+def collectives(request):
+    return request.param
+
+
 @pytest.fixture
-def ranks(tmp_path):
-    return Ranks(tmp_path)
+def ranks(tmp_path, collectives):
+    return Ranks(tmp_path, collectives)

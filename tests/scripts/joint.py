@@ -41,7 +41,7 @@ class Net(nn.Module):
 
 
 def loss_of(model, scale, batch, tokens):
-    x, y, counts, _ = batch
+    x, y, counts, _ = (part.to(scale.device) for part in batch)
     errors = (model(x) * scale - y).square()
     return (errors * counts).sum() / counts.sum() if tokens else errors.mean()
 
@@ -54,7 +54,8 @@ def optimizers_for(model, scale, steps):
 
 
 def evaluate(model, batches):
-    errors = torch.cat([(model(x) - y).square() for x, y, *_ in batches])
+    device = model.unused.device
+    errors = torch.cat([(model(x.to(device)).cpu() - y).square() for x, y, *_ in batches])
     return {"loss": errors.mean()}
 
 
@@ -72,10 +73,10 @@ def train(
     loaders=0,
     on_step=lambda run: None,
 ):
-    data, model = rows(count), run.fully_shard(Net(reentrant))
-    scale = nn.Parameter(torch.ones((), dtype=torch.float64))
+    data, model = rows(count), run.fully_shard(Net(reentrant).to(run.device))
+    scale = nn.Parameter(torch.ones((), dtype=torch.float64, device=run.device))
     first, second, per_step, per_epoch = optimizers_for(model, scale, run.total_steps(data))
-    scaler = torch.GradScaler("cpu", enabled=scaled)
+    scaler = torch.GradScaler(run.device.type, enabled=scaled)
     if compiled:
         model = torch.compile(model, backend="aot_eager")
     attached = (first, second, per_step, per_epoch, scaler)
@@ -116,7 +117,7 @@ def train(
             per_epoch.step()
             continue
         break
-    return run.state_dict()
+    return {name: tensor.cpu() for name, tensor in run.state_dict().items()}
 
 
 def plain(orders, ranks, size, tokens=False, skips=False, scaled=False, stop_at=None, **_):

@@ -1,5 +1,6 @@
 """The smallest job, data, model and step for a loop under test."""
 
+import os
 import random
 
 import torch
@@ -11,13 +12,13 @@ ROWS = TensorDataset(torch.arange(32.0)[:, None] / 32)
 
 
 def parts(**settings):
-    model = nn.Linear(1, 1).double()
+    model = nn.Linear(1, 1).double().to(os.environ.get("REGATTA_DEVICE", "cpu"))
     return model, torch.optim.SGD(model.parameters(), **{"lr": 0.1} | settings)
 
 
 def step(model, optimizer, batch):
     optimizer.zero_grad()
-    loss = (model(batch[0].double()) - 1).square().mean()
+    loss = (model(batch[0].to(next(model.parameters()).device, torch.float64)) - 1).square().mean()
     loss.backward()
     optimizer.step()
     return loss

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.data import default_collate
 
 from tests.clients.oracle import draws, shuffle
+from tests.cluster.gpus import DEVICE
 from tools.processes import ROOT
 
 EXAMPLE = runpy.run_path(str(ROOT / "examples/script/train.py"))
@@ -59,7 +60,7 @@ class Shard:
             torch.manual_seed(seed + 1)
             x, y = default_collate([data[index] for index in indices])
             torch.manual_seed(seed)
-            loss = torch.nn.functional.cross_entropy(self.model(x), y)
+            loss = torch.nn.functional.cross_entropy(self.model(x.to(DEVICE)), y.to(DEVICE))
             (loss / len(batches)).backward()
             after.append([b.clone() for b in self.model.buffers()])
             total += loss.item() * len(indices)
@@ -103,7 +104,7 @@ def combine(model, outer, trained):
 def figures_of(model):
     test = EXAMPLE["Strokes"](400, seed=2, augment=False)
     with torch.no_grad():
-        logits = copy.deepcopy(model).eval()(test.images)
+        logits = copy.deepcopy(model).eval()(test.images.to(DEVICE)).cpu()
     found = logits.argmax(1)
     hits, wrong = int((found * test.labels).sum()), int((found != test.labels).sum())
     loss = torch.nn.functional.cross_entropy(logits, test.labels).item()
@@ -122,7 +123,7 @@ def _check_steps(job, results):
     """Two ranks take the halves of each joined batch."""
     data, joined = EXAMPLE["Strokes"](SAMPLES, seed=1, augment=True), 2 * job["batch_size"]
     torch.manual_seed(job["seed"])
-    own = Shard(EXAMPLE["make_model"](4), 6 * math.ceil(SAMPLES / joined))
+    own = Shard(EXAMPLE["make_model"](4).to(DEVICE), 6 * math.ceil(SAMPLES / joined))
     assert len(results.rounds) == 6
     for epoch, line in enumerate(results.rounds):
         loss, last = 0, (epoch + 1) * SAMPLES
@@ -133,7 +134,7 @@ def _check_steps(job, results):
         assert abs(line["train_loss"] - loss / SAMPLES) < 1e-6
         expected = figures_of(own.model)
         torch.testing.assert_close(line["eval"]["metrics"], expected, rtol=0, atol=1e-6)
-    stored = load_file(results.folder / "model.safetensors")
+    stored = load_file(results.folder / "model.safetensors", DEVICE)
     torch.testing.assert_close(stored, dict(own.model.state_dict()), rtol=0, atol=1e-6)
 
 
@@ -143,7 +144,7 @@ def _check(job, results):
     per_round = settings.get("sync_every") or math.ceil(SAMPLES / count / job["batch_size"])
     data = EXAMPLE["Strokes"](SAMPLES, seed=1, augment=True)
     torch.manual_seed(job["seed"])
-    model = EXAMPLE["make_model"](4)
+    model = EXAMPLE["make_model"](4).to(DEVICE)
     momentum = {"lr": 0.7, "momentum": 0.9, "nesterov": True} if kind == "diloco" else {"lr": 1}
     outer = torch.optim.SGD(model.parameters(), **momentum)
     shards = [Shard(model, 6 * per_round) for _ in range(count)]
@@ -162,5 +163,5 @@ def _check(job, results):
         combine(model, outer, trained)
         assert abs(line["train_loss"] - loss / line["samples"]) < 1e-6
         torch.testing.assert_close(line["eval"]["metrics"], figures_of(model), rtol=0, atol=1e-6)
-    stored = load_file(results.folder / "model.safetensors")
+    stored = load_file(results.folder / "model.safetensors", DEVICE)
     torch.testing.assert_close(stored, dict(model.state_dict()), rtol=0, atol=1e-6)

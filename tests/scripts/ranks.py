@@ -13,6 +13,7 @@ import torch
 import regatta
 from regatta._loop import alone
 from tests.clients.oracle import draws, shuffle
+from tests.cluster.gpus import DEVICE
 from tests.scripts import joint
 from tools.cluster import Results
 from tools.processes import free_port
@@ -45,8 +46,8 @@ def _rank(folder, variables, loop, options, answer):
 
 
 class Ranks:
-    def __init__(self, folder):
-        self.folder, self.out = folder, folder / "out"
+    def __init__(self, folder, collectives):
+        self.folder, self.out, self.collectives = folder, folder / "out", collectives
 
     def launch(self, count, strategy, loop=joint.train, options=None, **fields):
         """What each rank's `loop(run, **options)` gives or raises."""
@@ -54,11 +55,13 @@ class Ranks:
         job |= {"strategy": strategy, "timeouts": {"stall": "30s"}} | fields
         (self.folder / "job.json").write_text(json.dumps(job))
         shared = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-        shared |= {"REGATTA_JOB": "job.json", "REGATTA_OUT": self.out, "REGATTA_DEVICE": "cpu"}
+        shared |= {"REGATTA_JOB": "job.json", "REGATTA_OUT": self.out, "REGATTA_DEVICE": DEVICE}
+        shared["REGATTA_BACKEND"] = self.collectives
         answers, processes = [self.folder / f"rank{rank}.pickle" for rank in range(count)], []
         for rank, answer in enumerate(answers):
             answer.unlink(missing_ok=True)
-            own = {k: str(v) for k, v in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+            place = {"RANK": rank, "LOCAL_RANK": rank, "NCCL_HOSTID": rank}
+            own = {name: str(value) for name, value in (shared | place).items()}
             arguments = (self.folder, own, loop, options or {}, answer)
             processes.append(_FORKS.Process(target=_rank, args=arguments))
             processes[-1].start()

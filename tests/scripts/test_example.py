@@ -151,11 +151,16 @@ def test_a_launch_does_not_take_an_edited_script_for_the_one_that_it_trained(scr
     assert "Going on from round 1." in accepted and "Model: runs/job/" in accepted
 
 
+# On a GPU, cuDNN otherwise adds up gradients in no fixed order.
+REPEATABLE = """
+import runpy, torch
+torch.backends.cudnn.deterministic = True
+runpy.run_path("train.py", run_name="__main__")
+"""
 SLOWED = """
-import runpy, time
+import time
 from torch.optim.optimizer import register_optimizer_step_post_hook
 register_optimizer_step_post_hook(lambda *_: time.sleep(0.08))
-runpy.run_path("train.py", run_name="__main__")
 """
 
 
@@ -168,12 +173,14 @@ runpy.run_path("train.py", run_name="__main__")
 )
 def test_a_script_a_worker_and_the_coordinator_are_killed_and_the_bytes_are_the_same(scripts, kind):
     scripts.copy_examples()
-    scripts.script(SLOWED, "slowed.py")
+    scripts.script(REPEATABLE, "calm.py")
+    scripts.script(SLOWED + REPEATABLE, "slowed.py")
     job = oracle.job_for(kind)
+    job["model"]["script"] |= {"path": "calm.py", "files": ["train.py"]}
     coordinator = scripts.start_coordinator()
     workers = scripts.start_workers(job["workers"]["count"], "--allow-scripts")
     calm = scripts.train(job)
-    job["model"]["script"] |= {"path": "slowed.py", "files": ["train.py"]}
+    job["model"]["script"]["path"] = "slowed.py"
     job_id = scripts.submit(job)
     scripts.reach(job_id, 1)
     os.kill(until(lambda: script_of(workers[0]), "the script"), signal.SIGKILL)

@@ -22,13 +22,14 @@ class Buffered(nn.Module):
         self.register_buffer("table", torch.zeros(LARGE // 10))
 
     def forward(self, x):
+        x = x.to(self.table.device)
         self.table += x.mean()
         return self.head(self.norm(x))
 
 
 def train_buffered(run):
     """The rank with the row 0 skips it, and gets a stand-in. `evaluate` changes the buffers."""
-    model = run.fully_shard(Buffered())
+    model = run.fully_shard(Buffered().to(run.device))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
     def evaluate(model, batches):
@@ -42,7 +43,7 @@ def train_buffered(run):
         optimizer.zero_grad()
         model(x).square().mean().backward()
         optimizer.step()
-    return {name: buffer.clone() for name, buffer in model.named_buffers()}
+    return {name: buffer.to("cpu", copy=True) for name, buffer in model.named_buffers()}
 
 
 @KINDS
@@ -92,11 +93,11 @@ def take_step(model, optimizer, x):
 
 
 def train_in_place(run):
-    model = run.fully_shard(in_place())
+    model = run.fully_shard(in_place().to(run.device))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     run.attach(model, optimizer)
     for (x,) in run.batches(ROWS):
-        take_step(model, optimizer, x)
+        take_step(model, optimizer, x.to(run.device))
 
 
 def test_a_blocks_output_may_be_changed_in_place(ranks):

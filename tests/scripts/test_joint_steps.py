@@ -104,13 +104,15 @@ def body(lines, shards=True):
 
 def run_body(run, lines, shards):
     model = nn.Embedding(2, 1, sparse=True) if "sparse" in lines else nn.Linear(1, 1)
+    model.to(run.device)
     if shards is True:
         run.fully_shard(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     if shards == "late":
         run.fully_shard(model)
     run.attach(model, optimizer)
-    for (x,) in run.batches(ROWS):
+    for batch in run.batches(ROWS):
+        x = batch[0].to(run.device)
         names = {"run": run, "optimizer": optimizer, "model": model, "x": x, "sparse": x.long()}
         exec(lines, names | {"back": lambda x=x: model(x).sum().backward()})
 

@@ -36,6 +36,11 @@ if run.is_main:
 COUNT, EPOCHS = 480, 12
 
 
+@pytest.fixture(autouse=True)
+def over_each_library(scripts, collectives):
+    scripts.collectives = collectives
+
+
 def submit(scripts, kind, workers, least, config=None, **fields):
     shutil.copy(joint.__file__, scripts.folder)
     scripts.script(DRIVEN)

@@ -16,6 +16,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 import regatta
 from regatta._loop.schedules import Schedules
 from tests.clients.oracle import draws, shuffle
+from tests.cluster.gpus import DEVICE
 from tests.scripts.loops import FEDAVG, ROWS, Counting, Keeps, loop, parts, step
 from tools.cluster import Results
 
@@ -23,7 +24,7 @@ forks = pytest.mark.filterwarnings("ignore:This process.*multi-threaded")
 
 
 def stored(results):
-    return load_file(results.folder / "model.safetensors")
+    return load_file(results.folder / "model.safetensors", DEVICE)
 
 
 def test_the_job_gives_the_config_the_seed_and_the_steps(alone):

@@ -39,8 +39,10 @@ absl::Status Daemon::Run(const v1::WorkerInfo& proven, StopSignals& signals) {
     Sleep(signals, link);
     const absl::Time now = MonotonicNow();
     if (signals.Await(absl::ZeroDuration()) != 0) {
-      LogInfo("leaving after this task, or in ", absl::FormatDuration(agent_.AskToLeave(now)),
-              "; signal again to leave at once");
+      if (const absl::Duration grace = agent_.AskToLeave(now); grace > absl::ZeroDuration()) {
+        LogInfo("leaving after this task, or in ", absl::FormatDuration(grace),
+                "; signal again to leave at once");
+      }
       NotifySupervisor("STOPPING=1");
       link.ReportDraining();
     }

@@ -2,6 +2,7 @@
 // thread waits for the GPU: "s" for all that is queued, and "e" for an event.
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -13,7 +14,7 @@ int Counted(char kind, const char* name, Arguments... arguments) {
   const char* path = std::getenv("WAITS_FILE");
   if (path == nullptr) std::abort();
   static const int kFile = open(path, O_WRONLY | O_APPEND | O_CREAT, 0600);
-  if (gettid() == getpid() && write(kFile, &kind, 1) != 1) std::abort();
+  if (syscall(SYS_gettid) == getpid() && write(kFile, &kind, 1) != 1) std::abort();
   return reinterpret_cast<int (*)(Arguments...)>(dlsym(RTLD_NEXT, name))(arguments...);
 }
 

@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include <csignal>
+#include <cstdio>
 #include <iostream>
 
 #include "common/base/command_line.h"
@@ -61,6 +62,8 @@ int Main() {
 }  // namespace regatta
 
 int main(int argc, char** argv) {
+  // NCCL prints its log to stdout. That is a pipe here, so the lines would wait in a buffer.
+  setlinebuf(stdout);
   if (argc == 3 && std::string_view(argv[1]) == "launch") regatta::RunNativeRank(argv[2]);
   if (argc == 3 && std::string_view(argv[1]) == "predict") return regatta::RunPrediction(argv[2]);
   if (argc == 3 && std::string_view(argv[1]) == "describe") return regatta::RunDescription(argv[2]);

@@ -10,7 +10,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
-from uuid import UUID
+from uuid import UUID, uuid5
 
 import torch
 import torch.distributed as dist
@@ -142,11 +142,11 @@ class Group:
         return gloo(PrefixStore(name, self._store), self.rank, self.size, options)
 
     def _suits_nccl(self) -> bool:
-        """It needs a GPU of its own for every rank."""
+        """NCCL refuses two ranks on one GPU, unless their NCCL_HOSTIDs name different machines."""
         own = torch.zeros(16, dtype=torch.uint8, device="cpu")
         if self.device.type == "cuda" and dist.is_nccl_available():
             gpu = UUID(str(torch.cuda.get_device_properties(self.device).uuid))
-            own = own.new_tensor(list(gpu.bytes))
+            own = own.new_tensor(list(uuid5(gpu, os.environ.get("NCCL_HOSTID", "")).bytes))
         gpus = [torch.empty_like(own) for _ in range(self.size)]
         self._gloo.allgather([gpus], [own]).wait()
         suits = len({tuple(gpu.tolist()) for gpu in gpus if gpu.any()}) == self.size
