@@ -1,5 +1,6 @@
 // The trainer: the only program that loads LibTorch. A worker starts one for each job, and
 // one to check its GPU. `worker launch` and `worker predict` become one.
+#include <sched.h>
 #include <sys/stat.h>
 
 #include <csignal>
@@ -36,6 +37,14 @@ void Attempt(TaskRunner& runner, HubSession& session) {
   session.Fail(failure, /*fatal=*/absl::IsInternal(status));
 }
 
+// Keeps this thread, and all that it starts later, from preempting others when they wake. Gloo's
+// thread spins while a sender holds a socket's lock, so if it preempted that sender it would spin
+// for a whole time slice. A policy that the user has chosen stays.
+void NeverPreempt() {
+  const sched_param usual{};
+  if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &usual);
+}
+
 int Main() {
   if (struct stat facts{}; fstat(kTrainerSocket, &facts) != 0 || !S_ISSOCK(facts.st_mode)) {
     std::cerr << "error: only `worker` starts this program.\n";
@@ -64,6 +73,7 @@ int Main() {
 int main(int argc, char** argv) {
   // NCCL prints its log to stdout. That is a pipe here, so the lines would wait in a buffer.
   setlinebuf(stdout);
+  regatta::NeverPreempt();
   if (argc == 3 && std::string_view(argv[1]) == "launch") regatta::RunNativeRank(argv[2]);
   if (argc == 3 && std::string_view(argv[1]) == "predict") return regatta::RunPrediction(argv[2]);
   if (argc == 3 && std::string_view(argv[1]) == "describe") return regatta::RunDescription(argv[2]);

@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -137,7 +137,9 @@ class Group:
     def _make_gloo(self, name: str) -> Any:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=self._seat.host or "127.0.0.1")]
+        with ThreadPoolExecutor(1, initializer=_never_preempt) as creator:
+            host = self._seat.host or "127.0.0.1"
+            options._devices = [creator.submit(gloo.create_device, hostname=host).result()]
         options._timeout = self._timeout
         return gloo(PrefixStore(name, self._store), self.rank, self.size, options)
 
@@ -263,6 +265,17 @@ class _Gone:
 
     def __getattr__(self, _: str) -> Any:
         raise GroupFailed("the group has been given up")
+
+
+def _never_preempt() -> None:
+    """For the thread that makes a Gloo device, whose own thread inherits the policy.
+
+    That thread serves the sockets, and spins while a sender holds a socket's lock. If it preempted
+    the sender when it woke, it would spin for a whole time slice.
+    """
+    with suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _is_done(work: Any) -> bool:
