@@ -6,7 +6,7 @@ target_link_libraries(regatta_common
   PUBLIC regatta_protos absl::absl_check absl::cleanup absl::log_initialize absl::statusor
          absl::str_format absl::time nlohmann_json::nlohmann_json prometheus-cpp::core zlib-ng::zlib
   PRIVATE absl::crc32c CLI11::CLI11 gRPC::grpc++_reflection ICU::uc OpenSSL::SSL ${ZIP_LIBRARY})
-# It alone includes cpp-httplib, which is large.
+# Only this file includes cpp-httplib, which is large.
 set_source_files_properties(rpc/http_server.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # These loops run over every value of a model.
 set_source_files_properties(tensor/dtype.cc numeric/codec.cc numeric/outer_optimizer.cc privacy/masks.cc

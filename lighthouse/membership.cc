@@ -29,7 +29,7 @@ absl::Duration HeartbeatPeriod(absl::Duration timeout, size_t members) {
 }
 
 std::string QuorumName(std::string_view job_id, std::string_view key) {
-  // The length keeps a job's id from passing for another's name.
+  // The length prefix keeps one job's id from passing for another job's id and key digest.
   return absl::StrCat(job_id.size(), "/", job_id, KeyDigest(key));
 }
 
@@ -141,8 +141,9 @@ void Membership::Claim(const v1::Member& member) {
     quorum.born = revision_;
   }
   if (claim.generation() < quorum.generation) return;
-  // A coordinator that was restored from a backup repeats numbers. If the later claim is the stale
-  // one, it sees that and raises the number.
+  // A coordinator that was restored from a backup repeats generation numbers, so the ids are
+  // compared too. If the later claim is the stale one, the coordinator sees that and raises the
+  // number.
   if (claim.generation() > quorum.generation || claim.generation_id() != quorum.generation_id) {
     quorum.members.clear();
     quorum.term = FreshTerm();

@@ -13,13 +13,14 @@ namespace regatta {
 
 inline constexpr absl::Duration kDefaultHeartbeatTimeout = absl::Seconds(5);
 
-// How often a member with no news should be heard from. That is every second, unless the timeout
-// needs more. A crowd is heard less often if the timeout allows, as it would otherwise spend on
-// staying alive the time that its rounds need.
+// How often a member with no news should send a heartbeat. That is every second, or more often if
+// the timeout needs it. With many members it is less often, if the timeout allows, since heartbeats
+// would otherwise take the time that their rounds need.
 absl::Duration HeartbeatPeriod(absl::Duration timeout, size_t members);
 
-// Claims and replicas meet in one quorum only if they have the same job and the same key, which the
-// coordinator gives to that job's workers alone. So the lighthouse need not know who those are.
+// The name under which a job's quorum and mesh are kept. Claims and replicas meet in one quorum
+// only if they have the same job and the same key. The coordinator gives the key to that job's
+// workers alone, so the lighthouse need not know who they are.
 std::string QuorumName(std::string_view job_id, std::string_view key);
 
 // Who is alive, and who is in each job's quorum. It reads no clock and takes no lock.
@@ -41,7 +42,7 @@ class Membership {
     uint32_t min_members = 0;
     // From ids to incarnations.
     std::map<std::string, uint64_t> members;
-    // Of any generation.
+    // How many live members claim the job, in any generation.
     size_t claims = 0;
     // How often its members have changed, and how they last did.
     uint64_t changes = 0;
@@ -56,8 +57,9 @@ class Membership {
   absl::Status Heartbeat(const v1::Member& member, uint64_t stream, absl::Time now);
   // A member's connection closed: it is dead, unless it has a newer one.
   void Disconnect(const std::string& id, uint64_t stream, absl::Time now);
-  // Expires the silent. Call it many times per timeout: a longer gap is taken for a pause of the
-  // lighthouse itself, after which everyone gets a full timeout.
+  // Removes the members that have been silent for the timeout. Call it many times per timeout: a
+  // longer gap is taken for a pause of the lighthouse itself, after which everyone gets a full
+  // timeout.
   void Tick(absl::Time now);
 
   // Gives a quorum a new term. These three go by QuorumName.
@@ -81,8 +83,8 @@ class Membership {
   };
   using Entries = std::map<std::string, Entry>;
 
-  // Incarnations are random, so no two lighthouses share a term. It admits a replica to a mesh, so
-  // it must not follow from another job's.
+  // A new term. Incarnations are random, so no two lighthouses share a term. A term admits a
+  // replica to a mesh, so it must not be possible to work it out from another job's term.
   uint64_t FreshTerm() const;
   void NoticePause(absl::Time now);
   void Claim(const v1::Member& member);
@@ -98,7 +100,8 @@ class Membership {
   absl::Time lenient_until_ = absl::InfinitePast();
   Entries entries_;
   std::map<std::string, JobQuorum> quorums_;
-  // Quorums take their counters from it, so a job that is forgotten never repeats an id.
+  // Quorums take their counters from this, so a job that is forgotten and claimed again never
+  // repeats a quorum's id.
   uint64_t revision_ = 1;
 };
 

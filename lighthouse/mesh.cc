@@ -76,7 +76,7 @@ Mesh::Entries Mesh::Eligible(const Membership::JobQuorum& quorum) {
 }
 
 std::optional<v1::Version> Mesh::VersionOf(const Entry& entry) const {
-  // It will apply the verdict before it does anything else.
+  // A replica that voted for the latest commit will apply the verdict before it does anything else.
   if (verdict_ && entry.request.vote().attempt() == verdict_->attempt()) return verdict_->version();
   if (!entry.request.has_version() || entry.diverged) return std::nullopt;
   return entry.request.version();
@@ -117,7 +117,7 @@ void Mesh::Decide(const Membership::JobQuorum& quorum, absl::Duration join_timeo
   }
 
   if (sharded_ && attempts_ > 0) {
-    // One that is expelled must first hear why.
+    // The mesh is not lost until each expelled replica has had the chance to hear why.
     lost_ = std::ranges::none_of(entries_, [&](const auto& entry) {
       return !entry.second.expelled.empty() && quorum.members.contains(entry.first);
     });
@@ -125,7 +125,8 @@ void Mesh::Decide(const Membership::JobQuorum& quorum, absl::Duration join_timeo
   }
 
   first_asked_ = eligible.empty() ? absl::InfiniteFuture() : std::min(first_asked_, now);
-  // Otherwise, one that has yet to ask may hold a later version than any that has.
+  // Unless the mesh can simply continue, it waits for all replicas, since one that has yet to ask
+  // may hold a later version than any that has asked.
   const bool continuing = verdict_ ? holder_among(eligible, verdict_->version()) : attempts_ > 0;
   if (DecideQuorum({quorum.claims, eligible.size(), first_asked_, continuing},
                    {quorum.min_members, join_timeout}, now) != QuorumDecision::kIssue) {
@@ -189,8 +190,9 @@ void Mesh::Expel(const Entry& accuser, const Entries& present) {
     return std::ranges::count(names, entry->request.replica().worker()) == 0;
   });
   const auto holds = [this](const Entry* e) { return attempt_ && Holds(*e, attempt_->version()); };
-  // A joiner yields to those that were doing well without it. Else a loopback address explains
-  // itself, and one that reaches nobody is likelier the cause than all the others.
+  // Whom to expel: a joiner yields to replicas that were doing well without it. Failing that, a
+  // peer with a loopback address is plainly the cause. And an accuser that reaches nobody is
+  // likelier the cause than all the others.
   const bool joiner = !holds(&accuser) && std::ranges::any_of(accused, holds);
   if (!joiner && std::ranges::any_of(accused, IsLoopback, address)) {
     std::erase_if(accused, [&](Entry* entry) { return !IsLoopback(address(entry)); });
@@ -225,7 +227,7 @@ v1::Attempt& Mesh::Open(const Entries& participants, const v1::Version& version,
   for (uint32_t rank = 0; rank < participants.size(); ++rank) {
     if (Holds(*participants[rank], version)) sources.push_back(rank);
   }
-  // Starting from the attempt's number, a second try turns to another source.
+  // The turn starts at the attempt's number, so that a second try uses another source.
   size_t turn = attempts_;
   unvoted_ = untrained_ = 0;
   for (Entry* entry : participants) {

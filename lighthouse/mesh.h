@@ -24,7 +24,7 @@ namespace regatta {
 //   lost with its first abort.
 class Mesh {
  public:
-  // A ReplicateResponse, valid until the mesh changes.
+  // What one replica is to be told, as in ReplicateResponse. It is valid until the mesh changes.
   struct Standing {
     const v1::Attempt* attempt = nullptr;
     const v1::Verdict* verdict = nullptr;
@@ -34,9 +34,9 @@ class Mesh {
 
   explicit Mesh(uint64_t term) : term_(term) {}
 
-  // `stream` rises with each new connection. A replica that reconnects joins anew. Gives whether to
-  // call Decide now: it looks at every replica, so most requests leave it
-  // to the next tick.
+  // Takes in a replica's request. `stream` rises with each new connection, and a replica that
+  // reconnects joins anew. Gives whether to call Decide now. Decide looks at every replica, so most
+  // requests leave it to the next tick.
   bool Hear(const v1::ReplicateRequest& request, uint64_t stream);
   void Disconnect(const std::string& worker, uint64_t stream);
   void Decide(const Membership::JobQuorum& quorum, absl::Duration join_timeout, absl::Time now);
@@ -68,11 +68,12 @@ class Mesh {
   };
   using Entries = std::vector<Entry*>;
 
-  // In slot order.
+  // The replicas that may take part in an attempt, in slot order.
   Entries Eligible(const Membership::JobQuorum& quorum);
   std::optional<v1::Version> VersionOf(const Entry& entry) const;
   bool Holds(const Entry& entry, const v1::Version& version) const;
-  // Adds `sign` to those two counts for what the entry owes the attempt.
+  // Adds `sign` to `unvoted_` if the entry has yet to vote in the attempt, and to `untrained_` if
+  // it has yet to train.
   void CountDebts(const Entry& entry, int sign);
   // Whether the attempt stays open. `present` are its participants that are still eligible.
   bool CountVotes(const Entries& present, uint64_t generation);
@@ -92,8 +93,8 @@ class Mesh {
   uint64_t attempts_ = 0;
   uint64_t commits_ = 0;
   uint64_t heals_ = 0;
-  // The process group, and how many of the last attempt's participants it has. Zero after an abort,
-  // which leaves collectives half done.
+  // The number of the process group, and how many of the last attempt's participants it has. The
+  // size is zero after an abort, which leaves collectives half done and so needs a new group.
   uint64_t group_ = 0;
   size_t group_size_ = 0;
   std::map<std::string, std::string> shared_;

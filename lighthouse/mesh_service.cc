@@ -11,8 +11,9 @@ namespace {
 
 constexpr absl::Duration kLongestWait = absl::Seconds(1);
 
-// It is finished once reading has ended and no write is in flight, by whichever comes last. The
-// state's lock guards `writing_`, `end_` and `cursor_`.
+// One replica's Replicate call. The call is finished once reading has ended and no write is in
+// flight, by whichever of the two comes last. The state's lock guards `writing_`, `end_` and
+// `cursor_`.
 class ReplicaStream final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>,
                             public LighthouseState::Subscriber {
  public:

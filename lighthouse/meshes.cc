@@ -8,7 +8,8 @@ namespace regatta {
 namespace {
 
 constexpr size_t kMaxRequestBytes = 64 << 10;
-// In heartbeat timeouts. A worker that is alive should have a trainer asking well within it.
+// How long a mesh waits for live workers to ask for an attempt, in heartbeat timeouts. A live
+// worker's trainer should ask well within that time.
 constexpr int kJoinTimeouts = 2;
 
 absl::Status TermIsOver() { return absl::AbortedError("the term is over."); }

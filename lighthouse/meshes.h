@@ -18,7 +18,7 @@ class Meshes {
  public:
   // What stays the same throughout one replica's connection.
   struct Stream {
-    // Its QuorumName, which is also what `name` is below.
+    // The QuorumName of the replica's job. Every `name` below is one too.
     std::string quorum;
     uint64_t term = 0;
     std::string worker;
@@ -39,11 +39,12 @@ class Meshes {
   void Tick(absl::Time now);
 
   Mesh::Standing StandingOf(const Stream& stream) const;
-  // Changes when that may have. Zero once the term is over.
+  // A number that changes whenever the stream's standing may have changed. Zero once the term is
+  // over.
   uint64_t Revision(const Stream& stream) const;
   // The meshes whose responses or shared values may have changed since the last call.
   std::set<std::string> TakeChanged() { return std::exchange(changed_, {}); }
-  // By name.
+  // The meshes, by QuorumName.
   const std::map<std::string, Mesh>& all() const { return meshes_; }
 
  private:

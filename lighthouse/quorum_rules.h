@@ -17,7 +17,7 @@ struct QuorumRules {
 
 struct Attendance {
   size_t alive = 0;
-  // Those of them that ask, and may be admitted.
+  // How many of the live replicas ask for a quorum, and may be admitted.
   size_t asking = 0;
   absl::Time first_asked;
   // Whether those that ask can simply carry on from the last quorum.

@@ -6,7 +6,8 @@
 
 namespace regatta {
 
-// A method whose responses are encoded beforehand gets its requests as bytes too.
+// Parses a request for a raw gRPC method. A method that sends responses which are encoded
+// beforehand gets its requests as bytes too.
 template <typename Request>
 absl::Status ParseRequest(grpc::ByteBuffer bytes, Request& request) {
   if (grpc::SerializationTraits<Request>::Deserialize(&bytes, &request).ok())

@@ -17,22 +17,23 @@ class ReplicaFeed {
  public:
   // What one stream has been told.
   struct Cursor {
-    // The attempt, whether it is trained, the verdict's attempt, expelled, and over.
+    // The attempt's number, whether it is trained, the verdict's attempt, `expelled`, and `over`.
     std::optional<std::tuple<uint64_t, bool, uint64_t, bool, bool>> news;
     uint64_t members = 0;
   };
 
-  // A ReplicateResponse, unless the stream has been told as much.
+  // An encoded ReplicateResponse. Nothing if the stream has been told all of it already.
   std::optional<grpc::ByteBuffer> Next(const Mesh::Standing& standing,
                                        absl::Duration heartbeat_timeout, Cursor& cursor);
-  // The one that says `unchanged`.
+  // The response that says `unchanged`.
   static grpc::ByteBuffer Repeat();
 
  private:
   void Encode(const v1::Attempt& attempt);
 
   std::pair<uint64_t, bool> attempt_key_;
-  // Protobuf merges messages that follow one another, so each is a whole response.
+  // The encoded parts of a response. Each is a whole ReplicateResponse, since Protobuf merges
+  // messages that follow one another.
   grpc::Slice attempt_;
   grpc::Slice members_;
   uint64_t members_version_ = 0;

@@ -9,7 +9,8 @@ namespace {
 
 // Members' phases and progress reach watchers this often.
 constexpr absl::Duration kViewPeriod = absl::Milliseconds(500);
-// Changes within this time share a view. A view is made under the lock, so large ones are rarer.
+// The pause after sending a view. Changes within it share the next view. A view is made under the
+// lock, so large ones are sent less often.
 absl::Duration SpacingAfter(const v1::View& view) {
   return absl::Milliseconds(2) + absl::Microseconds(20) * view.members_size();
 }

@@ -23,8 +23,8 @@ class LighthouseState {
    public:
     virtual ~Subscriber() = default;
     virtual const Meshes::Stream& stream() const = 0;
-    // Sends what is new, if it can now. If nothing is and the stream should not look `idle`, it
-    // says so.
+    // Sends what is new, if it can write now. If nothing is new but `idle` is set, it sends a
+    // response that says `unchanged`, so that the stream does not look idle.
     virtual void Serve(const Mesh::Standing& standing, ReplicaFeed& feed,
                        absl::Duration heartbeat_timeout, bool idle) = 0;
   };
@@ -42,13 +42,14 @@ class LighthouseState {
     return change(membership_, meshes_, now);
   }
 
-  // Calls `change()` under the lock, and if that agrees serves the subscriber, now and whenever its
-  // mesh changes.
+  // Calls `change()` under the lock. If that gives true, it serves the subscriber, now and whenever
+  // the subscriber's mesh changes.
   void Subscribe(Subscriber& subscriber, const std::function<bool()>& change);
   // Calls `change()` under the lock. The replica has left, and is not served again.
   void Unsubscribe(Subscriber& subscriber, const std::function<void()>& change);
 
-  // The view, once it is past `seen` (which is updated) or after `limit`. Nothing after Stop.
+  // The view, once its revision differs from `seen` (which is updated) or after `limit`. Nothing
+  // after Stop.
   std::optional<v1::View> AwaitView(uint64_t& seen, absl::Duration limit);
   // Waits at most `limit` for `done`, which it asks whenever the job's mesh changes.
   bool AwaitMesh(const std::string& name, absl::Duration limit,

@@ -16,8 +16,8 @@ namespace regatta {
 
 // The quorums of one torchft job, by DecideQuorum. It reads no clock and takes no lock.
 //
-// Invariants: a quorum has at least `min` participants, all alive and asking. Its id changes with
-// their list, and after a failed commit. Nothing is kept about the dead.
+// Invariants: a quorum has at least `min` participants, all alive and asking. Its id changes
+// whenever the participants change, and after a failed commit. Nothing is kept about the dead.
 class TorchftQuorums {
  public:
   struct Issued {
@@ -32,7 +32,8 @@ class TorchftQuorums {
 
   // InvalidArgument or ResourceExhausted past the limits.
   absl::Status Heartbeat(const std::string& replica_id, absl::Time now);
-  // `call` is never repeated. A replica's later call stands in for its earlier ones.
+  // A replica asks for a quorum. `call` is a number that is never repeated. A replica's later call
+  // stands in for its earlier ones.
   absl::Status Ask(const torchft::Member& member, uint64_t call, absl::Time now);
   // The call has ended without an answer.
   void Withdraw(const std::string& replica_id, uint64_t call);
@@ -63,7 +64,7 @@ class TorchftQuorums {
   std::map<std::string, absl::Time> heard_;
   std::map<std::string, Request> requests_;
   int64_t id_;
-  // Sorted.
+  // The ids of the last quorum's participants, sorted.
   std::vector<std::string> previous_;
   Attendance attendance_;
   QuorumDecision decision_ = QuorumDecision::kTooFew;

@@ -43,8 +43,8 @@ class TorchftService::Call final : public grpc::ServerUnaryReactor {
   grpc::ByteBuffer& response_;
 };
 
-// Clients name their process groups after the id. Starting from the date, a restarted lighthouse
-// does not repeat one.
+// Clients name their process groups after the quorum's id. The ids start from the current time, so
+// a restarted lighthouse does not repeat one.
 TorchftService::TorchftService(QuorumRules rules, absl::Duration heartbeat_timeout,
                                absl::Duration tick)
     : quorums_(rules, heartbeat_timeout, absl::ToUnixMillis(absl::Now())), ticker_([this, tick] {

@@ -17,7 +17,8 @@ using google::protobuf::internal::WireFormatLite;
 constexpr size_t kAlwaysHarmlessBytes = 64 << 10;
 constexpr int kMaxNesting = 64;
 
-// Room for a layout of the most tensors, and from a worker for the most metrics or categories too.
+// The limits leave room for a layout with the most tensors allowed. A worker's request also has
+// room for the most metrics or categories.
 size_t MostFields(std::string_view request) {
   if (request == "SubmitRequest" || request == "RecordRequest") return 2'000'000;
   return request == "SubmitJobRequest" ? 1'000'000 : 100'000;
@@ -52,7 +53,8 @@ class FieldCounter {
     int bytes = 0;
     if (!input_.ReadVarintSizeAsInt(&bytes)) return kMalformed;
     const Descriptor* inner = field.message_type();
-    // A packed number takes at most eight bytes, which is a tenth or so of any other value.
+    // A packed number takes at most eight bytes of memory, about a tenth of what any other value
+    // takes. So it counts as only a fraction of a field.
     if (field.is_packable()) fields_ += bytes / 16;
     if (inner == nullptr) return input_.Skip(bytes) ? "" : kMalformed;
     if (inner->name() == "JobSpec") job_bytes_ += bytes;

@@ -11,7 +11,7 @@
 
 namespace regatta {
 
-// Of a job, in a file or as a message.
+// The size limit of a job, in a file or as a message.
 inline constexpr size_t kMaxJobBytes = 1 << 20;
 
 // INVALID_ARGUMENT if `bytes` are a request with too many fields, or with too large a job.
@@ -20,7 +20,8 @@ grpc::Status CheckRequestSize(grpc::ByteBuffer& bytes, const google::protobuf::D
 
 }  // namespace regatta
 // NOLINTBEGIN(modernize-type-traits)
-// By its constraint, this takes the place of gRPC's own, whose arguments it must spell alike.
+// This specialisation is more constrained than gRPC's own, and so takes its place. For that, its
+// template arguments must be spelt exactly like gRPC's.
 template <class T>
   requires std::derived_from<T, google::protobuf::Message>
 class grpc::SerializationTraits<

@@ -16,8 +16,8 @@ namespace {
 
 using Row = Database::Row;
 
-// Of the whole state folder. Raise it with the tensor files' version too, or an older coordinator
-// would take newer checkpoints for damaged ones.
+// The format of the whole state folder. Raise it whenever the tensor files' version rises too, or
+// an older coordinator would take newer checkpoints for damaged ones.
 constexpr int64_t kFormatVersion = 3;
 constexpr int64_t kKeptDeletions = 100000;
 constexpr int64_t kKeptAuditEntries = 100000;

@@ -21,37 +21,38 @@ class Catalog {
   struct StoredJob {
     JobRecord record;
     std::optional<Progress> progress;
-    // Then the record has only its id.
+    // If it is damaged, `record` has only the job's id.
     bool damaged = false;
   };
 
   // What the catalog has of a round.
   enum class Listing { kNothing, kMetricsOnly, kWithTensors };
 
-  // It brings one of an earlier format up to date. FailedPrecondition if a newer Regatta wrote it.
+  // Opens a catalog, and brings one of an earlier format up to date. FailedPrecondition if a newer
+  // Regatta wrote it.
   static absl::StatusOr<std::unique_ptr<Catalog>> Open(
       const Path& path, Database::Locks locks = Database::Locks::kExclusive);
 
   absl::StatusOr<std::vector<StoredJob>> LoadJobs();
-  // The latest 100,000.
+  // The ids of the last 100,000 jobs that were deleted.
   absl::StatusOr<std::vector<std::string>> DeletedJobs();
-  // The jobs that were submitted with it.
+  // The jobs that were submitted with this request id.
   absl::StatusOr<std::vector<JobRecord>> FindRequest(const std::string& request_id);
   absl::Status InsertJob(const JobRecord& record);
   absl::Status UpdateJob(const JobRecord& record);
   absl::Status DeleteJob(const std::string& job_id);
 
-  // `earlier` are the metrics of rounds before it that have no tensors.
+  // `earlier` are the metrics of rounds before this one that have no tensors.
   absl::Status AddRound(const std::string& job_id, const Progress& progress,
                         const v1::RoundMetrics& metrics,
                         const std::vector<v1::RoundMetrics>& earlier);
   absl::Status AddEvaluation(const std::string& job_id, const Progress& progress);
   // The rounds whose tensors are kept, newest first. It warns of a damaged one, and leaves it out.
   absl::StatusOr<std::vector<Progress>> KeptRounds(const std::string& job_id);
-  // As in retention.h. It does not read many rounds from the disk more than once.
+  // As in retention.h. If a job keeps many rounds, they are read from the disk only once.
   absl::StatusOr<std::vector<uint64_t>> ExpiredRounds(const std::string& job_id, uint32_t keep);
   absl::StatusOr<Listing> ListingOf(const std::string& job_id, uint64_t round);
-  // Keeps only the round's metrics.
+  // Records that the round's tensors are gone, and keeps only its metrics.
   absl::Status ForgetTensors(const std::string& job_id, uint64_t round);
   absl::Status DropRoundsFrom(const std::string& job_id, uint64_t round);
   // The next few hundred rounds in (after, last].
@@ -63,9 +64,9 @@ class Catalog {
   // Numbers and timestamps the entries. A job keeps its last 10,000 events, and as many lines.
   absl::Status AppendLog(const std::string& job_id, std::vector<v1::LogEntry> entries);
   absl::StatusOr<v1::ReadLogResponse> ReadLog(const v1::ReadLogRequest& request);
-  // Newest first, without the routine ones of each round.
+  // The last `count` events, newest first, without the routine ones of each round.
   absl::StatusOr<std::vector<v1::LogEntry>> LastEvents(const std::string& job_id, int count);
-  // The same of the trainers' output.
+  // The last `count` lines of the trainers' output, newest first.
   absl::StatusOr<std::vector<v1::LogEntry>> LastOutput(const std::string& job_id, int count);
 
   // It keeps the last 100,000 refusals, and as many other entries, so that the one kind cannot push
@@ -78,7 +79,8 @@ class Catalog {
   absl::Status Write(bool durable, const std::function<absl::Status(Database&)>& body);
   absl::Status Read(const char* sql, std::initializer_list<Database::Value> values,
                     const Database::OnRow& on_row);
-  // Follows a change to the job's rounds in `outlines_`. If that has failed, it forgets them.
+  // Applies `change` to the job's entry in `outlines_` after a write, whose status it gives back.
+  // If the write has failed, or `change` is null, it drops the entry.
   absl::Status Outline(const std::string& job_id, absl::Status written,
                        const std::function<void(std::vector<Progress>&)>& change);
 

@@ -56,7 +56,7 @@ absl::Status CheckpointStore::SetAsideUnlisted(const Progress& progress,
         RETURN_IF_ERROR(SetAside(path));
     }
   }
-  // One with the same digest holds the same model, or a damaged copy of it.
+  // A file with the same digest holds the same model, or a damaged copy of it.
   const Path path = PathOf(progress.round());
   if (!Exists(path) || TensorReader::OpenStored(path, progress.digest()).ok())
     return absl::OkStatus();
@@ -79,7 +79,7 @@ absl::StatusOr<Progress> CheckpointStore::Add(const Path& file, Progress progres
 }
 
 absl::Status CheckpointStore::AddEvaluation(const Progress& progress, uint32_t keep) const {
-  // It may have become a checkpoint only now, by ending its job early.
+  // The round may have become a checkpoint only now, by ending its job early.
   if (progress.best_eval().round() == progress.round() || IsCheckpoint(progress)) {
     RETURN_IF_ERROR(Sync(PathOf(progress.round())));
     RETURN_IF_ERROR(Sync(folder_));

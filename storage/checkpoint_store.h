@@ -57,14 +57,14 @@ class CheckpointStore {
   // Makes a round's file survive a power cut, as a checkpoint's does from the start.
   absl::Status MakeDurable(const Progress& round) const;
 
-  // Changes nothing.
+  // Finds the latest intact round, and changes nothing.
   absl::StatusOr<Recovery> FindIntact(const Check& check) const;
   // Drops the rows after the latest intact round, with their metrics. Their files stay.
   absl::Status RollBack(const Recovery& recovery) const;
 
   // Removes the tensors of ExpiredRounds. A failure loses nothing, and the next call tries again.
   void Prune(uint32_t keep) const;
-  // The same, and it also removes the files that the catalog forgot just before a kill.
+  // Like Prune, and it also removes the files that the catalog forgot just before a kill.
   void FinishPruning(uint32_t keep) const;
 
  private:

@@ -55,7 +55,8 @@ class Database {
                    const OnRow& on_row = nullptr);
   // The first column of the last row; zero if there is none.
   absl::StatusOr<int64_t> Integer(const char* sql, std::initializer_list<Value> values = {});
-  // All of `body` or nothing. Either kind survives the process; a `durable` one a power cut too.
+  // Applies all of `body` or nothing. Every transaction survives the end of the process, and a
+  // `durable` one survives a power cut too.
   absl::Status Transact(bool durable, const std::function<absl::Status()>& body);
 
  private:

@@ -11,12 +11,12 @@ inline constexpr std::string_view kNotText =
     "this is neither UTF-8 nor UTF-16 with a byte order mark, or has a NUL. Save the file as "
     "UTF-8 text.";
 
-// Turns a file's bytes into UTF-8, a block at a time. They are UTF-8 themselves, unless a byte
-// order mark at their start says otherwise. The mark is dropped.
+// Turns a file's bytes into UTF-8, a block at a time. The bytes are taken to be UTF-8, unless a
+// byte order mark at their start says otherwise. The mark is dropped.
 class TextDecoder {
  public:
-  // A character that `bytes` cut short waits for the next call. The first invalid one becomes a
-  // NUL, which no text has, and ends the result.
+  // A character that is cut off at the end of `bytes` waits for the next call. The first invalid
+  // character becomes a NUL, which no text has, and ends the result.
   std::string Decode(std::string_view bytes, bool last);
 
  private:

@@ -87,7 +87,7 @@ class StderrQueue final : public std::streambuf {
   Mutex mu_;
   Condition added_;
   Condition written_;
-  // It begins with the piece that is being written.
+  // The text that waits to be written. It begins with the piece that is being written now.
   std::string waiting_ ABSL_GUARDED_BY(mu_);
   uint64_t pieces_ ABSL_GUARDED_BY(mu_) = 0;
   size_t dropped_ ABSL_GUARDED_BY(mu_) = 0;

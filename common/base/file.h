@@ -34,7 +34,7 @@ class Descriptor {
 
   int get() const { return fd_; }
   bool valid() const { return fd_ >= 0; }
-  // The caller is to close it.
+  // Gives up the descriptor, which the caller must then close.
   int Release() { return std::exchange(fd_, -1); }
 
  private:
@@ -59,7 +59,7 @@ class File {
   absl::Status Reserve(uint64_t bytes);
   absl::StatusOr<uint64_t> Size() const;
 
-  // Whether its path still leads to it.
+  // Whether its path still leads to this file, and not to another or to none.
   bool InPlace() const;
   const Path& path() const { return path_; }
   int descriptor() const { return fd_.get(); }
@@ -90,15 +90,15 @@ class ScratchPath {
 absl::StatusOr<std::string> ReadWholeFile(const Path& path, size_t limit);
 absl::Status WriteWholeFile(const Path& path, std::string_view contents);
 absl::Status MakeFolders(const Path& path);
-// The same, and only their owner may enter those that it makes.
+// Like MakeFolders, but only their owner may enter the folders that it makes.
 absl::Status MakePrivateFolders(const Path& path);
-// Takes from a file or folder all that others may do with it.
+// Removes all permissions of the group and of others from a file or folder.
 void MakePrivate(const Path& path);
 // Sorted. Empty if the folder cannot be read.
 std::vector<Path> EntriesOf(const Path& folder);
 // Whether both exist, and are one file or folder.
 bool SameFile(const Path& a, const Path& b);
-// Whether `path` is `folder` or below it, as both are spelt.
+// Whether `path` is `folder` or below it. It goes by their spelling, and follows no links.
 bool LiesWithin(const Path& path, const Path& folder);
 absl::Status Rename(const Path& from, const Path& to);
 // Flushes a file, or a folder's entries, to the disk.

@@ -23,7 +23,7 @@ struct LogFields {
 void SetLogThreshold(Severity least);
 void SetLogJson(bool json);
 bool LogsJson();
-// For the lines that are given none.
+// Sets the fields for log lines that are written without their own.
 void SetLogFields(LogFields fields);
 
 void WriteLog(Severity severity, std::string_view text, const LogFields& fields);

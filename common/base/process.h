@@ -20,7 +20,7 @@ struct ChildOptions {
   std::vector<std::string> command;
   // NAME=VALUE entries that override this process's.
   std::vector<std::string> environment = {};
-  // (ours, theirs): the child gets our descriptor under its number, in this order.
+  // Pairs of (our descriptor, the child's number for it). They are applied in this order.
   std::vector<std::pair<int, int>> descriptors = {};
   Path working_folder = {};
   // Keeps the terminal's Ctrl-C from reaching the child. Its whole group is killed with it.
@@ -55,7 +55,7 @@ class Child {
 // The letter that ps shows for a process, such as 'T' if it is stopped. 'X' if there is none.
 char StateOfProcess(pid_t pid);
 
-// "exited with code 1", "was killed by SIGKILL".
+// "exited with code 1", or "was killed by signal 9 (Killed)".
 std::string DescribeExit(int wait_status);
 
 // Ends the process without its exit handlers. gRPC's threads outlive main, and would free what
@@ -80,7 +80,7 @@ class StopSignals {
 
   // The next signal, or 0 if none comes within `limit`.
   int Await(absl::Duration limit);
-  // However long it takes.
+  // Waits for a signal, however long that takes.
   void AwaitStop();
   // Readable while a signal is pending.
   int descriptor() const { return fd_.get(); }

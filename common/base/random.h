@@ -36,7 +36,7 @@ class Random {
   // Uniform in (0, 1).
   double Uniform();
   double Normal();
-  // As if Normal had been called that often.
+  // Advances the stream as if Normal had been called `count` times.
   void SkipNormals(uint64_t count);
   // The logarithm of a Gamma(shape, 1) variate, which itself underflows for a small shape.
   double LogGamma(double shape);

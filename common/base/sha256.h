@@ -13,7 +13,7 @@ class Sha256 {
   Sha256();
 
   Sha256& Add(std::string_view bytes);
-  // In hexadecimal. Nothing can be added afterwards.
+  // Gives the digest in hexadecimal. Nothing can be added afterwards.
   std::string Finish();
 
  private:

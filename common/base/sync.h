@@ -20,7 +20,8 @@ class ABSL_LOCKABLE Mutex {
 };
 
 // A condition variable that times its waits by the monotonic clock. Where libstdc++ was built for
-// an old glibc, its own use the wall clock, and last an hour longer when that is set back an hour.
+// an old glibc, std::condition_variable uses the wall clock, so its waits last an hour longer when
+// that clock is set back an hour.
 class Condition {
  public:
   Condition() {

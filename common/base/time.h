@@ -9,7 +9,7 @@
 
 namespace regatta {
 
-// The time that decisions are given. It never jumps, and says nothing about the date.
+// The time that is passed to the state machines. It never jumps, and says nothing about the date.
 inline absl::Time MonotonicNow() {
   return absl::UnixEpoch() + absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
 }

@@ -26,10 +26,11 @@ inline constexpr int kPredictedLabels = 100;
 
 uint32_t RankOf(const v1::Lora& lora, uint32_t client);
 uint32_t ExpertsOf(const v1::Lora& lora, uint32_t client);
-// What the product of a client's factors is multiplied by.
+// What the product of a client's two LoRA factors is multiplied by.
 double ScaleOf(const v1::Lora& lora, uint32_t client);
 
-// Nothing for the tensors of attention and routers.
+// The number of the expert that a tensor belongs to. Nothing for the tensors of attention and
+// routers.
 std::optional<uint32_t> ExpertOf(std::string_view tensor);
 bool IsRouter(std::string_view tensor);
 
@@ -37,16 +38,16 @@ enum class Sharing { kShared, kPrivate, kFrozen };
 // Outside `personalized`, and without adapters, all that a model trains is shared.
 Sharing SharingOf(const v1::JobSpec& job, std::string_view tensor);
 bool HasPrivateTensors(const v1::JobSpec& job, uint32_t client);
-// Whether it has, and they stay on its worker.
+// Whether the client has private tensors that stay on its worker.
 bool KeepsTensorsBack(const v1::JobSpec& job, uint32_t client);
 
-// Why a client's adapters have no form that PEFT opens; empty if they have.
+// Why a client's adapters cannot be written in a form that PEFT opens. Empty if they can.
 std::string WhyNotPeft(const v1::JobSpec& job, uint32_t client);
 
 // "client_3", which is the folder of its results and, with a slash, starts its tensors' names.
 std::string ClientName(uint32_t client);
 void AddClientPrefix(uint32_t client, TensorInfo& tensor);
-// False, changing nothing, if the tensor is not that client's.
+// Returns false, and changes nothing, if the tensor is not that client's.
 bool StripClientPrefix(uint32_t client, TensorInfo& tensor);
 
 }  // namespace regatta

@@ -16,14 +16,15 @@ namespace {
 
 using Keys = std::vector<std::string>;
 
-// Numbers come first, by value.
+// The sort key of a class. Numbers come first, by value.
 auto PlaceOf(const std::string& key) {
   double value = 0;
   const bool number = absl::SimpleAtod(key, &value) && std::isfinite(value);
   return std::tuple(!number, number ? value : 0, key);
 }
 
-// Asks about labels that could be meant in two ways. Each question offers `all` as the classes.
+// Finds labels that could be meant in two ways, and makes the errors that ask the user which is
+// meant. One of the answers offered is to declare all the labels as classes.
 class Questions {
  public:
   Questions(const v1::JobSpec& job, const Sites& sites) : job_(job), sites_(sites) {
@@ -38,7 +39,7 @@ class Questions {
     std::ranges::sort(all_, {}, PlaceOf);
   }
 
-  // The classes that no training row is known to have, of the first `count` numbers.
+  // The numbers below `count` that no site is known to have as a label.
   Keys Gaps(uint32_t count) const {
     Keys gaps;
     for (uint32_t number = 0; !all_.empty() && number < count; ++number) {
@@ -75,7 +76,8 @@ class Questions {
                "if the model is to be tested on a class that it cannot learn", alone);
   }
 
-  // In a table, such a class is more often a row of totals, a slip, or a number to predict.
+  // In a table, a class with only one row is more often a row of totals, a slip, or a number to
+  // predict.
   absl::Status AboutLoneRows() const {
     Keys lone;
     std::ranges::copy_if(all_, std::back_inserter(lone), [&](const std::string& key) {
@@ -92,7 +94,7 @@ class Questions {
   }
 
   absl::Status AboutStrangers() const {
-    // Many sites may have the same classes.
+    // Many sites may have the same classes, so each set of classes is compared only once.
     std::map<Keys, std::string> kinds;
     for (const auto& [site, data] : sites_) {
       Keys own;
@@ -118,14 +120,14 @@ class Questions {
 
  private:
   static Json Unlabelled(const Keys& keys) {
-    // The object keeps its order, which makes adding to a large one slow.
+    // A Json object keeps its keys in order of insertion, which makes adding to a large one slow.
     constexpr size_t kEnough = 100;
     Json map = Json::object();
     for (size_t i = 0; i < std::min(keys.size(), kEnough); ++i) map[keys[i]] = "";
     return map;
   }
 
-  // A class that `label_map` gives is declared by that.
+  // A class that `label_map` maps some label to counts as declared.
   bool IsMapped(const std::string& key) const { return targets_.contains(key); }
 
   // The job's `label_map` after `changes`, whose keys are classes.
@@ -138,7 +140,8 @@ class Questions {
     return map;
   }
 
-  // Where there are too many classes to list, the other reading maps the `doubtful` to themselves.
+  // The error that offers the user both readings. If there are too many classes to list, the second
+  // reading maps the `doubtful` ones to themselves instead.
   absl::Status Ask(std::string_view found, Reading mapped, std::string otherwise,
                    const Keys& doubtful = {}) const {
     mapped.value = Remapped(mapped.value);
@@ -160,7 +163,7 @@ class Questions {
   Keys all_;
 };
 
-// A map that gives every class declares them too.
+// A `label_map` that yields every class counts as declaring the classes.
 bool AreDeclared(const v1::JobSpec& job, const std::vector<v1::ClassName>& names) {
   std::set<std::string> mapped;
   for (const auto& [label, name] : LabelMapOf(job)) mapped.insert(name);

@@ -64,12 +64,13 @@ struct JoinedColumn {
     numbers_rows |= part.row_number();
     if (IsLeftOut(part)) against += rows + 1;
     if (!IsLeftOut(part) && !IsEmpty(part)) in_favour += rows + 1;
-    // If sites differ in kind, the first decides, and CheckTable names the other.
+    // If one site has numbers and another categories, the first site decides, and CheckTable
+    // reports the other.
     if (column.categories().empty()) AddNumbers(part, column);
     if (column.count() == 0) AddCategories(part, column);
   }
 
-  // Empty if it is an input.
+  // Empty if the column is an input.
   std::string_view WhyLeftOut() const {
     if (against == 0) return IsEmpty(column) ? "no value to train on" : "";
     if (against < in_favour) return "";

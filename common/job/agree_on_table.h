@@ -9,16 +9,17 @@ namespace regatta {
 // Sets the table of `agreed`, and the shape that follows. FailedPrecondition says what the job must
 // declare.
 absl::Status AgreeOnTable(const v1::JobSpec& job, const Sites& sites, v1::DataSummary& agreed);
-// The same from the description of an earlier job.
+// Like AgreeOnTable, but takes the table and the shape from the description of an earlier job.
 void InheritTable(const v1::DataSummary& earlier, const Sites& sites, v1::DataSummary& agreed);
 
 // FailedPrecondition unless a site's table can be given the agreed inputs.
 absl::Status CheckTable(const v1::DataSummary& agreed, const v1::DataSummary& own);
-// What of a site's table that fits has no input.
+// For a site whose table fits the agreed one: notes on its columns and categories that have no
+// input.
 std::vector<std::string> NotesOnTable(const v1::DataSummary& agreed, const v1::DataSummary& own);
 
-// A column that is no input and yet counts in a row's hash, and that only one of an earlier job's
-// table and a site's own has. Empty if there is none.
+// Finds a column that is not an input but still counts in a row's hash, and that only one of the
+// two tables has. Such a column changes which rows are held out. Empty if there is none.
 std::string ChangedColumn(const v1::Table& earlier, const v1::Table& own);
 
 }  // namespace regatta

@@ -74,7 +74,8 @@ absl::Status CheckPooled(const v1::JobSpec& job, const v1::DataSummary& agreed,
       "files, or use the local partition.");
 }
 
-// A name need match at only one site, so all of them must be there to tell.
+// A name in the job need match the data of only one site, so this check is made only if all the
+// sites are there.
 absl::Status CheckNamesMatch(const v1::JobSpec& job, const Sites& sites) {
   if (IsLocal(job) && sites.size() < job.workers().count()) return absl::OkStatus();
   for (const std::string& name : sites[0].second.unmatched()) {
@@ -88,7 +89,7 @@ absl::Status CheckNamesMatch(const v1::JobSpec& job, const Sites& sites) {
   return absl::OkStatus();
 }
 
-// Those that only some of the sites have are given with their names.
+// Adds the sites' notes. A note that only some sites have is given with their names.
 void AddNotes(const Sites& sites,
               const std::function<std::vector<std::string>(const v1::DataSummary&)>& notes_of,
               v1::DataSummary& agreed) {
@@ -127,7 +128,8 @@ absl::Status CheckHoldout(const v1::JobSpec& job, const Description& earlier,
                    " a test_path, or set ", "evaluation.holdout to ", earlier.data.holdout(), "."));
 }
 
-// What the sites have applied before they could know the earlier description.
+// Compares the settings that the sites had to apply to their data before they could know the
+// earlier job's description.
 absl::Status CheckSettings(const v1::JobSpec& job, const Description& earlier) {
   const auto differs = [](std::string_view what, const std::string& source, Reading was) {
     return absl::FailedPreconditionError(
@@ -181,7 +183,8 @@ absl::Status Inherit(const v1::JobSpec& job, const Sites& sites, const Descripti
   return absl::OkStatus();
 }
 
-// The first worker's summary, with the sizes of all and without what is each site's own.
+// The first worker's summary, with the sizes of all the workers' data, and without the fields that
+// concern only one site.
 v1::DataSummary JoinSizes(const v1::JobSpec& job, const Sites& workers) {
   v1::DataSummary agreed = workers[0].second;
   if (IsLocal(job)) agreed.clear_fingerprint();
@@ -198,14 +201,15 @@ v1::DataSummary JoinSizes(const v1::JobSpec& job, const Sites& workers) {
       agreed.set_whole_targets(agreed.whole_targets() && own.whole_targets());
       if (own.input_type() == "reals" && DivisorOf(agreed) == 1) agreed.set_input_type("reals");
     } else {
-      // Workers that share their data evaluate it only if none of them withholds that.
+      // Workers that share their data evaluate on it only if none of them withholds its evaluation.
       agreed.set_test_samples(std::min(agreed.test_samples(), own.test_samples()));
     }
   }
   return agreed;
 }
 
-// The first worker that has the first column which `own` lacks, or else the first of all.
+// The worker to name in an error as the one that `name` disagrees with. If `own` lacks an agreed
+// column, that is the first worker that has the column. Otherwise it is the first other worker.
 const std::string& Counterpart(const Sites& workers, const std::string& name,
                                const v1::DataSummary& agreed, const v1::DataSummary& own) {
   const auto has = [](const v1::DataSummary& data, const v1::Column& column) {
@@ -272,7 +276,8 @@ absl::StatusOr<v1::DataSummary> CombineData(const v1::JobSpec& job, const Sites&
     RETURN_IF_ERROR(
         against_earlier(earlier.ok() ? Inherit(job, sites, *earlier, agreed) : earlier.status()));
   } else {
-    // A later job keeps the names of the earlier one, whatever its own data has.
+    // Names are checked only here, because a job that inherits a description keeps the earlier
+    // job's names, whatever its own data has.
     RETURN_IF_ERROR(CheckNamesMatch(job, sites));
     if (job.data().has_csv()) RETURN_IF_ERROR(AgreeOnTable(job, sites, agreed));
     RETURN_IF_ERROR(AgreeOnClasses(job, sites, agreed));

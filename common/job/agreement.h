@@ -10,16 +10,16 @@
 
 namespace regatta {
 
-// What a job's first workers agree on. `init_preprocess` is as in SubmitJobRequest: the description
-// in it is then the job's own. FailedPrecondition names a worker that disagrees, or says what the
-// job must declare.
+// The description that a job's first workers agree on. `init_preprocess` is as in SubmitJobRequest:
+// if it is given, the job takes over the description in it. FailedPrecondition names a worker that
+// disagrees, or says what the job must declare.
 absl::StatusOr<v1::DataSummary> CombineData(const v1::JobSpec& job, const Sites& workers,
                                             std::string_view init_preprocess = "");
 
 // FailedPrecondition, saying how, unless a worker's data fits what the job agreed on.
 absl::Status CheckAgreement(const v1::JobSpec& job, const v1::DataSummary& agreed,
                             const v1::DataSummary& own);
-// What a worker whose data fits leaves out, beyond what the agreed notes say.
+// For a worker whose data fits: notes on what it leaves out, beyond what the agreed notes say.
 std::vector<std::string> FurtherNotes(const v1::DataSummary& agreed, const v1::DataSummary& own);
 
 // FailedPrecondition if two fingerprints of a shard's local data are both known, and differ.

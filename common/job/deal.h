@@ -26,16 +26,16 @@ Ranges Split(const v1::SampleRange& range, std::span<const double> weights, uint
 std::vector<double> WeightsOf(std::vector<double> speeds);
 
 struct Deal {
-  // One per worker. None holds an empty range, or one that spans two epochs.
+  // One share for each worker. No share holds an empty range, or one that spans two epochs.
   std::vector<Ranges> shares;
-  // Once all of them have been trained.
+  // The position once all the shares have been trained.
   v1::DataPosition next;
 };
 
-// One round of `local_sgd` or `diloco`, or one step of `ddp`, for workers of the given speeds. Each
-// local step takes a batch per worker, or what is left of the epoch. A step of `ddp` takes one per
-// slot, whoever is there, unless the plan's joined batch shrinks. Under `balanced` that is shared
-// out by speed, and otherwise evenly.
+// Deals one round of `local_sgd` or `diloco`, or one step of `ddp`, to workers of the given speeds.
+// Each local step takes one batch per worker, or what is left of the epoch. A step of `ddp` takes
+// one batch per slot, however many workers are there, unless the plan has `joined_batch_shrinks`.
+// Under `balanced` the samples are shared out by speed, and otherwise evenly.
 Deal DealRound(const Plan& plan, uint64_t epoch_size, const v1::DataPosition& from,
                const std::vector<double>& speeds, bool owed_only = false);
 

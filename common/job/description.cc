@@ -89,7 +89,7 @@ std::string PrintDescription(const v1::JobSpec& job, const v1::DataSummary& data
   Json json = {{"input_shape", std::vector(data.shape().begin(), data.shape().end())},
                {"classes", data.classes()}};
   if (!IsLanguageModel(job)) {
-    // Format 0 does not count these as pixels.
+    // Format 0 does not mark `idx` and `builtin` data as pixels, so their divisor is given here.
     json["divide_by"] = job.data().has_idx() || job.data().has_builtin() ? 255 : DivisorOf(data);
     json.update(ScalingOf(job.data().normalize()));
   }

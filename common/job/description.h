@@ -15,7 +15,7 @@ namespace regatta {
 struct Description {
   v1::DataSummary data;
   v1::Data::Normalize normalize;
-  // As the job spelt it. Empty if the data has none.
+  // The training data's path, as the job spelt it. Empty if the data has none.
   std::string path;
   // The job's fields of these names.
   std::map<std::string, std::string> label_map;
@@ -24,9 +24,9 @@ struct Description {
 
 // The text of preprocess.json. Empty for an external model, whose workers bring their own data.
 std::string PrintDescription(const v1::JobSpec& job, const v1::DataSummary& data);
-// From the text of any release.
+// Parses a preprocess.json that this or any earlier release wrote.
 absl::StatusOr<Description> ParseDescription(std::string_view bytes);
-// The same for people, on several lines.
+// The description for people to read, on several lines.
 std::string ExplainDescription(const v1::JobSpec& job, const v1::DataSummary& data);
 
 // {"mean": [...], "std": [...]}, with their defaults.

@@ -11,10 +11,10 @@
 
 namespace regatta {
 
-// Of the model's inputs, and of its outputs.
+// The limits on a model's inputs and on its outputs.
 inline constexpr size_t kMaxInputs = 1 << 20;
 inline constexpr size_t kMaxClasses = 1 << 16;
-// Of a DataSummary, which is sent with every task.
+// The size limit of a DataSummary, which is sent with every task.
 inline constexpr size_t kMaxSummaryBytes = 8 << 20;
 // DataSummary's `format` for a new job.
 inline constexpr uint32_t kDataFormat = 2;
@@ -30,8 +30,8 @@ inline double SpreadOf(const v1::Column& column) {
 inline double DivisorOf(const v1::DataSummary& data) {
   return data.divide_by() > 0 ? data.divide_by() : data.pixels() ? 255 : 1;
 }
-// Whether numbers that are written with these two signs, or none, mean the same. A spreadsheet may
-// drop a currency's sign, but without its percent sign a number is a hundredth.
+// Whether numbers with these two units, such as "%", "$" or none, mean the same. A spreadsheet may
+// drop a currency's sign, but without the percent sign it writes 45% as 0.45.
 inline bool UnitsFit(std::string_view a, std::string_view b) {
   return a == b || (a != "%" && b != "%" && (a.empty() || b.empty()));
 }

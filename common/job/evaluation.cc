@@ -56,7 +56,7 @@ std::string OtherFiguresOf(const Result& result) {
   return absl::StrJoin(texts, ", ");
 }
 
-// At least one, of which the first is the score.
+// Gives at least one text. The first is the score that DescribeScore shows.
 template <typename Result>
 std::vector<std::string> FigureTexts(const Result& result) {
   if (IsUnsound(result)) return {"loss NaN"};

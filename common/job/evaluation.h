@@ -14,8 +14,9 @@
 
 namespace regatta {
 
-// A script gives only named sums, and an external model may. A built-in one gives some beside its
-// loss.
+// All of a result's figures as named sums. A script gives only named sums, and an external model
+// may do the same. A built-in model has its loss and accuracy in separate fields, which are added
+// here.
 MetricSums SumsOf(const v1::JobSpec& job, const v1::TaskResult& result);
 
 struct EvaluationSums {
@@ -29,19 +30,21 @@ struct EvaluationSums {
   absl::Status fit;
 
   void Add(const Plan& plan, uint32_t shard, const std::string& worker, const v1::TaskResult& part);
-  // For the sum over all the sites, which is no client's.
+  // Adds the sum over all the sites, as secure aggregation gives it. It counts as no client's
+  // result.
   void AddTotal(const v1::JobSpec& job, const v1::TaskResult& total);
   bool empty() const { return samples == 0 && unsound == 0; }
 };
 
-// False if a script gave only other figures. `Result` is an EvalResult or a ClientResult. Those
-// that an earlier release stored have a loss, and no named figures.
+// False if a script gave only figures other than a loss. `Result` is an EvalResult or a
+// ClientResult. A result that an earlier release stored has a loss, and no named figures.
 template <typename Result>
 bool HasLoss(const Result& result) {
   return result.metrics().empty() || result.metrics().contains(kLossMetric);
 }
 
-// `sums` is not empty. The loss is NaN if more clients' are than `workers.min` lets the job spare.
+// `sums` must not be empty. The loss is NaN if more clients have a NaN loss than `workers.min` lets
+// the job spare.
 v1::EvalResult ResultOf(const Plan& plan, const EvaluationSums& sums, uint64_t round);
 
 // Whether a mesh has stored this round only for being its best so far.
@@ -62,7 +65,7 @@ std::string DescribeScore(const v1::EvalResult& eval);
 std::string DescribeScore(const v1::ClientResult& client);
 // "accuracy 98.50%, loss 0.0451, f1 0.9712".
 std::string DescribeFigures(const v1::EvalResult& eval);
-// "f1 0.9712": those that have no field of their own in the message. Empty if none.
+// "f1 0.9712": the figures that have no field of their own in the message. Empty if there are none.
 std::string DescribeOtherFigures(const v1::EvalResult& eval);
 std::string DescribeOtherFigures(const v1::ClientResult& client);
 // "loss 0.0451, lr 0.001". Empty if nothing was logged.

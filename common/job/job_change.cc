@@ -32,7 +32,8 @@ constexpr std::array kDerived = {"/micro_batch_size",
                                  "/evaluation/best/mode",
                                  "/optimizer/schedule/cosine/min_lr"};
 
-// They came with the job, and the coordinator cannot read the submitter's disk again.
+// Settings whose files came with the job. They cannot change, since the coordinator cannot read the
+// submitter's disk again.
 constexpr std::array kUploaded = {"model.init_from",    "model.torchscript", "model.script.path",
                                   "model.script.files", "model.flower.app",  "model.flower.files"};
 
@@ -229,7 +230,8 @@ std::vector<std::map<std::string, std::string>> DifferingSettings(
   Holders all;
   for (const auto& job : jobs) {
     Json& own = settings.emplace_back(JsonOf(*job, JsonStyle::kSettings));
-    // A listing shows the first two by themselves. The others would repeat another difference.
+    // A listing shows the name and the priority anyway. The other two settings would only repeat
+    // another difference.
     for (const char* shown : {"name", "priority"}) own.erase(shown);
     if (job->micro_batch_size() == job->batch_size()) own.erase("micro_batch_size");
     if (job->model().has_script()) own["model"]["script"].erase("floats");

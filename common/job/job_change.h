@@ -20,7 +20,7 @@ struct SettingChange {
 
   // "optimizer.adam.lr from 0.001 to 0.01".
   std::string Describe() const;
-  // Whether training does not depend on it, so that it can change while the job runs.
+  // Whether training does not depend on this setting, so that it can change while the job runs.
   bool OfQueue() const { return path == "name" || path == "priority" || path == "time_limit"; }
 };
 
@@ -31,12 +31,12 @@ absl::StatusOr<v1::JobSpec> ApplySettings(const v1::JobSpec& job,
 
 std::vector<SettingChange> ChangesBetween(const v1::JobSpec& before, const v1::JobSpec& after);
 
-// InvalidArgument names a change that could not take effect. Once the job has `begun`, that is any
-// which its stored weights and optimisers would not follow.
+// InvalidArgument names a change that could not take effect. Once the job has `begun`, that
+// includes any change which its stored weights and optimisers could not follow.
 absl::Status CheckChanges(const Plan& before, const v1::JobSpec& after, bool begun);
 
-// For each job, by their paths: its settings that are not those of all the comparable jobs. The
-// fields of a choice, such as `adam`, are compared only among the jobs that have made it.
+// For each job: the settings, by path, that are not the same in all the jobs. The fields of a
+// choice, such as `adam`, are compared only among the jobs that have made that choice.
 std::vector<std::map<std::string, std::string>> DifferingSettings(
     const std::vector<std::shared_ptr<const v1::JobSpec>>& jobs);
 

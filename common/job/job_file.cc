@@ -91,7 +91,8 @@ absl::Status ApplyOverride(std::string_view setting, Json& job) {
   return absl::OkStatus();
 }
 
-// A Struct does not tell 1.0 from 1, and Python does.
+// A Struct does not tell 1.0 from 1, but Python does. So this lists the whole numbers that were
+// written as floats.
 void NoteFloats(const Json& config, v1::Model::Script& script) {
   const Json flat = config.flatten();
   for (const auto& [pointer, value] : flat.items()) {

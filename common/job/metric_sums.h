@@ -18,7 +18,7 @@ inline constexpr const char* kPerplexityMetric = "perplexity";
 inline constexpr const char* kRateMetric = "lr";
 inline constexpr const char* kGradientNormMetric = "grad_norm";
 
-// As in hub.proto.
+// The limits that hub.proto gives for TaskResult's `metrics`.
 inline constexpr size_t kMaxMetrics = 256;
 inline constexpr size_t kMaxMetricNameBytes = 64;
 inline constexpr size_t kMaxMetricCounts = 65536;
@@ -41,14 +41,15 @@ absl::Status CheckMetrics(const v1::TaskResult& result);
 // Whether the figures are within the limits on their number and their names.
 bool AreWithinLimits(const NamedFigures& figures);
 
-// Counts that have been added to others lose their figure. FailedPrecondition if a name is a mean
-// in only one of the two, or has counts of another length.
+// Adds `part` to `total`. Counts that have been added to others lose their figure, which must be
+// worked out again. FailedPrecondition if a name is a mean in only one of the two, or if its lists
+// of counts differ in length.
 absl::Status AddMetrics(const MetricSums& part, MetricSums& total);
 
-// Without means that have no weight, and counts that have no figure.
+// The value of each sum. It leaves out means that have no weight, and counts that have no figure.
 NamedFigures FiguresOf(const MetricSums& sums);
 
-// NaN if there is none.
+// The figure named "loss". NaN if there is none.
 double LossAmong(const NamedFigures& figures);
 
 }  // namespace regatta

@@ -18,11 +18,11 @@ using Target = v1::OutputCounts::Target;
 // With k quantiles, the share of the scores below any value is right to 1 / 2k, however they are
 // spread. So the AUC is right to 1 / k.
 constexpr size_t kSiteQuantiles = 1024;
-// Workers that share their data send every score, up to this many for each side of all the classes.
-// The AUC then does not depend on who evaluated what.
+// Workers that share their data send every score, up to this many positive and this many negative
+// ones over all the classes. The AUC then does not depend on who evaluated what.
 constexpr size_t kPooledScores = kSiteQuantiles * kMaxAucClasses;
 
-// As the default of a worker's --min-rows.
+// The same as the default of a worker's --min-rows.
 constexpr uint64_t kFewestOfClass = 10;
 
 double Real(uint64_t count) { return static_cast<double>(count); }
@@ -76,7 +76,7 @@ std::optional<double> AucOf(const Class& counts) {
 
 double Share(uint64_t part, uint64_t whole) { return whole == 0 ? 0 : Real(part) / Real(whole); }
 
-// Of each figure, by class or by target.
+// Each figure's values: one for each class, or for each target.
 std::map<std::string, std::vector<double>> ValuesOf(const v1::OutputCounts& counts) {
   std::map<std::string, std::vector<double>> values;
   for (const Class& one : counts.classes()) {

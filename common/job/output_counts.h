@@ -17,7 +17,7 @@ inline constexpr std::array<std::string_view, 4> kClassMetrics = {"auc", "f1", "
                                                                   "recall"};
 inline constexpr std::array<std::string_view, 3> kTargetMetrics = {"mae", "rmse", "r2"};
 
-// With more, a worker's scores would not fit a message.
+// With more classes, a worker's scores would not fit in a message.
 inline constexpr uint32_t kMaxAucClasses = 512;
 
 // Counts one worker's test samples.
@@ -49,14 +49,14 @@ class OutputCounter {
   std::vector<Scores> scores_;
 };
 
-// FailedPrecondition if the two are of other numbers of outputs.
+// Adds `part` to `total`. FailedPrecondition if the two have different numbers of outputs.
 absl::Status AddCounts(const v1::OutputCounts& part, v1::OutputCounts& total);
 
 // Whether some class has so few of these samples that a figure would tell of single ones.
 bool HasScarceClass(const v1::OutputCounts& counts);
 
-// Adds the job's `evaluation.metrics`. There is no "auc" unless some class has both kinds of
-// sample.
+// Adds the job's `evaluation.metrics` to `figures`. There is no "auc" unless some class has both
+// positive and negative samples.
 void AddFigures(const v1::JobSpec& job, const v1::OutputCounts& counts, NamedFigures& figures);
 
 }  // namespace regatta

@@ -22,7 +22,7 @@ enum class Exchange {
   kGradients,
 };
 
-// It is cheap to copy.
+// A Plan is cheap to copy.
 struct Plan {
   // Any job will do, but a field is right only once the settings that it follows from are resolved.
   explicit Plan(const v1::JobSpec& job);
@@ -56,18 +56,20 @@ struct Plan {
   bool compressible = false;
   std::optional<v1::OuterOptimizer> outer_optimizer;
 
-  // These follow from those, the model and the partition.
+  // The remaining fields follow from those above, the model and the partition.
   // Workers train on positions of one stream of all the samples, and not on shards.
   bool one_stream = false;
   // A shard's work can be done only by the worker that first took its slot.
   bool has_owners = false;
-  // The coordinator stores a state with each update of a script's shard. A site's may hold its
-  // data, and so stays on its disk.
+  // The coordinator stores a shard state with each update of a script. It does not for a site,
+  // whose state may hold its data and so stays on its disk.
   bool hub_keeps_shard_states = false;
-  // That is the whole state. The optimisers of kChanges would triple the traffic, so there it is a
-  // portable one without them, and the whole is on the worker's disk.
+  // The stored shard state is the script's whole state. Under kChanges the optimisers would triple
+  // the traffic, so there the coordinator usually stores only a portable state without them, and
+  // the whole state is on the worker's disk.
   bool shard_state_travels = false;
-  // A script cannot take more than its batch, so a step has none for a worker that is missing.
+  // A step has fewer samples while a worker is missing, because a script cannot take more than its
+  // own batch.
   bool joined_batch_shrinks = false;
 };
 

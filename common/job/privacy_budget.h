@@ -20,8 +20,9 @@ double EpsilonOf(double cost, double delta);
 bool AffordsRounds(const v1::JobSpec& job, uint64_t rounds);
 v1::PrivacySpent SpentBy(const v1::JobSpec& job, uint64_t rounds);
 
-// The deviation of the noise that each site adds under secure aggregation, so that even the fewest
-// whose sum can be opened have the job's noise together. Otherwise that of the coordinator's.
+// The standard deviation of the noise. Under secure aggregation each site adds this much, so that
+// even the fewest sites whose sum can be opened add up to the job's noise. Otherwise the
+// coordinator adds it.
 double NoiseDeviation(const v1::JobSpec& job);
 
 }  // namespace regatta

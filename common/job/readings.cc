@@ -20,7 +20,7 @@
 namespace regatta {
 namespace {
 
-// Of the names in one message.
+// The most names that one message lists.
 constexpr size_t kNamesShown = 10;
 
 constexpr auto kRowNumberNames = std::to_array<std::string_view>(

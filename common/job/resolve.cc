@@ -36,7 +36,8 @@ void ResolveBatches(const Section& root, const Plan& plan) {
   const double batch =
       root.Number("batch_size", plan.job().model().has_huggingface() ? 8 : kDefaultBatch, kSize);
   const Bounds micro{.low = 1, .high = batch};
-  // By giving it, such a job promises that its script accumulates. So it has no default.
+  // A job that sets `micro_batch_size` here promises that its script accumulates gradients. So the
+  // setting has no default.
   if (plan.job().model().has_script() && plan.steps_together()) {
     root.Check("micro_batch_size", micro);
   } else {
@@ -158,7 +159,7 @@ absl::Status ResolveJob(v1::JobSpec& job) {
   ResolveData(root.Enter("data"), job);
   const StrategyDefinition* strategy = ResolveStrategy(root.Enter("strategy"), job);
   if (strategy == nullptr) return error;
-  // It knows the kind of rounds, on which the rest depends, but not yet the workers.
+  // This plan knows the kind of rounds, on which the rest depends, but not yet the workers.
   const Plan plan(job);
   root.Enter("strategy")
       .Require(!plan.one_stream || !job.data().partition().has_dirichlet(), strategy->name,

@@ -63,7 +63,7 @@ void ResolveAdapters(const Section& root, const v1::JobSpec& job, const Plan& pl
     lora.Require(!settings.router().has_none() || !lora.Has("top_k"), "top_k",
                  "without a router, every token uses all the experts. Remove it.");
   }
-  // That rule needs `keep` even without a penalty.
+  // The aggregation `hetlora` needs `keep` even without a penalty.
   const bool hetlora = job.strategy().personalized().aggregation() == "hetlora";
   if (!hetlora && !lora.Has("pruning")) return;
   const Section pruning = lora.Enter("pruning");

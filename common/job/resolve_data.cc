@@ -45,7 +45,7 @@ void ResolveSynthetic(const Section& synthetic, const v1::JobSpec& job) {
 void ResolveNormalize(const Section& normalize, const v1::Data& data) {
   normalize.Numbers("mean", {0}, kFinite);
   normalize.Numbers("std", {1}, kPositive);
-  // Only a worker knows the channels of these.
+  // For these sources, only a worker knows the number of channels.
   if (data.has_hdf5() || data.has_image_folder() || data.has_sample_folder()) return;
   const auto& shape = data.synthetic().shape();
   const int channels = shape.empty() ? 1 : static_cast<int>(shape[0]);

@@ -64,7 +64,7 @@ void ResolveLlama(const Section& llama, const v1::Model::Llama& config) {
   llama.Number("initializer_range", 0.02, kNotNegative);
 }
 
-// It becomes part of an address and of a path.
+// The name becomes part of a URL and of a path.
 void CheckHubName(const Section& pretrained, std::string_view field, const std::string& name,
                   std::string_view example) {
   pretrained.Text(field, name, kMaxHubNameBytes);

@@ -14,7 +14,7 @@ inline constexpr uint32_t kDefaultBatch = 128;
 void ResolveScript(const Section& root, v1::JobSpec& job);
 void ResolveFlower(const Section& root, v1::JobSpec& job);
 void ResolveHuggingFace(const Section& root, v1::JobSpec& job);
-// Of a path in the field `name` of a data source.
+// Checks a path in the field `name` of a data source.
 void CheckDataPath(const Section& source, std::string_view name, const std::string& path,
                    const v1::JobSpec& job);
 void ResolveModel(const Section& model, const v1::JobSpec& job);
@@ -27,8 +27,8 @@ void ResolveOuterOptimizer(const Section& optimizer, const v1::OuterOptimizer& s
 // After the strategy and the workers. `root` is the whole job.
 void ResolveAdapters(const Section& root, const v1::JobSpec& job, const Plan& plan);
 
-// Of a language model's fields, these and pad_token_id alone may differ from its pretrained
-// checkpoint's.
+// Of a language model's fields, only the dropout fields and pad_token_id may differ from its
+// pretrained checkpoint's.
 bool IsDropoutField(std::string_view name);
 
 // Once all else is resolved: whether a round could be stored, as far as the job alone tells.
@@ -38,7 +38,8 @@ void CheckModelSize(const Section& root, const v1::JobSpec& job, const Plan& pla
 void ResolveEvaluation(const Section& evaluation, v1::JobSpec& job);
 void ResolveClassWeights(const Section& root, const v1::JobSpec& job);
 
-// The first needs `workers.count`, and the second all else. `error` is that of `root`.
+// ResolvePrivacy needs `workers.count` to be resolved, and CheckPrivateJob everything else. `error`
+// is the status in which `root` records its errors.
 void ResolvePrivacy(const Section& root, const v1::JobSpec& job, const absl::Status& error);
 void CheckPrivateJob(const Section& root, const v1::JobSpec& job);
 

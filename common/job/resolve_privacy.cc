@@ -15,9 +15,10 @@ constexpr double kFewestSites = 3;
 // Shamir's scheme has no more points in a field of bytes.
 constexpr double kMostSites = 255;
 constexpr double kDefaultRange = 8;
-// As Noise::kFurthest.
+// The same as Noise::kFurthest.
 constexpr double kDeviationsOfRoom = 10;
-// With fewer of the integers' steps to a deviation, rounded noise would not be Gaussian.
+// If a standard deviation spanned fewer integer steps than this, the rounded noise would not be
+// Gaussian.
 constexpr double kFewestStepsOfNoise = 16;
 constexpr Bounds kModerate{.low = 1e-9, .high = 1e9};
 
@@ -57,7 +58,8 @@ void ResolveMasks(const Section& section, const v1::JobSpec& job) {
   section.Require(count >= kFewestSites && count <= kMostSites, "",
                   "it takes a workers.count of 3 to 255. Of two sites, each could work out the "
                   "other's update.");
-  // Two sets of that size always share a site, which will not open one round for both.
+  // Any two sets of this many sites have a site in common, which will not help to open one round
+  // for both sets.
   const double least = std::max(kFewestSites, std::floor(count / 2) + 1);
   section.Number("threshold", least, {.low = least, .high = std::max(least, count)});
   const double noise = NoiseDeviation(job);

@@ -107,7 +107,7 @@ void ResolveScriptSource(const Section& section, v1::Model::Script& script) {
   if (script.config().ByteSizeLong() <= kMaxConfigBytes) ResolveFloats(section, script);
 }
 
-// The settings that are for the user's own code to make. `own` says so.
+// Refuses the settings that are for the user's own code to make. `own` is the error's text.
 void ForbidTrainingSettings(const Section& root, const v1::JobSpec& job, std::string_view own) {
   const Section model = root.Enter("model");
   root.Forbid({"optimizer", "loss", "precision"}, own);

@@ -13,7 +13,7 @@ constexpr double kMaxParameters = 6e10;
 // A round of `personalized` has no optimiser state.
 constexpr double kMaxParametersOfAllClients = 0x1p40 / sizeof(float);
 
-// The least that a model has. Its data, or a pretrained checkpoint, may add to it.
+// The least size that a model has. Its data, or a pretrained checkpoint, may add to it.
 struct ModelSize {
   double parameters = 0;
   double tensors = 0;

@@ -25,7 +25,8 @@ StepSpan StepsOf(const Plan& plan, const JobCounters& so_far, uint64_t to_round,
   const RoundWork& work = plan.work;
   const double per_round =
       real(work.steps + work.epochs * DivideRoundingUp(shard_size, job.batch_size()));
-  // A round for samples that are owed at the end goes by the last one's rates.
+  // An extra round, for samples that are still owed at the end, uses the last round's learning
+  // rates.
   const uint64_t total = TotalRounds(plan);
   return {real(std::min(so_far.round, total - 1)) * per_round,
           real(std::min(to_round, total)) * per_round, real(total) * per_round};

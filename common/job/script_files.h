@@ -11,7 +11,8 @@
 namespace regatta {
 
 inline constexpr size_t kMaxScriptFiles = 10000;
-// Of all that come with a job, and of all that its script writes for the results.
+// The size limits for all the files that come with a job, and for all that its script writes for
+// the results.
 inline constexpr uint64_t kMaxScriptFileBytes = uint64_t{256} << 20;
 inline constexpr uint64_t kMaxOutputBytes = uint64_t{64} << 30;
 

@@ -46,12 +46,12 @@ class Section {
 
   // Checks a number, or each one of a list, if present.
   void Check(std::string_view name, Bounds bounds) const;
-  // The same, after setting an absent number to `fallback`. Gives the value.
+  // Like Check, after setting an absent number to `fallback`. Gives the value.
   double Number(std::string_view name, double fallback, Bounds bounds) const;
   void Numbers(std::string_view name, const std::vector<double>& fallback, Bounds bounds) const;
   bool Flag(std::string_view name, bool fallback) const;
   void Default(std::string_view name, const std::string& text) const;
-  // A plain choice. The first one is the default.
+  // Checks that a text field is one of `choices`. The first choice is the default.
   void Word(std::string_view name, const std::vector<std::string>& choices) const;
   void Duration(std::string_view name, absl::Duration fallback, absl::Duration least) const;
   // Checks a user's text, from field `name`, of at most `limit` bytes.

@@ -11,7 +11,7 @@
 namespace regatta {
 
 struct StrategyDefinition {
-  // That of its field in v1::Strategy.
+  // The name of the strategy's field in v1::Strategy.
   std::string_view name;
   // Whether a `regatta.Worker` can train under it.
   bool trains_external_models = false;
@@ -20,8 +20,8 @@ struct StrategyDefinition {
   void (*resolve)(const Section& settings, const v1::JobSpec& job) = nullptr;
   // For rules that need the workers and the adapters too. `root` is the whole job. May be null.
   void (*resolve_with_workers)(const Section& root, const v1::JobSpec& job) = nullptr;
-  // Sets those fields of the plan that a strategy sets, where their defaults are wrong. It must
-  // bear any values, as the job may not have been checked yet.
+  // Fills in the fields of the plan that are the strategy's to set, where their defaults are wrong.
+  // It must tolerate any values, as the job may not have been checked yet.
   void (*compile)(const v1::JobSpec& job, Plan& plan) = nullptr;
 };
 

@@ -12,7 +12,7 @@ namespace {
 
 // Scoring and the trust matrix grow with the square of this.
 constexpr uint32_t kMaxClients = 128;
-// Their predictions go in one message.
+// A client's predictions for all the reference samples must fit in one message.
 constexpr uint64_t kMaxReferenceSamples = 8192;
 
 bool AllEqual(const google::protobuf::RepeatedField<uint32_t>& values) {

@@ -44,8 +44,9 @@ inline bool SameTask(const v1::TaskRef& a, const v1::TaskRef& b) {
 // "worker-1 joined: slot 1, on CPU", or "paused: a user paused it (by ada)".
 std::string DescribeEntry(const v1::LogEntry& entry);
 
-// `text` has been taken for this job. InvalidArgument if it is only a part of its name, as it may
-// then have been meant for another job, which is gone. That is good enough only for looking.
+// Checks the `text` by which a user has named this job. InvalidArgument if it is only a part of the
+// job's name, since the user may then have meant another job that is gone. Such a partial name is
+// good enough only for looking at a job.
 absl::Status CheckNamesWhole(std::string_view text, const v1::JobStatus& job);
 
 // "queued".
@@ -67,7 +68,8 @@ inline bool HidesData(const v1::JobSpec& job) { return job.has_privacy() && IsLo
 inline bool IsLanguageModel(const v1::JobSpec& job) {
   return job.model().has_gpt2() || job.model().has_llama();
 }
-// Of a language model. Zero for a pretrained one, until its checkpoint has been read.
+// These two are for a language model. They are zero for a pretrained one, until its checkpoint has
+// been read.
 inline uint32_t VocabularyOf(const v1::JobSpec& job) {
   return std::max(job.model().gpt2().vocab_size(), job.model().llama().vocab_size());
 }
@@ -166,7 +168,7 @@ std::string_view KindOf(const google::protobuf::Message& choice);
 // What a worker must advertise to get this job, such as "model:cnn".
 std::vector<std::string> RequiredCapabilities(const Plan& plan);
 
-// All that this build knows.
+// Every capability that this build knows.
 std::vector<std::string> KnownCapabilities();
 
 }  // namespace regatta

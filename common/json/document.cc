@@ -32,7 +32,7 @@ std::string Position(std::string_view text, size_t offset) {
   return absl::StrCat("line ", line, ", column ", column);
 }
 
-// What to do about the slips that people make most, given the text around the error.
+// A hint for the commonest slips, given the text before the error and the text from there on.
 std::string_view Remedy(std::string_view before, std::string_view from) {
   if (from.empty()) return " Is a closing bracket or quote missing?";
   if ((from[0] == '}' || from[0] == ']') &&

@@ -12,14 +12,14 @@ enum class JsonStyle {
   kSettings,
   // Every field, with null for an absent message, indented: a report.
   kReport,
-  // The same on one line.
+  // Like kReport, on one line.
   kReportLine,
 };
 
 // JSON in snake case, with unquoted numbers, null for a non-finite one, and JOB_STATE_QUEUED as
 // "queued". Protobuf's own printer quotes 64-bit numbers and writes "NaN".
 std::string PrintMessage(const google::protobuf::Message& message, JsonStyle style);
-// The same as a document.
+// Like PrintMessage, but gives a JSON document and not its text.
 nlohmann::ordered_json JsonOf(const google::protobuf::Message& message, JsonStyle style);
 
 }  // namespace regatta

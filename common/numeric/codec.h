@@ -18,19 +18,20 @@ inline constexpr size_t kCodecBlock = 256;
 
 Codec CodecOf(const v1::JobSpec& job);
 
-// What `values` values become. The rest of this file is not for kNone.
+// How many bytes of codes, and how many scales, encode `values` values. These and the next two
+// functions are not for kNone.
 size_t CodeBytes(Codec codec, size_t values);
 size_t ScaleCount(Codec codec, size_t values);
 
-// Leaves in `values` what the codes fail to say of them. One that is not finite spoils its code or
-// its scale, so it is never hidden.
+// Encodes `values`, and leaves in them the error of the encoding. A value that is not finite spoils
+// its code or its scale, so it is never hidden.
 void Encode(Codec codec, std::span<float> values, std::span<char> codes, std::span<float> scales);
 // Adds the decoded values to `sums`.
 void AddDecoded(Codec codec, std::string_view codes, std::span<const float> scales,
                 std::span<float> sums);
 
 std::string ScalesName(const std::string& tensor);
-// The layout of an update to `model`, as hub.proto describes it. It takes kNone too.
+// The layout of an update to `model`, as hub.proto describes it. `codec` may be kNone.
 Layout UpdateLayout(Codec codec, Layout model);
 
 }  // namespace regatta

@@ -3,7 +3,7 @@
 namespace regatta {
 namespace {
 
-// For counters, such as that of BatchNorm's batches.
+// The range of an integer tensor, which is a counter such as BatchNorm's count of batches.
 constexpr double kIntegerRange = 1 << 20;
 
 }  // namespace

@@ -10,13 +10,15 @@
 
 namespace regatta {
 
-// Under differential privacy, a buffer is sent only if it holds a normalisation's statistics. Any
-// other may be a constant, which noise would spoil.
+// Whether a site sends its changes to this tensor. Under differential privacy, a buffer is sent
+// only if it holds a normalisation's statistics. Any other buffer may be a constant, which noise
+// would spoil.
 bool IsCovered(const v1::JobSpec& job, const TensorInfo& tensor);
-// Noise must not make it negative.
+// Whether the tensor is a running variance, which noise must not make negative.
 inline bool IsVariance(const TensorInfo& tensor) { return tensor.name.ends_with("running_var"); }
 
-// The one tensor of an upload. `model` is the travelling part of the model's layout.
+// The layout of an upload of changes, which is one tensor. `model` is the part of the model's
+// layout that Travels.
 Layout LayoutOfChanges(const v1::JobSpec& job, const Layout& model);
 inline Layout LayoutOfChanges(uint64_t values) { return {{"changes", DType::kI32, {values}}}; }
 
@@ -28,11 +30,12 @@ inline double StepsPerUnit(const v1::JobSpec& job, DType dtype) {
   return 0x1p30 / RangeOf(job, dtype);
 }
 
-// Whether sites weigh by their rows, so that the sum of those is opened first.
+// Whether sites are weighted by their rows. The sum of those weights is then opened before the sum
+// of the changes.
 inline bool SumsWeightsFirst(const v1::JobSpec& job) {
   return job.strategy().fedavg().weighting() == "samples";
 }
-// Otherwise each has this share.
+// Each site's share of the sum, unless SumsWeightsFirst.
 inline double EqualShare(const v1::JobSpec& job) {
   return 1 / static_cast<double>(Plan(job).shards_per_round);
 }

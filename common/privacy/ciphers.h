@@ -23,7 +23,8 @@ std::string RandomBytes(size_t count);
 // Gaussian noise from the same source. It never depends on a job's seed, which every site knows.
 class Noise {
  public:
-  // No draw is further than this many deviations from zero. One in 10^23 would be.
+  // No draw is further than this many deviations from zero. Without that clamp, one draw in 10^23
+  // would be.
   static constexpr double kFurthest = 10;
 
   explicit Noise(double deviation) : deviation_(deviation) {}
@@ -50,7 +51,7 @@ class Noise {
 
 // X25519. Any random bytes are a private key.
 std::string PublicKeyOf(std::string_view private_key);
-// The secret that two parties have in common. Nothing if the public key is not one.
+// The secret that two parties have in common. Nothing if `public_key` is not a valid key.
 std::optional<std::string> Agree(std::string_view private_key, std::string_view public_key);
 // HKDF-SHA256: a key for one purpose.
 std::string DeriveKey(std::string_view secret, std::string_view purpose);

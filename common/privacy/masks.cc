@@ -12,10 +12,10 @@ namespace {
 
 constexpr uint8_t kChangeStream = 0;
 constexpr uint8_t kFigureStream = 1;
-// It stays in the processor's cache while every mask is applied to it.
+// A block of this size stays in the processor's cache while every mask is applied to it.
 constexpr size_t kMaskBlockWords = 4096;
 
-// Every attempt has new keys, so they tell it from any other.
+// Every attempt at a sum has new keys, so a digest of the keys tells it from any other attempt.
 std::string NameOfAttempt(std::string_view name, const KeysBySlot& keys) {
   Sha256 digest;
   for (const auto& [slot, own] : keys) digest.Add(own.sealing()).Add(own.masking());
@@ -148,7 +148,7 @@ absl::StatusOr<std::vector<Mask>> RecoverMasks(const std::string& name, const Ke
     }
     if (PublicKeyOf(secret) != keys.at(slot).masking())
       return absl::DataLossError("the sites' shares of a key do not fit together.");
-    // These are the halves of its pairs' masks that it never sent.
+    // This site dropped out. These are its halves of its pairs' masks, which it never sent.
     for (const uint32_t peer : survivors) {
       ASSIGN_OR_RETURN(masks.emplace_back(), PairMask(attempt, secret, slot, peer, keys.at(peer)));
     }

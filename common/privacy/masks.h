@@ -43,22 +43,23 @@ class ChangeMasker {
   std::vector<uint32_t> block_;
 };
 
-// The same for all of a sum's figures, which are wide numbers.
+// Applies masks to all of a sum's figures, which are wide numbers (wide_numbers.h).
 void MaskFigures(const std::vector<Mask>& masks, std::string& figures);
 
-// One site's part in one sum. The three steps come in this order, each at most once. An error
-// means that the step does not fit, and ends its part.
+// One site's part in one masked sum. The steps Share, Send and Reveal come in this order, each at
+// most once. An error means that the step does not fit the sum, and ends the site's part.
 class SiteSecrets {
  public:
-  // `name` is that of the sum, with its job's id.
+  // `name` is the sum's name, including its job's id.
   SiteSecrets(std::string name, uint32_t slot, uint32_t threshold);
 
   v1::SumKeys keys() const;
-  // Gives the shares that it has sealed for the others.
+  // Gives the shares of this site's secrets, sealed for the other sites.
   absl::StatusOr<SecretShares> Share(const KeysBySlot& keys);
-  // Takes those that the others have sealed for it, and gives its masks.
+  // Takes the shares that the other sites have sealed for this one, and gives this site's masks.
   absl::StatusOr<std::vector<Mask>> Send(const SecretShares& sealed);
-  // Gives one share for each site of the last step.
+  // Gives one share for each site that was still in the sum at Send: of a survivor's seed, or else
+  // of the site's masking key.
   absl::StatusOr<SecretShares> Reveal(const Slots& survivors);
 
  private:
@@ -72,12 +73,13 @@ class SiteSecrets {
   std::string masking_key_ = RandomBytes(kKeyBytes);
   std::string seed_ = RandomBytes(kKeyBytes);
   KeysBySlot peers_;
-  // Of each site: the share of its seed, and then that of its masking key.
+  // For each site: this site's share of its seed, followed by the share of its masking key.
   SecretShares held_;
 };
 
-// The masks that cancel those in the sum of the survivors' values. `revealed` has what at least the
-// threshold's number of sites gave, each a share for the same sites. DataLoss if they do not fit.
+// The masks that cancel those in the sum of the survivors' values. `revealed` has the answers to
+// Reveal of at least the threshold's number of sites, and all must have shares for the same sites.
+// DataLoss if the shares do not fit together.
 absl::StatusOr<std::vector<Mask>> RecoverMasks(const std::string& name, const KeysBySlot& keys,
                                                const Slots& survivors,
                                                const std::map<uint32_t, SecretShares>& revealed);

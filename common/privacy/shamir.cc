@@ -13,7 +13,7 @@ uint8_t FieldProduct(uint8_t a, uint8_t b) {
   return product;
 }
 
-// It is a to the power of 254.
+// The inverse of `a` is `a` to the power of 254.
 uint8_t FieldInverse(uint8_t a) {
   uint8_t result = 1;
   for (int i = 0; i < 7; ++i) {

@@ -10,14 +10,14 @@
 
 namespace regatta {
 
-// By holder.
+// A secret's shares, by holder.
 using SecretShares = std::map<uint32_t, std::string>;
 
 // Any `threshold` of the shares give the secret, and fewer say nothing of it.
 SecretShares SplitSecret(std::string_view secret, const std::vector<uint32_t>& holders,
                          uint32_t threshold);
 
-// There are at least the threshold's number of shares, all of one length.
+// `shares` must have at least the threshold's number of shares, all of one length.
 std::string JoinSecret(const SecretShares& shares);
 
 }  // namespace regatta

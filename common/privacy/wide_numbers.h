@@ -8,7 +8,7 @@
 namespace regatta {
 
 inline constexpr size_t kWideBytes = 32;
-// The sum of every site's number must still fit.
+// The limit on one site's number, so that the sum over all the sites still fits.
 inline constexpr long double kLargestWide = 0x1p118L;
 
 // `value` is within kLargestWide of zero.

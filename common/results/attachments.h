@@ -37,8 +37,8 @@ std::string AttachmentFor(std::string_view file);
 // Whether the tensor is a file, and no part of the job's model. A TorchScript module is one.
 bool IsAttachment(const v1::JobSpec& job, const TensorInfo& tensor);
 
-// InvalidArgument unless a worker may send this attachment. That leaves out the module, as it is
-// code.
+// InvalidArgument unless a worker may send this attachment. A worker may not send the TorchScript
+// module, as that is code.
 absl::Status CheckAttachment(const TensorInfo& tensor);
 
 // Null if there is none.

@@ -21,7 +21,8 @@ constexpr std::array kForeignSettings = {
     "rank_pattern", "alpha_pattern",     "use_dora",
     "use_qalora",   "layer_replication", "alora_invocation_tokens",
     "use_bdlora",   "arrow_config",      "kasa_config"};
-// With these starts of `init_lora_weights`, an adapter belongs on weights that PEFT has changed.
+// If `init_lora_weights` names one of these methods, the adapter belongs on base weights that PEFT
+// has changed.
 constexpr std::array kChangingStarts = {"pissa", "olora", "corda", "astra", "loftq", "lora_ga"};
 
 absl::Status CheckPlainLora(Json& config) {

@@ -7,9 +7,9 @@
 
 namespace regatta {
 
-// For the job's `init_from`. An adapter's tensors do not say what they are scaled by: the
-// adapter_config.json beside them does. InvalidArgument, with the remedy, if by that file they
-// compute something else than they would in the job.
+// Checks an adapter that is given as the job's `init_from`. Its tensors do not say what they are
+// scaled by, but the adapter_config.json beside them does. InvalidArgument, with the remedy, if by
+// that file they compute something different from what they would in the job.
 absl::Status CheckGivenAdapter(const v1::JobSpec& job, const TensorReader& file);
 
 }  // namespace regatta

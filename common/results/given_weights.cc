@@ -12,8 +12,9 @@ absl::Status Unusable(std::string_view problem) {
   return absl::InvalidArgumentError(absl::StrCat("model.init_from: ", problem));
 }
 
-// Whether both files are still as Regatta wrote them, and so hold the same weights. The manifest
-// is as far up as best/client_0/ is deep.
+// Whether a model.pt and the model.safetensors beside it are both still as Regatta wrote them, and
+// so hold the same weights. The manifest may be up to two folders above, as it is for
+// best/client_0/.
 bool HasTwin(const Path& archive) {
   const Path file = std::filesystem::absolute(archive).lexically_normal();
   Path folder = file.parent_path();

@@ -44,7 +44,7 @@ Manifest OfFormat1Results(const Path& folder) {
     if (!summary.contains(key)) return manifest;
   }
   std::vector<Path> names = {kSummaryFile};
-  // A job that had not succeeded left its summary alone, perhaps beside the user's own job file.
+  // A job that had not succeeded wrote only its summary, perhaps beside the user's own job file.
   if (const absl::StatusOr<v1::JobSpec> job = LoadJobFile(folder / kJobFile, {});
       job.ok() && Exists(folder / kMetricsFile) && summary["id"].is_string()) {
     names = ResultNames(*job);

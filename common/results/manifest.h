@@ -9,8 +9,8 @@ namespace regatta {
 
 inline constexpr const char* kManifestFile = "regatta.json";
 
-// What Regatta knows of a results folder. A job is named by a key: "job:ID" for a coordinator's,
-// and "run:" or "launch:" and a digest of its settings for the others.
+// What Regatta knows of a results folder. A job is named by a key. That is "job:ID" for a job on a
+// coordinator, and otherwise "run:" or "launch:" followed by a digest of the job's settings.
 struct Manifest {
   // The job that the folder belongs to, and the one whose results it holds. Either may be empty.
   std::string claimed_by;

@@ -25,7 +25,7 @@ Json TransformersConfig(const v1::Model& model) {
                                : PrintMessage(model.llama(), JsonStyle::kSettings));
   json["model_type"] = KindOf(model);
   json["architectures"] = Json::array({gpt2 ? "GPT2LMHeadModel" : "LlamaForCausalLM"});
-  // Its defaults for these are tokens of one particular vocabulary.
+  // transformers' defaults for these two ids are tokens of one particular vocabulary.
   if (model.gpt2().vocab_size() < 50257) json["bos_token_id"] = json["eos_token_id"] = nullptr;
   if (model.llama().has_rope_scaling()) json["rope_scaling"]["rope_type"] = "llama3";
   json[kConfigMark] = REGATTA_VERSION;

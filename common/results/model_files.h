@@ -23,7 +23,7 @@ inline constexpr std::string_view kPeftPrefix = "base_model.model.";
 
 struct ModelSource {
   const v1::JobSpec& job;
-  // The job's model, with the fields that a pretrained checkpoint gave.
+  // The job's `model`, completed with the fields that a pretrained checkpoint gave.
   const v1::Model& architecture;
   uint32_t client = 0;
   // False if private tensors are missing.

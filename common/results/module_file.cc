@@ -14,7 +14,8 @@ namespace {
 
 constexpr uint64_t kMaxModuleBytes = uint64_t{4} << 30;
 
-// Writes a tensor's contiguous `values` to their place. False if that is not one for them.
+// Writes a tensor's contiguous `values` to their place in the module. False if the place does not
+// fit them.
 bool Scatter(const TensorInfo& tensor, std::string_view values, const Json& place,
              ModuleRecords& records) {
   const std::span<char> record = records.At(place.at("record").get<uint64_t>());

@@ -19,8 +19,9 @@
 namespace regatta {
 
 inline constexpr const char* kModuleFile = "module.pt";
-// In its place, if the trained values have no place in the module: the file as it was given, as a
-// tensor of bytes. `worker predict` opens that, and nothing takes it for the trained model.
+// Written in place of kModuleFile if the trained values have no place in the module. It holds the
+// module's file as it was given, as a tensor of bytes. `worker predict` can open it, and nothing
+// mistakes it for the trained model.
 inline constexpr const char* kPackedModuleFile = "module.safetensors";
 
 // InvalidArgument unless it looks like what torch.jit.save writes, and has at most 4 GiB.
@@ -30,9 +31,9 @@ Layout ModuleLayout(uint64_t bytes);
 absl::Status CheckModuleLayout(const Layout& layout);
 
 // Writes the attached module into `folder`, as kModuleFile with the values of `model`, or else as
-// kPackedModuleFile. Whatever the places say, only records of tensors change.
+// kPackedModuleFile. Whatever kPlacesTensor says, only the records of tensors change.
 absl::Status WriteModule(const Attachments& attachments, TensorReader& model, const Path& folder);
-// From either of those two files.
+// Reads the module from a kModuleFile or a kPackedModuleFile.
 absl::StatusOr<std::string> ReadWrittenModule(const Path& path);
 
 }  // namespace regatta

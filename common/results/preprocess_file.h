@@ -9,7 +9,8 @@ namespace regatta {
 
 // The text of a preprocess.json. InvalidArgument, naming the file, if it cannot be understood.
 absl::StatusOr<std::string> ReadPreprocessFile(const Path& path);
-// That of the results which `weights` are the model of. Empty if they are of none.
+// The text of the preprocess.json in the results that `weights` belong to. Empty if they belong to
+// no results.
 absl::StatusOr<std::string> PreprocessBeside(const Path& weights);
 
 }  // namespace regatta

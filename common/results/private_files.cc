@@ -84,13 +84,14 @@ void ApplyRelease(const Path& folder, const v1::JobRelease& release) {
   const Path tensors = folder / kPrivateTensorsFile;
   for (const Path& state : PrivateStatesIn(folder)) {
     if (!IsPrivateState(state, last) || SameFile(state, tensors)) continue;
-    // One that is there is from before the job was extended.
+    // A file that is there already dates from before the job was extended.
     Discard(tensors);
     std::error_code unlinked;
     if (source != last) std::filesystem::create_hard_link(state, tensors, unlinked);
     if (unlinked) Publish(state, tensors).IgnoreError();
   }
-  // Whatever is here may then be all that is left.
+  // If neither the model nor the private tensors of the last state are here, the remaining files
+  // may be the only copies.
   if (source != last && !Exists(tensors)) return;
   std::ranges::for_each(PrivateStatesIn(folder), discard_unless_kept);
   if (source && source != last) {

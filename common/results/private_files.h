@@ -9,18 +9,18 @@
 
 namespace regatta {
 
-// In place of the whole model, for a client that missed the last evaluation: its private tensors
-// and its optimiser's state.
+// The file that a client that missed the last evaluation gets in place of its whole model. It has
+// the client's private tensors and its optimiser's state.
 inline constexpr const char* kPrivateTensorsFile = "private.safetensors";
 
 // A private state's file is named after its digest and its round.
 Path PrivateStateName(uint32_t name, uint64_t round);
-// With what a crash has left half written.
+// The files of the private states in `folder`, including any that a crash has left half written.
 std::vector<Path> PrivateStatesIn(const Path& folder);
 bool IsPrivateState(const Path& file, uint32_t name);
 
-// Moves the whole model of the private state `name` from `staging` into the folder. If the model
-// before it was of the state `best`, that goes to best/.
+// Moves the whole model that was made from the private state `name` from `staging` into `folder`.
+// If the model that was there came from the state `best`, that model moves to best/.
 absl::Status ReplaceOwnModel(const Path& staging, const Path& folder, uint32_t name,
                              std::optional<uint32_t> best);
 
@@ -28,7 +28,7 @@ absl::Status ReplaceOwnModel(const Path& staging, const Path& folder, uint32_t n
 // of the last private tensors unless `release` is for everything. Repeating it changes nothing.
 void ApplyRelease(const Path& folder, const v1::JobRelease& release);
 
-// Gives `to` what a release has left in `folder`, without taking it from there.
+// Copies to `to` what a release has left in `folder`.
 absl::Status CopyOwnModels(const Path& folder, const Path& to);
 
 }  // namespace regatta

@@ -16,21 +16,21 @@ inline constexpr const char* kSummaryFile = "summary.json";
 inline constexpr const char* kJobFile = "job.json";
 inline constexpr const char* kPreprocessFile = "preprocess.json";
 
-// A number stands between the two in the name of an event file. TensorBoard reads such files in the
-// order of their names.
+// An event file's name is this prefix, a number and this suffix. TensorBoard reads such files in
+// the order of their names.
 inline constexpr std::string_view kEventFilePrefix = "events.out.tfevents.";
 inline constexpr std::string_view kEventFileSuffix = ".regatta";
-// Within the results, those of the best round, if that is not the last.
+// The folder within the results that has the best round's results, if that round is not the last.
 inline constexpr const char* kBestFolder = "best";
 // What a script wrote for the results.
 inline constexpr const char* kOutputFolder = "out";
 // Under `run`: a folder for each worker that has kept private tensors or a script's files back.
 inline constexpr const char* kPrivateFolder = "private";
 
-// The files that the job's results may have, from their folder.
+// The files that the job's results may have, relative to the results folder.
 std::vector<Path> ResultNames(const v1::JobSpec& job);
 
-// Those that `coordinator tensorboard` has written there.
+// The event files that `coordinator tensorboard` has written in `folder`.
 std::vector<Path> EventFilesIn(const Path& folder);
 
 // `folder` holds the model file and the metrics. This adds the other files.

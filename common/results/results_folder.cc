@@ -24,13 +24,14 @@ absl::Status WouldReplace(const Path& path, std::string_view what) {
                                                  ", ", what, ". Choose another folder."));
 }
 
-// A link that leads nowhere is somebody's too.
+// Unlike Exists, it counts a link that leads nowhere, since that is somebody's file too.
 bool IsTaken(const Path& path) {
   std::error_code absent;
   return std::filesystem::exists(std::filesystem::symlink_status(path, absent));
 }
 
-// Its holder removes the file, so one that has been waited for may be the lock no more.
+// The lock's holder removes the file when it is done. So a file that has just been locked may no
+// longer be the one at that path, and it is then tried again.
 absl::StatusOr<File> LockFolder(const Path& folder) {
   while (true) {
     absl::StatusOr<File> lock = File::OpenLocked(folder / kFolderLock, /*wait=*/false);
@@ -75,7 +76,7 @@ std::vector<std::pair<Path, Manifest>> NamesakesOf(const Claimant& claimant) {
   return found;
 }
 
-// Below `root`, from there.
+// All the files below `root`, as paths relative to `root`.
 std::vector<Path> FilesBelow(const Path& root, const Path& inner = {}) {
   std::vector<Path> names;
   for (const Path& entry : EntriesOf(root / inner)) {
@@ -99,14 +100,15 @@ bool WroteAll(const Manifest& manifest, const Path& folder, const Path& name) {
   });
 }
 
-// With its folders, as far as they are empty then.
+// Removes the file, and then each folder above it that has become empty.
 void RemoveFile(const Path& folder, Path name) {
   std::error_code unless_empty;
   while (!name.empty() && std::filesystem::remove(folder / name, unless_empty))
     name = name.parent_path();
 }
 
-// Its folders are made as private as they were.
+// Moves the file `name`. The folders that are made for it get the permissions of those that it
+// comes from.
 absl::Status MoveFile(const Path& from, const Path& to, const Path& name) {
   Path inner;
   for (const Path& part : name.parent_path()) {
@@ -294,7 +296,7 @@ absl::Status ResultsFolder::Swap(Manifest next) {
   for (const Path& file : EventFilesIn(folder_)) {
     if (manifest_.results_of != next.results_of) old.push_back(file.filename());
   }
-  // The summary goes first and comes last.
+  // The old summary is removed first, and the new one is moved in last.
   const auto is_summary = [](const Path& name) { return name == kSummaryFile; };
   std::ranges::stable_partition(old, is_summary);
   std::ranges::stable_partition(names, std::not_fn(is_summary));

@@ -14,7 +14,7 @@ namespace regatta {
 // Where `run` and `launch` keep what they go on from, within the results folder.
 inline constexpr std::string_view kRunStatePrefix = ".state-";
 inline constexpr const char* kCheckpointsFolder = "checkpoints";
-// Within that: a launch's catalog, and the files that it is still writing.
+// Within kCheckpointsFolder: a launch's catalog, and the files that the launch is still writing.
 inline constexpr const char* kLaunchCatalog = "launch.db";
 inline constexpr const char* kLaunchTensorScratch = "next.part";
 inline constexpr const char* kLaunchRecordScratch = "record.part";
@@ -23,18 +23,20 @@ inline constexpr std::string_view kLaunchKeyPrefix = "launch:";
 
 // A job that wants a results folder.
 struct Claimant {
-  // As in Manifest.
+  // The job's key, as Manifest describes it.
   std::string key;
   v1::JobSpec job;
   // The files and folders that it reads.
   std::vector<Path> inputs = {};
   bool overwrite = false;
-  // For a launch: whether the checkpoints in this folder are its own. A launch with another key may
-  // have written them, such as a shorter one. Its results folder is then this one's too.
+  // For a launch: whether it can go on from the checkpoints in the given folder. A launch with
+  // another key may have written them, such as a shorter one. This launch then takes over that
+  // one's results folder.
   std::function<bool(const Path& checkpoints)> continues = nullptr;
 };
 
-// What a job reads: its file, what is uploaded from beside that, and its paths from `data_dir`.
+// What a job reads: the job file, the files that are uploaded from beside it, and the job's paths
+// in `data_dir`.
 std::vector<Path> InputsOf(const v1::JobSpec& job, const Path& job_file, const Path& data_dir);
 
 // The one way in which results reach the disk. While it lives, no other process can use the folder.
@@ -44,27 +46,31 @@ std::vector<Path> InputsOf(const v1::JobSpec& job, const Path& job_file, const P
 // Every refusal is InvalidArgument, and changes nothing.
 class ResultsFolder {
  public:
-  // runs/NAME, or else runs/NAME-2 and so on: this job's, or else the first that is free. With
-  // `unfinished`, only `overwrite` gives one that has the job's results already.
+  // Chooses among runs/NAME, runs/NAME-2 and so on: the folder that is this job's, or else the
+  // first free one. With `unfinished`, a folder that has the job's results already is chosen only
+  // under `overwrite`.
   static Path Default(const Claimant& claimant, bool unfinished);
-  // Those among these whose checkpoints a launch could go on from.
+  // The folders in runs/ whose checkpoints a launch could go on from.
   static std::vector<Path> ContinuedBy(const Claimant& claimant);
   // Whether the folder is free, is this job's, or may be overwritten.
   static absl::Status CheckOwner(const Path& folder, const Claimant& claimant);
-  // That, and whether any file is in the way. It makes the folder if need be.
+  // Locks the folder, and makes it if need be. It calls CheckOwner, and also checks that no file is
+  // in the way of the results.
   static absl::StatusOr<std::unique_ptr<ResultsFolder>> Open(const Path& folder, Claimant claimant);
   ~ResultsFolder();
 
-  // Makes the folder the job's until another overwrites it, so that it can go on there.
+  // Makes the folder the job's until another job overwrites it, so that the job can go on there
+  // later.
   absl::Status Claim();
-  // Undoes that, for a job that has left nothing to go on from.
+  // Undoes Claim, for a job that has left nothing to go on from.
   void Abandon();
-  // The same settings on other data are another job. `data` is any digest of it.
+  // Refuses to replace this job's results on other data, since the same settings on other data are
+  // another job. `data` is any digest of the data.
   absl::Status CheckData(const std::string& data) const;
 
   // An empty folder in which to put the results together.
   absl::StatusOr<Path> Stage() const;
-  // Puts what is there in place of all that an earlier job left.
+  // Puts the staged files in place of all that an earlier job left.
   absl::Status PublishStaged(const std::string& data);
   // For a job that has not succeeded. An earlier summary stays with its model.
   absl::Status WriteSummaryAlone(const v1::JobStatus& status);
@@ -87,7 +93,7 @@ class ResultsFolder {
 
 // Removes what a launch wrote in that folder, but for its lock.
 void RemoveLaunchCheckpoints(const Path& folder);
-// Removes only its catalog, which must be closed.
+// Removes only the launch's catalog, which must be closed.
 void RemoveLaunchCatalog(const Path& folder);
 
 }  // namespace regatta

@@ -21,7 +21,7 @@ struct Address {
 // Parses HOST:PORT or [IPV6]:PORT. `flag` names the option in the error.
 absl::StatusOr<Address> ParseAddress(std::string_view flag, std::string_view text);
 
-// The same for a listener, which must be on loopback unless `open`.
+// Like ParseAddress, for an address to listen on. That must be on loopback unless `open`.
 absl::StatusOr<Address> ParseListenAddress(std::string_view flag, std::string_view text, bool open);
 
 }  // namespace regatta

@@ -69,7 +69,7 @@ const char* ProxyVariable() {
   return nullptr;
 }
 
-// Whether any channel has been allowed to use it.
+// Whether any channel has been allowed to use the proxy.
 std::atomic<bool> may_have_used_proxy = false;
 
 grpc::ChannelArguments UsualArguments(Traffic traffic, bool by_proxy) {
@@ -183,7 +183,7 @@ void Canceller::Cancel() {
 }
 
 void PrepareGrpc() {
-  // Its own resolver knows nothing of names from mDNS, LDAP or NIS.
+  // gRPC's own resolver knows nothing of names from mDNS, LDAP or NIS.
   setenv("GRPC_DNS_RESOLVER", "native", /*replace=*/0);
   absl::InitializeLog();
   const bool wanted = std::getenv("GRPC_VERBOSITY") != nullptr;

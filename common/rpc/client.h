@@ -15,33 +15,36 @@
 namespace regatta {
 
 inline constexpr int kMaxMessageBytes = 40 << 20;
-// For a call that carries no tensors.
+// The deadline of a call that carries no tensors.
 inline constexpr absl::Duration kCallTimeout = absl::Seconds(30);
-// For one that does. A dead or silent peer ends it sooner, through keepalive.
+// The deadline of a call that carries tensors. A dead or silent peer ends the call sooner, through
+// keepalive.
 inline constexpr absl::Duration kTransferTimeout = absl::Hours(12);
 // Between attempts to reach a server.
 inline constexpr absl::Duration kRetryPause = absl::Milliseconds(100);
 
 enum class Traffic { kCalls, kTensors };
 
-// How long a ping may go unanswered. Behind a slow relay, one waits for all the tensors that were
-// sent before it.
+// How long a ping may go unanswered. Behind a slow relay, a ping waits for all the tensors that
+// were sent before it.
 inline int PingTimeoutMilliseconds(Traffic traffic) {
   return traffic == Traffic::kTensors ? 600'000 : 10'000;
 }
 
-// A connection of its own, so that heartbeats never queue behind tensors. It notices a silent peer
-// within 15 s unless it is for tensors, and tries to reconnect at least once a second. Except to
-// loopback, it goes through the proxy that grpc_proxy, https_proxy or http_proxy names.
+// Opens a channel with its own connection, so that heartbeats never queue behind tensors. It
+// notices a silent peer within 15 s unless it is for tensors, and tries to reconnect at least once
+// a second. Except to loopback, it goes through the proxy that grpc_proxy, https_proxy or
+// http_proxy names.
 std::shared_ptr<grpc::Channel> Dial(const std::string& address, Traffic traffic = Traffic::kCalls);
-// For tensors, straight to a server that has the name `name` in exactly this certificate.
+// Opens a channel for tensors, without a proxy. The server must show exactly this certificate,
+// which has the name `name`.
 std::shared_ptr<grpc::Channel> DialPinned(const std::string& address,
                                           const std::string& certificate, const std::string& name);
 
 struct Credentials;
 
-// Who this process is in every later Dial, which then uses TLS. The credentials are resolved. Call
-// it before the first.
+// Sets the credentials of every later Dial, which then uses TLS. They must have been resolved. Call
+// this before the first Dial.
 absl::Status DialAs(const Credentials& credentials);
 
 // A failed call's message, with the remedy if TLS or a proxy may be the cause.
@@ -57,9 +60,10 @@ inline grpc::Status ToGrpc(const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
 }
 
-// Whether the call may never have reached its server, or its answer us.
+// Whether the call may never have reached its server, or the answer may never have reached us.
 bool IsConnectionError(const absl::Status& status);
-// That, or a token that has ended: its file may hold the next one soon.
+// Whether the error may go away by itself. That is true of a connection error, and of a token that
+// has ended, whose file may soon hold the next one.
 inline bool MayPass(const absl::Status& status) {
   return IsConnectionError(status) || absl::IsUnauthenticated(status);
 }

@@ -19,7 +19,7 @@ namespace regatta {
 namespace {
 
 constexpr absl::Duration kRereadPeriod = absl::Seconds(1);
-// So that refusals cannot fill the log.
+// The least time between two warnings, so that refusals cannot fill the log.
 constexpr absl::Duration kWarningPeriod = absl::Seconds(10);
 
 using Metadata = std::multimap<grpc::string_ref, grpc::string_ref>;

@@ -22,7 +22,8 @@ inline constexpr std::string_view kOwnerOnly =
     "without credentials, this server admits only the user who started it. To share it, give it "
     "--credentials from `coordinator credentials`.";
 
-// A server's list of tokens, which follows its file. Thread-safe.
+// Admits or refuses a server's calls by their tokens. It keeps the list of accepted tokens, and
+// reads the list's file again when that changes. Thread-safe.
 class Guard {
  public:
   // With an empty path, whoever gets in may do anything.
@@ -45,7 +46,8 @@ class Guard {
   std::shared_ptr<grpc::AuthMetadataProcessor> MakeProcessor();
 
   // Who makes a call that has been admitted. Streams ask again as they go, since a token may end.
-  // Without a list, and for a call from within this process, it is every worker.
+  // If there is no list of tokens, or the call comes from within this process, the caller may act
+  // as any worker.
   absl::StatusOr<Grant> Caller(const grpc::ServerContextBase& context);
   absl::Status CheckIs(const grpc::ServerContextBase& context, std::string_view worker_id);
 

@@ -52,7 +52,7 @@ class ThreadPerConnection final : public httplib::TaskQueue {
 
  private:
   Mutex mu_;
-  // Destroying one waits for it.
+  // Destroying a future waits for its thread.
   std::list<std::future<void>> threads_ ABSL_GUARDED_BY(mu_);
 };
 

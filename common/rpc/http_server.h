@@ -23,7 +23,7 @@ struct Page {
   std::string body;
 };
 
-// What a program says about itself. They are called from the server's threads.
+// What a program says about itself. The functions are called from the server's threads.
 struct Probes {
   // An error makes /readyz answer 503 with its message.
   std::function<absl::Status()> ready;
@@ -37,7 +37,8 @@ struct HttpAccess {
   Guard& guard;
   // /metrics needs no token.
   bool public_metrics = false;
-  // Pages are for this user's browser here, and for no site that points its own name at loopback.
+  // Pages are served only to this user's browser on this machine, and not to a web site that points
+  // its own name at loopback.
   bool local_pages = false;
 };
 

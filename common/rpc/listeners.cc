@@ -17,10 +17,10 @@
 namespace regatta {
 namespace {
 
-// Per round trip: 80 MiB/s from a worker that is 100 ms away.
+// What a stream may send per round trip. It allows 80 MiB/s from a worker that is 100 ms away.
 constexpr int kReceiveWindowBytes = 8 << 20;
 constexpr int kMaxStreamsPerConnection = 128;
-// Each open call has one.
+// Each open call has a thread.
 constexpr int kMaxThreads = 1 << 16;
 constexpr int kMaxStrangersThreads = 16;
 
@@ -56,7 +56,7 @@ void SetLimits(grpc::ServerBuilder& builder, bool carries_tensors) {
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
 }
 
-// With what every server has to say of itself.
+// Adds to `probes` the metrics that every server has.
 Probes Completed(Probes probes, const std::optional<KeyPair>& pair, const Guard& guard) {
   const absl::StatusOr<absl::Time> expiry = ExpiryOf(pair ? pair->certificate : "");
   probes.collect = [collect = std::move(probes.collect), expiry, &guard](Metrics& metrics) {

@@ -28,7 +28,7 @@ struct ListenOptions {
   std::string http = "127.0.0.1:0";
   bool insecure = false;
   bool public_metrics = false;
-  // Its token file lists those to accept.
+  // Here, the token file lists the tokens that the server accepts.
   Credentials credentials = {};
   bool mutual_tls = false;
   // Whether tensors pass through the gRPC port.
@@ -37,7 +37,8 @@ struct ListenOptions {
   void AddTo(Command& command);
   // For `credentials` and `mutual_tls`.
   void AddSecurityTo(Command& command);
-  // With the files found. InvalidArgument if that leaves a port open to other machines unasked.
+  // These options with the credentials' files found. InvalidArgument if a port would be open to
+  // other machines without the user having asked for that.
   absl::StatusOr<ListenOptions> Resolve() const;
   // Once resolved: whether nothing but a caller's user id says who it is.
   bool OwnerOnly() const { return !insecure && !mutual_tls && credentials.token_file.empty(); }
@@ -55,9 +56,9 @@ class Listeners {
       const Probes& probes, Guard& guard = Guard::None());
   ~Listeners();
 
-  // Of the gRPC port, with its real number, as a client on this machine dials it.
+  // The address of the gRPC port, with its real number, as a client on this machine dials it.
   std::string LocalAddress() const;
-  // To the same services from this process, which needs no credentials.
+  // A channel to the same services from within this process, which needs no credentials.
   std::shared_ptr<grpc::Channel> DialWithin() const;
 
  private:

@@ -29,7 +29,8 @@ void OwnerGate::Run() {
       closing_.Await(absl::Milliseconds(20));
       continue;
     }
-    // Without an answer it is closed, and not refused: a caller who is still there tries again.
+    // If the user cannot be found, the connection is closed and not refused. A caller who is still
+    // there then tries again.
     const std::optional<uid_t> user = UserAt(RemoteEnd(connection), LocalEnd(connection));
     if (!user) continue;
     const int on = 1;

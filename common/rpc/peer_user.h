@@ -13,7 +13,7 @@ namespace regatta {
 // closed as root's, and with no inode.
 std::optional<uid_t> UserAt(const Address& far, const Address& near);
 
-// Whether that is the user of this process.
+// Whether UserAt gives the user of this process.
 bool IsOwnUser(const Address& far, const Address& near);
 
 }  // namespace regatta

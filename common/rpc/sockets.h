@@ -9,7 +9,7 @@
 
 namespace regatta {
 
-// Gloo cannot join the two families, so a name that has both gives IPv4.
+// A host's numeric address. Gloo cannot mix IPv4 and IPv6, so a name that has both gives IPv4.
 std::optional<std::string> NumericHost(const std::string& host);
 // The numeric address of this machine from which `server` is reached.
 std::optional<std::string> HostFacing(const Address& server);
@@ -20,10 +20,11 @@ std::optional<std::string> InterfaceOf(const std::string& host);
 
 // Invalid, with errno set, if it cannot.
 Descriptor Listen(const Address& address);
-// Numeric.
+// The numeric addresses of a socket's two ends.
 Address LocalEnd(const Descriptor& socket);
 Address RemoteEnd(const Descriptor& socket);
-// To a numeric address, without waiting. Invalid if it has failed already.
+// Starts to connect to a numeric address, without waiting. The result is invalid if that has failed
+// already.
 Descriptor BeginConnecting(const Address& address);
 
 }  // namespace regatta

@@ -26,7 +26,7 @@ template <typename T>
 Owned<T> ReadPem(const std::string& text, T* (*read)(BIO*, T**, pem_password_cb*, void*),
                  void (*free)(T*)) {
   const Owned<BIO> source(BIO_new_mem_buf(text.data(), text.size()), BIO_free_all);
-  // OpenSSL would otherwise ask the terminal for one.
+  // OpenSSL would otherwise ask the terminal for a password.
   const auto no_password = [](char*, int, int, void*) { return -1; };
   return {read(source.get(), nullptr, no_password, nullptr), free};
 }

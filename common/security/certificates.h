@@ -21,11 +21,11 @@ struct Subject {
   std::vector<std::string> hosts = {};
 };
 
-// With hosts it is a server's, and otherwise an authority's.
+// If the subject has hosts, this makes a server's certificate, and otherwise an authority's.
 absl::StatusOr<KeyPair> MakeSelfSigned(const Subject& subject);
 absl::StatusOr<KeyPair> Issue(const KeyPair& authority, const Subject& subject);
 
-// Of the first certificate in the text. InvalidArgument if there is none.
+// When the first certificate in the text expires. InvalidArgument if there is none.
 absl::StatusOr<absl::Time> ExpiryOf(const std::string& certificate);
 // InvalidArgument unless the key is the certificate's, and has no password.
 absl::Status CheckPair(const KeyPair& pair);

@@ -11,7 +11,7 @@
 
 namespace regatta {
 
-// Their names in a folder of credentials.
+// The names of those files in a folder of credentials.
 inline constexpr const char* kAuthorityFile = "ca.crt";
 inline constexpr const char* kCertificateFile = "tls.crt";
 inline constexpr const char* kKeyFile = "tls.key";
@@ -27,11 +27,13 @@ struct Credentials {
   std::string token_file = {};
 
   void AddTo(Command& command, const std::string& token_help = "A file with the token to show");
-  // With the folder's files for those that are not given. `token_name` is the token file's there.
+  // These credentials, with the files of `folder` for the paths that are not given. `token_name` is
+  // the name of the token file in that folder.
   absl::StatusOr<Credentials> Resolve(const char* token_name = kTokenFile) const;
   bool any() const { return !(ca + cert + key + token_file).empty(); }
 
-  // Their errors are InvalidArgument, and name the flag. An expired certificate is one.
+  // The errors of these three are InvalidArgument, and name the flag. An expired certificate is an
+  // error too.
   absl::StatusOr<std::optional<KeyPair>> ReadPair() const;
   // Empty without a file.
   absl::StatusOr<std::string> ReadAuthority() const;

@@ -17,7 +17,7 @@ constexpr auto kOfWorkers = std::to_array<std::string_view>(
      "/regatta.v1.MeshService/Share", "/torchft.LighthouseService/Quorum",
      "/torchft.LighthouseService/Heartbeat"});
 
-// Users may call these too, and admins all that users may.
+// Users may call the viewers' methods too, and admins may call all that users may.
 constexpr auto kOfViewers = std::to_array<std::string_view>(
     {"/regatta.v1.CoordinatorService/GetJob", "/regatta.v1.CoordinatorService/WatchJob",
      "/regatta.v1.CoordinatorService/ListJobs", "/regatta.v1.CoordinatorService/ReadLog",

@@ -16,13 +16,13 @@ std::string_view RoleName(Role role);
 
 struct Grant {
   Role role = Role::kViewer;
-  // A worker's is its id, or the start of ids and a '*'.
+  // A worker's name is its id, or a prefix of ids followed by '*'.
   std::string name;
   absl::Time expires = absl::InfiniteFuture();
 
   // Whether it may act as that worker.
   bool Covers(std::string_view worker_id) const;
-  // PermissionDenied if not.
+  // PermissionDenied unless it Covers that worker.
   absl::Status CheckIs(std::string_view worker_id) const;
 };
 

@@ -31,7 +31,7 @@ void KeepLarger(DType dtype, std::string_view bytes, std::span<char> largest);
 
 // The CRC-32 of `bytes`, continuing from `crc`.
 uint32_t Crc32(std::string_view bytes, uint32_t crc = 0);
-// The CRC-32 of two pieces joined, from theirs.
+// The CRC-32 of two pieces joined, from the CRC-32 of each.
 uint32_t JoinCrc32(uint32_t first, uint32_t second, size_t second_size);
 
 }  // namespace regatta

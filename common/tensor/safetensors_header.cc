@@ -19,7 +19,8 @@ using nlohmann::json;
 
 constexpr int kFormatVersion = 1;
 constexpr int kMaxDepth = 4;
-// Parsing takes about a hundred bytes for each. A tensor of four dimensions has twelve.
+// Parsing takes about a hundred bytes for each JSON value. A tensor of four dimensions has twelve
+// values.
 constexpr size_t kMaxValues = 20 * kMaxTensors;
 constexpr const char* kMetadata = "__metadata__";
 

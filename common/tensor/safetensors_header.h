@@ -19,9 +19,9 @@ inline constexpr uint64_t kMaxHeaderBytes = 32 << 20;
 
 struct SafetensorsHeader {
   Layout layout;
-  // Of each tensor, from the start of the data.
+  // Where each tensor begins, from the start of the data.
   std::vector<uint64_t> offsets;
-  // Of each tensor. Empty for a file that another program wrote.
+  // The CRC-32 of each tensor. Empty for a file that another program wrote.
   std::vector<uint32_t> checksums;
 };
 

@@ -11,18 +11,19 @@
 
 namespace regatta {
 
-// Appends all of a file's tensor to one of the same size.
+// Copies the whole of one tensor of a file to the tensor `place` of `to`, which has the same size.
 absl::Status CopyTensor(TensorReader& from, size_t tensor, TensorWriter& to, size_t place);
 
 class Splice {
  public:
-  // Is given a file's tensor. It may change its names and role, and gives whether to take it.
+  // Is called with each of a file's tensors. It may change the tensor's names and role, and gives
+  // whether to take the tensor.
   using Choice = std::function<bool(TensorInfo& tensor)>;
 
   void Add(TensorReader file, const Choice& choose);
 
   const Layout& layout() const { return layout_; }
-  // This must outlive it.
+  // The Splice must outlive the result.
   ChunkSource Source();
   absl::Status Write(const Path& path);
 

@@ -29,7 +29,7 @@ ChunkSource FileSource(TensorReader& reader, const Layout& layout);
 
 // Why a stream, or the update in it, was refused.
 enum class Rejection { kNonFinite, kLayout, kStale, kRepeated, kTruncated, kChecksum, kInvalid };
-// In that order.
+// In the order of Rejection.
 inline constexpr std::array<std::string_view, 7> kRejectionNames = {
     "non_finite", "layout", "stale", "repeated", "truncated", "checksum", "invalid"};
 
@@ -48,7 +48,7 @@ using ChunkSink = std::function<absl::Status(const v1::TensorChunk&)>;
 // stream held exactly `layout`. A fault of the stream is a Refusal.
 absl::Status ReceiveTensors(const Layout& layout, const NextChunk& next, const ChunkSink& sink);
 
-// The same into a new safetensors file. Gives its digest.
+// Like ReceiveTensors, but into a new safetensors file. Gives the file's digest.
 absl::StatusOr<uint32_t> ReceiveFile(const Layout& layout, const NextChunk& next, const Path& path);
 
 }  // namespace regatta

@@ -46,8 +46,9 @@ class TensorReader {
   }
   const Path& path() const { return file_.path(); }
 
-  // Reads the next bytes of a tensor, and gives their CRC-32. The read that reaches its end checks
-  // it against its checksum (DataLoss), and the one after starts it again.
+  // Reads the next bytes of a tensor, and gives their CRC-32. The read that reaches the tensor's
+  // end checks the whole tensor against its checksum (DataLoss). The next read starts the tensor
+  // again.
   absl::StatusOr<uint32_t> Read(size_t tensor, std::span<char> out);
   void Rewind(size_t tensor) { cursors_[tensor] = {}; }
   // Reads every tensor through, and gives the CRC-32 of them all.

@@ -10,7 +10,7 @@
 namespace regatta {
 namespace {
 
-// A new token may reach a worker a moment before its servers.
+// A new token may reach a worker a moment before it reaches the servers.
 constexpr absl::Duration kTokenPatience = absl::Seconds(2);
 
 }  // namespace
@@ -60,7 +60,7 @@ const v1::TaskRef& Agent::TaskInHand() const {
 }
 
 bool Agent::NoteFailure(const v1::TaskFailure& failure) {
-  // That of an earlier task is reported too: it may be why there is a new one.
+  // The failure of an earlier task is reported too, since it may be why there is a new task.
   if (failure.ref().job_id().empty() || SameTask(failure.ref(), failed_task_)) return false;
   failed_task_ = failure.ref();
   return true;
@@ -81,7 +81,7 @@ absl::Status Agent::CheckStanding(absl::Status standing, absl::Time heard_at,
   } else if (!absl::IsAlreadyExists(standing)) {
     standing = Prefixed("the lighthouse refuses this worker", standing);
   }
-  // Once it has been accepted, it waits for a new token as it would for a server.
+  // Once the worker has been accepted, it waits for a new token as it would wait for a server.
   const bool barred =
       absl::IsPermissionDenied(standing) || (absl::IsUnauthenticated(standing) && !was_accepted_);
   if (!barred && !absl::IsAlreadyExists(standing)) {

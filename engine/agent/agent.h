@@ -22,11 +22,12 @@ class Agent {
 
   // What a new assignment asks of the worker, beyond passing it on to the trainer.
   struct Change {
-    // The worker has another job, or none.
+    // The worker's job has changed, perhaps to none.
     bool job = false;
-    // What its last job has left on the disk may go.
+    // The files that the worker's last job has left on the disk may go.
     bool files = false;
-    // What the trainer holds is another job's, or never happened.
+    // What the trainer holds is of no more use: it is another job's, or comes from a generation
+    // that the job no longer lists.
     bool trainer = false;
   };
 
@@ -39,21 +40,22 @@ class Agent {
   std::optional<Change> Follow(const v1::AttendResponse& response);
   // Whether there is a task that has not failed here.
   bool HasWork() const;
-  // For heartbeats, without what only the trainer knows.
+  // The worker's heartbeat message, without the fields that only the trainer knows.
   v1::Member Claim() const;
 
   // The task to blame for a trainer that has ended.
   const v1::TaskRef& TaskInHand() const;
   // Whether the failure is one to report.
   bool NoteFailure(const v1::TaskFailure& failure);
-  // Whether it has been out of touch with the cluster for the job's `timeouts.stall`.
+  // Whether the worker has been out of touch with the cluster for the job's `timeouts.stall`.
   bool Abandoned(bool has_coordinator, bool has_lighthouse, absl::Time now);
 
   // An error once the worker must give up, as its id is taken or its token refused. `standing` is
   // the lighthouse's last answer, which came at `heard_at`, and `refusal` the coordinator's.
   absl::Status CheckStanding(absl::Status standing, absl::Time heard_at,
                              const absl::Status& refusal, absl::Time now);
-  // Gives the time that its task has left. A second request leaves none.
+  // Asks the worker to leave, and gives the time that its task has left. After a second request
+  // there is no time left.
   absl::Duration AskToLeave(absl::Time now);
   // Why to exit now; empty to go on.
   std::string_view ReasonToExit(bool has_coordinator, absl::Time now);
@@ -63,10 +65,11 @@ class Agent {
   Settings settings_;
   v1::Assignment assignment_;
   absl::Duration heartbeat_timeout_ = absl::InfiniteDuration();
-  // Of the last task.
+  // The generation of the last task.
   uint64_t generation_id_ = 0;
   v1::TaskRef failed_task_;
-  // A trainer's death can end a mesh's generation, and take this task away, before it is noticed.
+  // The last task, if it was a Replicate task. A trainer's death can end a mesh's generation, and
+  // so take the task away, before the daemon notices the death.
   v1::TaskRef last_replica_task_;
   bool was_accepted_ = false;
   absl::Time cut_off_since_ = absl::InfiniteFuture();

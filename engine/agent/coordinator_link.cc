@@ -13,7 +13,8 @@ namespace {
 
 // The coordinator keeps 200 lines of a report, and one may be needed to count the rest.
 constexpr int kMaxWaitingLines = 199;
-// With nothing new to say. A worker that has files of jobs asks about those more often.
+// The time between reports when there is nothing new to say. A worker that has files of jobs
+// reports more often, to ask about those jobs.
 constexpr absl::Duration kReportPeriod = absl::Seconds(5);
 constexpr absl::Duration kStoredPeriod = absl::Seconds(2);
 constexpr absl::Duration kOutputSpacing = absl::Milliseconds(20);
@@ -64,7 +65,7 @@ void CoordinatorLink::OnResponse(v1::AttendResponse response) {
   refusal_ = absl::OkStatus();
   if (!std::exchange(connected_, true)) {
     LogInfo("connected to the coordinator at ", address_);
-    // It may have restarted, or have forgotten us.
+    // The coordinator may have restarted, or have forgotten us.
     report_due_ |= report_.draining() || report_.has_failure() || !report_.stored_jobs().empty();
     due_.WakeOne();
   }

@@ -24,7 +24,7 @@ class CoordinatorLink {
   // The latest response, if there is a new one.
   std::optional<v1::AttendResponse> Take();
   bool connected() const;
-  // Why the coordinator last refused its token or its id. OK if it did not.
+  // Why the coordinator last refused this worker's token or id. OK if it did not.
   absl::Status refusal() const;
 
   void ReportFailure(const v1::TaskFailure& failure);
@@ -32,7 +32,8 @@ class CoordinatorLink {
   // The jobs that the worker has files of. The answers come through TakeReleases.
   void ReportStored(const std::vector<std::string>& job_ids);
   std::vector<v1::JobRelease> TakeReleases();
-  // Lines beyond a few hundred that wait to be sent are dropped, and counted in a line.
+  // At most a few hundred lines wait to be sent. Further lines are dropped, and one line says how
+  // many.
   void ReportOutput(const std::string& job_id, const std::vector<std::string>& lines);
   // Whether all of those lines have arrived. The descriptor is readable once they have.
   bool OutputDelivered() const;
@@ -54,7 +55,8 @@ class CoordinatorLink {
   std::optional<v1::AttendResponse> response_ ABSL_GUARDED_BY(mu_);
   bool connected_ ABSL_GUARDED_BY(mu_) = false;
   absl::Status refusal_ ABSL_GUARDED_BY(mu_);
-  // The last failure and the wish to drain stay in it, as repeating them does no harm.
+  // The next report. The last failure and the wish to drain stay in it, as repeating them does no
+  // harm.
   v1::ReportRequest report_ ABSL_GUARDED_BY(mu_);
   std::vector<v1::JobRelease> releases_ ABSL_GUARDED_BY(mu_);
   bool report_due_ ABSL_GUARDED_BY(mu_) = false;

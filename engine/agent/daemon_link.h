@@ -24,11 +24,12 @@ class DaemonLink {
     std::shared_ptr<Canceller> canceller;
   };
 
-  // When the daemon hangs up, a trainer exits at once. A script's host has processes to end first.
+  // What to do when the daemon hangs up. A trainer exits at once, but a script's host has processes
+  // to end first.
   enum class OnHangUp { kExit, kCancel };
 
-  // Waits for the configuration, and has every later Dial use its credentials. It is never
-  // destroyed.
+  // Waits for the configuration, and has every later Dial use the credentials in it. A DaemonLink
+  // is never destroyed.
   explicit DaemonLink(OnHangUp on_hang_up);
 
   const internal::TrainerConfig& config() const { return config_; }

@@ -21,7 +21,7 @@ class Heartbeat {
   void Update(const v1::Member& member);
   // OK while the lighthouse accepts the beats. AlreadyExists while another worker has our id.
   absl::Status standing() const;
-  // When that was last heard.
+  // When the standing was last updated.
   absl::Time heard_at() const;
 
  private:

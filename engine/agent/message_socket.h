@@ -9,8 +9,8 @@ namespace regatta {
 
 // The descriptor on which a trainer finds its daemon.
 inline constexpr int kTrainerSocket = 3;
-// The one on which a script's host finds the process that started the daemon, if that is its
-// script.
+// The descriptor on which a script's host finds the process that started the daemon, if that
+// process is the script.
 inline constexpr int kCallerSocket = 4;
 
 // Length-prefixed messages over a stream socket. It never blocks, so a frozen peer cannot hang its

@@ -16,9 +16,10 @@ namespace regatta {
 class Watchdog {
  public:
   struct Limits {
-    // For its pulses, or before those begin for any sign that it is loading.
+    // How long the trainer may send no pulse, or before its first pulse show no sign that it is
+    // loading.
     absl::Duration silence;
-    // For its progress.
+    // How long the trainer may make no progress.
     absl::Duration stall;
   };
 

@@ -7,15 +7,15 @@
 
 namespace regatta {
 
-// The quorum of ranks that never change, and so need no lighthouse: they tell one another their
-// votes, and that is the verdict. With each they also agree on whether to stop, so that all pause
-// at the same commit.
+// The quorum of a launch, whose ranks never change and so need no lighthouse. The ranks gather one
+// another's votes, and each works out the verdict. With each vote they also agree on whether to
+// stop, so that all pause at the same commit.
 class FixedQuorum final : public Quorum {
  public:
   struct Wishes {
     // Whether this rank wants the launch to stop.
     std::function<bool()> stop;
-    // Whether a round of local steps may be dropped for that.
+    // Whether a round of local steps may be dropped in order to stop.
     std::function<bool()> may_drop;
   };
 
@@ -35,12 +35,12 @@ class FixedQuorum final : public Quorum {
     return wishes_.stop() && (evaluating || wishes_.may_drop());
   }
   std::optional<Seat> SeatIn(const v1::Attempt& /*attempt*/, int /*rank*/) override { return {}; }
-  // Every other rank heals from the first at once.
+  // The first rank broadcasts its state, so all the other ranks heal from it at once.
   absl::StatusOr<std::unique_ptr<HealingSource>> Offer(const v1::Attempt& attempt, int rank,
                                                        CommittedState state) override;
   absl::StatusOr<CommittedState> Receive(const v1::Attempt& attempt, int source,
                                          const KeepWaiting& keep_waiting) override;
-  // Any failure ends a launch, so it is of no use to know whose it is.
+  // Any failure ends a launch, so there is no use in finding out which rank has failed.
   absl::StatusOr<std::vector<size_t>> Probe(const v1::Attempt& /*attempt*/,
                                             const KeepWaiting& /*keep_waiting*/) override {
     return std::vector<size_t>();

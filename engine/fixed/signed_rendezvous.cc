@@ -14,7 +14,7 @@ namespace {
 
 constexpr absl::Duration kArrivalPoll = absl::Milliseconds(2);
 constexpr absl::Duration kSilentWait = absl::Seconds(10);
-// In hexadecimal.
+// A signature is in hexadecimal.
 constexpr size_t kSignatureBytes = 64;
 
 class SignedRendezvous final : public Rendezvous {
@@ -32,9 +32,9 @@ class SignedRendezvous final : public Rendezvous {
 
   void Cancel() override {}
 
-  // torchrun's store outlives the ranks that it restarts, so each launch needs keys of its own.
-  // Rank 0 answers every other rank's latest greeting with their prefix, until that rank has used
-  // it.
+  // torchrun's store outlives the ranks that it restarts, so each launch needs its own prefix for
+  // its keys. Every other rank greets rank 0, which answers the latest greeting with the prefix
+  // until that rank has used it.
   absl::Status Greet(int rank) {
     constexpr const char* kOtherSecret =
         "rank 0 has another secret. Give every rank the same --out, or the same --secret-file.";
@@ -101,7 +101,7 @@ class SignedRendezvous final : public Rendezvous {
 
   std::unique_ptr<LaunchStore> store_;
   std::string secret_;
-  // At first this rank's own, and then rank 0's.
+  // The prefix of the keys. At first it is this rank's own, and after the greeting it is rank 0's.
   std::string prefix_ = absl::StrCat("regatta/", UniqueNumber(), "/");
 };
 

@@ -6,14 +6,16 @@
 
 namespace regatta {
 
-// Decides which state a worker starts a round of `local_sgd` or `diloco` from, where it keeps that
-// in memory. It is the state of its last committed update, so any other attempt leaves no trace.
+// Decides which state a worker starts a round of `local_sgd` or `diloco` from, for a worker that
+// keeps its state in memory. That is the state after its last committed update, so an attempt that
+// did not commit leaves no trace.
 class Carry {
  public:
   enum class From {
-    // It has just joined, or the job has been rolled back.
+    // The worker has just joined, or the job has been rolled back.
     kScratch,
-    // Its last attempt has been committed, and what that left is the state to keep.
+    // The worker's last attempt has been committed, so the state that it left is now the one to
+    // keep.
     kLastAttempt,
     kKept,
   };

@@ -11,8 +11,8 @@ namespace regatta {
 size_t CompressedValues(const Layout& model);
 
 // The update that a job with compression sends, after training `global` into `trained`. `unsent`
-// has CompressedValues: it comes with what earlier codes failed to say, which is added to the
-// change, and is left with what these fail to say.
+// has CompressedValues values. On entry it holds the error of earlier encodings, which is added to
+// the change. On return it holds the error of this encoding.
 HostTensors Compress(Codec codec, const TensorViews& global, const TensorViews& trained,
                      std::span<float> unsent);
 

@@ -17,7 +17,8 @@ class PrivateFolder {
   explicit PrivateFolder(Path folder) : folder_(std::move(folder)) {}
 
   const Path& path() const { return folder_; }
-  // A name in it for a file or folder of the moment. If that is left behind, KeepOnly removes it.
+  // A new name in the folder for a temporary file or folder. If that is left behind, KeepOnly
+  // removes it.
   absl::StatusOr<Path> NewScratch() const;
 
   absl::StatusOr<uint32_t> Save(const Layout& layout, const ChunkSource& source,
@@ -25,7 +26,8 @@ class PrivateFolder {
   // DataLoss if it is missing or damaged.
   absl::StatusOr<TensorReader> Open(uint32_t name) const;
   bool IsIntact(uint32_t name) const;
-  // Later states stay, since the caller may be a worker that was frozen, and has been superseded.
+  // Removes the states up to that round, except `names`. Later states stay, since the caller may be
+  // a worker that was frozen, and has been superseded.
   void KeepOnly(std::span<const uint32_t> names, uint64_t up_to_round) const;
 
  private:

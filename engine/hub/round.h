@@ -21,14 +21,15 @@ class Round {
   // Nothing at the end of the task, or while a lease is wanted.
   std::optional<PlannedBatch> Next();
 
-  // The positions that the round spans in the stream, for all who share that.
+  // The positions that the whole round covers in the stream of samples, over all the workers that
+  // share the stream.
   const v1::SampleRange& span() const { return span_; }
-  // Of the batches so far: their samples, and what the update weighs.
+  // The result of the batches so far: their samples, and the update's weight.
   v1::TaskResult Result() const;
 
  private:
   uint64_t batch_size_;
-  // Zero where workers share one stream.
+  // The shard's size. Zero where workers share one stream.
   uint64_t own_rows_;
   v1::SampleRange span_;
   // Empty under `balanced`.

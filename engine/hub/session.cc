@@ -90,8 +90,8 @@ absl::Status HubSession::ApplyBudgets() {
   ASSIGN_OR_RETURN(const SiteLedger::Spending after, private_work_.SpendingAfter(assignment()));
   const v1::SitePolicy& policy = daemon_.config().policy();
   const absl::Status allowed = RefusedBy(RuleAgainstCost(policy, after.total_cost));
-  // A site that cannot afford a job's first round does not begin it. One that has trained in it
-  // may be needed only for its end.
+  // A site that cannot afford a job's first round does not begin the job. A site that has trained
+  // in the job already may be needed only for the job's end.
   if (task().has_describe()) return after.rounds == 1 ? allowed : absl::OkStatus();
   if (AffordsRounds(job(), after.rounds)) {
     RETURN_IF_ERROR(allowed);
@@ -122,7 +122,8 @@ void HubSession::Enter(std::string_view phase) {
 void HubSession::Tick(std::optional<double> progress) {
   ticked_ = MonotonicNow();
   progress_ = progress.value_or(progress_);
-  // The size of its steps would tell how many rows the site has.
+  // The progress is rounded, since the size of its increments would tell how many rows the site
+  // has.
   daemon_.Tick(phase_, HidesData(job()) ? std::floor(4 * progress_) / 4 : progress_);
 }
 

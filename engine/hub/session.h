@@ -37,9 +37,9 @@ class HubSession {
       : daemon_(daemon), log_(daemon.config().log_path()), ledger_(daemon.config().ledger_path()) {}
 
   // Takes up the next task, if one comes within `limit`. It may give false sooner, after a task
-  // that it has refused or done by itself. The rest are for the task in hand.
+  // that it has refused or done by itself. The other methods concern the task in hand.
   bool Begin(absl::Duration limit);
-  // Whether it has been neither committed, failed nor taken back.
+  // Whether the task has been neither committed, failed nor taken back.
   bool busy() const { return busy_ && !work_.canceller->cancelled(); }
   const DaemonLink::Work& work() const { return work_; }
   const v1::Assignment& assignment() const { return work_.assignment; }
@@ -53,14 +53,15 @@ class HubSession {
   DaemonLink& daemon() const { return daemon_; }
   v1::HubService::Stub& stub() const { return *stub_; }
 
-  // These two tell the daemon what the worker is doing, and that it gets on.
+  // These two tell the daemon what the worker is doing, and that it is making progress.
   void Enter(std::string_view phase);
   void Tick(std::optional<double> progress = std::nullopt);
   // Ticks, and rests for that long. Aborted once the task has been taken back.
   absl::Status Rest(absl::Duration rest, std::optional<double> progress = std::nullopt);
   std::string_view phase() const { return phase_; }
 
-  // `take` starts afresh each time that it is called.
+  // Passes the wanted tensors to `take`. A repeated call to the coordinator calls `take` again, so
+  // it must start afresh each time.
   absl::Status Fetch(Wanted wanted, const Receiver& take);
   // The job's script or module, once the site's policy has allowed it.
   absl::StatusOr<HostTensors> FetchFiles();
@@ -76,7 +77,8 @@ class HubSession {
   void Fail(v1::TaskFailure failure, bool fatal);
 
  private:
-  // Deals with a task that is not the caller's. PermissionDenied gives the rule against the job.
+  // Deals with a task that the caller is not to see: one that the site refuses, or a step of a
+  // masked sum. PermissionDenied gives the rule against the job.
   absl::Status Screen();
   absl::Status ApplyPolicy();
   absl::Status ApplyBudgets();
@@ -90,15 +92,16 @@ class HubSession {
   SiteLog log_;
   StoredLedger ledger_;
   PrivateWork private_work_{ledger_};
-  // Whether the log has the job, and the job's log the buffer that its privacy leaves out.
+  // Whether the site's log has the job, and whether the job's log has been told of a buffer that
+  // differential privacy leaves out.
   bool logged_ = false;
   bool told_of_buffer_ = false;
   DaemonLink::Work work_;
   std::unique_ptr<Plan> plan_;
   bool busy_ = false;
   std::unique_ptr<v1::HubService::Stub> stub_;
-  // A connection for tensors is slow to notice that its other end has gone, as it may have after
-  // any upset. The next task then dials anew.
+  // A connection for tensors is slow to notice that its other end has gone. That may have happened
+  // after any failure, so the next task then dials anew.
   bool upset_ = true;
   absl::Time ticked_;
   std::string_view phase_ = "starting";

@@ -12,11 +12,11 @@
 namespace regatta {
 namespace {
 
-// No snapshot is taken to cost less.
+// A snapshot is assumed to cost at least this.
 constexpr absl::Duration kLeastCost = absl::Milliseconds(5);
 // For the cost of the first snapshot, before any has been timed.
 constexpr double kAssumedBytesPerSecond = 1e9;
-// The first tensor.
+// The first tensor of a snapshot, which holds the task's key.
 constexpr const char* kKeyTensor = "task/key";
 
 }  // namespace
@@ -55,9 +55,9 @@ absl::Status SnapshotFile::Write(const Layout& layout, const ChunkSource& source
   RETURN_IF_ERROR(MakePrivateFolders(path_.parent_path()));
   const ScratchPath fresh(path_.string() + ".new");
   RETURN_IF_ERROR(WriteTensors(all.layout, read, fresh.path()).status());
-  // Renaming over a file makes ext4 write it out, and removing the old one first would leave a kill
-  // with neither. After an exchange, most snapshots never leave memory. The first has nothing to be
-  // exchanged with, and NFS exchanges nothing.
+  // Renaming over a file makes ext4 write it out, and removing the old file first would leave no
+  // snapshot after a kill. With an exchange of the two names, most snapshots never leave memory. A
+  // plain rename is still needed for the first snapshot, and on NFS, which cannot exchange names.
   if (renameat2(AT_FDCWD, fresh.path().c_str(), AT_FDCWD, path_.c_str(), RENAME_EXCHANGE) == 0)
     return absl::OkStatus();
   return Rename(fresh.path(), path_);

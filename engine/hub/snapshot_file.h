@@ -16,15 +16,15 @@ class SnapshotFile {
   // For the job's log.
   static constexpr const char* kRestored = "going on from this worker's snapshot of the task";
 
-  // `key` is equal only for tasks that take the same steps. `bytes` is about the size of one, and
-  // `share` the part of the time that they may take.
+  // `key` is equal only for tasks that take the same steps. `bytes` is about the size of one
+  // snapshot, and `share` is the part of the time that snapshots may take.
   SnapshotFile(Path path, std::string key, uint64_t bytes, double share = 0.02);
 
   // The stored tensors, if they are intact and have this key.
   std::optional<HostTensors> Load() const;
   bool Due() const;
-  // `began` is when the work of gathering them did. After an error, which is a line for the job's
-  // log, no other is ever due.
+  // `began` is when the caller began to gather the tensors. An error is a line for the job's log,
+  // and after one no further snapshot is due.
   absl::Status Save(const Layout& layout, const ChunkSource& source, absl::Time began);
 
  private:

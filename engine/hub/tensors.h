@@ -10,14 +10,14 @@
 
 namespace regatta {
 
-// Tensors that lie elsewhere.
+// Tensors whose bytes belong to someone else.
 struct TensorViews {
   Layout layout;
   std::vector<std::string_view> values;
 
-  // One more, of bytes that are no numbers.
+  // Adds a U8 tensor of bytes that are not numbers.
   void AddBytes(std::string name, v1::TensorRole role, std::string_view bytes);
-  // This must outlive it.
+  // These views must outlive the result.
   ChunkSource Source() const;
 };
 
@@ -25,7 +25,7 @@ struct HostTensors {
   Layout layout;
   std::vector<std::string> values;
 
-  // Makes room for `next`, in the memory that it has where that fits.
+  // Makes room for the layout `next`, reusing its memory where that fits.
   void Shape(Layout next);
   TensorViews View() const;
   // Reads the whole of a stream, or of a file.

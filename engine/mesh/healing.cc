@@ -43,7 +43,7 @@ class Source final : public HealingSource, public internal::PeerService::Service
   }
 
   absl::Status Serve(const std::string& host) {
-    // A peer's clock may be far ahead.
+    // The certificate lasts a year, because a peer's clock may be far ahead.
     ASSIGN_OR_RETURN(const KeyPair pair,
                      MakeSelfSigned({kPeerName, absl::Now() + absl::Hours(24 * 365), {kPeerName}}));
     grpc::SslServerCredentialsOptions tls;

@@ -18,18 +18,18 @@ class HostGroup {
   virtual int size() const = 0;
   // `type` is kF32 or kF64.
   virtual absl::Status Sum(const HostBytes& values, DType type) = 0;
-  // Each has an equal part for each rank. Each rank's own part of `whole` goes to all, and rank r's
-  // part of each rank's `parts` goes to rank r.
+  // Each buffer has an equal part for each rank. In AllGather, each rank's own part of `whole` goes
+  // to all. In AllToAll, part r of each rank's `parts` goes to rank r.
   virtual absl::Status AllGather(const HostBytes& whole) = 0;
   virtual absl::Status AllToAll(const HostBytes& received, const HostBytes& parts) = 0;
   // From rank 0.
   virtual absl::Status Broadcast(const HostBytes& values) = 0;
 };
 
-// Rank 0's answer, or its error, on every rank. The others' are ignored.
+// Gives every rank the `answer` of rank 0, or its error. The other ranks' answers are ignored.
 absl::StatusOr<std::string> FromFirstRank(const absl::StatusOr<std::string>& answer,
                                           HostGroup& group);
-// Every rank's, in order. Short ones take a single collective.
+// Gives every rank's `own`, in the order of the ranks. Short strings take a single collective.
 absl::StatusOr<std::vector<std::string>> FromAllRanks(const std::string& own, HostGroup& group);
 // Rank 0's tensors, or its error. All ranks must read the same ones in the same order.
 absl::StatusOr<TensorSource> TensorsOfFirstRank(const absl::StatusOr<TensorSource>& own,

@@ -18,7 +18,7 @@ class LighthouseQuorum final : public Quorum {
     std::string lighthouse;
     // The numeric address on which this replica listens for its peers.
     std::string host;
-    // For a peer's state.
+    // How long to wait for a peer's state while nothing arrives.
     absl::Duration patience;
     std::function<bool()> draining;
     std::function<bool()> pausing;

@@ -90,8 +90,8 @@ absl::Status OuterSteps::Load(const TensorSource& committed) {
   return absl::OkStatus();
 }
 
-// A site weighs by its rows, and a share of pooled data by its samples. Either way the ranks'
-// weights add up to the round's samples, unless a script weighs those otherwise.
+// A site is weighted by its rows, and a share of pooled data by its samples. Either way the ranks'
+// weights add up to the round's samples, unless a script gives its samples other weights.
 absl::StatusOr<double> OuterSteps::OwnWeight(const Share& share, HostGroup& group) const {
   const auto samples = static_cast<double>(share.samples);
   if (!local_) return samples * share.weight_per_sample;

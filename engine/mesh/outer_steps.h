@@ -10,16 +10,16 @@ namespace regatta {
 
 // The global model of `local_sgd` and `diloco` in a mesh, and how a round changes it. The replicas'
 // changes are weighted and summed, and the mean is taken off the model or given to the outer
-// optimiser. That is done by the code that the hub uses, so every device ends with the same bytes.
-// Floating buffers take the weighted mean, and integer ones the maximum.
+// optimiser. This uses the same code as the hub, so every device ends with the same bytes. Floating
+// buffers take the weighted mean, and integer ones the maximum.
 //
 // Invariant: only Apply changes what is committed, so Exchange can be repeated with another group.
 class OuterSteps {
  public:
-  // What a replica's change is made of.
+  // The training behind a replica's change, from which its weight follows.
   struct Share {
     uint64_t samples = 0;
-    // Of a site's own data.
+    // The number of rows in a site's own data.
     uint64_t rows = 0;
     double weight_per_sample = 1;
   };
@@ -33,8 +33,8 @@ class OuterSteps {
   // Takes the tensors of that layout, which are in its order. FailedPrecondition if they differ.
   absl::Status Load(const TensorSource& committed);
 
-  // Sums what the ranks have made of the model, and gives this one's weight. InvalidArgument: its
-  // change is not finite. Unavailable: the sum is not, or the group has failed.
+  // Sums the ranks' changes to the model, and gives this rank's weight. InvalidArgument if this
+  // rank's change is not finite. Unavailable if the sum is not finite, or the group has failed.
   absl::StatusOr<double> Exchange(const TensorSource& trained, const Share& share,
                                   HostGroup& group);
   // Commits round `round` from that sum. After an error, the values are of no use.
@@ -45,7 +45,7 @@ class OuterSteps {
   struct Part {
     size_t tensor = 0;
     size_t offset = 0;
-    // For a parameter: its first tensor of the outer optimiser's.
+    // For a parameter: the index of its first tensor of the outer optimiser's state.
     size_t state = 0;
   };
 
@@ -68,16 +68,18 @@ class OuterSteps {
   std::vector<Part> parameters_;
   std::vector<Part> floating_buffers_;
   std::vector<Part> integer_buffers_;
-  // The values of the first two kinds, and the bytes of the third.
+  // How many values the parameters and the floating buffers have, and how many bytes the integer
+  // buffers have.
   size_t parameter_values_ = 0;
   size_t floating_values_ = 0;
   size_t integer_bytes_ = 0;
   DType sum_type_ = DType::kF32;
-  // After Exchange. The last has every rank's.
+  // The results of Exchange. `integers_` has the integer buffers of every rank.
   HostBytes sum_;
   HostBytes buffer_sums_;
   HostBytes integers_;
-  // What compression has kept back, to go with the next round: as committed, and after Exchange.
+  // The error of compression, which is sent with the next round: as of the last commit, and as of
+  // the last Exchange.
   HostBytes unsent_;
   HostBytes next_unsent_;
 };

@@ -16,7 +16,7 @@ namespace regatta {
 // A port that accepts connections and closes them.
 class ProbePort {
  public:
-  // On `host`, or if that is empty on the address from which `lighthouse` is reached.
+  // Listens on `host`, or if that is empty on the address from which `lighthouse` is reached.
   // FailedPrecondition if this machine has no such address.
   static absl::StatusOr<std::unique_ptr<ProbePort>> Open(const std::string& host,
                                                          const std::string& lighthouse);

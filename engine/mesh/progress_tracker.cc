@@ -11,10 +11,10 @@
 namespace regatta {
 namespace {
 
-// Unless the job has `logging.every_steps`.
+// The most steps in one line of metrics, unless the job has `logging.every_steps`.
 constexpr uint64_t kStepsPerLine = 100;
 constexpr int kHealsRemembered = 16;
-// It keeps a checkpoint's lines within one message.
+// This limit keeps a checkpoint's lines within one message.
 constexpr size_t kMaxBacklog = 100000;
 
 size_t EntriesIn(const v1::RoundMetrics& line) {
@@ -95,7 +95,7 @@ bool ProgressTracker::Suits(const v1::Assignment& assignment) const {
   if (progress().version().generation() == task.ref().generation()) return true;
   // After a damaged checkpoint, the lines that would lead on from the one before it are gone.
   const v1::MeshProgress& checkpoint = task.replicate().checkpoint();
-  // And a peer that stopped for a pause may have stored one in the middle of a line.
+  // Also, a peer that stopped for a pause may have stored a checkpoint in the middle of a line.
   const int closed = state_.lines_size() - (state_.line_open() ? 1 : 0);
   const bool ends_a_line =
       std::any_of(state_.lines().begin(), state_.lines().begin() + closed,
@@ -202,7 +202,8 @@ bool ProgressTracker::Commit(const v1::Attempt& attempt, const v1::Verdict& verd
   const double seconds = absl::ToDoubleSeconds(elapsed);
   const bool evaluated = evaluating();
   const bool applied = Applies(verdict);
-  // Shards are gathered within an evaluation, so one that was not meant for that takes another.
+  // Under `fsdp`, the shards are gathered during an evaluation. If this evaluation did not gather
+  // them, a checkpoint has to wait for another one.
   const bool at_hand = evaluated && (!plan_.sharded || WantsCheckpoint());
   const auto& parts = verdict.contributions();
   if (attempt.regroup() || std::ranges::any_of(parts, &v1::Contribution::leaving)) {
@@ -282,7 +283,7 @@ void ProgressTracker::CountSamples(const v1::Attempt& attempt, const v1::Verdict
   AddNamedFigures(plan_, attempt, verdict, /*late=*/false, state_);
   if (plan_.joined_batch_shrinks && std::cmp_less(attempt.dealt_size(), job().workers().count()))
     progress.set_short_steps(progress.short_steps() + 1);
-  // The deal follows the speeds, so they change after it.
+  // The deal depends on the speeds, so CreditWorkers may change them only afterwards.
   IsLocal(job()) ? NoteOmissions(attempt, line) : Advance(attempt, line);
   CreditWorkers(plan_, attempt, verdict, state_);
 }
@@ -345,7 +346,7 @@ void ProgressTracker::NoteOmissions(const v1::Attempt& attempt, v1::RoundMetrics
 
 bool ProgressTracker::CommitEvaluation(const v1::Attempt& attempt, const v1::Verdict& verdict,
                                        const std::optional<EvaluationSums>& pooled) {
-  // The evaluation is still due then.
+  // An evaluation that was cut short for a pause does not count, and is still due.
   if (std::ranges::any_of(verdict.contributions(), &v1::Contribution::pausing)) return false;
   v1::RoundMetrics already_stored;
   v1::RoundMetrics& line =

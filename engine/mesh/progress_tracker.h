@@ -16,13 +16,13 @@
 
 namespace regatta {
 
-// How far a mesh job has got, and what its next attempt is for: training, or an evaluation. In that
-// the replicas also compare digests, so one comes before each checkpoint, with no test samples
-// unless those are due. Every replica has a tracker, and changes it only on a verdict, so all agree
-// without asking. It does no I/O.
+// How far a mesh job has got, and what its next attempt is for: training, or an evaluation. In an
+// evaluation the replicas also compare digests, so one comes before each checkpoint, and has no
+// test samples unless those are due. Every replica has a tracker, and changes it only on a verdict,
+// so all the trackers agree without asking. It does no I/O.
 //
-// Invariants: each position before the cursor has been trained on once, or is owed. `lines` cover
-// every round since `stored_round`, and a checkpoint falls only at the end of one.
+// Invariants: each position before the cursor has been trained on once, or is owed. The lines of
+// metrics cover every round since `stored_round`, and a checkpoint falls only at the end of a line.
 class ProgressTracker {
  public:
   ProgressTracker(Plan plan, v1::DataSummary data, internal::TrackerState state);
@@ -44,12 +44,13 @@ class ProgressTracker {
   bool done() const { return finished() && idling(); }
   bool WantsCheckpoint() const { return state_.checkpoint_due() || halted(); }
   bool evaluating() const { return state_.evaluation_due() || WantsCheckpoint(); }
-  // The shards are stored, and other workers are to go on from them.
+  // Under `fsdp`: whether the shards are stored, and another set of workers is to go on from them.
   bool Disbands() const;
-  // By this replica's clock, so it is a matter for a vote.
+  // Whether `checkpoint.interval` has passed. That goes by this replica's clock, so the replicas
+  // must settle it by their votes.
   bool CheckpointIsLate() const;
 
-  // Of pooled training samples, for all the workers that the attempt deals among.
+  // The deal of pooled training samples among all the workers in the attempt's `dealt`.
   Deal DealFor(const v1::Attempt& attempt) const {
     return DealFrom(attempt, progress().position());
   }
@@ -57,26 +58,29 @@ class ProgressTracker {
   // The worker's batches, in a stream whose epochs have `rows` samples. Under `ddp` and `fsdp` its
   // share is one batch, whatever its size.
   BatchPlan BatchesOf(const v1::Attempt& attempt, const std::string& worker, uint64_t rows) const;
-  // Under `ddp` and `fsdp`: its shares of up to `steps` steps after this one, if nothing changes.
+  // Under `ddp` and `fsdp`: the worker's shares of up to `steps` steps after this one, if nothing
+  // changes.
   Ranges Forecast(const v1::Attempt& attempt, const std::string& worker, uint64_t rows,
                   uint64_t steps) const;
   // The steps of the round after `so_far`, in the learning rate's schedule.
   StepSpan ScheduleAt(const JobCounters& so_far, bool has_end) const;
   // Under `ddp` and `fsdp`.
   uint64_t EpochAt(const JobCounters& so_far) const;
-  // Empty unless an evaluation is due. The end may lie beyond a site's last sample.
+  // The rank's test samples. Empty unless an evaluation is due. The end may lie beyond a site's
+  // last sample.
   v1::SampleRange TestShareOf(const v1::Attempt& attempt, int rank) const;
 
   // Whether the replicas are to apply what they have summed for that verdict.
   bool Applies(const v1::Verdict& verdict) const;
-  // `elapsed` is the deal's time, and `pooled` stands in for the figures of an evaluation's
-  // contributions. Gives whether the new state should be checkpointed.
+  // Advances by a verdict. `elapsed` is the time since the samples were dealt. If `pooled` is
+  // given, it replaces the figures in an evaluation's contributions. Gives whether the new state
+  // should be checkpointed.
   bool Commit(const v1::Attempt& attempt, const v1::Verdict& verdict, absl::Duration elapsed,
               absl::Time date, const std::optional<EvaluationSums>& pooled);
   // Ends the last line of metrics here, so that this round can be stored.
   void CloseLine();
-  // For a job of one replica: the figures that the last line's steps committed without, and the
-  // time that it took to learn them.
+  // For a job of one replica: adds the figures that were not yet known when the last line's steps
+  // committed, and the time that it took to read them.
   void AddLateFigures(double loss_sum, const v1::MetricSum& gradient_norm, absl::Duration elapsed);
 
  private:
@@ -94,7 +98,8 @@ class ProgressTracker {
   Plan plan_;
   v1::DataSummary data_;
   internal::TrackerState state_;
-  // The entries of the closed lines. Unlike their bytes, that is the same on every replica.
+  // The size of the closed lines of metrics, in entries. Unlike their size in bytes, that is the
+  // same on every replica.
   size_t backlog_ = 0;
 };
 

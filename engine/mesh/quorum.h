@@ -24,7 +24,7 @@ struct Seat {
 // the fixed ranks of a launch themselves.
 class Quorum {
  public:
-  // It is called every few milliseconds during a wait, and its error ends that.
+  // Is called every few milliseconds during a wait. An error from it ends the wait.
   using KeepWaiting = std::function<absl::Status()>;
 
   virtual ~Quorum() = default;
@@ -39,7 +39,8 @@ class Quorum {
   // Whether this replica is to leave its evaluation, or its local steps, unfinished.
   virtual bool CutsShort(bool evaluating) const = 0;
 
-  // Nothing if the caller has the group already.
+  // The replica's place in the attempt's process group. Nothing if the caller has the group
+  // already.
   virtual std::optional<Seat> SeatIn(const v1::Attempt& attempt, int rank) = 0;
   // The two ends of healing. The state is served for as long as the result lives, if it is not
   // null.

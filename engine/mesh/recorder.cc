@@ -97,7 +97,8 @@ absl::Status Recorder::Store(const internal::TrackerState& state, TensorSource t
 ArchiveStanding Recorder::standing() const {
   const Lock lock(mu_);
   ArchiveStanding standing = standing_;
-  // A connection that carries tensors takes a minute or more to be given up.
+  // A call that has stalled counts as failed, since a connection that carries tensors takes a
+  // minute or more to be given up.
   standing.muted |= MonotonicNow() - moved_at_ > kReportTimeout;
   standing.offered_round = standing.stored_round;
   for (const auto& upload : checkpoints_)

@@ -9,7 +9,8 @@
 
 namespace regatta {
 
-// The tensors of the model of the session's task, through the file `spool` if that is not empty.
+// Fetches the model of the session's task. It passes through the file `spool`, unless that is
+// empty.
 absl::StatusOr<TensorSource> FetchTensors(HubSession& session, const Path& spool);
 
 // Sends a replica's reports and checkpoints to the coordinator from a thread of its own, for as
@@ -48,7 +49,7 @@ class Recorder final : public Archive {
   Canceller canceller_;
   mutable Mutex mu_;
   Condition due_;
-  // Until they are delivered or replaced.
+  // Uploads stay in these two until they are delivered or replaced.
   std::shared_ptr<const Upload> report_ ABSL_GUARDED_BY(mu_);
   std::deque<std::shared_ptr<const Upload>> checkpoints_ ABSL_GUARDED_BY(mu_);
   ArchiveStanding standing_ ABSL_GUARDED_BY(mu_);

@@ -6,8 +6,8 @@
 
 namespace regatta {
 
-// The key-value store through which one process group forms. Get waits for its key. These two come
-// from one thread at a time.
+// The key-value store through which one process group forms. Get waits for its key. Set and Get are
+// called from one thread at a time.
 class Rendezvous {
  public:
   virtual ~Rendezvous() = default;

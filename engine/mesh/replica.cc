@@ -11,8 +11,9 @@ namespace {
 constexpr absl::Duration kHaltedPause = absl::Milliseconds(200);
 constexpr absl::Duration kTurnToStore = absl::Seconds(5);
 constexpr int kMaxFailures = 3;
-// A peer that has just died looks unreachable too, until the lighthouse says so. And one whose
-// gradient has spoilt the sum needs a moment to own up.
+// How long a replica waits after a failure before it votes against. A peer that has just died looks
+// unreachable too, until the lighthouse says that it is dead. And a peer whose gradient has spoilt
+// the sum needs a moment to own up.
 constexpr absl::Duration kBenefitOfDoubt = absl::Milliseconds(500);
 
 bool WantsToLeave(const Replica::Conditions& conditions) {
@@ -141,7 +142,7 @@ Replica::Action Replica::TakeAttempt(const Conditions& conditions) {
     phase_ = Phase::kLoading;
     queued_.emplace_back(LoadState{own->has_from_rank() ? static_cast<int>(own->from_rank()) : -1});
   }
-  // Its caller asks again at once.
+  // This wait is over already, so the caller asks again at once.
   return Wait{absl::InfinitePast()};
 }
 
@@ -160,7 +161,8 @@ void Replica::OnLoaded(internal::TrackerState state) {
 }
 
 Replica::Action Replica::BeginWork(const Conditions& conditions, absl::Time now) {
-  // It gave its last attempt up, as its stream was refused, before it heard that it had committed.
+  // This happens if the replica gave its last attempt up, because its stream was refused, before it
+  // heard that the attempt had committed.
   if (tracker_ == nullptr ||
       OrderOf(tracker_->progress().version()) != OrderOf(attempt().version())) {
     OnFailure(absl::UnavailableError("the lighthouse took it for up to date"), {}, now);
@@ -217,7 +219,7 @@ void Replica::OnWork(v1::Contribution part, const Conditions& conditions,
 void Replica::OnFailure(absl::Status cause, std::vector<size_t> unreachable, absl::Time now) {
   if (phase_ == Phase::kIdle) return;
   queued_.clear();
-  // The tracker has moved on and the tensors may not have, so they are of no version.
+  // The tracker has moved on and the tensors may not have, so the tensors belong to no version.
   if (phase_ == Phase::kApplying) {
     tracker_.reset();
     phase_ = Phase::kIdle;
@@ -272,9 +274,10 @@ Replica::Action Replica::TakeVerdict(absl::Time now, absl::Time date) {
 void Replica::AfterCommit(const Conditions& conditions) {
   phase_ = Phase::kIdle;
   const v1::MeshProgress& progress = tracker_->progress();
-  // One that does not get through keeps trying.
+  // A replica that cannot reach the coordinator keeps trying.
   if (speaks_ || conditions.archive.muted) queued_.emplace_back(Report{});
-  // The checkpoint that it started from was stored before its evaluation.
+  // The checkpoint that this task started from was stored before its evaluation, so the archive
+  // still lacks the result.
   if (speaks_ && orders_.checkpoint.evaluation_due() && !progress.evaluation_due() &&
       progress.round() == orders_.checkpoint.progress().round()) {
     queued_.emplace_back(Store{tracker_->state(), /*tensors=*/false});

@@ -14,7 +14,8 @@ namespace regatta {
 
 // What a replica knows of the place that its checkpoints go to.
 struct ArchiveStanding {
-  // The latest checkpoints that are known to be stored, and that are stored or on their way.
+  // The round of the latest checkpoint that is known to be stored, and of the latest that is stored
+  // or on its way.
   uint64_t stored_round = 0;
   uint64_t offered_round = 0;
   // The last call did not get through.
@@ -38,11 +39,11 @@ class Replica {
   struct Orders {
     Plan plan;
     v1::DataSummary data;
-    // The fields that say who it is, and in which term.
+    // The fields of a request that say who the replica is, and in which term.
     v1::ReplicateRequest identity;
     // What goes with the tensors of the checkpoint.
     internal::TrackerState checkpoint;
-    // Nobody joins or leaves, so a failure is final, and the job's end is the replica's.
+    // Nobody joins or leaves, so a failure is final, and the replica ends when the job does.
     bool fixed_ranks = false;
   };
 
@@ -53,7 +54,7 @@ class Replica {
     ArchiveStanding archive = {};
   };
 
-  // Until a response comes or the conditions change, and no longer than `until`.
+  // Wait until a response comes or the conditions change, and no longer than `until`.
   struct Wait {
     absl::Time until = absl::InfiniteFuture();
   };
@@ -63,7 +64,8 @@ class Replica {
   struct JoinGroup {};
   // Serve the committed state to the peers that heal from this replica, until Apply or Drop.
   struct OfferState {};
-  // Take the state of that rank, or if it is negative the checkpoint's. Then call OnLoaded.
+  // Take the state of the rank `source`, or the checkpoint's state if `source` is negative. Then
+  // call OnLoaded.
   struct LoadState {
     int source = -1;
   };
@@ -71,14 +73,14 @@ class Replica {
   struct Rewind {};
   // Train or evaluate this replica's share, as the tracker says. Then call OnWork.
   struct Work {
-    // The deal is that of the last attempt, whose training stands.
+    // The deal is the same as in the last attempt, and what was trained then still counts.
     bool continued = false;
     // The shards are to be put together for a checkpoint, before the vote.
     bool gather = false;
   };
   // Every participant has trained, so their changes can be summed.
   struct Exchange {};
-  // The attempt has committed. Apply its sum, unless that weighs nothing, before asking again.
+  // The attempt has committed. Apply its sum, unless `weight` is zero, before calling Next again.
   struct Apply {
     uint64_t samples = 0;
     double weight = 0;
@@ -100,20 +102,21 @@ class Replica {
   using Action = std::variant<Wait, Send, JoinGroup, OfferState, LoadState, Rewind, Work, Exchange,
                               Apply, Drop, Report, Store, End>;
 
-  // For a Replicate task of this worker's. `address` is that of its ProbePort.
+  // The orders for this worker's Replicate task. `address` is that of the worker's ProbePort.
   static Orders OrdersOf(const v1::Assignment& assignment, const std::string& worker,
                          uint64_t incarnation, const std::string& address);
 
   // `held` is what an earlier task has left, or null.
   Replica(Orders orders, std::unique_ptr<ProgressTracker> held);
-  // For the next task. Null if it holds no version, as after a commit that it failed to apply.
+  // Gives up the tracker, for the next task. Null if the replica holds no version, as after a
+  // commit that it failed to apply.
   std::unique_ptr<ProgressTracker> Release() &&;
 
   // `date` is only for the metrics.
   Action Next(const Conditions& conditions, absl::Time now, absl::Time date);
 
   void OnResponse(Response response) { latest_ = std::move(response); }
-  // Its tensors are about to be replaced, and until OnLoaded are of no version.
+  // The replica's tensors are about to be replaced. Until OnLoaded, they belong to no version.
   void OnLoading();
   void OnLoaded(internal::TrackerState state);
   // Under `local_sgd` and `diloco`: the share is trained. Exchange follows, and then OnWork.
@@ -121,8 +124,8 @@ class Replica {
   // `pooled` has the figures of an evaluation, if the ranks have added them up by themselves.
   void OnWork(v1::Contribution part, const Conditions& conditions,
               std::optional<EvaluationSums> pooled = std::nullopt);
-  // It cannot go on with the attempt, for a cause that may lie with its peers. `unreachable` are
-  // ranks. If it has failed to carry out an Apply, the task ends.
+  // The replica cannot go on with the attempt, for a cause that may lie with its peers.
+  // `unreachable` are ranks. If it has failed to carry out an Apply, the task ends.
   void OnFailure(absl::Status cause, std::vector<size_t> unreachable, absl::Time now);
 
   // Whether the attempt in hand can still commit.
@@ -132,7 +135,7 @@ class Replica {
   // The attempt in hand, or the last one, and this replica's rank in it.
   const v1::Attempt& attempt() const { return taken_->attempt(); }
   int rank() const { return rank_; }
-  // It holds a version.
+  // Only for a replica that holds a version.
   ProgressTracker& tracker() const { return *tracker_; }
 
  private:
@@ -168,7 +171,8 @@ class Replica {
   std::deque<Action> queued_;
   int rank_ = 0;
   uint64_t group_ = 0;
-  // The end of a wait that belongs to the phase, and of the wait for its turn to store a pause.
+  // When the current phase's wait ends, and when it is this replica's turn to store a checkpoint
+  // for a pause.
   std::optional<absl::Time> resume_at_;
   std::optional<absl::Time> turn_at_;
 
@@ -177,12 +181,13 @@ class Replica {
   // Whether the tensors may differ from what was committed, as an earlier task may have left them.
   bool stepped_ = true;
   std::optional<EvaluationSums> pooled_;
-  // Of the last verdict: whether its state is to be stored, and whether by this replica.
+  // From the last verdict: whether its state is to be stored, and whether this replica speaks to
+  // the archive for all.
   bool checkpoint_ = false;
   bool speaks_ = false;
   // Under `fsdp`: the last round whose shards need no gathering.
   uint64_t gathered_round_;
-  // They have been gathered, and not yet given to the archive.
+  // The shards have been gathered, and not yet given to the archive.
   bool gathered_ = false;
 
   absl::Status failure_;

@@ -5,7 +5,7 @@
 namespace regatta {
 namespace {
 
-// Its `begin` is where the job stands, even at its end.
+// The `begin` of the result is where the job stands, even when the job is at its end.
 StepSpan StandingOf(const Plan& plan, const JobCounters& so_far) {
   StepSpan steps = StepsOf(plan, so_far, so_far.round, so_far.epoch_size);
   if (plan.epochs == 0) steps.begin = steps.end;

@@ -1,6 +1,6 @@
-// A launch may go on with another length, or with other ranks. Its schedule then goes on from where
-// it stood. One that has an end, as a cosine does, spreads what is left of it over the steps that
-// are left. Any other moves a step with each step.
+// A launch may go on with another length, or with other ranks. Its learning rate's schedule then
+// goes on from where it stood. A schedule that has an end, as a cosine does, spreads its remainder
+// over the steps that are left. Any other schedule advances by one step with each step of the job.
 #pragma once
 
 #include "common/job/schedule.h"
@@ -8,7 +8,8 @@
 
 namespace regatta {
 
-// `steps` are those of the job as it is now. An empty anchor changes nothing.
+// Maps `steps`, which are those of the job as it is now, onto the schedule. An empty anchor changes
+// nothing.
 StepSpan OnSchedule(const internal::ScheduleAnchor& anchor, const StepSpan& steps, bool has_end);
 
 // The anchor for a job that stands at `so_far`, and changes from `before` to `after`.

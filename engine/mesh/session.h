@@ -51,8 +51,9 @@ class MeshSession {
     std::function<void(std::string_view phase)> enter;
   };
 
-  // `held` has the version that the caller's tensors are of, or null. The session takes it, and
-  // puts the one that they are then of there when it ends.
+  // `held` has the tracker of the version that the caller's tensors hold, or null. The session
+  // takes that tracker. When the session ends, it puts back the tracker of the version that the
+  // tensors then hold.
   MeshSession(Replica::Orders orders, std::unique_ptr<ProgressTracker>& held, Surroundings around);
   MeshSession(const MeshSession&) = delete;
   MeshSession& operator=(const MeshSession&) = delete;
@@ -61,32 +62,34 @@ class MeshSession {
   // Joins attempts, heals and stores checkpoints, until there is a share to work on. False: the
   // replica has left, with its state stored.
   absl::StatusOr<bool> Begin() { return Advance(/*until_group=*/false); }
-  // The first part of that, up to the forming of a process group.
+  // Like Begin, but returns as soon as a process group has formed.
   absl::StatusOr<bool> JoinGroup() { return Advance(/*until_group=*/true); }
   // The usual loop around Replicable::Step.
   absl::Status Run();
 
-  // Of the share in hand.
+  // These describe the share in hand.
   const Plan& plan() const { return replica_.plan(); }
   ProgressTracker& tracker() const { return replica_.tracker(); }
   const v1::Attempt& attempt() const { return replica_.attempt(); }
   int rank() const { return replica_.rank(); }
   const std::string& worker() const { return replica_.request().replica().worker(); }
-  // What has been trained of it in the attempt before still stands.
+  // Whether the training of this share in the attempt before still counts.
   bool continued() const { return work_.continued; }
   bool pausing() const { return around_.quorum.pausing(); }
-  // Whether to leave it unfinished. Evaluate sets `pausing` in its contribution then.
+  // Whether to leave the share unfinished. An evaluation that does so sets `pausing` in its
+  // contribution.
   bool CutsShort() const { return around_.quorum.CutsShort(tracker().evaluating()); }
 
-  // These are Unavailable once the attempt is over. The second is for a wait on the other ranks,
-  // and now and then looks for one that cannot be reached.
+  // These two give Unavailable once the attempt is over. KeepWaiting is for a wait on the other
+  // ranks, and now and then looks for a rank that cannot be reached.
   absl::Status CheckOpen();
   absl::Status KeepWaiting();
   // Whether the quorum has no attempt for this replica any more, whatever it is doing.
   bool Placeless() const;
   // The share is done, and what follows is a wait for the other ranks.
   absl::Status BeginSync();
-  // The same after local steps. It returns once every rank has trained, as a collective times out.
+  // Like BeginSync, after local steps. It returns only once every rank has trained, because a
+  // collective would time out while waiting for a slow rank.
   absl::Status AwaitSlowest();
   // Votes for the attempt. Unavailable if it does not commit. `pooled` is as for Replica::OnWork.
   absl::StatusOr<Replica::Apply> Commit(v1::Contribution work,
@@ -117,7 +120,7 @@ class MeshSession {
   Replica::Work work_;
   std::unique_ptr<HealingSource> serving_;
   absl::Time probe_at_;
-  // Ranks.
+  // The ranks that the last probe could not reach.
   std::vector<size_t> unreachable_;
 };
 

@@ -29,8 +29,8 @@ struct HostBytes {
   std::shared_ptr<const void> owner;
 };
 
-// It owns what it reads from, and need never be in memory as a whole. Unless it is in memory, it
-// serves one thread at a time.
+// Tensors that are read one at a time, and so need never all be in memory. A source owns what it
+// reads from. Unless it is in memory, it serves one thread at a time.
 struct TensorSource {
   Layout layout;
   // The bytes are not to be written to.
@@ -39,9 +39,10 @@ struct TensorSource {
 
 TensorSource InMemory(Layout layout, std::vector<HostBytes> values);
 TensorSource FromFile(TensorReader file);
-// Of a file of our own, which it removes: its space is free again once the source is gone.
+// Like FromFile, for a file that Regatta wrote. It removes the file, whose space is free again once
+// the source is gone.
 absl::StatusOr<TensorSource> FromSpool(const Path& path);
-// These two are in memory. The first shares the bytes that `source` gives.
+// These two give sources that are in memory. ReadAll shares the bytes that `source` gives.
 absl::StatusOr<TensorSource> ReadAll(const TensorSource& source);
 absl::StatusOr<TensorSource> ReceiveAll(const Layout& layout, const NextChunk& next);
 
@@ -49,7 +50,7 @@ TensorSource Concatenated(TensorSource first, TensorSource second);
 // The tensors that have one of these roles.
 TensorSource WithRoles(TensorSource source, std::initializer_list<v1::TensorRole> roles);
 
-// For one stream.
+// The result serves one stream, which reads each tensor from its start.
 ChunkSource ChunksOf(TensorSource source);
 
 }  // namespace regatta

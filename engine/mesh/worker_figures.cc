@@ -12,7 +12,8 @@ constexpr int kDepartedRemembered = 16;
 // A speed follows a change within about this time, or this many commits.
 constexpr double kSpeedSeconds = 1;
 constexpr double kSpeedCommits = 20;
-// By how much a worker's fair share may differ from the one that a script is dealt.
+// The most by which a script's share may differ from its fair share, as a fraction, before the
+// speeds for dealing are revised.
 constexpr double kShareTolerance = 0.05;
 
 bool KeepsShares(const Plan& plan) {

@@ -11,7 +11,7 @@ namespace regatta {
 
 // Samples per second. Zero if unknown.
 double SpeedOf(const internal::TrackerState& state, const std::string& worker);
-// The speed that the worker's shares follow.
+// The speed by which the worker's shares are dealt.
 double DealtSpeedOf(const Plan& plan, const internal::TrackerState& state,
                     const std::string& worker);
 
@@ -19,8 +19,8 @@ double DealtSpeedOf(const Plan& plan, const internal::TrackerState& state,
 void CreditWorkers(const Plan& plan, const v1::Attempt& attempt, const v1::Verdict& verdict,
                    internal::TrackerState& state);
 
-// Adds the named figures of the user's own code to the last line of metrics: the contributions'
-// `late_metrics` if `late`, and otherwise their `metrics`.
+// Adds named figures to the last line of metrics: the contributions' `late_metrics` if `late`, and
+// otherwise their `metrics`.
 void AddNamedFigures(const Plan& plan, const v1::Attempt& attempt, const v1::Verdict& verdict,
                      bool late, internal::TrackerState& state);
 

@@ -13,14 +13,15 @@ namespace regatta {
 // a bound.
 inline constexpr uint64_t kGoldenStep = 0x9E3779B97F4A7C15;
 
-// For samples that have no key but their place.
+// Keys for samples that are known only by their position.
 std::vector<uint64_t> KeysByPosition(size_t count);
 
-// Whether each sample is held out, by its own key alone. So it stays held out under any seed,
-// whatever other samples are added. Only where that would leave one side of a handful of samples
-// empty does the nearest sample cross over.
+// Whether each sample is held out, which its own key alone decides. So a sample stays held out
+// under any seed, whatever other samples are added. The exception is a handful of samples that
+// would leave one side empty: the sample nearest to that side then crosses over.
 std::vector<bool> ChooseByKeys(double share, std::span<const uint64_t> keys);
-// An exact share, by the job's seed: for data that the seed makes, and under format 0.
+// Holds out an exact share, chosen by the job's seed. This is for data that the seed generates, and
+// for DataSummary's format 0.
 std::vector<bool> ChooseBySeed(const v1::JobSpec& spec, size_t count);
 
 // Those of `count` test samples that the job evaluates, ascending: all, or a seeded sample.

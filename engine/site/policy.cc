@@ -26,10 +26,10 @@ bool Lists(const Names& names, std::string_view name) {
   return std::ranges::count(names, name) > 0;
 }
 
-// A link may lead ".." anywhere.
+// After a symbolic link, ".." may lead anywhere.
 bool ClimbsUp(const Path& path) { return std::ranges::count(path, Path("..")) > 0; }
 
-// Without "." and a last slash. The folder itself is empty.
+// The path without "." and without a final slash. The data folder itself gives an empty path.
 Path Plain(const Path& path) { return (path / "x").lexically_normal().parent_path(); }
 
 // An empty list or a null could mean "none" or "any", and the two are too far apart to guess.

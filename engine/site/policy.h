@@ -16,10 +16,11 @@ inline constexpr size_t kMaxPolicyBytes = 1 << 20;
 // From a file's bytes, in the JSON of a job file. InvalidArgument names the rule at fault.
 absl::StatusOr<v1::SitePolicy> ParsePolicy(std::string_view bytes);
 
-// Each of these gives the rule that keeps a job out, and why. That is empty if none does.
+// Each function below gives the rule that keeps a job out, with the reason, or an empty string if
+// no rule does.
 
 using IsInDataFolder = std::function<bool(const Path&)>;
-// All that the assignment itself tells.
+// Checks all that can be told from the assignment itself.
 std::string RuleAgainst(const v1::SitePolicy& policy, const v1::Assignment& assignment,
                         const IsInDataFolder& is_there);
 // For a job that brings code, whose files have this digest.

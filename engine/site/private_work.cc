@@ -40,7 +40,8 @@ std::vector<long double> WeightsOf(const v1::TaskResult& result) {
   return {rows * (result.has_weight_per_sample() ? result.weight_per_sample() : 1), rows};
 }
 
-// As without privacy, rows alone count if no site's samples have any weight.
+// The site's share of the sum. As in a job without privacy, only the rows count if no site's
+// samples have any weight.
 double ShareOfSum(const v1::JobSpec& job, const std::vector<long double>& own,
                   const google::protobuf::RepeatedField<double>& total) {
   if (!SumsWeightsFirst(job)) return EqualShare(job);

@@ -34,19 +34,19 @@ class PrivateWork {
                                    std::optional<SiteChanges> changes);
   absl::StatusOr<Outgoing> TakeStep(const v1::Assignment& assignment);
 
-  // A site's fingerprint as the coordinator knows it. It tells when the data changes, and nothing
-  // else.
+  // A site's fingerprint as the coordinator gets to see it. It shows when the data changes, and
+  // nothing else.
   absl::StatusOr<uint32_t> Disguise(const std::string& job_id, uint32_t fingerprint);
 
  private:
   // The sum that the site is in.
   struct Sum {
     std::string name;
-    // What its round is known by in the ledger.
+    // The name of the sum's round in the ledger.
     std::string round;
     Summands figures;
     std::optional<SiteChanges> changes;
-    // While the sum of these is being opened, which comes first.
+    // True while the sum of `weights` is being opened, which comes before the sum of the changes.
     bool of_weights = false;
     std::vector<long double> weights = {};
     std::optional<SiteSecrets> secrets = {};

@@ -105,7 +105,7 @@ std::vector<uint32_t> SiteChanges::Quantize(const v1::JobSpec& job, double share
   double squares = 0;
   for (const double value : values_) squares += value * value;
   const double steps_per_unit = share * StepsPerUnit(job, DType::kF32);
-  // The allowance is for the rounding of the norm. That of each value goes towards zero, so the
+  // The factor 1 - 1e-6 allows for rounding in the norm. Each value is rounded towards zero, so the
   // integers themselves stay within the bound.
   const double bound = job.privacy().differential().clip_norm() * (1 - 1e-6);
   const double factor = steps_per_unit * bound / std::max(bound, std::sqrt(squares));

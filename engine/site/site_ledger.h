@@ -20,9 +20,9 @@ class SiteLedger {
   // One job's rounds with differential privacy.
   struct Spending {
     uint64_t rounds = 0;
-    // Of all the site's jobs together, as in privacy_budget.h.
+    // The cost of all the site's jobs together, as privacy_budget.h defines it.
     double total_cost = 0;
-    // What the last of those rounds was known by.
+    // The name of the last of this job's rounds.
     std::string last_round;
   };
 
@@ -30,7 +30,8 @@ class SiteLedger {
 
   // The survivors for which the site has helped to open the sum. Empty if it never has.
   virtual absl::StatusOr<Slots> BoundTo(const std::string& job_id, const std::string& sum) = 0;
-  // Stores these survivors, unless it has some already. Gives those that it then has.
+  // Stores these survivors for the sum, unless the ledger has some for it already. Gives the
+  // survivors that the ledger then has.
   virtual absl::StatusOr<Slots> Bind(const std::string& job_id, const std::string& sum,
                                      const Slots& survivors) = 0;
   virtual absl::StatusOr<Spending> SpentOn(const std::string& job_id) = 0;
@@ -39,8 +40,8 @@ class SiteLedger {
   virtual absl::StatusOr<std::string> Secret() = 0;
 };
 
-// In SQLite. The file is open only during a call, so that a trainer that has been replaced does
-// not keep its successor out.
+// A SiteLedger in SQLite. The file is open only during a call, so that a trainer that has been
+// replaced does not keep its successor out.
 class StoredLedger final : public SiteLedger {
  public:
   explicit StoredLedger(Path path) : path_(std::move(path)) {}

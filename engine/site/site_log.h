@@ -9,7 +9,8 @@
 namespace regatta {
 
 // A site's own record of the jobs that it ran or refused, and of what it sent: a JSON object on
-// each line. A line is written before the thing is done, and an error means that it must not be.
+// each line. A line is written before the action that it records, and after an error that action
+// must not be taken.
 class SiteLog {
  public:
   // With an empty path it records nothing.
@@ -20,7 +21,7 @@ class SiteLog {
   absl::Status Refused(const v1::Assignment& assignment, std::string_view rule) const;
   // `epsilon` is that of all the site's jobs together, once this round has been sent.
   absl::Status Spends(const v1::Assignment& assignment, double epsilon) const;
-  // A replica's many messages have this one line.
+  // This one line stands for all the messages that a replica sends in a mesh.
   absl::Status JoinsMesh(const v1::Assignment& assignment) const;
   absl::Status Sent(const v1::Assignment& assignment, const v1::TaskResult& result,
                     const Layout& tensors) const;
