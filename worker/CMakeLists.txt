@@ -1,4 +1,5 @@
-# The daemon, a script's host and the data sources need no LibTorch, so a worker starts in milliseconds.
+# The daemon, a script's host and the data sources need no LibTorch, so a worker starts in
+# milliseconds.
 file(GLOB sources CONFIGURE_DEPENDS
      daemon/*.cc host/*.cc launch/*.cc native/check/*.cc native/commands/*.cc native/data/*.cc
      native/huggingface/*.cc native/pretrained/*.cc native/text/*.cc)
@@ -18,7 +19,7 @@ if(REGATTA_SANITIZE MATCHES undefined)
     COMPILE_OPTIONS -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
 endif()
 
-# A file of its own, so that the tests can link a worker that believes otherwise.
+# This flag is confined to one file, so that the tests can link a worker that believes it has CUDA.
 set_source_files_properties(daemon/build.cc
                             PROPERTIES COMPILE_DEFINITIONS REGATTA_CUDA=$<TARGET_EXISTS:torch_cuda>)
 
@@ -47,7 +48,7 @@ if(REGATTA_TRAINER)
   endforeach()
   target_include_directories(regatta_training PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/include)
 
-  # Only a GPU, or the tests' emulator of one, can run these.
+  # The fused operators run only on a GPU, or on the tests' emulator of one.
   file(GLOB sources CONFIGURE_DEPENDS native/cuda/fused/*.cc)
   add_library(regatta_fused OBJECT ${sources})
   regatta_compile_by_folder(regatta_fused)
@@ -55,7 +56,8 @@ if(REGATTA_TRAINER)
 
   # regatta_gpu defines BuildsGpu and ConnectWithNccl.
   if(TARGET torch_cuda)
-    # These alone need CUDA's headers. They use no generated code, so they compile by themselves.
+    # Only these sources need CUDA's headers. They use no generated code, so they compile by
+    # themselves.
     file(GLOB sources CONFIGURE_DEPENDS native/cuda/*.cc)
     add_library(regatta_gpu OBJECT ${sources})
     regatta_compile_by_folder(regatta_gpu)

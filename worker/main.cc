@@ -63,7 +63,8 @@ absl::StatusOr<v1::WorkerInfo> DescribeSelf(const Flags& flags) {
   self.set_incarnation(UniqueNumber());
   self.set_version(REGATTA_VERSION);
   for (const std::string& capability : KnownCapabilities()) {
-    // Code runs only by its own flag.
+    // A job's own code (a script or TorchScript) runs only if the flag for that kind of code is
+    // set.
     if ((flags.site.allow_torchscript || capability != "model:torchscript") &&
         !IsScriptCapability(capability))
       self.add_capabilities(capability);
@@ -83,12 +84,14 @@ absl::StatusOr<v1::WorkerInfo> DescribeSelf(const Flags& flags) {
   return self;
 }
 
-// Empty for the address that faces the lighthouse.
+// The address on which this worker listens for mesh peers. An empty result stands for the address
+// that faces the lighthouse.
 absl::StatusOr<std::string> HostForPeers(const Flags& flags) {
   const bool open = flags.open_mesh || flags.ports.insecure;
   if (flags.advertise.empty()) return open ? "" : "127.0.0.1";
   const std::string text = Address{flags.advertise, 0}.ToString();
-  // A bracketed host may hold colons, so one with a port would pass for IPv6.
+  // ToString puts brackets round a host that holds a colon, so HOST:PORT would pass for an IPv6
+  // address.
   if (!ParseAddress("", text).ok() || std::ranges::count(flags.advertise, ':') == 1 ||
       flags.advertise == "0.0.0.0" || flags.advertise == "::") {
     return absl::InvalidArgumentError("--advertise: " + Quoted(flags.advertise) +
@@ -113,7 +116,8 @@ void WithdrawBuiltinModels(std::string_view why, v1::WorkerInfo& self) {
   *self.mutable_device() = self.script_device();
 }
 
-// A worker that runs scripts goes on without the built-in models. Any other would be of no use.
+// Records the device for the built-in models. If there is no usable one, a worker that runs scripts
+// goes on without those models. Any other worker would be of no use, so it gets the error.
 absl::Status TakeDevice(const Flags& flags, const absl::StatusOr<v1::Device>& device,
                         v1::WorkerInfo& self) {
   if (device.ok()) {
@@ -173,13 +177,13 @@ absl::StatusOr<DaemonConfig> Configure(const Flags& flags) {
   trainer.set_log_path(Path(flags.state_dir) / (flags.id + ".log.jsonl"));
   trainer.set_ledger_path(Path(flags.state_dir) / (flags.id + ".ledger"));
   RETURN_IF_ERROR(flags.site.ApplyTo({flags.state_dir, flags.credentials.folder}, trainer));
-  // Format 1 left these to the umask.
+  // Releases that wrote state folders of format 1 left these paths' permissions to the umask.
   for (const std::string& own : {trainer.snapshot_path(), trainer.private_dir()}) MakePrivate(own);
   return config;
 }
 
 absl::Status Serve(Flags flags) {
-  // Its trainers inherit this.
+  // The worker's trainers inherit this mask.
   umask(S_IRWXG | S_IRWXO);
   PrepareGrpc();
   StopSignals signals;

@@ -20,7 +20,7 @@ pid_t MakerOf(int socket) {
 }
 
 absl::StatusOr<Caller> Caller::Meet(int descriptor) {
-  // Above the numbers that children get their descriptors under.
+  // The socket moves above the descriptor numbers that are handed to child processes.
   constexpr int kLowest = 10;
   Caller caller;
   caller.pid_ = MakerOf(descriptor);

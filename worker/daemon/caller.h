@@ -9,20 +9,22 @@
 
 namespace regatta {
 
-// The Python process that has started this worker, and does its training. The worker never signals
-// it, and goes when it does.
+// The Python process that started this worker, and that does the training. The worker never signals
+// that process, and exits when the process ends.
 class Caller {
  public:
   // Takes over an inherited socket, on which the caller has introduced itself.
   static absl::StatusOr<Caller> Meet(int descriptor);
 
   const internal::Introduction& introduction() const { return introduction_; }
-  // It is readable only once the caller has gone.
+  // The caller's socket, which becomes readable only once the caller has gone.
   int descriptor() const { return socket_.get(); }
 
-  // Its forks may hold its socket, so this looks at the process too.
+  // Whether the caller has ended. Its forked children may keep its socket open, so this checks the
+  // process too.
   bool Gone() const;
-  // For how long it has been stopped, as by SIGSTOP. Call it often.
+  // How long the caller has been stopped, as by SIGSTOP. Call this often, since it samples the
+  // state.
   absl::Duration StoppedFor(absl::Time now);
 
  private:
@@ -32,7 +34,8 @@ class Caller {
   absl::Time stopped_since_ = absl::InfiniteFuture();
 };
 
-// The process that made a socket pair. Zero if the descriptor is no socket.
+// The process that made the socket pair to which `socket` belongs. Zero if the descriptor is not a
+// socket.
 pid_t MakerOf(int socket);
 
 }  // namespace regatta

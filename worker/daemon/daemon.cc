@@ -163,7 +163,7 @@ void Daemon::TendTrainer(CoordinatorLink& link, absl::Time now) {
 }
 
 void Daemon::TendHeartbeat(absl::Time now) {
-  // A frozen caller is a frozen worker.
+  // The caller does the training, so heartbeats stop while the caller is frozen.
   if (lighthouse_.empty() ||
       (config_.caller && config_.caller->StoppedFor(now) >= agent_.heartbeat_timeout())) {
     return heartbeat_.reset();

@@ -31,8 +31,8 @@ class Daemon {
  public:
   explicit Daemon(DaemonConfig config);
 
-  // Until it is dismissed, drained or idle for too long. An error if its id is taken, or its token
-  // refused. `proven` is the configured worker, with the verdict on its device.
+  // Runs until the worker is dismissed, drained or idle for too long. Fails if its id is taken or
+  // its token is refused. `proven` is the configured worker, with the result of its device's check.
   absl::Status Run(const v1::WorkerInfo& proven, StopSignals& signals);
 
   // These two may be called from any thread.
@@ -59,13 +59,13 @@ class Daemon {
   absl::Status CheckStanding(const CoordinatorLink& link, absl::Time now);
 
   DaemonConfig config_;
-  // For other threads to read.
+  // A copy of the device that never changes, so other threads may read it.
   const v1::Device device_;
   const GpuMeter meter_;
   const JobFiles files_;
   absl::Time files_listed_ = absl::InfinitePast();
   Agent agent_;
-  // Its HOST:PORT. Empty until the coordinator has answered.
+  // The lighthouse's HOST:PORT. Empty until the coordinator has answered.
   std::string lighthouse_;
   std::unique_ptr<Heartbeat> heartbeat_;
   std::unique_ptr<TrainerProcess> trainer_;

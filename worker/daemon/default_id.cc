@@ -17,8 +17,8 @@ namespace regatta {
 
 namespace {
 
-// A name in the abstract socket namespace is a lock that needs no writable folder. Nothing if
-// another process has it.
+// Locks the id by binding a name in the abstract socket namespace, which needs no writable folder.
+// Returns nothing if another process holds the id.
 std::optional<Descriptor> Hold(const std::string& id) {
   Descriptor claim(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
@@ -38,8 +38,8 @@ DefaultId ClaimDefaultId(const Path& state_dir, const Path& data_dir) {
   std::error_code ignored;
   const std::string own =
       data_dir.empty() ? "" : std::filesystem::canonical(data_dir, ignored).string();
-  // Those of this data folder come first, and then those that had none, or whose folder may have
-  // moved here.
+  // The ids that have served this data folder are tried first. Then come the ids that had no data
+  // folder, or whose folder is gone and so may have moved here.
   std::vector<std::string> ids;
   std::vector<std::string> moved;
   for (const Path& note : EntriesOf(remembered)) {

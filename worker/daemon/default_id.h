@@ -6,10 +6,10 @@
 
 namespace regatta {
 
-// HOST-N, so that workers need no --id to differ. A local shard belongs to an id, so the state
-// folder remembers which data folder each has served, and a worker that restarts gets its own back
-// in any order. A new one gets the lowest N that is neither remembered nor held by a worker on this
-// machine.
+// A worker's default id, HOST-N, so that workers need no --id to differ. A local shard belongs to
+// an id. So the state folder remembers which data folder each id has served, and workers get their
+// old ids back in whatever order they restart. A new worker gets the lowest N that is neither
+// remembered nor held by a worker on this machine.
 struct DefaultId {
   std::string id;
   // The id is held for as long as this is open.

@@ -2,7 +2,7 @@
 
 namespace regatta {
 
-// `worker digest`: prints what a policy lists in order to let a job's code run.
+// `worker digest`: prints the digest that a site's policy must list to let a job's code run.
 int PrintCodeDigest(int argc, char** argv);
 
 }  // namespace regatta

@@ -10,7 +10,7 @@ class DriverLibrary {
  public:
   static constexpr const char* kCuda = "libcuda.so.1";
   static constexpr const char* kNvml = "libnvidia-ml.so.1";
-  // CUDA_ERROR_NOT_FOUND.
+  // The value of CUDA_ERROR_NOT_FOUND, which Call returns for a missing function.
   static constexpr int kNoSuchFunction = 500;
 
   // If it fails, dlerror says why.

@@ -13,7 +13,8 @@ namespace {
 constexpr absl::Duration kMeterPeriod = absl::Seconds(1);
 constexpr absl::Duration kStale = absl::Seconds(15);
 
-// nvmlMemory_v2_t. The first version counts the driver's reserve as used.
+// The layout of nvmlMemory_v2_t. The first version of that struct counts the driver's reserve as
+// used.
 struct NvmlMemory {
   uint32_t version = sizeof(NvmlMemory) | 2U << 24;
   uint64_t total = 0;
@@ -22,7 +23,7 @@ struct NvmlMemory {
   uint64_t used = 0;
 };
 
-// A MIG slice has a figure for its memory, and none for its use.
+// For a MIG slice, NVML reports the memory in use but no utilisation.
 v1::GpuUsage AskUsage(const DriverLibrary& nvml, const std::string& uuid) {
   v1::GpuUsage usage;
   void* handle = nullptr;

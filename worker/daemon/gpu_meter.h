@@ -11,10 +11,10 @@ namespace regatta {
 // which nothing waits for, because the library can hang on a faulty card.
 class GpuMeter {
  public:
-  // For a CPU it does nothing.
+  // For a CPU, the meter does nothing.
   explicit GpuMeter(const v1::Device& device, const char* library = DriverLibrary::kNvml);
 
-  // Empty if there is no recent answer. From any thread.
+  // Empty if there is no recent answer. May be called from any thread.
   v1::GpuUsage Latest() const;
 
  private:

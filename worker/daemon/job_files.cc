@@ -6,7 +6,7 @@
 namespace regatta {
 namespace {
 
-// More are listed once these have been released.
+// Further jobs are listed once the first ones have been released.
 constexpr size_t kMaxListedJobs = 10000;
 
 }  // namespace
@@ -14,7 +14,8 @@ constexpr size_t kMaxListedJobs = 10000;
 std::string JobFiles::JobOfSnapshot() const { return ReadWholeFile(Label(), 256).value_or(""); }
 
 void JobFiles::SwitchTo(const std::string& job_id) const {
-  // A snapshot of format 1 has no label, and its own key tells whether it is of use.
+  // A snapshot from a state folder of format 1 has no label. It is kept, and the key within it
+  // tells whether it is of use.
   if (const std::string earlier = JobOfSnapshot(); !earlier.empty() && earlier != job_id) {
     for (const Path& path : {snapshot_, Path(snapshot_.string() + ".new"), Label()}) Discard(path);
   }

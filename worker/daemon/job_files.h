@@ -9,13 +9,13 @@
 
 namespace regatta {
 
-// An empty file in a job's private folder. It is there from the sending of a script's files until a
-// script starts again, which may write others.
+// An empty file in a job's private folder. It exists from the time when a script's output files are
+// sent until a script starts again, since that script may write more files.
 inline constexpr std::string_view kOutputsSentMarker = "outputs-sent";
 
-// What jobs leave in a worker's state folder: one snapshot, a private folder for each script and
-// each `personalized` job, and what scripts have written. The last stays unless this very process
-// sent it, no script has started since, and the coordinator has stored it.
+// The files that jobs leave in a worker's state folder: one snapshot, a private folder for each
+// script and each `personalized` job, and scripts' output. Output is removed only if this very
+// process sent it, no script has started since, and the coordinator has stored it.
 class JobFiles {
  public:
   explicit JobFiles(const internal::TrainerConfig& config)
@@ -24,14 +24,15 @@ class JobFiles {
         outputs_(config.outputs_dir()),
         incarnation_(config.incarnation()) {}
 
-  // The worker's job is now this one, or none. Another's snapshot goes.
+  // Notes that the worker now has this job, or none if the id is empty. Removes another job's
+  // snapshot.
   void SwitchTo(const std::string& job_id) const;
-  // The jobs that it has files of.
+  // The ids of the jobs that have files here.
   std::vector<std::string> List() const;
   void Release(const v1::JobRelease& release) const;
 
  private:
-  // Holds the id of the snapshot's job.
+  // The file that holds the id of the snapshot's job.
   Path Label() const { return folders_ / ".snapshot-job"; }
   std::string JobOfSnapshot() const;
 

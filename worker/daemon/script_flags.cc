@@ -17,7 +17,7 @@ namespace {
 // PyTorch may take long to load from a cold disk.
 constexpr absl::Duration kProbePatience = absl::Minutes(5);
 
-// Loading PyTorch takes seconds, which a machine without a GPU's driver is spared.
+// Loading PyTorch takes seconds, so this check spares that time on a machine without a GPU driver.
 bool MayHaveGpu() {
   return Exists("/dev/nvidiactl") || Exists("/dev/dxg") || Exists("/dev/kfd") ||
          DriverLibrary(DriverLibrary::kCuda).opened();
@@ -75,7 +75,7 @@ absl::Status ScriptFlags::ApplyTo(const std::string& device, uint32_t local_rank
   for (const std::string& capability : KnownCapabilities()) {
     if (allow_scripts && IsScriptCapability(capability)) self.add_capabilities(capability);
   }
-  // Scripts start in other folders.
+  // Scripts start in other working folders, so a relative path to the interpreter is made absolute.
   const Path interpreter = python;
   config.set_python(interpreter.has_parent_path() ? std::filesystem::absolute(interpreter)
                                                   : interpreter);

@@ -13,7 +13,7 @@ namespace regatta {
 // The flags by which a daemon's owner says which Python scripts it runs, and how.
 struct ScriptFlags {
   bool allow_scripts = false;
-  // NAME=FILE.
+  // Each entry is NAME=FILE.
   std::vector<std::string> scripts;
   std::string python = "python3";
   std::string script_dir;
@@ -21,8 +21,8 @@ struct ScriptFlags {
 
   void AddTo(Command& command);
   bool any() const { return allow_scripts || !scripts.empty(); }
-  // Checks them, asks the interpreter's PyTorch for the device that `--device` means to it, and
-  // adds the capabilities.
+  // Checks the flags, asks the interpreter's PyTorch which device `--device` means, and adds the
+  // script capabilities to `self`.
   absl::Status ApplyTo(const std::string& device, uint32_t local_rank,
                        internal::TrainerConfig& config, v1::WorkerInfo& self) const;
 };

@@ -28,8 +28,8 @@ absl::StatusOr<v1::SitePolicy> LoadPolicy(const std::vector<std::string>& files)
   return policy;
 }
 
-// Jobs name their files from the data folder, so a path that the policy gives in full is listed in
-// that form too.
+// Jobs give their paths relative to the data folder, so each absolute path of the policy is added
+// in that relative form too.
 absl::Status PlacePaths(internal::TrainerConfig& config) {
   const Path folder = Canonical(config.data_dir());
   v1::SitePolicy& policy = *config.mutable_policy();
@@ -37,7 +37,7 @@ absl::Status PlacePaths(internal::TrainerConfig& config) {
     if (!Exists(folder / path))
       LogWarning("--policy: paths: ", (folder / path).string(), " does not exist yet");
     if (path.is_relative()) continue;
-    // Its last part may be a link that leads out of the folder.
+    // The path's last part is not resolved, as it may be a link that leads out of the folder.
     const Path place = Canonical(path.parent_path()) / path.filename();
     if (!config.data_dir().empty() && LiesWithin(place, folder)) {
       policy.add_paths(place.lexically_relative(folder));
@@ -81,13 +81,14 @@ absl::Status SiteFlags::ApplyTo(const std::vector<std::string>& own_folders,
     RETURN_IF_ERROR(MakePrivateFolders(Path(config.log_path()).parent_path()));
   }
   const v1::SitePolicy& rules = config.policy();
-  // With no floor at all, messages and a script's output could quote the data.
+  // With a --min-rows of 0, messages and a script's output could quote the data.
   const uint32_t least = rules.has_privacy() ? 1 : 0;
   config.set_min_rows(std::max(
       {min_rows.value_or(rules.has_min_rows() ? 0 : kDefaultMinRows), rules.min_rows(), least}));
 
   const HubSettings hub = ReadHubSettings();
-  // /proc has this process's variables, and the files that it has open.
+  // The paths that no job may read. /proc is one, as it shows this process's environment and open
+  // files.
   std::vector<Path> secrets = {config.tls_key(),
                                config.tls_cert(),
                                config.token_file(),
@@ -103,10 +104,11 @@ absl::Status SiteFlags::ApplyTo(const std::vector<std::string>& own_folders,
   std::vector<Path> folders(own_folders.begin(), own_folders.end());
   if (!lend_hub_login)
     folders.insert(folders.end(), {hub.cache, Path(config.cache_dir()) / "weights"});
-  // Other workers' and a coordinator's state is there by default.
+  // By default, other workers and a coordinator keep their state in this folder.
   folders.push_back(UserFolder("XDG_STATE_HOME", ".local/state"));
   for (const Path& folder : folders) {
-    // One that was named as the data folder too keeps only the files above secret.
+    // A folder that holds the data folder cannot be secret as a whole. Within it, only the files
+    // listed above stay secret.
     if (folder.empty() || config.data_dir().empty()) continue;
     if (!LiesWithin(Canonical(config.data_dir()), Canonical(folder))) secrets.push_back(folder);
   }

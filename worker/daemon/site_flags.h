@@ -9,14 +9,14 @@
 
 namespace regatta {
 
-// The flags by which a daemon's owner says what jobs may have of the site.
+// The flags by which a daemon's owner says what jobs may read and run at the site.
 struct SiteFlags {
   std::string data_dir;
   bool allow_any_path = false;
   bool allow_torchscript = false;
   bool lend_hub_login = false;
   std::optional<uint32_t> min_rows;
-  // A list, so that an empty name is told from none.
+  // This is a list, so that an empty file name can be told from a missing flag.
   std::vector<std::string> policy;
 
   void AddTo(Command& command);

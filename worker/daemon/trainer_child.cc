@@ -28,7 +28,7 @@ std::vector<std::string> ThreadSettings(const internal::TrainerConfig& config) {
 
 std::vector<std::string> TrainerEnvironment(const internal::TrainerConfig& config,
                                             absl::Duration stall) {
-  // c10d reads an int.
+  // c10d parses the timeout as an int.
   const int64_t join_seconds =
       std::clamp<int64_t>(absl::ToInt64Seconds(stall), 1, std::numeric_limits<int>::max());
   std::vector<std::string> entries = {
@@ -36,9 +36,9 @@ std::vector<std::string> TrainerEnvironment(const internal::TrainerConfig& confi
       "TORCH_NCCL_ASYNC_ERROR_HANDLING=0", "TORCH_NCCL_ENABLE_MONITORING=0",
       "TORCH_NCCL_RETHROW_CUDA_ERRORS=0", "TORCH_NCCL_DUMP_ON_TIMEOUT=0",
       "TORCH_NCCL_PROPAGATE_ERROR=0",
-      // After a failure its watchdog would sleep for a minute, even with no dump to wait for.
+      // After a failure, c10d's watchdog would sleep for a minute, even with no dump to wait for.
       "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=0",
-      // For the ranks to join a communicator.
+      // How long the ranks may take to join a communicator.
       absl::StrCat("TORCH_NCCL_NONBLOCKING_TIMEOUT=", join_seconds)};
   std::ranges::copy(ThreadSettings(config), std::back_inserter(entries));
   std::ranges::copy(TrainerLibraryEnvironment(), std::back_inserter(entries));
@@ -114,7 +114,7 @@ std::vector<std::string> TrainerChild::ReadOutput() {
   std::array<char, 1 << 16> buffer{};
   const ssize_t got = read(output_.get(), buffer.data(), buffer.size());
   for (const char c : std::string_view(buffer.data(), std::max<ssize_t>(got, 0))) {
-    // Of a progress bar, only the last drawing counts.
+    // A progress bar redraws its line after each carriage return. Only the last drawing is kept.
     if (c != '\n' && partial_line_.ends_with('\r')) partial_line_.clear();
     if (c == '\n' && partial_line_.ends_with('\r')) partial_line_.pop_back();
     if (c != '\n' && partial_line_.size() < kMaxLineBytes) partial_line_ += c;
@@ -129,9 +129,9 @@ std::string TrainerChild::DescribeEnd() {
   const std::string who = host_ ? "the script's host " : "the trainer ";
   if (!status) return who + "hung while exiting";
   std::string how = who + DescribeExit(*status);
-  // Its last line may be a script's, which is for the site alone.
+  // A host's last line may be the script's output, which must stay at the site.
   if (host_) return how;
-  // A killed process had no say in its end.
+  // The last line of a killed process does not explain its end.
   const bool killed = WIFSIGNALED(*status) && WTERMSIG(*status) == SIGKILL;
   return killed || last_line_.empty() ? how
                                       : absl::StrCat(how, ". Its last line was: ", last_line_);

@@ -1,4 +1,4 @@
-// Starting the trainer program.
+// How the worker starts the trainer program and a script's host.
 #pragma once
 
 #include <memory>
@@ -15,7 +15,8 @@ namespace regatta {
 
 Path TrainerProgram();
 
-// The NAME=VALUE entries that let it load PyTorch from where the wheel's console script found it.
+// The NAME=VALUE entries that let the trainer load PyTorch from where the wheel's console script
+// found it.
 std::vector<std::string> TrainerLibraryEnvironment();
 
 // Replaces this process by a trainer, whose arguments are `role` and the number of an open file
@@ -35,13 +36,13 @@ class TrainerChild {
   static absl::StatusOr<TrainerChild> StartHost(const internal::TrainerConfig& config, int caller);
 
   MessageSocket& socket() { return socket_; }
-  // There is something to read when one of them is readable.
+  // The child has sent something when one of these descriptors is readable.
   std::vector<int> descriptors() const { return {socket_.descriptor(), output_.get()}; }
   bool IsWorking() { return child_->IsWorking(); }
-  // The lines that it has written since the last call. Does not block.
+  // The lines that the child has written since the last call. Does not block.
   std::vector<std::string> ReadOutput();
 
-  // These two are for once the socket has closed, and block briefly. The first gives the wait
+  // Call these two only once the socket has closed. They block briefly. AwaitEnd returns the wait
   // status.
   std::optional<int> AwaitEnd() { return child_->Await(absl::Seconds(1)); }
   std::string DescribeEnd();

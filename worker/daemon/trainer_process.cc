@@ -11,7 +11,7 @@
 namespace regatta {
 namespace {
 
-// More than a host gives its script.
+// This is longer than the time that a host gives its script to exit.
 constexpr absl::Duration kRetirePatience = absl::Seconds(8);
 
 }  // namespace

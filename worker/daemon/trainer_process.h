@@ -11,15 +11,15 @@
 
 namespace regatta {
 
-// The daemon's hold on one trainer, or one script's host. Destroying it kills the process.
+// The daemon's handle on one trainer, or on one script's host. Destroying it kills the process.
 class TrainerProcess {
  public:
   struct News {
     std::vector<std::string> output;
-    // As in Pulse.
+    // Lines for the job's log, even where `output` stays at the site.
     std::vector<std::string> notes;
     std::optional<v1::TaskFailure> failure;
-    // Why the trainer is of no more use, if it is not.
+    // Set, with the reason, once the trainer is of no more use.
     std::optional<std::string> end;
   };
 
@@ -32,9 +32,10 @@ class TrainerProcess {
   bool keeps_output() const { return keeps_output_; }
 
   void Send(const v1::Assignment& assignment, const std::string& lighthouse);
-  // Tells it, if it has asked, that its output so far has reached the coordinator.
+  // If the process has asked for a flush, tells it that its output so far has reached the
+  // coordinator.
   void ConfirmFlush();
-  // Asks a host to end its script, and then itself, which Poll gives it a few seconds for. False
+  // Asks a host to end its script and then exit. Poll allows a few seconds for that. Returns false
   // for a trainer, which is simply destroyed.
   bool Retire(absl::Time now);
   bool retiring() const { return retire_by_.has_value(); }
@@ -42,7 +43,7 @@ class TrainerProcess {
   News Poll(bool has_task, Watchdog::Limits limits, absl::Time now);
 
   const internal::Pulse& pulse() const { return pulse_; }
-  // Poll has something to do when one of them is readable.
+  // Poll has something to do when one of these descriptors is readable.
   std::vector<int> descriptors() const { return child_.descriptors(); }
 
  private:

@@ -44,7 +44,7 @@ absl::StatusOr<internal::TrainerConfig> TrainingFlags::Check(const std::string& 
 }
 
 absl::StatusOr<v1::Device> TrainingFlags::FindDevice(uint32_t local_rank) const {
-  // The wheel's commands set it, where the PyTorch that its trainer needs is not installed.
+  // The wheel's commands set this variable if the PyTorch that the trainer needs is not installed.
   if (const char* why = std::getenv("REGATTA_NO_BUILTIN"); why != nullptr && *why != '\0')
     return absl::FailedPreconditionError(why);
   const Hardware hardware{.cpu = ProbeCpu(),

@@ -21,12 +21,13 @@ struct TrainingFlags {
   bool plain = false;
 
   void AddTo(Command& command);
-  // Checks them, and gives all but the device.
+  // Checks the flags, and returns a configuration that lacks only the device.
   absl::StatusOr<internal::TrainerConfig> Check(const std::string& data_dir,
                                                 uint32_t usual_threads) const;
-  // For the built-in models. An error says why they cannot run here, and the remedy.
+  // Finds the device for the built-in models. An error says why they cannot run here, and the
+  // remedy.
   absl::StatusOr<v1::Device> FindDevice(uint32_t local_rank) const;
-  // Both. `usual_threads` is for when none were asked for.
+  // Does Check and then FindDevice. `usual_threads` applies if --threads was not given.
   absl::StatusOr<internal::TrainerConfig> Resolve(const std::string& data_dir, uint32_t local_rank,
                                                   uint32_t usual_threads) const;
 };

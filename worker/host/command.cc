@@ -16,13 +16,14 @@ namespace regatta {
 int HostScripts(int /*argc*/, char** /*argv*/) {
   if (MakerOf(kTrainerSocket) == 0)
     return ExitCode(absl::InvalidArgumentError("only `worker` starts a script's host."));
-  // These may be sent to the whole process group. They are blocked rather than ignored, which a
-  // script would inherit.
+  // These signals may be sent to the whole process group. They are blocked rather than ignored,
+  // because a script would inherit an ignored signal.
   sigset_t unwanted;
   sigemptyset(&unwanted);
   for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGPIPE}) sigaddset(&unwanted, signal);
   pthread_sigmask(SIG_BLOCK, &unwanted, nullptr);
-  // It outlives a killed daemon for long enough to end the script, whose orphans become its own.
+  // The host outlives a killed daemon for long enough to end the script. It also adopts the
+  // script's orphaned processes.
   prctl(PR_SET_PDEATHSIG, 0);
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   for (const int socket : {kTrainerSocket, kCallerSocket}) fcntl(socket, F_SETFD, FD_CLOEXEC);

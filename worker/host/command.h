@@ -2,7 +2,7 @@
 
 namespace regatta {
 
-// `worker host`, which a daemon starts for a job of Python code, as it starts a trainer for others.
+// `worker host`, which a daemon starts in place of a trainer for a job that runs Python code.
 int HostScripts(int argc, char** argv);
 
 }  // namespace regatta

@@ -27,7 +27,7 @@ Told TellException(const internal::Failure& raised, const v1::JobSpec& job, bool
     absl::StrAppend(told.failure.mutable_error(), ". Install the app's dependencies on the worker");
   told.failure.set_permanent(raised.permanent());
   told.failure.set_transient(raised.transient());
-  // A script has printed its own.
+  // A script has already printed its traceback.
   if (IsScript(job)) return told;
   for (const std::string& line : withheld ? raised.bare_traceback() : raised.traceback())
     told.lines.push_back(Printable(line));
@@ -42,7 +42,7 @@ std::string TellExit(int wait_status, std::string_view stage) {
 }
 
 std::string PlaceInStack(const std::vector<std::string>& stack) {
-  // Each is as in:   File "/home/ada/train.py", line 12 in step
+  // Each call looks like: File "/home/ada/train.py", line 12 in step
   for (const std::string& call : stack) {
     const std::vector<std::string_view> parts = absl::StrSplit(call, absl::MaxSplits('"', 2));
     if (parts.size() < 3 || absl::StrContains(parts[1], "/lib/python") ||

@@ -1,4 +1,4 @@
-// What a job's submitter is told of Python code that has failed.
+// What a job's submitter is told when Python code has failed.
 #pragma once
 
 #include <string>
@@ -14,15 +14,16 @@ struct Told {
   std::vector<std::string> lines;
 };
 
-// With `withheld`, no text of the site's own leaves: a script gives its exception's type and line,
-// and an external model its lines of code too.
+// Reports an exception. With `withheld`, no text that may quote data leaves the site: a script
+// gives only its exception's type and line, and an external model gives its lines of code too.
 Told TellException(const internal::Failure& raised, const v1::JobSpec& job, bool withheld);
 
-// For a script that has ended by itself, with this wait status. `stage` is where it had got to.
+// The message for a script that has ended by itself with this wait status. `stage` says how far the
+// script had got.
 std::string TellExit(int wait_status, std::string_view stage);
 
-// ", in step at train.py:12" for the innermost of a stack's calls that is in the user's code. Empty
-// if none.
+// Describes the innermost call of `stack` that is in the user's code, as in ", in step at
+// train.py:12". Empty if there is none.
 std::string PlaceInStack(const std::vector<std::string>& stack);
 
 }  // namespace regatta

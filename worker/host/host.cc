@@ -20,11 +20,11 @@ namespace regatta {
 namespace {
 
 constexpr absl::Duration kIdlePoll = absl::Milliseconds(100);
-// For a script that has been stopped, as by SIGSTOP.
+// How long a script may stay stopped, as by SIGSTOP.
 constexpr absl::Duration kFrozenLimit = absl::Seconds(5);
 constexpr uint64_t kMaxStateBytes = uint64_t{256} << 30;
 
-// The script's life ends, and nothing has gone wrong.
+// The status that ends the script when nothing has gone wrong.
 absl::Status Over() { return absl::CancelledError(); }
 
 uint32_t Floor(const HubSession& session) {
@@ -61,7 +61,8 @@ absl::Status Host::Start() {
 void Host::Run() {
   if (const absl::Status started = Start(); !started.ok()) return FailTask(started);
   link_ = std::make_unique<ScriptLink>(script_->socket(), std::bind_front(&Host::WatchCalls, this));
-  // A schedule that has an end is made before the loop, so this leaves `counted_` alone.
+  // This answers calls from within the loop. A schedule that has an end is made before the loop, so
+  // `counted_` is left alone.
   link_->OnCountSteps([this](const internal::Declaration& declared) {
     return regatta::CountSteps(session_.plan(), declared,
                                session_.assignment().data().train_samples());
@@ -74,7 +75,7 @@ void Host::Run() {
     absl::StatusOr<internal::Call> call = link_->Receive();
     status = call.ok() ? Serve(*call) : call.status();
   }
-  // Its peers should not have to wait for its process to end.
+  // The script's peers should not have to wait for its process to end.
   if (mesh_ != nullptr) mesh_->Leave();
   // A script closes its socket a moment before its process ends.
   while (absl::IsUnavailable(status) && script_->is_child() && !script_->Await(kIdlePoll)) {
@@ -86,12 +87,14 @@ void Host::Run() {
 absl::Status Host::Watch(bool moved) {
   if (session_.daemon().hung_up()) return Over();
   if (script_->Await(absl::ZeroDuration())) return absl::UnavailableError("the script has ended.");
-  // A failure while it loads is that of the latest task.
+  // Takes up the latest task, so that a failure while the script loads is reported against that
+  // task.
   if (!on_duty_ && !failed_) session_.Begin(absl::ZeroDuration());
   session_.Tick();
   const absl::Time now = MonotonicNow();
   const bool stopped = script_->Stopped();
-  // The daemon leaves the cluster for as long as its caller is stopped.
+  // A stopped caller does not count as a stall, because the daemon leaves the cluster for as long
+  // as its caller is stopped.
   if (moved || (stopped && !script_->is_child())) ++moves_;
   if (!stopped || !script_->is_child()) watchdog_.OnPulse(moves_, now);
   const std::optional<std::string> verdict = watchdog_.Check(
@@ -186,10 +189,11 @@ absl::Status Host::Serve(internal::Call& call) {
     return absl::InternalError("the script has made a call that fits no task.");
   }
   RETURN_IF_ERROR(reply.status());
-  // Time that the host has taken is not the script's.
+  // The time that the host has taken must not count as a stall of the script.
   watchdog_.OnPulse(++moves_, MonotonicNow());
   RETURN_IF_ERROR(link_->Send(std::move(reply->answer), std::move(reply->raw)));
-  // A caller goes on after an exception, and a child is started again.
+  // After an exception a caller goes on, whereas a script that is the host's child is started
+  // again.
   return failed_ && script_->is_child() ? Over() : absl::OkStatus();
 }
 
@@ -218,7 +222,7 @@ uint64_t Host::CountSteps(const internal::Declaration& declared) {
 absl::StatusOr<Host::Reply> Host::Connect() {
   while (true) {
     while (!session_.busy() && !session_.Begin(kIdlePoll)) RETURN_IF_ERROR(Watch(/*moved=*/true));
-    // For any other task, the model stays whole.
+    // For any task but Replicate, the model is not sharded.
     if (!session_.task().has_replicate()) return Reply();
     on_duty_ = true;
     const absl::Status joined = mesh_->Connect();
@@ -261,7 +265,7 @@ absl::StatusOr<Host::Reply> Host::NextDuty(uint32_t digest) {
     }
     round_.reset();
     RETURN_IF_ERROR(link_->broken());
-    // Its exception comes next, and is that of the task in hand.
+    // The script's next call reports its exception, which belongs to the task in hand.
     if (link_->walked_away()) return Reply();
     FailTask(prepared.status());
     on_duty_ = false;
@@ -395,7 +399,7 @@ absl::StatusOr<Host::Reply> Host::TakeWork(const internal::Work& work, bool comm
         round_->Commit(work, Floor(session_), global_, received_, std::move(state_), portable));
   if (task.has_finish()) return Outcome(CommitOutputs(session_));
   session_.Enter("sending");
-  // Only now does the host learn how many test samples such a script has.
+  // A script that evaluates by shard tells the host its number of test samples only now.
   if (task.evaluate().has_shard() && work.result().samples() < Floor(session_)) {
     session_.daemon().Note({"the evaluation is withheld, as it has fewer samples than --min-rows"});
     return Outcome(session_.Commit({}));
@@ -432,11 +436,11 @@ absl::StatusOr<Host::Reply> Host::TakeFirstWeights(const ScriptData& data) {
 void Host::TakeFailure(const internal::Failure& raised) {
   failed_ = true;
   if (mesh_ != nullptr) mesh_->Leave();
-  // A failure between tasks is that of the next one.
+  // A failure between tasks is reported against the next task.
   while (!on_duty_ && !session_.busy() && !session_.daemon().hung_up()) session_.Begin(kIdlePoll);
   const Told told = TellException(raised, session_.job(), KeepsOutput(session_.job(), config()));
   session_.daemon().Note(told.lines);
-  // The job may end with this failure, and its log with it.
+  // This failure may end the job and close its log, so the output is sent first.
   session_.daemon().FlushOutput();
   if (session_.busy()) session_.Fail(told.failure, /*fatal=*/false);
 }

@@ -17,13 +17,14 @@
 
 namespace regatta {
 
-// Serves a session to one life of a script, by the calls of host.proto.
+// Runs a script once, from its start to its exit (one "life" of the script), and passes it the
+// session's tasks through the calls of host.proto.
 class Host {
  public:
-  // The session has a task.
+  // The session must have a task.
   explicit Host(HubSession& session);
 
-  // Until the script has ended or failed, the daemon hangs up, or a task needs a fresh script.
+  // Runs until the script has ended or failed, the daemon hangs up, or a task needs a fresh script.
   void Run();
 
  private:
@@ -31,7 +32,8 @@ class Host {
 
   const internal::TrainerConfig& config() const { return session_.daemon().config(); }
   absl::Status Start();
-  // An error of these ends the script's life. One of a task only fails that task.
+  // An error from one of these three ends the script. An error in a task, by contrast, fails only
+  // that task.
   absl::Status Watch(bool moved);
   absl::Status WatchCalls(bool moved);
   absl::Status Serve(internal::Call& call);
@@ -40,14 +42,15 @@ class Host {
 
   absl::StatusOr<Reply> Welcome(const internal::Hello& hello);
   uint64_t CountSteps(const internal::Declaration& declared);
-  // For a script that is about to shard its model.
+  // Joins the mesh early, for a script that is about to shard its model.
   absl::StatusOr<Reply> Connect();
   Reply Declare(internal::Declaration declared);
   absl::StatusOr<Reply> NextDuty(uint32_t digest);
   // Whether the script's data, its starting weights, its shards or its schedule are not those that
   // the task in hand needs.
   bool NeedsFreshScript(const ScriptData& data) const;
-  // Nothing for a task that the host does by itself.
+  // Prepares the reply that hands the task to the script. Returns nothing for a task that the host
+  // does by itself.
   absl::StatusOr<std::optional<Reply>> Prepare(ScriptData& data);
   absl::StatusOr<std::optional<Reply>> PrepareInMesh(ScriptData& data, Reply reply);
   absl::Status FetchModel(const ScriptData& data);
@@ -55,30 +58,31 @@ class Host {
   absl::StatusOr<Reply> TakeWork(const internal::Work& work, bool commit);
   absl::StatusOr<Reply> TakeFirstWeights(const ScriptData& data);
   void TakeFailure(const internal::Failure& raised);
-  // Of a call about the task in hand.
+  // The reply to a call about the task in hand. An error in `status` fails that task.
   Reply Outcome(const absl::Status& status);
 
   HubSession& session_;
-  // What the script was started for.
+  // The slot that the script was started for.
   const uint32_t slot_;
   std::unique_ptr<ScriptProcess> script_;
   std::unique_ptr<ScriptLink> link_;
-  // For a mesh job.
+  // Null unless the job uses a mesh.
   std::unique_ptr<ScriptMesh> mesh_;
   Watchdog watchdog_;
   uint64_t moves_ = 0;
   bool welcomed_ = false;
-  // The script knows of the task in hand.
+  // Whether the script has been told of the task in hand.
   bool on_duty_ = false;
   bool touched_weights_ = false;
-  // What it has asked for the steps of, and what it was told.
+  // The data for which the script has asked the job's number of steps, and the answer that it got.
   std::optional<std::pair<internal::Declaration, uint64_t>> counted_;
-  // It has said why it is about to exit.
+  // Whether the script has reported an exception, after which it usually exits.
   bool failed_ = false;
   std::optional<ScriptData> data_;
   ShardStates states_;
   std::optional<ScriptRound> round_;
-  // The last model fetched, and what the script last sent.
+  // `global_` is the model that was last fetched. `received_` and `state_` hold the tensors and the
+  // state that the script last sent.
   HostTensors global_;
   std::optional<uint32_t> global_digest_;
   HostTensors received_;

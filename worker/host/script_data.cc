@@ -22,7 +22,8 @@ uint64_t Limited(const v1::JobSpec& job, uint64_t samples) {
   return job.data().has_limit() ? std::min<uint64_t>(samples, job.data().limit()) : samples;
 }
 
-// A script makes its scheduler once, and may then train any shard. So all count the same steps.
+// A script makes its scheduler once, and may then train any shard. So all shards count the same
+// steps.
 StepSpan EqualSteps(const Plan& plan, uint64_t samples, bool data_per_shard, uint64_t from_round,
                     uint64_t round) {
   const v1::JobSpec& job = plan.job();
@@ -52,7 +53,7 @@ uint64_t CountSteps(const Plan& plan, const internal::Declaration& declared, uin
 void PlaceBatch(const Plan& plan, const StepSpan& steps, const StepSpan& schedule, bool has_end,
                 internal::Batch& batch) {
   const auto step_in = [&](const StepSpan& span) {
-    // The allowance keeps a whole number from being rounded down.
+    // Adding 1e-4 keeps a whole number from being rounded down by floating-point error.
     const double step = std::lerp(span.begin, span.end, batch.progress());
     return static_cast<uint64_t>(std::max(span.begin, std::min(step, span.end - 1)) + 1e-4);
   };
@@ -106,7 +107,7 @@ void ScriptData::Select(uint32_t format) {
   test_ = FirstIndices(declared_.test_samples());
   const double share = job().evaluation().holdout();
   if (!declared_.has_test_samples() && share > 0 && !train_.empty()) {
-    // A stored job keeps the split that it began with.
+    // A job that was stored under data format 0 keeps the split that it began with.
     const std::vector<bool> held = format == 0 ? ChooseBySeed(job(), train_.size())
                                                : ChooseByKeys(share, KeysByPosition(train_.size()));
     train_.clear();
@@ -134,7 +135,8 @@ absl::StatusOr<ScriptData> ScriptData::Accept(Plan plan, uint32_t format,
     return absl::FailedPreconditionError("the job reads its data by newer rules. Upgrade Regatta.");
   data.Select(format);
 
-  // A pooled job on the whole of its user's own toy data singles out no row.
+  // The floor is waived for a pooled job on its user's own cluster that trains on the whole of a
+  // toy dataset, since such a job singles out no row.
   const bool trial =
       data.declared_.own_cluster() && !IsLocal(data.job()) &&
       RowsDrawnOn(data.plan_, data.train_.size()) == static_cast<double>(data.declared_.samples());
@@ -146,7 +148,8 @@ absl::StatusOr<ScriptData> ScriptData::Accept(Plan plan, uint32_t format,
   data.min_rows_ = min_rows;
   const bool withheld = !data.own_loop() && !data.tested_.empty() && data.tested_.size() < min_rows;
   if (withheld) data.tested_.clear();
-  // The coordinator takes no samples for an empty job.
+  // The coordinator would take zero samples for an empty job, so a script that reads its own data
+  // reports one.
   data.summary_.set_train_samples(data.own_loop() ? 1 : data.train_.size());
   data.summary_.set_test_samples(withheld ? 0 : data.test_.size());
   if (data.own_loop() && data.declared_.test_samples() > 0)
@@ -192,7 +195,7 @@ SampleStream& ScriptData::StreamOf(uint32_t shard, uint64_t samples) {
     return known->second;
   std::vector<uint32_t> indices;
   if (declared_.data_per_shard()) {
-    // Together, such shards may be of any size.
+    // Only one stream is kept, as the shards together may be of any size.
     streams_.clear();
     indices = FirstIndices(Limited(job(), samples));
   } else {

@@ -38,7 +38,7 @@ absl::StatusOr<ScriptPlace> PlaceScript(HubSession& session) {
   const auto own = config.scripts().find(script.name());
   if (script.has_name() && own != config.scripts().end())
     return ScriptPlace{own->second, Path(own->second).parent_path()};
-  // The coordinator deals by capabilities, but the site has the last word.
+  // The coordinator assigns jobs by the workers' capabilities, but the site has the last word.
   if (script.has_name() || !config.allow_scripts())
     return absl::FailedPreconditionError(
         "it runs this script only with --allow-scripts or --script.");
@@ -84,7 +84,7 @@ absl::Status CommitOutputs(HubSession& session) {
                                  : "this was not the main script at the end, so its files stay in "
                                    "this worker's --state-dir"});
   }
-  // The job may end with this commit, and its log with it.
+  // This commit may end the job and close its log, so the output is sent first.
   session.daemon().FlushOutput();
   session.Enter("sending");
   const auto read = [&](size_t file, uint64_t offset,

@@ -1,4 +1,4 @@
-// Where a script lies, and where what it writes goes.
+// Where a script is, and where its output files go.
 #pragma once
 
 #include "absl/status/statusor.h"
@@ -8,21 +8,23 @@
 namespace regatta {
 
 struct ScriptPlace {
-  // Or "recipe:NAME", for the module regatta.recipes.NAME.
+  // A path, or "recipe:NAME" for the module regatta.recipes.NAME.
   Path script;
   Path working_folder;
 };
 
-// Of the session's job. A script that travels is fetched with its files.
+// Finds the script of the session's job. A script that came with the job is fetched with its files.
 absl::StatusOr<ScriptPlace> PlaceScript(HubSession& session);
 
-// The script's `run.out_dir`. It outlasts the job, unless its files have joined the results.
+// The script's `run.out_dir`. The folder outlasts the job, unless its files have joined the
+// results.
 Path OutputFolder(const HubSession& session);
 
-// Makes that folder, before a script starts. Whatever it holds then counts as not sent.
+// Makes the output folder, before a script starts. Whatever the folder holds then counts as not
+// sent.
 absl::Status PrepareOutputFolder(const HubSession& session);
 
-// Commits a Finish task. The main script's files go with it, if they may leave the site.
+// Commits a Finish task. The main script's output files are sent too, if they may leave the site.
 absl::Status CommitOutputs(HubSession& session);
 
 }  // namespace regatta

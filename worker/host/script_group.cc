@@ -25,6 +25,7 @@ absl::StatusOr<internal::Done> AskStore(ScriptLink& link, StoreCall::Kind kind,
   return link.Ask(std::move(request));
 }
 
+// A launch's store, whose operations the script carries out for the host.
 class BorrowedStore final : public LaunchStore {
  public:
   explicit BorrowedStore(ScriptLink& link) : link_(link) {}
@@ -104,7 +105,7 @@ absl::Status ScriptGroup::Run(Collective::Kind kind, const HostBytes& sent,
 }
 
 absl::Status ScriptGroup::Sum(const HostBytes& values, DType type) {
-  // A ring passes each rank's part round twice.
+  // A ring all-reduce passes each rank's part round the ring twice.
   bytes_sent_ += 2 * values.bytes.size() * (size_ - 1) / size_;
   return Run(type == DType::kF64 ? Collective::KIND_SUM_DOUBLES : Collective::KIND_SUM_FLOATS,
              values, values);

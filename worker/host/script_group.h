@@ -14,12 +14,13 @@ class ScriptGroup final : public HostGroup {
  public:
   explicit ScriptGroup(ScriptLink& link) : link_(link) {}
 
-  // Has the script form a group in place of its last one. `keep_waiting` decides whether its waits
-  // go on. Without it they always do, and the rendezvous is called on this thread.
+  // Has the script form a group in place of its last one. `keep_waiting` decides whether the
+  // script's waits go on. If it is null they always do, and the rendezvous is called on this
+  // thread.
   absl::Status Join(const Seat& seat, const std::string& collectives,
                     Quorum::KeepWaiting keep_waiting);
 
-  // For when what `keep_waiting` refers to is about to go.
+  // Forgets `keep_waiting`. Call this before destroying what that function refers to.
   void StopAsking() {
     keep_waiting_ = nullptr;
     link_.OnPoll(nullptr);
@@ -34,7 +35,7 @@ class ScriptGroup final : public HostGroup {
 
   // What the engine's collectives have put on the wire since the last call, without framing.
   uint64_t TakeBytesSent() { return std::exchange(bytes_sent_, 0); }
-  // The time that they have taken so far.
+  // The time that those collectives have taken so far.
   absl::Duration waited() const { return waited_; }
 
  private:
@@ -50,7 +51,8 @@ class ScriptGroup final : public HostGroup {
   absl::Duration waited_;
 };
 
-// Has the script connect to a launch's store, and borrows that.
+// Has the script connect to a launch's key-value store, and returns a store that works through the
+// script.
 absl::StatusOr<std::unique_ptr<LaunchStore>> BorrowStore(ScriptLink& link, const std::string& host,
                                                          int port);
 

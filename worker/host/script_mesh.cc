@@ -41,7 +41,7 @@ absl::Status ScriptMesh::Connect() {
   if (has_shards_) return absl::OkStatus();
   CloseTask();
   RETURN_IF_ERROR(joined.status());
-  // The worker is leaving, or the job pausing, and it has nothing to store.
+  // The worker is leaving or the job is pausing, and this replica has nothing to store.
   RETURN_IF_ERROR(hub_.Commit({}));
   return absl::AbortedError("the task is over.");
 }

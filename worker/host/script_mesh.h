@@ -8,29 +8,31 @@
 
 namespace regatta {
 
-// The Replicate tasks of one life of a script, under a daemon.
+// Does the Replicate tasks of one script process, under a daemon.
 //
-// A script that shards its model does so for one group, before it has declared anything. So it
-// joins the mesh early, with Connect, and the next task needs a fresh script.
+// A script that shards its model does so for one process group, before it has declared anything. So
+// such a script joins the mesh early, with Connect, and the next task needs a fresh script.
 class ScriptMesh {
  public:
   // `watch` looks after the script, and its error breaks the link.
   ScriptMesh(HubSession& hub, ScriptLink& link, std::function<absl::Status()> watch);
 
-  // Takes the task in hand as far as its process group.
+  // Begins the task in hand, and stops once its process group has formed.
   absl::Status Connect();
   bool connected() const { return task_ != nullptr; }
   bool has_shards() const { return has_shards_; }
-  // Whether the script is bound to a group that is over.
+  // Whether the script has sharded its model for a process group that is over.
   bool LostShards() const;
-  // Whether this life of the script can do the Replicate task in hand.
+  // Whether this script process can do the Replicate task in hand.
   bool CanReplicate() const { return !hub_.plan().sharded || (connected() && !LostShards()); }
 
-  // Does that task. Aborted: it was taken back, or the link says why.
+  // Does the Replicate task in hand. Aborted if the task was taken back, or if the link says that
+  // the script has left.
   absl::Status Replicate(ScriptData& data, bool schedule_has_end);
-  // For a Finish task. `whole` is as for ScriptReplica::Give.
+  // Gives the script the job's last round, for a Finish task. `whole` is as for
+  // ScriptReplica::Give.
   absl::Status LoadLastRound(ScriptData& data, bool whole);
-  // The script's state is of no version any more.
+  // Leaves the mesh. The script's state then no longer counts as a committed version.
   void Leave();
 
  private:

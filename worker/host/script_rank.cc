@@ -125,7 +125,7 @@ class ScriptRank final : public RankTrainer {
  private:
   bool first() const { return order_.place().rank() == 0; }
 
-  // Answers the script's last call, and gives its next.
+  // Answers the script's last call, and returns its next call.
   absl::StatusOr<internal::Call> Exchange(internal::Answer answer) {
     RETURN_IF_ERROR(link_->Break(link_->Send(std::move(answer))));
     absl::StatusOr<internal::Call> call = link_->Receive();
@@ -151,7 +151,7 @@ class ScriptRank final : public RankTrainer {
     return Exchange(std::move(answer)).status();
   }
 
-  // A launch that goes on keeps the schedule that it began with.
+  // A launch that resumes from `stored` keeps the schedule that it began with.
   absl::StatusOr<uint64_t> TotalSteps(const internal::Declaration& declared,
                                       const internal::LaunchRecord* stored) {
     counted_ = true;
@@ -168,7 +168,7 @@ class ScriptRank final : public RankTrainer {
     return CountSteps(plan_, declared, all_samples);
   }
 
-  // Once the loop has begun, and the ranks have agreed on their data.
+  // The job's steps, for use once the loop has begun and the ranks have agreed on their data.
   uint64_t StepsOfThisJob(const internal::Declaration& declared) const {
     return CountSteps(plan_, declared, all_samples_);
   }
@@ -195,7 +195,7 @@ class ScriptRank final : public RankTrainer {
   std::unique_ptr<ScriptData> data_;
   std::unique_ptr<ScriptReplica> replica_;
   uint64_t all_samples_ = 0;
-  // It has asked for the job's steps before its loop.
+  // Whether the script has asked for the job's number of steps before its loop.
   bool counted_ = false;
 };
 

@@ -66,7 +66,8 @@ absl::Status ScriptReplica::StepTogether(const ScriptShares& shares) {
   };
   const absl::StatusOr<Replica::Apply> commit = vote();
 
-  // It goes on to its optimiser's step, which it undoes unless the sum is to be applied.
+  // The script now goes on to its optimiser's step, and undoes that step unless the attempt has
+  // committed.
   internal::Request request;
   request.mutable_outcome()->set_committed(commit.ok());
   if (commit.ok()) request.mutable_outcome()->set_weight(commit->weight);
@@ -142,7 +143,7 @@ absl::StatusOr<EvaluationSums> ScriptReplica::Pool(MeshSession& session,
     if (!IsMean(sum) && !sum.has_figure()) wanted[name] = sum;
   }
   if (wanted.empty()) return sums;
-  // Only a script that has returned such counts has the function that makes their figure.
+  // Only a script that has returned such counts has the function that turns them into a metric.
   const auto pooler =
       std::ranges::max_element(all, {}, &v1::TaskResult::metrics_size) - all.begin();
   internal::Done made;
@@ -172,7 +173,7 @@ absl::StatusOr<std::optional<ScriptLink::Reply>> ScriptReplica::Serve(const Scri
   if (call.has_tick()) {
     hooks_.tick(call.tick());
     RETURN_IF_ERROR(session.CheckOpen());
-    // Ranks with shards make their passes together, so none can leave them out by itself.
+    // Ranks with a sharded model make their passes together, so no rank can skip passes by itself.
     cut_ |= session.CutsShort() && !plan_.sharded;
     reply.answer.set_cut_short(cut_);
   } else if (call.has_forecast()) {
@@ -246,7 +247,7 @@ absl::StatusOr<TensorSource> ScriptReplica::State(bool frozen) {
 absl::StatusOr<TensorSource> ScriptReplica::Committed(Purpose purpose) {
   ASSIGN_OR_RETURN(TensorSource state, State(/*frozen=*/purpose == Purpose::kCheckpoint));
   if (plan_.steps_together() || purpose == Purpose::kHealing) return ReadAll(state);
-  // The next commit changes the global model in place.
+  // The tensors are copied, because the next commit changes the global model in place.
   return ReadAll({state.layout, [&](size_t tensor) -> absl::StatusOr<HostBytes> {
                     ASSIGN_OR_RETURN(const HostBytes value, state.read(tensor));
                     return HostBytes::CopyOf(value.view());

@@ -14,10 +14,12 @@
 namespace regatta {
 namespace {
 
-// A script's loader rests between two lists of batches.
+// Limits on one list of batches. They are large, because a script's loader is idle between two
+// lists.
 constexpr int kMostBatches = 1024;
 constexpr uint64_t kMostIndices = 1 << 24;
-// The share of a script's time that goes into snapshots. An external model has a trainer's.
+// The share of a script's time that goes into snapshots. An external model has the same share as a
+// trainer.
 constexpr double kScriptSnapshotShare = 0.003;
 
 bool CarriesUnsent(const Plan& plan) {
@@ -94,8 +96,8 @@ absl::StatusOr<internal::Batches> ScriptRound::NextBatches(uint64_t samples) {
              : round_.emplace(session_.plan(), session_.task().train(), stream.epoch_size());
   internal::Batches page;
   page.set_next_epoch(round.span().end() / epoch_size);
-  // A lease is taken only once the one before has been trained, as that measures the worker's
-  // speed.
+  // The next lease of samples is taken only once the last one has been trained, as that measures
+  // the worker's speed.
   for (uint64_t indices = 0;
        page.batches().empty() ||
        (!round.WantedLease() && indices < kMostIndices && page.batches_size() < kMostBatches);) {

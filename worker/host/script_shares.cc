@@ -8,7 +8,7 @@
 namespace regatta {
 namespace {
 
-// A script's loader rests between two forecasts.
+// Limits on one forecast. They are large, because a script's loader is idle between two forecasts.
 constexpr uint64_t kForecastSteps = 256;
 constexpr uint64_t kForecastSamples = 1 << 22;
 
@@ -28,7 +28,7 @@ internal::Batch StartOf(const ScriptShares& shares, const JobCounters& so_far, u
   const Plan& plan = shares.session.plan();
   internal::Batch start;
   Place(shares, so_far, start);
-  // Unlike a batch's, it is the same on every rank.
+  // Unlike a batch's seed, this seed is the same on every rank.
   start.set_seed(Random(plan.job().seed(), Stream::kAugmentation, {so_far.round}).Next());
   const uint64_t rows = std::max<uint64_t>(shares.stream().epoch_size(), 1);
   if (plan.steps_together()) {
@@ -72,7 +72,7 @@ absl::StatusOr<internal::Share> ScriptShares::InHand() const {
     if (!planned) break;
     internal::Batch& batch = *share.add_batches() = DescribeBatch(*planned, stream());
     Place(*this, so_far, batch);
-    // Samples that a lost worker owed do not bring their epoch back.
+    // Samples that a lost worker owed from an earlier epoch count as part of the current epoch.
     batch.set_epoch(std::max(batch.epoch(), share.place().epoch()));
   }
   return share;

@@ -9,16 +9,17 @@ namespace regatta {
 struct ScriptShares {
   MeshSession& session;
   ScriptData& data;
-  // Whose samples the script has, if they are local.
+  // The shard whose samples the script has, if the data is local.
   uint32_t shard = 0;
-  // The script has made a scheduler for the job's length.
+  // Whether the script has made a scheduler that depends on the job's length.
   bool schedule_has_end = false;
 
   // The share in hand, for training or for an evaluation.
   absl::StatusOr<internal::Share> InHand() const;
-  // Under `ddp` and `fsdp`: the batches that are likely to follow it in its epoch.
+  // Under `ddp` and `fsdp`: the batches that are likely to follow the share in hand, within its
+  // epoch.
   internal::Batches Forecast() const;
-  // Of the samples that its share is drawn from.
+  // The stream of samples that the script's share is drawn from.
   SampleStream& stream() const { return data.StreamOf(shard, 0); }
 };
 

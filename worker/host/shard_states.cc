@@ -59,7 +59,7 @@ absl::StatusOr<std::string> ShardStates::Load(size_t padding) {
     return attempted_;
   }
   ASSIGN_OR_RETURN(std::string state, name == 0 ? "" : LoadFromDisk(name, padding));
-  // A worker that stands in for another keeps its own shard's states.
+  // A worker that stands in for another must not prune the states of its own shard.
   if (task.has_train() && task.train().shard() == session_.assignment().slot())
     Folder().KeepOnly(task.private_states(), task.train().from_round());
   return state;
@@ -86,7 +86,8 @@ absl::Status ShardStates::Store(const std::string& state, std::string_view porta
   if (session_.plan().hub_keeps_shard_states) add(update, portable);
   TensorViews alone;
   add(alone, state);
-  // The coordinator gets the state's name, which would otherwise be a digest of the site's data.
+  // The coordinator gets the state's name. Without the salt, that name would be a digest of the
+  // site's data.
   const std::string salt = RandomBytes(kKeyBytes);
   if (session_.job().has_privacy()) alone.AddBytes("salt", v1::TENSOR_ROLE_SHARD_STATE, salt);
   ASSIGN_OR_RETURN(const uint32_t name,

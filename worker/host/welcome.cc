@@ -24,7 +24,8 @@ absl::StatusOr<internal::Welcome> WelcomeFor(const internal::Hello& hello, const
   welcome.set_mesh(plan.mesh);
   welcome.set_steps_together(plan.steps_together());
   welcome.set_sharded(plan.sharded);
-  // Under `ddp` and `fsdp`, one site may have most of each joined batch.
+  // Under `ddp` and `fsdp`, one site may hold most of the samples that all the ranks train in a
+  // step.
   const double shares = plan.steps_together() ? plan.job().workers().count() : 1;
   const double most = static_cast<double>(plan.work.steps) * plan.job().batch_size() * shares *
                       static_cast<double>(plan.rounds);

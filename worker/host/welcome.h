@@ -7,8 +7,8 @@
 
 namespace regatta {
 
-// What every script is told, under a daemon or a launcher. FailedPrecondition if its package is of
-// another release.
+// The Welcome that every script gets, under a daemon or a launcher. FailedPrecondition if the
+// script's Python package is of another release.
 absl::StatusOr<internal::Welcome> WelcomeFor(const internal::Hello& hello, const Plan& plan,
                                              const internal::TrainerConfig& config);
 

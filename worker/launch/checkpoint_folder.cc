@@ -99,7 +99,8 @@ std::optional<LaunchRecord> CheckpointFolder::Peek(const internal::LaunchOrder& 
 
 absl::Status CheckpointFolder::OverwriteOrRefuse(const LaunchRecord& own, bool overwrite,
                                                  std::string_view holds) {
-  // The data has been read by that checkpoint's rules, which a new job must not have.
+  // The data may already have been read by the older format of that checkpoint, which a new job
+  // must not use.
   const bool old_rules = own.data().format() != kDataFormat;
   if (!overwrite || old_rules) {
     return absl::InvalidArgumentError(
@@ -139,7 +140,7 @@ absl::StatusOr<std::optional<CheckpointFolder::Checkpoint>> CheckpointFolder::Re
     return std::nullopt;
   }
   store().Prune(std::max(record.job().checkpoint().keep(), own.job().checkpoint().keep()));
-  // Later files are left for a person to look at, until there is a checkpoint to take their place.
+  // Files of later rounds are left for a person to look at, until a checkpoint takes their place.
   RemoveUnlisted(progress.round());
   ASSIGN_OR_RETURN(TensorReader tensors,
                    TensorReader::OpenStored(store().PathOf(progress.round()), progress.digest()));
@@ -205,7 +206,7 @@ std::optional<LaunchRecord> CheckpointFolder::Best() const {
   const std::vector<Progress> rounds = store().Rounds().value_or(std::vector<Progress>());
   const Progress* best = BestRound(rounds);
   if (best == nullptr) return std::nullopt;
-  // All are of one job, so a damaged record need not cost the best model.
+  // All the checkpoints are of one job, so the latest record can stand in for a damaged one.
   return WithProgress(ReadLaunchRecord(folder_, best->round()).value_or(latest_), *best);
 }
 

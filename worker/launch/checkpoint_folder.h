@@ -30,31 +30,33 @@ class CheckpointFolder {
     TensorReader tensors;
   };
 
-  // The caller holds the results folder. It migrates a folder of format 1. InvalidArgument if the
-  // files there are no launch's, or a newer Regatta's.
+  // The caller must hold the results folder. A folder of format 1 is migrated. InvalidArgument if
+  // no launch wrote the files there, or a newer Regatta did.
   static absl::StatusOr<CheckpointFolder> Open(const Path& out);
 
-  // As ResultsFolder::CheckOwner. If the folder has another job's checkpoints, it also says how
-  // that job differs, since the user may have meant to go on from them. Any rank may call it.
+  // Like ResultsFolder::CheckOwner. If the folder has another job's checkpoints, the error also
+  // says how that job differs, since the user may have meant to go on from them. Any rank may call
+  // this.
   static absl::Status CheckOwner(const internal::LaunchOrder& order);
 
   // The latest record that can be read, if it is of this job. Its tensors are not checked.
   std::optional<LaunchRecord> Peek(const internal::LaunchOrder& order) const;
-  // Makes the latest intact checkpoint the one to go on from, with a warning for each damaged one.
-  // Its record has the job as it was then. InvalidArgument if the checkpoints are not of the job,
-  // data and starting weights in `own`, or are past that job's end, unless it may `overwrite` them.
+  // Chooses the latest intact checkpoint to go on from, with a warning for each damaged one. The
+  // returned record has the job as it was at that checkpoint. InvalidArgument if the checkpoints
+  // are not of the job, data and starting weights in `own`, or are past that job's end, unless
+  // `overwrite` allows them to be removed.
   absl::StatusOr<std::optional<Checkpoint>> Resume(const LaunchRecord& own, bool overwrite);
 
   // Where the next checkpoint's tensors are to be written.
   Path Scratch() const { return folder_ / kLaunchTensorScratch; }
-  // Stores those tensors, after Resume. The tracker's lines are closed, cover at least the rounds
-  // since the latest checkpoint, and end with this round. For the latest checkpoint's own round,
-  // it does only what AddEvaluation does.
+  // Stores the tensors in Scratch() as a checkpoint. Call it only after Resume. The tracker's lines
+  // of metrics must be closed, cover at least the rounds since the latest checkpoint, and end with
+  // this round. For the latest checkpoint's own round, this does only what AddEvaluation does.
   absl::Status Add(const LaunchRecord& record);
-  // The latest checkpoint has been evaluated. It keeps its job and its schedule.
+  // Records the evaluation of the latest checkpoint, whose job and schedule stay as they are.
   absl::Status AddEvaluation(const LaunchRecord& record);
 
-  // As of the last call of the three above.
+  // The latest checkpoint, as of the last call of Resume, Add or AddEvaluation.
   const LaunchRecord& latest() const { return latest_; }
   // The checkpoint with the lowest finite evaluation loss, if there is one.
   std::optional<LaunchRecord> Best() const;
@@ -70,7 +72,8 @@ class CheckpointFolder {
 
   CheckpointStore store() const { return {*catalog_, kLaunchJobId, folder_}; }
   absl::StatusOr<std::optional<LaunchRecord>> LatestReadable() const;
-  // Empties the folder if `own` may overwrite it. Otherwise an error that says what it `holds`.
+  // Empties the folder if `own` may overwrite it. Otherwise returns an error that says what the
+  // folder `holds`.
   absl::Status OverwriteOrRefuse(const LaunchRecord& own, bool overwrite, std::string_view holds);
   // Removes the files of the rounds before `end` that are not checkpoints.
   void RemoveUnlisted(uint64_t end) const;

@@ -12,7 +12,8 @@
 namespace regatta {
 namespace {
 
-// Without the settings that never make it another job. Manifests hold a digest of this.
+// The job without the settings that may change while it stays the same job. Manifests hold a digest
+// of the result.
 v1::JobSpec Essence(v1::JobSpec job) {
   job.clear_priority();
   job.clear_micro_batch_size();
@@ -32,7 +33,7 @@ v1::JobSpec Essence(v1::JobSpec job) {
   return job;
 }
 
-// The length becomes zero, and keeps its unit.
+// Sets the job's length to zero, but keeps its unit (steps, epochs or rounds).
 v1::JobSpec WithoutLength(v1::JobSpec job) {
   const auto zero = [](auto& settings) {
     if (settings.has_steps()) settings.set_steps(0);
@@ -119,7 +120,8 @@ std::string LaunchDifference(const LaunchRecord& stored, const LaunchRecord& own
   const auto essence = [&](v1::DataSummary data) {
     // The first release stored no fingerprint.
     if (stored.data().fingerprint() == 0) data.clear_fingerprint();
-    // The weights' digest stands for the first two, and the last is only for people.
+    // The weights' digest already covers the architecture and the base commit, and the notes are
+    // only for people.
     data.clear_architecture();
     data.clear_base_commit();
     data.clear_notes();

@@ -62,13 +62,13 @@ absl::StatusOr<LinesByRound> ReadOldLog(const Path& path, const LaunchRecord& la
   return lines;
 }
 
-// The lines after round `after`, ending with the record's own.
+// The lines of metrics after round `after`, ending with the line of the record's round.
 std::vector<v1::RoundMetrics> LinesUpTo(const LaunchRecord& record, uint64_t after,
                                         const LinesByRound& log) {
   const uint64_t round = RoundOf(record);
   LinesByRound lines(log.upper_bound(after), log.upper_bound(round));
   for (const v1::RoundMetrics& line : record.tracker().lines()) {
-    // Either of the two may have been written before the round was evaluated.
+    // Either the log's line or the record's may have been written before the round was evaluated.
     if (line.round() > after && (line.has_eval() || !lines.contains(line.round())))
       lines[line.round()] = line;
   }
@@ -77,7 +77,7 @@ std::vector<v1::RoundMetrics> LinesUpTo(const LaunchRecord& record, uint64_t aft
   return {values.begin(), values.end()};
 }
 
-// `Tally` is a line or one of its updates.
+// `Tally` is a line of metrics, or one of a line's updates.
 template <typename Tally>
 void SubtractSamples(const Tally& part, Tally& whole) {
   const double loss_sum = (whole.train_loss() * static_cast<double>(whole.samples())) -
@@ -86,7 +86,8 @@ void SubtractSamples(const Tally& part, Tally& whole) {
   whole.set_train_loss(whole.samples() == 0 ? 0 : loss_sum / static_cast<double>(whole.samples()));
 }
 
-// Leaves in `line` only the steps after those of `start`, which is how the same line began.
+// Leaves in `line` only the steps after those of `start`, which is an earlier state of the same
+// line.
 void SubtractStart(const v1::RoundMetrics& start, v1::RoundMetrics& line) {
   SubtractSamples(start, line);
   line.set_seconds(line.seconds() - start.seconds());
@@ -106,8 +107,8 @@ void SubtractStart(const v1::RoundMetrics& start, v1::RoundMetrics& line) {
   }
 }
 
-// In format 1 a checkpoint could fall within a line, which the next launch went on with. In the
-// catalog every checkpoint ends a line, so such a line is cut in two.
+// In format 1, a checkpoint could fall within a line of metrics, and the next launch went on with
+// that line. In the catalog every checkpoint ends a line, so such a line is cut in two.
 void CutOpenLine(const LaunchRecord& before, const LaunchRecord& record,
                  std::vector<v1::RoundMetrics>& lines) {
   if (!before.tracker().line_open() || before.tracker().lines().empty()) return;
@@ -137,10 +138,10 @@ absl::Status ImportRecords(const Path& folder, const std::vector<LaunchRecord>& 
 }
 
 struct FoundRecords {
-  // Those of format 1, newest first.
+  // The records of format 1, newest first.
   std::vector<LaunchRecord> old;
   bool any_current = false;
-  // A warning for each that cannot be read.
+  // A warning for each record that cannot be read.
   std::string warnings;
 };
 

@@ -23,16 +23,17 @@ inline constexpr const char* kLaunchJobId = "launch";
 
 inline uint64_t RoundOf(const LaunchRecord& record) { return record.tracker().progress().round(); }
 
-// Of any format. DataLoss if it is damaged or missing.
+// Reads a record of any format. DataLoss if it is damaged or missing.
 absl::StatusOr<LaunchRecord> ReadLaunchRecord(const Path& folder, uint64_t round);
-// Those that can be read, newest first.
+// All the records that can be read, newest first.
 std::vector<LaunchRecord> ReadLaunchRecords(const Path& folder);
-// Publishes the record's job, data, init_crc, round and samples. The rest belongs in the catalog.
+// Writes only the record's job, data, init_crc, script digest, round and samples. The rest belongs
+// in the catalog.
 absl::Status WriteLaunchRecord(const Path& folder, const LaunchRecord& record);
 
 // What the catalog holds of a checkpoint.
 Progress ProgressOf(const LaunchRecord& record);
-// The reverse: the record's job, data and init_crc, with a tracker that stands at `stored`.
+// The reverse of ProgressOf: `record` with a tracker and a digest that are rebuilt from `stored`.
 LaunchRecord WithProgress(LaunchRecord record, const Progress& stored);
 
 }  // namespace regatta

@@ -78,7 +78,8 @@ absl::Status ChooseBackends(const Flags& flags, Order& order) {
   return absl::OkStatus();
 }
 
-// A script that is alone plays all the shards of a hub job, for a coordinator of its own.
+// Replaces this process by `coordinator run`. A script that runs alone trains all the shards of a
+// hub job, under a coordinator of its own.
 absl::Status BecomeLocalCluster(const Flags& flags) {
   const Path program = ProgramFolder() / "coordinator";
   const std::string caller = absl::StrCat("--caller=", flags.caller.value_or(0));
@@ -109,8 +110,8 @@ absl::StatusOr<v1::JobSpec> LoadJob(const Flags& flags, const internal::LaunchPl
       strategy.mutable_diloco()->set_transport("mesh");
     return absl::OkStatus();
   };
-  // The ranks take the place of the job's workers, so those are not checked. A strategy that needs
-  // a coordinator keeps them, and is refused below.
+  // The ranks take the place of the job's `workers`, so that section is cleared and not checked. A
+  // strategy that needs a coordinator keeps the section, and is refused below.
   uint32_t sites = 1;
   const auto adjust = [&](v1::JobSpec& job) {
     const v1::Workers& workers = job.workers();
@@ -151,7 +152,8 @@ absl::StatusOr<v1::JobSpec> LoadJob(const Flags& flags, const internal::LaunchPl
   return job;
 }
 
-// The user may have meant to go on from the job of that name.
+// Tells the user if a new launch passes over the checkpoint of a job with the same name, since the
+// user may have meant to go on from it.
 void NotePassedOver(const Order& order) {
   const Path namesake = Path(order.out()).parent_path() / Slug(order.job().name());
   const std::vector<LaunchRecord> stored = ReadLaunchRecords(namesake / kCheckpointsFolder);
@@ -240,7 +242,8 @@ absl::Status Start(const Flags& flags, void (*host_script)(const Order&, int)) {
     sigandset(&pending, &pending, &signals);
     return sigisemptyset(&pending) == 0;
   });
-  // After a signal, the trainer takes it and ends with the right code.
+  // If a signal cancelled the check, the trainer receives that pending signal and ends with the
+  // right code.
   if (!absl::IsCancelled(proven.status())) {
     ASSIGN_OR_RETURN(*order.mutable_config()->mutable_device(), proven);
   }

@@ -14,7 +14,7 @@ class LaunchArchive final : public Archive {
       : folder_(folder), record_(std::move(record)), start_(std::move(start)) {}
 
   absl::StatusOr<TensorSource> Fetch() override { return std::exchange(start_, {}); }
-  // A launch has nobody to tell but its user, and does that by itself.
+  // A launch reports only to its user, and the rank prints that progress itself.
   void Report(const v1::MeshProgress& /*progress*/) override {}
 
   absl::Status Amend(const internal::TrackerState& state) override {
@@ -37,7 +37,7 @@ class LaunchArchive final : public Archive {
 
  private:
   CheckpointFolder* folder_;
-  // Of the latest checkpoint.
+  // The record of the latest checkpoint.
   internal::LaunchRecord record_;
   TensorSource start_;
 };

@@ -28,7 +28,8 @@ absl::Status StageCheckpoint(const LaunchEnd& end, const internal::LaunchRecord&
   return CompleteResults(header, attachments, staging);
 }
 
-// The model's results do not depend on them, and they stay with the checkpoints either way.
+// Copies the script's files into the results. A failure is only a warning, as the model's results
+// do not depend on those files, and they stay with the checkpoints either way.
 void StageScriptFiles(const Path& from, const Path& to) {
   if (EntriesOf(from).empty()) return;
   absl::Status copied = ListOutputs(from).status();

@@ -9,7 +9,7 @@
 
 namespace regatta {
 
-// Within a launch's checkpoints: a script's `run.out_dir`.
+// A script's `run.out_dir`, which is within the launch's folder of checkpoints.
 inline Path ScriptFolderOf(const internal::LaunchOrder& order) {
   return std::filesystem::absolute(order.out()) / kCheckpointsFolder / "out";
 }
@@ -17,15 +17,16 @@ inline Path ScriptFolderOf(const internal::LaunchOrder& order) {
 // A digest of the data and of the starting weights.
 std::string DataDigestOf(const internal::LaunchRecord& record);
 
+// What rank 0 needs in order to write a launch's summary and results.
 struct LaunchEnd {
   const internal::LaunchOrder& order;
   const Plan& plan;
   const CheckpointFolder& folder;
   ResultsFolder& results;
-  // The ranks' names for theirs.
+  // The name of each rank's device.
   const std::vector<std::string>& devices;
 
-  // For a launch that is to go on from `record`.
+  // Writes the summary of a launch that has stopped early, and can go on from `record`.
   absl::Status WritePaused(const internal::LaunchRecord& record, const std::string& reason) const;
   // FailedPrecondition, with a summary that says so, if the last evaluation is NaN.
   absl::Status CheckSound() const;

@@ -28,11 +28,13 @@ namespace {
 
 constexpr absl::Duration kProgressPeriod = absl::Seconds(2);
 
-// Only a mistake in what the user typed is bad usage.
+// InvalidArgument means bad usage, which only a mistake in what the user typed should give.
 absl::Status AsFailure(const absl::Status& status) {
   return absl::IsInvalidArgument(status) ? absl::FailedPreconditionError(status.message()) : status;
 }
 
+// The work of one rank, in order: it meets the others, loads its data, finds where to start,
+// trains, and ends the launch.
 class LaunchedRank {
  public:
   LaunchedRank(const internal::LaunchOrder& order, RankTrainer& trainer)
@@ -40,7 +42,7 @@ class LaunchedRank {
     if (order.has_max_time()) deadline_ = MonotonicNow() + FromProto(order.max_time());
   }
 
-  // Cancelled: it has checkpointed, and the job is not done.
+  // Cancelled means that the launch has checkpointed and stopped before the job's end.
   absl::Status Run() {
     if (first()) RETURN_IF_ERROR(OpenFolders());
     RETURN_IF_ERROR(Connect());
@@ -55,7 +57,7 @@ class LaunchedRank {
     return Conclude();
   }
 
-  // Once Run has ended, in any way.
+  // Call this once Run has ended, in whatever way.
   void LetGoOfResults() {
     const bool unused = folder_ != nullptr && folder_->empty();
     folder_.reset();
@@ -63,13 +65,14 @@ class LaunchedRank {
     results_.reset();
   }
 
-  // From any thread. False if it is not training, so that there is nothing to wait for.
+  // Asks the rank to checkpoint and stop. May be called from any thread. Returns false if the rank
+  // is not training, so that there is nothing to wait for.
   bool Stop() {
     stopping_ = true;
     return training_;
   }
 
-  // For stdout.
+  // What to print on stdout at the end.
   const std::string& last_words() const { return last_words_; }
 
  private:
@@ -79,7 +82,8 @@ class LaunchedRank {
     ASSIGN_OR_RETURN(results_, ResultsFolder::Open(order_.out(), ClaimantOf(order_)));
     ASSIGN_OR_RETURN(CheckpointFolder folder, CheckpointFolder::Open(order_.out()));
     folder_ = std::make_unique<CheckpointFolder>(std::move(folder));
-    // Checkpoints without a claim are of format 1, and may turn out to be another job's.
+    // A folder that has checkpoints is claimed only in Resume. Checkpoints without a claim are of
+    // format 1, and may turn out to be another job's.
     return folder_->empty() ? results_->Claim() : absl::OkStatus();
   }
 
@@ -152,7 +156,8 @@ class LaunchedRank {
     return "model.init_from " + Quoted(order_.job().model().init_from());
   }
 
-  // The checkpoint may be of another length or of other ranks.
+  // Prepares to go on from `stored`, whose job may have had another length or another number of
+  // ranks.
   absl::Status GoOnFrom(const internal::LaunchRecord& stored) {
     internal::TrackerState& state = *record_.mutable_tracker() = stored.tracker();
     const uint64_t samples = record_.data().train_samples();
@@ -183,7 +188,8 @@ class LaunchedRank {
     return absl::OkStatus();
   }
 
-  // A script has sized its schedule by the checkpoint that it expected to go on from.
+  // For a launch that starts afresh. Fails if a script has sized its schedule by a checkpoint that
+  // it expected to go on from.
   absl::Status CheckFreshSchedule() const {
     if (HasOptimizer(order_.job()) || !trainer_.schedule_has_end() || !expected_.has_job())
       return absl::OkStatus();
@@ -197,7 +203,7 @@ class LaunchedRank {
         "job's, and is now set aside. Start the same command again, and it begins afresh.");
   }
 
-  // On rank 0. It opens the starting weights, and the checkpoint if there is one.
+  // Runs on rank 0. Opens the starting weights, and the checkpoint if there is one.
   absl::StatusOr<internal::LaunchRecord> Resume(std::optional<TensorReader>& given,
                                                 TensorSource& checkpoint) {
     if (order_.job().model().has_init_from()) {
@@ -339,7 +345,7 @@ class LaunchedRank {
   absl::Time deadline_ = absl::InfiniteFuture();
   std::atomic<bool> training_ = false;
   std::atomic<bool> stopping_ = false;
-  // On rank 0.
+  // Only rank 0 has these two.
   std::unique_ptr<ResultsFolder> results_;
   std::unique_ptr<CheckpointFolder> folder_;
   HostGroup* group_ = nullptr;
@@ -348,7 +354,7 @@ class LaunchedRank {
   internal::LaunchRecord expected_;
   // What the launch starts from.
   internal::LaunchRecord record_;
-  // Where it has got to, once its session has ended.
+  // How far the launch has got. It is set once the session has ended.
   std::unique_ptr<ProgressTracker> tracker_;
   LaunchProfile profile_;
   absl::Time shown_at_ = absl::InfinitePast();
@@ -383,7 +389,8 @@ Plan PlanOfLaunch(v1::JobSpec job, uint64_t epoch_size) {
   v1::Strategy::Ddp& ddp = *job.mutable_strategy()->mutable_ddp();
   if (single.has_steps()) ddp.set_steps(single.steps());
   if (single.has_epochs()) ddp.set_epochs(single.epochs());
-  // `single` counts these in its own unit, and takes 1 for each epoch. `ddp` counts steps.
+  // `single` counts these intervals in the unit of its length, except that 1 always means each
+  // epoch. `ddp` counts them in steps.
   const auto in_steps = [&](uint64_t every) {
     const uint64_t unit =
         single.has_epochs() || every == 1 ? DivideRoundingUp(epoch_size, job.batch_size()) : 1;

@@ -33,7 +33,8 @@ bool SpansMachines(const Order& order) {
   return order.place().local_size() > 0 && order.place().local_size() < order.place().size();
 }
 
-// Many machines know their own name as a loopback address.
+// Returns `host` unless it is missing or loopback. Many machines resolve their own name to a
+// loopback address.
 std::string Outward(const std::optional<std::string>& host) {
   return host && !IsLoopback(*host) ? *host : OutwardHost().value_or(kLoopback);
 }
@@ -62,7 +63,8 @@ absl::Status Host(const Order& order, bool local, Meeting& meeting) {
   return Publish(fresh.path(), NoticePath(order));
 }
 
-// A notice that an earlier launch left is passed over, as nobody answers there.
+// Waits until rank 0 answers. An address that an earlier launch left in the notice file is passed
+// over, as nobody answers there.
 absl::Status Visit(const Order& order, Meeting& meeting) {
   const bool by_notice = order.place().master_host().empty();
   const std::string what = by_notice ? "rank 0's address in " + NoticePath(order).string()
@@ -94,7 +96,8 @@ absl::StatusOr<Meeting> Meet(const Order& order) {
     return absl::InvalidArgumentError("the master's address, " + Quoted(named) +
                                       ", is not known here. Give --master-addr.");
   }
-  // A launcher's own store may be anywhere, while all our ranks are here.
+  // A store that the launcher serves may be on another machine, even when all our ranks are on this
+  // one.
   const bool all_here =
       place.local_size() == place.size() && (named.empty() || place.store_is_served());
   const bool local = all_here || (IsLoopback(*master) && !SpansMachines(order) &&

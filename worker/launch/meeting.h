@@ -12,9 +12,9 @@ namespace regatta {
 
 // Where the ranks of a launch find one another.
 struct Meeting {
-  // Numeric.
+  // The numeric address of the store through which the ranks meet.
   Address master;
-  // On rank 0, unless the launcher serves the store.
+  // The store's listening socket. Only rank 0 has one, and not if the launcher serves the store.
   Descriptor listener = {};
   // The numeric address of this rank, for its peers.
   std::string host = {};
@@ -22,8 +22,9 @@ struct Meeting {
   std::unique_ptr<ScratchPath> notice = {};
 };
 
-// For more than one rank. Rank 0 starts to listen, and the others wait until it does. MPI does not
-// say where rank 0 is, so then that leaves its address in the results folder.
+// Only for a launch of more than one rank. Rank 0 starts to listen, and the others wait until it
+// does. MPI does not say where rank 0 is, so under MPI rank 0 leaves its address in the results
+// folder.
 absl::StatusOr<Meeting> Meet(const internal::LaunchOrder& order);
 
 }  // namespace regatta

@@ -19,7 +19,7 @@ using Place = internal::LaunchPlace;
 using Names = std::initializer_list<const char*>;
 
 constexpr uint32_t kDefaultPort = 29500;
-// Below the kernel's own range.
+// These ports lie below the range from which the kernel assigns ports.
 constexpr uint32_t kFirstSlurmPort = 15000;
 constexpr uint32_t kSlurmPorts = 14000;
 // Slurm numbers its batch, external and interactive steps from here, or since 26.05 below zero.
@@ -47,10 +47,10 @@ constexpr std::array<Launcher, 6> kLaunchers = {{
     {"slurm", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", ""},
 }};
 
-// A script under a launcher has only the variable.
+// A script under a launcher takes no flags of ours, so messages name the variable too.
 constexpr const char* kBackendSetting = "--backend (or REGATTA_BACKEND)";
 
-// Reads variables, an empty one being absent, and keeps the first error.
+// Reads environment variables, and keeps the first error. An empty variable counts as absent.
 class Reader {
  public:
   explicit Reader(const Environment& environment) : environment_(environment) {}
@@ -103,7 +103,8 @@ std::optional<int64_t> SlurmStep(Reader& read) {
   return read.Number<int64_t>({"SLURM_STEP_ID", "SLURM_STEPID"});
 }
 
-// A job script has the job's variables too, but is one process.
+// Whether this process was started by a Slurm job script itself, and not by srun. Such a script has
+// the job's variables too, but is only one process.
 bool InJobScript(Reader& read) {
   const std::optional<int64_t> step = SlurmStep(read);
   return step ? *step < 0 || *step >= kFirstSpecialStep : read.Text({"ENVIRONMENT"}) == "BATCH";
@@ -158,8 +159,9 @@ bool Matches(const Place& place, std::string_view wanted) {
 }
 
 // Job scripts export RANK or WORLD_SIZE for PyTorch's sake, often once for all their tasks, so that
-// every task has RANK=0. This tells whether the two only repeat, or fall short of, what `real`
-// says. Every rank must come to the same answer, so it cannot depend on RANK's value.
+// every task has RANK=0. This tells whether those two variables only repeat, or fall short of, what
+// the launcher `real` says. Every rank must come to the same answer, so the answer cannot depend on
+// RANK's value.
 bool DefersTo(const Place& real, const std::string& wanted, Reader& read) {
   if (read.Find({"TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"}) != nullptr ||
       wanted == "torchrun")
@@ -207,7 +209,7 @@ Place Choose(std::vector<Place> found, const std::string& wanted, Reader& read) 
     found.back().set_size(1);
   }
   auto chosen = std::ranges::find_if(found, [&](const Place& p) { return Matches(p, wanted); });
-  // srun sets PMI's variables too, and its own say more.
+  // srun sets MPICH's PMI variables too, but Slurm's own variables say more.
   if (wanted == "auto" && found.size() == 2 && found[0].launcher() == "mpich" &&
       read.Find({"MPI_LOCALRANKID"}) == nullptr && found[0].size() == found[1].size()) {
     ++chosen;

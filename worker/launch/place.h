@@ -22,9 +22,10 @@ struct PlaceOverrides {
 
 std::vector<std::string> LauncherNames();
 
-// This process's place, from its launcher's variables. Where launchers nest, the innermost counts.
-// RANK and WORLD_SIZE that a job script has exported give way to the launcher that it uses.
-// InvalidArgument if they make no sense, or would leave several processes each training alone.
+// This process's rank and the launch's size, from its launcher's variables. Where launchers nest,
+// the innermost counts. RANK and WORLD_SIZE that a job script has exported give way to the launcher
+// that the script uses. InvalidArgument if the variables make no sense, or would leave several
+// processes each training alone.
 absl::StatusOr<internal::LaunchPlace> FindPlace(const Environment& environment,
                                                 const PlaceOverrides& overrides = {});
 

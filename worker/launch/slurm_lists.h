@@ -10,7 +10,7 @@
 
 namespace regatta {
 
-// "node[01-03,07],gpu5" starts with node01.
+// The first host of a list: "node[01-03,07],gpu5" gives node01.
 absl::StatusOr<std::string> FirstHost(std::string_view nodes);
 
 // "2(x3),1" is {2, 2, 2, 1}.

@@ -16,10 +16,10 @@ namespace regatta {
 namespace {
 
 constexpr int kPollMilliseconds = 100;
-// For any one trial. The first includes loading LibTorch, perhaps over a network.
+// How long any one trial may take. The first includes loading LibTorch, perhaps over a network.
 constexpr absl::Duration kSilence = absl::Minutes(4);
 
-// Whether someone else ended it, such as the kernel for want of memory.
+// Whether something else ended the trainer, such as the kernel for want of memory.
 bool WasStopped(std::optional<int> status) {
   if (!status || !WIFSIGNALED(*status)) return false;
   return WTERMSIG(*status) == SIGKILL || WTERMSIG(*status) == SIGTERM ||

@@ -13,8 +13,8 @@ struct CheckWatchers {
   std::function<void(const internal::Trial&)> on_trial = [](const internal::Trial&) {};
 };
 
-// Has a trainer carry out the order in a process of its own, so that a crash or a hang is only a
-// finding. Cancelled if it was interrupted.
+// Has a trainer run the order's trials in a child process, so that a crash or a hang is only
+// recorded as a failure. Cancelled if the check was interrupted.
 absl::StatusOr<CheckRecord> RunChecker(const internal::CheckOrder& order,
                                        const CheckWatchers& watchers);
 

@@ -39,7 +39,7 @@ std::string Describe(bool present, const internal::Difference& difference) {
   return absl::StrFormat("%-9s%-12s", percent(difference.loss()), percent(difference.gradient()));
 }
 
-// Of the record's last trial.
+// Prints the record's last trial.
 void PrintTrial(const CheckRecord& record, bool gpu) {
   const internal::Trial& trial = record.trials.back();
   // A plain trial with dropout, or on a CPU, is only there to be compared with.

@@ -34,15 +34,17 @@ Tolerance OfRounding(const Trial& trial) {
   return {0.03, trial.model() == "resnet50" ? 0.45 : 0.3};
 }
 
-// The tuned path rounds in other places than the plain one, and about as much. So it may be twice
-// as far off as the plain path is from the reference, and a little more.
+// The tolerance for a tuned trial, given its plain twin. The tuned path rounds in other places than
+// the plain one, and about as much. So it may be twice as far off as the plain path is from the
+// reference, and a little more.
 Tolerance Beside(const Trial& plain) {
   if (plain.dropout()) return OfRounding(plain);
   return {(plain.precision() == "fp32" ? 1e-3 : 5e-3) + 2 * plain.from_reference().loss(),
           OfRelus(plain) + 2 * plain.from_reference().gradient()};
 }
 
-// Empty if the difference is within the tolerance, as a NaN is not.
+// Describes how the difference exceeds the tolerance. Empty if it does not. A NaN always exceeds
+// it.
 std::string Excess(const Difference& difference, const Tolerance& tolerance,
                    std::string_view baseline) {
   const auto described = [&](std::string_view what, double found, double allowed) {
@@ -63,7 +65,7 @@ const Trial* PlainTwin(const CheckRecord& record, const Trial& tuned) {
   return twin == record.trials.end() ? nullptr : &*twin;
 }
 
-// The first wrong result of that path, or nothing.
+// Describes the first wrong result of the tuned or the plain path. Empty if there is none.
 std::string WrongResultOf(const CheckRecord& record, bool tuned) {
   for (const Trial& trial : record.trials) {
     const std::string fault = trial.tuned() == tuned ? FaultIn(trial, record) : "";
@@ -72,7 +74,7 @@ std::string WrongResultOf(const CheckRecord& record, bool tuned) {
   return "";
 }
 
-// That, or else the failure that ended the check in that path, or nothing.
+// Like WrongResultOf, or else describes the failure that ended the check in that path.
 std::string FaultOfPath(const CheckRecord& record, bool tuned) {
   if (std::string wrong = WrongResultOf(record, tuned); !wrong.empty()) return wrong;
   if (!record.failure || (record.unfinished && record.unfinished->tuned()) != tuned) return "";

@@ -1,4 +1,6 @@
-// What follows from a check's figures. No I/O.
+// Judges the results of a device's check, without I/O. A check trains a few steps of each model on
+// the plain path (ATen alone) and on the tuned path (our kernels and CUDA graphs). Each such run is
+// a trial.
 #pragma once
 
 #include <optional>
@@ -10,14 +12,15 @@
 
 namespace regatta {
 
-// All that came of one checking trainer.
+// Everything that one run of the checking trainer produced.
 struct CheckRecord {
-  // Those that ended, in order. A tuned one comes after the plain one that it is compared with.
+  // The trials that ended, in order. A tuned trial comes after the plain one that it is compared
+  // with.
   std::vector<internal::Trial> trials = {};
   // Why the trainer did not finish, if it did not, and the trial that it was in.
   std::optional<std::string> failure = {};
   std::optional<internal::Trial> unfinished = {};
-  // That failure may not come again.
+  // Whether that failure is temporary, and so may not come again.
   bool passing = false;
 };
 
@@ -31,12 +34,13 @@ struct Judgement {
   bool lasting = true;
 };
 
-// On a CPU the tuned path is our own kernels, and training has no other.
+// On a CPU the tuned path is our own kernels. Training there has no other path, so a fault in them
+// rules the device out.
 Judgement Judge(const CheckRecord& record, const v1::Device& device);
 
-// Empty if the figures of one of the record's trials are right.
+// Says what is wrong with the figures of one of the record's trials. Empty if they are right.
 std::string FaultIn(const internal::Trial& trial, const CheckRecord& record);
-// "gpt2 in bf16".
+// Returns a name such as "gpt2 in bf16".
 std::string NameOf(const internal::Trial& trial);
 
 }  // namespace regatta

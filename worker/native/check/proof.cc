@@ -34,7 +34,7 @@ absl::StatusOr<std::string> DescribeBuild() {
   ASSIGN_OR_RETURN(const std::string lines,
                    ReadWholeFile(absl::StrCat("/proc/self/fd/", list.get()), kMaxListBytes));
   std::vector<std::string> files = {TrainerProgram()};
-  // "libc10.so => /opt/regatta/lib/libc10.so (0x7f...)".
+  // A line looks like "libc10.so => /opt/regatta/lib/libc10.so (0x7f...)".
   for (const std::string_view line : absl::StrSplit(lines, '\n')) {
     const size_t begin = line.find('/');
     if (begin != std::string_view::npos)
@@ -50,8 +50,9 @@ absl::StatusOr<std::string> DescribeBuild() {
   return description;
 }
 
-// One device's place in the cache. While it lives, no other process checks that device, as each
-// would spoil the other's timings. Where the cache cannot be written, nothing is locked or kept.
+// One device's verdict in the cache. While this object lives, no other process checks that device,
+// as each would spoil the other's timings. Where the cache cannot be written, nothing is locked or
+// kept.
 class VerdictFile {
  public:
   static absl::StatusOr<VerdictFile> Open(const internal::TrainerConfig& config,
@@ -100,7 +101,7 @@ class VerdictFile {
 
  private:
   static constexpr size_t kDigestBytes = 64;
-  // A damaged file could still parse, so the contents follow their digest.
+  // A damaged file could still parse, so a digest of the contents is stored before them.
   static std::string Sealed(const std::string& contents) { return Sha256Hex(contents) + contents; }
 
   Path path_;

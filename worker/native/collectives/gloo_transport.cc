@@ -10,12 +10,12 @@
 namespace regatta {
 namespace {
 
-// Keeps the parts of a collective apart from what Send sends.
+// This tag marks the parts that AllGather and ReduceScatter pass between ranks.
 constexpr int kPartTag = 1;
-// Nothing is ever sent with these.
+// Nothing is ever sent with these tags, so a receive on one ends only with an error.
 constexpr int kWatchTag = 2;
 constexpr int kAbortTag = 3;
-// A wait that times out closes every connection.
+// The watch must never time out, because a wait that times out closes every connection.
 constexpr std::chrono::hours kWatchTime(24 * 365 * 10);
 
 class GlooTransport final : public Transport {
@@ -36,8 +36,8 @@ class GlooTransport final : public Transport {
     std::vector<int64_t> equal;
     backend_->alltoall_base(received, parts, equal, equal)->wait();
   }
-  // Gloo's own versions of these two copy the whole tensor, and its reduce-scatter is an
-  // all-reduce.
+  // AllGather and ReduceScatter are our own, because Gloo's versions copy the whole tensor, and its
+  // reduce-scatter is an all-reduce.
   void AllGather(at::Tensor whole) override {
     const std::vector<at::Tensor> parts = whole.chunk(size_);
     for (int turn = 1; turn < size_; ++turn) Pass(turn, parts[rank_], parts[Behind(turn)]);
@@ -68,9 +68,10 @@ class GlooTransport final : public Transport {
     }
     return lost_peer_;
   }
-  // Gloo has no call for this, but closes them all when any wait times out.
+  // Gloo has no call that closes its connections, but closes them all when any wait times out.
   void Abort() override {
-    // With a peer whose connection is closed already, it throws before it waits.
+    // Every peer is tried, because for one whose connection is closed already, Gloo throws before
+    // it waits.
     for (int turn = 1; turn < size_; ++turn) {
       try {
         std::vector<at::Tensor> never = {at::empty({1})};

@@ -22,7 +22,8 @@ constexpr absl::Duration kGpuPoll = absl::Microseconds(20);
 // How many operations Follow lets the host get ahead of the GPU. With many more, CUDA's queue would
 // fill behind a frozen peer, and block the host where it cannot give up.
 constexpr Group::Ticket kOperationsAhead = 6;
-// So that the timeout is for a piece of a large tensor, and not for all of it.
+// Large tensors go in slices of this size, so that the timeout applies to a slice and not to the
+// whole.
 constexpr int64_t kSliceBytes = 64 << 20;
 
 std::atomic<int> running = 0;
@@ -38,7 +39,8 @@ struct Group::Queue {
   struct Operation {
     Action action;
     c10::Device device = c10::kCPU;
-    // On a GPU: the end of the kernels that it comes after, and once it is started its own end.
+    // On a GPU: `ready` marks the end of the kernels that the operation must follow. Once the
+    // operation has started, `end` marks its own end.
     std::shared_ptr<c10::Event> ready = {};
     std::shared_ptr<c10::Event> end = {};
   };
@@ -46,9 +48,9 @@ struct Group::Queue {
   Mutex mu;
   Condition posted;
   Condition advanced;
-  // Those that have yet to start.
+  // The operations that have yet to start.
   std::deque<Operation> waiting ABSL_GUARDED_BY(mu);
-  // Those that are queued on the GPU. They come straight after the ones that are done.
+  // The operations that are queued on the GPU. They come straight after the ones that are done.
   std::deque<Operation> in_flight ABSL_GUARDED_BY(mu);
   Ticket done ABSL_GUARDED_BY(mu) = 0;
   absl::Status failure ABSL_GUARDED_BY(mu);
@@ -57,7 +59,7 @@ struct Group::Queue {
   std::weak_ptr<GpuTransport> gpu ABSL_GUARDED_BY(mu);
 };
 
-// The group's own thread.
+// The code that runs on the group's own thread.
 class Group::Server {
  public:
   explicit Server(Queue& queue) : queue_(queue) {}
@@ -67,7 +69,7 @@ class Group::Server {
       links_ = std::make_unique<Links>(options);
       while (Advance()) Retire();
     } catch (const std::exception& error) {
-      // The links are still up, since taking NCCL down can be slow.
+      // The failure is reported before the links are closed, since taking NCCL down can be slow.
       const Lock lock(queue_.mu);
       queue_.failure = AsUnavailable(error);
       queue_.advanced.WakeOne();
@@ -111,7 +113,7 @@ class Group::Server {
            (queue_.in_flight.empty() || !queue_.waiting.front().device.is_cpu());
   }
 
-  // On a stream beside the one that trains.
+  // Queues the operation on a stream other than the one that trains.
   void QueueOnGpu(Operation& operation) {
     const c10::impl::VirtualGuardImpl runtime(operation.device.type());
     if (!stream_) {
@@ -176,7 +178,8 @@ Group::~Group() {
     queue_->abandoned = true;
     queue_->posted.WakeOne();
     gpu = queue_->gpu.lock();
-    // Its thread may be waiting for a frozen peer. Peers that are merely behind get time to finish.
+    // The group's thread may be waiting for a frozen peer, so its connections are closed shortly.
+    // Peers that are merely behind get time to finish.
     if (queue_->done < posted_) {
       std::thread([host = queue_->host] {
         absl::SleepFor(kTimeToFinish);
@@ -232,7 +235,7 @@ void Group::Then(c10::Device device, std::function<void()> work) {
 }
 
 void Group::AllReduce(const at::Tensor& values, Reduction reduction) {
-  // A ring passes each rank's part round twice.
+  // A ring all-reduce passes each rank's part round the ring twice.
   bytes_sent_ += 2 * values.nbytes() * (size_ - 1) / size_;
   for (const at::Tensor& slice : Slices(values)) {
     const auto reduce = [slice, reduction](Links& links) {

@@ -11,15 +11,16 @@
 
 namespace regatta {
 
-// A process group that can be walked away from. Gloo cannot interrupt a wait for a frozen peer, so
-// a thread of the group's own connects, runs the operations in order, and cleans up in its own
-// time. NCCL is aborted.
+// A process group that its owner can abandon at any time. Gloo cannot interrupt a wait for a frozen
+// peer, so the group has its own thread, which connects, runs the operations in order, and cleans
+// up in its own time. NCCL is aborted when the group is abandoned.
 //
-// Operations only join that queue. They keep their tensors alive, and until Await succeeds may
-// write to them at any time, even after the group is destroyed. Tensors are contiguous.
+// Calling an operation only queues it for that thread. Operations keep their tensors alive, and
+// until Await succeeds may write to them at any time, even after the group is destroyed. Tensors
+// must be contiguous.
 class Group {
  public:
-  // Stands for all the operations up to some point.
+  // A ticket stands for all the operations that were queued up to some point.
   using Ticket = uint64_t;
 
   // Await calls `keep_waiting` every few milliseconds, and gives up with its error.
@@ -28,37 +29,38 @@ class Group {
   Group& operator=(const Group&) = delete;
   ~Group();
 
-  // The groups of this process, destroyed or not, whose threads have not ended.
+  // How many of this process's groups, destroyed or not, have a thread that has not ended.
   static int Running();
 
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  // As in Collectives. The tensor may be on this rank's GPU, if each rank's is on its own device.
+  // These three are as in Collectives. The tensor may be on this rank's GPU, if each rank's tensor
+  // is on that rank's own device.
   void AllReduce(const at::Tensor& values, Reduction reduction = Reduction::kSum);
   void AllGather(const at::Tensor& whole);
   void ReduceScatter(const at::Tensor& whole);
-  // As in Transport, on the host. The second needs more than one rank.
+  // These two are as in Transport, for tensors in host memory. AllToAll needs more than one rank.
   void Broadcast(const at::Tensor& values);
   void AllToAll(const at::Tensor& received, const at::Tensor& parts);
 
-  // Calls `work` after the operations so far. It may queue kernels for `device`, and runs beside
-  // the caller's own work unless this rank is alone.
+  // Calls `work` after the operations so far. `work` may queue kernels for `device`. It runs on the
+  // group's thread, unless this rank is alone.
   void Then(c10::Device device, std::function<void()> work);
 
   Ticket ticket() const { return posted_; }
-  // Until those operations are done. Unavailable if one has failed, after which the group is
-  // useless.
+  // Waits until the ticket's operations are done. Unavailable if one has failed, after which the
+  // group is useless.
   absl::Status Await(Ticket ticket) { return Wait(ticket, /*on_host=*/true); }
   absl::Status Await() { return Await(ticket()); }
-  // The same, except that under NCCL it is the GPU's later kernels that wait, and not the host.
-  // They run even if an operation fails, so only after an Await may the host wait for them or trust
-  // them.
+  // Like Await, except that under NCCL the GPU's later kernels wait, and the host does not. Those
+  // kernels run even if an operation fails, so only after an Await may the host wait for them or
+  // trust their results.
   absl::Status Follow(Ticket ticket) { return Wait(ticket, /*on_host=*/false); }
 
   // What this rank has put on the wire for collectives since the last call, without framing.
   uint64_t TakeBytesSent() { return std::exchange(bytes_sent_, 0); }
-  // For how long this rank's device has stood idle in those waits. Only after an Await.
+  // How long this rank's device has stood idle in Await and Follow. Call this only after an Await.
   absl::Duration Waited() { return stalls_.Total(); }
 
  private:

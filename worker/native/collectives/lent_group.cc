@@ -5,7 +5,8 @@
 namespace regatta {
 namespace {
 
-// It keeps the bytes alive, for a group that goes on writing to them after it is abandoned.
+// A flat tensor over the host's bytes. It keeps them alive, since an abandoned group may go on
+// writing to them.
 at::Tensor FlatOver(const HostBytes& host, at::ScalarType type = at::kByte) {
   const auto count = static_cast<int64_t>(host.bytes.size() / at::elementSize(type));
   return at::from_blob(host.bytes.data(), {count}, [owner = host.owner](void*) {}, type);

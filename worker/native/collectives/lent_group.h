@@ -5,7 +5,8 @@
 
 namespace regatta {
 
-// A group's collectives, as the engine borrows them. Each waits for all the group's operations.
+// Offers a Group to the engine, through the HostGroup interface. Each collective waits for all the
+// group's operations.
 class LentGroup final : public HostGroup {
  public:
   explicit LentGroup(Group& group) : group_(group) {}

@@ -16,8 +16,8 @@ constexpr int64_t kNameBytes = 64;
 // A peer that has done its part may leave a moment before this rank's collective ends.
 constexpr absl::Duration kPeerGrace = absl::Seconds(1);
 
-// Empty unless NCCL can use the device, as it cannot a CPU or a MIG slice. It takes ranks with
-// different NCCL_HOSTIDs for different machines, even on one GPU.
+// A name for the GPU as NCCL sees it. Empty for a CPU or a MIG slice, which NCCL cannot use. NCCL
+// takes ranks with different NCCL_HOSTIDs to be on different machines, even on one GPU.
 std::string NameForNccl(const std::string& uuid) {
   if (!uuid.starts_with("GPU-")) return "";
   return Sha256Hex(uuid + c10::utils::get_env("NCCL_HOSTID").value_or(""));

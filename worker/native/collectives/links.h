@@ -18,8 +18,8 @@ class Links {
   // Null without NCCL.
   const std::shared_ptr<GpuTransport>& gpu() const { return gpu_; }
 
-  // Runs a collective where `values` are. With NCCL, that of a GPU's is only queued on the current
-  // stream. Without it, they go through host memory.
+  // Runs a collective on the device that holds `values`. With NCCL, a collective on GPU tensors is
+  // only queued on the current stream. Without NCCL, GPU tensors go through host memory.
   void Run(const at::Tensor& values,
            const std::function<void(Collectives& backend, const at::Tensor& values)>& collective);
   // Throws if a queued collective has failed, or if the oldest one will not end. `waited` is how

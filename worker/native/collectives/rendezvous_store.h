@@ -12,7 +12,7 @@ inline void ThrowUnless(const absl::Status& status) {
   if (!status.ok()) throw std::runtime_error(std::string(status.message()));
 }
 
-// What Gloo and NCCL need of a store.
+// A c10d store over a Rendezvous, with only the operations that Gloo and NCCL need.
 class RendezvousStore final : public c10d::Store {
  public:
   explicit RendezvousStore(std::shared_ptr<Rendezvous> rendezvous)

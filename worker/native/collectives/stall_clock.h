@@ -37,7 +37,7 @@ class StallClock {
     }
   }
 
-  // Waits for a GPU to reach the last Stop.
+  // The idle time so far. This waits for a GPU to reach the last Stop.
   absl::Duration Total() {
     if (!stalls_.empty() && !stalls_.back().end.query()) stalls_.back().end.synchronize();
     while (!stalls_.empty()) CountOldest();

@@ -42,7 +42,7 @@ absl::StatusOr<std::unique_ptr<LaunchStore>> OpenTcpStore(const Address& master,
   options.isServer = listener.valid();
   options.waitWorkers = false;
   options.timeout = absl::ToChronoMilliseconds(timeout);
-  // The store closes the one that it is given.
+  // The store closes the descriptor that it is given, so it gets a duplicate.
   if (listener.valid()) options.masterListenFd = fcntl(listener.get(), F_DUPFD_CLOEXEC, 0);
   return std::make_unique<TcpStore>(master.host, options);
 } catch (const std::exception& error) {

@@ -8,7 +8,8 @@
 
 namespace regatta {
 
-// c10d's TCPStore at `master`. Given a `listener`, this process serves it there.
+// Connects to c10d's TCPStore at `master`. Given a `listener`, this process also serves the store
+// on that socket.
 absl::StatusOr<std::unique_ptr<LaunchStore>> OpenTcpStore(const Address& master,
                                                           const Descriptor& listener,
                                                           absl::Duration timeout);

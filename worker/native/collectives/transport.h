@@ -1,4 +1,4 @@
-// c10d's backends, without its headers.
+// Interfaces to c10d's backends, which spare other files from including c10d's headers.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -16,19 +16,19 @@ struct GroupOptions {
   int size = 1;
   // The numeric address to listen on.
   std::string host;
-  // For any one wait.
+  // The limit on any one wait.
   absl::Duration timeout;
   std::shared_ptr<Rendezvous> rendezvous;
   // The UUID of this rank's device. NCCL is used if every rank has a whole GPU of its own.
   std::string gpu = {};
-  // Otherwise the group fails.
+  // Whether the group is to fail if it cannot use NCCL.
   bool needs_nccl = false;
 };
 
 enum class Reduction { kSum, kMax };
 
-// Tensors are flat and contiguous, and a `whole` is an equal part for each rank. Every call works
-// in place, and throws if it fails.
+// Tensors are flat and contiguous, and a `whole` consists of one equal part for each rank. Every
+// call works in place, and throws if it fails.
 class Collectives {
  public:
   virtual ~Collectives() = default;
@@ -45,13 +45,13 @@ class Transport : public Collectives {
  public:
   // Rank r's part of each rank's `parts` goes to rank r, in rank order.
   virtual void AllToAll(at::Tensor received, at::Tensor parts) = 0;
-  // From rank 0.
+  // Sends rank 0's values to all the ranks.
   virtual void Broadcast(at::Tensor values) = 0;
   // Whether the rank before this one has closed its connections, as a dead process does. The first
   // call starts to watch for that.
   virtual bool LostPeer() = 0;
-  // From any thread. It closes every connection, so that a call that waits for a frozen peer
-  // throws.
+  // Closes every connection, so that a call that waits for a frozen peer throws. May be called from
+  // any thread.
   virtual void Abort() = 0;
 };
 
@@ -59,9 +59,9 @@ class Transport : public Collectives {
 class GpuTransport : public Collectives {
  public:
   // Throws if any call so far has failed. The stream goes on after a failure, with its tensor half
-  // done, so a result counts only once this has passed after it.
+  // done, so a result counts only once a later Check has passed.
   virtual void Check() = 0;
-  // From any thread. It ends the queued work, and every later call throws.
+  // Ends the queued work, and makes every later call throw. May be called from any thread.
   virtual void Abort() = 0;
 };
 

@@ -34,7 +34,7 @@ absl::StatusOr<std::vector<double>> ReadValues(TensorReader& file, size_t tensor
   return values;
 }
 
-// A weight's change is scale * B * A.
+// The LoRA adapters in a results folder. The change to each weight is scale * B * A.
 class Adapters {
  public:
   static absl::StatusOr<Adapters> Open(const Path& folder) {
@@ -54,7 +54,7 @@ class Adapters {
       return absl::InvalidArgumentError(
           "this adapter is more than a plain LoRA. Use PEFT's merge_and_unload.");
     }
-    // Others' adapters may have settings that this does not know.
+    // Adapters that other tools wrote may have settings that this code does not know.
     absl::StatusOr<TensorReader> file = TensorReader::OpenStored(folder / kAdapterFile);
     RETURN_IF_ERROR(
         Prefixed("only an intact adapter that Regatta wrote can be merged", file.status()));
@@ -90,7 +90,8 @@ class Adapters {
   }
 
  private:
-  // rows[height][rank] * columns[rank][width], as the weight lies in its file.
+  // The change to a weight is the product rows[height][rank] * columns[rank][width], laid out as
+  // the weight is in its file.
   struct Change {
     uint64_t rank = 0;
     std::vector<double> rows;
@@ -143,7 +144,8 @@ class Adapters {
   size_t used_ = 0;
 };
 
-// Results of earlier releases do not say what their base was, and any that fits is taken.
+// Checks that `base` is the model that the adapter was trained on. Results of earlier releases do
+// not record their base, so any base that fits is taken.
 absl::Status CheckBase(const Path& results, const Path& base) {
   if (!Exists(results / kBaseFile)) return absl::OkStatus();
   ASSIGN_OR_RETURN(Json record, ReadSettingsFile(results / kBaseFile));
@@ -157,7 +159,8 @@ absl::Status CheckBase(const Path& results, const Path& base) {
       ". Say where that model is with --base or --data-dir."));
 }
 
-// In float32, since a narrower type would round much of a small change away.
+// Writes the merged weights in float32, since a narrower type would round much of a small change
+// away.
 absl::Status WriteWeights(Adapters& adapters, const Path& base, const Path& path) {
   ASSIGN_OR_RETURN(std::vector<TensorReader> files, OpenWeightFiles(base));
   Layout layout;

@@ -77,7 +77,7 @@ absl::StatusOr<std::string> ChooseDtype(const TokenizeFlags& flags, const Tokeni
                                                  " ids do not fit in uint16. Use uint32."));
 }
 
-// They may be meant to differ, so each stays a client.
+// Values that look alike may be meant to differ, so each stays a client of its own.
 void WarnOfLookalikes(const DocumentsByLabel& documents) {
   std::map<std::string, std::string_view> seen;
   for (const auto& [label, spans] : documents) {
@@ -112,7 +112,7 @@ absl::StatusOr<std::vector<ClientShare>> EncodeAndDeal(const TokenizeFlags& flag
                                              : DealDocuments(documents, deal);
 }
 
-// Gives each client's entry in kClientsFile.
+// Writes each client's token files, and returns the clients' entries for kClientsFile.
 absl::StatusOr<Json> WriteClients(const std::vector<ClientShare>& clients,
                                   const Tokenizer& tokenizer, TokenFolder& folder) {
   Json entries = Json::array();

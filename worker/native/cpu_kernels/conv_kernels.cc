@@ -65,8 +65,8 @@ REGATTA_AVX512 inline void Pool(const __m512 (&window)[4], float* pooled, uint8_
   _mm512_mask_cvtepi32_storeu_epi8(winners, kAll, winner);
 }
 
-// Two vectors of channels, of the windows from `window` on. The other arrays start at those
-// channels.
+// Computes two vectors of output channels, for `Windows` pooling windows from `window` on. The
+// arrays other than `padded` start at those channels.
 template <int Lanes, int Windows>
 [[gnu::always_inline]] inline void ForwardWindows(const ConvShape& shape, int32_t window,
                                                   const float* padded, const float* weights,
@@ -131,12 +131,13 @@ template <int Lanes>
 
 // A convolution output that has a gradient.
 struct Hit {
-  // Of its receptive field in the padded input.
+  // Where the output's receptive field begins in the padded input.
   int32_t offset;
   float gradient;
 };
 
-// One output channel's hits, against 96 consecutive weights: a row of its kernel, or part of one.
+// The next two functions apply one output channel's hits to 96 consecutive weights: a row of its
+// kernel, or part of a row.
 constexpr int kSpan = 96;
 
 template <int Lanes>
@@ -171,7 +172,7 @@ template <int Lanes>
   }
 }
 
-// Each output channel's hits, of one image.
+// The hits of one image, grouped by output channel.
 class Hits {
  public:
   Hits(const ConvShape& shape, const float* gradient, const uint8_t* winners)
@@ -184,7 +185,8 @@ class Hits {
     for (int64_t out = 0; out < shape.out_channels; ++out) {
       for (int64_t y = 0, at = out; y < shape.height / 2; ++y) {
         for (int64_t x = 0; x < shape.width / 2; ++x, at += shape.out_channels) {
-          // Written always and kept sometimes, as a branch here cannot be predicted.
+          // The hit is always written, but kept only if it has a winner, as a branch here cannot be
+          // predicted.
           *next = {static_cast<int32_t>(2 * (y * row + x * channels) + shifts[winners[at]]),
                    gradient[at]};
           next += winners[at] != kNoWinner ? 1 : 0;
@@ -274,7 +276,8 @@ REGATTA_AVX2 void BackwardNarrow(const ConvShape& shape, const float* padded, co
   }
 }
 
-// The same for an image of one channel, where a window's whole receptive field fits a register.
+// Like BackwardNarrow, for an image of one channel, where a window's whole receptive field fits a
+// register.
 REGATTA_AVX512 void BackwardGrey(const ConvShape& shape, const float* padded, const float* gradient,
                                  const uint8_t* winners, const ConvGradients& sums) {
   const int64_t row = shape.width + 2;
@@ -309,7 +312,7 @@ REGATTA_AVX512 void BackwardGrey(const ConvShape& shape, const float* padded, co
   }
 }
 
-// Sums run in the same order at either width, so both give the same bytes.
+// Sums run in the same order with AVX2 and with AVX-512, so both give the same bytes.
 template <auto Kernel>
 REGATTA_AVX2 void WithAvx2(auto... arguments) {
   Kernel(arguments...);

@@ -16,7 +16,7 @@ struct ConvShape {
   int64_t in_channels = 0;
   int64_t out_channels = 0;
 
-  // Of an image with a border of one zero on each side.
+  // The size of an input image that has a border of one zero on each side.
   int64_t PaddedValues() const { return (height + 2) * (width + 2) * in_channels; }
   int64_t PooledValues() const { return (height / 2) * (width / 2) * out_channels; }
   int64_t WeightValues() const { return 9 * in_channels * out_channels; }
@@ -30,7 +30,7 @@ bool ConvKernelsApply(const ConvShape& shape, bool needs_input_gradient);
 void ConvForward(const ConvShape& shape, const float* padded, const float* weights,
                  const float* bias, float* pooled, uint8_t* winners);
 
-// The gradients of one image, added to what is in the arrays.
+// The arrays to which ConvBackward adds the gradients of one image.
 struct ConvGradients {
   // [out][3][3][in] if `in` is a multiple of 32, else [3][3][in][out].
   float* weights;

@@ -59,7 +59,7 @@ void Transpose(const float* from, int64_t rows, int64_t columns, float* to, Tile
   }
 }
 
-// How `from` lies in memory, if transposing that gives `into`.
+// The matrices that `from` holds in memory, if transposing each of them gives the layout of `into`.
 std::optional<Stack> AsTransposition(const at::Tensor& into, const at::Tensor& from) {
   const auto plain = [](const at::Tensor& t) {
     return t.is_cpu() && t.scalar_type() == at::kFloat;

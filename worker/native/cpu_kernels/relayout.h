@@ -6,9 +6,9 @@
 
 namespace regatta {
 
-// As `into.copy_(from)`, outside autograd.
+// Like `into.copy_(from)`, outside autograd.
 void CopyInto(const at::Tensor& into, const at::Tensor& from);
-// As `tensor.detach().contiguous(format)`.
+// Like `tensor.detach().contiguous(format)`.
 at::Tensor LaidOut(const at::Tensor& tensor,
                    at::MemoryFormat format = at::MemoryFormat::Contiguous);
 

@@ -9,17 +9,18 @@ namespace {
 
 constexpr int64_t kColumnUnit = 16;
 constexpr int64_t kMaxColumns = 1024;
-// Rows of the left stay in the first-level cache, and a block of the right in the second.
+// Rows of the left matrix stay in the first-level cache, and a block of the right matrix in the
+// second.
 constexpr int64_t kBlockRows = 24;
 constexpr int64_t kBlockDepth = 256;
 constexpr int64_t kBlockRightValues = 1 << 17;
 
-// A block of the right, cut into strips that are each read from start to end.
+// A block of the right matrix, cut into strips that are each read from start to end.
 struct alignas(64) Strips {
   float values[kBlockRightValues];
 };
 
-// `Rows` by `Vectors` registers of the result, from `row` on, in the columns of `strip`.
+// Computes `Rows` by `Vectors` registers of the result, from `row` on, in the columns of `strip`.
 template <int Lanes, int Rows, int Vectors>
 [[gnu::always_inline]] inline void Tile(const SmallProduct& product, int64_t row,
                                         const float* strip, float* out) {
@@ -60,7 +61,7 @@ template <int Lanes, int Rows, int Vectors>
   }
 }
 
-// The result's columns from `begin` to `end`.
+// Computes the result's columns from `begin` to `end`.
 template <int Lanes, int Vectors>
 [[gnu::always_inline]] inline void Columns(const SmallProduct& product, int64_t begin, int64_t end,
                                            float* strips, float* out) {

@@ -29,17 +29,20 @@ int64_t ReservedBytes() {
       .current;
 }
 
+// A recording as a series of CUDA graphs, each of which may be followed by an action on the host.
 class Graphs final : public Recording {
  public:
   void Capture(const std::function<void(const Interlude&)>& work) {
-    // The graphs have a pool of their own, so what the unrecorded steps left cached would lie idle.
+    // The graphs have a memory pool of their own, so memory that earlier steps left cached would
+    // lie idle.
     c10::cuda::device_synchronize();
     c10::cuda::CUDACachingAllocator::emptyCache();
     const int64_t before = ReservedBytes();
     const c10::cuda::CUDAStreamGuard aside(CaptureStream());
     const c10::MempoolId_t pool = at::cuda::graph_pool_handle();
     const auto begin = [&] {
-      // Other threads go on using CUDA, such as NCCL's.
+      // The capture is local to this thread, because other threads, such as NCCL's, go on using
+      // CUDA.
       parts_.emplace_back().graph.capture_begin(pool, cudaStreamCaptureModeThreadLocal);
     };
     begin();
@@ -95,7 +98,8 @@ std::unique_ptr<Recording> RecordGraphs(
   try {
     graphs->Capture(work);
   } catch (const c10::OutOfMemoryError&) {
-    // During a capture the allocator cannot give back its cache, so a pass that just fits may not.
+    // During a capture the allocator cannot give back its cache, so a pass that usually just fits
+    // may run out of memory.
     return nullptr;
   } catch (const c10::Error& error) {
     TORCH_CHECK(false,

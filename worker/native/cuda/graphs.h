@@ -4,7 +4,7 @@
 
 namespace regatta {
 
-// Gpu::Record, on this thread's GPU.
+// Implements Gpu::Record with CUDA graphs, on this thread's GPU.
 std::unique_ptr<Recording> RecordGraphs(
     const std::function<void(const Recording::Interlude&)>& work);
 

@@ -58,8 +58,8 @@ class NcclTransport final : public GpuTransport {
 
   void Abort() override {
     aborted_ = true;
-    // While a communicator waits for its peers to join, it holds a lock that aborting needs. It has
-    // no kernel running then, so it can be left to time out.
+    // While a communicator waits for its peers to join, it holds a lock that aborting needs. The
+    // communicator has no kernel running then, so it can be left to time out.
     if (joined_) AbortNow(*backend_);
   }
 
@@ -75,7 +75,7 @@ class NcclTransport final : public GpuTransport {
 
   void Queue(c10::intrusive_ptr<c10d::Work> work) {
     joined_ = true;
-    // It is the current stream that waits, and not the host.
+    // This makes the current stream wait, and not the host.
     work->wait();
     queued_.push_back(std::move(work));
   }
@@ -94,7 +94,7 @@ std::unique_ptr<GpuTransport> ConnectWithNccl(const GroupOptions& options) {
   c10::utils::set_env("NCCL_SOCKET_IFNAME", interface.c_str(), /*overwrite=*/false);
   const auto settings = c10d::ProcessGroupNCCL::Options::create();
   settings->timeout = absl::ToChronoMilliseconds(options.timeout);
-  // Otherwise, its wait for the peers to join would have no end.
+  // A blocking communicator would wait for ever for its peers to join.
   settings->config.blocking = 0;
   const auto store = c10::make_intrusive<c10d::PrefixStore>(
       "nccl", c10::make_intrusive<RendezvousStore>(options.rendezvous));

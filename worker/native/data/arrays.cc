@@ -13,18 +13,19 @@
 namespace regatta {
 namespace {
 
-// Bytes that reach this value are an image's, and not codes or counts.
+// Bytes that reach this value are taken for an image's pixels, and not for codes or counts.
 constexpr float kBrightEnough = 64;
 // Inputs travel as float32, which holds every integer up to here.
 constexpr float kLargestExactInteger = 1 << 24;
 constexpr uint32_t kMostChannels = 4;
 
+// How a stored array is turned into a model's input.
 struct ArrayForm {
   float divisor = 1;
   bool channels_last = false;
   // [height, width] becomes [1, height, width].
   bool adds_channel = false;
-  // A module takes the values as integers, so none may be rounded.
+  // Whether a TorchScript module takes the values as integers, so that none may be rounded.
   bool exact = false;
 };
 
@@ -56,7 +57,7 @@ class FormedReader final : public SampleReader {
  private:
   std::shared_ptr<const SampleReader> stored_;
   ArrayForm form_;
-  // It is 1 unless they are stored last.
+  // The number of channels if they are stored last, and otherwise 1.
   size_t channels_;
 };
 
@@ -74,7 +75,7 @@ absl::Status ApplyForm(ArrayForm form, Samples& samples) {
   return absl::OkStatus();
 }
 
-// Zero if the job gives none.
+// The job's `divide_by`, or zero if it gives none.
 double DeclaredDivisor(const v1::Data& settings) {
   return std::max(settings.hdf5().divide_by(), settings.sample_folder().divide_by());
 }
@@ -111,7 +112,8 @@ absl::Status CheckChannels(const v1::JobSpec& spec, const std::vector<uint32_t>&
           : "Save each input with permute(2, 0, 1)."));
 }
 
-// Bytes and other numbers are seldom on one scale.
+// Checks that inputs of `type` match the training data's, as bytes and other numbers are seldom on
+// one scale.
 absl::Status CheckType(const v1::Data& settings, const v1::DataSummary& trained,
                        const std::string& type, const Samples& samples) {
   const bool image = type == "bytes" && samples.shape.size() >= 2;

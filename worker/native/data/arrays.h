@@ -7,14 +7,14 @@
 
 namespace regatta {
 
-// Settles the scale and the layout of arrays from the training data, whose type is in
-// `data.found`, and gives both parts a reader that applies them. `test_type` is as DataSummary's
-// `input_type`. InvalidArgument says what the job must declare.
+// Decides the scale and the layout of the arrays from the training data, whose type is in
+// `data.found`. Gives the training and the test samples a reader that applies both. `test_type` is
+// like DataSummary's `input_type`. InvalidArgument says what the job must declare.
 absl::Status SettleArrays(const v1::JobSpec& spec, const DataContext& context,
                           const std::string& test_type, Dataset& data);
 
-// The same for new arrays of `type`, from the description of a model that was trained on
-// `settings`.
+// Like SettleArrays, for new arrays of `type`. It follows `trained`, which describes the data of a
+// model that was trained on `settings`.
 absl::Status PrepareArrays(const v1::Data& settings, const v1::DataSummary& trained,
                            const std::string& type, Samples& samples);
 

@@ -80,7 +80,7 @@ absl::StatusOr<Files> FromDebian(const BuiltinSource& source, const Path& scratc
   return ReadChecked(source, scratch / "root" / source.debian_folder);
 }
 
-// Without a password that the URL may hold.
+// The URL without any password that it holds.
 std::string Shown(const std::string& url) {
   const size_t host = url.find("://") + 3;
   const size_t at = url.substr(0, url.find('/', host)).rfind('@');
@@ -120,7 +120,7 @@ absl::StatusOr<Files> FromCache(const BuiltinSource& source, const DataContext& 
   if (absl::StatusOr<Files> cached = ReadChecked(source, folder); cached.ok()) return cached;
   const ScratchPath scratch(folder / "scratch");
   ASSIGN_OR_RETURN(Files files, Fetch(source, context, scratch.path()));
-  // Uncompressed, they load ten times as fast.
+  // The files are cached uncompressed, as they then load ten times as fast.
   for (size_t i = 0; i < files.size(); ++i) {
     ASSIGN_OR_RETURN(File fresh, File::Create(scratch.path() / "fresh"));
     RETURN_IF_ERROR(fresh.WriteAt(0, AsText(files[i].header)));

@@ -20,7 +20,7 @@ constexpr std::array<std::string_view, 5> kSpaces = {" ", "\t", "\u00A0", "\u202
 constexpr std::array<std::string_view, 8> kMissing = {"",    "na",   "n/a", "#n/a",
                                                       "nan", "null", "?",   "<na>"};
 constexpr std::array<std::string_view, 6> kUnits = {"%", "$", "€", "£", "¥", "₹"};
-// Beyond this, two codes could round to one number.
+// With more digits than this, two codes could round to one number.
 constexpr size_t kExactDigits = 15;
 constexpr size_t kMaxNumberBytes = 400;
 
@@ -61,7 +61,7 @@ std::string Literal(std::string_view text) {
 
 std::string WithoutZeroDecimals(std::string_view text) {
   const size_t mark = text.find_first_of(".,");
-  // Three zeros could be thousands, and a leading zero makes it a code.
+  // Three digits after the mark could be thousands, and a leading zero makes the text a code.
   const bool doubtful =
       mark == text.npos || text.size() == mark + 4 || (mark > 1 && text[0] == '0');
   const std::optional<double> value = doubtful ? std::nullopt : ParseNumber(text, text[mark]);
@@ -77,7 +77,7 @@ bool IsPlaceholder(std::string_view text) {
 std::string_view TakeUnit(std::string& cell) {
   for (const std::string_view unit : kUnits) {
     const size_t at = cell.find(unit);
-    // It stands at one end, or after the number's own sign.
+    // A unit stands at one end of the cell, or after the number's minus sign.
     if (at == cell.npos || (at > 1 && at + unit.size() != cell.size()) ||
         (at == 1 && cell.size() > 1 + unit.size() && cell[0] != '-'))
       continue;

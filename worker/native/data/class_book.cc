@@ -43,7 +43,7 @@ absl::Status ClassBook::Refuse(std::string_view label, std::string_view problem,
           : OfferReadings(source_, readings)));
 }
 
-// For a label that the job says nothing of.
+// Refuses a label that the job does not mention, if its meaning is in doubt.
 absl::Status ClassBook::CheckMeaning(const std::string& label, const std::string& key) {
   const auto [entry, first] = spellings_.emplace(key, label);
   if (const std::string& other = entry->second; other != label) {
@@ -110,7 +110,7 @@ void ClassBook::Finish(v1::DataSummary& found) const {
     name.set_spelling(spelling == first_spellings_.end() ? key : spelling->second);
   }
   found.set_classes(classes_.size());
-  // A site with a floor does not tell whether one of its rows has a given label.
+  // A site with a floor on rows does not tell whether one of its rows has a given label.
   for (size_t i = 0; !has_floor_ && i < met_.size(); ++i) {
     if (!met_[i])
       found.add_unmatched(absl::StrCat(source_, ".label_map: ", Quoted(mapped_.words()[i])));

@@ -17,10 +17,10 @@ class ClassBook {
  public:
   ClassBook(const v1::JobSpec& spec, const DataContext& context);
 
-  // Whether the job has neither of the two fields.
+  // Whether the job has neither `label_map` nor `classes`.
   bool plain() const { return !declared_ && mapped_.size() == 0; }
 
-  // Whether either of them names the label.
+  // Whether `label_map` or `classes` names the label.
   bool Names(const std::string& label) const {
     return mapped_.Find(label) || (declared_ && classes_.Find(label));
   }
@@ -28,7 +28,7 @@ class ClassBook {
   // The label's class, or nothing if it is missing. InvalidArgument, starting with the label, if
   // the job does not allow it or must say what it means.
   absl::StatusOr<std::optional<int32_t>> Add(std::string_view stored);
-  // The labels that follow are the test data's, which may spell a whole number in its own way.
+  // Marks the start of the test data, whose file may spell a whole number in its own way.
   void BeginTest() { spellings_.clear(); }
   // Sets the classes that were found, and the names in `label_map` that were not.
   void Finish(v1::DataSummary& found) const;
@@ -45,17 +45,18 @@ class ClassBook {
   bool has_floor_;
   bool declared_;
   Vocabulary classes_;
-  // By class: how it was first written, where that is not its key.
+  // For each class: how it was first written, where that differs from its key.
   std::map<int32_t, std::string> first_spellings_;
-  // The labels of `label_map`, the class of each, and whether it has been met.
+  // The labels of `label_map`, the class of each, and whether the data has each.
   Vocabulary mapped_;
   std::vector<std::string> targets_;
   std::vector<bool> met_;
-  // By key: how the file in hand writes it.
+  // For each class's key: how the file in hand writes it.
   std::map<std::string, std::string> spellings_;
 };
 
-// Says that `count` samples have no label, without the number at a site that withholds its data.
+// Notes that `count` samples have no label. At a site that withholds its data, the note omits the
+// number.
 void NoteUnlabelled(size_t count, std::string_view where, v1::DataSummary& found);
 
 }  // namespace regatta

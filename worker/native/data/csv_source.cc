@@ -18,7 +18,7 @@
 namespace regatta {
 namespace {
 
-// Welford's method.
+// Updates the column's mean and variance by Welford's method.
 void AddNumber(double value, v1::Column& column) {
   if (std::isnan(value)) return;
   column.set_count(column.count() + 1);
@@ -127,7 +127,7 @@ absl::StatusOr<Dataset> LoadCsv(const v1::JobSpec& spec, const DataContext& cont
                       " that only the test data has count as missing");
   }
   found.mutable_unmatched()->Assign(plan->unmatched.begin(), plan->unmatched.end());
-  // A site with a floor does not tell whether one of its rows has a given cell.
+  // A site with a floor on rows does not tell whether one of its rows has a given cell.
   if (context.min_rows == 0) {
     AddUnmatchedCells(plan->label, found);
     for (const TableColumn& column : plan->features) AddUnmatchedCells(column, found);
@@ -135,9 +135,11 @@ absl::StatusOr<Dataset> LoadCsv(const v1::JobSpec& spec, const DataContext& cont
   classes.Finish(found);
   found.set_targets(settings.label_kind() == "number" ? 1 : 0);
   if (!settings.has_test_path()) RETURN_IF_ERROR(HoldOut(spec, context, data));
-  // A private job must list its categories, and is told of every column that has any.
+  // A job that hides its data under `privacy` must list its categories, so it is told of every
+  // column that has any, however rare.
   Describe(*train.cells, *plan, HidesData(spec) ? 0 : context.min_rows, data);
-  // The cells hold only the numbers of categories and classes.
+  // The cells hold only the numbers of categories and classes, so their names are added to the
+  // digest.
   for (const TableColumn& column : plan->features) {
     for (const std::string& word : column.vocabulary.words()) crc = Crc32(word + "\n", crc);
   }

@@ -8,7 +8,8 @@ namespace regatta {
 // cannot be read, until they are given an encoding.
 absl::StatusOr<Dataset> LoadCsv(const v1::JobSpec& spec, const DataContext& context);
 
-// Every row of a table that need have no labels, for a model with this description.
+// Opens every row of a table as the inputs of a trained model, whose data `trained` describes. The
+// table need have no labels.
 absl::StatusOr<Samples> OpenTableInputs(const Path& path, const v1::Data::Csv& settings,
                                         const v1::DataSummary& trained, const DataContext& context);
 

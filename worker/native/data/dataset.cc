@@ -22,8 +22,8 @@ uint32_t Digest(const std::vector<T>& values, uint32_t so_far) {
   return Crc32({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)}, so_far);
 }
 
-// The operations of torchvision's ToTensor and Normalize, so the values are the same.
-// The choice between clones is made before TSan has started, and would crash under it.
+// Does the same operations as torchvision's ToTensor and Normalize, so the values are the same. The
+// choice between target clones is made before TSan has started, and would crash under TSan.
 #ifndef __SANITIZE_THREAD__
 __attribute__((target_clones("avx2", "default")))
 #endif
@@ -82,7 +82,7 @@ absl::StatusOr<Path> DataContext::Resolve(const Path& path) const {
   const Path root = std::filesystem::weakly_canonical(std::filesystem::absolute(data_dir), error);
   Path full = std::filesystem::weakly_canonical(root / path, error);
   if (error) return FileError(error.value(), "read", root / path);
-  // A hard link has another path.
+  // A hard link to a secret has another path, so the files themselves are compared too.
   const auto is_secret = [&](const Path& secret) {
     return LiesWithin(full, secret) || SameFile(full, secret);
   };
@@ -135,7 +135,7 @@ absl::StatusOr<uint32_t> FingerprintOf(Dataset& data, uint32_t digest,
     RETURN_IF_ERROR(FillDigests(*part, tick));
     digest = Digest(std::exchange(part->digests, {}), digest);
   }
-  // A CRC is linear, so two of them would tell how their data differs.
+  // A CRC is linear, so two bare CRCs would reveal how their data differs.
   return Crc32(Sha256Hex(absl::StrCat(digest))) | 1;
 }
 

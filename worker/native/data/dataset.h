@@ -18,9 +18,9 @@ namespace regatta {
 // A run of token ids, which may lie in several files.
 class Text {
  public:
-  // Little-endian ids of `width` bytes each, in memory or mapped from a file.
+  // Appends little-endian ids of `width` bytes each, which are in memory or mapped from a file.
   void Append(std::shared_ptr<const char> ids, size_t count, size_t width, uint32_t crc);
-  // The ids from `position` on.
+  // Reads the ids from `position` on.
   void Read(size_t position, std::span<int64_t> out) const;
 
   size_t tokens() const { return tokens_; }
@@ -49,7 +49,7 @@ class SampleReader {
                             std::span<float> out) const = 0;
   // A hash of the sample's inputs as they are stored, wherever in the data it stands.
   virtual absl::StatusOr<uint32_t> Digest(uint32_t row) const = 0;
-  // A table must be given its encoding before it is read.
+  // Returns a reader of a table's rows under this encoding. A table cannot be read without one.
   virtual absl::StatusOr<std::shared_ptr<const SampleReader>> Encoded(
       const v1::Table& /*table*/) const {
     return absl::InternalError("these samples are no table.");
@@ -61,7 +61,7 @@ inline constexpr int32_t kIgnoredLabel = -100;
 
 // Labelled samples: one of `pixels`, `floats`, `text` and `reader` holds them.
 struct Samples {
-  // Of one sample; the first dimension is its channels, or for text its tokens.
+  // The shape of one sample. The first dimension is its channels, or for text its tokens.
   std::vector<uint32_t> shape;
   std::vector<uint8_t> pixels = {};
   std::vector<float> floats = {};
@@ -69,12 +69,12 @@ struct Samples {
   // Each sample's class. For text it is the sample's place instead: with L tokens in a sample,
   // place p is the tokens from p * L on, and each token's label is the one after it.
   std::vector<int32_t> labels = {};
-  // Where labels are real numbers, each sample's in turn. Its class is then 0.
+  // Where labels are real numbers: each sample's values in turn. Its entry in `labels` is then 0.
   std::vector<double> targets = {};
   std::shared_ptr<const SampleReader> reader = {};
   // Each sample's number in `reader`.
   std::vector<uint32_t> rows = {};
-  // Each one's SampleReader::Digest. It is kept only while the data is being loaded.
+  // Each sample's SampleReader::Digest. These are kept only while the data is being loaded.
   std::vector<uint32_t> digests = {};
 
   size_t size() const { return labels.size(); }
@@ -84,7 +84,7 @@ struct Samples {
 struct Dataset {
   Samples train;
   Samples test;
-  // Empty unless the data has a split for it.
+  // Empty unless the data has a validation split.
   Samples validation = {};
   // What the source has found, as in DataSummary. A class's number is its place in `class_names`.
   // Summarize adds the sizes and the digests.
@@ -95,9 +95,9 @@ struct Dataset {
 struct SavedSample {
   std::vector<uint32_t> shape;
   std::vector<float> values;
-  // As DataSummary's `input_type`.
+  // Takes the same values as DataSummary's `input_type`.
   std::string type;
-  // Empty if it has no label.
+  // Empty if the sample has no label.
   std::vector<double> label;
   bool whole_label = false;
 };
@@ -115,33 +115,33 @@ struct DataContext {
   Path pretrained = {};
   // Is called often during long work, which would otherwise look like a stall.
   std::function<void()> tick = [] {};
-  // It takes LibTorch, so only a trainer has one.
+  // Decodes a file of torch.save. That needs LibTorch, so only a trainer sets this.
   absl::StatusOr<SavedSample> (*decode_sample)(std::string_view bytes) = nullptr;
 
   // These three are as in TrainerConfig.
   std::vector<Path> secret_paths = {};
   uint32_t min_rows = 0;
   bool public_models_only = false;
-  // So many of a table's rows may be left out because they cannot be read. A private job would
-  // otherwise learn by failing whether one row has a value that it does not list.
+  // Up to this many of a table's rows may be left out because they cannot be read. Otherwise a job
+  // with `privacy` would learn, by failing, whether one row has a value that the job does not list.
   uint32_t spared_rows = 0;
   // Null, or the description of a stored job that reads its data by the rules of format 0.
   const v1::DataSummary* format0 = nullptr;
 
-  // `path` from the data folder. PermissionDenied if that leads to a secret, or unless any path is
-  // allowed outside the folder, through symbolic links too.
+  // Resolves `path` from the data folder, following symbolic links. PermissionDenied if it leads to
+  // a secret, or if it leads outside the folder and `allow_any_path` is not set.
   absl::StatusOr<Path> Resolve(const Path& path) const;
-  // The same for a job's data path, in which "{shard}" stands for the slot.
+  // Like Resolve, for a job's data path, in which "{shard}" stands for the slot.
   absl::StatusOr<Path> ResolveForShard(const std::string& path) const;
-  // The same for one that must be a file: opening a pipe would wait for ever.
+  // Like ResolveForShard, for a path that must be a file, since opening a pipe would wait for ever.
   absl::StatusOr<Path> ResolveFile(const std::string& path) const;
 };
 
-// With its digest, which for local data must not leave the worker.
+// The summary includes the data's digest, which for local data must not leave the worker.
 v1::DataSummary Summarize(const Dataset& data);
 // Fills in the `digests` of samples that have a reader, unless they are there.
 absl::Status FillDigests(Samples& samples, const std::function<void()>& tick);
-// As in DataSummary, from that digest and those of the samples.
+// DataSummary's `fingerprint`, computed from the summary's `digest` and the digests of the samples.
 absl::StatusOr<uint32_t> FingerprintOf(Dataset& data, uint32_t digest,
                                        const std::function<void()>& tick);
 
@@ -149,7 +149,7 @@ absl::StatusOr<uint32_t> FingerprintOf(Dataset& data, uint32_t digest,
 // must be in memory.
 void Gather(const Samples& samples, std::span<const uint32_t> indices,
             const v1::Data::Normalize& normalize, float* inputs, int64_t* labels);
-// The same for text, with a label for each token.
+// Like Gather, for text, with a label for each token.
 void GatherText(const Samples& samples, std::span<const uint32_t> indices, int64_t* inputs,
                 int64_t* labels);
 

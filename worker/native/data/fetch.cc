@@ -50,12 +50,12 @@ absl::Status DownloadPackage(const std::string& package, const Path& folder) {
     command.insert(command.end(), action.begin(), action.end());
     return RunTool(command, folder);
   };
-  // It fails if any one source does, which need not be the one that has the package.
+  // The update fails if any one source does, which need not be the one that has the package.
   with_own_lists({"update"}).IgnoreError();
   return with_own_lists({"download", package});
 }
 
-// One use of libcurl, with the settings that all of ours share.
+// One libcurl transfer, with the settings that all our transfers share.
 class Transfer {
  public:
   Transfer(const std::string& url, const char* protocols, int64_t patience_seconds) {
@@ -67,7 +67,8 @@ class Transfer {
     Set(CURLOPT_LOW_SPEED_LIMIT, 1000L);
     Set(CURLOPT_LOW_SPEED_TIME, patience_seconds);
     Set(CURLOPT_ERRORBUFFER, detail_.data());
-    // libcurl's own bundle is in the environment that it was built in, which a package lacks.
+    // libcurl's default CA bundle is in the environment that it was built in, which an installed
+    // package lacks.
     for (const char* bundle : {"/etc/ssl/ca-bundle.pem", "/etc/pki/tls/certs/ca-bundle.crt",
                                "/etc/ssl/certs/ca-certificates.crt"}) {
       if (Exists(bundle)) Set(CURLOPT_CAINFO, bundle);
@@ -136,7 +137,7 @@ std::string OriginOf(const std::string& url) {
 
 absl::StatusOr<HttpReply> Send(Transfer& transfer, const HttpRequest& request) {
   if (!request.bearer_token.empty()) {
-    // libcurl itself keeps this from other origins.
+    // libcurl itself withholds the token from other origins.
     transfer.Set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     transfer.Set(CURLOPT_XOAUTH2_BEARER, request.bearer_token.c_str());
   }

@@ -15,12 +15,13 @@
 
 namespace regatta {
 
-// Over HTTP or HTTPS, or from a file: URL. At most 256 MiB. The usual proxy variables apply.
+// Downloads at most 256 MiB over HTTP or HTTPS, or from a file: URL. The usual proxy variables
+// apply.
 absl::Status Download(const std::string& url, const Path& out);
 
 struct HttpRequest {
   std::string url;
-  // Goes to the scheme, host and port of `url` only, wherever that redirects.
+  // The token is sent only to the scheme, host and port of `url`, even after a redirect.
   std::string bearer_token;
   // How long the server may be silent.
   absl::Duration patience;
@@ -34,7 +35,7 @@ struct HttpReply {
   std::map<std::string, std::string> headers;
   // Where the reply redirects to, if it does.
   std::string location;
-  // Whether that has the scheme, host and port of the request.
+  // Whether `location` has the scheme, host and port of the request.
   bool same_origin = false;
   // How long its Retry-After header asks the client to wait.
   absl::Duration retry_after;
@@ -43,8 +44,8 @@ struct HttpReply {
 // Takes the bytes at an offset of a file. An error ends the transfer, and is its result.
 using Receiver = std::function<absl::Status(uint64_t offset, std::string_view bytes)>;
 
-// For both, any HTTP status is a reply. A bad URL or certificate is FailedPrecondition.
-// Follows no redirect.
+// For HttpHead and HttpGet, any HTTP status is a reply, and a bad URL or certificate is
+// FailedPrecondition. HttpHead follows no redirect.
 absl::StatusOr<HttpReply> HttpHead(const HttpRequest& request);
 // Follows redirects, and has no limit on size. A server may ignore `from` and start at 0.
 absl::StatusOr<HttpReply> HttpGet(const HttpRequest& request, uint64_t from,

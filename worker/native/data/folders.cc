@@ -124,7 +124,7 @@ absl::StatusOr<SplitFolders> FindSplits(const std::string& path, const std::stri
                                         const DataContext& context, v1::DataSummary& found) {
   ASSIGN_OR_RETURN(const Path root, context.ResolveForShard(path));
   ASSIGN_OR_RETURN(std::vector<Path> folders, ListFolders(root, context));
-  // Of two for one split the shorter name is taken, and the other is noted.
+  // Of two folders for one split, the one with the shorter name is taken, and the other is noted.
   std::map<DataSplit, Path> named;
   for (const Path& folder : folders) named.emplace(SplitCalled(folder.filename().string()), folder);
   const Path tested =

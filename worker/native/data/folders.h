@@ -1,4 +1,4 @@
-// Data that is a file for each sample.
+// Helpers for data that has one file for each sample.
 #pragma once
 
 #include <span>
@@ -12,7 +12,7 @@ namespace regatta {
 
 // Whether a file or a folder is hidden, or is an operating system's own.
 bool IsClutter(const Path& path);
-// The folders in `root` that are not, sorted.
+// The folders in `root` that are not clutter, sorted.
 absl::StatusOr<std::vector<Path>> ListFolders(const Path& root, const DataContext& context);
 
 struct Listing {
@@ -32,7 +32,7 @@ void NoteOtherFiles(const Listing& listing, std::string_view where, v1::DataSumm
 enum class DataSplit { kNone, kTrain, kValidation, kTest };
 // What a word such as "Train" or "val" stands for.
 DataSplit SplitCalled(std::string_view word);
-// That of the last such word in a name like "seg_test" or "corpus_train_01".
+// The split that the last such word stands for, in a name like "seg_test" or "corpus_train_01".
 DataSplit SplitNamedIn(std::string_view name);
 
 struct SplitFolders {
@@ -41,7 +41,8 @@ struct SplitFolders {
   Path test;
 };
 
-// A folder with `train` and `test` or `val` in it stands for those two. What else it has is noted.
+// Finds the folders of the training and the test data. A folder that holds `train` and `test` or
+// `val` stands for those two, and its other folders are noted in `found`.
 absl::StatusOr<SplitFolders> FindSplits(const std::string& path, const std::string& test_path,
                                         const DataContext& context, v1::DataSummary& found);
 

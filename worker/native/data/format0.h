@@ -1,5 +1,5 @@
-// A job that was stored under format 0 knows its data by the summary of that format, so a worker
-// that goes on with it must give the same one.
+// Format 0 is the oldest set of rules for reading data. A job that was stored under it knows its
+// data by that format's summary, so a worker that goes on with the job must give the same summary.
 #pragma once
 
 #include <vector>
@@ -10,9 +10,9 @@ namespace regatta {
 
 // Continues the data's digest over about `most` evenly spaced samples of each part.
 absl::Status DigestValuesAsFormat0(size_t most, Dataset& data);
-// Continues it over the names and sizes of files.
+// Continues the data's digest over the names and sizes of files.
 void DigestNamesAsFormat0(const Path& root, const std::vector<Path>& files, Dataset& data);
-// Takes out what format 0 does not have.
+// Clears the fields that format 0 does not have.
 void StripToFormat0(v1::DataSummary& summary);
 
 }  // namespace regatta

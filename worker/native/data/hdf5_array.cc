@@ -30,7 +30,7 @@ Mutex& LibraryMutex() {
   return mutex;
 }
 
-// It closes whatever kind of object it has.
+// Owns an HDF5 object of any kind, and closes it.
 class Handle {
  public:
   explicit Handle(hid_t id) : id_(id) {}
@@ -83,7 +83,7 @@ absl::StatusOr<hid_t> OpenFile(const Path& path) {
   H5Zregister(&lzf);
   const Handle access(H5Pcreate(H5P_FILE_ACCESS));
   H5Pset_cache(*access, 0, kChunkCacheSlots, kChunkCacheBytes, 1);
-  // Otherwise a network file system without locks refuses it.
+  // With locking on, a network file system that has no locks would refuse to open the file.
   H5Pset_file_locking(*access, /*use_file_locking=*/false, /*ignore_when_disabled=*/true);
   const hid_t file = H5Fopen(path.c_str(), H5F_ACC_RDONLY, *access);
   if (file >= 0) return file;
@@ -107,7 +107,8 @@ absl::StatusOr<std::vector<std::string>> ListHdf5(const Path& path) {
 
 absl::StatusOr<std::shared_ptr<Hdf5Array>> Hdf5Array::Open(const Path& path,
                                                            const std::string& name, bool confined) {
-  // It outlives the lock, which its destructor takes.
+  // The array is declared before the lock so that it outlives the lock, since its destructor takes
+  // the same mutex.
   std::shared_ptr<Hdf5Array> array;
   const Lock lock(LibraryMutex());
   ASSIGN_OR_RETURN(const hid_t opened, OpenFile(path));

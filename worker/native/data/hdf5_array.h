@@ -1,4 +1,4 @@
-// All that uses the HDF5 library.
+// The only code that uses the HDF5 library.
 #pragma once
 
 #include <cstdint>
@@ -18,8 +18,8 @@ absl::StatusOr<std::vector<std::string>> ListHdf5(const Path& path);
 // An array of numbers with one entry for each sample. Thread-safe.
 class Hdf5Array {
  public:
-  // If `confined`, it may not lead to other files, which could be anywhere. NotFound if there is no
-  // such array.
+  // If `confined`, the array may not lead to other files, which could be anywhere. NotFound if
+  // there is no such array.
   static absl::StatusOr<std::shared_ptr<Hdf5Array>> Open(const Path& path, const std::string& name,
                                                          bool confined);
 
@@ -28,16 +28,16 @@ class Hdf5Array {
   Hdf5Array& operator=(const Hdf5Array&) = delete;
   ~Hdf5Array();
 
-  // With the file's, for messages.
+  // The file's path and the array's name, for messages.
   const std::string& name() const { return name_; }
   size_t size() const { return extents_[0]; }
-  // These two are of one entry.
+  // The shape of one entry, and the number of values in it.
   std::vector<uint32_t> shape() const { return {extents_.begin() + 1, extents_.end()}; }
   size_t values() const { return values_; }
-  // As DataSummary's `input_type`.
+  // Takes the same values as DataSummary's `input_type`.
   const std::string& type() const { return type_; }
 
-  // Whole entries from `first` on. `T` is float or double.
+  // Reads whole entries from `first` on. `T` is float or double.
   template <typename T>
   absl::Status Read(size_t first, std::span<T> out) const;
 

@@ -108,11 +108,11 @@ absl::StatusOr<Hdf5Contents> OpenContents(const std::string& name, const DataCon
 struct Hdf5Part {
   std::string inputs;
   std::string labels;
-  // "" or "test_", which begins the job's fields for them.
+  // The prefix of the job's fields for these arrays: "" or "test_".
   std::string prefix;
 };
 
-// Gives the type of the inputs.
+// Reads the labels of one part, and returns the type of its inputs.
 absl::StatusOr<std::string> ReadPart(const Hdf5Contents& file, const Hdf5Part& names,
                                      const DataContext& context, ArrayLabels& book, Samples& part) {
   ASSIGN_OR_RETURN(const auto inputs, file.Open(names.inputs, names.prefix + "inputs"));
@@ -139,7 +139,7 @@ absl::StatusOr<std::string> ReadPart(const Hdf5Contents& file, const Hdf5Part& n
   return inputs->type();
 }
 
-// Their names are empty if samples are to be held out.
+// Finds the test arrays. Their names are empty if samples are to be held out.
 absl::StatusOr<Hdf5Part> TestArrays(const v1::Data::Hdf5& settings, const Hdf5Contents& file,
                                     bool also_training, bool infer) {
   if (settings.has_test_inputs())

@@ -17,8 +17,8 @@ namespace {
 
 uint64_t Mixed(uint64_t key) { return Random(key).Next(); }
 
-// Text goes by position. Equal samples are counted off, so that they too are split in the job's
-// share.
+// Each training sample's key. Text goes by position. Equal samples get different keys by being
+// counted, so that they too are split in the job's proportion.
 std::vector<uint64_t> KeysOf(const Dataset& data) {
   const Samples& samples = data.train;
   if (samples.reader == nullptr) return KeysByPosition(samples.size());

@@ -10,8 +10,8 @@ namespace regatta {
 
 // Makes the `held` training samples the test samples.
 void SplitOff(const v1::JobSpec& spec, const std::vector<bool>& held, Dataset& data);
-// Holds out the job's share of the training samples, which are not none. A sample's key is a hash
-// of its inputs and its label, and for text its position.
+// Holds out the job's share of the training samples, of which there must be some. Samples are
+// chosen by a key: a hash of the sample's inputs and label, or for text its position.
 absl::Status HoldOut(const v1::JobSpec& spec, const DataContext& context, Dataset& data);
 
 // Keeps a seeded sample of as many test samples as the job evaluates.

@@ -20,7 +20,7 @@ constexpr uint8_t kUnsignedBytes = 0x08;
 constexpr size_t kMaxIdxDimensions = 3;
 constexpr double kMaxBytes = 64.0 * (1 << 30);
 constexpr size_t kIdxReadBytes = 1 << 20;
-// Address space that a header's word is taken for.
+// The most memory that is reserved on the word of a file's header alone.
 constexpr size_t kTrustedBytes = 128 << 20;
 
 absl::Status Bad(const Path& path, std::string_view problem) {

@@ -26,7 +26,8 @@ struct IdxFile {
 // The file called `name` in `folder`, in any of its usual spellings, gzipped or not.
 std::optional<Path> FindIdxFile(const Path& folder, std::string_view name);
 
-// Gzipped or not, whatever its name. Memory follows what is in the file, not what it claims.
+// Reads a file that is gzipped or not, whatever its name. Memory use follows what is in the file,
+// and not the size that its header claims.
 absl::StatusOr<IdxFile> ReadIdxFile(const Path& path);
 
 // `files` are in the order of kIdxNames.

@@ -88,7 +88,8 @@ class ImageReader final : public SampleReader {
   size_t width_;
 };
 
-// A folder of one split or of one site has the classes' folders in it, where a class has images.
+// Checks that `folders` are classes, and not splits or sites. The folder of a split or a site holds
+// the classes' folders, whereas a class's folder holds images.
 absl::Status CheckAreClasses(const Path& root, const std::vector<Path>& folders, const Path& given,
                              const DataContext& context) {
   std::string found;

@@ -14,7 +14,7 @@ inline constexpr auto kImageExtensions =
 // As torchvision's ImageFolder: each folder is a class. Images are decoded as they are needed.
 absl::StatusOr<Dataset> LoadImageFolder(const v1::JobSpec& spec, const DataContext& context);
 
-// Unlabelled. The first of `files`, which are not none, decides the shape.
+// Opens images without labels. `files` must not be empty, and the first decides the shape.
 absl::StatusOr<Samples> OpenImages(const std::vector<Path>& files,
                                    const v1::Data::ImageFolder& settings);
 

@@ -52,7 +52,7 @@ absl::StatusOr<Decoded> DecodeJpeg(std::string_view bytes) {
                                         std::max(0, tj3Get(decoder.get(), TJPARAM_JPEGWIDTH))));
   if (tj3Decompress8(decoder.get(), data, bytes.size(), image.pixels.data(), 0,
                      inks ? TJPF_CMYK : TJPF_RGBX) != 0) {
-    // Cameras' files draw other warnings, and are whole.
+    // Cameras' files often cause other warnings, although they are complete.
     const std::string_view detail = tj3GetErrorStr(decoder.get());
     if (tj3GetErrorCode(decoder.get()) == TJERR_FATAL || detail.find("remature end") != detail.npos)
       return Damaged(detail);
@@ -65,8 +65,8 @@ absl::StatusOr<Decoded> DecodeJpeg(std::string_view bytes) {
   return image;
 }
 
-// libpng's simple interface applies gamma, so this is its full one. That reports an error by
-// longjmp, which is why Attempt's work must own nothing that has a destructor.
+// libpng's simple interface applies gamma, so this class uses the full interface. That interface
+// reports an error by longjmp, which is why Attempt's work must own nothing that has a destructor.
 class PngReader {
  public:
   explicit PngReader(std::string_view bytes) : rest_(bytes) {
@@ -129,7 +129,7 @@ class PngReader {
   png_infop info_ = png_create_info_struct(png_);
 };
 
-// Which old positions make a new one.
+// The old positions, from `first` on, whose weighted sum makes one position of a resized image.
 struct Window {
   size_t first = 0;
   std::vector<float> weights;

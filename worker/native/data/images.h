@@ -8,7 +8,7 @@
 
 namespace regatta {
 
-// [height][width][channels].
+// `pixels` is laid out as [height][width][channels].
 struct Image {
   size_t height = 0;
   size_t width = 0;
@@ -23,7 +23,7 @@ struct Image {
 // InvalidArgument if it is damaged, or has over 100 million pixels.
 absl::StatusOr<Image> DecodeImage(std::string_view bytes, bool grayscale);
 
-// Bilinear, and averaging when it shrinks, as Pillow's is.
+// Resizes bilinearly, and averages when shrinking, as Pillow does.
 Image Resized(const Image& image, size_t height, size_t width);
 
 }  // namespace regatta

@@ -23,7 +23,7 @@ bool HasExtension(const Path& path, std::span<const std::string_view> extensions
   return std::ranges::count(extensions, absl::AsciiStrToLower(path.extension().string())) > 0;
 }
 
-// The images or the .pt files at `path`. Where it has both, those of the kind that the job had.
+// The images or the .pt files at `path`. If there are both, only the kind that the job trained on.
 absl::StatusOr<std::vector<Path>> FilesAt(const Path& path, const v1::Data& settings,
                                           const DataContext& context) {
   std::vector<std::string_view> extensions(kImageExtensions.begin(), kImageExtensions.end());

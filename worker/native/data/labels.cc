@@ -32,7 +32,8 @@ absl::StatusOr<std::optional<int32_t>> ArrayLabels::ClassOf(double label) {
         R"(its label is no whole number, and so no class. Set "loss" to "mse" or "bce".)");
   }
   const std::string text = absl::StrFormat("%.0f", label + 0.0);
-  // A module's own loss gets it, as in a plain loop. To ours it would add nothing.
+  // A module's own loss gets the ignored label, as in a plain PyTorch loop. Such a sample would add
+  // nothing to a built-in loss, so there it is left out.
   if (label == kIgnoredLabel && !book_.Names(text))
     return loss_ == "model" ? std::optional(kIgnoredLabel) : std::nullopt;
   if (!book_.plain()) return book_.Add(text);

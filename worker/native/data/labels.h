@@ -16,10 +16,11 @@ class ArrayLabels {
   ArrayLabels(const v1::JobSpec& spec, const DataContext& context, v1::DataSummary& found)
       : loss_(spec.loss()), source_(SourceName(spec)), book_(spec, context), found_(found) {}
 
-  // Adds `row` to `part` with its label, unless it has none. `whole` says that it is stored as
-  // integers. InvalidArgument if it is of another kind than those before.
+  // Adds `row` to `part` with its label, unless the label is missing. `whole` says that the label
+  // is stored as integers. InvalidArgument if the label is of another kind than the earlier ones.
   absl::Status Add(uint32_t row, std::span<const double> label, bool whole, Samples& part);
-  // After the last label of the "training" or "test" data. InvalidArgument if `part` is empty.
+  // Call this after the last label of the "training" or "test" data. InvalidArgument if `part` is
+  // empty.
   absl::Status EndPart(std::string_view name, const Samples& part);
   void Finish() const;
 
@@ -37,7 +38,7 @@ class ArrayLabels {
   size_t unlabelled_ = 0;
 };
 
-// "[3, 32, 32]".
+// Returns a text such as "[3, 32, 32]".
 std::string DescribeShape(std::span<const uint32_t> shape);
 
 }  // namespace regatta

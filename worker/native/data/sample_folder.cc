@@ -94,7 +94,7 @@ absl::Status CheckHoldsNoSplit(const Path& folder, const std::vector<Path>& file
   return absl::OkStatus();
 }
 
-// Gives the type of the inputs.
+// Reads the labels of one split, and returns the type of its inputs.
 absl::StatusOr<std::string> ReadFolder(const SplitFolders& splits, bool test,
                                        const DataContext& context, ArrayLabels& labels,
                                        Dataset& data) {

@@ -13,8 +13,8 @@ inline constexpr auto kSampleExtensions = std::to_array<std::string_view>({".pt"
 // Reads every file once for its label, and then again whenever its input is needed.
 absl::StatusOr<Dataset> LoadSampleFolder(const v1::JobSpec& spec, const DataContext& context);
 
-// Unlabelled, for a model that was trained on `settings`. The first of `files`, which are not none,
-// decides the shape.
+// Opens samples without labels, for a model that was trained on `settings`. `files` must not be
+// empty, and the first decides the shape.
 absl::StatusOr<Samples> OpenSampleFiles(const std::vector<Path>& files, const v1::Data& settings,
                                         const v1::DataSummary& trained, const DataContext& context);
 

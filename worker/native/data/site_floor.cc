@@ -14,7 +14,8 @@
 namespace regatta {
 namespace {
 
-// Classes that are only numbered say no more than how many there are.
+// Whether a class's name is only a small number. Such names reveal no more than how many classes
+// there are.
 bool IsMereNumbering(const std::string& key, size_t classes) {
   size_t number = 0;
   return absl::SimpleAtoi(key, &number) && number <= std::max<size_t>(9, classes);
@@ -52,7 +53,8 @@ absl::Status NameClasses(const v1::JobSpec& spec, uint32_t min_rows, Dataset& da
   for (int i = 0; std::cmp_less(i, training.size()); ++i) {
     const bool named = !found.class_names().empty();
     const std::string key = named ? found.class_names(i).key() : absl::StrCat(i);
-    // The job may have named the same files twice.
+    // The counts are not added, since the job may have named the same files for training and for
+    // testing.
     const uint64_t rows = std::max(training[i], test[i]);
     // The number of classes gives away the largest label, which could be an age or an income. An
     // empty folder declares its class.

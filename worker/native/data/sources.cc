@@ -38,7 +38,7 @@ Source FindSource(std::string_view kind) {
   return sources.contains(kind) ? sources.at(kind) : nullptr;
 }
 
-// What only the files can tell.
+// Checks what only the files can tell: that the shapes agree with each other and with `normalize`.
 absl::Status CheckFit(const v1::JobSpec& spec, const Dataset& data) {
   if (data.test.size() > 0 && data.test.shape != data.train.shape) {
     return absl::InvalidArgumentError(

@@ -25,7 +25,7 @@ namespace {
 
 constexpr size_t kBufferedCells = 1 << 17;
 constexpr size_t kMaxRows = std::numeric_limits<int32_t>::max();
-// Its square is still a double.
+// The square of this number still fits in a double.
 constexpr double kLargestNumber = 1e100;
 
 absl::Status CellError(const TableColumn& column, std::string_view cell, std::string_view problem) {
@@ -33,7 +33,7 @@ absl::Status CellError(const TableColumn& column, std::string_view cell, std::st
                                                  Quoted(column.name), " ", problem));
 }
 
-// A file that has no name, so that nothing is left of it.
+// Makes a temporary file and removes its name, so that nothing is left once it is closed.
 absl::StatusOr<File> CreateSpool(const Path& folder) {
   RETURN_IF_ERROR(MakeFolders(folder));
   const ScratchPath path(folder / absl::StrCat("table-", absl::Hex(UniqueNumber())));
@@ -55,7 +55,8 @@ class RowHasher {
  public:
   RowHasher(const TablePlan& plan, char mark) : mark_(mark) {
     for (const TableColumn& column : plan.features) {
-      // A row is the same row after others have been put before it.
+      // Row numbers are left out, so that a row keeps its hash after others have been put before
+      // it.
       if (column.row_number || NamesRowNumber(column.name) != RowNumberName::kNo) continue;
       columns_.emplace_back(column.index, Crc32(column.name));
     }
@@ -77,7 +78,7 @@ class RowHasher {
 
  private:
   char mark_;
-  // The place of each, and a hash of its name.
+  // The index of each hashed column, and a hash of its name.
   std::vector<std::pair<size_t, uint32_t>> columns_;
 };
 
@@ -148,7 +149,8 @@ class RowReader {
     if (!number && column.closed)
       return CellError(column, cell,
                        "is not in its data.csv.categories. Correct it, or add it there.");
-    // Only another file may write a whole number in another way.
+    // Within the training file, each spelling is a category of its own. Only another file may write
+    // a whole number in another way.
     if (!number || (training_ && !column.closed)) number = column.vocabulary.Add(word);
     column.rows.resize(column.vocabulary.size());
     ++column.rows[*number];
@@ -215,7 +217,7 @@ absl::StatusOr<StoredTable> Store(const Path& path, bool training, const DataCon
   std::vector<std::string> row;
   for (bool more = true; more; context.tick()) {
     ASSIGN_OR_RETURN(more, table.Next(row));
-    // Each prediction must keep its row's number.
+    // Empty rows are kept among new samples, because each prediction must keep its row's number.
     for (size_t i = 0; more && !plan.has_label && i < table.empty_rows(); ++i)
       RETURN_IF_ERROR(reader.Add(std::vector<std::string>(row.size()), buffer, stored));
     const size_t whole = buffer.size();

@@ -10,11 +10,11 @@
 
 namespace regatta {
 
-// A number, a category's place in its column's vocabulary, or NaN for one that is missing.
+// Each value is a number, a category's place in its column's vocabulary, or NaN for a missing cell.
 struct Cells {
   std::vector<TableColumn> columns;
   std::shared_ptr<const double> values;
-  // By row, as SampleReader::Digest. Empty unless rows are to be held out.
+  // Each row's SampleReader::Digest. Empty unless rows are to be held out.
   std::vector<uint32_t> digests;
 
   std::span<const double> Row(size_t row) const {
@@ -24,7 +24,7 @@ struct Cells {
 
 struct StoredTable {
   std::shared_ptr<const Cells> cells;
-  // They have no reader yet.
+  // These samples have no reader yet.
   Samples samples;
   uint32_t crc = 0;
   // What was passed over: rows without a label, and lines above the header.

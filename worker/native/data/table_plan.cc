@@ -23,7 +23,7 @@ bool HasHeader(const v1::Data::Csv& settings) {
   return !settings.has_header() || settings.header();
 }
 
-// Zero unless it is a column's number.
+// The column number that `text` gives, or zero if it is not a number.
 size_t ColumnNumber(std::string_view text) {
   size_t number = 0;
   return absl::SimpleAtoi(text, &number) ? number : 0;
@@ -42,7 +42,7 @@ class Header {
     }
   }
 
-  // As in v1::Column.
+  // The column's name, in the same form as in v1::Column.
   std::string NameOf(size_t index) const {
     std::string folded = Folded(names_[index]);
     return folded_.count(folded) == 1 ? folded : names_[index];
@@ -56,7 +56,7 @@ class Header {
     return indices;
   }
 
-  // By name, or else by number.
+  // The columns that `given` means, as a name or else as a number.
   std::vector<size_t> Meant(const std::string& given) const {
     const std::vector<size_t> called = Called(given);
     const size_t number = ColumnNumber(given);
@@ -88,7 +88,8 @@ class Header {
 
 absl::StatusOr<CsvReader> OpenReader(const Path& path, const TablePlan& plan) {
   ASSIGN_OR_RETURN(TextFile file, TextFile::Open(path));
-  // A name that tells the header from a title. A number could be a cell of any row.
+  // `sign` is a column's name, which tells the header from a title above it. A number is of no use
+  // for that, as it could be a cell of any row.
   const std::string& sign =
       plan.has_label || plan.features.empty() ? plan.settings.label() : plan.features[0].name;
   ASSIGN_OR_RETURN(
@@ -144,7 +145,7 @@ absl::StatusOr<Chosen> ChooseFeatures(const Header& header, size_t width, TableP
   return chosen;
 }
 
-// A stored job goes on with the columns that it began with, and as it took them.
+// A job of format 0 goes on with the columns that it began with, and with the kinds that they had.
 void FollowFormat0(const v1::Table& table, Chosen& chosen) {
   std::erase_if(chosen, [](const auto& entry) {
     return entry.first.starts_with(kUnnamed) && !entry.second.chosen;

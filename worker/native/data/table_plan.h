@@ -13,15 +13,15 @@
 namespace regatta {
 
 struct TableColumn {
-  // The cells of the last kind are not kept.
+  // The cells of a kSkipped column are not kept.
   enum class Kind { kUnknown, kNumbers, kCategories, kSkipped };
 
-  // As in v1::Column.
+  // The name is in the same form as in v1::Column.
   std::string name;
   Kind kind = Kind::kUnknown;
 
-  // What the job says: that it is among `features`, that it is in `categories`, and that all its
-  // categories are listed there.
+  // What the job says of the column: `chosen` if it is among `features`, `declared` if it is in
+  // `categories`, and `closed` if all its categories are listed there.
   bool chosen = false;
   bool declared = false;
   bool closed = false;
@@ -32,36 +32,39 @@ struct TableColumn {
   bool row_number = false;
   std::string unit = {};
   Vocabulary vocabulary = {};
-  // By word: the rows that have it.
+  // For each word of the vocabulary: how many rows have it.
   std::vector<uint64_t> rows = {};
-  // For a column of numbers: its cells that are none.
+  // For a column of numbers: how many of its cells are not numbers.
   uint64_t words = 0;
   // The cells of `replace` that some file has.
   std::set<std::string> replaced = {};
 
-  // Its place in the file in hand.
+  // The column's index in the file in hand.
   size_t index = 0;
 
-  // Its cell in `row`, after `replace`.
+  // The column's cell in `row`, after `replace`.
   std::string_view CellOf(const std::vector<std::string>& row);
 };
 
+// How a table is to be read. PlanTable starts it from the job, and reading each file adds what that
+// file shows.
 struct TablePlan {
   const v1::Data::Csv& settings;
   bool format0 = false;
   // Sorted by name.
   std::vector<TableColumn> features = {};
-  // New samples for a trained model have none.
+  // False for new samples for a trained model, which have no label.
   bool has_label = false;
   TableColumn label = {};
-  // Of the training file, if it has no header. Otherwise zero.
+  // The number of columns in the training file, if that file has no header. Otherwise zero.
   size_t width = 0;
-  // As in DataSummary.
+  // The job's settings that match nothing in the file, as in DataSummary.
   std::vector<std::string> unmatched = {};
-  // Whether the job gives the label by its name, and whether it so gives every column that it uses.
+  // Whether the job gives the label by name and not by number, and whether it gives every column
+  // that it uses by name.
   bool names_label = true;
   bool names_all = false;
-  // These two are as in v1::Table, of the files so far.
+  // These two are as in v1::Table, for the files that have been read so far.
   bool decimal_comma = false;
   bool doubtful_points = false;
 };

@@ -10,6 +10,8 @@
 namespace regatta {
 namespace {
 
+// Encodes a row's cells: numbers are standardised, categories become one-hot, and a missing cell
+// gives zeros.
 class TableReader final : public SampleReader {
  public:
   explicit TableReader(std::shared_ptr<const Cells> cells) : cells_(std::move(cells)) {}
@@ -62,7 +64,7 @@ class TableReader final : public SampleReader {
     size_t offset;
     double mean;
     double spread;
-    // By own category: its place among the agreed ones, or -1.
+    // For each of this file's categories: its place among the agreed ones, or -1.
     std::vector<int32_t> places = {};
   };
 

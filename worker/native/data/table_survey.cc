@@ -25,7 +25,7 @@ constexpr size_t kFewValues = 10;
 // find them to be categories.
 constexpr size_t kFewIdentifiers = 1000;
 
-// The first cell of some sort.
+// The first cell of some sort, kept for an error message.
 struct Example {
   uint64_t line = 0;
   std::string text;
@@ -54,19 +54,21 @@ struct Tally {
   uint64_t numbers = 0;
   uint64_t texts = 0;
   uint64_t placeholders = 0;
-  // The different ones, up to one more than matters. Of words, their hashes.
+  // The distinct numbers, and the hashes of the distinct words. Each set stops at one more than its
+  // limit.
   std::set<double> values;
   std::unordered_set<size_t> words;
   bool long_text = false;
   std::string unit;
-  // What follows the number in every one of its words, if anything does.
+  // The text that follows the number in every word of the column, such as "kg", if there is any.
   std::string suffix;
-  // Whether every row so far has had one more than the last.
+  // Whether each row's number so far has been one more than the row before.
   bool counts_up = true;
   double last = 0;
-  // Of a column that is named like a row number: all its numbers.
+  // All the numbers of the column, if it is named like a row number.
   std::optional<std::vector<double>> ids;
-  // Numbers that need a decimal point, that need a comma, and that differ with the two.
+  // Examples of a number that needs a decimal point, of one that needs a comma, and of one whose
+  // value depends on the mark.
   Example point;
   Example comma;
   Example either;
@@ -101,7 +103,8 @@ struct Tally {
     if (words.size() <= kMaxClasses) words.insert(std::hash<std::string_view>()(word));
   }
 
-  // Whether its text mostly differs from row to row. Where numbers are common, words are mistakes.
+  // Whether the column's text mostly differs from row to row. Where numbers are common, words are
+  // taken for mistakes.
   bool IsVaried() const {
     const bool varied = words.size() == texts
                             ? texts >= 5
@@ -110,7 +113,7 @@ struct Tally {
   }
 };
 
-// Whether they are rows' numbers that have since been shuffled, or thinned out.
+// Whether `ids` look like row numbers that have since been shuffled or thinned out.
 bool WereCounted(std::vector<double> ids) {
   constexpr double kSparsest = 5;
   std::ranges::sort(ids);
@@ -154,7 +157,7 @@ absl::Status Decide(const Tally& tally, const CsvReader& table, TableColumn& col
     const bool kept = column.chosen || (!tally.long_text && tally.rows <= kFewIdentifiers);
     column.kind = kept ? Kind::kCategories : Kind::kSkipped;
   } else if (tally.numbers > tally.texts || tally.values.size() > kFewValues) {
-    // Storing the column reports any word in it.
+    // Any word in the column is reported later, when the column is stored.
     return DecideOnNumbers(tally, table, column);
   } else if (tally.texts + tally.placeholders > 0) {
     column.kind = Kind::kCategories;
@@ -196,8 +199,8 @@ bool IsNumbered(const std::vector<std::string>& names) {
   return true;
 }
 
-// A first line that is taken for a header is not trained on, and leaves a site as the columns'
-// names. `columns` end with the label.
+// Checks that the first line is a header. A line that is taken for a header is not trained on, and
+// leaves a site as the columns' names. `columns` end with the label.
 absl::Status CheckHeader(const CsvReader& table, const TablePlan& plan,
                          const std::vector<TableColumn*>& columns,
                          const std::vector<Tally>& tallies, bool label_is_a_cell,

@@ -16,7 +16,7 @@
 namespace regatta {
 namespace {
 
-// Also keeps the number of samples within an int32.
+// This limit also keeps the number of samples within an int32.
 constexpr size_t kMaxTokens = std::numeric_limits<int32_t>::max();
 
 absl::Status Append(const std::vector<uint32_t>& ids, uint32_t vocabulary, size_t width,
@@ -45,7 +45,8 @@ absl::StatusOr<Text> ReadText(const v1::JobSpec& spec, const DataContext& contex
     return absl::InvalidArgumentError(path.string() + " is not a file of text.");
   }
   DocumentOptions options;
-  // By the job's name for it: a link may lead to a file without an extension.
+  // The format follows the job's name for the file, as a link may lead to a file without an
+  // extension.
   ASSIGN_OR_RETURN(options.format, ChooseFormat(settings.format(), name));
   options.columns.assign(settings.columns().begin(), settings.columns().end());
   options.note = [&](std::string note) { notes.push_back(std::move(note)); };

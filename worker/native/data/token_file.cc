@@ -21,7 +21,8 @@ namespace {
 
 constexpr size_t kReadBytes = 1 << 20;
 constexpr std::string_view kNumpyMagic = "\x93NUMPY";
-// llm.c's header is 256 numbers: one of these, a version, and the count of the ids.
+// llm.c's header is 256 numbers. The first three are one of these magic numbers, a version, and the
+// count of the ids.
 constexpr size_t kLlmcHeaderBytes = 1024;
 constexpr uint32_t kLlmcNarrow = 20240520;
 constexpr uint32_t kLlmcWide = 20240801;
@@ -111,7 +112,7 @@ absl::Status CheckIds(const IdSurvey& survey, const TokenLayout& layout, uint32_
         layout.headed ? "."
                       : ", or set data.tokens.dtype if the ids are not " + layout.dtype + "."));
   }
-  // The upper half of a wider id is zero.
+  // If ids are read at half their real width, every second one is an upper half, and so is zero.
   const bool could_be_wider = !layout.headed && (width == 2 || width == 4) && layout.count % 2 == 0;
   if (!could_be_wider || layout.count < kIdsToJudgeWidth || survey.odd_places != 0 ||
       survey.largest == 0)

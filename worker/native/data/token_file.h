@@ -13,7 +13,7 @@ struct TokenLayout {
   uint64_t count = 0;
   // As `data.tokens.dtype` spells it, or "int8", "int16" or "uint64".
   std::string dtype;
-  // Whether the file says so itself, in NumPy's header or llm.c's.
+  // Whether the file gives its own layout, in NumPy's header or llm.c's.
   bool headed = false;
 };
 

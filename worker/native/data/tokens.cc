@@ -31,7 +31,8 @@ size_t SequencesIn(const v1::JobSpec& spec, size_t tokens) {
 // A split's files are read as one, in their order.
 using TokenFiles = std::map<DataSplit, std::vector<Path>>;
 
-// The folder of `worker tokenize`, with a file of each split for each client.
+// Finds this client's files in a folder that `worker tokenize` wrote, which has a file of each
+// split for each client.
 absl::StatusOr<TokenFiles> FilesOfClient(const v1::JobSpec& spec, const Path& folder,
                                          const DataContext& context) {
   const uint32_t shard = context.slot;
@@ -65,7 +66,7 @@ bool HoldsTokens(const Path& file) {
          file.filename() != "ref.bin";
 }
 
-// Such as valid_3.bin.
+// Whether the file is named like one client's, such as valid_3.bin.
 bool IsOfClient(const Path& file) {
   const std::pair<std::string, std::string> parts =
       absl::StrSplit(file.stem().string(), absl::MaxSplits('_', 1));
@@ -74,7 +75,8 @@ bool IsOfClient(const Path& file) {
          absl::SimpleAtoi(parts.second, &number) && parts.second == absl::StrCat(number);
 }
 
-// By the words of their names, such as corpus_train_000001.npy.
+// Sorts a folder's token files into splits by the words of their names, such as
+// corpus_train_000001.npy.
 absl::StatusOr<TokenFiles> ShardsIn(const Path& folder) {
   TokenFiles files;
   for (const Path& file : EntriesOf(folder)) {
@@ -122,14 +124,15 @@ absl::StatusOr<TokenFiles> FindFiles(const v1::JobSpec& spec, const std::string&
                                       " is no client's, and would be left out. Name it in "
                                       "test_path from another folder, or move it away.");
   ASSIGN_OR_RETURN(TokenFiles files, ShardsIn(path));
-  // Most corpora have no other split to be tested on.
+  // The validation files serve for testing, since most corpora have no other split to be tested on.
   if (files.contains(DataSplit::kValidation) && !files.contains(DataSplit::kTest) &&
       !Validates(spec))
     files[DataSplit::kTest] = std::move(files.extract(DataSplit::kValidation).mapped());
   return files;
 }
 
-// `worker tokenize` writes the type of its files beside them.
+// The dtype of a file without a header. `worker tokenize` writes it in kClientsFile, and otherwise
+// the job gives it.
 absl::StatusOr<std::string> BareDtypeOf(const v1::JobSpec& spec, const Path& file,
                                         const DataContext& context) {
   constexpr size_t kMaxBytes = 64 << 20;

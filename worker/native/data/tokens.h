@@ -10,7 +10,7 @@ absl::StatusOr<Dataset> LoadTokens(const v1::JobSpec& spec, const DataContext& c
 
 // Cuts `text` into sequences.
 Samples AllSequences(const v1::JobSpec& spec, const Text& text);
-// The same, as the training samples of data that has no others yet.
+// Like AllSequences, but returns a data set that has only those training samples so far.
 Dataset AsTrainingText(const v1::JobSpec& spec, const Text& text);
 
 }  // namespace regatta

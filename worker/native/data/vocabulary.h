@@ -19,9 +19,11 @@ class Vocabulary {
 
   // Gives the word's number.
   int32_t Add(const std::string& word);
-  // That of the word itself, or else of one that is the same whole number, such as "1.0" for "1".
+  // The number of the word itself, or else of a word that is the same whole number, such as "1.0"
+  // for "1".
   std::optional<int32_t> Find(const std::string& word) const;
-  // What other files' words are matched with: "1" for "1.0", unless this one has both.
+  // The form that other files' words are matched with: "1" for "1.0", unless this vocabulary has
+  // both.
   std::string KeyOf(int32_t number) const;
 
   const std::vector<std::string>& words() const { return words_; }
@@ -30,7 +32,7 @@ class Vocabulary {
  private:
   std::vector<std::string> words_;
   std::unordered_map<std::string, int32_t> numbers_;
-  // Of the first word that is each whole number with decimals.
+  // Maps a whole number such as "1" to the first word that spells it with decimals, such as "1.0".
   std::unordered_map<std::string, int32_t> wholes_;
 };
 

@@ -16,7 +16,7 @@ namespace {
 struct WatchedFile {
   File file;
   uint64_t stamp;
-  // A signal handler cannot make one.
+  // The error message, which is made in advance because a signal handler cannot make one.
   std::string last_line;
 };
 
@@ -49,7 +49,8 @@ void OnBusError(int number) {
     if (StampOf(watched.file) == watched.stamp) continue;
     _exit(write(STDERR_FILENO, watched.last_line.data(), watched.last_line.size()) > 0 ? 1 : 2);
   }
-  // The access is repeated, and ends the process in the usual way.
+  // No watched file has changed. The faulting access is repeated, and ends the process in the usual
+  // way.
   std::signal(number, SIG_DFL);
 }
 

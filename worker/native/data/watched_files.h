@@ -9,22 +9,23 @@
 
 namespace regatta {
 
-// For a file that stays open or mapped. Call it before the file is first read. If a mapped one is
-// cut short, the process then ends with a message that names it, and not with a bare SIGBUS. That
-// is why the list is the whole process's. Only the main thread may call these three.
+// Watches a file that stays open or mapped. Call this before the file is first read. If a mapped
+// file is cut short, the process then ends with a message that names it, and not with a bare
+// SIGBUS. That is why there is one list for the whole process. Only the main thread may call these
+// three functions.
 absl::Status WatchFile(const Path& path);
 void ForgetWatchedFiles();
-// Internal, naming the file, if one has been written to since. The process must then load its data
-// again, which shows whether that has really changed.
+// Returns Internal, naming the file, if a watched file has been written to. The process must then
+// load its data again, which shows whether the data has really changed.
 absl::Status CheckWatchedFiles();
 
-// For files that are opened again for each sample. Thread-safe.
+// Notices changes to files that are opened again for each sample. Thread-safe.
 class StampedFiles {
  public:
   explicit StampedFiles(const std::vector<Path>& files);
 
   const std::string& operator[](size_t i) const { return paths_[i]; }
-  // The same error, if the file is no longer the one that was listed.
+  // Returns the same error as CheckWatchedFiles if the file is no longer the one that was listed.
   absl::Status Check(size_t i) const;
 
  private:

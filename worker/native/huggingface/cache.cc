@@ -124,7 +124,8 @@ absl::StatusOr<Path> FromHub(const Remote& remote, const PretrainedCache& cache,
   };
   RETURN_IF_ERROR(ObtainTokenizer(obtain).status());
   if (wanted == Wanted::kEverything) RETURN_IF_ERROR(ObtainWeights(cache.FolderOf(commit), obtain));
-  // Only now, so that until then the last whole copy is the one to fall back on.
+  // The commit is noted only now, so that until this point the last whole copy is the one to fall
+  // back on.
   cache.NoteCommit(revision, commit);
   return cache.FolderOf(commit);
 }
@@ -142,7 +143,8 @@ std::optional<Path> FromCache(const PretrainedCache& cache, const std::string& r
   return folder;
 }
 
-// `settings` has no token. `note` is the file that remembers a yes.
+// Checks that the hub gives the repository to anybody. `settings` has no token. `note` is the file
+// that remembers that the repository is public.
 absl::Status CheckPublic(HubSettings settings, const std::string& repository,
                          const std::string& revision, const Path& note,
                          const std::function<void()>& tick) {

@@ -11,15 +11,17 @@ namespace regatta {
 
 enum class Wanted { kTokenizer, kEverything };
 
-// The folder of one commit, with config.json, the tokenizer's files if the repository has any, and
-// for kEverything the safetensors weights. `revision` is a branch, a tag or a commit; empty means
-// "main". If the hub cannot be asked, the cache's last copy serves. `tick` is called often.
+// Returns the folder of one commit, with config.json, the tokenizer's files if the repository has
+// any, and for kEverything the safetensors weights. `revision` is a branch, a tag or a commit;
+// empty means "main". If the hub cannot be asked, the cache's last copy serves. `tick` is called
+// often.
 //
-// Given `public_list`, it shows no token, and takes from the cache only repositories that the hub
-// gives to anybody. That folder remembers which those are, for when the hub cannot be asked.
+// Given the folder `public_list`, this sends no token, and takes from the cache only repositories
+// that the hub gives to anybody. That folder remembers which those are, for when the hub cannot be
+// asked.
 //
-// Unavailable may pass by itself. InvalidArgument: a malformed name. FailedPrecondition: the model
-// is missing, gated, without safetensors, or not cached while offline.
+// Unavailable may go away by itself. InvalidArgument: a malformed name. FailedPrecondition: the
+// model is missing, gated, without safetensors, or not cached while offline.
 absl::StatusOr<Path> FetchFromHub(const std::string& repository, const std::string& revision,
                                   Wanted wanted, const std::function<void()>& tick,
                                   const Path& public_list = {});

@@ -22,7 +22,7 @@ namespace regatta {
 namespace {
 
 constexpr int kMaxRedirects = 10;
-// With room for a suffix, within the 255 bytes of a file's name.
+// This leaves room for a suffix, within the 255 bytes of a file's name.
 constexpr size_t kMaxNameBytes = 200;
 constexpr size_t kHashBytes = 1 << 20;
 constexpr uint64_t kAnnouncedBytes = 16 << 20;
@@ -64,14 +64,16 @@ absl::Status Refusal(const HubSettings& settings, const HttpReply& reply) {
   return absl::FailedPreconditionError(absl::StrCat(answer, ". Check HF_ENDPOINT."));
 }
 
-// A renamed repository redirects within the hub, and a mirror may redirect to the hub. A redirect
-// to a file's store has the file's facts itself, wherever that store is.
+// Whether a redirect must be followed to learn the file's commit, etag and size. A renamed
+// repository redirects within the hub, and a mirror may redirect to the hub. A redirect to a file's
+// store carries those facts itself, wherever that store is.
 bool LeadsToFacts(const HttpReply& reply) {
   return !reply.location.empty() && !reply.headers.contains("x-linked-etag") &&
          (reply.same_origin || !reply.headers.contains("x-repo-commit"));
 }
 
-// A large file's facts are in the X-Linked headers of a redirect to its store.
+// Reads the file's etag and size. For a large file they are in the X-Linked headers of a redirect
+// to its store.
 absl::Status ReadFacts(const HttpReply& reply, RemoteFile& file) {
   std::string etag = Header(reply, "x-linked-etag");
   if (etag.empty()) etag = Header(reply, "etag");

@@ -24,20 +24,20 @@ struct RemoteFile {
   // Empty if the repository has no such file.
   std::string etag;
   std::optional<uint64_t> size;
-  // Whether the hub said outright that there is none. A mirror's bare 404 may not last.
+  // Whether the hub said outright that there is no such file. A mirror's bare 404 may not last.
   bool surely_absent = false;
 };
 
-// NotFound: no such revision. FailedPrecondition: the hub refuses, or is no hub. Unavailable may
-// pass by itself, and has been waited for if the settings say so. Messages leave out the
-// repository's name.
+// Errors are NotFound if there is no such revision, and FailedPrecondition if the server refuses or
+// is not a hub. Unavailable may go away by itself, and has already been retried if the settings say
+// so. Messages leave out the repository's name.
 class Remote {
  public:
   Remote(HubSettings settings, std::string repository, std::function<void()> tick);
 
   absl::StatusOr<RemoteFile> Describe(const std::string& revision, const std::string& name) const;
-  // Makes `partial` the whole, checked file. It goes on from what an earlier attempt left there, if
-  // a checksum will show that to be right.
+  // Downloads the whole file to `partial`, and checks it. It goes on from what an earlier attempt
+  // left there, if a checksum can show the result to be right.
   absl::Status Download(const RemoteFile& file, const Path& partial) const;
 
  private:

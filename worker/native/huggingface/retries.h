@@ -17,9 +17,11 @@ class Retries {
   // Unless `wanted`, nothing is repeated. `tick` is called at least once a second during a wait.
   Retries(bool wanted, std::function<void()> tick) : wanted_(wanted), tick_(std::move(tick)) {}
 
-  // Takes each outcome of the request. True, after a pause, if it should be sent again.
+  // Is given each outcome of the request. Returns true, after a pause, if the request should be
+  // sent again.
   bool Await(const absl::StatusOr<HttpReply>& outcome);
-  // The last try brought more of the file than any before, so earlier failures no longer count.
+  // Notes that the last try brought more of the file than any before, so earlier failures no longer
+  // count.
   void NoteProgress();
 
  private:

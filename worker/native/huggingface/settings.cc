@@ -25,7 +25,8 @@ bool IsTrue(const char* name) {
   return value == "1" || value == "ON" || value == "YES" || value == "TRUE";
 }
 
-// Expands ~, $NAME and ${NAME}, which a service's unit file or a container's leaves as they are.
+// Expands ~, $NAME and ${NAME}, which a service's unit file or a container's settings leave as they
+// are.
 Path Expanded(std::string path) {
   if (path == "~" || path.starts_with("~/")) path.replace(0, 1, Variable("HOME", "."));
   for (size_t at = path.find('$'); at != std::string::npos; at = path.find('$', at)) {

@@ -14,7 +14,7 @@ struct HubSettings {
   Path cache;
   // May be empty. A secret: it belongs in no message.
   std::string token;
-  // Where a login leaves it.
+  // Where a login leaves the token.
   Path token_file;
   // The variable that forbids using the network, if one does.
   std::string offline_by;

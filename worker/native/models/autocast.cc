@@ -1,4 +1,4 @@
-// On its own, because this header includes all of ATen.
+// Autocast has a source file of its own, because ATen/autocast_mode.h includes all of ATen.
 #include "worker/native/models/autocast.h"
 
 #include <ATen/autocast_mode.h>
@@ -15,7 +15,7 @@ Autocast::Autocast(c10::DeviceType device, c10::ScalarType type)
 Autocast::~Autocast() {
   if (!enabled_) return;
   at::autocast::set_autocast_enabled(device_, false);
-  // It holds cast copies of the weights, which are about to change.
+  // The cache holds cast copies of the weights, which are about to change.
   at::autocast::clear_cache();
 }
 

@@ -4,7 +4,7 @@
 
 namespace regatta {
 
-// torch.autocast, for a scope. With float32 it does nothing. Scopes do not nest.
+// Like torch.autocast, for a C++ scope. With float32 it does nothing. Scopes do not nest.
 class Autocast {
  public:
   Autocast(c10::DeviceType device, c10::ScalarType type);
@@ -12,9 +12,11 @@ class Autocast {
   Autocast& operator=(const Autocast&) = delete;
   ~Autocast();
 
-  // What the present scope computes in on that kind of device: float32 outside any.
+  // The type that the present scope computes in on that kind of device. It is float32 outside any
+  // scope.
   static c10::ScalarType TypeOn(c10::DeviceType device);
-  // The copy of a weight that operators in the present scope have been given, or would be.
+  // The cast copy of a weight that operators in the present scope have been given, or would be
+  // given.
   static at::Tensor CopyOf(const at::Tensor& weight);
 
  private:

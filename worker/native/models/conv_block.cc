@@ -16,8 +16,8 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
-// Images whose gradients are summed before they join the batch's. It is fixed, so the result does
-// not depend on the number of threads.
+// The number of images whose gradients are summed before they join the batch's. It is fixed, so the
+// result does not depend on the number of threads.
 constexpr int64_t kGroup = 8;
 
 ConvShape ShapeOf(const at::Tensor& input, const at::Tensor& weight) {

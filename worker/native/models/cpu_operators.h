@@ -9,8 +9,8 @@ namespace regatta {
 // Our own kernels for float32 on a CPU. Each member is defined in the file of its name.
 class CpuOperators : public Operators {
  public:
-  // One node of the graph, which makes one pass over the activations each way. A narrow `weight` is
-  // fastest stored transposed.
+  // This is one node of the autograd graph, and makes one pass over the activations in each
+  // direction. A narrow `weight` is fastest when stored transposed.
   at::Tensor DenseBlock(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
                         double dropout) const override;
   // With the kernels of conv_kernels.h.
@@ -32,7 +32,7 @@ class CpuOperators : public Operators {
 
 const CpuOperators& OwnCpuOperators();
 
-// left * right by those operators, outside the graph.
+// Computes left * right with OwnCpuOperators, outside the autograd graph.
 at::Tensor Multiply(const at::Tensor& left, const at::Tensor& right);
 
 }  // namespace regatta

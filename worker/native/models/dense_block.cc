@@ -12,7 +12,7 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// A NaN passes, as in ATen.
+// Adds the bias and applies ReLU. A NaN passes, as in ATen.
 __attribute__((target_clones("avx2", "default"))) void Activate(const float* __restrict bias,
                                                                 int64_t rows, int64_t width,
                                                                 float* __restrict values) {
@@ -59,7 +59,7 @@ class FusedDense : public torch::autograd::Function<FusedDense> {
     PassBack(saved[2].data_ptr<float>(), gradient.data_ptr<float>(),
              static_cast<float>(context->saved_data["kept"].toDouble()), gradient.size(0),
              gradient.size(1), passed.data_ptr<float>(), bias_sums.data_ptr<float>());
-    // Laid out as the weight is.
+    // The weight's gradient is laid out as the weight is.
     const at::Tensor weight_sums = saved[1].is_contiguous() ? Multiply(passed.t(), saved[0])
                                                             : Multiply(saved[0].t(), passed).t();
     return {context->needs_input_grad(0) ? at::mm(passed, saved[1]) : at::Tensor(), weight_sums,

@@ -134,8 +134,9 @@ at::Tensor LanguageModel::Gates(const std::vector<at::Tensor>& router, const at:
   return routing.gates;
 }
 
-// The experts share their frozen layers, and those are linear. So the ones before the activation
-// run once for all, and the one after it once on the gated sum: experts cost hardly any products.
+// The experts share their frozen layers, which are linear. So the layers before the activation run
+// once for all the experts, and the layer after it runs once on the gated sum. Experts thus add
+// hardly any products.
 at::Tensor LanguageModel::Mix(const FeedForward& base, const std::vector<Expert>& experts,
                               const at::Tensor& gates, const at::Tensor& x, Mode mode) const {
   std::vector<at::Tensor> frozen;

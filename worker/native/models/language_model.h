@@ -15,14 +15,15 @@ class LanguageModel : public Model {
   at::Tensor Logits(const at::Tensor& output) const override;
   Objective Score(const at::Tensor& output, const at::Tensor& labels, std::optional<double> weight,
                   at::ScalarType compute_type) const override;
-  // Each expert's share of the routers' weights, and the mean rank of the adapters that are pruned.
+  // Reports each expert's share of the routers' weights, and the mean rank of the adapters that are
+  // pruned.
   void TakeFigures(double weight, v1::TaskResult& result) const override;
 
  protected:
-  // On [tokens, width].
+  // A layer's computation, on [tokens, width].
   using Function = std::function<at::Tensor(const at::Tensor& x, Mode mode)>;
   struct Linear {
-    // Within its block's attention or `mlp`: "c_fc".
+    // The name within its block's attention or `mlp`, such as "c_fc".
     std::string name;
     Layer layer;
     // GPT-2 stores a weight as [in, out].
@@ -40,11 +41,12 @@ class LanguageModel : public Model {
 
   explicit LanguageModel(const ModelContext& context);
 
-  // The layer `scope`.NAME with its adapter, if the job has any.
+  // Returns the layer `scope`.NAME, with an adapter added if the job has adapters.
   Function AddAttentionAdapter(const std::string& scope, const Linear& linear);
-  // The layers of `scope` with the job's experts and their router, if it has any.
+  // Returns the feed-forward layers of `scope`, with the job's experts and their router if the job
+  // has any.
   Function AddExperts(const std::string& scope, const FeedForward& base);
-  // [vocabulary, width].
+  // `table` is [vocabulary, width].
   void SetHead(at::Tensor table) { head_ = std::move(table); }
 
  private:
@@ -53,14 +55,14 @@ class LanguageModel : public Model {
     Adapter down;
   };
 
-  // Of values that follow from the job's seed and the name, so that all clients start alike.
+  // Draws values that depend only on the job's seed and the name, so that all clients start alike.
   at::Tensor Draw(const std::string& name, at::IntArrayRef shape, const Distribution& from) const;
   Adapter AddAdapter(const std::string& scope, const Linear& linear);
   std::vector<at::Tensor> AddRouter(const std::string& scope, int64_t width);
 
   at::Tensor Apply(const Linear& linear, const at::Tensor& x, bool with_bias = true) const;
-  // `sum` and the adapter's part for `x`, each row of which is weighted by `gate` if that is
-  // defined.
+  // Returns `sum` plus the adapter's output for `x`. Each row of that output is weighted by `gate`,
+  // if that is defined.
   at::Tensor Adapt(const at::Tensor& sum, const Adapter& adapter, const at::Tensor& x, Mode mode,
                    const at::Tensor& gate = {}) const;
   at::Tensor Gates(const std::vector<at::Tensor>& router, const at::Tensor& x, Mode mode) const;
@@ -72,7 +74,7 @@ class LanguageModel : public Model {
   const v1::Lora& lora_ = spec_.model().lora();
   uint32_t client_;
   at::Tensor head_;
-  // By expert: its gates, summed over the tokens and blocks that have been evaluated.
+  // For each expert: its gates, summed over the tokens and blocks that have been evaluated.
   mutable at::Tensor expert_use_;
 };
 

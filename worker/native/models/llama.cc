@@ -10,7 +10,7 @@
 namespace regatta {
 namespace {
 
-// Of each pair of a head's values, in radians per position.
+// The rotary frequency of each pair of a head's values, in radians per position.
 at::Tensor Frequencies(const v1::Model::Llama& config) {
   const at::Tensor exponents =
       at::arange(0, config.head_dim(), 2, at::kFloat).div(static_cast<double>(config.head_dim()));
@@ -140,7 +140,7 @@ class Llama final : public LanguageModel {
   v1::Model::Llama config_;
   int64_t width_;
   at::Tensor frequencies_;
-  // For the job's own sequence length.
+  // The angles for the job's sequence length, computed once.
   Angles usual_angles_;
 };
 

@@ -6,7 +6,8 @@
 namespace regatta {
 namespace {
 
-// Masks in place of slices, so that the host never has to read the rank from a GPU.
+// A mask of the components below `rank`. Masks are used in place of slices, so that the host never
+// has to read the rank from a GPU.
 at::Tensor Below(const Adapter& adapter, const at::Tensor& rank) {
   return at::arange(adapter.a.size(0), rank.options()).lt(rank);
 }
@@ -19,7 +20,7 @@ at::Tensor ActiveRank(const Adapter& adapter) {
 }  // namespace
 
 at::Tensor Adapter::PrunedRank(double keep) const {
-  // The allowance keeps 0.29 of 100 from rounding down to 28.
+  // Adding 1e-9 keeps 0.29 of 100 from rounding down to 28.
   return ActiveRank(*this).to(at::kDouble).mul(keep).add(1e-9).to(at::kLong).clamp_min(1);
 }
 

@@ -8,13 +8,14 @@
 
 namespace regatta {
 
-// In float32. Under "mse" and "bce", a sample's loss is the mean over its outputs, and a class
-// stands for a one-hot row, or where there is one output for 0 or 1.
-// If there are `class_weights`, each sample's loss is multiplied by that of its class.
+// The loss is in float32. Under "mse" and "bce", a sample's loss is the mean over its outputs. A
+// class then stands for a one-hot row, or for 0 or 1 if there is only one output. If there are
+// `class_weights`, each sample's loss is multiplied by its class's weight.
 at::Tensor SummedLoss(std::string_view loss, const at::Tensor& outputs, const at::Tensor& labels,
                       const at::Tensor& class_weights = {});
 
-// Undefined for real labels. One output means class 1 if it is above zero.
+// Returns an undefined tensor if the labels are real numbers. A single output means class 1 if it
+// is above zero.
 at::Tensor CountCorrect(const at::Tensor& outputs, const at::Tensor& labels);
 
 }  // namespace regatta

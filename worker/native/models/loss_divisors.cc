@@ -12,7 +12,7 @@ namespace {
 namespace backward = torch::autograd::generated;
 using GradientNode = std::shared_ptr<torch::autograd::Node>;
 
-// Of a mean they make a mean with the same divisor, and of two means their sum.
+// These nodes turn a mean into a mean with the same divisor, or two means into their sum.
 constexpr std::array<std::string_view, 11> kLinearNodes = {
     "AddBackward0",  "AddBackward1",     "SubBackward0",      "MulBackward1",
     "DivBackward1",  "NegBackward0",     "RsubBackward1",     "ToCopyBackward0",

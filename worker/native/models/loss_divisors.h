@@ -1,6 +1,6 @@
-// A mean loss is a sum over a divisor, which need not follow the samples: cross-entropy divides by
-// the targets that are not ignored, or by their classes' weights. Micro-batches give the loss of
-// their whole batch only if each is weighted by its divisor.
+// A mean loss is a sum over a divisor, which need not be the number of samples: cross-entropy
+// divides by the targets that are not ignored, or by their classes' weights. Micro-batches give the
+// loss of their whole batch only if each is weighted by its divisor.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -11,10 +11,11 @@
 
 namespace regatta {
 
-// One for each mean that the loss adds up. Empty if it is not known to be such a sum.
+// One divisor for each mean that the loss adds up. Empty if the loss is not known to be a sum of
+// means.
 using LossDivisors = std::vector<double>;
 
-// It reads the loss's autograd graph, and so must come before the backward pass.
+// This reads the loss's autograd graph, and so must be called before the backward pass.
 LossDivisors DivisorsOf(const at::Tensor& loss);
 
 // Each micro-batch's share in the whole batch's loss, or all zeros if that has no target. Nothing

@@ -13,7 +13,8 @@ class Mlp final : public Model {
     for (const uint32_t extent : context.data.shape()) width *= extent;
     int position = 0;
     for (const int64_t next : context.spec.model().mlp().hidden()) {
-      // Transposing costs a pass whenever the weights travel, and BLAS gains nothing by it.
+      // The weight is stored transposed only for SmallProduct. Transposing costs a pass whenever
+      // the weights travel, and BLAS gains nothing by it.
       const Order order =
           SmallProduct::SuitsColumns(next) ? Order::kOutputsLast : Order::kContiguous;
       const Layer layer =

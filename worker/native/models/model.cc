@@ -98,7 +98,8 @@ absl::Status Model::CheckAllTaken() const {
         "model.pretrained: its weights have the tensor ", Quoted(name),
         ", but its config.json describes a model without it. Correct one of the two."));
   }
-  // Such as the head for another task, which changes none of this model's outputs.
+  // What is left is something like the head for another task, which changes none of this model's
+  // outputs.
   if (!unused.empty()) {
     std::cerr << absl::StrCat("model.pretrained: leaving out ", Counted(unused.size(), "tensor"),
                               " outside the language model, such as ", Quoted(unused[0]), ".\n");

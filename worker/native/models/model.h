@@ -29,7 +29,7 @@ struct NamedTensor {
 // A state dict, in order.
 using State = std::vector<NamedTensor>;
 
-// What a model is loaded from, if the job has such. It keeps what it needs of them.
+// The files that a model is loaded from, if the job has any. The model keeps what it needs of them.
 struct ModelFiles {
   const PretrainedWeights* pretrained = nullptr;
   std::string_view module = {};
@@ -40,9 +40,9 @@ struct ModelContext {
   const v1::DataSummary& data;
   at::Device device;
   ModelFiles files = {};
-  // Whose rank and experts it gets.
+  // The client whose adapter rank and experts the model gets.
   uint32_t client = 0;
-  // They must outlive the model.
+  // The operators must outlive the model.
   const Operators* operators = &AtenOperators();
 };
 
@@ -56,18 +56,20 @@ enum class Mode { kTrain, kRepeat, kEvaluate };
 // gradients, and activations can be dropped.
 class Model {
  public:
-  // Neighbouring parameters that the same stages use: [begin, end) of `parameters`.
+  // Neighbouring parameters that are used by the same stages: [begin, end) of `parameters`.
   struct Block {
     size_t begin = 0;
     size_t end = 0;
-    // With its backward pass, the block's gradient is complete.
+    // The first stage that uses the block. After that stage's backward pass, the block's gradient
+    // is complete.
     size_t first_stage = 0;
   };
   struct Stage {
     std::vector<size_t> blocks;
-    // It must not write to its input.
+    // `run` must not write to its input.
     std::function<at::Tensor(const at::Tensor& input, Mode mode)> run;
-    // False for a lookup, which is also not worth computing again.
+    // False for an embedding lookup, which is also not worth recomputing under activation
+    // checkpointing.
     bool backward_reads_weights = true;
   };
 
@@ -81,19 +83,19 @@ class Model {
   const std::vector<Block>& blocks() const { return blocks_; }
   const std::vector<Stage>& stages() const { return stages_; }
 
-  // These two take the last stage's output, and may use its blocks.
+  // Logits and Score take the last stage's output, and may use that stage's blocks.
   virtual at::Tensor Logits(const at::Tensor& output) const { return output; }
-  // With a `weight`, it prepares the backward pass of weight * loss_sum, and may add to gradients
-  // already. Matrix products are in `compute_type`.
+  // Computes the loss. With a `weight`, this prepares the backward pass of weight * loss_sum, and
+  // may already add to gradients. Matrix products are in `compute_type`.
   virtual Objective Score(const at::Tensor& output, const at::Tensor& labels,
                           std::optional<double> weight, at::ScalarType compute_type) const;
 
-  // What the stages since the last call add to the mean loss that is stepped on, and not to the one
-  // that is reported. Undefined if nothing.
+  // The penalty that the stages have added since the last call. It counts in the mean loss that is
+  // optimised, but not in the loss that is reported. Undefined if there is none.
   at::Tensor TakePenalty() const { return std::exchange(penalty_, {}); }
 
-  // Adds the model's own figures of the evaluation passes since the last call, as means in which
-  // this model weighs `weight`.
+  // Adds the model's own metrics from the evaluation passes since the last call. They are means, in
+  // which this model has the weight `weight`.
   virtual void TakeFigures(double /*weight*/, v1::TaskResult& /*result*/) const {}
 
   // A parameter's starting value, on the host. It is quickest to ask for them in order.
@@ -109,7 +111,7 @@ class Model {
   enum class Order { kFastest, kOutputsLast, kContiguous };
   struct Distribution {
     enum { kConstant, kUniform, kNormal, kGiven } kind = kConstant;
-    // The value, the bound or the standard deviation.
+    // The constant value, the uniform bound or the standard deviation, according to `kind`.
     double scale = 0;
     Order order = Order::kFastest;
     at::Tensor given = {};
@@ -121,24 +123,24 @@ class Model {
 
   const Operators& ops() const { return operators_; }
 
-  // Of a pretrained model, the checkpoint gives the starting value. With adapters it is then
-  // frozen, and no part of the state.
+  // For a pretrained model, the checkpoint gives the starting value. If the job has adapters, that
+  // parameter is then frozen, and is not part of the state.
   at::Tensor AddParameter(std::string name, at::IntArrayRef shape, Distribution start,
                           std::vector<std::string> aliases = {});
   // Adds NAME.weight and NAME.bias of a linear or convolution layer. Added in the module's order,
   // they start as they would in PyTorch after torch.manual_seed(seed), on any device.
   Layer AddLayer(const std::string& name, at::IntArrayRef weight_shape, bool with_bias = true,
                  Order order = Order::kFastest);
-  // The same of a normalisation layer.
+  // Adds NAME.weight and NAME.bias of a normalisation layer.
   Layer AddNorm(const std::string& name, int64_t width);
-  // A parameter that no checkpoint has. It is contiguous, whatever its shape.
+  // Adds a parameter that no pretrained checkpoint has. It is contiguous, whatever its shape.
   at::Tensor AddTrained(std::string name, const at::Tensor& start,
                         std::vector<std::string> aliases = {});
   at::Tensor AddBuffer(std::string name, const at::Tensor& start,
                        v1::TensorRole role = v1::TENSOR_ROLE_BUFFER,
                        std::vector<std::string> aliases = {});
   void AddPenalty(const at::Tensor& penalty) const;
-  // Makes a block of the parameters since the last one, and gives its number.
+  // Makes a block of the parameters that were added since the last block, and returns its number.
   size_t EndBlock();
   void AddStage(Stage stage);
 
@@ -160,7 +162,7 @@ class Model {
   absl::Status misfit_;
   mutable at::Tensor penalty_;
   std::string loss_;
-  // Only the training loss has them.
+  // The class weights apply only to the training loss.
   at::Tensor class_weights_;
   at::Device device_;
   bool hollow_;
@@ -170,7 +172,7 @@ class Model {
   std::vector<Distribution> starts_;
   std::vector<Block> blocks_;
   std::vector<Stage> stages_;
-  // It stands at the values of parameter `next_`.
+  // The generator's next draws are the starting values of parameter `next_`.
   at::Generator generator_;
   size_t next_ = 0;
 };
@@ -178,7 +180,7 @@ class Model {
 // FailedPrecondition if the model cannot take the data.
 absl::StatusOr<std::unique_ptr<Model>> MakeModel(const ModelContext& context);
 
-// One for each model, in the file of its name.
+// One function for each model, defined in the file of the model's name.
 absl::StatusOr<std::unique_ptr<Model>> MakeCnn(const ModelContext& context);
 absl::StatusOr<std::unique_ptr<Model>> MakeMlp(const ModelContext& context);
 absl::StatusOr<std::unique_ptr<Model>> MakeResNet50(const ModelContext& context);

@@ -9,11 +9,11 @@ namespace regatta {
 
 // A batch's loss, and where its backward pass starts.
 struct Objective {
-  // Over the samples. A sequence's loss is the mean over its tokens.
+  // The sum over the samples. A sequence's loss is the mean over its tokens.
   at::Tensor loss_sum;
-  // In an evaluation: the labels that were predicted rightly, if they are classes.
+  // In an evaluation: how many labels were predicted rightly, if they are classes.
   at::Tensor correct = {};
-  // In an evaluation: a row for each sample, if the model has such.
+  // In an evaluation: a row of outputs for each sample, if the model gives them.
   at::Tensor outputs = {};
   at::Tensor root = {};
   at::Tensor root_gradient = {};
@@ -39,7 +39,8 @@ class Operators {
  public:
   virtual ~Operators() = default;
 
-  // On [rows, in]. `weight` is [out, in], or if `transposed` [in, out]. `bias` may be undefined.
+  // `x` is [rows, in]. `weight` is [out, in], or [in, out] if `transposed`. `bias` may be
+  // undefined.
   virtual at::Tensor Linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
                             bool transposed) const;
   // Dropout(ReLU(Linear(x))).
@@ -67,26 +68,27 @@ class Operators {
                                                        const at::Tensor& scale,
                                                        const at::Tensor& shift,
                                                        double epsilon) const;
-  // In its tanh form.
+  // GELU in its tanh form.
   virtual at::Tensor Gelu(const at::Tensor& x) const;
   virtual at::Tensor SwiGlu(const at::Tensor& gate, const at::Tensor& up) const;
   // Rotary positions. `heads` is [samples, heads, tokens, size], and the others [tokens, size / 2].
   virtual at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& cos,
                             const at::Tensor& sin) const;
-  // Causal attention on such heads. Several heads of `query` may share one of `key` and `value`.
+  // Causal attention, on heads shaped as for Rotate. Several heads of `query` may share one head of
+  // `key` and `value`.
   virtual at::Tensor Attend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                             double dropout) const;
   // Model::Score for a language model: the cross-entropy of `hidden` [samples, tokens, width] times
-  // `table` [vocabulary, width]. The logits of a whole batch would be most of its memory, so it
-  // takes some of the tokens at a time and works out their gradients at once. The table's are added
-  // to its `grad`, unless it is frozen.
+  // `table` [vocabulary, width]. The logits of a whole batch would take most of the memory, so this
+  // handles some of the tokens at a time and works out their gradients at once. The table's
+  // gradient is added to its `grad`, unless the table is frozen.
   virtual Objective ScoreTokens(const at::Tensor& hidden, const at::Tensor& table,
                                 const at::Tensor& labels, std::optional<double> weight,
                                 at::ScalarType compute_type) const;
 
  protected:
-  // Writes left * right to `out`, or adds it, outside the graph. To add, `out` may be of a wider
-  // type.
+  // Writes left * right to `out`, or adds it there, outside the autograd graph. When adding, `out`
+  // may be of a wider type.
   virtual void Product(at::Tensor out, const at::Tensor& left, const at::Tensor& right,
                        bool add) const;
 };

@@ -37,7 +37,7 @@ struct NormedConv {
   }
 };
 
-// torchvision's, whose bottlenecks stride in their 3 x 3 convolution.
+// torchvision's ResNet-50, whose bottlenecks stride in their 3 x 3 convolution.
 class ResNet50 final : public Model {
  public:
   explicit ResNet50(const ModelContext& context) : Model(context) {

@@ -47,7 +47,8 @@ Routing Route(const at::Tensor& logits, const RoutingRules& rules, bool training
   const auto [best, indices] = used.topk(top_k);
   at::Tensor weights = best.softmax(1);
   if (top_k == 1) {
-    // It is 1, so the pretrained layer is not scaled down, and yet the router has a gradient.
+    // The weight is 1, so the pretrained layer is not scaled down, and yet the router has a
+    // gradient.
     const at::Tensor probability = used.softmax(1).gather(1, indices);
     weights = probability.div(probability.detach());
   }

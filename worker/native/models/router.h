@@ -7,10 +7,10 @@ namespace regatta {
 
 struct RoutingRules {
   int64_t top_k = 1;
-  // The share that balance wants for expert 0. Zero treats all alike.
+  // The share that the load-balancing loss aims to give expert 0. Zero treats all experts alike.
   double expert0_importance = 0;
-  // Llama's way: noise on the logits, and a loss on the spread of importance and load. Otherwise
-  // GPT-2's: no noise, and a loss on each expert's share times its mean probability.
+  // True for Llama's way: noise on the logits, and a loss on the spread of importance and load.
+  // False for GPT-2's: no noise, and a loss on each expert's share times its mean probability.
   bool noisy = false;
 };
 

@@ -34,7 +34,8 @@ ScriptCaller::Result ScriptCaller::operator()(const at::Tensor& inputs, bool tra
     labels = targets_ > 0 ? inputs.new_zeros({samples, targets_})
                           : inputs.new_zeros({samples}, at::kLong);
   if (own_loss_) arguments.emplace_back(targets_ > 0 ? labels.to(habits_.label_type) : labels);
-  // Otherwise the first few calls would run another program than the rest, and round differently.
+  // The graph optimiser is off, or the first few calls would run another program than the rest, and
+  // round differently.
   const torch::jit::GraphOptimizerEnabledGuard as_written(false);
   const c10::IValue given = module().get_method("forward")(std::move(arguments));
   const std::vector<c10::IValue> values =

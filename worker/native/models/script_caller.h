@@ -14,19 +14,20 @@ class ScriptCaller {
   // What a module does not say of itself, so that TryScript has to find it out.
   struct Habits {
     at::ScalarType input_type = at::kFloat;
-    // Of labels that are lists.
+    // The type of labels that are lists of numbers.
     at::ScalarType label_type = at::kFloat;
-    // Which of its parts are in training mode during a step, and during one on a single sample.
+    // Which of the module's parts are in training mode during a step, and during a step on a single
+    // sample.
     std::vector<bool> training = {};
     std::vector<bool> training_alone = {};
-    // Its own loss is a mean, and DivisorsOf can tell over what.
+    // Whether the module's own loss is a mean whose divisors DivisorsOf can tell.
     bool divisible = false;
   };
 
   struct Result {
-    // The mean, if the module gives its own.
+    // The mean loss, if the module computes its own.
     at::Tensor loss;
-    // Undefined if it gives only that.
+    // Undefined if the module gives only its loss.
     at::Tensor outputs;
   };
 
@@ -46,7 +47,7 @@ class ScriptCaller {
 
   std::vector<torch::jit::Module> parts_;
   Habits habits_;
-  // The parts' present ones. Empty before the first call.
+  // The parts' present training modes. Empty before the first call.
   std::vector<bool> modes_;
   bool own_loss_;
   int64_t targets_;

@@ -29,8 +29,8 @@ void AddTrainingModes(const torch::jit::Module& part, bool on_purpose, std::vect
     AddTrainingModes(child, part.is_training(), modes);
 }
 
-// Of the parts' own methods. The functions that those call, such as torch.nn.functional's, are
-// left out: a trace has none.
+// Visits the nodes of the parts' own methods. The functions that those methods call, such as
+// torch.nn.functional's, are left out, since a trace has none.
 void EachScriptNode(const torch::jit::Module& root,
                     const std::function<void(torch::jit::Node&)>& visit) {
   std::vector<torch::jit::Block*> open;

@@ -11,11 +11,13 @@
 
 namespace regatta {
 
-// Whether each part is in training mode during a step. As after PyTorch's `train()` all are, except
-// the frozen ones that were saved in eval mode. That mode says nothing if the whole module has it.
+// Whether each part is in training mode during a step. As after PyTorch's `train()`, all parts are,
+// except frozen ones that were saved in eval mode. If the whole module was saved in eval mode, that
+// mode is ignored.
 std::vector<bool> TrainingModesOf(const torch::jit::Module& root);
 
-// An operator that the module's code runs in training mode whatever its mode, as a trace does.
+// The name of an operator that the module's code always runs in training mode, as happens in a
+// trace.
 std::optional<std::string> FindFixedTraining(const torch::jit::Module& root);
 
 // The names of the attributes that the code gives new values, as in `self.mean = ...`.

@@ -59,7 +59,7 @@ torch::jit::Module TrialCopyOf(const torch::jit::Module& module) {
   return copy;
 }
 
-// Samples of zeros. The error is the module's own.
+// Runs the module on samples of zeros. An error has the module's own message.
 absl::StatusOr<ScriptCaller::Result> RunOnZeros(ScriptCaller& trial, int64_t samples,
                                                 bool training) {
   try {
@@ -69,7 +69,7 @@ absl::StatusOr<ScriptCaller::Result> RunOnZeros(ScriptCaller& trial, int64_t sam
   }
 }
 
-// Some losses, such as mse_loss, object to integer labels only on the way back.
+// Some losses, such as mse_loss, object to integer labels only in the backward pass.
 absl::Status TryBackward(const at::Tensor& loss) {
   try {
     if (loss.defined() && loss.requires_grad()) loss.sum().backward();
@@ -173,7 +173,8 @@ std::vector<bool> ModesForOneSample(ScriptCaller& trial) {
   return modes;
 }
 
-// `tried` is a copy that has run in training mode.
+// Checks that training changes no buffer that holds NaN or infinity. `tried` is a copy of `module`
+// that has run in training mode.
 absl::Status CheckMasksStay(const torch::jit::Module& module, const torch::jit::Module& tried) {
   std::map<std::string, at::Tensor> left;
   for (const auto& [name, value] : tried.named_buffers()) left[name] = value;

@@ -6,7 +6,7 @@
 namespace regatta {
 
 // A module does not say what it takes, so a copy is tried before anything is trained. Sets the
-// caller's habits. FailedPrecondition if the module cannot train as it would in PyTorch.
+// habits of `call`. FailedPrecondition if the module cannot train as it would in PyTorch.
 absl::Status TryScript(ScriptCaller& call, const ModelContext& context);
 
 }  // namespace regatta

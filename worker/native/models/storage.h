@@ -1,5 +1,5 @@
-// Takes the memory from behind a tensor, and gives it some again. Its views, and the copies that
-// autograd has saved of it, stay valid for when it has.
+// FreeStorage frees a tensor's memory, and AllocateStorage gives it new memory. The tensor's views,
+// and the copies that autograd has saved of it, are valid again once it has memory.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -12,7 +12,7 @@ inline void FreeStorage(const at::Tensor& tensor) {
   tensor.storage().set_nbytes(0);
 }
 
-// The values are yet to be written. `tensor` must span all of its storage.
+// The new memory is uninitialised. `tensor` must span all of its storage.
 inline void AllocateStorage(const at::Tensor& tensor) {
   const c10::DeviceGuard on(tensor.device());
   const size_t bytes = tensor.numel() * tensor.element_size();

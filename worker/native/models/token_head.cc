@@ -59,7 +59,8 @@ Objective Operators::ScoreTokens(const at::Tensor& hidden, const at::Tensor& tab
   for (int64_t begin = 0; begin < rows; begin += chunk) {
     const int64_t count = std::min(chunk, rows - begin);
     const at::Tensor x = inputs.narrow(0, begin, count);
-    // Stored by vocabulary entry, so that each product reads or writes the table in order.
+    // The logits are stored by vocabulary entry, so that each product reads or writes the table in
+    // order.
     const auto logits_in = [&](const at::Tensor& values) {
       return values.narrow(0, 0, table.size(0) * count).view({-1, count}).t();
     };

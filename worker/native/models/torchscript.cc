@@ -106,7 +106,7 @@ class Scripted final : public Model {
         buffers_.push_back({own, member.slots, assigned.contains(member.slots[0].second)});
     }
     RedirectAttributes(call_.module(), members, owns);
-    // Tensors that are neither parameters nor buffers follow too.
+    // Tensors that are neither parameters nor buffers move to the device too.
     if (!context.device.is_cpu()) MoveAttributes(context.device);
     AddStage({{EndBlock()}, [this](const at::Tensor& inputs, Mode mode) {
                 mode_ = mode;
@@ -153,7 +153,7 @@ class Scripted final : public Model {
   struct Buffer {
     at::Tensor own;
     std::vector<std::pair<Module, std::string>> slots;
-    // The module may put another tensor in its place.
+    // Whether the module's code may assign another tensor in its place.
     bool assigned = false;
   };
 
@@ -166,8 +166,8 @@ class Scripted final : public Model {
     }
   }
 
-  // The module gets a copy of each buffer that it must not change, and of each that it may replace:
-  // its graph may still need the old value of that one.
+  // The module gets a copy of each buffer that it must not change. It also gets a copy of each
+  // buffer that it may replace, since its graph may still need the old value.
   ScriptCaller::Result Call(const at::Tensor& inputs, const at::Tensor& labels = {}) const {
     const bool changes = mode_ == Mode::kTrain;
     for (Buffer& buffer : buffers_) {
@@ -178,7 +178,7 @@ class Scripted final : public Model {
     for (Buffer& buffer : buffers_) {
       if (!buffer.assigned) continue;
       const c10::IValue left = buffer.slots[0].first.attr(buffer.slots[0].second);
-      // One that changes its shape is a cache, and from now on the module's own affair.
+      // A buffer that changes its shape is a cache, and from now on is left to the module.
       if (!left.isTensor() || !left.toTensor().is_same_size(buffer.own)) {
         buffer = {buffer.own, {}};
       } else if (changes) {

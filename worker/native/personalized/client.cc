@@ -174,7 +174,7 @@ decltype(TrainingWork::step) Client::BeginRound() {
     tails_.push_back(adapter.Tail(spec_.model().lora().pruning().keep()));
   return [this](const Selection& batch) {
     at::Tensor loss = learner_.Step(batch);
-    // The optimiser's moments would move them again.
+    // The optimiser's moments would move the pruned components away from zero again.
     for (const Adapter& adapter : shrinking_) adapter.Mask();
     StepRoutersIfDue();
     return loss;
@@ -209,7 +209,7 @@ absl::StatusOr<State> Client::FinishRound(uint64_t round, const LoopControl& con
                                         adapter.PrunedRank(keep), adapter.active_rank));
     adapter.Mask();
   }
-  // The coordinator cannot check what it never sees.
+  // The coordinator never sees the private tensors, so they are checked here.
   if (!std::ranges::all_of(private_, IsFinite, &NamedTensor::value)) {
     return absl::InvalidArgumentError(
         "its private tensors hold NaN or infinity. A lower learning rate may help.");

@@ -10,35 +10,38 @@
 
 namespace regatta {
 
-// A worker's part in a `personalized` job. Its shared tensors come from the coordinator. Its
-// private state, which is the other tensors and its optimisers', comes from `folder`.
+// A worker's part in a `personalized` job. The shared tensors come from the coordinator. The
+// private state, which is the other tensors and the optimisers' state, comes from `folder`.
 class Client {
  public:
-  // `learner` has its starting weights. It and `workload` must outlive this.
+  // `learner` must have its starting weights. It and `workload` must outlive the client.
   Client(const Workload& workload, Learner& learner, uint32_t index, Path folder);
 
   // Round 0: the tensors that the coordinator keeps for every client.
   absl::StatusOr<State> StartOfAll(const v1::DataSummary& data) const;
 
-  // Makes the learner what a Train or Evaluate task starts from. FailedPrecondition if private
-  // tensors have been lost.
+  // Loads the state that a Train or Evaluate task starts from into the learner. FailedPrecondition
+  // if private tensors have been lost.
   absl::Status Load(const v1::Task& task, const State& fetched);
-  // After that failure: the task's other private states that it still has.
+  // After Load has failed in that way: the names of the task's other private states that this
+  // worker still has.
   const std::vector<uint32_t>& intact_states() const { return intact_; }
 
-  // After Load. Gives the step to train with.
+  // Call this after Load. Returns the step function to train with.
   decltype(TrainingWork::step) BeginRound();
   // Stores the private state, completes `result`, and gives the tensors to submit with it.
   absl::StatusOr<State> FinishRound(uint64_t round, const LoopControl& control,
                                     v1::TaskResult& result);
 
-  // Where the snapshot for Score can be kept meanwhile.
+  // A file in which the `snapshot` argument of Score can be kept while it is in use.
   absl::StatusOr<Path> Spool() const { return folder_.NewScratch(); }
-  // The loss of each client's shared tensors with this one's private ones, all on the same samples.
+  // The loss of each client's shared tensors combined with this client's private ones, all on the
+  // same samples. `snapshot` holds the tensors that the clients have uploaded.
   absl::StatusOr<v1::TaskResult> Score(const v1::Task& task, const Bundle& snapshot,
                                        const LoopControl& control);
 
-  // After Load. If only this worker has the whole model, it writes that into its folder.
+  // Call this after Load. If only this worker has the whole model, this writes the model into its
+  // private folder.
   absl::Status WriteOwnModel(const v1::Task& task) const;
 
  private:
@@ -58,7 +61,7 @@ class Client {
   std::optional<uint32_t> held_;
   std::vector<uint32_t> intact_;
   SampleSource router_samples_;
-  // Under `hetlora`: the adapters that shrink, and their tails as the round began.
+  // Under `hetlora`: the adapters whose rank shrinks, and the Tail of each as the round began.
   std::vector<Adapter> shrinking_;
   std::vector<at::Tensor> tails_;
 };

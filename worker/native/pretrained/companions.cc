@@ -9,7 +9,7 @@ namespace regatta {
 namespace {
 
 Json ConfigOfFineTune(Json config, const v1::Model& model) {
-  // The first is a path on somebody's machine, and the second names code that stays behind.
+  // `_name_or_path` is a path on somebody's machine, and `auto_map` names code that is not copied.
   for (const char* key : {"_name_or_path", "auto_map", "transformers_weights", "torch_dtype"})
     config.erase(key);
   config["dtype"] = "float32";

@@ -6,9 +6,9 @@
 
 namespace regatta {
 
-// What a fine-tune of the checkpoint in `folder` takes over from it: its tokenizer, its chat
-// template, its generation config, and its config.json with the changes that `model` makes. That
-// is the job's model with the checkpoint's fields, or empty for no changes.
+// The files that a fine-tune takes over from the checkpoint in `folder`: the tokenizer, the chat
+// template, the generation config, and config.json with the changes that `model` makes. `model` is
+// the job's model with the checkpoint's fields, or empty for no changes.
 absl::StatusOr<Attachments> ReadCompanions(const Path& folder, const v1::Model& model);
 
 }  // namespace regatta

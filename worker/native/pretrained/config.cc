@@ -16,7 +16,7 @@ Json ValueOf(const Json& object, const std::string& key) {
   return object.is_object() ? object.value(key, Json()) : Json();
 }
 
-// Of the fields that we have no setting for, the values that we compute.
+// Checks that each field for which we have no setting has a value that our model computes.
 absl::Status CheckFixedFields(const Json& config, bool gpt2) {
   const Json fixed = gpt2 ? Json{{"activation_function",
                                   Json::array({"gelu_new", "gelu_pytorch_tanh", "gelu_fast"})},
@@ -46,7 +46,7 @@ Json FieldsOf(const google::protobuf::Descriptor& type, const Json& config) {
   return known;
 }
 
-// transformers 5 has moved these into `rope_parameters`.
+// transformers 5 has moved `rope_theta` and `rope_scaling` into `rope_parameters`.
 absl::Status ReadRope(const Json& config, Json& fields) {
   Json rope = ValueOf(config, "rope_scaling");
   if (rope.is_null()) rope = ValueOf(config, "rope_parameters");
@@ -61,7 +61,7 @@ absl::Status ReadRope(const Json& config, Json& fields) {
                    R"(, and only "default" and "llama3" are supported.)"));
 }
 
-// As an index of the embedding, which counts from the end if it is negative.
+// `pad_token_id` as a row of the embedding. A negative id counts from the end.
 Json PaddingRow(const Json& config) {
   Json id = ValueOf(config, "pad_token_id");
   const Json rows = ValueOf(config, "vocab_size");

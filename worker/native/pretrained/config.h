@@ -7,7 +7,7 @@
 
 namespace regatta {
 
-// One of a model's JSON files. An error names it.
+// Reads one of a model's JSON files. An error names the file.
 absl::StatusOr<Json> ReadSettingsFile(const Path& path);
 
 // The job's model, with the fields that `folder`/config.json gives. InvalidArgument if that is of

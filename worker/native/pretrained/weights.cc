@@ -67,7 +67,8 @@ absl::Status WriteAsFloat32(TensorReader& file, const Path& path, const DataCont
   return writer.Finish().status();
 }
 
-// One trainer converts it while the others wait. A damaged copy is made again.
+// A float32 copy of the file, in the cache. One trainer converts the file while the others wait. A
+// damaged copy is made again.
 absl::StatusOr<TensorReader> Converted(TensorReader& file, uint32_t crc,
                                        const DataContext& context) {
   const Path folder = context.cache_dir / "weights";

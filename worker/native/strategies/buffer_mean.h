@@ -19,11 +19,13 @@ class BufferMean {
   // `committed` has the tensors of `live`, with copies on the host for the buffers.
   BufferMean(const State& live, const State& committed);
 
-  // May come before Exchange, once the live values are final, to spare it a wait for the GPU.
+  // Starts to copy the live values to the host. Calling this once they are final spares Exchange a
+  // wait for the GPU.
   void BeginReading();
-  // Joins the group's queue. The ranks' weights add up to their samples.
+  // Queues the all-reduces on the group. The weights of all the ranks must add up to their total
+  // samples.
   void Exchange(double own_weight, Group& group);
-  // These two come after the group's Await.
+  // Call these two after the group's Await.
   bool Finite() const;
   void Apply(uint64_t all_samples);
   // Copies the committed values to the live ones.

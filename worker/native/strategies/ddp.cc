@@ -21,8 +21,8 @@ constexpr int64_t kBucketValues = (25 << 20) / sizeof(float);
 // summed while the pass goes on. A rank's mean gradient is weighted by its samples, so the result
 // is the mean over all samples whatever the shares.
 //
-// The host waits for a GPU once: when Train reads the loss, after the backward pass. All else that
-// the vote needs is on its way to the host by then, or comes with the sums.
+// The host waits for a GPU only once in a step: when Train reads the loss, after the backward pass.
+// Everything else that the vote needs is on its way to the host by then, or comes with the sums.
 class Ddp final : public MeshStrategy {
  public:
   Ddp(const Plan& plan, Learner& learner)
@@ -83,7 +83,7 @@ class Ddp final : public MeshStrategy {
     for (size_t i = 0; i < places_.size(); ++i) learner_.parameters()[i].mutable_grad() = Slot(i);
     learner_.ApplyGradients();
     buffers_.Apply(commit.samples);
-    // All go on with the lowest scale that any of them needed.
+    // All the ranks go on with the lowest loss scale that any of them needed.
     for (const NamedTensor& scale : loss_scale_) scale.value.copy_(negated_scale_.neg());
     CopyValues(loss_scale_, learner_.loss_scale().state());
     return absl::OkStatus();
@@ -114,14 +114,15 @@ class Ddp final : public MeshStrategy {
 
   void ClearBuckets(Group& group) {
     for (Bucket& bucket : buckets_) {
-      // An abandoned group may still write to the old ones.
+      // After a failed step the buckets get new memory, since an abandoned group may still write to
+      // the old.
       if (!summed_) bucket.values = at::empty({bucket.size}, learner_.device());
       bucket.missing = bucket.parameters;
     }
     summed_ = false;
     for (Place& place : places_) place.filled = false;
     launched_ = 0;
-    // This rank may have no batch.
+    // The use of parameters is reset here too, because this rank may have no batch.
     if (ParameterUse* use = learner_.parameter_use()) use->BeginStep();
     if (group.size() > 1) own_total_ = at::zeros({}, learner_.device());
     totals_ = at::zeros({std::ssize(buckets_)},
@@ -129,7 +130,8 @@ class Ddp final : public MeshStrategy {
     group.TakeBytesSent();
   }
 
-  // The buckets that the backward pass has not filled, and all that is no gradient.
+  // Sends the buckets that the backward pass has not filled, and then the buffers, the use of
+  // parameters and the loss scale.
   void SendTheRest(uint64_t own_samples, Group& group) {
     for (size_t i = 0; i < places_.size(); ++i) {
       if (places_[i].filled) continue;
@@ -145,7 +147,8 @@ class Ddp final : public MeshStrategy {
     }
   }
 
-  // With the parameter's own strides, which the fused optimisers need.
+  // Parameter i's place in its bucket. It has the parameter's own strides, which the fused
+  // optimisers need.
   at::Tensor Slot(size_t i) const {
     const at::Tensor& values = buckets_[places_[i].bucket].values;
     const at::Tensor& parameter = learner_.parameters()[i];
@@ -169,19 +172,20 @@ class Ddp final : public MeshStrategy {
 
   Learner& learner_;
   double batch_size_;
-  // As committed. An attempt changes no parameter, so those are the live ones.
+  // The committed model and loss scale. An attempt changes no parameter, so the parameters are the
+  // live tensors.
   State model_;
   State loss_scale_;
   BufferMean buffers_;
   std::vector<Bucket> buckets_;
-  // By parameter.
+  // One entry for each parameter.
   std::vector<Place> places_;
   size_t launched_ = 0;
   double weight_ = 1;
-  // Of the squares, which an optimiser takes too. A sum is finite only if all its terms are, and is
-  // the quickest way to ask.
+  // The sum of the squares of this rank's gradients. Squares are checked because an optimiser takes
+  // them too. A sum is finite only if all its terms are, and is the quickest way to ask.
   at::Tensor own_total_;
-  // On the host: the same of each bucket, once it is summed over the ranks.
+  // On the host: the sum of squares of each bucket, once the bucket is summed over the ranks.
   at::Tensor totals_;
   at::Tensor negated_scale_;
   bool summed_ = false;

@@ -102,7 +102,7 @@ class Fsdp final : public MeshStrategy {
     });
   }
 
-  // An aborted attempt ends a sharded mesh, so there is nothing else to go back on.
+  // Only the buffers are rewound, because an aborted attempt ends a sharded mesh.
   void Rewind() override { buffers_.Rewind(); }
 
   absl::Status Step(const RoundContext& round) override {
@@ -117,11 +117,11 @@ class Fsdp final : public MeshStrategy {
     RETURN_IF_ERROR(AddTraining(Train(learner_, std::move(share), round.control), work));
     if (work.samples() == 0)
       RETURN_IF_ERROR(SumGradients({round.source.samples, {}}, group).status());
-    // The ranks keep in step, so only the time between its waits tells this one's speed.
+    // The ranks keep in step, so only the time between this rank's waits tells its speed.
     const double own = work.busy_seconds() - absl::ToDoubleSeconds(group.Waited() - waited);
     work.set_busy_seconds(std::max(own, work.busy_seconds() * kLeastOwnShare));
 
-    // What is no gradient, and the vote.
+    // The exchange of everything but the gradients, and the vote.
     RETURN_IF_ERROR(round.session.BeginSync());
     buffers_.Exchange(static_cast<double>(work.samples()), group);
     if (const ParameterUse* use = learner_.parameter_use())
@@ -152,7 +152,7 @@ class Fsdp final : public MeshStrategy {
       return learner.Evaluate(batch, passes, shards_.get());
     };
     ASSIGN_OR_RETURN(v1::TaskResult result, regatta::Evaluate(learner, in_step, control));
-    // Those with more to do still need this rank's shards.
+    // Ranks with more to evaluate still need this rank's shards.
     do {
       RETURN_IF_ERROR(in_step.score({work.samples, {}}).status());
     } while (passes > 0);
@@ -160,14 +160,15 @@ class Fsdp final : public MeshStrategy {
   }
 
  private:
-  // This rank's part of a block's parameters, or of one of the optimiser's memories of them.
+  // This rank's part of a block's parameters, or of one of the optimiser's state tensors for them.
   struct Sharded {
     const ShardedBlock& block;
     at::Tensor values;
     std::vector<std::string> names = {};
   };
 
-  // Kind 0 is the parameter itself, and the memories follow.
+  // Kind 0 is the parameter itself. Later kinds are the optimiser's state tensors, in the order of
+  // `memories_`.
   std::string NameOf(size_t kind, size_t parameter) const {
     return kind == 0 ? names_[parameter]
                      : Optimizer::StateName(memories_[kind - 1], names_[parameter]);
@@ -195,10 +196,10 @@ class Fsdp final : public MeshStrategy {
     return absl::OkStatus();
   }
 
-  // Of each sample's loss.
+  // The weight of each sample's loss.
   double weight() const { return learner_.loss_scale().value() / spec_.batch_size(); }
 
-  // Of the gradient as it was summed.
+  // The norm of the gradient as it was summed, before it is scaled to a mean.
   double Norm() const {
     return squared_norm_ ? std::sqrt(squared_norm_->value().item<double>()) : 0;
   }
@@ -225,11 +226,11 @@ class Fsdp final : public MeshStrategy {
 
   v1::JobSpec spec_;
   Learner& learner_;
-  // With the buffers as committed.
+  // The model's state, with the buffers as committed.
   State model_;
   BufferMean buffers_;
   std::vector<std::string> memories_;
-  // Of the parameters.
+  // The parameters' names.
   std::vector<std::string> names_;
   std::unique_ptr<Shards> shards_;
   std::optional<Readback> squared_norm_;

@@ -19,7 +19,7 @@ class HubRounds {
 
   // The tensors that pass to and from the coordinator.
   State Travelling() const;
-  // Those and the frozen ones, for round 0.
+  // The travelling tensors and the frozen ones, for round 0.
   State Start() const;
   // Sets the learner's inner state for a Train task, before its model is loaded.
   void Begin(uint64_t committed_samples);
@@ -32,7 +32,7 @@ class HubRounds {
   bool single_;
   bool carries_;
   Carry carry_;
-  // As for Compress. Empty if the job has no compression.
+  // The error that compression has left over, as for Compress. Empty if the job has no compression.
   std::vector<float> unsent_;
   // The learner's inner state and `unsent_`, as of the last committed update.
   State kept_;

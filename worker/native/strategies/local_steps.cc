@@ -27,7 +27,7 @@ class LocalSteps final : public MeshStrategy {
       batches_ = share.plan;
       work_.Clear();
     }
-    // The next attempt may keep the deal, and then goes on from the next batch.
+    // The next attempt may keep the same share of samples, and then goes on from the next batch.
     share.plan = [&] {
       return session.CheckOpen().ok() && !session.CutsShort() ? batches_() : std::nullopt;
     };
@@ -64,7 +64,7 @@ class LocalSteps final : public MeshStrategy {
   State global_;
   State outer_state_;
   State inner_;
-  // The deal in hand: its remaining batches, and the sums of those that are done.
+  // The share in hand: its remaining batches, and the sums of the batches that are done.
   BatchPlan batches_;
   v1::Contribution work_;
 };

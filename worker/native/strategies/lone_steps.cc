@@ -12,8 +12,9 @@
 namespace regatta {
 namespace {
 
-// With nobody to agree with and no attempt to take back, each step is applied at once, and its loss
-// stays on the device until it is asked for. The checkpoints are those of `ddp`.
+// The strategy of a launch's lone rank. With nobody to agree with and no attempt to take back, each
+// step is applied at once, and its loss stays on the device until it is asked for. The checkpoints
+// are those of `ddp`.
 class LoneSteps final : public MeshStrategy {
  public:
   explicit LoneSteps(Learner& learner)
@@ -33,8 +34,8 @@ class LoneSteps final : public MeshStrategy {
 
   absl::Status Settle(ProgressTracker& tracker) override {
     const absl::Time start = MonotonicNow();
-    // An earlier gradient that was not finite shows in the losses after it, but the last one
-    // cannot. Nor need a buffer that has overflowed.
+    // An earlier gradient that was not finite shows in the losses after it, but the last gradient
+    // cannot. A buffer that has overflowed may not show either. So both are checked here.
     std::vector<at::Tensor> sums = {learner_.optimizer().GradientNorm()};
     for (const NamedTensor& tensor : learner_.model_state()) {
       if (tensor.role == v1::TENSOR_ROLE_BUFFER) sums.push_back(tensor.value.sum(at::kDouble));

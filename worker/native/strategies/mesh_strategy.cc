@@ -10,7 +10,7 @@
 namespace regatta {
 namespace {
 
-// Its square is the largest float.
+// The square of this loss is about the largest float.
 constexpr double kLargestLoss = 1.8e19;
 
 struct StrategyRow {
@@ -18,7 +18,7 @@ struct StrategyRow {
   std::unique_ptr<MeshStrategy> (*make)(const Plan& plan, Learner& learner);
 };
 
-// The first that suits a plan serves it.
+// A plan gets the first strategy that suits it.
 constexpr std::array<StrategyRow, 4> kMeshStrategies = {{
     {[](const Plan& plan) { return plan.alone; }, MakeLoneSteps},
     {[](const Plan& plan) { return plan.sharded; }, MakeFsdp},
@@ -47,8 +47,8 @@ TrainingWork RoundContext::Share() const {
 
 absl::Status AddTraining(const absl::StatusOr<v1::TaskResult>& trained, v1::Contribution& work) {
   RETURN_IF_ERROR(trained.status());
-  // A gradient overflows an optimiser long before the loss does. Under `fsdp`, only the loss tells
-  // whose samples did that.
+  // A gradient overflows an optimiser long before the loss overflows, so a huge loss is refused
+  // too. Under `fsdp`, only the loss tells whose samples caused the overflow.
   if (!std::isfinite(trained->loss_sum()) || std::abs(trained->loss_sum()) > kLargestLoss)
     return NotFinite(/*own_fault=*/true);
   work.set_samples(work.samples() + trained->samples());

@@ -10,9 +10,9 @@
 namespace regatta {
 namespace {
 
-// A group that is abandoned while it connects holds threads and sockets until its peer wakes or it
-// times out. Survivors gather them at the same rate, so each slot has a few more, and they do not
-// all give up at once.
+// A limit on process groups that are still running. A group that is abandoned while it connects
+// holds threads and sockets until its peer wakes or it times out. The surviving replicas collect
+// such groups at the same rate, so the limit differs by slot, and they do not all give up at once.
 constexpr uint32_t kMaxGroups = 32;
 
 uint32_t CrcOf(const State& state) {
@@ -98,7 +98,7 @@ absl::Status NativeReplica::Evaluate(MeshSession& session) {
   if (!session.tracker().state().evaluation_due() ||
       (job.evaluation().metrics().empty() && !job.model().has_lora()))
     return session.Commit(std::move(part)).status();
-  // Further figures may be too large for a vote, so the ranks pool them among themselves.
+  // The further metrics may be too large for a vote, so the ranks pool them among themselves.
   LentGroup group(*group_);
   ASSIGN_OR_RETURN(const std::vector<v1::TaskResult> scores, MessagesOfAllRanks(score, group));
   EvaluationSums sums;

@@ -13,16 +13,16 @@ class NativeReplica final : public Replicable {
   // `gpu` is as in GroupOptions.
   NativeReplica(Plan plan, Learner& learner, const Dataset& data, std::string gpu = {});
 
-  // Comes before each session. `shard` is the slot that it trains in.
+  // Call this before each session. `shard` is the slot that the replica trains in.
   void Prepare(uint32_t shard, LoopControl control);
-  // For fixed ranks, whose group never changes. Null at the end of a session.
+  // For fixed ranks, whose group never changes. Pass null at the end of a session.
   void UseGroup(std::shared_ptr<Group> group) { group_ = std::move(group); }
 
   MeshStrategy& strategy() { return *strategy_; }
-  // Of the tensors that must be equal on every replica.
+  // The digest of the tensors that must be equal on every replica.
   uint32_t Digest() const;
-  // The checkpoint of round 0, before anything is loaded. With `weights`, FailedPrecondition unless
-  // they are the model's. It reads from this object.
+  // The checkpoint of round 0, before anything is loaded. FailedPrecondition if `weights` are given
+  // and do not fit the model. The bundle reads from this object.
   absl::StatusOr<Bundle> Beginning(const std::optional<Bundle>& weights);
 
   absl::Status Step(MeshSession& session) override;

@@ -13,7 +13,8 @@
 namespace regatta {
 namespace {
 
-// In values. Vectorised kernels, on CPUs and GPUs, want their tensors to start on such a boundary.
+// The alignment, in values. Vectorised kernels, on CPUs and GPUs, want their tensors to start on
+// such a boundary.
 constexpr int64_t kAlignment = 16;
 
 int64_t Aligned(int64_t values) { return (values + kAlignment - 1) / kAlignment * kAlignment; }

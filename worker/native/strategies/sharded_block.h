@@ -23,27 +23,31 @@ class ShardedBlock {
   // What the optimiser steps. Its `grad` is the same part of the summed gradient.
   const at::Tensor& shard() const { return shard_; }
 
-  // Starts to bring the parameters up to date, unless they are. Gather also waits for that, as
-  // Group::Await does if `on_host`, and otherwise as Group::Follow.
+  // Prefetch starts to bring the parameters up to date, unless they already are. Gather also waits
+  // for that, like Group::Await if `on_host`, and otherwise like Group::Follow.
   void Prefetch(Group& group);
   absl::Status Gather(Group& group, bool on_host);
-  // Under kFull, frees the parameters. With `saved`, it is called within an Autocast scope, whose
-  // copies of them a graph holds: they are freed too, and the next Gather makes them again.
+  // Under kFull, frees the parameters. `saved` means that this is called within an Autocast scope,
+  // and that a graph holds the scope's cast copies of the parameters. Those copies are then freed
+  // too, and the next Gather makes them again.
   void Release(bool saved);
-  // The shard has been stepped.
+  // Call this once the optimiser has stepped the shard, so that the parameters are gathered again.
   void Invalidate() { gathered_.reset(); }
 
   void ZeroGradient();
   // Gives the parameters somewhere to add their gradients.
   absl::Status OpenGradient(Group& group);
-  // Starts to sum those over the ranks. Settle follows that, and adds it to the shard's.
+  // Reduce starts to sum the gradients over the ranks. Settle waits for that as Group::Follow does,
+  // and adds the result to the shard's gradient.
   void Reduce(Group& group);
   absl::Status Settle(Group& group);
 
-  // Where a parameter's values begin and end in the shard. It has none unless begin < end.
+  // Where a parameter's values begin and end in the shard. The shard has none of them unless begin
+  // < end.
   std::pair<int64_t, int64_t> OwnRange(size_t parameter) const;
-  // Between whole tensors, and something that is sharded as the parameters are: the shard itself or
-  // the optimiser's memory of it. `parameter` counts within the block.
+  // These convert between whole tensors and `sharded`, which is sharded as the parameters are: the
+  // shard itself, or one of the optimiser's state tensors for it. `parameter` counts within the
+  // block.
   void KeepOwnPart(size_t parameter, const at::Tensor& value, const at::Tensor& sharded) const;
   absl::StatusOr<std::vector<at::Tensor>> Assemble(const at::Tensor& sharded, Group& group) const;
 
@@ -53,15 +57,15 @@ class ShardedBlock {
 
   std::vector<at::Tensor> parameters_;
   ShardLevel level_;
-  // Of each parameter in the whole, and of the shard.
+  // The offset of each parameter in `whole_`, and the offset of this rank's shard there.
   std::vector<int64_t> offsets_;
   int64_t own_offset_ = 0;
   int64_t shard_size_ = 0;
   at::Tensor whole_;
   at::Tensor shard_;
-  // Above kOptimizer, it exists only from OpenGradient to Settle.
+  // The whole gradient. Above kOptimizer, it exists only from OpenGradient to Settle.
   at::Tensor gradient_;
-  // Each parameter with its freed copy.
+  // Each parameter with the cast copy of it that Release has freed.
   std::vector<std::pair<at::Tensor, at::Tensor>> casts_;
   std::optional<Group::Ticket> gathered_;
   std::optional<Group::Ticket> reduced_;

@@ -65,7 +65,8 @@ absl::Status Shards::AfterBackward(size_t stage) {
   for (const size_t block : BlocksOf(stage)) blocks_[block].Release(/*saved=*/false);
   // With whole gradients to add to, micro-batches need no traffic.
   if (level_ == ShardLevel::kOptimizer && !last_pass_) return absl::OkStatus();
-  // Otherwise a slow network would let all the whole gradients pile up.
+  // The earlier reductions are finished first, or a slow network would let all the whole gradients
+  // pile up.
   if (level_ != ShardLevel::kOptimizer) RETURN_IF_ERROR(Settle());
   for (const size_t block : BlocksOf(stage)) {
     if (model_.blocks()[block].first_stage != stage) continue;

@@ -8,7 +8,7 @@
 namespace regatta {
 
 // A model's sharded blocks, and when each is gathered, freed and reduced in a pass. While a stage
-// computes, the next one's parameters arrive and the last one's gradient leaves.
+// computes, the next stage's parameters are gathered and the previous stage's gradient is reduced.
 class Shards final : public StageHooks {
  public:
   // `group` must outlive its use in a pass.
@@ -17,10 +17,11 @@ class Shards final : public StageHooks {
   std::vector<ShardedBlock>& blocks() { return blocks_; }
   // One parameter for each block, to make an optimiser from.
   State AsParameters() const;
-  // What those hold of each of the model's parameters, which may be nothing.
+  // The piece of AsParameters that holds each of the model's parameters. A piece may be empty.
   std::vector<Optimizer::Piece> Pieces() const;
 
-  // An evaluation reads each pass's result, so its host waits for the parameters.
+  // An evaluation reads each pass's result, so in an evaluation the host itself waits for the
+  // parameters.
   void BeginEvaluation() { evaluating_ = true; }
   void BeginTraining(bool last) override {
     evaluating_ = false;
@@ -30,7 +31,7 @@ class Shards final : public StageHooks {
   void AfterForward(size_t stage, bool saved) override;
   absl::Status BeforeBackward(size_t stage) override;
   absl::Status AfterBackward(size_t stage) override;
-  // Later work on the device sees every gradient that has left as summed.
+  // Makes later work on the device wait for every reduction that has been started.
   absl::Status Settle();
 
  private:
@@ -43,7 +44,7 @@ class Shards final : public StageHooks {
   bool autocast_;
   Group& group_;
   std::vector<ShardedBlock> blocks_;
-  // Those that are being reduced.
+  // The blocks whose gradients are being reduced.
   std::vector<size_t> leaving_;
   bool evaluating_ = false;
   bool last_pass_ = false;

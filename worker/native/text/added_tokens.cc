@@ -6,7 +6,7 @@
 namespace regatta {
 namespace {
 
-// These two take the character from `text`, which is valid UTF-8 and not empty.
+// These two remove a character from `text`, which is valid UTF-8 and not empty, and return it.
 UChar32 TakeFirst(std::string_view& text) {
   size_t length = 0;
   UChar32 code = 0;

@@ -13,7 +13,7 @@
 
 namespace regatta {
 
-// Finds added tokens in text: the leftmost, and of those the longest.
+// Finds a tokenizer's added tokens in text. The leftmost match wins, and of those the longest.
 class AddedTokens {
  public:
   void Add(const AddedToken& token);
@@ -26,7 +26,7 @@ class AddedTokens {
   const AddedToken* AtStartOf(std::string_view text) const;
 
   absl::flat_hash_map<std::string, AddedToken> tokens_;
-  // By first byte.
+  // For each first byte: the lengths of the tokens that start with it, longest first.
   std::array<std::set<size_t, std::greater<>>, 256> lengths_;
 };
 

@@ -103,7 +103,8 @@ void Bpe::EncodeRemembering(std::string_view word, std::vector<uint32_t>& ids) {
   std::vector<uint32_t> fresh = byte_level_ ? EncodeAfresh(SpellBytes(word)) : EncodeAfresh(word);
   ids.insert(ids.end(), fresh.begin(), fresh.end());
   if (word.size() > kMaxRememberedBytes) return;
-  // The common words are soon back, and a file's language may change on the way.
+  // A full cache is emptied. The common words are soon back, and a file's language may change on
+  // the way.
   if (remembered_.size() == kMaxRememberedWords) remembered_.clear();
   remembered_.emplace(word, std::move(fresh));
 }
@@ -160,7 +161,7 @@ void Bpe::ApplyMerges(std::vector<uint32_t>& ids) const {
     const auto [rank, at] = heap.top();
     heap.pop();
     const Merge* merge = merge_at(at);
-    // One of the two has been merged otherwise since.
+    // The candidate is stale if one of its two symbols has since been merged with another.
     if (merge == nullptr || merge->rank != rank) continue;
     ids[at] = merge->id;
     ids[after[at]] = kNone;

@@ -42,7 +42,7 @@ class Bpe {
   bool byte_level_ = false;
   bool marks_start_words_ = false;
   uint32_t unknown_ = kNone;
-  // Of "<0x00>" and the rest, for characters outside the vocabulary.
+  // The ids of the byte tokens, "<0x00>" and so on, which spell characters outside the vocabulary.
   std::array<uint32_t, 256> fallback_{};
   absl::flat_hash_map<std::pair<uint32_t, uint32_t>, Merge> merges_;
   absl::flat_hash_map<std::string, std::vector<uint32_t>> remembered_;

@@ -9,7 +9,7 @@
 namespace regatta {
 namespace {
 
-// Null unless `object` is one, and has a string under `key`.
+// The string under `key`. Null unless `object` is a JSON object that has one.
 const std::string* StringUnder(const nlohmann::json& object, const char* key) {
   const auto found = object.find(key);
   return found == object.end() ? nullptr : found->get_ptr<const std::string*>();

@@ -68,7 +68,7 @@ size_t Filled(const Row& row) {
 // One way to read the file.
 struct Layout {
   char delimiter = ',';
-  // Filled rows above the first of the table.
+  // The number of non-empty rows above the table's first row.
   size_t titles = 0;
   size_t width = 0;
   bool has_expected = false;
@@ -117,7 +117,7 @@ Layout TryDelimiter(std::string_view sample, char delimiter, bool has_header, co
   const auto fitting = std::count_if(rows.begin() + layout.titles, rows.end(), [&](const Row& row) {
     return row.size() >= layout.width && Filled(row) <= layout.width;
   });
-  // Anything fits one column, so that must lose to a table with a few bad rows.
+  // Any file fits a single column, so that reading must lose to a table with a few bad rows.
   if (delimiter == kNoDelimiter) {
     layout.fit = 0.4;
   } else if (first.size() > 1) {
@@ -139,7 +139,7 @@ absl::StatusOr<std::string_view> PeekSample(TextFile& file) {
 
 Layout FindLayout(std::string_view sample, bool has_header, const Row& expected) {
   Layout best = TryDelimiter(sample, kNoDelimiter, has_header, expected);
-  // In a tie the earlier wins, as it is the rarer in prose.
+  // In a tie the earlier delimiter wins, as it is the rarer in prose.
   for (const char delimiter : {'\t', ';', ',', '|'}) {
     const Layout other = TryDelimiter(sample, delimiter, has_header, expected);
     if (other.Merit() > best.Merit()) best = other;
@@ -191,7 +191,7 @@ absl::StatusOr<CsvReader> CsvReader::Open(TextFile file, bool has_header,
 
 std::string CsvReader::Choices() const {
   if (names_.empty()) return absl::StrCat("1 to ", width_);
-  // Only its place makes a line the header, so it may be data.
+  // Only its position makes a line the header, so the names may really be data.
   return FromData(Printable(
       absl::StrJoin(names_, ", ",
                     [](std::string* out, const std::string& name) { *out += Quoted(name); }),
@@ -237,7 +237,7 @@ absl::StatusOr<bool> CsvReader::NextFilled(std::vector<std::string>& row) {
     }
     file_.Skip(ahead.size() - rest.size() + (whole ? 1 : 0));
     if (Filled(row) > 0) return true;
-    // A blank line is no row, but one of empty cells is.
+    // A blank line is not a row, but a line of empty cells is.
     if (row.size() > 1 || ahead.starts_with('"')) ++empty_rows_;
     wanted = 1;
   }

@@ -1,4 +1,4 @@
-// Tables as RFC 4180 has them, and as spreadsheets and people save them.
+// Reads CSV tables as RFC 4180 defines them, and as spreadsheets and people save them.
 #pragma once
 
 #include <cstdint>
@@ -38,7 +38,7 @@ class CsvReader {
   absl::StatusOr<bool> Next(std::vector<std::string>& row);
   // Where the last row began.
   uint64_t line() const { return line_; }
-  // How many rows of empty cells Next passed over before it.
+  // How many rows of empty cells Next passed over before the last row.
   size_t empty_rows() const { return empty_rows_; }
   // How many lines with text stand above the header.
   size_t titles() const { return titles_; }

@@ -28,7 +28,7 @@ absl::StatusOr<Sizes> SplitSizes(uint64_t count, std::string_view noun, std::str
       "lower or to 0."));
 }
 
-// Everything starts in the train split.
+// Makes one client for each label, with all its documents in the train split for now.
 std::vector<ClientShare> ByLabel(const DocumentsByLabel& documents) {
   std::vector<ClientShare> clients;
   std::map<std::string, double> numbers;

@@ -24,23 +24,24 @@ using DocumentsByLabel = std::map<std::string, std::vector<TokenSpan>>;
 
 struct ClientShare {
   std::string label;
-  // As in kSplitNames, each in the file's order.
+  // The spans of each split of kSplitNames, in the order of the input file.
   std::array<std::vector<TokenSpan>, 3> splits = {};
 };
 
 struct DealOptions {
-  // Zero for one client for each label.
+  // Zero means one client for each label.
   uint32_t clients = 0;
   double valid = 0;
   double test = 0;
   uint64_t seed = 0;
 };
 
-// Whole documents: each client's held-out ones are chosen by the seed. Labels are sorted, as
-// numbers if all are. InvalidArgument unless every split with a share gets something.
+// Deals whole documents, and the seed chooses each client's held-out ones. Labels are sorted,
+// numerically if all are numbers. InvalidArgument unless every split with a share gets something.
 absl::StatusOr<std::vector<ClientShare>> DealDocuments(const DocumentsByLabel& documents,
                                                        const DealOptions& options);
-// One document: consecutive runs for the clients, and within those for the splits.
+// Deals a single document: each client gets a consecutive run of tokens, which is cut into runs for
+// the splits.
 absl::StatusOr<std::vector<ClientShare>> DealRuns(uint64_t tokens, const DealOptions& options);
 
 }  // namespace regatta

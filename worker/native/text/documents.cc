@@ -29,7 +29,7 @@ struct Omissions {
   uint64_t blank_documents = 0;
   uint64_t first_blank_line = 0;
   size_t titles = 0;
-  // Columns and keys that the user has had no say about.
+  // Columns and keys that are not read, although the user did not choose to leave them out.
   std::set<std::string> unread;
 
   void AddUnread(const std::string& name) {
@@ -163,7 +163,8 @@ class JsonDocuments {
   }
 
  private:
-  // The first record settles it. A key that was chosen for being the only one must stay so.
+  // The first record decides the default key. A key that was chosen for being the only one must
+  // remain the only one.
   absl::Status ChooseDefault(const Strings& keys) {
     for (const char* usual : {kDefaultColumn, "messages", "conversations"}) {
       if (columns_.empty() && FindName(keys, usual)) columns_ = {usual};
@@ -183,7 +184,7 @@ class JsonDocuments {
     return absl::OkStatus();
   }
 
-  // The only key's name comes from the file.
+  // Quotes a key for a message. If it was chosen as the only key, its name is data from the file.
   std::string Spell(const std::string& key) const {
     return only_key_ ? FromData(Quoted(key)) : Quoted(key);
   }

@@ -18,8 +18,8 @@ absl::StatusOr<TextFormat> ChooseFormat(const std::string& name, const Path& pat
 
 struct DocumentOptions {
   TextFormat format = TextFormat::kText;
-  // Joined by a space. By default the one called "text", or else a chat's "messages" or
-  // "conversations", or else the only one.
+  // The columns to read, whose texts are joined by a space. The default is the column called
+  // "text", or else a chat's "messages" or "conversations", or else the only column.
   std::vector<std::string> columns;
   bool header = true;
   // The column that gives each document's label. May be empty.

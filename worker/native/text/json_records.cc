@@ -31,7 +31,7 @@ class JsonValueStream : private std::streambuf {
 
   bool AtEnd() { return PeekPastSpace() == traits_type::eof(); }
 
-  // Of the next value.
+  // The line on which the next value begins.
   uint64_t NextLine() {
     PeekPastSpace();
     Settle();
@@ -101,11 +101,11 @@ class JsonValueStream : private std::streambuf {
   TextFile file_;
   std::istream stream_{this};
   absl::Status status_;
-  // These three are of the value that is being taken.
+  // These three describe the value that is being taken.
   bool in_value_ = false;
   uint64_t first_line_ = 0;
   size_t value_bytes_ = 0;
-  // The last character taken ended a line.
+  // Whether the last character taken ended a line.
   bool after_newline_ = false;
 };
 
@@ -116,7 +116,7 @@ absl::Status TakeJsonRecord(JsonValueStream& values, const JsonRecordHandler& ha
   return LineError(line, absl::StrCat("this is a JSON ", record.type_name(), ". ", kRecordsRemedy));
 }
 
-// After the opening bracket.
+// Reads the rest of an array, after its opening bracket.
 absl::Status TakeJsonArray(JsonValueStream& values, const JsonRecordHandler& handle) {
   for (bool first = true; !values.Take(']'); first = false) {
     if (values.AtEnd()) {

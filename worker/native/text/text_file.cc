@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t kBlockBytes = 1 << 18;
 
-// Short only at the file's end.
+// The block is short only at the file's end.
 absl::StatusOr<std::string> ReadBlock(const File& file) {
   std::string block(kBlockBytes, '\0');
   size_t size = 0;

@@ -22,9 +22,9 @@ class TextFile {
   // What lies ahead, in whole characters: at least `bytes` unless the file ends first. The result
   // is valid until the next Peek.
   absl::StatusOr<std::string_view> Peek(size_t bytes);
-  // At most what Peek gave.
+  // Moves past `bytes`, which must be at most what Peek gave.
   void Skip(size_t bytes);
-  // Of what lies ahead, from 1.
+  // The number of the line that lies ahead, counted from 1.
   uint64_t line() const { return line_; }
 
  private:

@@ -38,7 +38,7 @@ absl::StatusOr<TokenFolder> TokenFolder::Start(const Path& parent, size_t width)
       std::make_unique<ScratchPath>(parent / absl::StrCat(".partial-", absl::Hex(UniqueNumber())));
   RETURN_IF_ERROR(MakeFolders(scratch->path() / "new"));
   ASSIGN_OR_RETURN(File spool, File::OpenLocked(scratch->path() / "spool", /*wait=*/false));
-  // Without a name, it takes up no space after an interruption.
+  // The spool's name is removed, so that it takes up no space after an interruption.
   Discard(spool.path());
   return TokenFolder(std::move(scratch), std::move(spool), width);
 }

@@ -18,7 +18,7 @@ inline constexpr const char* kClientsFile = "clients.json";
 // until it is known where they go, so that they need not fit in memory.
 class TokenFolder {
  public:
-  // In `parent`, with `width` bytes for each id.
+  // Starts a scratch folder in `parent`. Each id takes `width` bytes.
   static absl::StatusOr<TokenFolder> Start(const Path& parent, size_t width);
 
   absl::Status Append(const std::vector<uint32_t>& ids);

@@ -12,7 +12,7 @@ namespace regatta {
 namespace {
 
 constexpr size_t kMaxPendingBytes = 64 << 20;
-// On each side of a cut: far more than a token's length.
+// How much text FindCut tries on each side of a cut. It is far more than a token's length.
 constexpr size_t kContextBytes = 512;
 constexpr int kMaxCutTrials = 50;
 
@@ -73,8 +73,9 @@ absl::Status Tokenizer::Encode(std::string_view part, bool last, std::vector<uin
   return absl::OkStatus();
 }
 
-// A late place at which `text` can be encoded in two parts, or 0. Which breaks will do depends on
-// the patterns, the merges and the added tokens, so each is tried on the text around it.
+// A place near the end of `text` where it can be cut without changing its ids, or 0. Which breaks
+// are safe depends on the patterns, the merges and the added tokens, so each is tried on the text
+// around it.
 size_t Tokenizer::FindCut(std::string_view text) {
   if (text.size() < 2 * kContextBytes) return 0;
   int trials = 0;

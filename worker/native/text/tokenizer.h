@@ -24,9 +24,9 @@ class Tokenizer {
   // that is not implemented.
   static absl::StatusOr<Tokenizer> Load(const Path& folder);
 
-  // Takes the next part of a document, in whole characters of valid UTF-8, and appends the ids
-  // that no later part can change: after the `last` part, all. InvalidArgument if 64 MiB go by
-  // without a break between words.
+  // Takes the next part of a document, in whole characters of valid UTF-8, and appends the ids that
+  // no later part can change. After the `last` part, it appends all the rest. InvalidArgument if 64
+  // MiB go by without a break between words.
   absl::Status Encode(std::string_view part, bool last, std::vector<uint32_t>& ids);
 
   // The token between two documents. FailedPrecondition if the model names none.
@@ -36,7 +36,8 @@ class Tokenizer {
   const std::string& model_type() const { return spec_.model_type; }
 
  private:
-  // What comes before a piece of text: nothing, a cut that must not show, or a token or a word.
+  // What comes before a piece of text: the document's start, a cut by FindCut that must not affect
+  // the ids, or a token or a word.
   enum class After { kStart, kCut, kOther };
 
   Tokenizer(TokenizerSpec spec, Bpe bpe) : spec_(std::move(spec)), bpe_(std::move(bpe)) {}
@@ -50,7 +51,8 @@ class Tokenizer {
   Bpe bpe_;
   // One for each splitter.
   std::vector<std::optional<Pattern>> patterns_;
-  // Those that are looked for before the normalisers run, and after.
+  // The added tokens that are looked for before the normalisers run, and those looked for
+  // afterwards.
   AddedTokens raw_tokens_;
   AddedTokens normal_tokens_;
 

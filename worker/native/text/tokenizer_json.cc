@@ -70,7 +70,7 @@ absl::StatusOr<SplitterSpec> ReadSplitter(const json& step) {
     return splitter;
   }
   if (type != "Split") return Unsupported("pre_tokenizer", type);
-  // "invert" makes no difference to this one.
+  // "invert" makes no difference to the behaviour "Isolated", so it is not read.
   if (Word(step, "behavior") != "Isolated") {
     return Unsupported("Split behavior", Word(step, "behavior"));
   }

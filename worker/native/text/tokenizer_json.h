@@ -8,7 +8,7 @@
 
 namespace regatta {
 
-// Null if `object` is none or has no such key.
+// Returns JSON null if `object` is not an object, or has no such key.
 const nlohmann::json& FieldOf(const nlohmann::json& object, const char* key);
 
 // For a field that may be missing or null.

@@ -18,11 +18,11 @@ using nlohmann::json;
 
 constexpr size_t kMaxFileBytes = 256 << 20;
 
-// transformers builds these two classes from the vocabulary and the merges alone, and ignores the
-// steps that tokenizer.json lists.
+// transformers builds the GPT-2 and Llama tokenizers from the vocabulary and the merges alone, and
+// ignores the steps that tokenizer.json lists.
 enum class Family { kGpt2, kLlama, kAsWritten };
 
-// Each is null if it is not there.
+// A tokenizer's JSON files. Each is null if the file is not there.
 struct Files {
   json model_config;
   json config;
@@ -98,7 +98,8 @@ AddedToken ReadToken(const json& token, bool special) {
           .rstrip = FieldOr(token, "rstrip", false)};
 }
 
-// Each with its role, such as "eos_token", in the order in which transformers adds them.
+// The special tokens, each with its role such as "eos_token", in the order in which transformers
+// adds them.
 std::vector<std::pair<std::string, AddedToken>> NamedTokens(Family family, const Files& files) {
   std::map<std::string, json> roles;
   if (family == Family::kGpt2) {
@@ -126,7 +127,7 @@ std::vector<std::pair<std::string, AddedToken>> NamedTokens(Family family, const
   return tokens;
 }
 
-// By the ids that the files give them.
+// The added tokens, by the ids that the files give them.
 std::map<int64_t, AddedToken> ListedTokens(Family family, const Files& files) {
   std::map<int64_t, AddedToken> tokens;
   const json& modern = FieldOf(files.config, "added_tokens_decoder");

@@ -20,7 +20,7 @@ inline constexpr std::string_view kSpaceMark = "\u2581";
 struct NormalizerSpec {
   enum class Kind { kUnicode, kPrepend, kReplace };
   Kind kind;
-  // The form, such as "NFC"; the prefix; or what is replaced.
+  // According to `kind`: the normal form, such as "NFC"; the prefix; or the text that is replaced.
   std::string text;
   std::string replacement = {};
 };
@@ -38,7 +38,7 @@ struct SplitterSpec {
 
 struct BpeSpec {
   absl::flat_hash_map<std::string, uint32_t> vocabulary;
-  // The first is applied first.
+  // The merges in order of priority: the first is applied first.
   std::vector<std::pair<std::string, std::string>> merges;
   std::string unknown;
   bool fuse_unknown = false;
@@ -46,7 +46,7 @@ struct BpeSpec {
   bool ignore_merges = false;
 };
 
-// Is found in the text as it stands, and never split.
+// A token that is matched in the text as it stands, and is never split.
 struct AddedToken {
   std::string content;
   uint32_t id = 0;
@@ -66,7 +66,7 @@ struct TokenizerSpec {
   std::optional<uint32_t> end_of_text;
   // One more than the largest id.
   uint32_t size = 0;
-  // Of config.json. May be empty.
+  // The `model_type` of config.json. May be empty.
   std::string model_type;
 };
 

@@ -28,7 +28,8 @@ class Pattern {
 // Unicode 9, later characters stay as they are.
 std::string InNormalForm(std::string_view form, std::string_view text);
 
-// Is the same for texts that differ only in letter case or in how a character is encoded.
+// A key that is the same for texts that differ only in letter case or in how a character is
+// encoded.
 std::string LookalikeKey(std::string_view text);
 
 }  // namespace regatta

@@ -5,14 +5,16 @@
 
 namespace regatta {
 
-// From now on, this process quotes none of its data. A daemon's trainer calls it, since whoever
-// submits a job reads its messages. It is for the whole process so that no reader can miss it.
+// From now on, this process quotes none of its data. A daemon's trainer calls this, since whoever
+// submits a job reads the trainer's messages. The setting covers the whole process, so that no code
+// that reads data can miss it.
 void WithholdData();
 bool DataIsWithheld();
 
 inline constexpr std::string_view kWithheld = "[withheld by the site]";
 
-// For every part of a message that comes out of a data file: `text`, or a note in its place.
+// Every part of a message that comes out of a data file goes through this. It returns `text`, or
+// kWithheld if data is withheld.
 std::string FromData(std::string text);
 
 }  // namespace regatta

@@ -87,7 +87,7 @@ class Trials {
   std::map<std::pair<const TrialModel*, std::string>, TrialOutcome> plain_;
 };
 
-// For a group of one.
+// A rendezvous in memory, for a group of one rank.
 class OwnRendezvous final : public Rendezvous {
  public:
   absl::Status Set(const std::string& key, const std::string& value) override {
@@ -101,7 +101,7 @@ class OwnRendezvous final : public Rendezvous {
   std::map<std::string, std::string> values_;
 };
 
-// As when a mesh's quorum changes: a group is used and aborted, and then the next one.
+// Uses and aborts an NCCL group, and then a second one, as happens when a mesh's quorum changes.
 absl::Status TryNccl(const v1::Device& device) {
   constexpr int64_t kValues = 1 << 20;
   const at::Device place = BuildsGpu().Open(device.index());

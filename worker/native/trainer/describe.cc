@@ -27,7 +27,8 @@ absl::Status TryImages(const Samples& samples) {
 
 absl::Status PrintDescriptionOf(const internal::DescribeOrder& order) {
   const v1::JobSpec& job = order.job();
-  // Without these, the folder holds the data of one site.
+  // Without a placeholder in the path, token files or synthetic data, the folder holds the data of
+  // only one site.
   const bool several = IsLocal(job) && (absl::StrContains(TrainingPathOf(job), kShardPlaceholder) ||
                                         job.data().has_tokens() || job.data().has_synthetic());
   Sites sites;
@@ -62,7 +63,7 @@ int RunDescription(const char* descriptor) {
     return ExitCode(absl::InvalidArgumentError("only `worker describe` starts this program so."));
   PrepareRuntime(static_cast<int>(order.config().threads()));
   const absl::Status status = Catching([&] { return PrintDescriptionOf(order); });
-  // Data that does not suit a job is as much a mistake in it as a wrong field is.
+  // Data that does not suit a job is a mistake in the job, as a wrong field is.
   const bool mistake = absl::IsFailedPrecondition(status) || absl::IsNotFound(status);
   return ExitCode(mistake ? absl::InvalidArgumentError(status.message()) : status);
 }

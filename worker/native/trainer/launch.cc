@@ -123,7 +123,7 @@ void RunNativeRank(const char* descriptor) {
   if (int fd = -1; !absl::SimpleAtoi(descriptor, &fd) || !order.ParseFromFileDescriptor(fd)) {
     _exit(ExitCode(absl::InvalidArgumentError("only `worker launch` starts this program so.")));
   }
-  // Gloo announces its group there.
+  // Gloo announces its group on std::cout, so that stream is silenced.
   std::cout.setstate(std::ios::failbit);
   PrepareRuntime(static_cast<int>(order.config().threads()));
   NativeRank trainer(order);

@@ -2,8 +2,8 @@
 
 namespace regatta {
 
-// The life of the trainer that `worker launch` has become. `descriptor` is the number of the open
-// file that holds its LaunchOrder.
+// The main function of the trainer that `worker launch` has become. `descriptor` is the number of
+// the open file that holds its LaunchOrder.
 [[noreturn]] void RunNativeRank(const char* descriptor);
 
 }  // namespace regatta

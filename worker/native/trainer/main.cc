@@ -41,10 +41,12 @@ int Main() {
     std::cerr << "error: only `worker` starts this program.\n";
     return kExitUsage;
   }
-  // These may be sent to the whole process group, and what to do about them is the daemon's choice.
+  // These signals may be sent to the whole process group, and what to do about them is the daemon's
+  // choice.
   for (const int signal : {SIGINT, SIGTERM, SIGPIPE}) std::signal(signal, SIG_IGN);
   PrepareGrpc();
-  // Gloo announces each new group there. Our own lines go to stderr.
+  // Gloo announces each new group on std::cout, so that stream is silenced. Our own lines go to
+  // stderr.
   std::cout.setstate(std::ios::failbit);
   DaemonLink daemon(DaemonLink::OnHangUp::kExit);
   const internal::TrainerConfig& config = daemon.config();

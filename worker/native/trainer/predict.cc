@@ -40,7 +40,7 @@ std::string Cell(std::string_view given) {
   return absl::StrCat("\"", absl::StrReplaceAll(text, {{"\"", "\"\""}}), "\"");
 }
 
-// The columns after the first, and their values.
+// The output file's columns after the first, and their values.
 class Columns {
  public:
   explicit Columns(const TrainedModel& model) : data_(model.data), loss_(model.spec.loss()) {}
@@ -154,7 +154,7 @@ absl::Status Run(const internal::PredictOrder& order) {
                             .decode_sample = DecodeSample};
   ASSIGN_OR_RETURN(const Inputs inputs,
                    OpenInputs(order.input(), model.spec.data(), model.data, context));
-  // Something like /dev/stdout cannot be replaced.
+  // A special file such as /dev/stdout cannot be replaced by a rename, so it is written directly.
   std::error_code absent;
   const bool direct =
       Exists(order.out()) && (!std::filesystem::is_regular_file(order.out(), absent) ||

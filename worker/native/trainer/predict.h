@@ -2,8 +2,8 @@
 
 namespace regatta {
 
-// The life of the trainer that `worker predict` has become. `descriptor` is the number of the open
-// file that holds its PredictOrder. Gives the exit code.
+// The main function of the trainer that `worker predict` has become. `descriptor` is the number of
+// the open file that holds its PredictOrder. Gives the exit code.
 int RunPrediction(const char* descriptor);
 
 }  // namespace regatta

@@ -17,7 +17,7 @@
 namespace regatta {
 namespace {
 
-// A private job learns neither which row is at fault, nor in what way.
+// A job that hides its data under `privacy` learns neither which row is at fault, nor in what way.
 std::string_view TellLoadError(const v1::JobSpec& job, std::string_view error) {
   const bool of_a_row = absl::StrContains(error, kWithheld) || absl::StrContains(error, ": line ");
   if (!HidesData(job) || !DataIsWithheld() || !of_a_row) return error;
@@ -29,7 +29,7 @@ std::string_view TellLoadError(const v1::JobSpec& job, std::string_view error) {
 }  // namespace
 
 bool TaskRunner::IsShortage(const absl::Status& failure) const {
-  // Once it has loaded, Unavailable is about its peers.
+  // After the loading phase, Unavailable is about the peers, and is no shortage.
   return (absl::IsResourceExhausted(failure) ||
           (absl::IsUnavailable(failure) && session_.phase() == "loading"));
 }
@@ -66,7 +66,7 @@ absl::Status TaskRunner::LoadData() {
   const v1::Assignment& assignment = session_.assignment();
   const uint32_t slot = session_.plan().has_owners ? assignment.slot() : 0;
   const v1::DataSummary* agreed = assignment.has_data() ? &assignment.data() : nullptr;
-  // A job that goes back to its very start agrees on its data anew, by today's rules.
+  // A job that goes back to its very start agrees on its data anew, under the current data format.
   const uint32_t format = agreed == nullptr ? kDataFormat : agreed->format();
   if (data_slot_ == slot && workload_.summary.format() == format) return absl::OkStatus();
   absl::StatusOr<Workload> loaded =
@@ -83,7 +83,7 @@ absl::Status TaskRunner::LoadData() {
   }
   workload_ = *std::move(loaded);
   data_slot_ = slot;
-  // Both may have been another client's.
+  // The learner and the fetched model may have been another client's.
   learner_data_.clear();
   global_digest_.reset();
   return absl::OkStatus();

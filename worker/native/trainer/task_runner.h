@@ -26,7 +26,8 @@ class TaskRunner {
 
   // Whether Run's failure was for want of something that may soon be back.
   bool IsShortage(const absl::Status& failure) const;
-  // If it failed because its private state is lost: the earlier ones that it still has.
+  // If Run failed because the private state is lost: the names of the earlier states that this
+  // worker still has.
   std::vector<uint32_t> IntactPrivateStates() const;
 
  private:
@@ -50,13 +51,13 @@ class TaskRunner {
   // The slot that the data was loaded for.
   std::optional<uint32_t> data_slot_;
   std::unique_ptr<Learner> learner_;
-  // The job's DataSummary that it was built for.
+  // The job's serialised DataSummary that the learner was built for.
   std::string learner_data_;
-  // One of the three goes with the learner.
+  // The learner goes with one of these three, according to the job's strategy.
   std::unique_ptr<HubRounds> rounds_;
   std::unique_ptr<NativeReplica> replica_;
   std::unique_ptr<Client> client_;
-  // They last from round to round, so that an epoch is shuffled only once.
+  // These last from round to round, so that an epoch is shuffled only once.
   std::optional<ShardSplit> split_;
   std::map<uint32_t, SampleSource> sources_;
   MeshTask::Memory mesh_;

@@ -8,7 +8,7 @@ namespace regatta {
 
 // The task's model, on the host.
 absl::StatusOr<State> FetchState(HubSession& session);
-// The same, through the file `spool` if that is not empty.
+// Fetches the task's model as a Bundle, through the file `spool` if that is not empty.
 absl::StatusOr<Bundle> FetchBundle(HubSession& session, const Path& spool);
 
 inline absl::Status CommitBundle(HubSession& session, v1::TaskResult result,

@@ -6,7 +6,8 @@
 
 namespace regatta {
 
-// What the job's results need from a worker beside the model. The module itself is not among them.
+// The files that the job's results need from a worker beside the model. A TorchScript module itself
+// is not among them.
 absl::StatusOr<Attachments> AttachmentsOf(const Workload& workload);
 
 // The tensors, and then the attachments.

@@ -26,7 +26,7 @@ absl::Status CheckTied(const Bundle& from, size_t first, size_t second) {
                                                     " differ, but the model ties them."));
 }
 
-// Takes the tensor's names out of `given`.
+// Finds the tensor of `from` that matches `wanted`, and takes all its names out of `given`.
 absl::StatusOr<size_t> Claim(const TensorInfo& wanted, const Bundle& from,
                              std::map<std::string_view, size_t>& given) {
   std::vector<std::string> names = wanted.aliases;

@@ -13,15 +13,15 @@ namespace regatta {
 // what it reads from, and serves one thread at a time.
 struct Bundle {
   Layout layout;
-  // Contiguous, on the host, and not to be written to.
+  // Returns a tensor that is contiguous, is on the host, and must not be written to.
   std::function<absl::StatusOr<at::Tensor>(size_t tensor)> read;
 };
 
-// It shares the state's tensors.
+// The bundle shares the state's tensors.
 Bundle BundleOf(State state);
 Bundle BundleOf(TensorReader reader);
 Bundle BundleOf(HostTensors tensors);
-// Between a bundle and the same tensors as the engine sees them. Nothing is copied.
+// These two convert between a Bundle and the engine's TensorSource. Nothing is copied.
 Bundle BundleOf(TensorSource source);
 TensorSource TensorsOf(Bundle bundle);
 
@@ -35,7 +35,7 @@ inline ChunkSource SourceOf(Bundle bundle) { return ChunksOf(TensorsOf(std::move
 // shape.
 absl::StatusOr<std::vector<size_t>> MatchTensors(const Bundle& from, const Layout& into);
 
-// Copies the tensors that match. If they do not all, it changes nothing.
+// Copies the matching tensors. If any tensor fails to match, this changes nothing.
 absl::Status LoadState(const Bundle& from, const State& into);
 
 }  // namespace regatta

@@ -11,7 +11,7 @@ class DutyCycle {
  public:
   DutyCycle(double share, absl::Time start) : share_(share), free_from_(start) {}
 
-  // How long to rest, after computing for `busy` more.
+  // How long to rest, after a further `busy` of computing.
   absl::Duration RestAfter(absl::Duration busy, absl::Time now) {
     // Time lost to other processes is made up, but a long wait does not earn a long burst.
     free_from_ = std::max(free_from_ + busy / share_, now - kMostCredit);

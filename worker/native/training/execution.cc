@@ -17,8 +17,9 @@ absl::StatusOr<Execution> ChooseExecution(const v1::JobSpec& spec, const v1::Dev
   const bool tuned = std::ranges::count(device.tuned_models(), KindOf(spec.model())) > 0;
   execution.device = gpu.Open(device.index());
   execution.operators = &gpu.operators(tuned);
-  // The loss scale changes between steps, recomputing sets the generator's state, shards move in
-  // memory, and the check of the tuned path does not cover recorded adapters.
+  // A step cannot be recorded in four cases. Under fp16 the loss scale changes between steps.
+  // Activation checkpointing sets the generator's state. Shards move in memory. And the check of
+  // the tuned path does not cover recorded adapters.
   const bool recordable = execution.precision != "fp16" &&
                           !spec.model().activation_checkpointing() && !Plan(spec).sharded &&
                           !spec.model().has_lora();

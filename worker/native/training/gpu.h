@@ -25,7 +25,8 @@ class Recording {
   // Queues the work. Random numbers follow the generator's present seed. The host gets no more than
   // a few replays ahead of the GPU, since each batch in the queue holds pinned memory.
   virtual void Replay() = 0;
-  // A recording keeps its memory to itself. Whether the GPU has room for the same work beside it.
+  // Whether the GPU has room for the same work beside the recording, which keeps its memory to
+  // itself.
   virtual bool LeavesRoom() const = 0;
 };
 
@@ -35,16 +36,16 @@ class Gpu {
 
   // Makes that GPU this thread's, so that nothing is allocated on another one.
   virtual c10::Device Open(uint32_t index) const = 0;
-  // The most that this process's tensors have taken there.
+  // The most memory that this process's tensors have taken on that GPU.
   virtual uint64_t PeakMemory(uint32_t index) const = 0;
   virtual const Operators& operators(bool tuned) const = 0;
-  // `work` must have run before with the same shapes, and must not wait for the GPU. It has no
-  // effect there now. Null if the GPU's memory does not suffice.
+  // Records `work`, without running it on the GPU. `work` must have run before with the same
+  // shapes, and must not wait for the GPU. Null if the GPU's memory does not suffice.
   virtual std::unique_ptr<Recording> Record(
       std::function<void(const Recording::Interlude&)> work) const = 0;
 };
 
-// Throws in a build without CUDA.
+// This build's implementation of Gpu. Throws in a build without CUDA.
 const Gpu& BuildsGpu();
 
 }  // namespace regatta

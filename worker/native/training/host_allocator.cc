@@ -16,12 +16,12 @@ namespace {
 
 constexpr size_t kLargeBytes = 1 << 20;
 constexpr uintptr_t kPageBytes = 4096;
-// Free mappings may take the pool this far beyond the peak: by one part in so many.
+// Free mappings may take the pool beyond the tensors' peak by at most 1 / kSlack of that peak.
 constexpr size_t kSlack = 8;
 
 class Pool final : public c10::Allocator {
  public:
-  // Tensors may outlive every static object.
+  // The pool is never destroyed, since tensors may outlive every static object.
   static Pool& Get() {
     static auto* pool = new Pool;
     return *pool;
@@ -76,7 +76,7 @@ class Pool final : public c10::Allocator {
     return start;
   }
 
-  // False if it is not one of the pool's.
+  // False if the memory is not the pool's.
   bool GiveBack(void* start) {
     const Lock lock(mu_);
     const auto loan = lent_.extract(start);
@@ -90,7 +90,7 @@ class Pool final : public c10::Allocator {
   std::unordered_map<void*, size_t> lent_ ABSL_GUARDED_BY(mu_);
   // The latest to be freed comes first.
   std::list<Mapping> free_ ABSL_GUARDED_BY(mu_);
-  // In bytes: what is lent, the most that that has been, and all the mappings.
+  // In bytes: the memory that is lent out, its peak, and the total of all the mappings.
   size_t used_ ABSL_GUARDED_BY(mu_) = 0;
   size_t peak_ ABSL_GUARDED_BY(mu_) = 0;
   size_t held_ ABSL_GUARDED_BY(mu_) = 0;

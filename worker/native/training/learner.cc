@@ -58,7 +58,7 @@ absl::StatusOr<std::unique_ptr<Learner>> Learner::Create(const v1::JobSpec& spec
                    MakeModel({spec, data, execution.device, files, client, execution.operators}));
   auto learner =
       std::make_unique<Learner>(spec, data.table().target(), execution, std::move(model));
-  // The checkpoints of a job of format 0 have no place for the counts.
+  // The checkpoints of a job of data format 0 have no place for ParameterUse's counts.
   if (spec.model().has_torchscript())
     learner->use_ = std::make_unique<ParameterUse>(learner->parameters(), data.format() > 0);
   return learner;
@@ -170,7 +170,8 @@ std::vector<Batch> Learner::GatherForTraining(const Selection& batch) {
 
 Batch Learner::MicroBatch(const Selection& batch, int64_t pass, bool training) {
   if (pass >= PassesFor(batch)) return {};
-  // Later, it would drop the gradients of the passes so far.
+  // MakeRoom comes before the first pass, since later it would drop the gradients of the passes so
+  // far.
   if (replayer_ && pass == 0) replayer_->MakeRoom();
   const Batch made = GatherMicroBatch(batch, pass, training);
   return {made.inputs.to(device_, made.inputs.scalar_type(), /*non_blocking=*/true),
@@ -203,7 +204,8 @@ absl::StatusOr<std::vector<double>> Learner::MeasureFactors(const Selection& bat
     divisors.push_back(*latest);
   }
   std::vector<double> factors = FactorsFrom(divisors, batch);
-  // A share of more than batch_size is weighted by samples then, as the workers' shares are.
+  // Without factors, a share of more than batch_size is weighted by its samples, as the workers'
+  // shares are.
   TORCH_CHECK(!factors.empty() || spec_.micro_batch_size() == spec_.batch_size(),
               "the module's loss is not a mean over one set of targets, so micro-batches would "
               "change the step. Remove micro_batch_size, and lower batch_size.");

@@ -51,9 +51,9 @@ class Learner {
   Model& model() { return *model_; }
   const State& model_state() const { return model_->state(); }
   const std::vector<at::Tensor>& parameters() const { return model_->parameters(); }
-  // If the job is sharded, it steps nothing until it is replaced by one for the shards.
+  // If the job is sharded, this optimiser steps nothing until it is replaced by one for the shards.
   Optimizer& optimizer() { return optimizer_; }
-  // It changes in ComputeGradients.
+  // ComputeGradients may change the loss scale.
   LossScale& loss_scale() { return loss_scale_; }
   // Null for a model that uses every parameter in every step.
   ParameterUse* parameter_use() { return use_.get(); }
@@ -66,9 +66,9 @@ class Learner {
   // Sets the learning rate for the steps from now on.
   void FollowSchedule(const StepSpan& span, double progress);
   double rate() const { return rate_; }
-  // The gradient's norm before clipping, in the calls of Step since the last call of this. Only the
-  // first of them and every sixteenth step are measured, which keeps the cost small. Each weighs
-  // its samples. It waits for the device.
+  // The mean gradient norm before clipping, over the steps since the last call. Only the first of
+  // those steps and every sixteenth step are measured, which keeps the cost small. Each is weighted
+  // by its samples. This waits for the device.
   v1::MetricSum TakeGradientNorm();
   // Null unless the job has `evaluation.metrics`.
   std::unique_ptr<OutputCounter> MakeCounter() const;
@@ -84,20 +84,20 @@ class Learner {
   at::Tensor ComputeGradients(const Selection& batch, const GradientSink& sink = nullptr);
   void ApplyGradients(const at::Tensor& norm = {});
 
-  // For strategies whose ranks go through the stages together. Each makes `passes` passes, of
-  // which those beyond its own micro-batches are empty.
+  // The number of micro-batches in `batch`. Where ranks go through the stages together, all make
+  // the same number of `passes`, and a rank's passes beyond its own micro-batches are empty.
   int64_t PassesFor(const Selection& batch) const;
   // Adds the gradient of `weight` times the summed loss.
   absl::StatusOr<at::Tensor> Accumulate(const Selection& batch, int64_t passes, Mode mode,
                                         double weight, StageHooks* hooks);
-  // In float32, whatever the training precision.
+  // Evaluates in float32, whatever the training precision.
   absl::StatusOr<Score> Evaluate(const Selection& batch, int64_t passes, StageHooks* hooks);
 
   // On the host: the model's outputs, or for text its logits after the last token.
   at::Tensor Predict(const Selection& batch);
   // Begins to read a batch that is likely to be asked for soon, if its samples are on the disk.
   void Prefetch(const Selection& batch, bool training);
-  // The same for samples in memory, which it gathers now.
+  // Like Prefetch, for samples in memory, which this gathers at once.
   void GatherAhead(const Selection& batch);
 
   bool has_recording() const { return replayer_ && replayer_->has_recording(); }
@@ -111,26 +111,28 @@ class Learner {
     std::vector<Batch> micro_batches = {};
   };
 
-  // On the host.
+  // One micro-batch, on the host.
   Batch GatherMicroBatch(const Selection& batch, int64_t pass, bool training);
   std::vector<Batch> GatherForTraining(const Selection& batch);
-  // On the device. Empty beyond the batch's own passes.
+  // One micro-batch, on the device. Empty beyond the batch's own passes.
   Batch MicroBatch(const Selection& batch, int64_t pass, bool training);
-  // Nothing if the gradients are still to be computed.
+  // Computes the gradients by replaying a recording. Returns nothing if it did not, so that they
+  // are still to be computed.
   std::optional<at::Tensor> ReplayGradients(const Selection& batch, const GradientSink& sink);
   // What each micro-batch's summed loss is multiplied by, so that together they give the module's
   // own loss on the whole batch. Empty if that cannot be told.
   std::vector<double> FactorsFrom(std::span<const LossDivisors> divisors,
                                   const Selection& batch) const;
-  // The same before a step. It takes a forward pass of each micro-batch.
+  // Like FactorsFrom, before a step. It finds the divisors by a forward pass of each micro-batch.
   absl::StatusOr<std::vector<double>> MeasureFactors(const Selection& batch, StageHooks* hooks);
   at::Tensor TargetsOf(const Samples& samples, std::span<const uint32_t> indices) const;
-  // Of all the parameters, but unscaled only for those of `optimizer`.
+  // Computes the gradients of all the parameters, but removes the loss scale only from those that
+  // `optimizer` steps.
   at::Tensor GradientsFor(const Optimizer& optimizer, const Selection& batch,
                           const GradientSink& sink);
 
   v1::JobSpec spec_;
-  // What real labels are standardised by.
+  // The mean and the variance by which real labels are standardised.
   v1::Column target_;
   Loader loader_;
   at::Device device_;

@@ -49,8 +49,8 @@ class Pacer {
   absl::Duration mark_;
 };
 
-// Asking the plan could lease samples. Batches are evenly spaced, so a guess is nearly always
-// right. Nothing at the end of an epoch.
+// Guesses the next batch, because asking the plan could lease samples. Batches are evenly spaced,
+// so the guess is nearly always right. Returns nothing at the end of an epoch.
 std::optional<PlannedBatch> GuessAfter(const PlannedBatch& batch, SampleSource& source) {
   const uint64_t last = std::exchange(source.last_begin, batch.begin).value_or(batch.begin);
   const uint64_t epoch_end =
@@ -111,7 +111,7 @@ absl::StatusOr<v1::TaskResult> Train(Learner& learner, TrainingWork work,
     snapshot.emplace(work.snapshot_path, work.snapshot_key, std::move(live)).Restore();
   }
 
-  // An earlier task may have been cut short.
+  // This drops any norms that are left from an earlier task that was cut short.
   if (read_loss) learner.TakeGradientNorm();
   v1::TaskResult result;
   Pacer pacer(control, learner.device());

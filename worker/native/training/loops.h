@@ -22,7 +22,8 @@ struct LoopControl {
   uint32_t min_rows = 0;
 };
 
-// One shard's samples, in the order that the job gives them. A client's Workload has no others.
+// One shard's samples, in the order that the job gives them. Under `personalized`, the Workload has
+// only the client's own samples.
 struct SampleSource {
   SampleSource(const Plan& plan, const Samples& all, uint32_t shard)
       : SampleSource(plan, all, ShardSplit(plan, all.size(), all.labels), shard) {}
@@ -31,10 +32,11 @@ struct SampleSource {
 
   const Samples& samples;
   SampleStream stream;
-  // Of the last batch.
+  // Where in the stream the last batch began.
   std::optional<uint64_t> last_begin;
 };
 
+// The batches that one call of Train takes, and how it takes them.
 struct TrainingWork {
   SampleSource& source;
   BatchPlan plan;
@@ -45,10 +47,11 @@ struct TrainingWork {
   std::string snapshot_key = {};
   // If set, it stands in for Learner::Step.
   std::function<absl::StatusOr<at::Tensor>(const Selection& batch)> step = {};
-  // If defined, the losses are added to it and not to the result, so that nothing waits for a GPU.
+  // If defined, the losses are added to this tensor and not to the result, so that nothing waits
+  // for a GPU.
   at::Tensor unread_loss = {};
-  // For a plan that ends, and so waits for a GPU, after each step: that time goes into gathering
-  // the batch that is likely to be next.
+  // For a plan that ends after each step, and so waits for a GPU each time. If set, that time goes
+  // into gathering the batch that is likely to be next.
   bool gather_ahead = false;
 };
 

@@ -7,8 +7,9 @@
 namespace regatta {
 
 // What the loss is multiplied by under fp16, so that small gradients do not vanish. The numbers are
-// those of PyTorch's GradScaler. Where that skips a step that overflows, we repeat it at half the
-// scale, so that every sample that is counted has been trained on. Unless `used`, it is always 1.
+// those of PyTorch's GradScaler. Where GradScaler skips a step that overflows, we repeat the step
+// at half the scale, so that every sample that is counted has been trained on. Unless `used`, the
+// scale is always 1.
 class LossScale {
  public:
   explicit LossScale(bool used) : used_(used) { Reset(); }
@@ -24,7 +25,7 @@ class LossScale {
   void BeginStep() {
     if (used_ && ++steady_steps() > kStepsBeforeGrowth) Set(2 * scale());
   }
-  // After an overflow. Gives whether the step is worth repeating.
+  // Halves the scale after an overflow. Returns whether the step is worth repeating.
   bool Shrink() {
     if (value() <= 1) return false;
     Set(scale() / 2);

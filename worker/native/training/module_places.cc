@@ -44,7 +44,8 @@ int64_t LastElementOf(const at::Tensor& tensor) {
   return last;
 }
 
-// A trainer gives each of the two its own memory, and then one storage cannot hold them both.
+// Whether two tensors overlap in a storage and one of them is trained. A trainer gives each its own
+// memory, and then one storage cannot hold them both.
 bool TrainedOverEachOther(const at::Tensor& one, const at::Tensor& other) {
   return (one.requires_grad() || other.requires_grad()) && !one.is_set_to(other) &&
          one.storage_offset() <= LastElementOf(other) &&

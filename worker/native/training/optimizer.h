@@ -11,26 +11,27 @@ namespace regatta {
 // torch.optim's SGD, Adam and AdamW, on ATen's fused kernels.
 class Optimizer {
  public:
-  // Neighbouring values of one of its parameters, as they lie in memory.
+  // Neighbouring values of one of the optimiser's parameters, as they lie in memory.
   struct Piece {
     size_t tensor = 0;
     int64_t begin = 0;
     int64_t size = 0;
-    // How many of the steps so far have left them out.
+    // How many of the steps so far have left these values out.
     int64_t skipped = 0;
   };
 
-  // It steps the parameters among `model`. `counter` names its count of steps in the state.
+  // The optimiser steps the parameters among `model`. `counter` names its count of steps in the
+  // state.
   Optimizer(const v1::Optimizer& settings, const State& model, std::string counter = "inner/steps");
 
-  // What it keeps for each parameter, such as "exp_avg". Its state is the count of steps, and then
-  // each of these for every parameter in turn.
+  // The names of the optimiser's "memories", the tensors that it keeps for each parameter, such as
+  // "exp_avg". Its state is the count of steps, and then each memory for every parameter in turn.
   static std::vector<std::string> MemoryNames(const v1::Optimizer& settings);
   static std::string StateName(const std::string& memory, const std::string& parameter);
 
   const std::vector<at::Tensor>& parameters() const { return parameters_; }
   int64_t steps() const { return *steps_.data_ptr<int64_t>(); }
-  // Of the parameters' gradients together. It stays on the device.
+  // The norm of all the parameters' gradients together. It stays on the device.
   at::Tensor GradientNorm() const;
   void ScaleGradients(const at::Tensor& factor) const;
   // As torch.nn.utils.clip_grad_norm_ does, if the settings ask for it. `norm` is that of the whole
@@ -38,11 +39,11 @@ class Optimizer {
   void ClipGradients(const at::Tensor& norm = {}) const;
   // Applies the parameters' gradients, at the learning rate `rate`.
   void Step(double rate);
-  // The same for these pieces. All else stays as it is, in its memories too.
+  // Steps only these pieces. All other values stay as they are, and so do their memories.
   void Step(double rate, std::span<const Piece> pieces);
-  // Back to before the first step.
+  // Goes back to the state before the first step.
   void Reset();
-  // All that it remembers. Writing to these tensors restores it.
+  // The optimiser's whole state. Writing to these tensors restores it.
   const State& state() const { return state_; }
 
  private:

@@ -11,14 +11,15 @@ namespace regatta {
 // which can be summed like any other, and this class keeps it from the optimiser.
 class ParameterUse {
  public:
-  // Without `counts`, it has no state, and every parameter goes by the optimiser's count of steps.
+  // Without `counts`, this object has no state, and every parameter goes by the optimiser's count
+  // of steps.
   ParameterUse(const std::vector<at::Tensor>& parameters, bool counts);
   ParameterUse(const ParameterUse&) = delete;
   ParameterUse& operator=(const ParameterUse&) = delete;
 
   void BeginStep();
-  // On the host: 1 for each parameter that a backward pass has reached since, and otherwise 0.
-  // Ranks that step together take its maximum. Each step has a new tensor.
+  // On the host: 1 for each parameter that a backward pass has reached since BeginStep, and
+  // otherwise 0. Ranks that step together take the maximum. Each step has a new tensor.
   const at::Tensor& used() const { return used_; }
   // Where the optimiser holds each parameter, if not as a tensor of its own.
   void Place(std::vector<Optimizer::Piece> places) { places_ = std::move(places); }
@@ -31,7 +32,7 @@ class ParameterUse {
  private:
   bool counts_;
   at::Tensor used_;
-  // By parameter: the steps that left it out.
+  // For each parameter: how many steps left it out.
   at::Tensor skipped_;
   std::vector<Optimizer::Piece> places_;
 };

@@ -37,7 +37,8 @@ double BatchWeight(const Batch& batch, const PassOptions& options) {
   return options.weight * static_cast<double>(batch.inputs.size(0));
 }
 
-// With nothing to do between the stages, one graph spares the cost of starting each one's.
+// With nothing to do between the stages, a single graph spares the cost of starting one for each
+// stage.
 at::Tensor WholePass(const Model& model, const Batch& batch, const PassOptions& options) {
   at::Tensor x = batch.inputs;
   {
@@ -76,7 +77,8 @@ class StagedPass {
  private:
   struct Trace {
     at::Tensor input;
-    // One of these two: the graph, or what it takes to make the same one again.
+    // Either `output` holds the stage's graph, or `random_state` has what it takes to make the same
+    // graph again.
     at::Tensor output = {};
     at::Tensor random_state = {};
     at::Tensor penalty = {};
@@ -124,7 +126,8 @@ class StagedPass {
   StageHooks& hooks_;
   const size_t last_ = model_.stages().size() - 1;
   std::vector<Trace> traces_;
-  // The last stage's output, and on the way back the gradient of the next one's.
+  // Going forward, the output of the latest stage. Going backward, the gradient of the output of
+  // the stage that comes next.
   at::Tensor flow_;
   at::Tensor loss_sum_;
 };

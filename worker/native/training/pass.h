@@ -20,8 +20,9 @@ class StageHooks {
   // `last`: no further pass adds to these gradients.
   virtual void BeginTraining(bool last) = 0;
   virtual absl::Status BeforeForward(size_t /*stage*/) { return absl::OkStatus(); }
-  // Within the stage's Autocast scope. `saved`: its graph holds on to the weights that it was
-  // given. In training, the last stage goes straight on to BeforeBackward instead.
+  // Is called within the stage's Autocast scope. `saved` says that the stage's graph holds on to
+  // the weights that it was given. In training, the last stage goes straight on to BeforeBackward
+  // instead.
   virtual void AfterForward(size_t /*stage*/, bool /*saved*/) {}
   virtual absl::Status BeforeBackward(size_t /*stage*/) { return absl::OkStatus(); }
   virtual absl::Status AfterBackward(size_t stage) = 0;
@@ -30,9 +31,9 @@ class StageHooks {
 struct PassOptions {
   Mode mode = Mode::kTrain;
   at::ScalarType compute_type = at::kFloat;
-  // Activation checkpointing. It changes no result, with dropout either.
+  // Activation checkpointing. It changes no result, even with dropout.
   bool recompute = false;
-  // Of the summed loss.
+  // The factor on the summed loss.
   double weight = 1;
   // May be null.
   StageHooks* hooks = nullptr;
@@ -44,12 +45,12 @@ struct PassOptions {
 absl::StatusOr<at::Tensor> TrainingPass(const Model& model, const Batch& batch,
                                         const PassOptions& options);
 
-// The same for several micro-batches in turn. The summed loss is a double.
+// Like TrainingPass, for several micro-batches in turn. The summed loss is a double.
 absl::StatusOr<at::Tensor> TrainingPasses(const Model& model, at::Device device, int64_t passes,
                                           const std::function<Batch(int64_t pass)>& micro_batch,
                                           const PassOptions& options);
 
-// In float32.
+// The pass is in float32.
 absl::StatusOr<Objective> EvaluationPass(const Model& model, const Batch& batch, StageHooks* hooks);
 
 }  // namespace regatta

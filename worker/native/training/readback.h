@@ -12,7 +12,8 @@ namespace regatta {
 // all arrive within that one wait.
 class Readback {
  public:
-  // Of the value after the kernels that are queued now. A tensor on the host is not copied.
+  // Reads the value that the tensor has after the kernels that are queued now. A tensor on the host
+  // is not copied.
   explicit Readback(const at::Tensor& tensor)
       : host_(tensor.to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/true)) {
     if (tensor.is_cpu()) return;
@@ -21,7 +22,7 @@ class Readback {
     arrival_->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
   }
 
-  // Waits, unless it has arrived.
+  // Waits for the value, unless it has arrived.
   const at::Tensor& value() const {
     if (arrival_ != nullptr && !arrival_->query()) arrival_->synchronize();
     return host_;

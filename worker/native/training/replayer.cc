@@ -11,7 +11,7 @@ namespace {
 // Fewer gradients than this are not worth the launch of another graph.
 constexpr size_t kInterludeBytes = 4 << 20;
 
-// The same memory, without a claim on it.
+// A tensor over the same memory that does not own it.
 at::Tensor Borrowed(const at::Tensor& tensor) {
   return at::for_blob(tensor.data_ptr(), tensor.sizes())
       .strides(tensor.strides())
@@ -60,7 +60,7 @@ bool Replayer::Wants(size_t samples, bool with_sink) {
   if (recording_ != nullptr && shape == recorded_) return true;
   // The libraries choose their kernels in the first passes, which cannot be recorded.
   if (given_up_ || streak_ <= patience_) return false;
-  // Where the size keeps changing, ever fewer of the changes are followed.
+  // Where the batch size keeps changing, each new recording waits twice as long as the last.
   if (recording_ != nullptr) patience_ *= 2;
   Forget();
   return true;

@@ -19,13 +19,13 @@ class Replayer {
   Replayer(const Gpu& gpu, const Model& model, at::Device device, at::ScalarType compute_type)
       : gpu_(gpu), model_(model), device_(device), compute_type_(compute_type) {}
 
-  // Is told of each step, and gives whether to call Run for it.
+  // Must be called for each step. Returns whether to call Run for that step.
   bool Wants(size_t samples, bool with_sink);
-  // As Learner::ComputeGradients, for micro-batches on the host. The next call overwrites the
-  // result. Nothing, and no effect, if there is no memory to record in.
+  // Like Learner::ComputeGradients, for micro-batches on the host. The next call overwrites the
+  // result. Returns nothing, and has no effect, if there is no memory to record in.
   std::optional<at::Tensor> Run(const std::vector<Batch>& micro_batches, const GradientSink& sink);
-  // Before any other step or evaluation: gives up the recording, and with it the parameters'
-  // gradients, if that work might not fit beside it.
+  // Call this before any other step or evaluation. It gives up the recording, and with it the
+  // parameters' gradients, if that work might not fit beside the recording.
   void MakeRoom();
   bool has_recording() const { return recording_ != nullptr; }
 
@@ -50,7 +50,8 @@ class Replayer {
   const at::ScalarType compute_type_;
 
   Shape latest_;
-  // Steps in a row of that shape, and how many it takes to be recorded.
+  // How many steps in a row have had the latest shape, and how many must pass before one is
+  // recorded.
   uint64_t streak_ = 0;
   uint64_t patience_ = 2;
   bool given_up_ = false;
@@ -59,9 +60,9 @@ class Replayer {
   // What the recording reads and writes.
   std::vector<Batch> inputs_;
   at::Tensor loss_;
-  // Those that no interlude has handed over.
+  // The gradients that no interlude has handed over.
   std::vector<Gradient> gradients_;
-  // Of the replay in hand.
+  // The sink of the replay in hand.
   const GradientSink* sink_ = nullptr;
   std::unique_ptr<Recording> recording_;
 };

@@ -38,8 +38,8 @@ Spellings SpellingsOf(const State& model) {
   return spellings;
 }
 
-// Of the prefixes that all the names share, the length of the shortest that leaves the most of them
-// known.
+// The length of a wrapper's prefix, such as "module.". Of the prefixes that all the names share, it
+// is the shortest whose removal leaves the most names known.
 size_t WrapperLength(const std::vector<std::string>& names, const Spellings& spellings) {
   size_t best = 0;
   ptrdiff_t most = 0;
@@ -96,7 +96,8 @@ Bundle NamedForModel(Bundle given, const State& model) {
     const auto known = spellings.find(names[i].substr(wrapper));
     if (known != spellings.end()) layout[i].name = known->second;
     any_known = any_known || known != spellings.end();
-    // Two of its tensors are one of the model's. Under their own names, MatchTensors refuses that.
+    // Two given tensors map to one of the model's. They keep their own names, so that MatchTensors
+    // refuses them.
     if (!taken.insert(layout[i].name).second) return given;
   }
   const Bundle fresh = BundleOf(any_known ? LackedByAdapter(taken, model) : State());

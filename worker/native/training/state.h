@@ -1,4 +1,4 @@
-// Between LibTorch's tensors and the bytes of files and streams.
+// Conversions between LibTorch's tensors and the bytes of files and streams.
 #pragma once
 
 #include <span>
@@ -12,29 +12,30 @@ namespace regatta {
 
 Layout LayoutOf(const State& state);
 
-// Contiguous and on the CPU. It shares the tensors that already are.
+// The state with every tensor contiguous and on the CPU. Tensors that already are so are shared,
+// not copied.
 State OnHost(const State& state);
-// The same, sharing none.
+// Like OnHost, but every tensor is copied.
 State CopyToHost(const State& state);
-// The same kind of state, with values yet to be written.
+// A contiguous state on the CPU, with uninitialised values.
 State AllocateOnHost(const Layout& layout);
 
-// It shares the bytes, and keeps them alive.
+// A tensor that shares the bytes, and keeps them alive.
 NamedTensor TensorOver(const TensorInfo& info, const HostBytes& host);
 
 // The bytes of a tensor of a state on the host.
 std::span<char> BytesOf(const NamedTensor& tensor);
-// Of a whole such state, which must outlive it.
+// Views of all the tensors of a state on the host. The state must outlive the views.
 TensorViews ViewOf(const State& host);
-// Of a contiguous float32 tensor on the host.
+// The values of a contiguous float32 tensor on the host.
 std::span<float> FloatsOf(const at::Tensor& tensor);
-// `host` must outlive it.
+// A sink that writes chunks into `host`, which must outlive the sink.
 ChunkSink SinkOf(const State& host);
 
 State Joined(State first, const State& second);
 bool IsFinite(const at::Tensor& tensor);
 
-// Between two states with the same tensors in the same order.
+// The two states must have the same tensors in the same order.
 void CopyValues(const State& from, const State& into);
 
 }  // namespace regatta

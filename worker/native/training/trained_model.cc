@@ -15,7 +15,7 @@ namespace regatta {
 namespace {
 
 absl::StatusOr<v1::DataSummary> ReadEncoding(const v1::JobSpec& spec, const Path& path) {
-  // The results of format 0 have no file for it.
+  // Results of data format 0 have no file that describes synthetic data.
   if (v1::DataSummary data; spec.data().has_synthetic() && !Exists(path)) {
     *data.mutable_shape() = spec.data().synthetic().shape();
     data.set_classes(spec.data().synthetic().classes());

@@ -121,7 +121,8 @@ class TrialLearner {
   }
 
   Learner& learner() { return *learner_; }
-  // After some steps. Without memory to record in, they have shown nothing about replays.
+  // Call this after some steps. If there was no memory to record in, they have shown nothing about
+  // replays.
   absl::Status CheckRecorded(const Execution& execution) const {
     if (execution.recorder == nullptr || learner_->has_recording()) return absl::OkStatus();
     return OutOfMemory("a step could not be recorded");
@@ -142,9 +143,10 @@ class TrialLearner {
   uint64_t steps_ = 0;
 };
 
-// At its usual start, ResNet-50 magnifies rounding until two right answers have little in common.
-// So its branches are turned down, as they are in a trained one, and each channel is shifted well
-// to one side of its ReLU, where rounding seldom takes it to the other.
+// From its usual starting weights, ResNet-50 magnifies rounding until two right answers have little
+// in common. So its residual branches are scaled down, as they are in a trained network. Each
+// channel is also shifted well to one side of its ReLU, where rounding seldom takes it to the
+// other.
 void SteadyBatchNorms(const State& model) {
   const c10::NoGradGuard no_grad;
   // A layer's tensors are its scale, its shift and then its running mean.

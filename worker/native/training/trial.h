@@ -13,7 +13,7 @@
 namespace regatta {
 
 struct TrialModel {
-  // A job's model, data and batch, as JSON members, and those in words.
+  // A job that is timed: its model, data and batch as JSON members, and a description in words.
   struct Timed {
     const char* job;
     const char* description;
@@ -21,11 +21,11 @@ struct TrialModel {
 
   const char* kind;
   bool dropout;
-  // The same members for the small job that is compared, and its learning rate. That is high enough
-  // for a step that read stale weights to show.
+  // The JSON members of the small job that is compared, and its learning rate. The rate is high
+  // enough for a step that read stale weights to show.
   const char* compared;
   double rate;
-  // The gradients are handed over during the backward pass, as under `ddp`.
+  // Whether the gradients are handed over during the backward pass, as under `ddp`.
   bool drained = false;
   Timed on_gpu = {};
   Timed on_cpu = {};
@@ -34,14 +34,14 @@ struct TrialModel {
 std::span<const TrialModel> TrialModels();
 absl::StatusOr<v1::JobSpec> ComparedJob(const TrialModel& model);
 
-// On the host.
+// What a trial's steps have produced, on the host.
 struct TrialOutcome {
   std::vector<double> losses;
   // Each parameter's gradients over the steps, as momentum sums them, and the buffers.
   State tensors;
 };
 
-// Enough steps for several to be replayed, if the execution records them.
+// Takes enough steps for several to be replayed, if the execution records them.
 absl::StatusOr<TrialOutcome> TakeTrialSteps(const TrialModel& model, const Execution& execution);
 // Relative to `baseline`. A NaN counts as infinitely far.
 internal::Difference DifferenceOf(const TrialOutcome& outcome, const TrialOutcome& baseline);

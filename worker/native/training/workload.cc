@@ -38,7 +38,7 @@ absl::Status LoadPretrained(Workload& workload, DataContext& context) {
   return workload.pretrained->KeepOwnHead(*spec.mutable_model());
 }
 
-// The job's data as it would be if it were the reference samples, with none held out.
+// A copy of the job whose training data is the reference samples, with none held out.
 absl::StatusOr<v1::JobSpec> ReferenceJob(v1::JobSpec spec, const DataContext& context) {
   std::string path = spec.strategy().personalized().trust().predictions().path();
   v1::Data& data = *spec.mutable_data();
@@ -68,7 +68,7 @@ absl::StatusOr<Samples> LoadReference(const Workload& workload, DataContext cont
   };
   if (!IsLocal(spec) && !settings.has_path()) return first(workload.data.train);
   ASSIGN_OR_RETURN(const v1::JobSpec job, ReferenceJob(spec, context));
-  // Synthetic samples that are no client's.
+  // With a slot that no client has, synthetic reference samples differ from every client's.
   context.slot = spec.workers().count();
   ASSIGN_OR_RETURN(const Dataset data, LoadDataset(job, context));
   if (data.train.shape != workload.data.train.shape) {
@@ -94,8 +94,9 @@ void KeepOwnSamples(const v1::JobSpec& spec, uint32_t client, Dataset& data) {
   data.train = Subset(data.train, std::span(order).subspan(held));
 }
 
-// `workers.count` is 1 by default, which would leave out every shard but the first. A job that
-// gives its count may mean to, and gets a note.
+// Checks whether there are files for a shard beyond `workers.count`. That count is 1 by default,
+// which would leave out every shard but the first, and is an error. A job that sets a higher count
+// may mean to leave shards out, and gets a note.
 absl::StatusOr<std::string> CheckNoOtherShard(const v1::JobSpec& spec, DataContext context) {
   context.slot = spec.workers().count();
   for (const std::string& path : DataPathsOf(spec)) {
@@ -123,7 +124,7 @@ absl::Status SummarizeData(const DataContext& context, Workload& workload) {
   return summary.ByteSizeLong() <= kMaxSummaryBytes ? absl::OkStatus() : TooMuchToDescribe(summary);
 }
 
-// For "class_weights": "balanced".
+// Counts each class's rows, for "class_weights": "balanced".
 absl::Status CountClasses(uint32_t min_rows, Workload& workload) {
   auto& counts = *workload.summary.mutable_class_counts();
   counts.Resize(static_cast<int>(workload.summary.classes()), 0);
@@ -176,7 +177,8 @@ v1::DataSummary Workload::PublicSummary() const {
 }
 
 absl::Status Workload::Adopt(const v1::DataSummary& agreed) {
-  // Another worker withholds the evaluation of the data that they share.
+  // If the agreed test data is empty, another worker withholds the evaluation of the data that they
+  // share.
   if (!IsLocal(spec) && agreed.test_samples() == 0) data.test = Subset(data.test, {});
   RETURN_IF_ERROR(Encode(agreed, data));
   return EncodeInputs(agreed, reference);

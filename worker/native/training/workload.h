@@ -11,22 +11,22 @@ namespace regatta {
 
 // All that a job needs from this worker's disk.
 struct Workload {
-  // With the model's fields that a pretrained checkpoint gives.
+  // The job, with the model's fields that a pretrained checkpoint gives.
   v1::JobSpec spec;
   std::optional<PretrainedWeights> pretrained;
   // The bytes of a TorchScript file, which the caller fills in.
   std::string module;
   // Under `personalized`, only the client's own samples.
   Dataset data;
-  // For trust by predictions.
+  // The samples whose predictions the clients compare, under `trust.predictions`.
   Samples reference;
-  // The digest of local data is in it, and must not leave the worker.
+  // This includes the digest of local data, which must not leave the worker.
   v1::DataSummary summary;
 
-  // The site has too few validation rows to send their losses.
+  // Whether the site has too few validation rows to send their losses.
   bool withholds_scores = false;
 
-  // What others may see.
+  // The summary as it may leave the worker.
   v1::DataSummary PublicSummary() const;
   // Gives the samples the job's encoding. The summary must have passed CheckAgreement.
   absl::Status Adopt(const v1::DataSummary& agreed);

@@ -1,4 +1,4 @@
-// From LibTorch's tensors to the kernels' arguments.
+// Helpers that turn LibTorch's tensors into the kernels' arguments.
 #pragma once
 
 #include <ATen/ops/empty.h>
@@ -19,8 +19,8 @@ using Optional = std::optional<at::Tensor>;
 
 inline Optional IfDefined(const at::Tensor& x) { return x.defined() ? Optional(x) : std::nullopt; }
 
-// Whether this is an Autocast scope of bfloat16, and `x` has that type and a size that the kernels
-// take. Its dimension `packed` is the one that they go along.
+// Whether the fused kernels can take `x`: this is an Autocast scope of bfloat16, and `x` has the
+// type `type` and a size that they accept. `packed` is the dimension along which they load values.
 inline bool Fits(const at::Tensor& x, at::ScalarType type, int64_t packed = -1) {
   return Autocast::TypeOn(x.device().type()) == at::kBFloat16 && x.scalar_type() == type &&
          x.numel() > 0 && x.numel() < kernels::kMostValues && x.size(packed) % kernels::kPack == 0;

@@ -4,9 +4,10 @@
 
 namespace regatta {
 
-// The operators of the tuned GPU path, on the kernels of worker/native/cuda/kernels/. They apply
-// within an Autocast scope of bfloat16, and give the types that ATen's would there, except that a
-// norm's output is already bfloat16, as the product after it needs.
+// The operators of the tuned GPU path, built on the kernels of worker/native/cuda/kernels/. They
+// apply within an Autocast scope of bfloat16, and return the types that ATen's operators would
+// there. The exception is a norm's output, which is already bfloat16, as the product after it
+// needs.
 class FusedOperators final : public Operators {
  public:
   // In linear.cc.

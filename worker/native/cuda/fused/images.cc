@@ -1,4 +1,5 @@
-// What lies between the convolutions of an image model, with channels last.
+// The fused operators that lie between the convolutions of an image model. Tensors have their
+// channels last.
 #include <ATen/ops/conv2d.h>
 #include <ATen/ops/empty_like.h>
 
@@ -79,7 +80,7 @@ class NormedChannels : public Function<NormedChannels> {
   };
 };
 
-// With a bias, ReLU follows.
+// Max-pooling. If there is a bias, it is then added, and ReLU follows.
 class Pooled : public Function<Pooled> {
  public:
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const Optional& bias,

@@ -43,7 +43,8 @@ at::Tensor SumOfRows(const at::Tensor& x) {
 // NOLINTBEGIN(readability-identifier-naming): autograd calls these by name.
 class Affine : public Function<Affine> {
  public:
-  // `weight` only takes the gradient. `narrow` is its bfloat16 copy, as [in, out].
+  // `weight` is passed only so that it gets the gradient. `narrow` is its bfloat16 copy, as [in,
+  // out].
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x,
                             const at::Tensor& /*weight*/, const at::Tensor& narrow,
                             const Optional& bias, bool transposed) {
@@ -61,7 +62,7 @@ class Affine : public Function<Affine> {
     variable_list inputs(5);
     if (context->needs_input_grad(0)) inputs[0] = at::mm(gradient, narrow.t());
     if (context->needs_input_grad(1)) {
-      // Laid out as the weight is, or autograd would copy it.
+      // The gradient is laid out as the weight is, or autograd would copy it.
       inputs[1] =
           narrow.is_contiguous() ? WideProduct(x.t(), gradient) : WideProduct(gradient.t(), x).t();
       if (!context->saved_data["transposed"].toBool()) inputs[1] = inputs[1].t();
@@ -80,7 +81,8 @@ at::Tensor FusedOperators::Linear(const at::Tensor& x, const at::Tensor& weight,
                                   const at::Tensor& bias, bool transposed) const {
   if (Autocast::TypeOn(x.device().type()) != at::kBFloat16 || x.dim() != 2 || x.numel() == 0)
     return Operators::Linear(x, weight, bias, transposed);
-  // It is Autocast's copy that `fsdp` frees between the forward and the backward pass.
+  // This uses Autocast's copy, because that is the one that `fsdp` frees between the forward and
+  // the backward pass.
   const at::Tensor narrow = Autocast::CopyOf(weight).detach();
   return fused::Affine::apply(x.to(at::kBFloat16), weight, transposed ? narrow : narrow.t(),
                               fused::IfDefined(bias), transposed);
@@ -101,7 +103,8 @@ Objective FusedOperators::ScoreTokens(const at::Tensor& hidden, const at::Tensor
   const at::Tensor weights = at::empty({stride, table.size(1)}, inputs.options());
   weights.narrow(0, 0, classes).copy_(table);
   weights.narrow(0, classes, stride - classes).zero_();
-  // At least two, so that the check's small batches take the same code as large ones.
+  // There are at least two chunks, so that the small batches of `worker check` take the same code
+  // as large ones.
   const int64_t chunks =
       std::max<int64_t>(2, fused::RoundedUp(rows * stride, fused::kLogits) / fused::kLogits);
   const int64_t chunk = fused::RoundedUp(rows, chunks * fused::kAlignment) / chunks;

@@ -1,4 +1,4 @@
-// What lies between a transformer's matrix products.
+// The fused operators that lie between a transformer's matrix products.
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 
@@ -27,8 +27,8 @@ class Residual : public Function<Residual> {
   }
 };
 
-// Even without a delta it gives the sum, so that its backward pass can add the gradient that comes
-// down the residual stream to its own.
+// Adds `delta` to `x`, and normalises the sum. It returns the sum even without a delta, so that the
+// backward pass can add the gradient that comes down the residual stream to the norm's gradient.
 class SumAndNorm : public Function<SumAndNorm> {
  public:
   static variable_list forward(AutogradContext* context, const at::Tensor& x,
@@ -113,7 +113,7 @@ class GatedActivation : public Function<GatedActivation> {
   }
 };
 
-// On [samples, tokens, heads, size].
+// Rotary position embeddings, on [samples, tokens, heads, size].
 class RotaryPositions : public Function<RotaryPositions> {
  public:
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& cos,

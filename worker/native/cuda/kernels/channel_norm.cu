@@ -1,5 +1,5 @@
-// BatchNorm with the addition and the ReLU that follow it. Each way, one pass takes the channels'
-// sums, and a second one applies a few factors for each channel.
+// BatchNorm with the addition and the ReLU that follow it. Both forward and backward, one pass
+// takes the channels' sums, and a second one applies a few factors for each channel.
 #include "worker/native/cuda/kernels/row_sums.h"
 
 namespace regatta::kernels {
@@ -18,7 +18,7 @@ __device__ Floats LoadPassed(const ChannelNorm& norm, const void* gradient, int6
 void ChannelNormForward(const ChannelNorm& norm, const void* x, const float* shift, float epsilon,
                         const RunningStatistics& running, const void* shortcut, void* out) {
   const auto rows = static_cast<float>(norm.rows);
-  // Measured from the first row, the variance is not lost beside a large mean.
+  // Values are measured from the first row, so that the variance is not lost beside a large mean.
   const auto moments = [=] __device__(int64_t pack, int column, std::array<Floats, 2>& sums) {
     const Floats origin = Load(x, column);
     const Floats values = Load(x, pack);

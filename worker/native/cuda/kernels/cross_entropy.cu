@@ -6,7 +6,8 @@
 namespace regatta::kernels {
 namespace {
 
-// Few rows are then in hand at once, so that each is still in the cache for its second pass.
+// With so many threads for a row, few rows are in hand at once, so each is still in the cache for
+// its second pass.
 constexpr int kRowThreads = 1024;
 
 // A block for each row. The first pass finds the softmax's largest term and its sum together.

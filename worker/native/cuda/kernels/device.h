@@ -33,12 +33,12 @@ constexpr unsigned BlocksFor(int64_t count, int64_t each) {
   return static_cast<unsigned>((count + each - 1) / each);
 }
 
-// Its alignment makes the compiler move it in as few instructions as it can.
+// N values, aligned so that the compiler moves them in as few instructions as it can.
 template <typename T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Packed : std::array<T, N> {};
 using Floats = Packed<float, kPack>;
 
-// `pack` counts runs of N values.
+// `pack` is an index in units of N values.
 template <int N = kPack>
 __device__ Packed<float, N> Load(const float* values, int64_t pack) {
   return reinterpret_cast<const Packed<float, N>*>(values)[pack];
@@ -73,14 +73,15 @@ __global__ void EachKernel(unsigned count, Body body) {
   if (i < count) body(i);
 }
 
-// A thread for each number below `count`.
+// Launches one thread for each number below `count`.
 template <typename Body>
 void ForEach(int64_t count, Body body) {
   Launch(EachKernel<Body>, BlocksFor(count, kThreads), kThreads, static_cast<unsigned>(count),
          body);
 }
 
-// Every thread of the block calls it, and gets the result. The block is a whole number of warps.
+// Combines `value` over a block. Every thread of the block calls this, and gets the result. The
+// block must be a whole number of warps.
 template <typename Combine>
 __device__ float OverBlock(float value, float neutral, Combine combine) {
   __shared__ std::array<float, kWarp> of_warps;

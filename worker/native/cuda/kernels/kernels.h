@@ -25,7 +25,8 @@ void SwiGluBackward(const void* gate, const void* up, const void* gradient, void
                     void* up_gradient, int64_t count);
 void AddResidual(const float* x, const void* delta, float* sum, int64_t count);
 
-// Turns [rows, heads, 2, half] by the angles of row % tokens, or back if `sign` is -1.
+// Rotary positions: rotates [rows, heads, 2, half] by the angles of row % tokens, or back if `sign`
+// is -1.
 struct Rotation {
   int64_t rows;
   int tokens;
@@ -41,18 +42,18 @@ void Rotate(const Rotation& rotation, float sign, const void* in, void* out);
 void CrossEntropy(void* logits, const int64_t* labels, float* losses, int64_t rows, int classes,
                   int stride, float weight);
 
-// A kernel that sums over rows takes `scratch` for this many float32 values.
+// How many float32 values of `scratch` a kernel needs in order to sum over rows.
 int64_t ScratchValues(int64_t rows, int width);
 void SumRows(const void* x, int64_t rows, int width, float* scratch, float* sums);
 
-// LayerNorm, or unless `centred` RMSNorm, of float32 rows.
+// LayerNorm of float32 rows if `centred`, and otherwise RMSNorm.
 inline constexpr int kWidestNorm = 4096;
 struct RowNorm {
   int64_t rows;
   int width;
   bool centred;
   const float* scale;
-  // Of each row. The forward pass writes them.
+  // Each row's statistics, which the forward pass writes.
   float* mean;
   float* inverse_deviation;
 };
@@ -71,12 +72,12 @@ int64_t RowNormScratchValues(const RowNorm& norm);
 void RowNormBackward(const RowNorm& norm, const float* sum, const void* out_gradient,
                      const float* sum_gradient, float* scratch, const RowNormGradients& into);
 
-// BatchNorm over a row for each pixel, then a shortcut's addition and ReLU, if there are such.
+// BatchNorm, with one row for each pixel. The addition of a shortcut and a ReLU may follow.
 struct ChannelNorm {
   int64_t rows;
   int width;
   const float* scale;
-  // Of each channel. The forward pass writes them.
+  // Each channel's statistics, which the forward pass writes.
   float* mean;
   float* inverse_deviation;
   // A bit for each value: whether ReLU let it pass. Null for no ReLU.
@@ -85,7 +86,7 @@ struct ChannelNorm {
   // Room for 3 * width values.
   float* factors;
 };
-// All null if they are to stay as they are.
+// The pointers are all null if the statistics are to stay as they are.
 struct RunningStatistics {
   float* mean;
   float* variance;
@@ -112,13 +113,13 @@ struct Pooling {
   int width;
   int channels;
   int window;
-  // For each output, which input of its window it is. The forward pass writes them.
+  // For each output, which input of its window was the largest. The forward pass writes these.
   uint8_t* winners;
 
   constexpr int Pooled(int extent) const { return (extent + window - 2) / 2; }
   constexpr int64_t Pixels() const { return int64_t{images} * Pooled(height) * Pooled(width); }
 };
-// With a `bias`, it then adds that and applies ReLU.
+// With a `bias`, this adds the bias after pooling, and applies ReLU.
 void PoolForward(const Pooling& pooling, const void* x, const float* bias, void* out);
 void PoolBackward(const Pooling& pooling, const void* gradient, void* x_gradient);
 void PoolBiasBackward(const Pooling& pooling, const void* gradient, float* scratch,

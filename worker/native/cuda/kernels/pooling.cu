@@ -6,7 +6,7 @@ namespace regatta::kernels {
 namespace {
 
 using Winners = Packed<uint8_t, kPack>;
-// In place of a winner, where ReLU has stopped the output.
+// Stands in place of a winner where ReLU has made the output zero.
 constexpr uint8_t kStopped = 255;
 
 struct Pixel {

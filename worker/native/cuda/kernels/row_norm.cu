@@ -9,7 +9,8 @@ using Four = Packed<float, kEach>;
 
 unsigned ThreadsFor(const RowNorm& norm) { return BlocksFor(norm.width / kEach, kWarp) * kWarp; }
 
-// Each of them sums its own rows' share of the scale's and the shift's gradients.
+// The number of blocks in the backward pass. Each block sums its own rows' share of the scale's and
+// the shift's gradients.
 unsigned BackwardBlocks(const RowNorm& norm) {
   return static_cast<unsigned>(std::min<int64_t>(norm.rows, 1024));
 }

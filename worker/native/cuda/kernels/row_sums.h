@@ -66,7 +66,8 @@ void AddParts(const float* parts, unsigned count, int width, Finish finish) {
   Launch(AddPartsKernel<N, Finish>, width / kAcross, kThreads, parts, count, width, finish);
 }
 
-// terms(pack, its place in the row, sums) adds that pack's terms to N sums of each of its columns.
+// Takes N sums of each column. terms(pack, its place in the row, sums) adds one pack's terms to the
+// sums of that pack's columns. `finish` is as for AddParts.
 template <int N, typename Terms, typename Finish>
 void SumOverRows(int64_t rows, int width, float* scratch, Terms terms, Finish finish) {
   const unsigned parts = PartsFor(rows, width);
