@@ -19,7 +19,7 @@ USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / 
 
 
 def network_namespace() -> str:
-    """Of this thread."""
+    """The network namespace of the calling thread."""
     return os.readlink("/proc/thread-self/ns/net")
 
 
@@ -27,7 +27,7 @@ FIRST_NAMESPACE = network_namespace()
 
 
 class Cluster:
-    """On loopback, or with each process on a host of its own in `network`."""
+    """The processes run on loopback, or each on its own host of `network`."""
 
     def __init__(self, folder: Path, network: Network | None = None, offline: bool = True) -> None:
         """While `offline`, builtin data has an empty cache and can reach no server."""
@@ -49,7 +49,8 @@ class Cluster:
             self.env["REGATTA_CACHE_DIR"] = str(folder / "cache")
             self.env["REGATTA_DATA_MIRROR"] = f"file://{folder}/no-mirror"
             if device:
-                # The user's own verdicts, or each cluster would check the GPU again.
+                # Share the user's cached results of the GPU check, or each cluster would check the
+                # GPU again.
                 verdicts = USER_CACHE / "gpus"
                 verdicts.mkdir(parents=True, exist_ok=True)
                 (folder / "cache").mkdir(exist_ok=True)
@@ -155,7 +156,8 @@ class Cluster:
 
     @contextmanager
     def status_reader(self) -> Iterator[Callable[[str], Json]]:
-        """As `status`, over one connection: each start of the program costs 30 ms of a core."""
+        """Gives a function like `status` that uses one connection, since each start of the command
+        line costs 30 ms of a core."""
         if self.on_host("coordinator", []) or network_namespace() != FIRST_NAMESPACE:
             # The coordinator is in another network namespace than gRPC's threads.
             yield self.status

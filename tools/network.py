@@ -41,13 +41,13 @@ class Network:
         return f"{self.switch}-{host}"
 
     def address(self, host: str) -> str:
-        """Makes the host, the first time."""
+        """The host's address. The first call for a host creates it."""
         if host not in self.hosts:
             self._add(host)
         return f"10.77.0.{self.hosts[host]}"
 
     def prefix(self, host: str) -> list[str]:
-        """What runs a command on the host, under the same process id."""
+        """The prefix that runs a command on the host, under the same process id."""
         self.address(host)
         return ["ip", "netns", "exec", self.namespace(host)]
 
@@ -76,7 +76,7 @@ class Network:
         ip("-n", own, "link", "set", "lo", "up")
 
     def bytes_sent(self, host: str) -> int:
-        """All that has left the host, headers too."""
+        """The bytes that the host has sent, including packet headers."""
         command = [*self.prefix(host), "ip", "-json", "-stats", "link", "show", "eth0"]
         [link] = json.loads(subprocess.check_output(command, timeout=30))
         return int(link["stats64"]["tx"]["bytes"])

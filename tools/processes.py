@@ -27,7 +27,8 @@ def until[T](condition: Callable[[], T | None], what: str, seconds: float = 60) 
 
 
 def free_port() -> int:
-    """Below the kernel's own range, so that nothing takes it while its server restarts."""
+    """A free port below the kernel's ephemeral range, so that nothing takes it while its server
+    restarts."""
     for port in random.SystemRandom().sample(range(15000, 29000), 100):
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))
@@ -59,7 +60,7 @@ def status_field(pid: int, name: str) -> int:
 
 
 class Process:
-    """A program that can be killed and started again. All its lives share one log."""
+    """A program that can be killed and started again. All its runs share one log."""
 
     def __init__(self, command: Sequence[str | Path], log: Path, env: dict[str, str]) -> None:
         self.command = command
@@ -83,14 +84,14 @@ class Process:
         return self.popen.poll() is None
 
     def output(self) -> str:
-        """Of this life."""
+        """What the program has written since it was last started."""
         return self.log.read_bytes()[self.log_start :].decode(errors="replace")
 
     def expect(self, pattern: str) -> re.Match[str]:
         return until(lambda: re.search(pattern, self.output()), f"{pattern!r} in {self.log}")
 
     def addresses(self) -> tuple[str, str]:
-        """Of its gRPC and HTTP ports."""
+        """The addresses of the program's gRPC and HTTP ports."""
         found = self.expect(r"listening on (\S+), http on (\S+)\n")
         return found[1], found[2]
 

@@ -28,7 +28,8 @@ def digest(path: Path) -> bytes:
 
 
 def sources(entry: dict[str, str]) -> list[Path]:
-    """The file, or those of one folder that CMake has joined into it."""
+    """The unit's own file, or for a unity build the files of one folder that CMake has joined in
+    it."""
     unit = Path(entry["file"])
     if unit.parent.name != "Unity":
         return [unit]
@@ -38,7 +39,7 @@ def sources(entry: dict[str, str]) -> list[Path]:
 
 
 def fingerprint(build: Path, entry: dict[str, str]) -> str:
-    """Of the file, all that it includes, its flags, the checks and the tool."""
+    """A digest of the file, all that it includes, its flags, the checks and the tool."""
     target = os.path.relpath(build / entry["output"], build)
     included = output_of("ninja", "-C", build, "-t", "deps", target).splitlines()[1:]
     paths = [build / line.strip() for line in included if line.strip()]

@@ -21,8 +21,8 @@ const (
 	maxMessageBytes = 40 << 20
 )
 
-// dial notices a silent peer within 20 s, unless the connection is for tensors: behind a slow relay,
-// the answer to a ping waits for all that were sent before it.
+// dial connects to the coordinator. The connection notices a silent peer within 20 s, unless it is
+// for tensors: behind a slow relay, the answer to a ping waits for all the tensors sent before it.
 func dial(address string, identity *credentials, tensors bool) (pb.CoordinatorServiceClient, error) {
 	pings := keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 10 * time.Second}
 	if tensors {

@@ -20,7 +20,8 @@ const (
 	handshakeTimeout = 2 * time.Second
 )
 
-// credentialFiles holds paths. Each is its flag, else its variable, else the folder's file.
+// credentialFiles holds paths. Each path comes from its flag, or else its environment variable, or
+// else the credentials folder.
 type credentialFiles struct {
 	folder, ca, cert, key, token string
 }
@@ -30,7 +31,7 @@ type credentials struct {
 	files credentialFiles
 	// Nil for plain text.
 	tls *tls.Config
-	// The last one that was read.
+	// The last token that was read.
 	token string
 }
 
@@ -42,8 +43,8 @@ func (f *credentialFiles) addFlags() {
 	flag.StringVar(&f.token, "token-file", os.Getenv("REGATTA_TOKEN_FILE"), "")
 }
 
-// resolve fills in the folder's files. It repeats no value that is not a path, since that may be
-// the secret itself.
+// resolve fills in the folder's files. Its errors never quote a value that is not an existing path,
+// since a user may have given the secret itself.
 func (f *credentialFiles) resolve() error {
 	if info, err := os.Stat(f.folder); f.folder != "" && (err != nil || !info.IsDir()) {
 		return errors.New("-credentials: there is no such folder, or it is out of this user's reach. Give its path")
@@ -122,7 +123,7 @@ func readToken(path string) (string, error) {
 	return word, nil
 }
 
-// currentToken reads the file anew. One that is being rewritten may be absent or empty for a
+// currentToken reads the file anew. A file that is being rewritten may be absent or empty for a
 // moment, and the last token then stands in.
 func (c *credentials) currentToken() string {
 	if token, err := readToken(c.files.token); err == nil {
@@ -131,7 +132,8 @@ func (c *credentials) currentToken() string {
 	return c.token
 }
 
-// explain shakes hands once, and sends nothing. It gives nil if TLS is not what stands in the way.
+// explain says why TLS fails, by making one handshake and sending nothing else. It returns nil if
+// TLS is not the problem.
 func (c *credentials) explain(address string) error {
 	refusal := func(format string, arguments ...any) error {
 		return fmt.Errorf("cannot use the coordinator at %s: %s", address, fmt.Sprintf(format, arguments...))
@@ -159,7 +161,8 @@ func (c *credentials) explain(address string) error {
 		"Make a new one with `coordinator credentials`", c.files.cert)
 }
 
-// Under TLS 1.3 a server judges its client after the handshake. If content, it speaks first.
+// hangsUp reports whether the server rejects this client. Under TLS 1.3 a server checks the
+// client's certificate after the handshake. If it accepts the certificate, it sends data first.
 func hangsUp(connection *tls.Conn) bool {
 	connection.SetReadDeadline(time.Now().Add(handshakeTimeout))
 	_, err := connection.Read(make([]byte, 1))

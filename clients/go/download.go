@@ -75,7 +75,7 @@ func (w *modelWriter) add(chunk *pb.TensorChunk) error {
 	return err
 }
 
-// receive writes the model of a download, and passes its metrics over.
+// receive writes the model of a download, and skips its metrics.
 func (w *modelWriter) receive(stream pb.CoordinatorService_DownloadClient) error {
 	for {
 		part, err := stream.Recv()

@@ -40,7 +40,8 @@ func proxyVariable(address string) string {
 	return name
 }
 
-// chooseProxy has grpc-go, which reads other variables than the rest of Regatta, use the same proxy.
+// chooseProxy makes grpc-go use the same proxy as the rest of Regatta. By itself, grpc-go reads
+// different environment variables.
 func chooseProxy(address string) error {
 	proxy := ""
 	if variable := proxyVariable(address); variable != "" {
@@ -53,6 +54,7 @@ func chooseProxy(address string) error {
 	if proxy == "" {
 		return os.Setenv("NO_PROXY", "*")
 	}
-	// Go takes the variables in capitals first, and those in lower case if they are empty.
+	// Go reads the variables in capitals first, and falls back to the lower-case ones if those are
+	// empty. So NO_PROXY is set to a list that is not empty, but names no host.
 	return errors.Join(os.Setenv("HTTPS_PROXY", proxy), os.Setenv("NO_PROXY", ","))
 }

@@ -42,7 +42,7 @@ def _update(package: Path, fresh: Path) -> None:
 def generate(root: Path) -> list[str]:
     """Writes the packages below `root`, and gives their relative paths.
 
-    Several processes may do this at once, and import meanwhile.
+    Several processes may run this at once, and may import the packages meanwhile.
     """
     # A source distribution has its own copy.
     protos = HERE / "protos" if (HERE / "protos").is_dir() else HERE.parent.parent / "protos"

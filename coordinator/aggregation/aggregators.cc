@@ -65,7 +65,8 @@ class TrimmedMean final : public Aggregator {
   std::vector<double> table_;
 };
 
-// A worker's rows are only what it claims. Under this cap, none outweighs all the others.
+// Lowers the largest weight to the second largest. A worker's count of rows is only a claim, and
+// with this cap no worker outweighs all the others.
 void CapLargestWeight(std::vector<double>& weights) {
   if (weights.size() < 2) return;
   std::vector<double> sorted = weights;

@@ -20,26 +20,28 @@ struct Block {
   std::span<const double> global;
 };
 
-// Its result depends only on the updates and their order.
+// Combines the updates' values into one block. The result depends only on the updates and their
+// order.
 class Aggregator {
  public:
   virtual ~Aggregator() = default;
   virtual absl::Status Combine(const Block& block, std::span<double> out) = 0;
 };
 
-// The L2 distance of each update's parameters from the global model's. It reads them all.
+// Returns the L2 distance of each update's parameters from the global model's. It reads every
+// update through.
 using MeasureDistances = std::function<absl::StatusOr<std::vector<double>>()>;
 
-// Under a rule that withstands a bad update: how many of `updates` values are dropped at each end
-// of a buffer, and unless it is `norm_clip` of a parameter too. Zero for the mean.
+// How many of the smallest, and as many of the largest, of `updates` values a robust rule drops.
+// This applies to buffers, and to parameters too unless the rule is `norm_clip`. Zero for the mean.
 size_t DroppedAtEachEnd(const v1::Aggregator& settings, size_t updates);
 
 // The mean of each value without its `dropped` smallest and largest. Two updates cannot outvote one
 // another, so the global model then counts as a third.
 std::unique_ptr<Aggregator> MakeTrimmedMean(size_t dropped);
 
-// For parameters. `weights`, one per update, are not negative and have a positive sum.
-// InvalidArgument if there are too few for the rule.
+// Makes the aggregator for parameters. `weights`, one per update, must not be negative and must
+// have a positive sum. InvalidArgument if there are too few updates for the rule.
 absl::StatusOr<std::unique_ptr<Aggregator>> MakeAggregator(const v1::Aggregator& settings,
                                                            std::vector<double> weights,
                                                            const MeasureDistances& measure);

@@ -11,7 +11,7 @@
 namespace regatta {
 namespace {
 
-// With the most clients, 16 MiB together.
+// The blocks of all clients take 16 MiB together, with as many clients as a job may have.
 constexpr uint64_t kPeerBlockValues = 1 << 14;
 
 absl::Status Unlike(const std::string& name) {

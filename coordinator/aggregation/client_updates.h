@@ -28,9 +28,9 @@ class Peers {
   }
   bool SameShapes() const;
 
-  // The next `count` elements of one update's.
+  // Reads the next `count` elements of the tensor in one update.
   absl::StatusOr<std::string_view> ReadBytes(size_t update, size_t count);
-  // The same of a floating tensor.
+  // Like ReadBytes, but converts a floating tensor's elements to doubles.
   absl::Status Read(size_t update, size_t count, std::vector<double>& values);
 
   // Goes through a floating tensor a block at a time: `visit` gets the first element's position,
@@ -48,8 +48,8 @@ class Peers {
   std::string bytes_;
 };
 
-// By update: the mean cosine between matching columns of their shared matrices. With adapters,
-// those are the factors. A column of zeros counts as 0.
+// For each pair of updates, the mean cosine between matching columns of their shared matrices. With
+// adapters, those matrices are the factors. A column of zeros counts as 0.
 absl::StatusOr<std::vector<std::vector<double>>> CompareWeights(std::span<ClientUpdate> updates);
 
 }  // namespace regatta

@@ -18,7 +18,7 @@ View ViewOf(Factor& factor) {
           static_cast<Index>(factor.columns)};
 }
 
-// With weights that are all zero, they count alike.
+// If the weights are all zero, the factors count equally.
 void Average(const std::vector<Factor*>& factors, const std::vector<double>& weights) {
   const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
   size_t rows = 0;
@@ -51,7 +51,7 @@ void AveragePadded(std::span<Factor> factors) {
 }
 
 // The mean change is left * right', with a column for each component of each client. Its singular
-// vectors are found within the span of those, so the change itself is never formed.
+// vectors are found within the span of those columns, so the change itself is never formed.
 void MergeByProducts(std::span<ClientAdapter> adapters) {
   size_t components = 0;
   double samples = 0;

@@ -18,7 +18,7 @@
 namespace regatta {
 namespace {
 
-// A block of one update stays in the processor's cache, and of all updates within 32 MiB.
+// One update's block fits in the processor's cache, and the blocks of all updates fit in 32 MiB.
 constexpr size_t kBlockValues = 1 << 14;
 constexpr size_t kMaxValuesHeld = 1 << 22;
 
@@ -27,6 +27,7 @@ size_t BlockFor(size_t updates) {
   return std::max(values / kCodecBlock, size_t{1}) * kCodecBlock;
 }
 
+// Carries out one call of MergeUpdates, a block of values at a time.
 class Merger {
  public:
   Merger(const v1::JobSpec& spec, uint64_t step, TensorReader& global,
@@ -253,7 +254,7 @@ class Merger {
     return writer.Append(tensor, {merged_bytes_.data(), count * size});
   }
 
-  // The largest value that is not dropped.
+  // Each element becomes the largest of its values that is not dropped.
   absl::Status MergeIntegers(size_t tensor, size_t count, TensorWriter& writer) {
     const DType dtype = model_[tensor].dtype;
     const size_t size = ElementSize(dtype);
@@ -299,7 +300,7 @@ class Merger {
     return writer.Finish();
   }
 
-  // Empty under the other strategies, which makes it the mean, weighted by samples.
+  // Empty unless the strategy is `fedavg`. Empty settings give the mean, weighted by samples.
   const v1::Strategy::FedAvg& settings_;
   const std::optional<v1::OuterOptimizer> outer_;
   Codec codec_;
@@ -311,12 +312,12 @@ class Merger {
   size_t dropped_;
   size_t block_;
   std::unique_ptr<Aggregator> aggregator_;
-  // Null if they have the same rule.
+  // Null if buffers use the same rule as parameters.
   std::unique_ptr<Aggregator> for_buffers_;
   // Null unless the job has privacy.
   std::unique_ptr<PrivateMean> private_;
   bool noisy_ = false;
-  // One block each.
+  // Scratch space, each for one block.
   std::vector<char> bytes_;
   std::vector<char> merged_bytes_;
   std::vector<double> own_;

@@ -13,13 +13,14 @@
 namespace regatta {
 
 struct UpdateFile {
-  // Its layout is the UpdateLayout of the travelling part of the global model's. A shard's state
-  // may follow.
+  // The file's layout is the UpdateLayout of those tensors of the global model that travel between
+  // the hub and the workers. A shard's state may follow.
   TensorReader reader;
   uint64_t samples = 0;
-  // Multiplies its weight, unless that of every update is zero.
+  // Multiplies the update's weight. It is ignored if it is zero for every update.
   double weight_per_sample = 1;
-  // The shard whose state it replaces with its own, or removes if it has none.
+  // The shard whose stored state is replaced by the state in this update. If the update has none,
+  // the stored state is removed.
   std::optional<uint32_t> state_of = {};
 };
 

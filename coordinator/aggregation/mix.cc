@@ -14,7 +14,7 @@
 namespace regatta {
 namespace {
 
-// The clients' own tensors pass through it unchanged.
+// Whether the tensor is a client's own, which is copied without being mixed.
 bool IsOwn(const TensorInfo& tensor) {
   return tensor.role == v1::TENSOR_ROLE_PRIVATE || tensor.name.ends_with(kActiveRank);
 }
@@ -34,9 +34,10 @@ absl::StatusOr<std::vector<Factor>> ReadFactors(Peers& peers) {
   return factors;
 }
 
+// Writes each client's mixed tensors into the next round's file.
 class Mixer {
  public:
-  // `weights` is by update.
+  // `weights[i][j]` is how much the client of update i takes from update j.
   Mixer(const v1::JobSpec& spec, const TensorReader& last, std::span<ClientUpdate> updates,
         Matrix weights, TensorWriter& writer)
       : spec_(spec),
@@ -64,7 +65,7 @@ class Mixer {
   }
 
  private:
-  // Where an update's tensor goes.
+  // Returns the index of an update's tensor in the round's file, and marks that tensor as written.
   absl::StatusOr<size_t> Claim(size_t update, std::string_view name) {
     const std::optional<size_t> place =
         last_.Find(absl::StrCat(ClientName(updates_[update].client), "/", name));
@@ -119,7 +120,8 @@ class Mixer {
     });
   }
 
-  // The maximum over those that a client takes from. These are counters, and small.
+  // Each client gets the maximum over the clients that it takes from. Integer tensors are counters,
+  // and small enough to read whole.
   absl::Status MixIntegers(Peers& peers) {
     const TensorInfo& tensor = peers.info(0);
     if (!peers.SameShapes()) return NotAnAdapter(tensor.name);

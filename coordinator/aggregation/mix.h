@@ -7,13 +7,14 @@ namespace regatta {
 
 struct Mixed {
   uint32_t digest = 0;
-  // Empty under an `aggregation`.
+  // Empty if the job sets `aggregation` rather than `trust`.
   Matrix trust;
 };
 
-// Writes round `round` of a `personalized` job to `out`: every client's tensors, as in `last`. All
-// are mixed from the updates as they arrived. A client without one keeps what it had, and private
-// and frozen tensors are only copied. Sums are in double precision, in the clients' order.
+// Writes round `round` of a `personalized` job to `out`: every client's tensors, as in `last`.
+// Every client's tensors are mixed from the updates as they arrived, never from tensors already
+// mixed. A client without an update keeps what it had, and private and frozen tensors are only
+// copied. Sums are in double precision, in the clients' order.
 //
 // `scores` is for trust by validation or predictions. DataLoss: a file is damaged.
 absl::StatusOr<Mixed> MixClients(const v1::JobSpec& spec, uint64_t round, TensorReader& last,

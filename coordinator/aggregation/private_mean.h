@@ -12,20 +12,21 @@ namespace regatta {
 
 // What turns a private round's uploads into the mean of its changes.
 struct Opening {
-  // They cancel the masks that are left in the sum. They are never stored.
+  // These cancel the masks that are left in the sum of the uploads. They are never stored.
   std::vector<Mask> masks;
   // What the sum is divided by: the sum of the sites' shares.
   double shares = 1;
 };
 
-// Reads the mean change from those uploads, a block at a time and in the order of the model.
-// Without secure aggregation, this is where the noise of differential privacy is added.
+// Reads the mean change from a private round's uploads, a block at a time and in the order of the
+// model. Without secure aggregation, this is where the noise of differential privacy is added.
 class PrivateMean {
  public:
   // `job` and the uploads must outlive it.
   PrivateMean(const v1::JobSpec& job, std::vector<TensorReader*> uploads, const Opening& opening);
 
-  // The next values of that tensor's change. They are zero if sites do not send it.
+  // Reads the next values of the tensor's mean change. They are zero if sites do not send that
+  // tensor.
   absl::Status Next(const TensorInfo& tensor, std::span<double> changes);
 
  private:

@@ -11,7 +11,8 @@ namespace {
 constexpr double kPredictionScale = -10;
 constexpr size_t kKeptDespiteThreshold = 2;
 
-// L1, with the labels that one of them leaves out at zero.
+// The L1 distance between two predictions. A label that one of them leaves out has probability zero
+// there.
 double Distance(const v1::Prediction& one, const v1::Prediction& other) {
   double sum = 0;
   for (int i = 0, j = 0; i < one.labels_size() || j < other.labels_size();) {
@@ -32,7 +33,7 @@ double Overlap(const google::protobuf::ListValue& one, const google::protobuf::L
   return sum;
 }
 
-// Not yet divided by their sum.
+// The softmax weights of client `own`, not yet divided by their sum.
 std::vector<double> Softmax(const v1::Trust& rule, const std::vector<bool>& present,
                             const std::vector<double>& scores, size_t own) {
   std::vector<size_t> ranked;

@@ -7,22 +7,24 @@
 
 namespace regatta {
 
-// Client by client. Row i is client i's view of the others.
+// A square matrix with a row and a column for each client. Row i is client i's view of the others.
 using Matrix = std::vector<std::vector<double>>;
 
-// Scores that are yet to be given. Only a finite score ever gets weight.
+// A matrix of NaN, for scores that are yet to be given. Only a finite score ever gets weight.
 Matrix NoScores(size_t clients);
 
-// What a validation loss counts as.
+// Turns a validation loss into a score, of which higher is better.
 double ScoreOfLoss(const v1::Trust::Validation& settings, double loss);
 
-// Of each client's predictions, or null for one that is absent. Distances are between
-// probabilities, as those of raw logits change with a shift that changes no prediction.
+// PredictionScores scores each pair of clients by the distance between their predictions. An absent
+// client is null. Distances are between probabilities, because adding a constant to raw logits
+// would change their distance without changing any prediction.
 using Predictions = google::protobuf::RepeatedPtrField<v1::Prediction>;
 Matrix PredictionScores(const std::vector<const Predictions*>& clients);
 
-// Rows are not negative, and sum to 1. A client that is not `present` gives nothing, and it and any
-// without scores take only from themselves. `scores` is for the rules that have them.
+// The weights with which each client mixes the updates. Each row is not negative, and sums to 1.
+// Nobody takes from a client that is not `present`. Such a client, and any client without scores,
+// takes only from itself. `scores` is for the rules that use scores.
 Matrix TrustMatrix(const v1::Trust& rule, uint64_t round, const std::vector<bool>& present,
                    const Matrix& scores);
 

@@ -42,7 +42,7 @@ absl::Status Follow(const CoordinatorClient& client, const std::string& job_id, 
   return OutcomeOf(last);
 }
 
-// What a user may not expect of a job's results.
+// Prints notes on what a user may not expect of a job's results.
 void MentionExports(const v1::JobSpec& spec) {
   if (!spec.model().has_lora()) return;
   std::string unmergeable;
@@ -104,7 +104,8 @@ absl::Status Dismiss(const Arguments& arguments, Method method, std::string_view
   return absl::OkStatus();
 }
 
-// Only a worker can read data, so one takes this process's place. It returns only if that fails.
+// Only a worker can read data, so `worker describe` replaces this process. This function returns
+// only if that fails.
 absl::Status DescribeData(const Arguments& arguments) {
   std::vector<std::string> words = {ProgramFolder() / "worker", "describe",
                                     "--data-dir=" + arguments.data_dir};

@@ -28,7 +28,7 @@ struct Arguments {
   bool best = false;
   bool overwrite = false;
   std::string priority;
-  // For `list`, and the last two for `audit`.
+  // Filters for `list`. `audit` uses `owner` and `name` too, for its --user and --job.
   std::vector<std::string> states;
   std::string owner;
   std::string name;

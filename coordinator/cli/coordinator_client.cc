@@ -20,7 +20,7 @@ namespace {
 constexpr absl::Duration kCallPatience = absl::Seconds(3);
 constexpr absl::Duration kWatchPatience = absl::Minutes(10);
 
-// Reads it through, so that a NaN is found before anything starts.
+// Reads the whole file, so that a NaN is found before anything starts.
 absl::Status CheckValues(TensorReader& reader) {
   const Layout& layout = reader.layout();
   v1::TensorChunk chunk;

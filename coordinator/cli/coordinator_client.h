@@ -66,7 +66,8 @@ class CoordinatorClient {
   // Gives the job's id.
   absl::StatusOr<std::string> Submit(Submission& submission, const std::string& request_id) const;
 
-  // Passes the entries after the request's `after_sequence` to `show`, and moves that on.
+  // Passes the entries after the request's `after_sequence` to `show`, and advances
+  // `after_sequence` past them.
   absl::Status ReadLog(v1::ReadLogRequest& request,
                        const std::function<void(const v1::LogEntry&)>& show) const;
 

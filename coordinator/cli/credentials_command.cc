@@ -20,7 +20,7 @@ namespace regatta {
 namespace {
 
 constexpr double kAuthorityDays = 3650;
-// The viewer as which a coordinator watches a standalone lighthouse.
+// The name of the viewer token with which a coordinator watches a standalone lighthouse.
 constexpr const char* kCoordinator = "coordinator";
 
 struct Holder {
@@ -132,7 +132,7 @@ absl::Status MakeCredentials(const CredentialsOptions& options) {
   ASSIGN_OR_RETURN(const File lock,
                    File::OpenLocked(Path(options.folder) / ".lock", /*wait=*/true));
   std::vector<KeyPair> pairs;
-  // Revoking alone does not need its key.
+  // Revoking alone does not need the authority's key.
   ASSIGN_OR_RETURN(const KeyPair authority,
                    holders.empty() ? KeyPair() : AuthorityIn(options.folder));
   for (const Holder& holder : holders) {

@@ -17,7 +17,7 @@ struct CredentialsOptions {
   std::vector<std::string> admins;
   std::vector<std::string> viewers;
   std::vector<std::string> revoked;
-  // Of what is made now. Zero for tokens is for ever.
+  // How many days the new certificates and tokens last. A `token_days` of zero means for ever.
   double days = 825;
   double token_days = 0;
   absl::Duration overlap = absl::Hours(1);

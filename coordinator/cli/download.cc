@@ -118,7 +118,8 @@ absl::StatusOr<v1::DownloadHeader> StageResults(const CoordinatorClient& client,
   of_best.set_round(best_round);
   RETURN_IF_ERROR(MakeFolders(folder / kBestFolder));
   const absl::Status best = StageResults(client, of_best, folder / kBestFolder).status();
-  // It is damaged, or a running job has done better meanwhile.
+  // The best round may be damaged, or a running job may have replaced it meanwhile. Either is only
+  // a warning.
   if (!absl::IsDataLoss(best) && !absl::IsNotFound(best)) RETURN_IF_ERROR(best);
   if (best.ok()) return header;
   Discard(folder / kBestFolder);

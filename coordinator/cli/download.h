@@ -5,7 +5,7 @@
 namespace regatta {
 
 // Puts a job's results together in `folder`, which exists. If the request names no round, the best
-// one goes into best/ unless it is the latest.
+// round is written to best/ as well, unless it is the latest round.
 absl::StatusOr<v1::DownloadHeader> StageResults(const CoordinatorClient& client,
                                                 const v1::DownloadRequest& request,
                                                 const Path& folder);

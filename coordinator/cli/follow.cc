@@ -59,7 +59,7 @@ class Display {
   bool drawn_ = false;
   bool wait_printed_ = false;
   bool advised_ = false;
-  // When any line was last printed, and one with the job's activity.
+  // When any line was last printed, and when a line with the job's activity was.
   absl::Time printed_ = MonotonicNow();
   absl::Time shown_ = printed_;
 };
@@ -79,7 +79,8 @@ absl::StatusOr<v1::JobStatus> FollowJob(const CoordinatorClient& client, const s
   return client.Watch(job_id, canceller, [&](const v1::JobStatus& status) {
     // What cannot be read now is read with the next status.
     client.ReadLog(unread, print).IgnoreError();
-    // A caller is its job's only worker, and there is none to start.
+    // Only a caller (see RunOptions) uses `rounds_only`. It is its job's only worker, so do not
+    // tell the user to start one.
     if (!rounds_only || status.waiting_for().empty()) display.Show(status);
   });
 }

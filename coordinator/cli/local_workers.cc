@@ -18,7 +18,7 @@ namespace {
 
 constexpr int kMaxFailures = 3;
 constexpr absl::Duration kExitPatience = absl::Seconds(2);
-// Under this number a worker gets the caller's socket.
+// The file descriptor under which a worker gets the caller's socket.
 constexpr int kCallerDescriptor = 3;
 
 // What is sent on the socket is for the worker, so it is never read here.

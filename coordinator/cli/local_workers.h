@@ -25,17 +25,18 @@ class LocalWorkers {
     // The rest are for a script: where its files are, and what runs it.
     Path script_dir;
     std::string python;
-    // Instead, a socket to the script that has started us. Its worker is not started again.
+    // Instead of those two: a socket to the caller, which is a running script that has started this
+    // process. The caller's worker is never restarted.
     std::optional<int> caller;
   };
 
-  // One per slot, with the ids and labels that the job asks for.
+  // Prepares one worker per slot, with the ids and labels that the job asks for.
   LocalWorkers(const v1::JobSpec& spec, const Options& options);
   ~LocalWorkers();
 
-  // Starts each worker that is not running. Fails once one keeps failing by itself, or while they
-  // are `starting` at its first failure: what keeps a worker from joining would do so again.
-  // Aborted once a caller or its worker has gone.
+  // Starts each worker that is not running. Fails if a worker keeps failing by itself. While the
+  // workers are `starting`, one failure is enough, since whatever kept a worker from joining would
+  // do so again. Aborted once a caller or its worker has gone.
   absl::Status Tend(bool starting);
   std::vector<std::string> ids() const;
 

@@ -44,8 +44,9 @@ constexpr absl::Duration kQuietStart = absl::Seconds(5);
 constexpr absl::Duration kStorePatience = absl::Minutes(10);
 constexpr uint32_t kMaxLocalWorkers = 256;
 
-// The same for two runs exactly when the second may go on from the first, wherever their files are.
-// The name of a state folder of format 1 had `data_dir` in it too.
+// A digest that names the run's state folder. Two runs have the same digest exactly when the second
+// may go on from the first, wherever their files are. State format 1 also had `data_dir` in the
+// digest.
 absl::StatusOr<std::string> Fingerprint(LocalJob& job, const Path& data_dir = {}) {
   Submission& submission = job.submission;
   uint32_t crc = Crc32(PrintMessage(job.identity, JsonStyle::kSettings) + data_dir.string());
@@ -59,7 +60,8 @@ absl::StatusOr<std::string> Fingerprint(LocalJob& job, const Path& data_dir = {}
   return absl::StrFormat("%08x", crc);
 }
 
-// Takes over the job's state of format 1, and says what other jobs have left.
+// Renames the job's state folder if it has a name of format 1, and mentions the state folders that
+// other jobs have left.
 absl::Status AdoptEarlierState(LocalJob& job, const Path& data_dir, const Path& state) {
   for (const Path& other : EntriesOf(state.parent_path())) {
     if (other == state || !other.filename().string().starts_with(kRunStatePrefix)) continue;
@@ -112,6 +114,7 @@ absl::Status CheckBuiltinModels(const v1::ListWorkersResponse& started) {
   return absl::OkStatus();
 }
 
+// Submits the job to the local coordinator, and keeps the workers running until the job ends.
 class LocalRun {
  public:
   LocalRun(StopSignals& signals, Server& server, LocalWorkers& workers,
@@ -122,7 +125,7 @@ class LocalRun {
         workers_(workers),
         results_(results) {}
 
-  // Cancelled: a signal arrived.
+  // Returns the job's last status, or Cancelled if a signal arrived.
   absl::StatusOr<v1::JobStatus> Train(Submission& submission, bool for_caller) {
     ASSIGN_OR_RETURN(const v1::ListWorkersResponse started, AwaitWorkers(submission.spec));
     if (!IsScript(submission.spec)) {
@@ -141,7 +144,8 @@ class LocalRun {
       status = Step(/*starting=*/false);
       status.Update(CheckDataOnce(id));
     }
-    // The hub has stored every round, and its workers have snapshots of the next.
+    // Only a mesh needs a checkpoint now. The hub has stored every round, and its workers have
+    // snapshots of the next.
     if (absl::IsCancelled(status) && Plan(submission.spec).mesh) {
       std::cerr << "Storing a checkpoint. Ctrl-C again stops without one.\n";
       Pause(id);
@@ -156,7 +160,8 @@ class LocalRun {
   int signal() const { return signal_; }
 
  private:
-  // Results on other data are found to be in the way as soon as the job's own is known.
+  // As soon as the job's data is known, fails if the results folder holds results that were trained
+  // on other data.
   absl::Status CheckDataOnce(const std::string& id) {
     if (!data_.empty()) return absl::OkStatus();
     data_ = server_.DataDigest(id);
@@ -171,14 +176,15 @@ class LocalRun {
     const v1::JobStatus& job = stored.jobs(0);
     if (job.round() > 0) std::cerr << "Going on from round " << job.round() << ".\n";
     if (job.state() == v1::JOB_STATE_SUCCEEDED) return job.id();
-    // It is refused only if the last run ended while the job was pausing.
+    // Resuming is refused only if the last run ended while the job was pausing.
     if (client_.CallForJob(&Stub::ResumeJob, job.id()).ok()) return job.id();
     Pause(job.id());
     RETURN_IF_ERROR(client_.CallForJob(&Stub::ResumeJob, job.id()).status());
     return job.id();
   }
 
-  // Until the mesh has stored what it has trained, or a second signal comes.
+  // Pauses the job, and waits until the mesh has stored what it has trained, or a second signal
+  // comes.
   void Pause(const std::string& id) {
     Canceller canceller;
     auto paused = std::async(std::launch::async, [&] {
@@ -226,7 +232,8 @@ class LocalRun {
   int signal_ = 0;
 };
 
-// The workers' folders hold the only copy of the clients' private tensors. Gives what to say of it.
+// Copies the clients' private tensors to `staging`, as the workers' folders hold the only copy.
+// Returns the text to print about them.
 absl::StatusOr<std::string> StagePrivateTensors(Server& server, const std::string& id,
                                                 const Path& state, const Path& staging,
                                                 const Path& out) {
@@ -283,8 +290,8 @@ absl::Status LocalOutcomeOf(v1::JobStatus status) {
   return OutcomeOf(status);
 }
 
-// Writes what there is to write of a job that has ended, and says so. Gives whether that is its
-// model, which a script that fails after its last round has too.
+// Writes the results of a job that has ended, or only its summary. Returns whether the model was
+// written, as it is even for a script that fails after its last round.
 absl::StatusOr<bool> Conclude(Server& server, const LocalJob& job, const v1::JobStatus& status,
                               const Path& state, ResultsFolder& results) {
   const bool trained = IsScript(job.identity) && status.round() > 0 &&
@@ -315,7 +322,8 @@ absl::StatusOr<v1::JobStatus> EndCallersJob(Server& server) {
   return job.status();
 }
 
-// Gives whether the job succeeded. `trouble` is why it was no longer followed, if it had not ended.
+// Gives whether the job succeeded. `trouble` is the error that ended the wait for the job, if the
+// job had not ended.
 absl::StatusOr<bool> ConcludeForCaller(Server& server, const LocalJob& job,
                                        const absl::Status& trouble, const Path& state,
                                        ResultsFolder& results) {
@@ -396,7 +404,7 @@ absl::Status KeepStoredWorkers(const Server& server, v1::JobSpec& spec) {
   return absl::OkStatus();
 }
 
-// Its descriptor is for the one worker, and for no other child.
+// Checks --caller, and marks its socket close-on-exec, so that no child but the one worker gets it.
 absl::Status CheckCaller(const RunOptions& options) {
   if (!options.caller) return absl::OkStatus();
   const auto socket = static_cast<int>(*options.caller);
@@ -411,7 +419,8 @@ absl::Status CheckCaller(const RunOptions& options) {
 
 LocalWorkers::Options WorkerOptions(const RunOptions& options, const v1::JobSpec& spec,
                                     const Server& server, const Path& data_dir, const Path& state) {
-  // Threads may change how sums round, so they go by the shards and not by the processes.
+  // The number of threads may change how sums round, so it follows from the number of shards and
+  // not of processes.
   return {
       .coordinator = server.address(),
       .threads = options.threads.value_or(std::max(1U, UsableCores() / spec.workers().count())),
@@ -427,7 +436,7 @@ LocalWorkers::Options WorkerOptions(const RunOptions& options, const v1::JobSpec
 // Removes the state, unless it has a round to go on from that is not in the results.
 void CleanUp(std::unique_ptr<Server> server, const Path& state, bool wrote_model, bool may_go_on,
              ResultsFolder& results) {
-  // What cannot be asked about may have one.
+  // If the stored round cannot be read, assume that there is one.
   const uint64_t round = wrote_model || !may_go_on ? 0 : StoredRound(*server, state).value_or(1);
   server.reset();
   if (round > 0) {
@@ -439,7 +448,8 @@ void CleanUp(std::unique_ptr<Server> server, const Path& state, bool wrote_model
   if (!wrote_model) results.Abandon();
 }
 
-// Editing a script makes another job of it, which its user may not expect.
+// Says so if this run starts afresh beside an unfinished one. Editing a script makes a different
+// job, which its user may not expect.
 void NoteUnfinished(const std::string& name, const Path& own) {
   const Path first = own.parent_path() / name;
   if (first == own || std::ranges::none_of(EntriesOf(first), [](const Path& entry) {
@@ -497,7 +507,8 @@ absl::StatusOr<int> Run(const RunOptions& options, StopSignals& signals, int& si
     RETURN_IF_ERROR(succeeded.status());
     return *succeeded ? kExitDone : kExitFailed;
   }
-  // Snapshots may hold much of a first round.
+  // Keep the state after an interrupt even without a stored round, as snapshots may hold much of
+  // the first round.
   if (absl::IsCancelled(last.status())) return last.status();
   const absl::StatusOr<bool> wrote_model =
       last.ok() ? Conclude(*server, job, *last, state, *results) : last.status();

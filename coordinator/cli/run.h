@@ -13,15 +13,16 @@ struct RunOptions {
   std::optional<uint32_t> workers;
   std::optional<uint32_t> processes;
   std::optional<uint32_t> threads;
-  // Empty leaves it to the workers.
+  // If empty, the workers choose their device.
   std::string device;
   bool plain = false;
   std::string data_dir;
   std::string out;
   bool overwrite = false;
-  // For a script. Empty leaves it to the workers.
+  // The interpreter for a script. If empty, the workers choose it.
   std::string python;
-  // An inherited socket to a script that is running already, and is to be the job's one process.
+  // An inherited socket to the caller: a script that is running already, and is to be the job's
+  // only process.
   std::optional<uint32_t> caller;
 };
 

@@ -36,7 +36,7 @@ absl::Status AdjustForCaller(v1::JobSpec& job, v1::JobSpec& as_given) {
   v1::Model::Script& script = *job.mutable_model()->mutable_script();
   script.set_name(kCallerScript);
   script.clear_files();
-  // The rest of that section chooses among workers, and here there is one.
+  // The rest of the `workers` section chooses among workers, and here there is one.
   job.clear_workers();
   job.mutable_workers()->set_count(count);
   if (count > 1) job.mutable_workers()->set_processes(1);
@@ -81,7 +81,8 @@ absl::StatusOr<LocalJob> LoadLocalJob(const RunOptions& options, uint32_t cores)
   local.identity = spec;
   local.identity.mutable_workers()->clear_processes();
   if (IsScript(spec) && !gives_min) {
-    // A worker that is killed is back in a moment, and its absence should not change the deal.
+    // A worker that is killed is back in a moment, and its absence should not change how the
+    // samples are shared out.
     spec.mutable_workers()->set_min(SeatsOf(spec));
     local.identity.mutable_workers()->clear_min();
   }

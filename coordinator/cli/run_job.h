@@ -10,9 +10,11 @@ namespace regatta {
 
 struct LocalJob {
   Submission submission;
-  // The job without what only spreads it over this machine's processes.
+  // The job without the settings that only spread it over this machine's processes. A later run
+  // with the same identity can go on from this one.
   v1::JobSpec identity;
-  // With a caller, whose files stay where they are: the job to show in the results.
+  // The job to show in the results. It is set only for a caller (see RunOptions), whose job is
+  // submitted in a rewritten form and without its files.
   std::optional<v1::JobSpec> as_given;
 };
 

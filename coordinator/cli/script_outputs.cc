@@ -17,7 +17,8 @@ Path OutputsOf(const Path& state, const std::string& worker) {
   return state / "workers" / worker / (worker + ".outputs");
 }
 
-// From each folder that has files to its place in the results. The state has one job.
+// Maps each output folder that has files to its place in the results. The state folder has only one
+// job.
 std::map<Path, Path> FoldersOf(const Path& state) {
   std::map<Path, Path> places;
   const auto add = [&](const Path& outputs, const Path& place) {
@@ -55,7 +56,7 @@ absl::StatusOr<std::string> StageOutputs(const Path& state, const Path& staging,
   for (const auto& [folder, place] : FoldersOf(state)) {
     absl::Status copied = Copy(folder, staging / place);
     if (copied.ok()) continue;
-    // The model's results do not depend on them.
+    // The model's results do not depend on the script's files, so this is only a warning.
     std::cerr << "warning: " << copied.message() << '\n';
     for (const char* name : {"out", kPrivateFolder}) Discard(staging / name);
     if (!RescueOutputs(state, out)) return copied;

@@ -1,5 +1,5 @@
-// What the scripts of `coordinator run` write in `run.out_dir`. It lies in the run's state folder,
-// which has the only copy.
+// Handles the files that the scripts of `coordinator run` write in `run.out_dir`. They lie in the
+// run's state folder, which has the only copy.
 #pragma once
 
 #include <string>
@@ -9,11 +9,12 @@
 
 namespace regatta {
 
-// Gives the worker the folder that all share, so that no file depends on which one is the main one.
+// Links the worker's output folder to one that all workers share, so that no file depends on which
+// script is the main one.
 absl::Status ShareOutputs(const Path& state, const std::string& worker);
 
-// Copies the job's files to `staging`: the shared ones, or each site's own. Gives what to say of
-// them, once they are in `out`. Files that cannot be copied are rescued instead.
+// Copies the job's files to `staging`: the shared ones, or each site's own. Returns the text to
+// print once they are in `out`. If they cannot be copied, RescueOutputs moves them instead.
 absl::StatusOr<std::string> StageOutputs(const Path& state, const Path& staging, const Path& out);
 
 // Moves any files to a new folder of `out`, for a job that has no results. False if that fails.

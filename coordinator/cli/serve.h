@@ -18,8 +18,8 @@ struct ServeOptions {
   absl::Duration grace = absl::Seconds(25);
 };
 
-// `coordinator serve`: until SIGTERM or SIGINT, then until the rounds in flight are stored, the
-// grace period has passed, or a second signal comes.
+// `coordinator serve`: runs until SIGTERM or SIGINT. It then waits until the rounds in flight are
+// stored, the grace period has passed, or a second signal comes.
 absl::Status Serve(const ServeOptions& options);
 
 }  // namespace regatta

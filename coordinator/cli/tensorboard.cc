@@ -96,13 +96,15 @@ absl::Status WriteTensorBoard(const Path& results) {
         absl::StrCat(source.string(), ": line ", number,
                      " is not a round's metrics. Download the results again."));
   }
-  // It reads on in the file that it has open, and then looks only for one with a later name.
+  // TensorBoard reads on in the file that it has open, and then looks only for one with a later
+  // name.
   const std::vector<Path> earlier = EventFilesIn(results);
   const Path file =
       results / absl::StrCat(kEventFilePrefix, absl::ToUnixMicros(absl::Now()), kEventFileSuffix);
   if (!out.flush()) return FileError(errno, "write", file);
   RETURN_IF_ERROR(Rename(fresh.path(), file));
-  // They are emptied, since its Python loader never gets past a file that has gone.
+  // Earlier files are emptied rather than removed, since TensorBoard's Python loader never gets
+  // past a file that has gone.
   for (const Path& old : earlier) std::ofstream(old, std::ios::trunc).close();
   std::cout << file.string() << '\n';
   return absl::OkStatus();

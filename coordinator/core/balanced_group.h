@@ -35,10 +35,10 @@ class BalancedGroup final : public TaskGroup {
   struct Share {
     v1::Task task;
     std::string worker;
-    // Zero while it waits.
+    // The incarnation of the worker that is training the share. Zero while the share waits.
     uint64_t holder = 0;
     std::vector<v1::SampleRange> ranges;
-    // The holder has been told that there is no more.
+    // Whether the holder has been told that it gets no more ranges.
     bool closed = false;
     // When the holder began the last range. Unset if part of it may have been trained before.
     std::optional<absl::Time> began;

@@ -25,7 +25,8 @@ bool HasOneState(const Plan& plan) {
   return IsBalanced(plan.job()) && plan.exchange == Exchange::kWeights;
 }
 
-// Each kept checkpoint needs one state, and the latest round another.
+// Appends a state's name, and drops names that no stored round needs. Each kept checkpoint needs
+// one state, and the latest round needs another.
 void AddState(uint32_t name, uint32_t kept_checkpoints, internal::ClientStates& states) {
   auto& names = *states.mutable_names();
   if (!names.empty() && !states.checkpointed()) names.RemoveLast();

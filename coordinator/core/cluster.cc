@@ -443,7 +443,7 @@ std::vector<v1::WorkerStatus> Cluster::ListWorkers() const {
   std::vector<v1::WorkerStatus> statuses;
   for (const auto& [incarnation, worker] : workers_) {
     const v1::Member* pulse = Pulse(worker);
-    // One that another has superseded, or that is being refused.
+    // Skip an incarnation that another with the same id has superseded, or that is being refused.
     if (pulse == nullptr && alive_.contains(worker.info.id())) continue;
     v1::WorkerStatus& status = statuses.emplace_back();
     status.set_id(worker.info.id());

@@ -39,33 +39,35 @@ class Cluster {
   void AddJob(JobRecord record, std::optional<Progress> progress);
   // A job whose record cannot be read. It can only be deleted.
   void AddDamaged(const std::string& id) { damaged_.insert(id); }
-  // One whose files workers may still have.
+  // Records a deleted job, so that workers which still have its files are told to remove them.
   void AddDeleted(const std::string& id) { deleted_.insert(id); }
-  // To tell it of an event. NotFound says how to find the ids.
+  // Finds a job so that the caller can tell it of an event. The NotFound error tells the user how
+  // to list the ids.
   absl::StatusOr<Job*> FindJob(const std::string& id);
   // The id of the one job that has `text` as its id or its name, or whose id starts with it.
   // InvalidArgument names the jobs if there are several.
   absl::StatusOr<std::string> Identify(const std::string& text) const;
   // Gives the job the settings of `changed`, and with `resume` queues it again. Nothing changes if
-  // either is refused. Gives the changes in words.
+  // either the settings or the resume is refused. Returns a description of each change.
   absl::StatusOr<std::vector<std::string>> Change(const std::string& id, const v1::JobSpec& changed,
                                                   bool resume, const std::string& actor);
   absl::Status Delete(const std::string& id);
   void OnDiskDone(const DiskOp& op, const DiskResult& result, absl::Time now);
 
-  // No decision depends on it.
+  // Sets the wall-clock time, which is only shown to users. No decision depends on it.
   void SetDate(absl::Time date) { date_ = date; }
 
   // A worker may have several connections at once while an old one times out.
   absl::Status Attach(const v1::AttendRequest& request);
   void Detach(uint64_t incarnation, absl::Time now);
   void OnReport(const v1::ReportRequest& report);
-  // Of those jobs, the ones that need the worker's files no more.
+  // For each of `job_ids` that has succeeded or been deleted, says which files the worker may
+  // remove.
   std::vector<v1::JobRelease> Releases(const std::string& worker_id,
                                        const std::vector<std::string>& job_ids) const;
   // Whether a worker that reports regularly has stopped, so that its connection should be closed.
   bool IsSilent(uint64_t incarnation, absl::Time now) const;
-  // `at_once` evicts it; otherwise it finishes its task.
+  // Tells a worker to exit. With `at_once` it is evicted, and otherwise it finishes its task first.
   absl::Status Dismiss(const std::string& worker_id, bool at_once, const std::string& actor);
 
   void OnView(const v1::View& view);
@@ -75,15 +77,17 @@ class Cluster {
   // From now on no job begins a new group of tasks.
   void BeginShutdown() { stopping_ = true; }
 
-  // Also call it several times a second: a longer gap is taken for a pause of the coordinator.
+  // Acts on the events so far, and returns what the caller must now do. Call it several times a
+  // second even without events: a longer gap is taken to mean that the coordinator was paused.
   Effects Settle(absl::Time now);
-  // Whether more events and questions may come first. A worker that loses its seat is always
-  // logged, and Quiet must not be asked with a task group still to close.
+  // Whether Settle may be put off while more events and queries arrive. It may not once a worker
+  // has lost its seat, which always leaves a log entry in the outbox. Nor may it during shutdown,
+  // when Quiet must not be asked while a task group has yet to be closed.
   bool MaySettleLater() const { return outbox_.empty() && !stopping_; }
 
-  // Nothing while it is not known whether the worker is alive.
+  // What the worker should be doing now. Nothing while it is not known whether the worker is alive.
   std::optional<v1::Assignment> AssignmentOf(uint64_t incarnation) const;
-  // Rises whenever that changes.
+  // A number that rises whenever the worker's assignment changes.
   uint64_t AssignmentRevision(uint64_t incarnation) const {
     return workers_.at(incarnation).revision;
   }
@@ -93,7 +97,8 @@ class Cluster {
   absl::StatusOr<v1::GetJobResponse> GetJob(const std::string& id, absl::Time now) const;
   // Oldest first. With `active_only`, only the queued and the running.
   std::vector<v1::JobStatus> ListJobs(bool active_only, absl::Time now) const;
-  // As it was when the job was submitted, or last changed in more than its place in the queue.
+  // The job's settings as of its submission, or of the last change that affected more than its
+  // place in the queue.
   std::shared_ptr<const v1::JobSpec> SpecOf(const std::string& id) const {
     return jobs_.at(id)->plan().spec;
   }
@@ -104,7 +109,7 @@ class Cluster {
   // Empty if that incarnation is not known.
   std::string IdOf(uint64_t incarnation) const;
   size_t known_workers() const { return workers_.size(); }
-  // Those that are queued or running.
+  // The number of jobs that are queued or running.
   size_t active_jobs() const;
   bool lighthouse_reachable() const { return lighthouse_reachable_; }
   absl::Duration heartbeat_timeout() const { return heartbeat_timeout_; }
@@ -112,7 +117,8 @@ class Cluster {
   bool Quiet() const;
 
  private:
-  // Alive, draining, job, slot, generation, task, pausing, main.
+  // What decides a worker's assignment, so that a change can be noticed. The fields are: alive,
+  // draining, job, slot, generation, task, pausing, main.
   using Fingerprint = std::tuple<bool, bool, std::string, uint32_t, uint64_t, uint64_t, bool, bool>;
 
   struct Worker {
@@ -125,7 +131,7 @@ class Cluster {
     bool evicted = false;
     std::string dismissed_by;
     bool reports_regularly = false;
-    // The first Settle since its last call. Infinite until then.
+    // The time of the first Settle after the worker's last call. Infinite until that Settle.
     absl::Time heard = absl::InfiniteFuture();
     // Derived from the jobs' rosters by FindSeats.
     Job* job = nullptr;
@@ -153,7 +159,7 @@ class Cluster {
   absl::Time date_;
   std::vector<DiskOp> outbox_;
   std::map<std::string, std::unique_ptr<Job>> jobs_;
-  // The jobs that may not be dormant.
+  // The jobs that Settle looks at. Every other job is dormant.
   std::map<std::string, Job*> active_;
   JobQueue queue_;
   std::set<std::string> damaged_;
@@ -170,7 +176,8 @@ class Cluster {
   uint64_t lighthouse_incarnation_ = 0;
   absl::Duration heartbeat_timeout_ = absl::Seconds(5);
   std::map<std::string, v1::Member> alive_;
-  // Alive under an earlier lighthouse, and still counted so until the new one has settled.
+  // Workers that were alive under an earlier lighthouse. They still count as alive until the new
+  // lighthouse has settled.
   std::map<std::string, v1::Member> unconfirmed_;
   // By job id and key digest.
   std::map<std::pair<std::string, std::string>, v1::Quorum> quorums_;

@@ -5,7 +5,7 @@
 namespace regatta {
 namespace {
 
-// Those that more of the offers are bound to come first.
+// The sets that the offers are bound to, starting with the set that has the most offers.
 std::vector<Slots> BoundSets(const std::map<uint32_t, Slots>& offers) {
   std::map<Slots, int> votes;
   std::vector<Slots> sets;

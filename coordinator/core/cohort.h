@@ -1,4 +1,5 @@
-// Which sites a masked sum can be opened for, given the sets to which they have bound it before.
+// Chooses the cohort: the set of sites whose masked sum is opened. A site that has helped to open a
+// sum is bound to that set of sites, because the difference of two sums would give an update away.
 #pragma once
 
 #include <cstdint>
@@ -12,29 +13,32 @@ namespace regatta {
 
 struct Cohort {
   Slots sites;
-  // The sum is bound to just these, so none of them may drop out before its values are in.
+  // Whether the sum is already bound to exactly these sites. If so, none of them may drop out
+  // before its values have arrived.
   bool bound = false;
 };
 
 struct CohortRules {
-  // In the order in which they are preferred.
+  // The slots, with the most preferred first.
   std::vector<uint32_t> order;
-  // How many sites must help to open the sum, how many it must be of, and how many are wanted.
+  // `threshold` sites must help to open the sum. The sum must include at least `needed` sites, and
+  // should include `quota`.
   size_t threshold = 0;
   size_t needed = 0;
   size_t quota = 0;
 };
 
-// `offers` has each site that is ready, with the survivors that it is bound to, if any.
+// `offers` maps each ready site to the set of sites that it is bound to. An empty set means that
+// the site is free.
 //
-// The threshold is over half of all sites. So if that many are free, the sum has never been opened,
-// and they may open it for any set. Otherwise it takes a set to which enough of its own members are
-// bound or free. The set that sites were last asked to open for is always one, once all of it is
-// back.
+// The threshold is over half of all sites. So if that many sites are free, the sum has never been
+// opened, and they may open it for any set. Otherwise the cohort must be an earlier set, enough of
+// whose members are either bound to it or free. The set for which the sites were last asked to open
+// the sum always qualifies, once all its members are back.
 std::optional<Cohort> ChooseCohort(const std::map<uint32_t, Slots>& offers,
                                    const CohortRules& rules);
 
-// The sites that are not among the offers, of the set to which most of the offers are bound.
+// The sites to wait for: the missing members of the set to which most offers are bound.
 Slots AwaitedSites(const std::map<uint32_t, Slots>& offers);
 
 }  // namespace regatta

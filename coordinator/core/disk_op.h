@@ -35,12 +35,12 @@ using Upload = std::shared_ptr<const std::string>;
 
 struct Update {
   Upload upload;
-  // Its weight: the rows of its shard, or the samples that it trained.
+  // The update's weight: the rows of its shard, or the samples that it trained on.
   uint64_t samples = 0;
   uint32_t shard = 0;
-  // For `personalized`.
+  // The rows of the shard. Only `personalized` uses this.
   uint64_t shard_samples = 0;
-  // These two are for a script, and are as in UpdateFile.
+  // The last two fields are for a script. UpdateFile in aggregation/merge.h explains them.
   double weight_per_sample = 1;
   std::optional<uint32_t> state_of = {};
 };
@@ -56,13 +56,14 @@ struct IntactStates {
   std::vector<uint32_t> names;
 };
 
-// Stores the record, then rolls the job back to its latest intact round, if it has one.
-// FailedPrecondition, changing no round, if the job's files are not there or no round suits.
+// Stores the record, then rolls the job back to its latest intact round, if it has one. Fails with
+// FailedPrecondition, and changes no round, if the job's files are missing or no round matches
+// `intact`.
 struct Restore {
   JobRecord record;
   // Fail with ResourceExhausted unless this many bytes are free.
   uint64_t room = 0;
-  // The round must have one of these.
+  // If set, the restored round must name one of these private states for that client.
   std::optional<IntactStates> intact = {};
 };
 
@@ -73,14 +74,14 @@ struct Commit {
   std::optional<Progress> base;
   // In shard order.
   std::vector<Update> updates;
-  // Its digest, size, time and trust are filled in on the way.
+  // The store fills in the digest, size, time and trust as it writes the round.
   Progress progress;
   v1::RoundMetrics metrics;
-  // For a mesh: the lines between the base's and that one.
+  // For a mesh: the metrics of the rounds after `base` and before this round.
   std::vector<v1::RoundMetrics> earlier = {};
-  // For trust that workers score: a row for each client.
+  // If the trust rule uses the workers' scores: each client's row of scores.
   std::vector<std::vector<double>> scores = {};
-  // For a private job.
+  // For a job with `privacy`: what turns the uploads into their mean.
   Opening opening = {};
 };
 
@@ -88,7 +89,7 @@ struct Commit {
 struct SaveEvaluation {
   Progress progress;
   uint32_t keep = 0;
-  // False if only the rest of `progress` has changed.
+  // False if there is no new evaluation, and only other fields of `progress` have changed.
   bool fresh = true;
 };
 
@@ -98,10 +99,11 @@ struct SpendBudget {
   Progress latest;
 };
 
-// Stores what the main script wrote for the results, and then that the job needs no more.
+// Stores the files that the main script wrote for the results, and then records that the job's
+// scripts have finished.
 struct SaveOutputs {
   Progress progress;
-  // Null if it wrote nothing.
+  // Null if the script wrote nothing.
   Upload files;
 };
 
@@ -119,8 +121,9 @@ struct DiskOp {
       action;
 };
 
-// After those from Restore to SaveOutputs: the job's latest stored round, if any.
-// ResourceExhausted means a full disk, Unavailable another shortage, and DataLoss a damaged file.
+// Restore, Commit, SaveEvaluation, SpendBudget and SaveOutputs return the job's latest stored
+// round, if it has one. ResourceExhausted means a full disk, Unavailable another shortage, and
+// DataLoss a damaged file.
 using DiskResult = absl::StatusOr<std::optional<Progress>>;
 
 }  // namespace regatta

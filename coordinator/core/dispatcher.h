@@ -11,7 +11,8 @@
 
 namespace regatta {
 
-// Gives a job's tasks their refs as they go out, and tells by a ref what has become of a task.
+// Gives each of a job's tasks a unique TaskRef as it is handed out, and later finds from a ref what
+// has become of the task.
 //
 // Invariants:
 // - No two tasks of a generation have the same ref.
@@ -20,14 +21,15 @@ class Dispatcher {
  public:
   Dispatcher(Journal& journal, Roster& roster) : journal_(journal), roster_(roster) {}
 
-  // Completes the task with what the stored round says, and gives it to the member.
+  // Fills in the task's ref and what it needs from the latest stored round, and gives the task to
+  // the member.
   void Assign(Member& member, v1::Task task, absl::Time now);
   // Takes back every task, as their generation is over.
   void RecallAll();
 
-  // Null if nobody is at that task.
+  // The member that is working on the task, or null.
   Member* HolderOf(const v1::TaskRef& ref) const;
-  // Aborted: the task is not wanted.
+  // Fails with Aborted if the task is no longer wanted.
   absl::StatusOr<v1::Task> Find(const v1::TaskRef& ref) const;
   // The id of the worker that has the task, or whose failure at it would still count. Empty if the
   // task is over. Aborted if it has yet to be made.
@@ -35,7 +37,8 @@ class Dispatcher {
 
   // Keeps the answer to a task's result, in case that is sent again.
   void Remember(const v1::TaskRef& ref, const absl::Status& answer);
-  // The answer to a stale or repeated result, which it counts. Nothing if the result is wanted.
+  // If a result for this task would be stale or repeated, counts it as rejected and returns the
+  // answer to give. Returns nothing if the result is wanted.
   std::optional<absl::Status> Screen(const v1::TaskRef& ref, absl::Time now);
   // Adds a Refusal to the job's rejected updates.
   void Count(const absl::Status& refusal, absl::Time now);
@@ -48,7 +51,7 @@ class Dispatcher {
 
   Journal& journal_;
   Roster& roster_;
-  // In this generation.
+  // The number of tasks handed out in this generation.
   uint64_t tasks_made_ = 0;
   std::deque<Answer> answers_;
 };

@@ -9,7 +9,8 @@
 
 namespace regatta {
 
-// What would give a job that has succeeded with `last` more to do, as a sentence.
+// A sentence that tells the user how to train further a job that has succeeded, with `last` as its
+// last round.
 std::string HowToExtend(const Plan& plan, const std::optional<Progress>& last);
 
 // InvalidArgument if the change would put the job's end at or before `stored`, or if the job's data

@@ -8,7 +8,7 @@
 namespace regatta {
 namespace {
 
-// Enough for a worker and its script to start again.
+// How long to wait for a lost site: enough for a worker and its script to start again.
 constexpr absl::Duration kLongestWait = absl::Minutes(2);
 
 }  // namespace

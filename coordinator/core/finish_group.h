@@ -8,9 +8,10 @@
 
 namespace regatta {
 
-// After a script's last round: each ready member lets its script run to its end, and one of them
-// does so as the main one. A member that is lost is waited for if it was the main one, and for a
-// while if it is a site that had a part in the last round, as its files are its own.
+// The tasks that follow a script's last round. Each ready member lets its script run to its end,
+// and one of them does so as the main script. The group waits for a lost member if it was the main
+// one. It also waits a while for a lost site that took part in the last round, because no other
+// worker has that site's files.
 //
 // Invariant: at most one member holds the main task. Its result is the only outcome.
 class FinishGroup final : public TaskGroup {
@@ -30,7 +31,7 @@ class FinishGroup final : public TaskGroup {
 
  private:
   bool MembersAreDone() const { return !outcomes_.empty() && !awaits_members_; }
-  // Gives whether it held the main task.
+  // Takes back the member's task, and returns whether it was the main task.
   bool Release(const Member& member);
 
   v1::Task task_;
@@ -39,9 +40,9 @@ class FinishGroup final : public TaskGroup {
   absl::Duration deadline_;
   std::optional<uint32_t> main_slot_;
   int main_failures_ = 0;
-  // By incarnation.
+  // The incarnations of the members that have finished.
   std::set<uint64_t> finished_;
-  // As of the last call of Deal.
+  // Whether some member had yet to finish at the last call of Deal.
   bool awaits_members_ = true;
   std::vector<Outcome> outcomes_;
 };

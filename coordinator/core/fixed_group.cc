@@ -7,10 +7,12 @@
 namespace regatta {
 namespace {
 
-// No worker restarts in less.
+// The limits on how long a piece is kept for a lost worker. No worker restarts faster than the
+// lower limit.
 constexpr absl::Duration kShortestKeep = absl::Seconds(1);
 constexpr absl::Duration kLongestKeep = absl::Seconds(10);
-// A worker that keeps coming and going then gives way to one that stays.
+// After this many losses, a worker that keeps coming and going gives its piece up to one that
+// stays.
 constexpr int kMostLosses = 3;
 
 }  // namespace
@@ -80,7 +82,8 @@ FixedGroup::State& FixedGroup::Release(const Member& member) {
   return state;
 }
 
-// Waiting for a restart costs little beside what starting the piece again would.
+// The piece is kept for the lost worker for a while, because waiting for a restart costs little
+// compared with starting the piece again.
 void FixedGroup::Lose(const Member& member, absl::Time now) {
   State& state = Release(member);
   state.worked += now - member.task_start;

@@ -13,7 +13,7 @@ class FixedGroup final : public TaskGroup {
  public:
   struct Piece {
     v1::Task task;
-    // Its shard, and the slot that has the first right to it.
+    // The piece's shard. The member in the slot of this number is preferred for the piece.
     uint32_t slot = 0;
   };
 
@@ -22,14 +22,14 @@ class FixedGroup final : public TaskGroup {
     bool bound = false;
     // How many pieces are wanted. Earlier ones are preferred.
     size_t quota = 0;
-    // How many are enough after `deadline`, or when the owners of the rest are absent.
+    // How many pieces are enough after `deadline`, or when the owners of the rest are absent.
     size_t needed = 0;
     absl::Duration deadline = absl::InfiniteDuration();
-    // The pieces outnumber the workers, and queue for them. None is given up while it waits, and
-    // the deadline runs from when the last was handed out.
+    // Whether the pieces outnumber the workers, and so queue for them. No piece is given up while
+    // it queues, and the deadline runs from when the last piece was handed out.
     bool in_turn = false;
-    // A piece's own slot has a state that no other has. So it waits for a member that is there,
-    // also while that restarts.
+    // Whether the worker in a piece's slot has a state that no other worker has. The piece then
+    // waits for that member, even while its script restarts.
     bool stateful = false;
   };
 
@@ -49,12 +49,13 @@ class FixedGroup final : public TaskGroup {
     Piece piece;
     bool held = false;
     int failures = 0;
-    // How often its latest holder has been lost with it.
+    // How often the piece's latest holder has been lost while it held the piece.
     int losses = 0;
-    // Its latest holder, who may have a snapshot of it. Nobody else gets it before `kept_until`.
+    // The piece's latest holder, which may have a snapshot of it. No other worker gets the piece
+    // before `kept_until`.
     std::string worker = {};
     absl::Time kept_until = absl::InfinitePast();
-    // By holders that were lost.
+    // The time spent on the piece by holders that were then lost.
     absl::Duration worked = {};
     std::optional<Outcome> outcome = std::nullopt;
   };

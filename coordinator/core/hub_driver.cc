@@ -32,7 +32,8 @@ absl::Status HubDriver::Advance(const Moment& moment) {
     if (group_ == nullptr && !moment.may_begin) break;
     if (group_ == nullptr && progress && IsOutOfBudget()) return EndForBudget(*progress);
     if (group_ == nullptr) Open(now);
-    // Pooling and finishing take one worker, and a sum its threshold, whoever else is there.
+    // Pooling and finishing need only one worker, and a masked sum needs only its threshold of
+    // sites, so these go on without a quorum.
     if (moment.quorate || unpooled_ || journal_.finishing() ||
         (masked_ != nullptr && masked_->summing())) {
       group_->Deal(roster_, assign, now);
@@ -76,7 +77,8 @@ std::string_view HubDriver::Phase() const {
 uint64_t HubDriver::RoomNeeded(uint64_t refused_bytes) const {
   // What a script writes for the results is stored as it arrives.
   if (journal_.finishing()) return refused_bytes;
-  // Each worker's upload, and the model that they make, with up to three times as much state.
+  // There must be room for each worker's upload and for the merged model. An outer optimiser adds
+  // up to three times the model's size in state.
   const std::optional<Progress>& progress = journal_.progress();
   const uint64_t file_bytes = std::max(refused_bytes, progress ? progress->file_bytes() : 0);
   const uint64_t merged = plan_.outer_optimizer ? 4 : 1;
@@ -225,7 +227,8 @@ EvaluationSums HubDriver::SumMaskedEvaluation(std::vector<Outcome>& outcomes) {
   }
   const v1::TaskResult total = ResultOfSummands(sum->total());
   sums.AddTotal(plan_.job(), total);
-  // Each survivor knows how to make figures of the counts.
+  // Any site that took part in the sum can compute metrics from the counts, so each may get the
+  // PoolGroup's task.
   for (Outcome& outcome : outcomes) {
     if (outcome.result.sum().has_keys()) outcome.result = total;
   }

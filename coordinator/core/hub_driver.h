@@ -12,8 +12,9 @@
 
 namespace regatta {
 
-// Drives the work whose results come to the coordinator, one TaskGroup at a time. That is all of a
-// hub job. A mesh job too gets its starting weights this way, and ends its scripts.
+// Drives the work whose results come to the coordinator, one TaskGroup at a time. A hub job does
+// all its work this way. A mesh job uses this driver only to get its starting weights and to let
+// its scripts finish.
 //
 // Invariants:
 // - A member holds a piece only of the open group.
@@ -38,15 +39,16 @@ class HubDriver final : public RoundDriver {
   }
   // Empty unless a masked sum waits for particular sites.
   std::string WaitingFor() const { return masked_ == nullptr ? "" : masked_->WaitingFor(roster_); }
-  // The open group's deadline runs from now.
+  // Restarts the open group's deadline from `now`.
   void RestartDeadline(absl::Time now) { patience_from_ = now; }
 
  private:
   void Open(absl::Time now);
-  // Has the group's results stored, or opens the group that they need first.
+  // Asks for the group's results to be stored. If they must first be scored or pooled, it opens the
+  // group that does so instead.
   absl::Status Close(absl::Time now);
   void OpenMasked(std::unique_ptr<MaskedGroup> group);
-  // Whether a round is to be trained next that the job's `max_epsilon` does not allow.
+  // Whether the next work is a round of training that would exceed the job's `max_epsilon`.
   bool IsOutOfBudget() const;
   absl::Status EndForBudget(Progress progress);
   void PayForRound(const Progress& progress);
@@ -65,14 +67,15 @@ class HubDriver final : public RoundDriver {
   Dispatcher& dispatcher_;
 
   std::unique_ptr<TaskGroup> group_;
-  // The same, if it is a masked one.
+  // Points to `group_` if that is a MaskedGroup, and is null otherwise.
   MaskedGroup* masked_ = nullptr;
-  // What the job's `private_rounds` must be before the open group's round is released.
+  // Set while the open round has yet to be charged to the privacy budget. It is the value that the
+  // job's `private_rounds` must reach before the round is released.
   std::optional<uint64_t> unpaid_;
   bool told_of_unshared_ = false;
-  // A round that has been trained, while the group scores it.
+  // A trained round, kept here while the open group scores its updates.
   std::optional<Commit> unscored_;
-  // An evaluation's sums, while the group makes figures of their counts.
+  // An evaluation's sums, kept here while a PoolGroup computes metrics from their counts.
   std::optional<EvaluationSums> unpooled_;
   absl::Time opened_;
   // The group's deadline runs from here.

@@ -23,7 +23,8 @@ constexpr uint64_t kMostPrivateRounds = uint64_t{1} << 40;
 constexpr int kMaxDiskFailures = 3;
 // The most of a job's running time that a kill of the coordinator makes it forget.
 constexpr absl::Duration kTimesSavePeriod = absl::Seconds(30);
-// Beyond the round's files, for the database and so that a job does not flap.
+// Free space to wait for beyond the round's files. It is for the database, and keeps a job from
+// pausing and resuming over and over.
 constexpr uint64_t kSpareRoom = 1 << 20;
 
 absl::Status Impossible(const JobRecord& record, std::string_view action) {
@@ -220,7 +221,8 @@ void Job::Stop(v1::JobState state, std::string_view reason, std::string_view act
                     ", and `coordinator download ", id(), " --round ", stored->round(),
                     " --out DIR` writes it.");
   }
-  // So a worker that misses this, and is seated again, starts afresh like the others.
+  // Without these ids, a worker that misses the stop and is seated again starts afresh, like the
+  // others.
   record.clear_generation_ids();
   record.clear_paused_by();
   stop_.reset();
@@ -254,7 +256,7 @@ void Job::KeepTime(absl::Time now) {
     times_saved_ = now;
     journal_.SaveSoon(now);
   }
-  // A job that has trained its last round is let finish.
+  // A job that has trained its last round may finish, even past its time limit.
   if (pace_.TimeUsed() < limit || stopping() ||
       (reached && reached->round() == LastRound(plan(), *reached)))
     return;
@@ -340,7 +342,8 @@ absl::StatusOr<bool> Job::GatherMembers() {
 void Job::OnDiskDone(const DiskOp& op, const DiskResult& result, absl::Time now) {
   if (!journal_.OnDiskDone(op, result, now)) return;
   if (!result.ok()) return OnDiskError(op.generation, result.status(), 0, now);
-  // Round 0 is no progress: it is all that a disk that damages every file would ever store.
+  // Storing round 0 does not reset the count of failures. A disk that damages every file would
+  // otherwise store round 0 again and again.
   if (const auto* commit = std::get_if<Commit>(&op.action); commit != nullptr && commit->base) {
     disk_failures_ = 0;
     disk_backoff_.Reset();
@@ -442,7 +445,7 @@ absl::Status Job::Accept(const v1::TaskResult& result, Upload upload, absl::Time
     return absl::OkStatus();
   }
   member.task.reset();
-  // A site's failures are in a row until it has seen a masked sum through.
+  // A site's strikes are cleared only once it has taken the last step of a masked sum.
   if (result.has_sum() && (result.sum().revealed().empty() || result.sum().has_keys()))
     return absl::OkStatus();
   member.strikes = member.shortages = 0;
@@ -550,7 +553,7 @@ void Job::AcceptRefusal(Member& member, const std::string& rule) {
 }
 
 void Job::RequeueIfRefused() {
-  // Those that are still loading may refuse too, and the user should hear of them all at once.
+  // Members that are still loading may refuse too, and the user should hear of them all at once.
   const auto ready = [](const auto& entry) { return entry.second.ready(); };
   if (!refused_ || !std::ranges::all_of(roster_.members(), ready)) return;
   refused_ = false;

@@ -20,7 +20,8 @@
 
 namespace regatta {
 
-// How the last sentence of its reason begins, if a job fails after its last round and evaluation.
+// If a job fails after its last round and evaluation, the last sentence of its reason begins with
+// these words.
 inline constexpr std::string_view kModelIsStored = " The trained model is stored";
 
 // The life cycle of one job, from queued to ended: when it starts, begins a new generation, stops
@@ -38,7 +39,7 @@ class Job {
   // `date` is kept up to date by the caller, and is only for what users see.
   Job(JobRecord record, std::optional<Progress> progress, uint64_t seed, const absl::Time& date,
       std::vector<DiskOp>& outbox);
-  // Its parts refer to one another.
+  // A Job cannot be copied, because its parts refer to one another.
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
@@ -50,46 +51,50 @@ class Job {
   const Roster& roster() const { return roster_; }
   const std::string& key_digest() const { return key_digest_; }
   bool queued() const { return record().state() == v1::JOB_STATE_QUEUED; }
-  // Also while it is paused for a full disk.
+  // This stays true while the job is paused for a full disk.
   bool running() const { return record().state() == v1::JOB_STATE_RUNNING; }
-  // It is storing a checkpoint, and then stops running.
+  // Whether the job is storing a checkpoint, after which it stops running.
   bool stopping() const { return stop_.has_value(); }
-  // The fewest workers with which it goes on.
+  // The fewest workers with which the job can go on.
   uint32_t least_workers() const { return journal_.finishing() ? 1 : spec().workers().min(); }
-  // Nothing happens to it until a user asks, or the scheduler starts it.
+  // Whether nothing will happen to the job until a user asks, or the scheduler starts it.
   bool dormant() const {
     return !running() && !journal_.save_pending() &&
            !(queued() && (journal_.storing() || roster_.has_passing_bars()));
   }
-  // Neither a worker nor the disk is doing anything for it that needs the coordinator.
+  // Whether the job has no disk operation in flight, and no task whose result needs the
+  // coordinator.
   bool quiet() const;
 
-  // From users. FailedPrecondition if the state does not allow it.
+  // Requests from users. They fail with FailedPrecondition if the job's state does not allow them.
   void NoteSubmission();
   absl::Status Pause(const std::string& actor);
   absl::Status Resume(const std::string& actor);
   absl::Status Cancel(const std::string& actor);
   // Whether the job could go on with these settings. Unavailable while a round is being stored.
   absl::Status CheckChange(const v1::JobSpec& changed, bool resume) const;
-  // Logs a change that has passed that check. Unless it is only the queue's concern, this
-  // Job has been made anew for it, as its parts follow the plan that they began with.
+  // Applies and logs a change that has passed CheckChange. Unless the change concerns only the
+  // queue, the caller has made a new Job for it, because a Job's parts keep the plan that they
+  // began with.
   void NoteChange(const v1::JobSpec& changed, std::string_view text, const std::string& actor);
   void Save() { journal_.Save(); }
 
-  // From the scheduler.
+  // Calls from the scheduler.
   void Start();
   void Requeue();
   void Seat(uint32_t slot, const v1::WorkerInfo& worker);
   void Unseat(uint32_t slot, std::string_view why, absl::Time now, std::string_view actor = "");
-  // What the lighthouse says of a member.
+  // Records what the lighthouse says of a member.
   void Observe(uint32_t slot, const v1::Member& pulse) { roster_.Observe(slot, id(), pulse); }
   // The member gets no more tasks, and is unseated once it has none.
   void Drain(uint32_t slot, const std::string& actor);
   // Abandons the work in flight.
   void Restart(std::string_view why);
-  // The same for a failure that nothing else has counted.
+  // Like Restart, and also counts a failure that nothing else has counted. `unseen` is as in
+  // Pace::OnFailure.
   void RestartAfterFailure(std::string_view why, absl::Duration unseen = absl::ZeroDuration());
-  // The coordinator itself was stopped for a while, which is not the workers' fault.
+  // Restarts the round's deadline after a pause of the coordinator, which is not the workers'
+  // fault.
   void ForgiveDelay(absl::Time now) { hub_.RestartDeadline(now); }
 
   // Does whatever can be done now. Unless `may_begin`, it begins no new work.
@@ -97,34 +102,37 @@ class Job {
   // Counts the time since the last call towards what the job was doing then.
   void Account(const v1::Quorum& quorum, absl::Time now);
   void OnDiskDone(const DiskOp& op, const DiskResult& result, absl::Time now);
-  // An error met while storing an upload or reading a model for a task of `generation`.
+  // Handles an error met while storing an upload or reading a model for a task of `generation`.
   void OnDiskError(uint64_t generation, const absl::Status& error, uint64_t refused_bytes,
                    absl::Time now);
 
-  // From workers. Aborted: the task is not wanted.
+  // Calls from workers. Aborted means that the task is no longer wanted.
   v1::Assignment AssignmentOf(uint32_t slot) const;
   absl::StatusOr<v1::Task> FindTask(const v1::TaskRef& ref) const { return dispatcher_.Find(ref); }
-  // Of the holder of a task that FindTask finds.
+  // The slot of the member that holds the task. The task must be one that FindTask finds.
   uint32_t SlotOf(const v1::TaskRef& ref) const { return dispatcher_.HolderOf(ref)->slot; }
-  // These two are as in Dispatcher.
+  // Dispatcher describes OwnerOf and Screen.
   absl::StatusOr<std::string> OwnerOf(const v1::TaskRef& ref) const {
     return dispatcher_.OwnerOf(ref);
   }
   std::optional<absl::Status> Screen(const v1::TaskRef& ref, absl::Time now) {
     return dispatcher_.Screen(ref, now);
   }
-  // What a Score task fetches.
+  // The updates that a Score task fetches.
   std::vector<Update> UnscoredUpdates() const { return hub_.UnscoredUpdates(); }
   absl::StatusOr<v1::LeaseResponse> Lease(const v1::LeaseRequest& request, absl::Time now);
   absl::Status Accept(const v1::TaskResult& result, Upload upload, absl::Time now);
-  // Counts a Refusal of the task's upload, and gives it back. One that is final fails the task.
+  // Counts a Refusal of the task's upload, and returns it. The task fails too, unless the refusal
+  // is DataLoss, after which the worker may send the upload again.
   absl::Status Reject(const v1::TaskRef& ref, const absl::Status& refusal, absl::Time now);
-  // `upload` is null unless the request has a checkpoint. Unavailable: one is being stored.
+  // Takes a replica's report. `upload` is null unless the request has a checkpoint. Unavailable
+  // means that another checkpoint is being stored.
   absl::Status Record(const v1::RecordRequest& request, Upload upload, absl::Time now);
   void OnFailure(const v1::TaskFailure& failure);
   void OnOutput(const std::string& worker, const std::vector<std::string>& lines);
 
-  // Without what only the cluster knows: members' phases, and a shortage of workers.
+  // The job's status, without what only the Cluster knows: the members' phases, and any shortage of
+  // workers.
   v1::JobStatus Status(const v1::Quorum& quorum) const;
 
  private:
@@ -137,9 +145,10 @@ class Job {
 
   // The Restore with which a generation begins, and what holds it up.
   struct Recovery {
-    // When to ask for it. Infinite once that is done.
+    // When to ask for the Restore. Infinite once it has been asked for.
     absl::Time at = absl::InfiniteFuture();
-    // Set while the disk is full, or something else is short: the error, and any room to wait for.
+    // Set while the disk is full, or another resource is short: the error, and how many free bytes
+    // to wait for.
     std::string shortage;
     uint64_t room = 0;
     std::optional<IntactStates> intact;
@@ -148,7 +157,7 @@ class Job {
   // The time that the job has spent in each phase, up to `until`.
   struct PhaseTimes {
     std::map<std::string_view, absl::Duration> totals;
-    // Empty while it does not run.
+    // The current phase. Empty while the job does not run.
     std::string_view current;
     absl::Time until;
   };
@@ -163,12 +172,12 @@ class Job {
   void NextGeneration();
   // Leaves the running or queued state, and lets the workers go.
   void Stop(v1::JobState state, std::string_view reason, std::string_view actor = "");
-  // The same, once a mesh has stored what it has trained.
+  // Like Stop, but first lets a mesh store what it has trained.
   void StopAfterCheckpoint(PendingStop stop);
   void StopIfStored(absl::Time now);
   // Counts the time, and stops the job at its limit.
   void KeepTime(absl::Time now);
-  // For a job whose last round is stored.
+  // Ends a job whose last round is stored. The job fails if its last evaluation is unsound.
   void Conclude();
   absl::Status Drive(const v1::Quorum& quorum, bool may_begin, absl::Time now);
   // Whether enough members have loaded their data. The first ones settle what the job's data is.
@@ -176,16 +185,16 @@ class Job {
 
   uint32_t FingerprintOf(uint32_t slot) const;
   void AcceptData(Member& member, const v1::DataSummary& data);
-  // The member's site does not allow the job.
+  // Bars and unseats a member whose site's policy does not allow the job.
   void AcceptRefusal(Member& member, const std::string& rule);
   void RequeueIfRefused();
-  // Takes the member's task back without blame. It has worked at that until `until`.
+  // Takes the member's task back without blame. The member worked on the task until `until`.
   void Release(Member& member, absl::Time until);
   void Fail(Member& member, const std::string& error, bool permanent);
   void Strike(Member& member, const std::string& error, bool permanent, int piece_failures);
 
   std::string_view Phase(const v1::Quorum& quorum) const;
-  // Empty if nothing.
+  // What the job is waiting for, in words. Empty if it is not waiting.
   std::string WaitingFor(const v1::Quorum& quorum) const;
   // How much of a hub's training in flight is done, in rounds.
   double RoundsInFlight() const;
@@ -205,7 +214,7 @@ class Job {
   // A site has refused the job, and others have yet to answer.
   bool refused_ = false;
   Recovery recovery_;
-  // Since a round was last stored.
+  // The number of disk failures since a round was last stored.
   int disk_failures_ = 0;
   Backoff disk_backoff_;
   PhaseTimes phase_times_;

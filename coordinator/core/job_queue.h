@@ -18,7 +18,8 @@ class JobQueue {
     return {-int64_t{job.spec().priority()}, FromProto(job.record().submit_time()), job.id()};
   }
 
-  // For a job that may have changed. It is in the queue afterwards if its state says so.
+  // Call this for a job that may have changed. Afterwards the job is in the queue only if its state
+  // is queued.
   void Update(Job& job) {
     Remove(job.id());
     if (!job.queued()) return;

@@ -32,21 +32,22 @@ class Journal {
   JobRecord& record() { return record_; }
   uint64_t generation() const { return record_.generation(); }
   uint64_t generation_id() const;
-  // Whatever the last generation asked of the disk is no longer waited for.
+  // Begins a new generation, and stops waiting for what the previous one asked of the disk.
   void NextGeneration();
 
   // The latest stored round.
   const std::optional<Progress>& progress() const { return progress_; }
-  // A mesh's latest report, which is usually ahead of that.
+  // A mesh's latest report, which is usually ahead of the latest stored round.
   const std::optional<Progress>& reported() const { return reported_; }
   void set_reported(std::optional<Progress> reported) { reported_ = std::move(reported); }
   const std::optional<Progress>& latest() const { return reported_ ? reported_ : progress_; }
-  // All that is left is for the job's scripts to run to their end.
+  // Whether all that is left is for the job's scripts to run to their end.
   bool finishing() const {
     return progress_ && progress_->finish_due() && !progress_->evaluation_due() &&
            progress_->round() == LastRound(plan_, *progress_);
   }
-  // Agreed by the first members, and stored with round 0.
+  // The description of the job's data. The first members agree on it, and it is stored with round
+  // 0.
   const std::optional<v1::DataSummary>& data() const { return data_; }
   void set_data(v1::DataSummary data) { data_ = std::move(data); }
   absl::Time last_checkpoint() const { return last_checkpoint_; }
@@ -64,12 +65,12 @@ class Journal {
 
   // Asks for a Restore, Commit, SaveEvaluation, SpendBudget or SaveOutputs.
   void Store(decltype(DiskOp::action) action);
-  // Whether that has yet to be answered.
+  // Whether the operation passed to Store has yet to be answered.
   bool storing() const { return storing_; }
-  // Gives whether `op` was one of those.
+  // Takes the disk's answer. Returns whether `op` was of a kind that Store asks for.
   bool OnDiskDone(const DiskOp& op, const DiskResult& result, absl::Time now);
 
-  // Sets what the record and the latest round say.
+  // Fills in the parts of `status` that come from the record and the latest round.
   void Describe(v1::JobStatus& status) const;
 
  private:

@@ -17,7 +17,7 @@
 namespace regatta {
 namespace {
 
-// `balanced` is suggested when all three are reached.
+// The `balanced` partition is suggested when a round reaches all three of these limits.
 constexpr double kIdleShareForAdvice = 0.25;
 constexpr double kSpeedRatioForAdvice = 1.5;
 constexpr double kRoundSecondsForAdvice = 0.5;
@@ -57,7 +57,8 @@ v1::RoundMetrics MetricsOf(const v1::JobSpec& spec, const std::vector<Outcome>& 
   return metrics;
 }
 
-// Adds what a script says of its job with its updates.
+// Copies into `next` what the scripts reported with their updates: a request to stop, and which
+// schedulers step with every batch.
 void HeedScript(const std::vector<Outcome>& outcomes, Progress& next) {
   std::set<uint32_t> schedulers(next.batch_schedulers().begin(), next.batch_schedulers().end());
   for (const Outcome& outcome : outcomes) {
@@ -68,8 +69,9 @@ void HeedScript(const std::vector<Outcome>& outcomes, Progress& next) {
   next.mutable_batch_schedulers()->Assign(schedulers.begin(), schedulers.end());
 }
 
-// Shares of one stream weigh by the samples trained. So do shards if a worker does not give its
-// shard's rows, since the two measures cannot be mixed.
+// Whether updates are weighted by their shards' rows, rather than by the samples trained. Shares of
+// one stream are weighted by samples. So are all shards if any worker does not report its rows,
+// since the two measures cannot be mixed.
 bool WeighsByRows(const Plan& plan, const std::vector<Outcome>& outcomes) {
   return !plan.one_stream && std::ranges::all_of(outcomes, [](const Outcome& outcome) {
     return !outcome.upload || outcome.result.shard_samples() > 0;
@@ -137,7 +139,8 @@ Commit CommitOfTraining(const Plan& plan, const Progress& base, const TaskGroup&
   const v1::JobSpec& spec = plan.job();
   std::vector<Outcome> outcomes = group.Outcomes();
   const std::vector<uint32_t> omitted = group.Omitted();
-  // Scripts that stop and leave their deal untrained get no further step from the outer momentum.
+  // If every script stopped without training its share, drop the updates, so that the outer
+  // optimiser's momentum does not move the model once more.
   if (plan.sync_every > 0 && std::ranges::all_of(outcomes, StoppedUntrained)) {
     for (Outcome& outcome : outcomes) outcome.upload = nullptr;
   }
@@ -168,7 +171,8 @@ Commit CommitOfTraining(const Plan& plan, const Progress& base, const TaskGroup&
 
   next.set_round(round);
   next.set_samples(base.samples() + commit.metrics.samples());
-  // The hub omits no part of a deal, so nothing is ever owed.
+  // The hub trains every sample that it deals, so the position is just the count of samples, with
+  // none left over for later.
   if (plan.one_stream) next.mutable_position()->set_cursor(next.samples());
   next.set_train_seconds(base.train_seconds() + seconds);
   next.set_train_loss(commit.metrics.train_loss());

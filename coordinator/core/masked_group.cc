@@ -112,8 +112,8 @@ void MaskedGroup::DealWork(Roster& roster, const Assign& assign, absl::Time now)
   sum_.emplace(name_, chosen, std::vector<double>());
 }
 
-// A site's test labels are the same in every round. If their counts were summed with it in one
-// round and without it in another, the difference would be the site's own.
+// A site's test labels are the same in every round. If the counts of labels were summed with a site
+// in one round and without it in another, the difference would reveal that site's counts.
 void MaskedGroup::GuardCountsOfLabels(MaskedSum::Answers& chosen, bool everyone) {
   for (auto& [slot, offer] : chosen) {
     for (const auto& [figure, length] : sites_.at(slot).outcome.result.sum().figures()) {

@@ -11,14 +11,17 @@
 
 namespace regatta {
 
-// Work whose results are summed under masks. Each site first does an ordinary task, and keeps what
-// comes of it. Those that have done so then take the steps of a MaskedSum, or of two if the sum of
-// their weights has to be known first. A site that misses a step has dropped out.
+// A task group for secure aggregation, whose results are summed under masks. Each site first does
+// an ordinary task, and keeps the result to itself. The sites that have done so then take the steps
+// of a MaskedSum, or of two sums if the total of their weights has to be known first. A site that
+// misses a step has dropped out.
 //
-// Invariant: once too few are left, the group is stuck. Its keys and shares are never used again.
+// Invariant: once too few sites are left, the group is stuck. Its keys and shares are never used
+// again.
 class MaskedGroup final : public TaskGroup {
  public:
-  // `work` is a Describe, Train or Evaluate task, and `order` has the slots as they are preferred.
+  // `work` is a Describe, Train or Evaluate task, and `order` lists the slots, most preferred
+  // first.
   MaskedGroup(const Plan& plan, std::string job_id, v1::Task work, std::vector<uint32_t> order);
 
   void Deal(Roster& roster, const Assign& assign, absl::Time now) override;
@@ -27,40 +30,46 @@ class MaskedGroup final : public TaskGroup {
   absl::Status Complete(const Member& member, Outcome outcome) override;
   bool Whole() const override { return hopeless_ || opened() != nullptr; }
   bool Stuck() const override { return stuck_; }
-  // Those of the survivors have their uploads. The sites that had nothing to add have none.
+  // A survivor is a site whose masked values arrived, and its outcome has its upload. A site that
+  // had nothing to add has an outcome without an upload.
   std::vector<Outcome> Outcomes() const override;
   std::vector<uint32_t> Omitted() const override;
 
-  // Whether the sites' own tasks are over. It then needs only the threshold's number of them.
+  // Whether the sites' ordinary tasks are over and the sum has begun. From then on the group needs
+  // only as many sites as the threshold.
   bool summing() const { return sum_.has_value(); }
-  // Null unless the sum is open. A whole group has none if too few sites had anything to add.
+  // Null unless the sum is open. It stays null in a finished group if too few sites had anything to
+  // add.
   const MaskedSum* opened() const;
-  // Under differential privacy, no site is asked for its changes until this is answered.
+  // Under differential privacy, no site is asked for its changes until the round has been charged
+  // to the budget, which OnBudgetStored reports.
   bool awaits_budget() const { return sends_changes() && !budget_stored_; }
   void OnBudgetStored() { budget_stored_ = true; }
   // Whether an evaluation has only its means, because a site is missing.
   bool withholds_counts() const { return withholds_counts_; }
-  // Empty unless it waits for particular sites.
+  // Names the sites that the group waits for, and says why. Empty if it waits for no particular
+  // site.
   std::string WaitingFor(const Roster& roster) const;
 
  private:
   struct Site {
-    // Of its own task.
+    // The outcome of the site's ordinary task.
     Outcome outcome;
-    // To the latest task or step.
+    // The site's answer to the latest step of the sum.
     std::optional<v1::SumAnswer> answer;
   };
 
   bool sends_changes() const;
-  // Of each site that has something to add: the survivors that it is bound to.
+  // For each site that has something to add, the set of sites that it is bound to (see cohort.h).
   std::map<uint32_t, Slots> Offers() const;
   void DealWork(Roster& roster, const Assign& assign, absl::Time now);
-  // Gives whether some site has yet to do its own task.
+  // Hands out the ordinary tasks. Returns whether some site has yet to finish one.
   bool AskForWork(Roster& roster, const Assign& assign);
   void DealStep(Roster& roster, const Assign& assign, absl::Time now);
   void GuardCountsOfLabels(MaskedSum::Answers& chosen, bool everyone);
   size_t AnswersNeeded() const;
-  // Whether the step in hand has too few answers, and those that still work on it could mend that.
+  // Whether the current step has too few answers, but the sites still working on it could make up
+  // the number.
   bool NeedsHolders() const;
   void CloseStep();
   void TakeBackTasks(Roster& roster);
@@ -75,11 +84,11 @@ class MaskedGroup final : public TaskGroup {
 
   std::map<uint32_t, Site> sites_;
   Slots holders_;
-  // When the sites' own tasks, or the step in hand, were first dealt.
+  // When the ordinary tasks, or the current step, were first handed out.
   std::optional<absl::Time> dealt_;
-  // The sites that `fraction` draws have not been enough.
+  // Whether every site is asked, because those that `fraction` drew were not enough.
   bool asks_all_ = false;
-  // The fewest whose values must arrive.
+  // The fewest sites whose values must arrive.
   size_t needed_ = 0;
   std::optional<MaskedSum> sum_;
   bool withholds_counts_ = false;

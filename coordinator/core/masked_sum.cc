@@ -9,10 +9,12 @@
 namespace regatta {
 namespace {
 
-// Beyond a task's named figures: its samples, its loss and so on, and the prefixes of the names.
+// The allowance beyond the limits on a task's named figures. It covers Regatta's own figures, such
+// as the samples and the loss, and the prefixes of the names.
 constexpr size_t kOwnFigures = 16;
 
-// Whether `shares` has one of that size for each of the `wanted`, apart from `but`.
+// Whether `shares` has exactly one share of `bytes` bytes for each slot in `wanted`, apart from
+// `but`.
 template <typename Map>
 bool HasShares(const google::protobuf::Map<uint32_t, std::string>& shares, const Map& wanted,
                std::optional<uint32_t> but, size_t bytes) {

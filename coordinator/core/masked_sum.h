@@ -23,17 +23,19 @@ class MaskedSum {
   static absl::Status CheckOffer(const v1::SumAnswer& answer);
 
   Stage stage() const { return stage_; }
-  // Those that are to take this stage's step. From kReveal on, they are the survivors.
+  // The sites that are to take this stage's step. From kReveal on, they are the survivors: the
+  // sites whose masked values arrived.
   const Slots& sites() const { return sites_; }
   v1::SumStep StepFor(uint32_t slot) const;
   // InvalidArgument if the answer does not fit that step.
   absl::Status Check(uint32_t slot, const v1::SumAnswer& answer) const;
-  // Goes on to the next stage. There are at least the threshold's number of answers.
+  // Goes on to the next stage. The caller must pass at least as many answers as the threshold.
   absl::Status Advance(const Answers& answers);
 
   // The figures that some site lacks. They are not summed, as they could be a single site's.
   const std::vector<std::string>& unshared() const { return unshared_; }
-  // Once it is open: the sum of the figures, and what cancels the masks in that of the changes.
+  // Valid once the sum is open. `total` is the sum of the sites' figures, and `masks` cancel the
+  // masks that are left in the sum of their changes.
   const Summands& total() const { return total_; }
   const std::vector<Mask>& masks() const { return masks_; }
 
@@ -45,7 +47,7 @@ class MaskedSum {
   KeysBySlot keys_;
   SummandShape shape_;
   std::vector<std::string> unshared_;
-  // The answers to Share.
+  // The sites' answers to the Share step.
   Answers sharers_;
   std::string packed_;
   Summands total_;

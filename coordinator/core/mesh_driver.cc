@@ -12,7 +12,7 @@
 namespace regatta {
 namespace {
 
-// A mesh may commit hundreds of times a second.
+// The least time between two logged commits, since a mesh may commit hundreds of times a second.
 constexpr absl::Duration kEventPeriod = absl::Seconds(2);
 // How long a job that is to stop waits for replicas that it has lost touch with.
 constexpr absl::Duration kReplicaPatience = absl::Seconds(10);
@@ -23,7 +23,8 @@ const v1::JobWorker* FindParticipant(const Progress& round, const std::string& i
   return worker == round.workers().end() || worker->phase() == "left" ? nullptr : &*worker;
 }
 
-// The job waits a while for the scripts of these sites to run to their end.
+// Records the sites that took part in the last round. The job waits a while for their scripts to
+// run to their end.
 void NameLastSites(Progress& last) {
   last.clear_trained_shards();
   for (int slot = 0; slot < last.owners_size(); ++slot) {
@@ -33,7 +34,7 @@ void NameLastSites(Progress& last) {
 
 }  // namespace
 
-// Replicas act on the lighthouse's quorum, so that must be ours.
+// Replicas act on the lighthouse's quorum, so it must be of the job's current generation.
 bool MeshDriver::Quorate(const v1::Quorum& quorum, uint32_t least) const {
   return roster_.size() >= least && quorum.formed() &&
          quorum.generation() == journal_.generation() &&
@@ -84,19 +85,21 @@ std::optional<std::string_view> MeshDriver::FollowQuorum(const v1::Quorum& quoru
 absl::Status MeshDriver::Record(const v1::RecordRequest& request, Upload upload, absl::Time now) {
   const v1::MeshProgress& report = request.progress();
   RETURN_IF_ERROR(CheckReport(plan_, report));
-  // Until this generation has committed, it may yet go on from another version, unless it stops.
+  // Until this generation has committed a round, the mesh may still go on from another version. So
+  // ignore a report of an earlier generation's version, unless the replica has stopped there.
   const bool paused = wait_ && report.paused();
   if (report.version().generation() != journal_.generation() && !paused) return absl::OkStatus();
   const Progress base = journal_.progress().value_or(Progress());
-  // A peer that missed the last verdict may have stopped a step earlier, and within this one's last
-  // line. That checkpoint then stands.
+  // A peer that missed the last verdict may have stored a checkpoint one step earlier, in the
+  // middle of this report's last line of metrics. The peer's checkpoint then stands.
   if (paused && upload != nullptr && report.round() > base.round() &&
       !CommitOfCheckpoint(plan_, base, request, upload).ok())
     return absl::OkStatus();
   NoteHeals(report);
   Follow(WithReport(plan_, base, report), now);
   if (wait_ && paused) wait_->round = std::max(wait_->round.value_or(0), report.round());
-  // A checkpoint that was stored during its evaluation.
+  // Whether this report brings the evaluation of a checkpoint that was stored before its evaluation
+  // had ended.
   const bool evaluated =
       report.round() == base.round() && base.evaluation_due() && !report.evaluation_due();
   if (!evaluated && (upload == nullptr || report.round() <= base.round())) return absl::OkStatus();

@@ -28,22 +28,24 @@ class MeshDriver final : public RoundDriver {
 
   // Whether this generation's replicas have been started, and not dismissed.
   bool replicating() const { return replicate_.has_value(); }
-  // Why the job needs a new generation, or nothing. If the quorum has a later one than the job,
-  // this raises the job's to it.
+  // Why the job needs a new generation, or nothing. If the quorum's generation is later than the
+  // job's, this raises the job's generation to match.
   std::optional<std::string_view> FollowQuorum(const v1::Quorum& quorum);
-  // Takes a replica's report. `upload` is null unless it has a checkpoint. A Refusal if it is
-  // unsound, and Unavailable while another is being stored.
+  // Takes a replica's report. `upload` is null unless the report has a checkpoint. Returns a
+  // Refusal if the report is unsound, and Unavailable while another checkpoint is being stored.
   absl::Status Record(const v1::RecordRequest& request, Upload upload, absl::Time now);
-  // Takes back the replicas' tasks, as the stored round needs no more of them.
+  // Takes back the replicas' tasks, as there is nothing more for them to do.
   void DismissReplicas();
 
   // Whether replicas could store what they have trained, if they were asked to stop.
   bool CanCheckpoint() const;
-  // They are being asked to. Nothing changes if they already were.
+  // Begins to wait for the replicas to store a checkpoint and stop. Nothing changes if the wait has
+  // already begun.
   void AwaitCheckpoint();
-  // Whether that wait is over, with or without a checkpoint. It logs the rounds that are lost.
+  // Whether the wait for a checkpoint is over, with or without a checkpoint. It logs the rounds
+  // that are lost.
   bool EndWait(absl::Time now);
-  // The job has stopped running.
+  // Call this when the job has stopped running.
   void OnStopped();
   // A user has resumed the job, so rounds that it reached before count as progress again.
   void OnResumed() { furthest_round_ = 0; }
@@ -53,13 +55,14 @@ class MeshDriver final : public RoundDriver {
     // When the wait began, and when a member was last a replica.
     std::optional<absl::Time> since;
     absl::Time replica_seen;
-    // Whether any member has been a replica meanwhile, and the round at which one has stopped.
+    // Whether any member has been a replica during the wait, and the highest round at which a
+    // replica has stopped.
     bool had_replicas = false;
     std::optional<uint64_t> round;
   };
 
   bool ReplicasAreStopping() const { return wait_ && wait_->had_replicas; }
-  // Those that no earlier report had.
+  // Logs the heals that no earlier report had.
   void NoteHeals(const v1::MeshProgress& report);
   void Follow(Progress reported, absl::Time now);
   absl::Status StoreCheckpoint(const Progress& base, const v1::RecordRequest& request,
@@ -72,10 +75,12 @@ class MeshDriver final : public RoundDriver {
 
   // The task of this generation's replicas.
   std::optional<v1::Task> replicate_;
-  // A script's last round and evaluation are on their way to the disk, so replicas may leave.
+  // Whether a script's last round and evaluation are on their way to the disk, so replicas may
+  // leave.
   bool trained_ = false;
   std::optional<CheckpointWait> wait_;
-  // The highest round of any report, and what the job's log has said of the reports.
+  // The highest round of any report. The next two say when a round was last logged, and which
+  // round's evaluation was.
   uint64_t furthest_round_ = 0;
   absl::Time last_event_ = absl::InfinitePast();
   uint64_t announced_eval_ = 0;

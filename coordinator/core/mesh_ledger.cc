@@ -12,7 +12,7 @@ namespace regatta {
 namespace {
 
 constexpr size_t kMaxReportBytes = 1 << 20;
-// Until then, speeds still show who was slow to warm up.
+// Before this much training, the speeds still show which workers were slow to warm up.
 constexpr double kSecondsBeforeAdvice = 5;
 
 // Under an even deal, each worker's time goes with the inverse of its speed.
@@ -45,7 +45,8 @@ absl::Status CheckReport(const Plan& plan, const v1::MeshProgress& report) {
   const auto between_workers = [](const v1::MeshProgress::Heal& heal) {
     return CheckId(heal.worker()).ok() && CheckId(heal.source()).ok();
   };
-  // Only samples that are owed take a job past its last round.
+  // A job may run past its planned last round only to train samples that lost workers left
+  // untrained.
   const bool open_ended = plan.epochs > 0 || (plan.sync_every > 0 && !IsLocal(plan.job()));
   if ((!open_ended && report.round() > TotalRounds(plan)) ||
       std::cmp_greater(report.omissions_size(), plan.job().workers().count()) ||

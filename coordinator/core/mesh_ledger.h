@@ -1,4 +1,4 @@
-// Between what a mesh's replicas report and what the coordinator stores.
+// Turns what a mesh's replicas report into what the coordinator stores.
 #pragma once
 
 #include <string>
@@ -8,18 +8,20 @@
 
 namespace regatta {
 
-// `stored`, moved on to what the mesh reports. It still names the stored checkpoint and file. After
-// a script's last round, it says that the scripts have yet to run to their end.
+// Returns `stored`, updated with what the mesh reports. The result still names the stored
+// checkpoint and file. After a script's last round, it also says that the scripts have yet to run
+// to their end.
 Progress WithReport(const Plan& plan, Progress stored, const v1::MeshProgress& report);
 
 // A Refusal unless the report could be of this job.
 absl::Status CheckReport(const Plan& plan, const v1::MeshProgress& report);
 
-// Stores a checkpoint of a later round than `base`. A Refusal unless its lines lead there from it.
+// The commit that stores a checkpoint of a later round than `base`. Returns a Refusal unless the
+// request's metrics account for the rounds and samples from `base` to that round.
 absl::StatusOr<Commit> CommitOfCheckpoint(const Plan& plan, const Progress& base,
                                           const v1::RecordRequest& request, Upload upload);
 
-// For the job's events.
+// Describes the mesh's progress in a line, for the job's log.
 std::string DescribeReport(const Plan& plan, const Progress& live);
 
 }  // namespace regatta

@@ -54,7 +54,7 @@ std::vector<uint32_t> AllShards(const v1::JobSpec& spec) {
   return shards;
 }
 
-// In the order in which they are asked to train after that round.
+// The shards, in the order in which they are asked to train the round after `round`.
 std::vector<uint32_t> DrawShards(const Plan& plan, uint64_t round) {
   std::vector<uint32_t> shards = AllShards(plan.job());
   if (plan.draws_shards) Random(plan.job().seed(), Stream::kSelection, {round}).Shuffle(shards);
@@ -72,7 +72,7 @@ v1::Task NextTraining(const Plan& plan, const Progress& progress) {
   return task;
 }
 
-// Those of the ready members, or all the shards if each member trains several.
+// The shards of the ready members, or all the shards if each member trains several.
 std::vector<uint32_t> ShardsToDealAmong(const v1::JobSpec& spec, const Roster& roster) {
   if (SeatsOf(spec) < spec.workers().count()) return AllShards(spec);
   std::vector<uint32_t> shards;
@@ -82,7 +82,7 @@ std::vector<uint32_t> ShardsToDealAmong(const v1::JobSpec& spec, const Roster& r
   return shards;
 }
 
-// An even deal, no part of which is ever omitted.
+// Tasks that split the round's samples evenly. The round waits for every one of them.
 std::unique_ptr<TaskGroup> DealtTasks(const Plan& plan, const Progress& progress,
                                       const v1::Task& task, const Roster& roster) {
   const v1::JobSpec& spec = plan.job();

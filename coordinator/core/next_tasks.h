@@ -9,8 +9,9 @@
 
 namespace regatta {
 
-// What the members' data has in common. Every member is ready. FailedPrecondition names a worker
-// whose data does not fit, or says that there is nothing to train on.
+// Combines the members' descriptions of their data into one. Every member must be ready.
+// FailedPrecondition names a worker whose data does not fit, or says that there is nothing to train
+// on.
 absl::StatusOr<v1::DataSummary> AgreeOnData(const internal::JobRecord& job, const Roster& roster);
 
 // The value of the round counter after the next commit. A `single` job that counts in steps
@@ -18,15 +19,15 @@ absl::StatusOr<v1::DataSummary> AgreeOnData(const internal::JobRecord& job, cons
 uint64_t NextRound(const Plan& plan, const Progress& progress);
 
 std::unique_ptr<TaskGroup> InitializationTasks();
-// At least one member is ready.
+// The tasks of the next round. At least one member must be ready.
 std::unique_ptr<TaskGroup> TrainingTasks(const Plan& plan, const Progress& progress,
                                          uint64_t generation, const Roster& roster);
-// Pooled test data is split by the members' speeds. At least one member is ready.
+// Pooled test data is split by the members' speeds. At least one member must be ready.
 std::unique_ptr<TaskGroup> EvaluationTasks(const Plan& plan, const Progress& progress,
                                            const Roster& roster);
 
-// Under secure aggregation, these take the place of those two. The third sums the data's
-// statistics.
+// Under secure aggregation, the first two take the place of TrainingTasks and EvaluationTasks.
+// MaskedStatistics sums the statistics of the sites' data.
 std::unique_ptr<MaskedGroup> MaskedTraining(const Plan& plan, const std::string& job_id,
                                             const Progress& progress);
 std::unique_ptr<MaskedGroup> MaskedEvaluation(const Plan& plan, const std::string& job_id,

@@ -6,10 +6,12 @@ namespace regatta {
 namespace {
 
 constexpr absl::Duration kWindow = absl::Minutes(1);
-// However long they take, this many stretches count, so that not all of them have an evaluation.
+// At least this many arrivals are kept, however old, so that the pace does not come only from
+// stretches that had an evaluation.
 constexpr size_t kFewestArrivals = 6;
 constexpr size_t kMostArrivals = 1000;
-// Of a first round. Any less says more about its start than about its pace.
+// The share of a first round that must be done before the time left is estimated. Any less says
+// more about the round's start than about its pace.
 constexpr double kLeastShare = 0.05;
 
 }  // namespace

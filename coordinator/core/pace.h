@@ -12,7 +12,8 @@ namespace regatta {
 // How fast a running job goes, and what its failures have cost. It reads no clock.
 //
 // The job's time is cut into stretches, each of which ends when the job gets further than it has
-// been. What a failure costs is how much longer its stretch took than as many rounds usually do.
+// been. A failure's cost is the time that its stretch took, less the usual time for that many
+// rounds.
 class Pace {
  public:
   // How far a job has got.
@@ -26,9 +27,9 @@ class Pace {
 
   // Call it often while the job runs. Gives whether a failure's cost has just become known.
   bool Observe(Mark mark, absl::Time now);
-  // `unseen` is time that has passed while no coordinator was running.
+  // Counts a failure. `unseen` is time that has passed while no coordinator was running.
   void OnFailure(absl::Duration unseen = absl::ZeroDuration());
-  // The job has stopped running.
+  // Call this when the job has stopped running.
   void Stop();
 
   // The time that counts towards `time_limit`.
@@ -37,8 +38,8 @@ class Pace {
   }
   void RestartLimit() { times_.set_limit_from_seconds(times_.run_seconds()); }
 
-  // Sets the times and the failures. `status` has its rounds already. `rounds_done` is how much of
-  // the work in flight has been trained, in rounds, if that is known.
+  // Fills in the times and failures of `status`, whose rounds must be set already. `rounds_done` is
+  // how much of the work in flight has been trained, in rounds, if that is known.
   void Describe(double rounds_done, v1::JobStatus& status) const;
 
  private:
@@ -52,10 +53,11 @@ class Pace {
   internal::RunTimes& times_;
   // Where the job stood when it began to run, and after each stretch of about the last minute.
   std::deque<Arrival> recent_;
-  // The first of those stretches is the one in which the workers loaded their data.
+  // Whether `recent_` still begins with the stretch in which the workers loaded their data.
   bool loading_counts_ = true;
   absl::Time now_;
-  // Of the stretch that is open. The first one also has the time for loading.
+  // These three describe the current stretch: whether it is the first, which includes the time for
+  // loading, whether it has had a failure, and how long no coordinator was running.
   bool first_ = true;
   bool disturbed_ = false;
   absl::Duration unseen_;

@@ -66,7 +66,7 @@ std::string JobLack(const Demand& demand, const std::vector<std::string>& capabi
   return "";
 }
 
-// Kuhn's augmenting paths.
+// Finds a maximum matching of workers to slots, by Kuhn's algorithm of augmenting paths.
 class Matcher {
  public:
   Matcher(const Demand& demand, const Workers& workers) : demand_(demand) {
@@ -77,7 +77,8 @@ class Matcher {
       candidates_.push_back({.worker = worker, .owner = owners.contains(worker->id())});
     }
     if (DataPathsOf(demand.plan.job()).empty()) return;
-    // One without a data folder comes last. It fails the job, and says why, if there is no other.
+    // Workers without a data folder come last. If there is no other worker, such a worker is
+    // seated, and fails the job with a message that says why.
     std::ranges::stable_partition(candidates_, [](const Candidate& candidate) {
       return std::ranges::count(candidate.worker->capabilities(), "data_dir") > 0;
     });

@@ -23,19 +23,20 @@ struct Demand {
 
 using Workers = std::vector<const v1::WorkerInfo*>;
 
-// What the worker would train the job on.
+// The device on which the worker would train the job.
 const v1::Device& DeviceFor(const v1::JobSpec& spec, const v1::WorkerInfo& worker);
 
 // Whether `pattern` is the device's kind, or whole words of its name: "A10" is not an A100.
 bool DeviceMatches(std::string_view pattern, const v1::Device& device);
 
-// Fills as many of the `open` slots as can be, by a maximum matching, so that a worker that fits
-// anywhere does not take the one slot that another fits. Earlier workers get earlier slots.
+// Fills as many of the `open` slots as possible. It uses a maximum matching, so that a worker that
+// fits anywhere does not take the only slot that another worker fits. Earlier workers get earlier
+// slots.
 std::map<uint32_t, const v1::WorkerInfo*> Match(const Demand& demand,
                                                 const std::vector<uint32_t>& open,
                                                 const Workers& workers);
 
-// What the first few of the `open` slots need, that `spare` workers lack.
+// Says what the first few `open` slots need, and why the `spare` workers do not fit them.
 std::string ExplainShortage(const Demand& demand, const std::vector<uint32_t>& open,
                             const Workers& spare);
 

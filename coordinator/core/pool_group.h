@@ -8,11 +8,13 @@
 
 namespace regatta {
 
-// The end of a script's evaluation: one worker turns the summed counts into figures. Only one that
-// has returned such counts has the script's function for that.
+// The last step of a script's evaluation, in which one worker computes pooled metrics such as F1
+// from the summed counts. Only a worker that has returned such counts has the script's function for
+// doing so.
 class PoolGroup final : public TaskGroup {
  public:
-  // `sums` are those of `evaluated`. Null if every one has its figure already.
+  // `sums` are the totals of the results in `evaluated`. Returns null if no metric is left to
+  // compute.
   static std::unique_ptr<TaskGroup> For(const Progress& progress, const MetricSums& sums,
                                         const std::vector<Outcome>& evaluated,
                                         const Roster& roster);
@@ -30,10 +32,11 @@ class PoolGroup final : public TaskGroup {
 
  private:
   v1::Task task_;
-  // The incarnations that returned the most of those counts.
+  // The incarnations that may take the task: those that returned counts for the largest number of
+  // the wanted metrics.
   std::set<uint64_t> able_;
   bool held_ = false;
-  // All of those have gone.
+  // Whether every worker in `able_` has left.
   bool stuck_ = false;
   int failures_ = 0;
   std::vector<Outcome> outcomes_;

@@ -19,10 +19,10 @@ constexpr uint64_t kMaxSamples = uint64_t{1} << 40;
 constexpr int kMaxSampleDimensions = 16;
 constexpr int kMaxNotes = 32;
 constexpr uint32_t kMaxSchedulers = 256;
-// Likewise far above any real one, and low enough that a sum of weights stays finite.
+// Far above any real weight, and low enough that a sum of weights stays finite.
 constexpr double kMaxWeightPerSample = 1e200;
 
-// What only the user's own code reports.
+// Checks the fields that only the user's own code reports.
 absl::Status CheckOwnFigures(const v1::Task& task, const v1::TaskResult& result) {
   if (const absl::Status fit = CheckMetrics(result); !fit.ok())
     return Refusal(Rejection::kInvalid, fit.message());
@@ -35,7 +35,7 @@ absl::Status CheckOwnFigures(const v1::Task& task, const v1::TaskResult& result)
   const double weight = result.weight_per_sample();
   if (std::isnan(weight) || weight < 0 || weight > kMaxWeightPerSample)
     return Refusal(Rejection::kInvalid, "its weight is negative or not finite.");
-  // The bound on each keeps that of their union too.
+  // Bounding each index also bounds the size of the union over all workers.
   if (std::cmp_greater(result.batch_schedulers_size(), kMaxSchedulers) ||
       std::ranges::any_of(result.batch_schedulers(),
                           [](uint32_t i) { return i >= kMaxSchedulers; })) {

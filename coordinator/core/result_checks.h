@@ -5,7 +5,8 @@
 
 namespace regatta {
 
-// A Refusal unless the result, with or without tensors, could be that of the task.
+// Returns a Refusal unless the result is a plausible answer to the task. `has_tensors` says whether
+// an upload came with the result.
 absl::Status CheckResult(const v1::JobSpec& spec, const v1::Task& task,
                          const v1::TaskResult& result, bool has_tensors);
 

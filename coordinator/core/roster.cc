@@ -14,7 +14,8 @@ constexpr absl::Duration kFirstBar = absl::Seconds(30);
 constexpr absl::Duration kRestBeforeLastTry = absl::Seconds(2);
 // A shortage is waited out for 1, 2, 4, 8 and 16 s, unless `timeouts.stall` is shorter.
 constexpr int kMostShortages = 5;
-// A job that kills whole workers, as running out of memory in a container does, must end too.
+// A job that kills whole workers, as by running out of memory in a container, must fail too. So
+// workers that are lost this early in a task are counted.
 constexpr absl::Duration kEarlyInTask = absl::Minutes(5);
 constexpr uint32_t kFewestFatalLosses = 10;
 
@@ -52,7 +53,7 @@ void Roster::Seat(uint32_t slot, const v1::WorkerInfo& worker, const std::string
   tally.report.set_id(worker.id());
   tally.report.set_device(device);
   tally.departure = 0;
-  // It was only cut off.
+  // If this incarnation counted as lost, it was only cut off.
   lost_.erase(worker.incarnation());
 }
 
@@ -75,13 +76,13 @@ void Roster::Admit(Member& member, const v1::DataSummary& data) {
 uint32_t Roster::FingerprintOf(uint32_t slot, const Progress& latest) const {
   if (slot >= fingerprints_.size()) return 0;
   if (plan_.job().has_privacy()) {
-    // No site's samples are counted.
+    // A private job does not count each site's samples, so go by the rounds that the site missed.
     const auto index = static_cast<int>(slot);
     const uint64_t missed = index < latest.omissions_size() ? latest.omissions(index) : 0;
     return latest.round() > missed ? fingerprints_[slot] : 0;
   }
   const auto owner = std::ranges::find(latest.workers(), owners_[slot], &v1::JobWorker::id);
-  // Until then, a site may still correct its data.
+  // Until it has trained, a site may still correct its data.
   return owner != latest.workers().end() && owner->samples() > 0 ? fingerprints_[slot] : 0;
 }
 

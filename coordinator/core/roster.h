@@ -20,32 +20,35 @@ struct Member {
   std::string id;
   uint64_t incarnation = 0;
   uint32_t slot = 0;
-  // Set once it has loaded its data, and that fits the job's.
+  // Set once the member has loaded its data, and that data fits the job's.
   std::optional<v1::DataSummary> data;
   std::optional<v1::Task> task;
   absl::Time task_start;
-  // A replica's failure can end the generation before its report arrives, and must still count.
+  // The member's Replicate task of an earlier generation. A replica's failure can end the
+  // generation before the report of it arrives, and the failure must still count.
   v1::TaskRef overtaken;
   bool draining = false;
-  // The user who asked for that, if one did.
+  // The user who asked for the drain, if one did.
   std::string drained_by;
-  // Tasks that it has failed in a row.
+  // The number of tasks that the member has failed in a row.
   int strikes = 0;
-  // Failures in a row that were put down to a shortage, and so were no strikes.
+  // The number of failures in a row that were caused by a passing shortage, and so were not
+  // strikes.
   int shortages = 0;
-  // After a failure: how long it is to wait for its next task, and once that has begun, until when.
+  // After a failure, how long the member must wait for its next task. `rest_ends` is set once the
+  // wait has begun.
   absl::Duration rest;
   std::optional<absl::Time> rest_ends;
-  // As the lighthouse last heard it.
+  // The generation that the member last reported to the lighthouse.
   uint64_t claimed_generation = 0;
-  // Likewise: how much of its task it has trained, from 0 to 1.
+  // How much of its task the member last told the lighthouse that it has trained, from 0 to 1.
   double trained = 0;
 
   bool resting() const { return rest > absl::ZeroDuration(); }
   bool ready() const { return data.has_value(); }
   bool available() const { return ready() && !task && !draining && !resting(); }
   bool replicates() const { return task && task->has_replicate(); }
-  // Whether its task is the one by which it becomes ready.
+  // Whether the member's task is to load and describe its data, which makes it ready.
   bool loads() const { return task && task->has_describe() && !task->describe().summed(); }
   // Whether its task is part of a TaskGroup.
   bool holds_piece() const { return task && !loads() && !task->has_replicate(); }
@@ -56,7 +59,7 @@ struct Member {
 //
 // Invariants:
 // - A slot has at most one member, and a member at most one task.
-// - Once a slot has an owner, no other worker is asked for in it.
+// - Once a slot has an owner, no other worker is seated in it.
 // - What it remembers of departed and barred workers is bounded.
 class Roster {
  public:
@@ -78,48 +81,55 @@ class Roster {
   std::vector<uint32_t> OpenSlots() const;
   void Seat(uint32_t slot, const v1::WorkerInfo& worker, const std::string& device);
   void Unseat(uint32_t slot);
-  // The member has loaded data that fits the job's. Where slots have owners, it now owns its own.
+  // Records that the member has loaded data that fits the job's. If slots have owners, the member
+  // now owns its slot.
   void Admit(Member& member, const v1::DataSummary& data);
 
-  // By slot; "" for one that anybody may take. Empty if that holds for all.
+  // The id of each slot's owner, or "" for a slot that any worker may take. May be empty if no slot
+  // has an owner.
   const std::vector<std::string>& owners() const { return owners_; }
-  // Of the data that the slot's shard has trained on as of `latest`. Zero if it has yet to.
+  // The fingerprint of the data that the slot's shard has trained on, as of `latest`. Zero if the
+  // shard has not trained yet.
   uint32_t FingerprintOf(uint32_t slot, const Progress& latest) const;
-  // Adds the owners and the fingerprints, which commit with every round.
+  // Writes the owners and the fingerprints into `progress`, so that they commit with every round.
   void NameShards(Progress& progress) const;
 
-  // Rests a member whose task failed for a shortage. False if it has rested too often for that.
+  // Makes a member wait after its task failed for a shortage. Returns false if the member has
+  // already waited too often.
   bool RestForShortage(Member& member);
-  // Counts a failed task. `permanent`: another try would fail too. `begun`: a round is stored.
+  // Counts a failed task. `permanent` means that another try would fail too, and `begun` that the
+  // job has stored a round.
   Penalty Strike(Member& member, const std::string& error, bool permanent, bool begun);
-  // Keeps that process out of the job. `why` follows its id in a sentence.
+  // Keeps this incarnation of the worker out of the job. Users see `why` after the worker's id, as
+  // the rest of a sentence.
   void Bar(const Member& member, std::string why);
   // Ends the members' rests and the bars that are over.
   void EndWaits(absl::Time now);
   // Whether EndWaits has a bar still to lift.
   bool has_passing_bars() const;
-  // Lifts all bars, and forgets the losses.
+  // Lifts all bars, and forgets the workers that were lost.
   void Pardon();
 
-  // What the lighthouse says of a member.
+  // Records what the lighthouse says of a member.
   void Observe(uint32_t slot, const std::string& job_id, const v1::Member& pulse);
-  // The member is about to be unseated. That counts as a loss if it was early in a task.
+  // Call this before the member is unseated. It counts as a lost worker if it was early in a task.
   void NoteDeparture(const Member& member, absl::Time now);
-  // The job has got further, so the losses so far were not its doing.
+  // Call this when the job has got further, which shows that it did not cause the loss of workers
+  // so far.
   void NoteAdvance();
   // An error if the job seems to kill its workers.
   absl::Status CheckLosses() const;
 
-  // `task` has its ref.
+  // Gives the member a task, whose ref must be set already.
   void Give(Member& member, v1::Task task);
-  // Of a member that is at that task.
+  // The slot of the member that is working on the task, if any.
   std::optional<uint32_t> SlotAt(const v1::TaskRef& ref) const;
 
   // By slot.
   std::map<uint32_t, Member>& members() { return members_; }
   const std::map<uint32_t, Member>& members() const { return members_; }
   size_t size() const { return members_.size(); }
-  // Those that can take a task now, fastest first.
+  // The members that can take a task now, fastest first.
   std::vector<Member*> Available();
 
   // Whether the worker is a member, or recently was.
@@ -138,18 +148,18 @@ class Roster {
   std::vector<v1::JobWorker> Report(const std::optional<Progress>& progress) const;
 
  private:
-  // Generation and number.
+  // A task's generation and number.
   using TaskKey = std::pair<uint64_t, uint64_t>;
 
   struct Tally {
     v1::JobWorker report;
     absl::Time measured = absl::InfinitePast();
-    // In the order of leaving; zero while seated.
+    // Numbers the workers in the order in which they left. Zero while the worker is seated.
     uint64_t departure = 0;
   };
 
-  // A mesh drops workers for faults of the network too, which pass. This is how long one was last
-  // barred for, and until when.
+  // A bar that expires, since a mesh also drops workers for network faults, which pass. It records
+  // how long the worker's last bar was, and when that ends.
   struct PassingBar {
     absl::Duration length;
     std::optional<absl::Time> until;
@@ -162,7 +172,7 @@ class Roster {
   size_t memory_;
   std::map<uint32_t, Member> members_;
   std::map<std::string, Tally> tallies_;
-  // The last task given in each slot, both ways. It may have ended since.
+  // Maps from a slot to the last task given in it, and back. The task may have ended since.
   std::map<uint32_t, TaskKey> task_in_;
   std::map<TaskKey, uint32_t> slot_of_;
   uint64_t departures_ = 0;
@@ -170,7 +180,7 @@ class Roster {
   // By slot.
   std::vector<std::string> owners_;
   std::vector<uint32_t> fingerprints_;
-  // By incarnation. The first has the error for which it was barred.
+  // Both are keyed by incarnation. `barred_` holds the reason for each bar.
   std::map<uint64_t, std::string> barred_;
   std::map<uint64_t, PassingBar> passing_bars_;
   // Since the job last advanced: the incarnations that were lost early in a task and are not back.

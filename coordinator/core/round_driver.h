@@ -18,7 +18,7 @@ class RoundDriver {
   // What the job knows at one moment.
   struct Moment {
     absl::Time now;
-    // Of the lighthouse's quorum.
+    // The term of the lighthouse's quorum.
     uint64_t term = 0;
     bool quorate = false;
     // Whether new work may begin: the job is quorate, and enough members have loaded their data.
@@ -29,14 +29,15 @@ class RoundDriver {
 
   // Whether `least` members are known to be in the job's current generation.
   virtual bool Quorate(const v1::Quorum& quorum, uint32_t least) const = 0;
-  // Does whatever can be done now. The journal is storing nothing. An error fails the job.
+  // Does whatever can be done now. Call it only while the journal is storing nothing. An error
+  // fails the job.
   virtual absl::Status Advance(const Moment& moment) = 0;
   // Forgets the work in flight. The caller takes the members' tasks back.
   virtual void Abandon() = 0;
-  // "training", for example, or "loading" while no work has begun.
+  // The job's phase, such as "training", or "loading" while no work has begun.
   virtual std::string_view Phase() const = 0;
-  // The bytes of disk that it needs to store its next result, after an upload of `refused_bytes`
-  // found no room. That is zero if something else found none.
+  // The free bytes needed to store the next result, after the disk was found full. `refused_bytes`
+  // is the size of the upload that did not fit, or zero if another write failed.
   virtual uint64_t RoomNeeded(uint64_t refused_bytes) const = 0;
 };
 

@@ -79,7 +79,7 @@ std::vector<Job*> Scheduler::Place(std::vector<Job*> running, const JobQueue& qu
   for (Job* job : running) {
     for (const Offer& offer : offers) {
       if (offer.seated || offer.last_job != job->id()) continue;
-      // In its old slot, it can go on from its snapshot.
+      // In its old slot, a worker can go on from its snapshot.
       Seats seats;
       if (offer.last_slot < SeatsOf(job->spec()) &&
           !job->roster().members().contains(offer.last_slot)) {

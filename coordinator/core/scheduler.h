@@ -13,18 +13,18 @@ namespace regatta {
 struct Offer {
   const v1::WorkerInfo* worker = nullptr;
   bool seated = false;
-  // Where it last worked.
+  // The job and slot in which the worker last worked.
   std::string_view last_job;
   uint32_t last_slot = 0;
 };
 
-// Gives free workers to jobs: first back to the job they had, then to running jobs with open
-// slots, then to the queue. A queued job that cannot start yet,
-// but would if other jobs ended, holds the free workers that it needs, so smaller jobs cannot
-// starve it; one that fits nowhere holds none.
+// Gives free workers to jobs: first back to the job they had, then to running jobs with open slots,
+// then to the queue. A queued job that could start if other jobs ended reserves the free workers
+// that it needs, so that smaller jobs cannot starve it. A job that could not start even then
+// reserves none.
 class Scheduler {
  public:
-  // `offers` are in the order of their ids. Gives the jobs of the queue that it has started.
+  // `offers` must be sorted by worker id. Returns the queued jobs that this call has started.
   std::vector<Job*> Place(std::vector<Job*> running, const JobQueue& queue,
                           const std::vector<Offer>& offers, absl::Time now);
 
@@ -35,7 +35,7 @@ class Scheduler {
   // All that decides whether a queued job can start, apart from the time.
   struct Outlook {
     uint64_t queue_revision = 0;
-    // By incarnation.
+    // The incarnations of the free workers, and of all workers.
     std::vector<uint64_t> free;
     std::vector<uint64_t> everyone;
 
@@ -46,8 +46,8 @@ class Scheduler {
                                 absl::Time now);
   void RequeueStarved(const std::vector<Job*>& running, size_t queued, absl::Time now);
 
-  // The queue is gone through again only when this has changed, or a job has waited long enough for
-  // more workers. So a running job's rounds cost the same however long the queue is.
+  // The queue is scanned again only when the outlook has changed, or a job has waited long enough
+  // for more workers. So a running job's rounds cost the same however long the queue is.
   Outlook outlook_;
   absl::Time next_timeout_ = absl::InfiniteFuture();
 

@@ -20,7 +20,7 @@ struct Outcome {
   Upload upload;
   // From handing out the task to the result's arrival.
   absl::Duration busy;
-  // Where workers share one stream of samples.
+  // The samples that were trained, if the workers share one stream of samples.
   std::vector<v1::SampleRange> ranges;
 };
 
@@ -40,8 +40,8 @@ class TaskGroup {
   virtual void Deal(Roster& roster, const Assign& assign, absl::Time now) = 0;
   // Takes back the piece of a member that has gone.
   virtual void Lose(const Member& member, absl::Time now) = 0;
-  // Takes back the piece of a member that failed at it. Gives how often that has happened, if
-  // others can take the piece; otherwise zero.
+  // Takes back the piece of a member that failed at it. Returns how often the piece has failed, or
+  // zero if no other member can take it.
   virtual int Fail(const Member& member) = 0;
   // InvalidArgument, changing nothing, if the result does not fit the piece.
   virtual absl::Status Complete(const Member& member, Outcome outcome) = 0;
@@ -56,7 +56,7 @@ class TaskGroup {
   virtual bool MayOmitRest(const Roster& /*roster*/, absl::Duration /*elapsed*/) const {
     return false;
   }
-  // Whether it can never be whole, so that the job has to make it anew.
+  // Whether the group can never finish, so that the job has to open a new one.
   virtual bool Stuck() const { return false; }
   // In shard order.
   virtual std::vector<Outcome> Outcomes() const = 0;

@@ -10,7 +10,8 @@ constexpr size_t kMaxSpans = 500;
 constexpr size_t kMaxAbsentWorkers = 32;
 constexpr size_t kMaxStoppedJobs = 20;
 
-// Workers choose their words, and these become labels.
+// The known phases. A worker may report any word, but phases become metric labels, so the rest
+// count as "other".
 constexpr auto kPhases = std::to_array<std::string_view>(
     {"idle", "starting", "loading", "fetching", "training", "evaluating", "scoring", "sending",
      "joining", "healing", "syncing", "finishing", "failed"});
@@ -25,7 +26,7 @@ void Extend(Timelines::Lane& lane, std::string_view word, absl::Time begin, absl
   if (lane.spans.size() > kMaxSpans) lane.spans.pop_front();
 }
 
-// Of the entries that are `spare`, it keeps the `limit` with the latest `time`.
+// Among the entries for which `spare` is true, keeps only the `limit` with the latest `time`.
 template <typename Map, typename Spare, typename TimeOf>
 void KeepLatest(Map& map, size_t limit, Spare spare, TimeOf time) {
   std::vector<std::pair<absl::Time, std::string>> candidates;

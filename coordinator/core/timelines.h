@@ -22,10 +22,11 @@ struct Sighting {
   std::vector<Worker> workers;
 };
 
-// What each job's workers have been doing, from samples. It reads no clock and takes no lock.
+// What each job's workers have been doing, built from regular sightings. It reads no clock and
+// takes no lock.
 //
-// Its size is bounded: by the spans of a worker, the workers that a job has lost, and the jobs that
-// have stopped running. The oldest go first.
+// Its size is bounded. There are limits on the spans of each worker, on the workers that have left
+// a job, and on the jobs that have stopped running. The oldest are dropped first.
 class Timelines {
  public:
   struct Span {
@@ -37,7 +38,7 @@ class Timelines {
     std::deque<Span> spans;
     std::map<std::string_view, absl::Duration> totals;
     bool present = false;
-    // So its absence is no failure.
+    // Whether the worker's absence is expected, as after a drain, and so is not shown as a failure.
     bool excused = false;
   };
   struct Job {
@@ -47,7 +48,8 @@ class Timelines {
     bool running = false;
   };
 
-  // Of all the running jobs. Each phase is taken to have lasted since the call before.
+  // `sightings` must cover all the running jobs. Each phase is taken to have lasted since the
+  // previous call.
   void Observe(const std::vector<Sighting>& sightings, absl::Time now);
   // By id.
   const std::map<std::string, Job>& jobs() const { return jobs_; }

@@ -13,11 +13,12 @@ class Audit {
  public:
   explicit Audit(Catalog& catalog) : catalog_(catalog) {}
 
-  // It is stored on return. If the disk is full, the log has it instead, since the way out of that
-  // is to download and delete jobs.
+  // The entry is stored when this returns. If the disk is full, the entry goes to the log instead
+  // and the action goes ahead, since downloading and deleting jobs is how users free the disk.
   void Record(std::string_view actor, std::string_view action, std::string_view subject,
               std::string_view detail = "");
-  // Anyone can cause these, so nobody waits for them. Those that find too many waiting are counted.
+  // Anyone can cause a refusal, so it is stored in the background. If too many are already waiting,
+  // it is only counted.
   void RecordRefusal(std::string_view actor, std::string_view method, std::string_view subject,
                      std::string_view why);
 

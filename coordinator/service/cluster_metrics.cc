@@ -42,7 +42,7 @@ void AddClients(const v1::JobStatus& job, Metrics& metrics) {
   }
 }
 
-// From zero, or Prometheus would miss each counter's first rise.
+// Every counter is exported even while it is zero, or Prometheus would miss its first rise.
 void AddCounters(const v1::JobStatus& job, Metrics& metrics) {
   const auto value_in = [](const auto& map, std::string_view key) {
     return map.contains(key) ? map.at(key) : 0;

@@ -11,12 +11,12 @@ namespace regatta {
 
 struct Census {
   std::map<v1::JobState, size_t> counts;
-  // The queued and the running, oldest first.
+  // The queued and the running jobs, oldest first.
   std::vector<v1::JobStatus> jobs;
   std::vector<v1::WorkerStatus> workers;
 };
 
-// `now` is the date.
+// `now` is the wall-clock time.
 void AddClusterMetrics(const Census& census, absl::Time now, Metrics& metrics);
 
 }  // namespace regatta

@@ -12,7 +12,8 @@ namespace {
 constexpr size_t kDiskThreads = 4;
 constexpr absl::Duration kTick = absl::Milliseconds(50);
 // Settling looks at every worker. Doing so for each worker's every call would make a round's cost
-// the square of their number, so calls within this time of the last share the next.
+// the square of their number, so after each Settle there is a rest of this much for each worker.
+// Calls during the rest share the next Settle.
 constexpr absl::Duration kRestPerWorker = absl::Microseconds(40);
 
 void LogEvents(const std::string& job_id, const AppendLog& log) {

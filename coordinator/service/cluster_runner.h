@@ -46,14 +46,14 @@ class ClusterRunner {
   // Like Update, and then waits until the change to that job is on disk.
   absl::Status UpdateDurably(const std::string& job_id,
                              const std::function<absl::Status(Cluster&)>& change);
-  // Waits for the job's disk operations so far.
+  // Waits for the job's disk operations so far, but for at most ten seconds.
   void Flush(const std::string& job_id);
 
   // Waits at most `limit` for the worker's assignment to differ from `seen`, which it updates.
   bool AwaitAssignment(uint64_t incarnation, uint64_t& seen, absl::Duration limit);
   // Waits at most `limit` for anything to be stored.
   void AwaitStorage(absl::Duration limit);
-  // Ends those waits, for good.
+  // Ends the waits of AwaitAssignment and AwaitStorage, now and in future.
   void Interrupt();
   bool interrupted() const { return interrupted_.raised(); }
 

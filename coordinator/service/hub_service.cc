@@ -14,7 +14,8 @@
 namespace regatta {
 namespace {
 
-// Looks for a closed connection, between two repeats. The lighthouse notices one at once.
+// How often Attend looks for a closed connection between two repeats of the assignment. A few times
+// is enough, as the lighthouse notices a closed connection at once.
 constexpr int kPollsPerRepeat = 4;
 
 // Repeating the assignment keeps a proxy from closing the stream as idle.
@@ -263,7 +264,7 @@ absl::Status HubService::CheckModelLayout(const v1::TaskRef& ref, const Layout& 
                                                      : UpdateLayout(source.codec, base->layout());
     return AsLayoutRefusal(CheckLaterLayout(plan, expected, layout));
   }
-  // Another replica's checkpoint may just have replaced it.
+  // Another replica's checkpoint may just have replaced the file.
   runner_.Flush(ref.job_id());
   ASSIGN_OR_RETURN(const Source again, SourceOf(ref, /*latest=*/true));
   return again.path == source.path ? base.status() : CheckModelLayout(ref, layout);

@@ -39,17 +39,18 @@ class HubService final : public v1::HubService::Service {
  private:
   // What a task starts from.
   struct Source {
-    // Empty if nothing.
+    // The file to read. Empty if there is none.
     Path path;
     // Absent for a user's file.
     std::optional<uint32_t> digest;
     bool mesh = false;
     Codec codec = Codec::kNone;
 
-    // Under `personalized`: whose tensors of the round, or for scoring the updates in its place.
+    // Under `personalized`: the client whose tensors to take from the round. A Score task gets the
+    // `unscored` updates instead of the round.
     std::optional<uint32_t> client = {};
     std::vector<Update> unscored = {};
-    // Which of the file's tensors, if not those of the model.
+    // Chooses the tensors to send from the file. If null, those of the model are sent.
     Splice::Choice choice = nullptr;
   };
 
@@ -60,9 +61,8 @@ class HubService final : public v1::HubService::Service {
   // Calls `change(job, now)` for the task's job. Aborted if there is none.
   template <typename Change>
   auto WithJob(const v1::TaskRef& ref, Change change);
-  // PermissionDenied if the task is another worker's than the caller's. Tasks never change hands,
-  // so
-  // once for each call is enough.
+  // PermissionDenied if the task belongs to a worker other than the caller. Tasks never change
+  // hands, so one check for each call is enough.
   absl::Status CheckOwner(const grpc::ServerContext& context, const v1::TaskRef& ref);
   // With `latest`, a replica gets the latest checkpoint even if that is no longer its task's.
   absl::StatusOr<Source> SourceOf(const v1::TaskRef& ref, bool latest);
@@ -82,8 +82,8 @@ class HubService final : public v1::HubService::Service {
   ClusterRunner& runner_;
   Guard& guard_;
   std::string lighthouse_;
-  // Of the round that was opened last. Its header may list a state for each of many shards, and is
-  // not worth parsing again for every task.
+  // The index of the round's file that was opened last. That file's header may list a state for
+  // each of many shards, and is not worth parsing again for every task.
   Mutex index_mu_;
   std::shared_ptr<const TensorReader::Index> last_index_ ABSL_GUARDED_BY(index_mu_);
   std::atomic<uint64_t> bytes_sent_ = 0;

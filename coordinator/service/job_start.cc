@@ -16,7 +16,7 @@
 namespace regatta {
 namespace {
 
-// An adapter's tensors do not say what they are multiplied by.
+// The two jobs' settings must give the same scale, because an adapter's tensors do not record it.
 absl::Status CheckSameScale(const v1::JobSpec& source, uint32_t client, const v1::JobSpec& job) {
   const auto refuse = [](std::string_view setting) {
     return absl::InvalidArgumentError(absl::StrCat(

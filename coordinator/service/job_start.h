@@ -9,7 +9,8 @@
 
 namespace regatta {
 
-// "job:ID", and then the folders that the model would have in the job's results.
+// A parsed "job:ID", which may be followed by /best or /client_N. Those are the folders in which
+// the model would lie in that job's results.
 struct JobReference {
   // An id, a name or the start of an id.
   std::string job;
@@ -20,8 +21,9 @@ struct JobReference {
   std::string ToString() const;
 };
 
-// Writes the model of `round`, a round of the job `source`, to `out` as the upload of `job` would
-// be, with the job's own `files` after it. InvalidArgument if `job` cannot start from that model.
+// Writes the model of `round`, a round of the job `source`, to `out` in the form in which a user
+// would upload it for `job`. The new job's own `files` follow the model. InvalidArgument if `job`
+// cannot start from that model.
 absl::Status WriteStart(const JobReference& reference, const v1::JobSpec& source,
                         Store::OpenRound round, const v1::JobSpec& job,
                         const std::optional<Path>& files, const Path& out);

@@ -39,7 +39,7 @@ void KeyedQueue::Work() {
       work = std::move(lanes_[key].front());
       lanes_[key].pop_front();
     }
-    // Both running and destroying it may post more.
+    // The work is run and destroyed outside the lock, as either may post more work.
     std::exchange(work, nullptr)();
     const Lock lock(mu_);
     if (lanes_[key].empty()) {

@@ -71,7 +71,8 @@ class RunningServer final : public Server {
     runner_.Update([&](Cluster& cluster, absl::Time) {
       for (const std::string& id : deleted) cluster.AddDeleted(id);
       for (Catalog::StoredJob& job : jobs) {
-        // Format 1 had none. It is stored before any task goes out.
+        // A record of state format 1 has no quorum key. The new key is stored before any task goes
+        // out.
         if (job.record.quorum_key().empty()) job.record.set_quorum_key(NewToken());
         if (job.damaged) {
           cluster.AddDamaged(job.record.id());

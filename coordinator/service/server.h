@@ -18,7 +18,8 @@ struct ServerOptions {
   // Empty for an embedded lighthouse, which then has `heartbeat_timeout`.
   std::string lighthouse;
   absl::Duration heartbeat_timeout;
-  // What it shows to a standalone lighthouse. By default the file in the credentials' folder.
+  // The file with the token to show to a standalone lighthouse. The default is the token in the
+  // credentials' folder.
   std::string lighthouse_token_file = {};
 };
 
@@ -33,10 +34,11 @@ class Server {
   virtual void BeginShutdown() = 0;
   // Whether stopping now would lose no work.
   virtual bool Quiet() = 0;
-  // What it would tell a worker that has files of this job.
+  // Which of this job's files the coordinator would let the worker remove.
   virtual std::vector<v1::JobRelease> Releases(const std::string& worker_id,
                                                const std::string& job_id) = 0;
-  // A digest of the data of the job's last stored round, every site's. Empty if it has none yet.
+  // A digest of the data, including every site's, as of the job's last stored round. Empty if no
+  // round is stored yet.
   virtual std::string DataDigest(const std::string& job_id) = 0;
 };
 

@@ -16,7 +16,7 @@ class StatusPage {
   ~StatusPage();
 
   absl::StatusOr<Page> Get(const std::string& path);
-  // What the timelines add up to.
+  // Adds the time that each worker has spent in each phase to the metrics.
   void Collect(Metrics& metrics);
 
  private:

@@ -20,7 +20,7 @@ absl::Status TakeInnerState(Layout& layout) {
   return absl::OkStatus();
 }
 
-// It leaves at least one tensor.
+// Removes the tensors of this role from the end of the layout, but leaves at least one tensor.
 void DropTrailing(v1::TensorRole role, Layout& layout) {
   while (layout.size() > 1 && layout.back().role == role) layout.pop_back();
 }

@@ -53,7 +53,7 @@ absl::Status CheckOpenFiles(const Plan& plan) {
 absl::Status AddInitLayout(Layout upload, JobRecord& record) {
   std::erase_if(upload, std::bind_front(IsJobFile, std::cref(record.spec())));
   *record.mutable_init_layout() = ToProto(upload);
-  // Every assignment carries it.
+  // Every assignment carries this layout, so it must be small.
   if (record.init_layout().ByteSizeLong() <= kMaxJobBytes) return absl::OkStatus();
   return absl::InvalidArgumentError("model.init_from has too many tensors for a Flower app.");
 }
@@ -80,7 +80,7 @@ absl::Status CheckLatest(const Plan& plan, const v1::JobStatus& status, const Pr
                                                     latest.round(), "."));
 }
 
-// The model is worth having without them, so their loss is only a warning.
+// The model is worth having without its attachments, so their loss is only a warning.
 absl::Status AddAttachments(const Store& store, const v1::GetJobResponse& job, Splice& tensors,
                             v1::DownloadHeader& header) {
   const v1::Model& model = job.job().model();
@@ -262,7 +262,7 @@ grpc::Status UserService::WatchJob(Context* context, const v1::WatchJobRequest* 
     v1::WatchJobResponse response;
     *response.mutable_status() = job->status();
     const bool ended = HasEnded(job->status().state());
-    // So that whoever sees the end finds it in the log too.
+    // Flush first, so that a caller who sees the job's end finds it in the log too.
     if (ended) runner_.Flush(request->job_id());
     if (!writer->Write(response) || ended) return grpc::Status::OK;
     absl::SleepFor(kWatchSpacing);
@@ -404,7 +404,8 @@ absl::StatusOr<v1::ReadMetricsResponse> UserService::MetricsOf(
   const uint64_t settled = kept[0].round() - (kept[0].evaluation_due() ? 1 : 0);
   ASSIGN_OR_RETURN(std::vector<v1::RoundMetrics> lines,
                    catalog.ReadMetrics(request.job_id(), request.after_round(), settled));
-  // There are two if there can be, so that a caller who asks for its last line again gets further.
+  // A page has at least two lines if there are two, so that a caller who asks for its last line
+  // again still gets further.
   for (size_t i = 0, bytes = 0; i < lines.size() && (i < 2 || bytes < kMetricsPageBytes); ++i) {
     bytes += lines[i].ByteSizeLong();
     *response.add_rounds() = std::move(lines[i]);

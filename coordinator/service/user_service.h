@@ -61,7 +61,7 @@ class UserService final : public v1::CoordinatorService::Service {
   absl::Status StartFromJob(const Context& context, const std::optional<Path>& files,
                             const Path& out, JobRecord& record);
   absl::StatusOr<v1::GetJobResponse> Describe(const std::string& job_id);
-  // The same from an id, a name or the start of an id.
+  // Like Describe, but from an id, a name or the start of an id.
   absl::StatusOr<v1::GetJobResponse> Find(const std::string& text);
   absl::StatusOr<v1::ChangeJobResponse> Change(const Context& context,
                                                const v1::ChangeJobRequest& request);

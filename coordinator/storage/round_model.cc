@@ -9,7 +9,7 @@
 namespace regatta {
 namespace {
 
-// Parts a job's starting weights from the attachments that came with them.
+// Separates a job's starting weights from the attachments that came with them.
 absl::Status SplitStart(const Commit& commit, const RoundPaths& paths) {
   const Path upload = *commit.updates[0].upload;
   const auto part = [&](bool attached) -> absl::StatusOr<Splice> {

@@ -17,7 +17,8 @@ struct RoundPaths {
   Path attachments;
 };
 
-// It syncs nothing, and may move the commit's uploads away. DataLoss if a file is damaged.
+// Writes the round's tensors to `paths.model`. It syncs nothing, and may move the commit's uploads
+// away. DataLoss if a file is damaged.
 absl::StatusOr<Mixed> WriteRoundModel(const Commit& commit, const RoundPaths& paths);
 
 }  // namespace regatta

@@ -16,7 +16,8 @@
 namespace regatta {
 namespace {
 
-// Given up when the disk fills, so that the database can still record a cancel or a delete.
+// The size of the file `reserve`. It is removed when the disk fills, so that the database can still
+// record a cancel or a delete.
 constexpr uint64_t kReserveBytes = 4 << 20;
 constexpr uint64_t kSmallestReserveBytes = 32 << 10;
 
@@ -60,7 +61,8 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const Path& folder) {
         "another coordinator is using ", folder.string(), ". Stop it, or use another folder."));
   }
   RETURN_IF_ERROR(lock.status());
-  // Files in these two get removed, so they must be ours.
+  // The store removes files from jobs/ and spool/, so it must not adopt folders that it did not
+  // make.
   if (!Exists(folder / "regatta.db") && (Exists(folder / "jobs") || Exists(folder / "spool"))) {
     return absl::FailedPreconditionError(
         absl::StrCat(folder.string(), " has jobs/ or spool/ but no regatta.db. Put the database ",
@@ -71,7 +73,7 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const Path& folder) {
   ASSIGN_OR_RETURN(store->catalog_, Catalog::Open(folder / "regatta.db"));
   RETURN_IF_ERROR(MakeFolders(folder / "jobs"));
   RETURN_IF_ERROR(MakeFolders(folder / "spool"));
-  // The folder itself may be one that others need.
+  // Only the store's own entries are made private, as other users may need the folder itself.
   for (const char* own : {"regatta.db", "regatta.db-wal", "jobs", "spool", "lock"})
     MakePrivate(folder / own);
   RETURN_IF_ERROR(Sync(folder));
@@ -106,7 +108,8 @@ absl::Status Store::Tidy() {
   return absl::OkStatus();
 }
 
-// The database may be an old one, or a volume not mounted, so these are for a person to judge.
+// Only warns of missing and unknown files. The database may be an old one, or a volume may not be
+// mounted, so a person must judge them.
 void Store::ReportStrays(const std::string& job_id) const {
   std::set<Path> files = {InitPath(job_id), AttachmentsPath(job_id), OutputsPath(job_id)};
   for (const Progress& round : RoundsOf(job_id).Rounds().value_or(std::vector<Progress>())) {
@@ -124,7 +127,7 @@ absl::Status Store::CheckInPlace() const {
       " has been removed or replaced, so nothing can be stored. Restart the coordinator."));
 }
 
-// As much of it as there is room for.
+// Allocates the reserve file, or as much of it as there is room for.
 void Store::TakeReserve() {
   uint64_t bytes = kReserveBytes;
   while (!Allocate(folder_ / "reserve", bytes).ok() && bytes > kSmallestReserveBytes) bytes /= 2;
@@ -198,7 +201,8 @@ DiskResult Store::Do(const std::string& job_id, const SaveJob& save) {
 }
 
 absl::Status Store::CheckRoom(uint64_t bytes) {
-  // Only an attempt shows what a quota allows. The free figure spares most attempts.
+  // Only an attempt to allocate shows what a quota allows. Checking the free space first saves most
+  // attempts.
   std::error_code unknown;
   if (std::filesystem::space(folder_, unknown).available < bytes)
     return FileError(ENOSPC, "write", folder_);
@@ -300,7 +304,7 @@ DiskResult Store::Do(const std::string& job_id, const SaveOutputs& save) {
   if (save.files) {
     RETURN_IF_ERROR(Publish(*save.files, OutputsPath(job_id)));
   } else if (Exists(OutputsPath(job_id))) {
-    // They are of a last round that was rolled back.
+    // The stored files belong to a last round that was rolled back.
     Discard(OutputsPath(job_id));
     RETURN_IF_ERROR(Sync(JobFolder(job_id)));
   }

@@ -30,7 +30,7 @@ class Store {
   struct OpenRound {
     Progress progress;
     TensorReader reader;
-    // Zero if none was evaluated.
+    // The best stored round. Zero if no round was evaluated.
     uint64_t best_round = 0;
   };
 
@@ -54,9 +54,10 @@ class Store {
   // owner has submitted the same job with the same request id before.
   absl::StatusOr<std::string> CreateJob(const JobRecord& record, const std::optional<Path>& init);
   DiskResult Execute(const DiskOp& op);
-  // The round that the request asks for, checked through.
+  // Opens the round that the request asks for, and verifies the whole file.
   absl::StatusOr<OpenRound> OpenForDownload(const v1::DownloadRequest& request);
-  // Checked through. DataLoss if they are damaged, or the job's first worker sent none.
+  // Opens the job's attachments, and verifies the whole file. DataLoss if they are damaged, or the
+  // job's first worker sent none.
   absl::StatusOr<TensorReader> OpenAttachments(const std::string& job_id) const;
 
  private:
@@ -72,7 +73,7 @@ class Store {
   // Finishes the removals that a kill cut short, and warns of files that are missing or unknown.
   absl::Status Tidy();
   void ReportStrays(const std::string& job_id) const;
-  // The job that a submission repeats. Empty if none.
+  // The id of the earlier job that this submission repeats. Empty if there is none.
   absl::StatusOr<std::string> FindRepeated(const JobRecord& record,
                                            const std::optional<Path>& init);
   // ResourceExhausted unless that many bytes can be written.

@@ -14,7 +14,7 @@ const TONES = {
 };
 const LEFT = 62;
 
-// By section: what it shows of the round at a place.
+// For each chart's section, a function that gives the tooltip for a position along the chart.
 const readouts = new Map();
 
 function widthOf(id) {
@@ -76,7 +76,7 @@ function showValues(event) {
   tip.style.left = within(event.clientX + 14, tip.offsetWidth, innerWidth);
 }
 
-// The second is for a finger.
+// "pointerdown" is for touch screens.
 for (const kind of ["pointermove", "pointerdown"]) addEventListener(kind, showValues);
 
 // A span is [phase, begin, end], in seconds ago.

@@ -49,7 +49,8 @@ export function duration(seconds) {
 export const figures = (named = {}) =>
   Object.entries(named).map(([name, value]) => `${name} ${number(value) || "NaN"}`).join(", ");
 
-// The rest take a job's status. In the list of jobs, that lacks the fields that are zero.
+// The remaining functions take a job's status. In the list of jobs, a status lacks the fields that
+// are zero.
 
 export const obstacle = (job) => (job.waiting_for ? `Waiting for ${job.waiting_for}` : job.reason);
 export const roundOf = (job) => `${job.round ?? 0} of ${job.total_rounds || counted(job.total_epochs ?? 0, "epoch")}`;

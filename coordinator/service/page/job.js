@@ -6,7 +6,7 @@ const SIDES = [["train", "training"], ["test", "test"]];
 // By job: a mesh's rounds are stored only with its checkpoints, so those seen since are kept here.
 const unstored = new Map();
 
-// Each has a `round`, and figures by name under `train` and `test`.
+// The points of a job's curves. Each has a `round`, and figures by name under `train` and `test`.
 function pointsOf({ status, rounds }) {
   const stored = rounds.at(-1)?.round ?? 0;
   const isNew = (round) => round > stored && round <= status.round;
@@ -107,7 +107,8 @@ function drawActivity({ status, events, output }) {
   fill("output", output.length > 0 && "The trainers' latest output", make("pre", {}, output.map(([worker, text]) => `${worker} | ${text}`).join("\n")));
 }
 
-// `details` are those of the job, and of any that it is compared with. `jobs` are all that it could be.
+// `details` has the job, and then any job that it is compared with. `jobs` are all those with which
+// it could be compared.
 export function drawJob(details, metric, jobs) {
   const shown = details.map((job) => ({ ...job, points: pointsOf(job) }));
   const [own, other] = shown;

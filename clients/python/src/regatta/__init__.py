@@ -2,7 +2,7 @@
 
 `init` makes a training script part of a job, and `Client` runs jobs. `Worker` trains a module with
 the loop that a job describes, and `load` opens a job's results. Each is imported when it is first
-named, so none needs what only the others do.
+named, so using one does not need the others' dependencies.
 """
 
 import importlib
@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from regatta._version import __version__
 
-# gRPC's own resolver knows nothing of names from mDNS, LDAP or NIS. It reads this once, for the
-# whole process.
+# gRPC's own resolver knows nothing of names from mDNS, LDAP or NIS. gRPC reads this variable once,
+# for the whole process.
 os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
 
 if TYPE_CHECKING:

@@ -1,4 +1,5 @@
-"""The console scripts. But for `track`, each becomes the program that does the work."""
+"""The console scripts. Each replaces itself with the native program that does the work, except for
+`regatta track`, which is written in Python."""
 
 import os
 import signal
@@ -36,7 +37,7 @@ def _become(name: str, arguments: list[str]) -> NoReturn:
         from regatta._builtin import trainer_variables
 
         environment |= trainer_variables(_programs.BUNDLE)
-    # Python ignores these two, and the program would inherit that.
+    # Python ignores these two signals, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
@@ -46,7 +47,8 @@ def _become(name: str, arguments: list[str]) -> NoReturn:
 
 
 def _help() -> str:
-    """The coordinator's, with `track` and the other two programs among its subcommands."""
+    """The coordinator's help text, with `track` and the other two programs among its
+    subcommands."""
     import subprocess
 
     command = [str(_find("coordinator")), "--help"]

@@ -5,7 +5,7 @@ from regatta.v1.job_pb2 import JobSpec
 # From a tensor's name to its bytes.
 Attachments = dict[str, bytearray]
 
-# Before the name of a pretrained model's file.
+# The prefix of the tensors that hold a pretrained model's files.
 OF_BASE = "pretrained/"
 # What transformers reads of a pretrained model, beside its weights and its config.json.
 COMPANIONS = (

@@ -18,7 +18,8 @@ def _refusal(cause: str, remedy: str = _INSTALL) -> dict[str, str]:
 
 
 def trainer_variables(bundle: Path) -> dict[str, str]:
-    """What tells a worker where its trainer's libraries are, or why the trainer cannot run."""
+    """The environment variables that tell a worker where its trainer's libraries are, or why the
+    trainer cannot run."""
     needs = json.loads((bundle / "trainer.json").read_text())
     wanted, cuda = f"PyTorch {needs['torch']}", needs["cuda"]
     torch = _installed("torch", bundle)

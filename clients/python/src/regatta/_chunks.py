@@ -24,11 +24,11 @@ ELEMENT_BYTES = {
 
 
 class DamagedStream(Exception):
-    """It was cut short or changed on its way, so asking again may help."""
+    """A stream was cut short or changed on its way, so asking again may help."""
 
 
 def size_of(info: TensorInfo) -> int:
-    """In bytes."""
+    """The tensor's size in bytes."""
     return ELEMENT_BYTES[info.dtype] * math.prod(info.shape)
 
 
@@ -42,8 +42,8 @@ def chunks_of(layout: Layout, read: Callable[[int], Iterable[bytes]]) -> Iterato
 
 
 def checked(layout: Layout, chunks: Iterator[TensorChunk]) -> Iterator[tuple[int, int, bytes]]:
-    """Each chunk's tensor, offset and data. If it ends without DamagedStream, every byte of the
-    layout has come once, in order and intact."""
+    """Yields each chunk's tensor index, offset and data. If this ends without raising
+    DamagedStream, every byte of the layout has come once, in order and intact."""
     for tensor, info in enumerate(layout):
         offset, size = 0, size_of(info)
         while offset < size:

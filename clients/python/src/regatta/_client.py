@@ -55,13 +55,14 @@ _log = logging.getLogger("regatta")
 class Client:
     """Talks to the coordinator at HOST:PORT, by default REGATTA_COORDINATOR or localhost:29520.
 
-    A call tries for `patience` seconds before it raises Unreachable. One that the coordinator
+    A call tries for `patience` seconds before it raises Unreachable. A call that the coordinator
     refuses raises CallFailed. Threads may share a client. A job's name, or the start of its id,
     serves as its id if it fits only one job.
 
     `credentials` is a folder that `coordinator credentials` made. It gives the defaults of
-    `tls_ca`, `tls_cert`, `tls_key` and `token_file`, which are paths too. Each has a variable, such
-    as REGATTA_CREDENTIALS. Any of them turns on TLS. ValueError: one cannot be used.
+    `tls_ca`, `tls_cert`, `tls_key` and `token_file`, which are paths too. Each of these arguments
+    has an environment variable, such as REGATTA_CREDENTIALS. Any of them turns on TLS. Raises
+    ValueError if one of the files cannot be used.
     """
 
     def __init__(
@@ -134,7 +135,8 @@ class Client:
     def jobs(
         self, *, states: Iterable[str] = (), owner: str = "", name: str = ""
     ) -> list[JobStatus]:
-        """Oldest first. `states` are such as "queued", and `name` is what names start with."""
+        """Lists the jobs, oldest first. The arguments are filters: `states` has names such as
+        "queued", and `name` is a prefix of the jobs' names."""
         names = [f"JOB_STATE_{state.upper()}" for state in states]
         request = pb.ListJobsRequest(states=names, owner=owner, name=name)
         return list(self._call(self._stub.ListJobs, request).jobs)
@@ -152,7 +154,8 @@ class Client:
             request.after_round = last.round - 1
 
     def watch(self, job_id: str, *, timeout: float | None = None) -> Iterator[JobStatus]:
-        """The status now, after changes and at least once a second, until the job has ended.
+        """Yields the job's status now, after changes and at least once a second, until the job has
+        ended.
 
         It waits ten minutes for a coordinator that goes away, and outlasts a token that has been
         replaced. After `timeout` seconds in all it raises TimeoutError, and the job goes on.
@@ -190,7 +193,8 @@ class Client:
         raise Unreachable(f"gave up on the coordinator at {self.coordinator}: {problem}")
 
     def wait(self, job_id: str, *, timeout: float | None = None) -> JobStatus:
-        """The last status of `watch`. Raises JobFailed unless the job succeeded."""
+        """Waits for the job to end, and gives its last status. Raises JobFailed unless the job
+        succeeded."""
         last = JobStatus()
         for status in self.watch(job_id, timeout=timeout):
             last = status
@@ -204,7 +208,7 @@ class Client:
     def pause(self, job_id: str) -> None:
         """Returns once the job has stopped, with its checkpoint stored."""
         job_id = self._id_of(job_id)
-        # The call returns after 20 s, even if a mesh is still storing it.
+        # The call returns after 20 s, even if a mesh is still storing its checkpoint.
         while True:
             self._call(self._stub.PauseJob, pb.PauseJobRequest(job_id=job_id))
             if self.status(job_id).state != JOB_STATE_RUNNING:
@@ -214,7 +218,8 @@ class Client:
         """Queues a paused, failed or cancelled job again, to go on from its last round.
 
         `settings`, such as {"strategy.fedavg.rounds": 8}, extend or retune it first. They also
-        apply to a job that is queued or has succeeded. Raises InvalidJob if one cannot.
+        apply to a job that is queued or has succeeded. Raises InvalidJob if a setting cannot be
+        changed.
         """
         if settings:
             return self._change(job_id, settings, resume=True)
@@ -251,9 +256,10 @@ class Client:
     ) -> JobStatus:
         """Writes the results into the folder `out`, and gives the status as of their round.
 
-        That is `round`, the `best` by its evaluation, or else the latest, with the best in best/
-        if that is an earlier one. Only `overwrite` replaces another job's results, and nothing
-        replaces a file that Regatta did not write or that the job reads: FileExistsError.
+        It downloads `round` if that is given, or with `best` the round with the best evaluation.
+        Otherwise it downloads the latest round, and also puts the best one in best/ if that is
+        earlier. Another job's results are replaced only with `overwrite`. A file that Regatta did
+        not write, or that the job reads, is never replaced. Either refusal raises FileExistsError.
         """
         if best and round is not None:
             raise ValueError("round and best exclude each other. Keep one of them.")
@@ -271,7 +277,7 @@ class Client:
         try:
             self._receive(request, staging)
         except CallFailed as error:
-            # It is damaged, or a running job has done better meanwhile.
+            # The best round is damaged, or a running job has replaced it meanwhile.
             if error.code not in ("DATA_LOSS", "NOT_FOUND"):
                 raise
             discard(staging)
@@ -312,7 +318,8 @@ class Client:
             header.warnings.append(f"there is no out/, as the script's files are damaged ({error})")
 
     def _id_of(self, job: str) -> str:
-        """A part of a name is refused, as it may have been meant for a job that is gone."""
+        """Gives the id of the job that `job` names. Part of a name is refused, as the user may have
+        meant a job that has been deleted."""
         status = self.status(job)
         if job != status.name and len(job) <= status.id.rfind("-"):
             raise ValueError(f"no job has the name {job!r}. If you mean {status.id}, give that id.")

@@ -16,11 +16,12 @@ _MAX_TOKEN_FILE = 4096
 
 
 class Credentials:
-    """Each file is its argument, else its variable, else the folder's. With none, connections are
-    plain. Certificates are read now, and the token for each call. Thread-safe.
+    """Each file's path comes from its argument, or else its environment variable, or else the
+    credentials folder. With no files, connections are plain text. Certificates are read now, and
+    the token is read for each call. Thread-safe.
 
-    Raises ValueError. No message holds a file's contents, or a value that is not a path: that may
-    be the secret itself.
+    Raises ValueError. No message holds a file's contents, or a value that is not an existing path,
+    since a user may have given the secret itself.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class Credentials:
                 f"credentials: {home} has no ca.crt, tls.crt, tls.key or token. Name one holder's "
                 "folder, such as users/NAME or workers/ID."
             )
-        # By the names of the programs' flags.
+        # Keyed by the names of the native programs' flags.
         self.files = {"tls-ca": ca, "tls-cert": cert, "tls-key": key, "token-file": token}
         self.ca = ca
         self.certificate = cert
@@ -89,7 +90,7 @@ def _given(name: str, argument: Location, kind: str) -> Path | None:
             f"{name if argument else variable}: there is no such {kind}, or it is out of this "
             "user's reach. Give its path."
         )
-    # Links stay, since a Kubernetes Secret is updated by turning one.
+    # Symbolic links are not resolved, since Kubernetes updates a Secret by repointing a link.
     return Path(value).absolute()
 
 

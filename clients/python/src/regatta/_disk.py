@@ -35,7 +35,7 @@ def sync(path: Path) -> None:
 
 
 def try_lock(descriptor: int) -> bool:
-    """Holds the file until it is closed. False if another has it."""
+    """Locks the file until it is closed. False if another process has the lock."""
     try:
         if sys.platform == "win32":
             msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
@@ -51,7 +51,8 @@ def try_lock(descriptor: int) -> bool:
 
 
 def make_private_folders(path: Path) -> None:
-    """Those that exist already keep their permissions."""
+    """Makes the folder and its parents, for their owner alone. Existing ones keep their
+    permissions."""
     for folder in (*reversed(path.parents), path):
         if not folder.is_dir():
             folder.mkdir(0o700, exist_ok=True)

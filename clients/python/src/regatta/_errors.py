@@ -5,7 +5,7 @@ from regatta.v1.status_pb2 import JobStatus
 
 
 class RegattaError(Exception):
-    """The base of the others."""
+    """The base class of this package's errors."""
 
 
 class InvalidJob(RegattaError):

@@ -1,4 +1,5 @@
-"""An adapter's tensors do not say what they are scaled by: the file beside them does."""
+"""Checks a LoRA adapter in `model.init_from` against the job. An adapter's tensors do not record
+their scale, so that is read from the adapter_config.json beside them."""
 
 import json
 import math
@@ -21,12 +22,13 @@ _FOREIGN_SETTINGS = (
     "arrow_config",
     "kasa_config",
 )
-# With these starts of `init_lora_weights`, an adapter belongs on weights that PEFT has changed.
+# If `init_lora_weights` begins with one of these, the adapter fits only base weights that PEFT has
+# changed.
 _CHANGING_STARTS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 def check_given_adapter(model: Model, init_from: Path) -> None:
-    """InvalidJob if the tensors compute something else than they would in the job."""
+    """Raises InvalidJob if the adapter would compute something different in this job."""
     path = init_from.with_name(ADAPTER_CONFIG)
     if not model.HasField("lora") or not path.exists():
         return

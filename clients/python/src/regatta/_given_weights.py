@@ -10,7 +10,8 @@ _MODEL = "model.safetensors"
 
 
 def find_given_weights(given: Path) -> Path:
-    """`given` is a safetensors file, a folder of results or of an adapter, or results' model.pt."""
+    """`given` may be a safetensors file, a results folder, an adapter's folder, or the model.pt of
+    a results folder."""
     if given.name == "model.pt" and _has_twin(given):
         return given.with_name(_MODEL)
     if not given.is_dir():
@@ -27,9 +28,10 @@ def find_given_weights(given: Path) -> Path:
 
 
 def _has_twin(archive: Path) -> bool:
-    """Whether both files are still as Regatta wrote them, and so hold the same weights."""
+    """Whether this model.pt and the model.safetensors beside it are still as Regatta wrote them,
+    and so hold the same weights."""
     file = archive.resolve()
-    # The manifest is as far up as best/client_0/ is deep.
+    # The manifest may be up to two folders higher, as for best/client_0/model.pt.
     for folder in file.parents[:3]:
         if (folder / "regatta.json").exists():
             with suppress(OSError):

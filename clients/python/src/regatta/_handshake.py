@@ -11,7 +11,8 @@ _TIMEOUT = 2.0
 
 
 def explain(address: str, credentials: Credentials) -> str | None:
-    """Shakes hands once, and sends nothing. None if neither TLS nor a proxy stands in the way."""
+    """Says why the connection fails, by making one TLS handshake and sending nothing else. None if
+    neither TLS nor a proxy is the problem."""
     if variable := proxy_variable(address):
         return (
             f"calls go through the proxy in {variable}. To go straight to this host, list it in "
@@ -42,7 +43,8 @@ def explain(address: str, credentials: Credentials) -> str | None:
 
 
 def _explain_silence(connection: ssl.SSLSocket, credentials: Credentials) -> str | None:
-    """Under TLS 1.3 a server judges its client after the handshake. If content, it speaks first."""
+    """Under TLS 1.3 a server checks the client's certificate after the handshake. If it accepts the
+    certificate, it sends data first, and otherwise it hangs up."""
     try:
         if connection.recv(1):
             return None

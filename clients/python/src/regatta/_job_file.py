@@ -76,7 +76,8 @@ def parse_job(job: Mapping[str, Any]) -> JobSpec:
 
 
 def _as_proto_json(value: Any, message: Any, path: str) -> Any:
-    """`message` describes the value, unless that is a scalar."""
+    """Rewrites a job file's value as Protobuf's JSON. `message` is the value's descriptor, or None
+    for a scalar."""
     if value is not None and message and message.full_name == "google.protobuf.Duration":
         return _as_seconds(value, path)
     if isinstance(value, Mapping) and message and message.full_name == "google.protobuf.Struct":
@@ -110,7 +111,8 @@ def _as_proto_json(value: Any, message: Any, path: str) -> Any:
 
 
 def _whole_floats(value: Any, pointer: str = "") -> list[str]:
-    """As JSON pointers. A Struct does not tell 1.0 from 1."""
+    """The JSON pointers of the floats that are whole numbers, since a Struct does not tell 1.0 from
+    1."""
     if not isinstance(value, dict | list):
         return [pointer] if isinstance(value, float) and value.is_integer() else []
     found = []

@@ -1,4 +1,4 @@
-"""A log for threads that must not wait for its reader, as behind a full pipe.
+"""A log for threads that must not block when nobody reads the output, as behind a full pipe.
 
 Its records reach the logger "regatta" from a thread of their own, and are dropped while too many
 are waiting.

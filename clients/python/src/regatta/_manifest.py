@@ -1,4 +1,4 @@
-"""regatta.json: whose a results folder is, and which of its files Regatta wrote."""
+"""regatta.json: which job a results folder belongs to, and which of its files Regatta wrote."""
 
 import json
 import posixpath
@@ -22,8 +22,8 @@ _KEYS_OF_A_SUMMARY = {"id", "state", "generation", "total_rounds", "checkpoint_r
 
 @dataclass
 class Manifest:
-    """A job is named by a key: "job:ID" for a coordinator's, and "run:" or "launch:" and a digest
-    of its settings for the others."""
+    """A job is named by a key. The key is "job:ID" for a coordinator's job. For the others it is
+    "run:" or "launch:", followed by a digest of the settings."""
 
     # The job that the folder belongs to, and the one whose results it holds. Either may be empty.
     claimed_by: str = ""
@@ -31,7 +31,7 @@ class Manifest:
     # A digest of what those results were trained on.
     data: str = ""
     # From the path of each file that Regatta wrote to its size and CRC-32. While results are being
-    # replaced, a path has the old file's and the new one's.
+    # replaced, a path lists those of both the old file and the new one.
     files: dict[str, list[str]] = field(default_factory=dict)
 
     def add(self, folder: Path, name: str) -> None:
@@ -57,7 +57,7 @@ class Manifest:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Results of format 1 have none, and get one from their summary and job."""
+    """Results of format 1 have no manifest, so one is made from their summary and job."""
     path = folder / _MANIFEST
     if not path.exists():
         return _of_format_1(folder)
@@ -87,7 +87,7 @@ def _of_format_1(folder: Path) -> Manifest:
     if (folder / METRICS).exists() and isinstance(summary["id"], str):
         with suppress(InvalidJob):
             job = read_job(folder / JOB)
-            # Format 1 had no inherited files, so any such are the user's.
+            # Format 1 copied no files from a pretrained model, so any such files are the user's.
             names = [n for n in result_names(job) if posixpath.basename(n) not in INHERITED_FILES]
             # `run` puts its workers' own models there.
             for worker in folder.glob("private/*") if job.strategy.HasField("personalized") else ():
@@ -100,7 +100,7 @@ def _of_format_1(folder: Path) -> Manifest:
 
 
 def _read_object(path: Path) -> dict[str, Any]:
-    """Empty unless the file holds one."""
+    """The JSON object in the file. Empty if the file holds none."""
     with suppress(OSError, ValueError, RecursionError):
         if path.is_file() and path.stat().st_size <= _MAX_BYTES:
             content = json.loads(path.read_bytes())

@@ -86,7 +86,7 @@ def _transformers_config(model: Model) -> dict[str, Any]:
     config["model_type"] = model.WhichOneof("kind")
     config["architectures"] = ["GPT2LMHeadModel" if gpt2 else "LlamaForCausalLM"]
     if model.gpt2.vocab_size < 50257:
-        # Its defaults for these are tokens of one particular vocabulary.
+        # The defaults in transformers are tokens of GPT-2's own vocabulary, which is larger.
         config["bos_token_id"] = config["eos_token_id"] = None
     if model.llama.HasField("rope_scaling"):
         config["rope_scaling"]["rope_type"] = "llama3"
@@ -98,7 +98,8 @@ def of_client(values: Sequence[int], client: int) -> int:
 
 
 def _suits_peft(job: JobSpec, client: int) -> bool:
-    """That takes one expert, none of which has stayed on its worker."""
+    """Whether PEFT can open the client's adapter. It must have one expert, and no part of it may
+    have stayed on the worker."""
     strategy = job.strategy.personalized
     whole = strategy.share != "fedsalora" or strategy.export_private
     return whole and of_client(job.model.lora.experts, client) == 1

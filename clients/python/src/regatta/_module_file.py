@@ -1,8 +1,8 @@
 """A TorchScript file, which travels to the coordinator and back as one tensor of bytes.
 
 The file is a zip archive, in which each storage is an uncompressed record data/KEY. The results get
-the user's own file with the trained values written over those records. A worker has said where,
-in JSON that common/results/module_file.h describes.
+the user's own file with the trained values written over those records. A worker has reported where
+each tensor lies, in JSON that common/results/module_file.h describes.
 """
 
 import itertools
@@ -21,13 +21,14 @@ from regatta._safetensors import TensorFile, write_file
 from regatta.v1.tensor_pb2 import TENSOR_ROLE_PARAMETER, TensorInfo
 
 MODULE = "module.pt"
-# In its place, if the trained values have no place in the module: the file as it was given.
+# Written instead of MODULE if the trained values cannot be put into the module. It holds the user's
+# file as it was given.
 PACKED_MODULE = "module.safetensors"
 _TENSOR = "torchscript/module"
 _PLACES = "torchscript/places"
 _WORDS: dict[int, Literal["B", "H", "I", "Q"]] = {1: "B", 2: "H", 4: "I", 8: "Q"}
-# Of an entry in a zip archive's directory: its flags, its compression, its size, the sizes of its
-# name, extra field and comment, and where its own header is.
+# The fields of an entry in a zip archive's directory: its flags, its compression, its size, the
+# sizes of its name, extra field and comment, and where its own header is.
 _ENTRY = struct.Struct("<8xHH12xIHHH8xI")
 _HAS_DESCRIPTOR = 1 << 3
 
@@ -46,7 +47,7 @@ def open_module(path: Path) -> TensorFile:
 
 
 def write_module(attachments: Attachments, model: TensorFile) -> None:
-    """Beside the model: MODULE with its values, or else PACKED_MODULE."""
+    """Writes MODULE with the model's values beside the model, or PACKED_MODULE if that fails."""
     if _TENSOR not in attachments:
         raise DamagedStream("the download lacks the job's module.")
     given = attachments[_TENSOR]
@@ -65,7 +66,8 @@ def _layout(size: int) -> list[TensorInfo]:
 
 
 def _fill(module: bytearray, places: Any, model: TensorFile) -> None:
-    """Whatever the places say, only records of tensors change."""
+    """Writes the model's values into the module. Only the records of tensors can change, whatever
+    `places` says."""
     records = list(_records(module))
     storages = {start: memoryview(module)[start : start + size] for start, size, _ in records}
     for i, info in enumerate(model.layout):
@@ -78,8 +80,8 @@ def _fill(module: bytearray, places: Any, model: TensorFile) -> None:
 
 
 def _records(module: bytearray) -> Iterator[tuple[int, int, list[int]]]:
-    """Each storage's start and size, and where the archive has its CRC-32. zipfile would write the
-    archive anew, and lose their alignment."""
+    """Each storage's start and size, and where the archive has its CRC-32. The archive is patched
+    in place, because zipfile would write it anew and lose the records' alignment."""
     (entry,) = struct.unpack_from("<I", module, module.rindex(b"PK\5\6") + 16)
     while module.startswith(b"PK\1\2", entry):
         flags, method, size, name, extra, comment, header = _ENTRY.unpack_from(module, entry)

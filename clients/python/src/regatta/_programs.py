@@ -50,7 +50,7 @@ def find(name: str) -> Path:
     for folder in _folders():
         if _is_program(folder / name):
             return (folder / name).absolute()
-    # Only now, as it loads Protobuf, and the console scripts have to start quickly.
+    # Imported only now, as it loads Protobuf, and the console scripts have to start quickly.
     from regatta._errors import RegattaError
 
     raise RegattaError(

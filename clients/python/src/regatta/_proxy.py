@@ -14,7 +14,8 @@ def is_loopback(address: str) -> bool:
 
 
 def proxy_variable(address: str) -> str | None:
-    """The one that names the proxy through which gRPC reaches HOST:PORT, if it uses any."""
+    """The environment variable that names the proxy through which gRPC reaches HOST:PORT, if it
+    uses any."""
     host = host_of(address).lower()
     listed = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", ""))  # noqa: SIM112
     entries = filter(None, map(str.strip, listed.lower().split(",")))

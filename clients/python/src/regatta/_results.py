@@ -28,12 +28,12 @@ SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
 JOB = "job.json"
 _PREPROCESS = "preprocess.json"
-# Within the results, those of the best round, if that is not the last.
+# The subfolder with the best round's results, if that is not the last round.
 BEST = "best"
 
 
 def result_names(job: JobSpec) -> list[str]:
-    """The files that the job's results may have, from their folder."""
+    """The files that the job's results may have, as paths from the results folder."""
     names = [SUMMARY, METRICS, JOB]
     if not job.model.HasField("external") and not is_script(job.model):
         names.append(_PREPROCESS)
@@ -72,7 +72,7 @@ def write_results(responses: Iterator[DownloadResponse], staging: Path) -> Downl
 
 
 def _clients(job: JobSpec) -> int:
-    """Those that have a model, and a folder, of their own."""
+    """The number of clients that have a model, and a folder, of their own."""
     return job.workers.count if job.strategy.HasField("personalized") else 0
 
 

@@ -16,7 +16,7 @@ _LOCK = ".regatta-lock"
 _STAGING = ".regatta-staging"
 # `coordinator tensorboard` adds these later, so no manifest has them.
 _EVENTS = "events.out.tfevents.*.regatta"
-# Where `run` and `launch` keep what they go on from.
+# Where `run` and `launch` keep the state from which they resume.
 _RUN_STATES = ".state-*"
 _CHECKPOINTS = "checkpoints"
 
@@ -64,7 +64,7 @@ def _locked(folder: Path) -> Iterator[None]:
                 raise FileExistsError(
                     f"another launch, run or download is using {folder}. Choose another folder."
                 )
-            # Its holder removes the file, so the one that was opened may be the lock no more.
+            # The lock's last holder removes the file, so check that the opened file is still there.
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(file.fileno()), lock.stat()):
                     unless_held.pop_all()
@@ -168,8 +168,9 @@ def _swap(folder: Path, manifest: Manifest, job: JobSpec, key: str) -> None:
 
 @contextmanager
 def _signals_deferred() -> Iterator[None]:
-    """For what takes moments, so that Ctrl-C can wait. A mask would only send the signal to one of
-    gRPC's threads. Handlers can be set on the main thread alone."""
+    """Holds back Ctrl-C and other signals until the end of a short block. A signal mask would only
+    divert them to one of gRPC's threads, so this sets handlers, which only the main thread can
+    do."""
     arrived: list[int] = []
 
     def deliver() -> None:
@@ -189,7 +190,7 @@ def _signals_deferred() -> Iterator[None]:
 
 
 def _remove(folder: Path, name: str) -> None:
-    """With its folders, as far as they are empty then."""
+    """Removes the file, and any folders above it that are then empty."""
     with suppress(OSError):
         (folder / name).unlink()
         for above in Path(name).parents[:-1]:
@@ -197,7 +198,7 @@ def _remove(folder: Path, name: str) -> None:
 
 
 def _remove_checkpoints(folder: Path) -> None:
-    """Those of the `run` or `launch` that had the folder before."""
+    """Removes the checkpoints of the `run` or `launch` that had the folder before."""
     checkpoints = folder / _CHECKPOINTS
     if (checkpoints / "lock").exists():
         rounds = ("round-*.record", "round-*.safetensors", "*.part")

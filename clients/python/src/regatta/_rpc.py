@@ -14,9 +14,9 @@ from regatta._proxy import is_loopback
 
 # In seconds. For a call that carries no tensors.
 CALL_TIMEOUT = 30.0
-# For one that does. A dead or silent peer ends it sooner, through keepalive.
+# For a call that carries tensors. A dead or silent peer ends it sooner, through keepalive.
 TRANSFER_TIMEOUT = 12 * 3600.0
-# The first between attempts to reach a server.
+# The first pause between attempts to reach a server.
 RETRY_PAUSE = 0.1
 _CLOSE_PATIENCE = 2.0
 
@@ -39,7 +39,8 @@ _OPTIONS_FOR_TENSORS = _OPTIONS | {
     # Behind a slow relay, a ping waits for all the tensors that were sent before it.
     "grpc.keepalive_timeout_ms": 600_000,
     "grpc.http2.ping_timeout_ms": 600_000,
-    # So a connection that died unused would hold up the next transfer for that long.
+    # Close an idle connection, since one that died unnoticed would hold up the next transfer for as
+    # long as those timeouts.
     "grpc.client_idle_timeout_ms": 30_000,
 }
 
@@ -55,9 +56,10 @@ def coordinator_address(given: str | None) -> str:
 
 
 def dial(address: str, credentials: Credentials, *, tensors: bool = False) -> Any:
-    """A connection of its own, so that heartbeats never queue behind tensors. It notices a silent
-    peer within 15 s unless it is for `tensors`, and tries to reconnect at least once a second.
-    Except to loopback, it goes through the proxy in grpc_proxy, https_proxy or http_proxy."""
+    """Opens a channel with its own connection, so that heartbeats never queue behind tensors. It
+    notices a silent peer within 15 s unless it is for `tensors`, and tries to reconnect at least
+    once a second. Except to loopback, it goes through the proxy in grpc_proxy, https_proxy or
+    http_proxy."""
     target = f"dns:///{address}"
     options = list((_OPTIONS_FOR_TENSORS if tensors else _OPTIONS).items())
     options.append(("grpc.enable_http_proxy", int(not is_loopback(address))))
@@ -89,7 +91,7 @@ def connection(address: str, credentials: Credentials) -> Iterator[Any]:
 
 
 def is_connection_error(code: str) -> bool:
-    """Whether the call may never have reached its server, or its answer us."""
+    """Whether the call may never have reached its server, or its answer may have been lost."""
     return code in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED")
 
 
@@ -120,7 +122,7 @@ class Backoff:
 
 @contextmanager
 def cancelling(call: Any) -> Iterator[Any]:
-    """Takes a stream or a future, which ends with the block at the latest."""
+    """Cancels a stream or a future at the end of the block, if it is still running."""
     try:
         yield call
     finally:

@@ -35,7 +35,8 @@ class TensorFile:
 
 
 def open_file(path: Path) -> TensorFile:
-    """Anyone's state dict. ValueError says what is wrong with it."""
+    """Opens a safetensors file that any program may have written. Raises ValueError if it is
+    unsound."""
     with path.open("rb") as file:
         start = file.read(_LENGTH_BYTES)
         if start.startswith(b"PK\3\4"):
@@ -61,7 +62,7 @@ def _describe(name: str, entry: Any) -> TensorInfo:
 
 
 def write_file(path: Path, layout: Layout, parts: Iterable[tuple[int, int, bytes]]) -> TensorFile:
-    """The same bytes as the coordinator's own files. `parts` is as `checked` gives it."""
+    """Writes the same bytes as the coordinator would. `parts` is what `_chunks.checked` yields."""
     offsets, end = [0] * len(layout), 0
     # The widest elements come first, which aligns every tensor.
     for i in sorted(range(len(layout)), key=lambda i: -ELEMENT_BYTES[layout[i].dtype]):
@@ -101,7 +102,7 @@ def write_selection(
 
 
 def _header(layout: Layout, offsets: list[int], checksums: list[int]) -> bytes:
-    """Its length does not depend on the checksums."""
+    """The file's header. Its length does not depend on the checksums, so it can be written last."""
     document: dict[str, Any] = {}
     own = []
     for info, offset, checksum in zip(layout, offsets, checksums, strict=True):

@@ -12,7 +12,7 @@ from regatta.v1.coordinator_pb2 import DownloadResponse
 from regatta.v1.model_pb2 import Model
 from regatta.v1.tensor_pb2 import TENSOR_ROLE_FROZEN, TensorInfo
 
-# Within the results, what the script wrote for them.
+# The subfolder of the results with the files that the script wrote.
 OUTPUTS = "out"
 _MAX_FILES = 10_000
 _MAX_BYTES = 256 << 20
@@ -20,7 +20,7 @@ _APP_FILES = (".py", ".toml", ".md", ".yaml", ".yml", ".json")
 
 
 def is_script(model: Model) -> bool:
-    """Whether a script trains it: the user's own, or a recipe."""
+    """Whether a script trains the model: the user's own, or a recipe."""
     return model.WhichOneof("kind") in ("script", "flower", "huggingface")
 
 
@@ -32,7 +32,7 @@ def open_script(script: Model.Script, folder: Path) -> list[TensorFile]:
 
 
 def open_flower_app(flower: Model.Flower, folder: Path) -> list[TensorFile]:
-    """The same for an app's code."""
+    """A Flower app's code and its `files`, whose paths start at `folder`. Raises InvalidJob."""
     app = _below(flower.app, "flower.app") if PurePosixPath(flower.app).parts else PurePosixPath()
     _require(folder / app / "pyproject.toml", "flower.app")
     return _open("flower", folder, _listed(folder, app, _is_part_of_app), flower.files)
@@ -98,7 +98,8 @@ def _listed(
 
 
 def _as_tensor(folder: Path, name: str, size: int) -> TensorFile:
-    # An error during the upload would reach the caller only as a cancelled call.
+    # Try to open the file now, as an error during the upload would reach the caller only as a
+    # cancelled call.
     (folder / name).open("rb").close()
     info = TensorInfo(name=f"files/{name}", dtype="U8", shape=[size], role=TENSOR_ROLE_FROZEN)
     return TensorFile(folder / name, [info], [0])
@@ -112,7 +113,7 @@ def write_outputs(responses: Iterator[DownloadResponse], staging: Path) -> None:
     layout = first.header.layout.tensors
     for info in layout:
         parts = info.name.split("/")
-        # On Windows, a backslash or a drive would make other parts of it.
+        # On Windows, a backslash or a drive would split the name into different parts.
         if parts[0] != OUTPUTS or ".." in parts or list(Path(*parts).parts) != parts:
             raise DamagedStream(f"{info.name!r} is not a plain path below {OUTPUTS}/.")
         (staging / info.name).parent.mkdir(parents=True, exist_ok=True)

@@ -27,7 +27,7 @@ class Submission(NamedTuple):
 
 
 def load_job(job: Job) -> Submission:
-    """What the job uploads lies beside a job file, or else in the current folder."""
+    """Files to upload are looked for beside the job file, or without one in the current folder."""
     folder = Path()
     if isinstance(job, JobSpec):
         spec = job

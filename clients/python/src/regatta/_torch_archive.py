@@ -54,7 +54,8 @@ def write_archive(tensors: TensorFile, path: Path) -> None:
 def _add(archive: zipfile.ZipFile, at: int, name: str, size: int, parts: Iterable[bytes]) -> None:
     """Pads the record's header as PyTorch does, so that its bytes are aligned in a mapped file."""
     entry, large = zipfile.ZipInfo(f"model/{name}"), size >= _LARGE
-    # Before them come its header, its name, the start of the padding's field, and Zip64's.
+    # Before the record's bytes come its header, its name, the start of the padding field, and the
+    # Zip64 field.
     padding = -(at + 30 + len(entry.filename) + 4 + 20 * large) % _ALIGNMENT
     entry.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
     with archive.open(entry, "w", force_zip64=large) as record:

@@ -32,7 +32,7 @@ class Adapted(nn.Module):
 
 class Experts(nn.Module):
     """Copies of one feed-forward layer, which share its frozen weights. It routes as an evaluation
-    does, without noise. Without a router, it takes their mean."""
+    does, without noise. Without a router, it takes the experts' mean."""
 
     def __init__(self, experts: list[nn.Module], router: list[Tensor], top_k: int) -> None:
         super().__init__()

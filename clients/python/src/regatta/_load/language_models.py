@@ -1,4 +1,4 @@
-"""A job's language model, as one of transformers."""
+"""Loads a job's language model as a transformers model."""
 
 import json
 import math
@@ -87,7 +87,8 @@ def _find_base(job: JobSpec, folder: Path, given: Place | None) -> Path:
 
 
 def _digest_of(base: Path) -> int:
-    """The checksum of all its tensors, in the order of the files and of their headers."""
+    """The checksum of all the base model's tensors, in the order of the files and of their
+    headers."""
     names = ["model.safetensors"]
     if not (base / names[0]).exists():
         index = json.loads((base / "model.safetensors.index.json").read_text(encoding="utf-8"))

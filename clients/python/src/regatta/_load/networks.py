@@ -34,7 +34,7 @@ class Cnn(nn.Module):
 
 
 def make_network(job: JobSpec, description: Mapping[str, Any]) -> nn.Module:
-    """`description` is that of preprocess.json. The weights are still to be loaded."""
+    """`description` is the content of preprocess.json. The weights are still to be loaded."""
     shape, classes = description["input_shape"], description["classes"]
     outputs = description.get("targets") or (1 if job.loss == "bce" and classes == 2 else classes)
     if job.model.HasField("cnn"):

@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 class Preprocessing:
     def __init__(self, job: JobSpec, description: Mapping[str, Any]) -> None:
-        """`description` is that of preprocess.json."""
+        """`description` is the content of preprocess.json."""
         self._job, self._description = job, description
         self._table = description.get("table")
 
@@ -104,7 +104,7 @@ def _spread(column: Column) -> float:
 
 
 def _text(cell: object) -> str:
-    """A table's reader may have made 1.0 of the category 1."""
+    """The cell as text. A reader such as pandas may have turned the category 1 into 1.0."""
     text = unicodedata.normalize("NFC", "" if cell is None else str(cell)).strip()
     return re.sub(r"^(-?[1-9]\d*|0)\.0{1,2}$", r"\1", text)
 
@@ -132,7 +132,7 @@ def _standardised(cell: Any, column: Column, decimal_comma: bool) -> float:
         return 0.0
     if not isinstance(cell, Real):
         cell = text.replace(column.get("unit") or " ", "").strip()
-        # Where a point may set off thousands, the caller must say what it means.
+        # With a decimal comma, a point might separate thousands, so a cell with one is refused.
         doubtful = decimal_comma and "." in cell
         cell = cell.replace(",", ".") if decimal_comma else cell
         if doubtful or not _NUMBER.fullmatch(cell):

@@ -32,8 +32,8 @@ def load(
 ) -> nn.Module:
     """The trained model of a built-in job or of `model.huggingface`, on the CPU and in eval mode.
 
-    A language model is one of transformers, and so has `generate`. Any other module has
-    `preprocess`, which makes its inputs of raw samples or of a table's rows, and `predict`.
+    A language model is a transformers model, and so has `generate`. Any other module has `predict`,
+    and `preprocess`, which turns raw samples or a table's rows into the module's inputs.
 
     Args:
         results: A folder that run, download or launch wrote, or its `best`.
@@ -88,7 +88,8 @@ def _folder_of(results: Path, job: JobSpec, client: int | None) -> Path:
 
 
 def _whole_folder(results: Path, own: Path, client: int | None) -> Path:
-    """`run` copies the whole model of a client that keeps tensors back to private/WORKER."""
+    """The folder with the client's whole model. If the client keeps some tensors private, `run`
+    copies its whole model to private/WORKER."""
     summary = json.loads((results / SUMMARY).read_text(encoding="utf-8"))
     for entry in (summary.get("eval") or {}).get("clients", []):
         if entry["shard"] == client:

@@ -23,14 +23,15 @@ _A_YEAR = f"{365 * 24 * 3600}s"
 
 
 def script_name() -> str | None:
-    """None in a notebook or at a prompt."""
+    """The name of the script's file. None in a notebook or at a prompt."""
     file = getattr(sys.modules.get("__main__"), "__file__", None)
     return Path(file).name if file else None
 
 
 def _script_digest() -> str:
-    """Of what decides a script's training beside its job: its arguments, and the modules that it
-    has imported from its own folder. A launch goes on only from a checkpoint with the same."""
+    """A digest of what decides a script's training besides its job: its arguments, and the modules
+    that it has imported from its own folder. A launch resumes only from a checkpoint with the same
+    digest."""
     arguments = [word for word in sys.argv[1:] if not re.match(r"--local[-_]rank=", word)]
     digest = hashlib.sha256(json.dumps(arguments).encode())
     if script := getattr(sys.modules.get("__main__"), "__file__", None):
@@ -43,7 +44,8 @@ def _script_digest() -> str:
 
 
 def results_around(out_dir: Path) -> Path:
-    """While a job runs, its `out_dir` lies in a state folder or among a launch's checkpoints."""
+    """The results folder that contains `out_dir`. While a job runs, its `out_dir` lies in a state
+    folder or among a launch's checkpoints."""
     inside = (p for p in out_dir.parents if p.name.startswith(".state-"))
     return next(inside, out_dir.parent).parent
 
@@ -61,8 +63,8 @@ def _job_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Alone:
-    """The process that stores this one's job, and prints its progress and its end. It starts as
-    `worker launch`, which becomes `coordinator run` for a job on the hub.
+    """The child process that stores this script's job, and prints its progress and its end. It
+    starts as `worker launch`, which becomes `coordinator run` for a job on the hub.
 
     Attributes:
         listener: On rank 0 of a launch, the socket on which to serve the ranks' store.
@@ -77,7 +79,7 @@ class Alone:
                 file.flush()
                 job = [file.name, "--data-dir=.", "--no-job-file"]
             command = [str(_programs.find("worker")), "launch", f"--caller={theirs.fileno()}"]
-            # In a session of its own, Ctrl-C reaches it only through the script.
+            # The child gets its own session, so that Ctrl-C reaches it only through the script.
             self._process = subprocess.Popen(
                 [*command, f"--script-digest={_script_digest()}", *job],
                 stdin=subprocess.DEVNULL,
@@ -97,7 +99,7 @@ class Alone:
         self._process.send_signal(number)
 
     def wait(self) -> int:
-        """For the results of a job that has ended. Gives the exit code."""
+        """Waits until the results of a job that has ended are written. Gives the exit code."""
         code = self._process.wait()
         self._socket.close()
         return code

@@ -24,7 +24,8 @@ _DTYPE_NAMES = {numpy.dtype(dtype): name for name, dtype in _DTYPES.items()}
 
 
 class Arrays:
-    """The script may change its arrays in place, or put new ones into the dict."""
+    """The session's `State` for such a model. The script may change its arrays in place, or put new
+    ones into the dict."""
 
     def __init__(self, arrays: MutableMapping[str, Any]) -> None:
         self._arrays = arrays
@@ -34,7 +35,8 @@ class Arrays:
         return 0
 
     def check_frozen(self) -> None:
-        """It has nothing frozen, but a name that is new would be lost in the same way."""
+        """Nothing here is frozen. But a new array would be lost, as a change to a frozen tensor
+        would, so it is refused."""
         if strays := self._arrays.keys() - {info.name for info in self.layout}:
             raise Unfit(f"the model has gained the array {min(strays)!r}. Give it from the start.")
 

@@ -19,7 +19,8 @@ _NAME = "the attached state"
 
 
 def weights_of(model: nn.Module, others: Sequence[Any] = ()) -> tuple[Weights, list[Any]]:
-    """The model's tensors with whatever else the optimisers train, and the rest of `others`."""
+    """Gives the tensors to combine, and the objects of `others` that are not combined. The tensors
+    are the model's, and any others that the optimisers train."""
     if not isinstance(model, nn.Module):
         raise Unfit(f"the model is a {type(model).__name__}. Give the torch.nn.Module first.")
     if isinstance(model, nn.DataParallel):
@@ -51,7 +52,8 @@ def weights_of(model: nn.Module, others: Sequence[Any] = ()) -> tuple[Weights, l
 
 
 def with_inner_optimizers(others: Sequence[Any]) -> list[Any]:
-    """An attached optimiser may step an inner one, as SAM and Lookahead do."""
+    """Adds the optimisers that attached objects hold, since an optimiser may step an inner one, as
+    SAM and Lookahead do."""
     found = {id(other): other for other in others}
     inner = {
         id(held): held
@@ -69,7 +71,7 @@ def parameters_of(other: object) -> list[torch.Tensor]:
 
 
 def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """Its groups, without their parameters."""
+    """The optimiser's parameter groups, without their parameters."""
     return [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
 
 
@@ -83,7 +85,8 @@ def apply_settings(optimizer: Optimizer, settings: list[dict[str, Any]]) -> None
 
 
 class InnerState:
-    """Of the attached objects that are not combined."""
+    """Saves and loads the state of the attached objects that are not combined, such as optimisers
+    and schedulers. An optimiser's "memories" are its `optimizer.state`, such as momentum."""
 
     def __init__(self, others: Sequence[Any], device: torch.device) -> None:
         self._others = others
@@ -106,7 +109,8 @@ class InnerState:
         self.load(tree.build(held[0], lambda _: _fresh(next(values)), self._device))
 
     def capture(self, memories: bool) -> bytes:
-        """No bytes if nothing has changed. Without `memories`, it leaves out `optimizer.state`."""
+        """Encodes the state, or gives no bytes if it is as it was at the start. Without `memories`,
+        it leaves out `optimizer.state`."""
         data = self.encode(memories)
         text, values = self._start if memories else self._bare_start
         return b"" if data == tree.join(text, values) else data
@@ -140,7 +144,7 @@ class InnerState:
         return tree.encode(self.states(memories), _NAME)
 
     def states(self, memories: bool) -> dict[str, Any]:
-        """The live values."""
+        """The state of each attached object. The values are the live ones, not copies."""
         states = {}
         for place, other in enumerate(self._others):
             states[f"{place} {type(other).__name__}"] = (
@@ -157,8 +161,9 @@ def _fresh(value: Any) -> Any:
 
 
 def _is_ordinary(optimizer: Optimizer) -> bool:
-    """PyTorch's own `load_state_dict` casts the state to the parameters' types, which would make a
-    round that starts from stored state differ from a loop that never stopped."""
+    """Whether the optimiser inherits PyTorch's `state_dict` and `load_state_dict`. Those are then
+    bypassed, because loading casts the state to the parameters' types. That would make a round that
+    starts from stored state differ from a loop that never stopped."""
     kind = type(optimizer)
     return (
         kind.state_dict is Optimizer.state_dict

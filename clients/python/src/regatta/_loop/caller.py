@@ -1,4 +1,5 @@
-"""A worker that this process starts, and trains for."""
+"""Connects to a `worker` that this process starts itself. This process is then the worker's
+"caller", and does its training."""
 
 import socket
 
@@ -9,14 +10,16 @@ from regatta.v1.status_pb2 import Device
 
 
 def introduce(capability: str, device: Device) -> tuple[socket.socket, socket.socket]:
-    """Our end of a socket, and the one for the worker's --caller. The worker goes with ours."""
+    """Gives our end of a new socket, and the end to pass as the worker's --caller. The worker exits
+    when our end is closed."""
     ours, theirs = socket.socketpair()
     ours.sendall(frame(Introduction(version=__version__, capability=capability, device=device)))
     return wake_often(keep_from_forks(ours)), theirs
 
 
 def await_host(ours: socket.socket) -> list[socket.socket]:
-    """The sockets that `Introduction` names, once the worker has a job. Empty if it has gone."""
+    """The sockets that `Introduction` names, once the worker has a job. Empty if the worker has
+    gone."""
     descriptors: list[int] | None = None
     while descriptors is None:
         try:

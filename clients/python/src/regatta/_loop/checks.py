@@ -20,8 +20,8 @@ _REMEDY = (
 
 
 def check_schedulers(others: Sequence[Any]) -> None:
-    """One that is not attached would start afresh with every process."""
-    # An object of any other kind may hold one.
+    """Refuses a scheduler that is not attached, since it would start afresh in every process."""
+    # An attached object of any other kind may hold the scheduler.
     if any(
         not isinstance(o, Optimizer | LRScheduler | torch.nn.Module | torch.GradScaler)
         for o in others
@@ -40,7 +40,7 @@ def check_schedulers(others: Sequence[Any]) -> None:
 def hook_on(
     parameter: torch.Tensor, register: Callable[[Any], RemovableHandle], hook: Callable[..., Any]
 ) -> RemovableHandle:
-    """PyTorch takes no hook for a parameter while the script has it frozen."""
+    """Registers a hook even on a parameter that is frozen for now, which PyTorch would refuse."""
     trains = parameter.requires_grad
     parameter.requires_grad_(True)
     handle = register(hook)
@@ -49,7 +49,8 @@ def hook_on(
 
 
 class StepChecks(ExitStack):
-    """Its hooks are in place until it is closed."""
+    """Checks that each batch gets a backward pass and an optimiser step. Its hooks are in place
+    until it is closed."""
 
     def __init__(self, parameters: Sequence[torch.Tensor], others: Sequence[Any]) -> None:
         super().__init__()
@@ -57,7 +58,7 @@ class StepChecks(ExitStack):
         self._known = {id(other) for other in others}
         # Whether the batch in hand has had a backward pass.
         self.trained = False
-        # A scaler leaves out a step by itself.
+        # A GradScaler skips the optimiser's step after an overflow, so no step is required then.
         self._must_step = any(isinstance(other, Optimizer) for other in others) and not any(
             isinstance(other, torch.GradScaler) for other in others
         )
@@ -66,8 +67,8 @@ class StepChecks(ExitStack):
         self._pending = 0
         self._hooks: dict[int, RemovableHandle] = {}
         self._add_hooks()
-        # Hooks on all parameters would slow the backward pass, so only the first one called stays,
-        # until a batch has done without it.
+        # Hooks on all parameters would slow the backward pass, so only the first hook that is
+        # called stays. If a batch then does not call that hook, all are put back for good.
         self._first: int | None = None
         self._keeps_all = False
         self.callback(self._remove_hooks)
@@ -100,12 +101,14 @@ class StepChecks(ExitStack):
         self.trained = self._stepped = False
 
     def require_step(self) -> None:
-        """Where gradients do not outlast a batch."""
+        """Requires an optimiser step, for strategies under which gradients do not outlast a
+        batch."""
         if self._must_step and not self._stepped:
             raise Unfit(f"a batch has passed without optimizer.step(). {_REMEDY}")
 
     def after_round(self, first: bool) -> None:
-        """Gradients do not outlast a round."""
+        """Complains of gradients that have had no optimiser step, since they do not outlast a
+        round."""
         pending, self._pending = self._pending, 0
         if not pending or not self._must_step:
             return
@@ -116,7 +119,7 @@ class StepChecks(ExitStack):
         )
 
     def after_batch(self) -> None:
-        """For one that was not skipped."""
+        """Checks a batch that the script did not skip."""
         if not self.trained and (
             self._first is None or self._keeps_all or all(p.grad is None for p in self._parameters)
         ):

@@ -23,7 +23,8 @@ def by_epoch(events: Iterator[Any], steps: Steps) -> Iterator["EpochBatches"]:
 
 
 class EpochBatches:
-    """Its length is that of an equal share, and once it has ended, what it gave."""
+    """One epoch's batches. Until they have ended, `len` is the number that a worker with an equal
+    share gets. Afterwards it is the number that were given."""
 
     def __init__(self, events: Iterator[Any], expected: int) -> None:
         self._events, self._expected, self._given = events, expected, 0

@@ -1,4 +1,4 @@
-"""How a task or a job ends for a script, and what is told of its exceptions."""
+"""How a task or a job ends for a script, and how the script's exceptions are reported."""
 
 import errno
 import os
@@ -27,7 +27,7 @@ class Unfit(ValueError):
 
 
 class Dropped(BaseException):
-    """The task is no longer wanted. `except Exception` in the user's code lets it by."""
+    """The task is no longer wanted. `except Exception` in the user's code does not catch it."""
 
 
 class CutShort(Dropped):
@@ -69,7 +69,8 @@ def _causes_of(error: BaseException) -> list[BaseException]:
 
 
 def _tell(error: BaseException, bare: bool) -> str:
-    """The text of an exception that is not ours may quote a sample, as that of `float` does."""
+    """The exception in one line. With `bare`, the text of an exception that is not Regatta's is
+    withheld, since it may quote a sample, as an error from `float` does."""
     if isinstance(error, Unfit):
         return _valid(f"{error}: {_tell(error.__cause__, bare)}" if error.__cause__ else str(error))
     if not bare:
@@ -82,7 +83,7 @@ def _tell(error: BaseException, bare: bool) -> str:
 
 
 def _line_of(error: BaseException) -> str:
-    """The innermost one in the user's own code."""
+    """The innermost line of the traceback that is in the user's own code, as FILE:LINE."""
     places = [(call.filename, call.lineno) for call in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename:
         places.append((error.filename, error.lineno))

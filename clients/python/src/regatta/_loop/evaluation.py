@@ -25,7 +25,7 @@ def _pass_size(session: Session) -> int:
 
 
 class TestBatches:
-    """What `evaluate` goes through, as often as it likes."""
+    """The batches that the script's `evaluate` gets. It may iterate over them more than once."""
 
     def __init__(self, session: Session, feed: Feed, planned: Sequence[Batch]) -> None:
         self._session, self._feed = session, feed
@@ -73,7 +73,7 @@ class Evaluation:
         device: torch.device,
         samples: int,
     ) -> None:
-        """The first of `modules` is the model, and `samples` are those of the whole test set."""
+        """The first of `modules` is the model, and `samples` is the size of the whole test set."""
         self._session, self._feed, self._device = session, feed, device
         self._modules, self._evaluate = modules, evaluate
         self._pooled: dict[str, Pooled] = {}
@@ -94,8 +94,9 @@ class Evaluation:
         return figures
 
     def _check_means(self, batch: Batch) -> None:
-        """A mean stays the same if a batch comes twice. `correct / len(test_set)` doubles, and of a
-        share of the test set it would be a wrong figure."""
+        """Checks that the figures are means, which stay the same if a batch is given twice. A
+        figure such as `correct / len(test_set)` doubles instead, and would be wrong for a share of
+        the test set."""
         once, twice = (
             self._call(TestBatches(self._session, self._feed, [batch] * n), batch.seed)
             for n in (1, 2)
@@ -110,7 +111,7 @@ class Evaluation:
                     "a part of the test set. Divide by len(batches.dataset), or give a count as "
                     "regatta.Pooled(count, float)."
                 )
-        # Zero doubles to zero.
+        # A figure of zero proves nothing, since it doubles to zero, so check again next time.
         self._has_means = all(plain.values())
 
     def run(self, planned: Sequence[Batch], check: bool = True) -> TaskResult:
@@ -135,8 +136,9 @@ class Evaluation:
     def run_in_step(
         self, planned: Sequence[Batch], largest: Callable[..., list[int]]
     ) -> TaskResult:
-        """Where every rank must make as many passes as the others. Those that one lacks it makes on
-        a stand-in. `largest` gives each number's maximum over the ranks."""
+        """Evaluates under `fsdp`, where every rank must make as many forward passes as the others.
+        A rank with too few makes up the rest on a stand-in batch. `largest` gives each number's
+        maximum over the ranks."""
         own = TestBatches(self._session, self._feed, planned)
         unchecked = 0 < own.samples < self._samples and not self._has_means
         most, fewest, check = largest(len(own), -len(own), unchecked)
@@ -150,12 +152,14 @@ class Evaluation:
             self._check_means(stand_in)
         result = self.run(planned or [stand_in], check=False)
         if most != -fewest:
-            # All call it again, as `evaluate` may make passes of its own with each call.
+            # Every rank calls `evaluate` again, as `evaluate` may make passes of its own with each
+            # call.
             self.run([stand_in] * (most + 1 - max(len(own), 1)), check=False)
         return result if planned else TaskResult()
 
     def pool(self, task: Task.Pool) -> TaskResult:
-        # A script that has just been started again learns its functions from a few samples.
+        # A script that has just been started again evaluates a few samples to get its `Pooled`
+        # functions.
         if not self._pooled.keys() >= task.sums.keys():
             self.run(self._session.all_tests()[:1], check=False)
         result = TaskResult()

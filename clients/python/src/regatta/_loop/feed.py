@@ -20,7 +20,8 @@ _DIGEST_CHUNK = 256
 
 
 class Key(NamedTuple):
-    """What a loader is asked for."""
+    """Names one batch for a DataLoader to load. `indices` are packed, four bytes for each
+    sample."""
 
     # None for the test data.
     shard: int | None
@@ -30,7 +31,7 @@ class Key(NamedTuple):
 
 
 def is_function(dataset: object) -> bool:
-    """Whether it makes a dataset of a shard's number."""
+    """Whether this is a function from a shard's number to a dataset, rather than a dataset."""
     return (
         callable(dataset)
         and not hasattr(dataset, "__getitem__")
@@ -93,7 +94,8 @@ def _as_it_is(batch: Any) -> Any:
 
 
 class Feed:
-    """Its loader's processes live until it is closed."""
+    """Loads batches by their keys, through a DataLoader if the options need one. The loader's
+    processes live until the feed is closed."""
 
     def __init__(self, train: Any, test: Any, seed: int, options: Mapping[str, Any]) -> None:
         if taken := [name for name in _JOBS_OWN if name in options]:
@@ -131,7 +133,7 @@ class Feed:
         return iter(self._loader)
 
     def load_ahead(self, key: Key, forecast: Callable[[], list[Key]]) -> Any:
-        """One batch. Loader processes go on to those that are likely to follow it."""
+        """Loads one batch. Loader processes go on to the batches that are likely to follow it."""
         if self._loader is None:
             return self.reader[key]
         if not self._ahead or self._ahead[0] != key:
@@ -150,7 +152,8 @@ class Feed:
     def read_stream(self, shard: int | None, epoch: int, position: int, count: int) -> Any:
         """The batch at that position of an IterableDataset."""
         if shard not in self._streams:
-            # Processes that lived on would keep their generators, which a late start cannot match.
+            # Persistent processes would keep their random generators' state, which a worker that
+            # starts late could not match.
             options: dict[str, Any] = self._options | {"persistent_workers": False}
             loader = DataLoader(self.reader.dataset(shard), **options)
             self._streams[shard] = _Stream(loader, f"{self._seed}/{shard}")
@@ -188,7 +191,7 @@ class _Stream:
         with keeping_generators(torch.device("cpu")):
             if self._iterator is None or epoch != self._epoch or position < self._next:
                 seed_generators(seed)
-                # Loader processes get their seeds from it.
+                # Loader processes get their seeds from this generator.
                 self._loader.generator = torch.Generator().manual_seed(seed)
                 self._iterator, self._epoch, self._next = iter(self._loader), epoch, 0
             taken = []

@@ -97,7 +97,7 @@ class Means:
             self._weights[name] += weight
 
     def write(self, metrics: Any) -> None:
-        """Into a TaskResult's."""
+        """Writes the sums and weights into a TaskResult's `metrics`."""
         for name, weight in self._weights.items():
             if weight:
                 metrics[name].sum, metrics[name].weight = float(self._sums[name]), weight

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def seed_generators(seed: int, device: "torch.device | None" = None) -> None:
-    """Without `device`, no GPU's is seeded."""
+    """Seeds Python, NumPy and PyTorch. A GPU's generator is seeded only if `device` is that GPU."""
     if library := sys.modules.get("torch"):
         # torch.manual_seed would take longer than a small model's step.
         library.default_generator.manual_seed(seed)
@@ -24,14 +24,15 @@ def seed_generators(seed: int, device: "torch.device | None" = None) -> None:
 
 
 def chosen_seed() -> int | None:
-    """What the script has given to torch.manual_seed. PyTorch's own seeds have 64 random bits."""
+    """The seed that the script has given to torch.manual_seed, if any. A seed below 2**32 is taken
+    to be the script's, since PyTorch's own seeds have 64 random bits."""
     library = sys.modules.get("torch")
     return int(library.initial_seed()) if library and library.initial_seed() < 2**32 else None
 
 
 @contextmanager
 def keeping_generators(device: "torch.device") -> Iterator[None]:
-    """What is drawn inside is drawn again afterwards."""
+    """Restores the generators at the end of the block, so that draws inside it have no effect."""
     import numpy
     import torch
 

@@ -21,8 +21,9 @@ def hub_events(steps: Steps, digest: int) -> Iterator[Any]:
 
 
 def _enter(steps: Steps, work: Round, batch: Batch, opens_epoch: bool) -> Iterator[Epoch]:
-    """What the script does around an epoch must count once in the state that commits. So what it
-    does only because this process was elsewhere comes before the state is loaded."""
+    """Brings the script to the round's first batch. The code that the script runs around an epoch
+    must count exactly once in the state that commits. So any such code that runs only because this
+    process was in another epoch runs before the round's state is loaded."""
     if opens_epoch or steps.epoch != batch.epoch:
         yield from steps.end_epoch()
     steps.epoch = batch.epoch
@@ -58,7 +59,8 @@ def _train(steps: Steps, work: Round) -> Iterator[Any]:
                 break
             later = page.batches[at + 1].step if at + 1 < len(page.batches) else batch.step
             steps.schedules.before_batch(batch.step, may_repeat=later == batch.step)
-            # One before the first batch would hold the code above an epoch, which then reran.
+            # No snapshot is taken before the first batch. It would hold the effect of the code that
+            # opens an epoch, which would then run again.
             if session.tick(batch.progress) and work.work.steps:
                 _note(steps, result)
                 work.save(steps.inner.capture(memories=True))
@@ -73,7 +75,7 @@ def _train(steps: Steps, work: Round) -> Iterator[Any]:
         if steps.stopping and may_cut:
             break
     if steps.means is None:
-        # It has no batches, so the shard's state stays as it is.
+        # The task had no batches, so the shard's state stays as it is.
         steps.restore(work.inner)
     elif page.next_epoch > steps.epoch and not steps.stopping:
         yield from steps.end_epoch()

@@ -17,7 +17,8 @@ _open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def keep_from_forks(sock: socket.socket) -> socket.socket:
-    """A loader's process that held it would hide this process's end from the other side."""
+    """Keeps the socket from child processes. If a DataLoader's process held it open, the other side
+    would not notice this process's end."""
     sock.settimeout(None)
     sock.set_inheritable(False)
     _open.add(sock)
@@ -25,8 +26,9 @@ def keep_from_forks(sock: socket.socket) -> socket.socket:
 
 
 def wake_often(sock: socket.socket) -> socket.socket:
-    """Its reads raise BlockingIOError after a tenth of a second. Python runs a signal's handler on
-    the main thread, and does not wake that for a signal which another thread has got."""
+    """Makes the socket's reads raise BlockingIOError after a tenth of a second, so that signals are
+    handled. Python runs handlers on the main thread, but does not wake that thread for a signal
+    that another thread has received."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 100_000))
     return sock
 
@@ -55,7 +57,7 @@ class Link:
 
     @property
     def unread(self) -> int:
-        """Of the raw bytes that follow the last answer."""
+        """How many of the raw bytes that follow the last answer have yet to be read."""
         return self._unread
 
     def close(self) -> None:

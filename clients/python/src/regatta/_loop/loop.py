@@ -21,7 +21,8 @@ class Loop:
 
 
 class _Pass:
-    """Only its `for` holds it."""
+    """The iterator of one `for`. Nothing else refers to it, so it is deleted when the `for`
+    ends."""
 
     def __init__(self, items: Iterator[Any], on_left: Callable[[], None], epochs: bool) -> None:
         self._items, self._on_left, self._unchecked = items, on_left, epochs

@@ -55,7 +55,8 @@ class RoundTask(ShardTask):
         self.local_epochs = job.strategy.fedavg.local_epochs or int(not self.local_steps)
 
     def send(self, samples: int, metrics: Mapping[str, Any] | None = None) -> None:
-        """Sends the model as it is. It weighs as `samples`, and so do the means in `metrics`."""
+        """Sends the model as it is. `samples` is the weight of the update, and of the means in
+        `metrics`."""
         means = self._rounds.means
         if means is None or self._rounds.task is not self:
             raise Unfit("this task has been sent already. Call send once for each.")
@@ -81,7 +82,7 @@ def _fill(result: TaskResult, means: Means, samples: int, metrics: Mapping[str, 
 
 
 class Rounds:
-    """It is the session's Participant."""
+    """Yields the tasks of `run.rounds`. It is the session's `Participant`."""
 
     def __init__(
         self,
@@ -102,11 +103,11 @@ class Rounds:
 
             self.weights = weights_of(model)[0]
         self.task: RoundTask | None = None
-        # Of the task in hand, until it is sent.
+        # The figures of the current task. None once the task has been sent.
         self.means: Means | None = None
-        # The script has asked for the end, and has left its loop.
+        # Whether the script has called `run.stop`, and whether it has then left its loop.
         self.stopping = self.leaving = False
-        # For the evaluation that comes next.
+        # The shard's state, for the evaluation that comes next.
         self._state = b""
 
     def on_global_model(self) -> None:
@@ -129,7 +130,8 @@ class Rounds:
         return TaskResult()
 
     def tick(self, *_: object) -> None:
-        """A task that has been taken back is noticed when it is sent."""
+        """Tells the host that the script is alive. If the task has been taken back, `send` notices
+        that later."""
         with suppress(Dropped):
             self.session.tick(0)
 

@@ -47,7 +47,7 @@ _Shape = Callable[[Iterator[Any]], Iterator[Any]]
 
 @dataclass
 class Hosted:
-    """A process that a host has started has the one job."""
+    """The state of a process that a host has started. Such a process serves exactly one job."""
 
     link: Link
     run: "Run | None" = None
@@ -67,7 +67,8 @@ def init(
     """Finds this script's job and its place in it, and seeds the global random generators.
 
     Under a worker, or with REGATTA_JOB, the job decides and the arguments do not count. Otherwise
-    they make the job, with its results in runs/. That is `ddp` under a launcher such as torchrun.
+    the arguments describe the job, and its results go into runs/. Under a launcher such as
+    torchrun, that job's strategy is `ddp`.
     """
     arguments = {"batch_size": batch_size, "epochs": epochs, "micro_batch_size": micro_batch_size}
     arguments["seed"] = chosen_seed() if seed is None else seed
@@ -179,7 +180,8 @@ class Run:
 
     @property
     def step(self) -> int:
-        """The steps of an equal share before the batch in hand, in the whole job."""
+        """The number of steps before the current batch in the whole job, as counted by a worker
+        with an equal share of the data."""
         planned = self._steps and self._steps.planned
         return planned.step if planned else self._session.duty.step
 
@@ -320,7 +322,8 @@ class Run:
         data_version: str | None = None,
         **loader_options: Any,
     ) -> Iterator[Iterator[Any]]:
-        """The batches of `batches`, as one iterator for each epoch. `run.epoch` has its number."""
+        """The batches of `batches`, as one iterator for each epoch. `run.epoch` has the epoch's
+        number."""
         from regatta._loop.epochs import by_epoch
 
         events = self._prepare(dataset, labels, data_version, loader_options)
@@ -390,7 +393,8 @@ class Run:
         return Loop(items, on_left, epochs)
 
     def _shaped(self, events: _Events, shape: _Shape) -> _Events:
-        """What `shape` makes of the events. It leaves them open, for `_leave`."""
+        """Yields what `shape` makes of the events. Closing this does not close `events`, which
+        `_leave` may still have to run to their end."""
         from regatta._loop.alone import results_around, script_name
 
         self._events = events
@@ -398,7 +402,7 @@ class Run:
             yield from shape(itertools.chain(events))
         finally:
             self._leave()
-            # A notebook has no end to wait for.
+            # A notebook's process does not exit, so its results are written when the loop ends.
             if self._alone is not None and script_name() is None:
                 with suppress(Unfit):
                     self.close()
@@ -406,7 +410,8 @@ class Run:
                 self.out_dir.mkdir(parents=True, exist_ok=True)
 
     def _leave(self) -> None:
-        """After `stop`, the job gets to its end without the script, if that has left its loop."""
+        """Closes the events. If the script has left its loop after `stop`, this first runs the job
+        to its end without the script."""
         events, loop, self._events = self._events, self._steps or self._rounds, None
         if events is not None and loop is not None:
             if loop.stopping:
@@ -414,7 +419,8 @@ class Run:
                 try:
                     collections.deque(events, maxlen=0)
                 except BaseException as error:
-                    # Python drops what is raised at a `break`.
+                    # Python ignores an exception that is raised while a `break` ends the loop, so
+                    # `close` raises it later.
                     self._late_error = error
             events.close()
 
@@ -426,9 +432,9 @@ class Run:
     def micro_batches(
         self, batch: Any, count: Callable[[Any], Any] | None = None
     ) -> Iterator[tuple[Any, float]]:
-        """Yields the parts of a batch by the job's `micro_batch_size`, each with the share by
-        which to scale its mean loss. If that mean is not over samples, `count(part)` gives what it
-        is over, such as the tokens. A part that counts 0 is left out."""
+        """Yields the parts of a batch by the job's `micro_batch_size`, each with the share by which
+        to scale its mean loss. If the loss is a mean over something other than samples, such as
+        tokens, `count(part)` gives their number. A part that counts 0 is left out."""
         step = self._step("micro_batches")
         size = self._session.job.micro_batch_size or step.samples
         rows = [slice(at, min(at + size, step.samples)) for at in range(0, step.samples, size)]
@@ -443,7 +449,8 @@ class Run:
         yield from step.passes(list(zip(parts, shares, strict=True)))
 
     def weight(self, count: Any) -> None:
-        """This batch weighs `count`, such as its tokens, in place of its samples."""
+        """Gives this batch the weight `count`, such as its number of tokens, instead of its
+        samples."""
         self._step("weight").weigh(_weight(count))
 
     def skip(self) -> None:

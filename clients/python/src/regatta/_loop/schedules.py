@@ -1,5 +1,6 @@
-"""Keeps a script's schedulers at the step of a worker with an equal share, whatever this one has
-trained. Only those that the script steps with every batch are moved."""
+"""Keeps a script's schedulers at the step that a worker with an equal share would have reached,
+however many batches this worker has trained. Only schedulers that the script steps with every batch
+are moved."""
 
 import copy
 import warnings
@@ -36,8 +37,8 @@ class Schedules:
             if isinstance(other, LRScheduler) and not isinstance(other, ReduceLROnPlateau)
         }
         self._origins = {place: _count_of(scheduler) for place, scheduler in self._all.items()}
-        # By their places: those that are stepped with each batch, those that may be, and those
-        # that are not.
+        # The schedulers' positions among the attached objects, in three sets: those that the script
+        # steps with each batch, those that it may, and those that it does not.
         self._stepped: set[int] = set()
         self._suspected: set[int] = set()
         self._irregular: set[int] = set()
@@ -51,7 +52,8 @@ class Schedules:
         return sorted(self._stepped - self._irregular)
 
     def learn(self, per_batch: Iterable[int], job_has_trained: bool) -> None:
-        """What other workers have seen, for a process that has yet to train a batch."""
+        """Takes over what other workers have found out about the schedulers, for a process that has
+        yet to train a batch."""
         self._stepped.update(self._all.keys() & set(per_batch))
         self._job_knows = job_has_trained
 
@@ -74,7 +76,7 @@ class Schedules:
         self._undo = _holding(regular if may_repeat else [])
 
     def hold(self) -> Callable[[], None]:
-        """Gives what puts the schedulers and their rates back as they are now."""
+        """Gives a function that puts the schedulers and their rates back as they are now."""
         return _holding(self._all.values())
 
     def settle(self, step: int) -> None:
@@ -83,22 +85,25 @@ class Schedules:
             self._undo()
 
     def after_batch(self) -> None:
-        """For a batch that was trained."""
+        """Notes which schedulers the script stepped during a batch that it trained."""
         for place, before in self._before.items():
             if _count_of(self._all[place]) != before + 1:
                 self._irregular.add(place)
             elif before == self._origins[place] + self._step or place in self._suspected:
                 self._stepped.add(place)
             elif place not in self._stepped:
-                # It lags: this worker began late, or the script steps it every few batches.
+                # The scheduler lags: this worker began late, or the script steps it every few
+                # batches.
                 (self._irregular if self._job_knows else self._suspected).add(place)
 
     def forget(self) -> None:
-        """The schedulers have been given another state."""
+        """Call this when the schedulers have loaded another state, so that no old step is
+        undone."""
         self._undo = _holding([])
 
     def state(self) -> list[list[int]]:
-        """What it has seen of the script, which every rank of a mesh must know alike."""
+        """Which schedulers are stepped with each batch, which every rank of a mesh must agree
+        on."""
         return [sorted(places) for places in (self._stepped, self._suspected, self._irregular)]
 
     def load(self, state: list[list[int]]) -> None:

@@ -26,11 +26,11 @@ from regatta.internal.host_pb2 import Selection as Selection
 from regatta.v1.hub_pb2 import Task, TaskResult
 from regatta.v1.tensor_pb2 import TensorInfo
 
-# The seconds between two reports of progress. The steps between them need no word with the host.
+# The seconds between two reports of progress. The steps between them make no call to the host.
 _TICK_PERIOD = 0.1
 
 ReadInto = Callable[[Sequence[memoryview]], None]
-# To a request of the host's, with the raw bytes that follow.
+# The reply to a request from the host, and the raw bytes that follow it.
 Reply = tuple[Done, Sequence[memoryview]]
 
 
@@ -58,7 +58,7 @@ class Participant(Protocol):
     """What a session needs of whoever trains, beside the rounds."""
 
     def on_global_model(self) -> None:
-        """The state has the weights that a round starts from."""
+        """Called once the model has the weights that a round starts from."""
 
     def restore(self, inner: bytearray) -> None:
         """Takes what `Round.commit` was given. No bytes stand for the state that it began with."""
@@ -68,19 +68,21 @@ class Participant(Protocol):
 
 
 def indices_of(packed: bytes) -> list[int]:
+    """Unpacks a batch's sample indices, which take four bytes each."""
     return memoryview(packed).cast("I").tolist()
 
 
 class Session:
-    """A method that concerns a task raises Dropped once that is no longer wanted."""
+    """A script's conversation with its host. A method that concerns a task raises Dropped once the
+    task is no longer wanted."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        # What serves each kind of Request that needs nothing of the script's loop.
+        # The handler for each kind of Request that needs nothing of the script's loop.
         self.handlers: dict[str, Callable[[Any], Reply]] = {}
         self.welcome = link.call(Call(hello=Hello(version=__version__))).welcome
         self.job = self.welcome.job
-        # The latest, or before the first an empty one.
+        # The latest Duty from the host. It is empty until the first arrives.
         self.duty = Duty(main=self.welcome.main)
         # What a recipe declares beside its model and its data.
         self.of_recipe = Declaration()
@@ -104,7 +106,7 @@ class Session:
 
     @property
     def raw_bytes(self) -> int:
-        """Those that follow the last answer, for `read_into`."""
+        """The number of raw bytes after the last answer that `read_into` has yet to read."""
         return self._link.unread
 
     def read_into(self, buffers: Sequence[memoryview]) -> None:
@@ -128,7 +130,8 @@ class Session:
         return answer
 
     def count_steps(self, data: Declaration) -> int:
-        """The same data gets the same answer throughout, as a schedule has been sized by it."""
+        """The job's total steps on this data. The answer is cached, because the script has sized a
+        schedule by it."""
         key = data.samples, data.data_per_shard
         if key not in self._steps:
             asked = Declaration(samples=data.samples, data_per_shard=data.data_per_shard)
@@ -148,7 +151,7 @@ class Session:
         return self.call(Call(all_tests=True)).batches.batches
 
     def tick(self, progress: float) -> bool:
-        """Says that the script gets on. Gives whether a snapshot is due."""
+        """Tells the host that the script is making progress. Gives whether a snapshot is due."""
         if time.monotonic() - self._ticked_at < _TICK_PERIOD:
             return False
         self._ticked_at = time.monotonic()
@@ -165,7 +168,8 @@ class Session:
             self.call(Call(commit=Work(result=result)), raw)
 
     def call_while_finished(self, call: Call) -> None:
-        """Calls again if the Finish task was taken back. Raises Ended if the job has gone back."""
+        """Calls again if the Finish task was taken back. Raises Ended if the job has gone back to
+        training."""
         while self.finished:
             with suppress(Dropped):
                 self.call(call)
@@ -174,7 +178,8 @@ class Session:
         raise Ended
 
     def shares(self, state: State, digest: int) -> Iterator[Share]:
-        """In a mesh. Each gets a `reply`. It ends with the job's last model loaded."""
+        """Yields this rank's shares of work in a mesh. Each must be answered with `reply`. It ends
+        with the job's last model loaded."""
         self._digest = digest
         while not self.finished:
             self._answer = self.call(Call(next=digest))
@@ -188,12 +193,13 @@ class Session:
                 self._initialize(state)
 
     def reply(self, done: Done) -> Answer:
-        """To the Share or the Outcome in hand."""
+        """Replies to the current Share or Outcome."""
         self._answer = self.call(Call(done=done))
         return self._answer
 
     def rounds(self, state: State, participant: Participant, digest: int) -> Iterator["Round"]:
-        """Does the tasks between them by itself. It ends with the job's last model loaded."""
+        """Yields the hub's rounds to train, and does the other tasks between them by itself. It
+        ends with the job's last model loaded."""
         self._digest = digest
         while not self.finished:
             self.duty = duty = self.call(Call(next=digest)).duty
@@ -233,14 +239,14 @@ class Session:
 
 
 class Round:
-    """One Train task. The state has the weights that it starts from."""
+    """One Train task. The model already has the weights that the round starts from."""
 
     def __init__(self, session: Session, state: State, inner: bytearray) -> None:
         self._session, self._state = session, state
         self.task = session.duty.task.train
         # For `Participant.restore`.
         self.inner = inner
-        # What has been trained, at first by a snapshot.
+        # What has been trained so far. After a restart, it begins with the work in the snapshot.
         self.work = session.duty.resumed
 
     def pages(self, shard_samples: int = 0) -> Iterator[Batches]:

@@ -11,7 +11,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 @contextmanager
 def passing_signals(send: Callable[[int], None]) -> Iterator[None]:
-    """Gives them to `send`, but for those that the script handles by itself."""
+    """Passes those signals to `send`, except for any that the script handles by itself."""
     own = os.getpid()
 
     def handle(number: int, _: object) -> None:
@@ -30,8 +30,9 @@ def passing_signals(send: Callable[[int], None]) -> Iterator[None]:
 
 
 def outlast_signals(own_start: Callable[[int], None] | None, number: int) -> None:
-    """Starts a loader's process. A launcher signals those too, and the rank needs them until it has
-    checkpointed. So only the rank's own signals end them."""
+    """The `worker_init_fn` of a DataLoader's process. A launcher signals those processes too, but
+    the rank needs them until it has checkpointed. So only a signal from the rank itself ends
+    them."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     threading.Thread(target=_heed_parent, daemon=True).start()
     if own_start is not None:

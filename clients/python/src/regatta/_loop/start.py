@@ -1,4 +1,5 @@
-"""How a host starts a script: descriptor 3 is the socket for calls, and 4 the alarm."""
+"""How a host starts a script: descriptor 3 is the socket for calls, and 4 is the alarm socket, to
+which the script writes its stack when it gets SIGURG."""
 
 import ctypes
 import faulthandler

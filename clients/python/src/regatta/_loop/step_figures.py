@@ -19,11 +19,12 @@ def gradient_norm(parameters: Iterable[torch.Tensor]) -> torch.Tensor:
 
 
 class StepFigures:
-    """Of the first attached optimiser, as it steps. Each step weighs its samples."""
+    """Records the figures of the first attached optimiser as it steps. Each step is weighted by its
+    samples."""
 
     def __init__(self, others: Sequence[Any], sharded: bool) -> None:
         self.optimizer = next((other for other in others if isinstance(other, Optimizer)), None)
-        # The names that the script logs, whose figures are then its own.
+        # The names that the script logs, for which no figure is added here.
         self.logged: set[str] = set()
         # No rank with shards knows the norm, and asking the others would be a collective.
         self._has_norm = not sharded
@@ -47,7 +48,7 @@ class StepFigures:
         self._steps += 1
 
     def add_to(self, means: Means, samples: int) -> None:
-        """After a batch."""
+        """Adds the figures of the batch that has just ended to `means`."""
         for name, value in self._latest.items():
             if name not in self.logged and means.has_room_for(name):
                 means.add(name, value, samples)

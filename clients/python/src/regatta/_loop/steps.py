@@ -26,7 +26,8 @@ from regatta.v1.hub_pb2 import Task, TaskResult
 
 
 class Epoch(enum.Enum):
-    """Among the batches: the script's code before and after an epoch is to run."""
+    """Markers among the batches, which say that the script's code before or after an epoch is to
+    run."""
 
     START = enum.auto()
     END = enum.auto()
@@ -34,11 +35,11 @@ class Epoch(enum.Enum):
 
 @dataclass
 class Step:
-    """The batch that the script has."""
+    """The batch that the script is working on."""
 
     samples: int
     weight: float
-    # Of the micro-batch that it has, within the batch.
+    # The current micro-batch's share of the batch.
     share: float = 1.0
     skipped: bool = False
     was_cut: bool = False
@@ -57,7 +58,7 @@ class Step:
         self.skipped = True
 
     def passes(self, parts: Sequence[tuple[Any, float]]) -> Iterator[tuple[Any, float]]:
-        """Goes through the micro-batches, but for those without a share."""
+        """Goes through the micro-batches, except those whose share is zero."""
         self.was_cut = True
         for part, self.share in parts:
             if self.share:
@@ -71,7 +72,8 @@ def own_shard(session: Session) -> int:
 
 
 def measure(session: Session, dataset: Any, per_shard: bool, ticks: bool = True) -> Declaration:
-    """The body of a loop takes no `ticks`, since one may end the task in hand."""
+    """Counts the dataset's samples. Pass `ticks=False` from within the script's loop, since a
+    report of progress may end the current task."""
     local = session.job.data.partition.HasField("local")
     if (
         isinstance(dataset, torch.utils.data.IterableDataset)
@@ -110,16 +112,16 @@ class Steps:
         self.schedules = Schedules(self.others)
         self.figures = StepFigures(self.others, session.welcome.sharded)
         self.evaluation: Evaluation | None = None
-        # The loop's own, once `data` describes it.
+        # The dataset that the loop was given. It is set once `self.data` describes it.
         self.dataset: Any = None
         # Whether the script is between an Epoch.START and its END.
         self.in_epoch = False
         self.epoch = 0
-        # These three are of the task and the batch in hand, if there is one.
+        # These three describe the current task and batch, if there is one.
         self.means: Means | None = None
         self.planned: Batch | None = None
         self.step: Step | None = None
-        # The script has asked for the end, and has left its loop.
+        # Whether the script has called `run.stop`, and whether it has then left its loop.
         self.stopping = self.leaving = False
         self.batches_per_epoch = 0
 
@@ -148,7 +150,8 @@ class Steps:
         data_version: str | None,
         options: Mapping[str, Any],
     ) -> Generator[Any, None, None]:
-        """Batches and Epochs, until the job ends. `train` gives them, from the data's digest."""
+        """Yields batches and Epoch markers until the job ends. They come from `train`, which is
+        called with the data's digest."""
         digest = self._prepare(dataset, labels, data_version, options)
         try:
             with StepChecks(self.weights.parameters, self.others) as self.checks:
@@ -167,7 +170,7 @@ class Steps:
     def _prepare(
         self, dataset: Any, labels: Any, data_version: str | None, options: Mapping[str, Any]
     ) -> int:
-        """Declares the model and the data, and gives the digest of that."""
+        """Declares the model and the data, and gives the data's digest."""
         session, shard, test = self.session, own_shard(self.session), self._test
         if is_function(test):
             if not session.job.data.partition.HasField("local") and session.job.workers.count > 1:

@@ -25,17 +25,18 @@ Tensors = dict[str, torch.Tensor]
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether `bytes_of` gives its own memory."""
+    """Whether `bytes_of` gives the tensor's own memory, rather than a copy."""
     return tensor.is_cpu and tensor.is_contiguous()
 
 
 def is_sharded(value: object) -> bool:
-    """Whether it is a DTensor, which takes a second to import."""
+    """Whether the value is a DTensor. That class takes a second to import, so this does not use
+    it."""
     return hasattr(value, "_local_tensor")
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
-    """What this rank holds of it."""
+    """The part of the tensor that this rank holds."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
@@ -48,12 +49,12 @@ def own_rows(whole: torch.Tensor, like: Any) -> torch.Tensor:
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """Row-major."""
+    """The tensor's bytes, in row-major order."""
     if not is_plain(tensor):
         tensor = tensor.detach().cpu().contiguous()
     if not tensor.nbytes:
         return memoryview(b"")
-    # Through NumPy, the tensor could never be resized again.
+    # This uses ctypes, because a tensor that NumPy has viewed can never be resized again.
     memory = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
     memory.owner = tensor  # type: ignore[attr-defined]
     return memoryview(memory).cast("B")

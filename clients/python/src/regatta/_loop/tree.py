@@ -23,7 +23,7 @@ _MAPPINGS: dict[str, Any] = {
 }
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, int, float)}
 
-# What lies beside the text. A tensor is the live one.
+# A value that is stored after the JSON text. A tensor here is the live one, not a copy.
 Value = torch.Tensor | memoryview
 
 
@@ -39,7 +39,7 @@ def flatten(tree: object, name: str) -> tuple[bytes, list[Value]]:
     except RecursionError:
         raise Unfit(f"{name} holds itself, or is nested too deeply to be stored.") from None
     except _Unstorable as error:
-        # The keys on the way there may be a site's data.
+        # The path to the value goes only into the cause, since its keys may be a site's data.
         raise Unfit(
             f"{name} holds a {error.args[0]}, which cannot be stored. Keep to tensors, arrays, "
             "numbers and text, in lists, tuples, sets and dicts"

@@ -29,18 +29,19 @@ from regatta.v1.tensor_pb2 import (
 
 _WRAPPERS = ("_orig_mod.", "module.")
 # Frozen tensors are compared byte for byte after each round, up to this size together. Beyond it,
-# PyTorch's count of their changes must do.
+# only PyTorch's version counters are compared.
 _MOST_COMPARED_BYTES = 64 << 20
 
 
 class Weights:
-    """`parts` are modules and lone parameters, by what their names begin with. Tied tensors count
-    once, under their first name. Parameters that need no gradient are frozen, and so are buffers
-    that hold infinity, as masks do. Raises Unfit for what cannot be sent."""
+    """The session's `State` for a PyTorch model. `parts` maps a prefix of tensor names to a module
+    or a lone parameter. Tied tensors count once, under their first name. Parameters that need no
+    gradient are frozen, and so are buffers that hold infinity, as masks do. Raises Unfit for what
+    cannot be sent."""
 
     def __init__(self, parts: Mapping[str, nn.Module | torch.Tensor], hidden: str = "") -> None:
         self._parts = parts
-        # What is cut out of the names.
+        # Text that is removed from the tensors' names.
         self._hidden = hidden
         modules = [part for part in parts.values() if isinstance(part, nn.Module)]
         lone = [part for part in parts.values() if isinstance(part, torch.Tensor)]
@@ -101,11 +102,12 @@ class Weights:
         }
 
     def travelling(self) -> Tensors:
-        """The live tensors, not copies."""
+        """The tensors that are sent and combined. They are the live ones, not copies."""
         return dict(zip(self._forms, self._select(self._state()), strict=True))
 
     def tensors(self) -> Tensors:
-        """The same with the frozen ones, and under every name."""
+        """All the live tensors, including the frozen ones, and a tied tensor under each of its
+        names."""
         state = self._state()
         self._select(state)
         return state
@@ -135,7 +137,8 @@ class Weights:
         return [bytes_of(tensor) for tensor in self._select(state) + rest]
 
     def check_frozen(self) -> None:
-        """They do not travel, so a change to one would be lost."""
+        """Refuses a change to a frozen tensor. Such tensors are not sent, so the change would be
+        lost."""
         for name, mark in (self._mark(self._state()) if self._frozen else {}).items():
             if mark != self._marks[name] and name in self._masks:
                 raise Unfit(
@@ -164,7 +167,8 @@ class Weights:
         self._settle(dicts)
 
     def load(self, values: Tensors) -> None:
-        """Takes those that `travelling` gives, or of sharded ones this rank's rows."""
+        """Loads the tensors that `travelling` names. For a sharded tensor, `values` has this rank's
+        rows."""
         dicts = self._dicts()
         for name, tensor in zip(self._forms, self._select(self._state(dicts)), strict=True):
             local_of(tensor).detach().copy_(values[name])

@@ -84,7 +84,8 @@ def _say(text: str) -> None:
 
 
 def _follow(following: dict[Source, list[Follower]]) -> int:
-    """Takes each job out once it has ended. Gives how many were deleted meanwhile."""
+    """Follows the jobs, and removes each from `following` once it has ended. Gives how many were
+    deleted meanwhile."""
     deleted = 0
     while following:
         for source, followers in list(following.items()):

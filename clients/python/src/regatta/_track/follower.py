@@ -13,16 +13,16 @@ _POINTS_AT_ONCE = 200
 class Run(Protocol):
     """A job's record in a tool."""
 
-    # The round and the stamp of the last point that it has, if it has one from an earlier `track`.
+    # The round and the stamp of the run's last point, if an earlier `track` left any.
     last: tuple[int, str] | None
 
     def describe(self, job: Job) -> None:
-        """At the start, and whenever the settings have changed."""
+        """Records the job's settings. It is called at the start, and whenever they have changed."""
 
     def add(self, points: Sequence[Point]) -> None: ...
 
     def close(self, job: Job | None) -> None:
-        """With the job if it has ended."""
+        """Closes the run. `job` is None unless the job has ended."""
 
     def withdraw(self) -> None:
         """Closes a run that has points which the job has since lost."""
@@ -39,8 +39,8 @@ class Follower:
         self._settings, self._last = job.settings, self.run.last
 
     def catch_up(self, job: Job) -> bool:
-        """Gives whether the job had been rolled back. Only TensorBoard could take points back, so
-        the job then gets a new run with all its rounds."""
+        """Sends the new points, and gives whether the job had been rolled back. Only TensorBoard
+        can remove points, so a job that was rolled back gets a new run with all its rounds."""
         if job.settings != self._settings:
             self._settings = job.settings
             self.run.describe(job)

@@ -14,9 +14,10 @@ from regatta._track.sources import Json
 @dataclass(frozen=True)
 class Point:
     round: int
-    # Differs from that of any line that a rollback has replaced by this one.
+    # The line's time as text. It tells this line from one of the same round that a rollback
+    # replaced.
     stamp: str
-    # Since the epoch.
+    # The line's time, in seconds since the Unix epoch.
     seconds: float
     # By tag, such as "eval/loss". `coordinator tensorboard` has the same tags.
     figures: dict[str, float]

@@ -15,7 +15,7 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Job:
-    """As summary.json and job.json have it."""
+    """A job's status and settings, in the form of summary.json and job.json."""
 
     status: Json
     settings: Json
@@ -29,7 +29,7 @@ class Source(Protocol):
     def job(self) -> Job: ...
 
     def lines(self, after_round: int) -> Iterator[Json]:
-        """As metrics.jsonl has them."""
+        """The metrics of the later rounds, in the form of metrics.jsonl."""
 
     def is_over(self, job: Job) -> bool: ...
 
@@ -60,7 +60,8 @@ class FolderSource:
             if status["submit_time"] is None:
                 status["id"] = folder.resolve().name
             else:
-                # It must not replace the run of the job itself, which may have got further.
+                # The folder's run must not replace that of the job itself, which may have got
+                # further.
                 status["id"] += f"-to-{status['round']}"
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise RegattaError(

@@ -22,8 +22,8 @@ _MOST_VALUE_CHARACTERS = 6000
 
 
 def _key(name: str) -> str:
-    """MLflow takes few signs in a name, and none that reads as another path. Two names that lose
-    different ones stay apart."""
+    """Makes a name valid for MLflow, which allows few special characters and nothing that reads as
+    another path. A changed name gets a checksum, so that two names never become one."""
     plain = re.sub(r"[^\w ./-]|(?<=[./])[./]|[./]$", "_", name)[:_MOST_KEY_CHARACTERS]
     return name if plain == name else f"{plain}_{zlib.crc32(name.encode()):08x}"
 

@@ -18,8 +18,8 @@ _SUFFIX = ".regatta-track"
 
 
 class TensorBoardRun:
-    """It writes all of the job anew. A running TensorBoard goes on to the file with the latest
-    name, whose first event has it forget what the earlier ones said."""
+    """Writes the whole job again, into a new event file. A running TensorBoard moves on to the file
+    with the latest name, whose first event makes it forget the earlier files' data."""
 
     last: tuple[int, str] | None = None
 
@@ -33,7 +33,8 @@ class TensorBoardRun:
         self._round = 0
         self._write(session_log=SessionLog(status=SessionLog.START))
         self._writer.flush()
-        # They are emptied, since its Python loader never gets past a file that has gone.
+        # Earlier files are emptied rather than removed, since TensorBoard's Python loader never
+        # gets past a file that has gone.
         for path in earlier:
             path.write_bytes(b"")
 
@@ -48,7 +49,7 @@ class TensorBoardRun:
 
     def describe(self, job: Job) -> None:
         self._write(summary=hparams_pb(dict(flatten(job.settings)), trial_id=job.id))
-        # Indented, it is code to Markdown, and so is shown as it is.
+        # Markdown takes indented text for code, and so shows it as it is.
         lines = json.dumps(job.settings, indent=2, ensure_ascii=False).split("\n")
         self._write(summary=text_pb("job", "\n".join(f"    {line}" for line in lines)))
         self._writer.flush()

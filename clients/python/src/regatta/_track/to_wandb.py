@@ -10,8 +10,8 @@ from regatta._track.sources import Job
 
 
 class WandbRun:
-    """Each is a new run with all of the job, in a group of the job's id. Offline, W&B cannot go on
-    with an earlier one."""
+    """Always a new run with the whole job, in a group named by the job's id. W&B cannot resume an
+    earlier run when it is offline."""
 
     last: tuple[int, str] | None = None
 

@@ -212,7 +212,8 @@ class Worker:
                 job = job or Job(session, self._workload)
                 job.serve()
             except Exception as error:
-                # Without a floor, the daemon logs all of it.
+                # With a floor on rows, the daemon withholds the exception's text, so log it here.
+                # Without one, the daemon logs it all.
                 if session.welcome.min_rows and (error.__cause__ or not isinstance(error, Unfit)):
                     log.info("%s", "".join(traceback.format_exception(error)).rstrip())
                 session.fail(error)

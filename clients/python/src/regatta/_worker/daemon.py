@@ -19,7 +19,8 @@ from regatta._loop.caller import await_host, introduce
 from regatta._loop.link import Link
 from regatta.v1.status_pb2 import Device
 
-# Few programs use it, and it is ignored by default, so one that comes late does no harm.
+# The signal that interrupts a stalled job. Few programs use SIGURG, and it is ignored by default,
+# so one that comes late does no harm.
 INTERRUPT = signal.SIGURG
 # The seconds that an interrupted step may take to end. A signal waits for PyTorch's operation.
 _UNWIND = 5.0
@@ -28,11 +29,13 @@ _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ER
 
 
 class Interrupted(BaseException):
-    """Raised wherever the job happens to be. `except Exception` in the user's code lets it by."""
+    """Raised wherever the job happens to be. `except Exception` in the user's code does not catch
+    it."""
 
 
 class Daemon:
-    """The thread that makes it serves its jobs."""
+    """Starts and watches the `worker` process. The thread that makes this object must serve its
+    jobs."""
 
     def __init__(self, capability: str, device: Device, flags: Sequence[str]) -> None:
         self.on_main_thread = threading.current_thread() is threading.main_thread()
@@ -43,13 +46,14 @@ class Daemon:
         self._idle = threading.Event()
         self._idle.set()
         self._socket, theirs = introduce(capability, device)
-        # The Worker has read its variables already, and the others are not meant for it.
+        # The Worker has read its own variables already, and the others are not meant for the
+        # daemon.
         environment = {
             k: v for k, v in os.environ.items() if not k.startswith(("REGATTA_", "NOTIFY_SOCKET"))
         }
         with theirs:
             own = [f"--caller={theirs.fileno()}", "--log-format=json"]
-            # In a session of its own, Ctrl-C reaches it only through `stop`.
+            # The daemon gets its own session, so that Ctrl-C reaches it only through `stop`.
             self._process = subprocess.Popen(
                 [str(_programs.find("worker")), *own, *flags],
                 stdin=subprocess.DEVNULL,
@@ -67,7 +71,8 @@ class Daemon:
 
     @contextmanager
     def next_job(self) -> Iterator[Link | None]:
-        """None once the daemon has left. Interrupted may be raised within, and ends there."""
+        """Gives the link to the next job's host, or None once the daemon has left. Interrupted may
+        be raised within the block, and is caught at its end."""
         sockets = await_host(self._socket)
         if not sockets:
             yield None
@@ -98,7 +103,8 @@ class Daemon:
         self._reader.join()
 
     def check_end(self) -> None:
-        """Once it is closed: raises WorkerFailed unless it was meant to go."""
+        """Call this after `close`. Raises WorkerFailed unless the daemon ended as it was meant
+        to."""
         code = self._process.returncode
         if self._stuck:
             raise WorkerFailed(_STUCK)
@@ -130,7 +136,8 @@ class Daemon:
         self._interrupt(idle)
 
     def _interrupt(self, idle: threading.Event) -> None:
-        """Ends the job where it stands. That takes the main thread, in Python or a system call."""
+        """Ends the job where it stands. This works only if the job runs on the main thread, and is
+        in Python code or a system call."""
         if idle.wait(0.2):
             return
         if self.on_main_thread:

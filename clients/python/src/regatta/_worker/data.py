@@ -34,7 +34,8 @@ class Split:
     dataset: Samples
 
     def batch(self, indices: Sequence[int]) -> Any:
-        """By the dataset's own indices, on the device."""
+        """Collates the samples at these indices of the dataset, and moves the batch to the
+        device."""
         samples = [self.dataset[index] for index in indices]
         return move(self.workload.collate(samples), self.workload.device)
 
@@ -69,7 +70,7 @@ def digest_data(
 
 
 def tag_of(workload: Workload) -> str:
-    """Tells most datasets apart, without reading them through."""
+    """A short tag that tells most datasets apart, without reading them through."""
     if workload.data_version is not None:
         return f"{digest_of(workload.data_version, 0):08x}"
     digest = digest_of(length_of(workload.dataset), 0)

@@ -16,7 +16,8 @@ from regatta._errors import WorkerFailed
 _DEFAULT_MIN_ROWS = 10
 _MAX_LABELS = 64
 _MAX_LABEL_BYTES = 256
-# Of sun_path. The zeros that fill it are part of an abstract name.
+# The size of `sun_path` in a Unix socket's address. The zeros that pad it are part of an abstract
+# name.
 _SOCKET_NAME_BYTES = 108
 
 
@@ -53,10 +54,11 @@ def default_state_dir() -> Path:
 
 @contextmanager
 def claim_default_id(name: str, data_tag: str, state_dir: Path) -> Iterator[str]:
-    """HOST-NAME-N. A local shard belongs to an id, so the state folder remembers which data each
-    has served, and a worker that restarts gets its own back in any order. A new one gets the lowest
-    N that is neither remembered nor held by a worker on this machine."""
-    # `worker` would take the ids in its own default-ids/ for its own.
+    """Claims an id of the form HOST-NAME-N. A local shard belongs to an id, so the state folder
+    remembers which data each id has served. Workers that restart thus get their own ids back, in
+    any order. A new worker gets the lowest N that is neither remembered nor held by a worker on
+    this machine."""
+    # Not default-ids/, where the program `worker` would take these ids for its own.
     notes, own = state_dir / "python-ids", f"{name} {data_tag}".encode()
     host = re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname()).lstrip("._-") or "host"
     numbered = (notes / f"{host[:64]}-{name[:50]}-{n}" for n in itertools.count())

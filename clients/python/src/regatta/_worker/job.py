@@ -32,14 +32,15 @@ class Job:
             data.test_samples = length_of(workload.test_dataset)
         selection = session.declare(self._learner.model.weights, data)
         self._digest = digest_data(workload, selection, session.job.seed, session.tick)
-        # The rows that count in all of the test samples.
+        # How many of all the test samples have a target. None until they have been counted.
         self._counted: int | None = None
         self._mesh = None
         if session.welcome.mesh:
             self._mesh = MeshJob(session, self._learner, self._train, self)
 
     def serve(self) -> None:
-        """Until the host hangs up. It may be called again after an exception."""
+        """Does the job's tasks until the host hangs up. It may be called again after an
+        exception."""
         if self._mesh is not None:
             return self._mesh.serve(self._digest)
         for work in self._session.rounds(self._learner.model.weights, self, self._digest):
@@ -83,7 +84,8 @@ class Job:
         # Batches without targets are left out of the mean.
         part = result.metrics["loss"]
         part.sum, part.weight = part.sum / (part.weight or 1) * result.samples, result.samples
-        # Under fedavg it carries nothing, so a shard's update is the same whoever trains it.
+        # Under fedavg no optimiser state is kept between rounds, so a shard's update is the same
+        # whoever trains it.
         work.commit(b"" if self._session.job.strategy.HasField("fedavg") else self._inner())
 
     def evaluate(self, batches: Sequence[Batch]) -> TaskResult:
@@ -104,7 +106,7 @@ class Job:
         if "accuracy" in result.metrics:
             result.metrics["accuracy"].weight = result.samples
         if self._session.job.data.partition.HasField("local"):
-            # Each site weighs as its samples.
+            # Each site's loss is weighted by its samples.
             loss = result.metrics["loss"]
             loss.sum, loss.weight = loss.sum * (result.samples / loss.weight), result.samples
         return result
@@ -122,5 +124,5 @@ class Job:
         return self._counted < self._session.welcome.min_rows
 
     def pool(self, task: Task.Pool) -> TaskResult:
-        """All its figures are means, so it is never asked."""
+        """Never called, since all of a Worker's figures are means."""
         return TaskResult()

@@ -90,7 +90,7 @@ class Learner:
         self._optimizer.step()
 
     def score(self, split: Split, indices: Sequence[int], seed: int) -> list[Score]:
-        """One for each batch or micro-batch, without autocast."""
+        """Gives a Score for each batch or micro-batch, without autocast."""
         seed_generators(seed, self.device)
         passes = self._passes(split, None)
         with torch.no_grad():
@@ -98,7 +98,7 @@ class Learner:
             return [score for batch in batches for score in self._objective.score(passes, batch)]
 
     def count(self, split: Split, indices: Sequence[int], seed: int) -> int:
-        """The rows of `score`, at less cost."""
+        """The sum of the rows that `score` would give, at less cost."""
         seed_generators(seed, self.device)
         passes = self._passes(split, None)
         with torch.no_grad():

@@ -23,7 +23,7 @@ class MeshJob:
         self._peers = Peers(session, device)
         self._replica = Replica(session, self._peers, weights, trainer, device)
         self._exchange = Exchange(session, self._peers, weights, device, scaled=False)
-        # Of a share of local steps, which the next attempt may go on with.
+        # The untrained batches of a share of local steps, which the next attempt may go on with.
         self._rest: collections.deque[Batch] = collections.deque()
         self._done, self._losses = Done(), Means({})
 

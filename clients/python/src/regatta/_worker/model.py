@@ -20,8 +20,8 @@ class Model:
 
 
 def _kept_in_eval(module: nn.Module) -> list[nn.Module]:
-    """The parts that are in eval mode on purpose, in a module that is in training mode. A part that
-    trains may be in it only because `from_pretrained` left it so."""
+    """The parts that are in eval mode on purpose, in a module that is in training mode. A part with
+    trainable parameters may be in eval mode only because `from_pretrained` left it so."""
     kept = []
     for part in module.children():
         if part.training:

@@ -19,7 +19,7 @@ EvalStep = Callable[[Any, Any], torch.Tensor | tuple[torch.Tensor, torch.Tensor 
 
 
 class Score(NamedTuple):
-    """Of some test samples."""
+    """The result of evaluating some test samples."""
 
     loss: float
     # The samples that have a target.
@@ -31,7 +31,7 @@ class Score(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """A micro-batch's mean loss, and its weight in the batch's."""
+    """A micro-batch's mean loss, and its weight in the batch's loss."""
 
     loss: torch.Tensor
     rows: int
@@ -68,7 +68,7 @@ class Objective(ABC):
 
     @abstractmethod
     def _score(self, passes: Passes, indices: Sequence[int]) -> Iterator[Score]:
-        """By the training loss."""
+        """Scores by the training loss, for a Worker without an `eval_step`."""
 
 
 def choose_objective(
@@ -86,7 +86,8 @@ def choose_objective(
 
 
 class _Stepped(Objective):
-    """Only the user's function knows what its loss is the mean of."""
+    """The objective of a `train_step`. Only the user's function knows what its loss is the mean
+    of."""
 
     def __init__(self, train_step: TrainStep, eval_step: EvalStep | None) -> None:
         super().__init__(eval_step)
@@ -125,8 +126,9 @@ class _Stepped(Objective):
 
 
 class _Supervised(Objective):
-    """PyTorch's usual losses are taken of each micro-batch. Any other is given the outputs of the
-    whole batch, since nothing says how its value follows from those of the parts."""
+    """The objective of a `loss_fn`. PyTorch's usual losses are computed for each micro-batch. Any
+    other loss is given the outputs of the whole batch, since nothing says how its value follows
+    from those of the parts."""
 
     def __init__(self, loss_fn: LossFn, eval_step: EvalStep | None) -> None:
         super().__init__(eval_step)
@@ -150,8 +152,8 @@ class _Supervised(Objective):
     def _backward_in_two_passes(
         self, passes: Passes, batch: Any, indices: Sequence[int], scale: float
     ) -> float:
-        """The first finds the loss's gradient at the outputs, and the second takes it from there.
-        Neither keeps more than one micro-batch's activations."""
+        """The first pass finds the loss's gradient at the outputs, and the second propagates that
+        through the model. Neither keeps more than one micro-batch's activations."""
         twins = []
         with passes.rehearsal():
             for rows, inputs in passes.split(batch, indices, side=0):
@@ -208,8 +210,8 @@ class _Supervised(Objective):
 
 
 def _accumulate(passes: Passes, parts: Iterable[_Part], rows: int, scale: float) -> float:
-    """The batch's weight is known only at the end. Until then it is guessed from the first part's,
-    which keeps the gradients at a size that fp16 can hold."""
+    """Accumulates the parts' gradients. The batch's weight is known only at the end. Until then it
+    is guessed from the first part's, which keeps the gradients at a size that fp16 can hold."""
     total: torch.Tensor | float = 0.0
     weight = guess = 0.0
     for part in parts:

@@ -34,7 +34,7 @@ class Passes:
 
     @contextmanager
     def forward(self, rows: int) -> Iterator[None]:
-        """Around whatever computes on that many samples."""
+        """The context for any computation on `rows` samples."""
         with ExitStack() as stack:
             if self.autocast:
                 stack.enter_context(torch.autocast(self.device.type, self.autocast))
@@ -44,7 +44,8 @@ class Passes:
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
-        """Passes inside leave no trace in buffers, and draw what the next ones will."""
+        """Passes within the block leave the buffers unchanged, and draw the same random numbers as
+        the next passes will."""
         buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
         with keeping_generators(self.device):
             yield
@@ -56,7 +57,7 @@ class Passes:
 
     def split(self, batch: Any, indices: Sequence[int], side: int) -> list[tuple[int, Any]]:
         """The inputs (side 0) or the targets (side 1) of each micro-batch, with its size. They are
-        cut from the whole batch, so they are padded as that is."""
+        cut from the whole batch, so they keep its padding."""
         count = len(indices)
         if count <= self.size:
             return [(count, batch[side])]
@@ -85,8 +86,9 @@ def join(parts: list[tuple[int, Any]]) -> Any:
 
 
 def detached_outputs(module: nn.Module, inputs: Any) -> Any:
-    """Those that would have a gradient collect one. The activations are not kept, so a loss that
-    reaches them in another way, as through an attribute of the module, is refused."""
+    """The module's outputs, detached. Those that would need a gradient collect one in `grad`. The
+    activations are not kept, so a loss that reaches them in another way, as through an attribute of
+    the module, is refused."""
     saved: list[torch.Tensor] = []
 
     def pack(tensor: torch.Tensor) -> int:

@@ -34,7 +34,7 @@ def counted(loss_fn: object, targets: Any) -> torch.Tensor | None:
 
 
 def weight_of(loss_fn: object, targets: Any) -> float | None:
-    """What the mean divides by. None if that goes with the number of samples."""
+    """What the mean divides by. None if that is proportional to the number of samples."""
     kept = counted(loss_fn, targets)
     if kept is None:
         return None

@@ -39,7 +39,8 @@ class Workload:
 def model_source(
     given: nn.Module | Callable[[], nn.Module], device: torch.device
 ) -> Callable[[int], Model]:
-    """No job starts from what an earlier one has learnt."""
+    """Gives a function that makes each job's starting model, so that no job starts from what an
+    earlier one has learnt."""
     if isinstance(given, nn.Module):
         model = Model(given, device)
         start = copy_to_host(model.weights.travelling())

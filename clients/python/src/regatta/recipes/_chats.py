@@ -1,4 +1,4 @@
-"""Turns a chat into tokens by its model's own template, and finds the assistant's among them.
+"""Turns a chat into tokens by its model's own template, and finds the assistant's tokens.
 
 Few templates mark the assistant's turns. So each turn is found by what changes in the rendered text
 when its content is replaced.
@@ -16,7 +16,7 @@ from regatta._loop.errors import Unfit
 IGNORED = -100
 # A character for private use, which no content starts or ends with.
 _MARK = "\U000f0000"
-# Turns with such a role would be left untrained.
+# Other spellings of the assistant's role. They are refused, as their turns would be left untrained.
 _OTHER_NAMES = ("assistant", "gpt", "model", "bot")
 
 Chat = Sequence[Mapping[str, Any]]
@@ -54,7 +54,8 @@ class ChatEncoder:
         if "assistant" not in roles:
             return [], []
         ids, labels = self._encode([{"content": ""} | message for message in chat], tools)
-        # An adapter is opened with its base's generation config, and must learn to stop by that.
+        # An adapter is opened with its base's generation config, and must learn to emit one of that
+        # config's stop tokens.
         stops = self._stop_tokens
         if stops and self.end_of_turn not in stops and chat[-1]["role"] == "assistant":
             end = 1 + max(at for at, label in enumerate(labels) if label != IGNORED)
@@ -111,7 +112,8 @@ def _is_message(message: object) -> bool:
 
 
 def _without_nulls(value: Any) -> Any:
-    """A table gives every message, and every call of a tool, the fields that any has."""
+    """Removes null fields. A table gives every message and tool call all the fields that any of
+    them has."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -38,7 +38,7 @@ class Client(abc.ABC):
 
     @abc.abstractmethod
     def first_arrays(self, welcome: Welcome) -> Model:
-        """If the ServerApp has none."""
+        """The starting weights, for an app whose ServerApp gives none."""
 
     @abc.abstractmethod
     def _train(self, task: ShardTask, model: Model) -> tuple[Model, Figures]: ...
@@ -89,7 +89,8 @@ class Client(abc.ABC):
 
 
 class _NumPyClient(Client):
-    """Its arrays are a list, and so have their places as names."""
+    """A client in the NumPyClient's style. Its arrays are a list, so their positions serve as
+    names."""
 
     def first_arrays(self, welcome: Welcome) -> Model:
         asked = compat.getparametersins_to_recorddict(common.GetParametersIns({}))
@@ -174,7 +175,8 @@ def _given_arrays(welcome: Welcome, other_source: str) -> Model:
 
 
 def _as_figures(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are numbers. One such as "train_loss" is the job's loss too, if it is the only."""
+    """The metrics that are numbers. If exactly one has "loss" in its name, such as "train_loss", it
+    is also the job's loss."""
     figures = {name: value for name, value in metrics.items() if isinstance(value, Real)}
     for name in metrics.keys() - figures.keys():
         warnings.warn(f"the metric {name!r} is no number, and is left out.", stacklevel=1)

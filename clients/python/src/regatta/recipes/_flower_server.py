@@ -29,7 +29,7 @@ _OWN_LOOP = _NOT_RUN.format("own loop", "The job's fedavg takes its place.")
 
 @dataclass
 class Server:
-    """What the clients get of it. The configs are functions of the round."""
+    """What the clients get from the ServerApp. The configs are functions of the round."""
 
     arrays: dict[str, Any] = field(default_factory=dict)
     train_config: Config = lambda _: {}
@@ -43,7 +43,7 @@ class Server:
 
 
 class _FirstRound(BaseException):
-    """Its argument is the Server."""
+    """Stops the ServerApp as it begins the first round. Its argument is the Server."""
 
 
 def inspect_server(app: App, job: JobSpec) -> Server:
@@ -66,7 +66,8 @@ def inspect_server(app: App, job: JobSpec) -> Server:
 
 
 def _refuse_protection(names: Iterable[str]) -> None:
-    """To go on without it would give away what the app's sites take to be protected."""
+    """Refuses an app that uses Flower's secure aggregation or differential privacy. To go on
+    without them would give away what the app's sites take to be protected."""
     for name in names:
         if "SecAgg" in name or "DifferentialPrivacy" in name:
             raise Unfit(

@@ -62,7 +62,7 @@ class Adapter(nn.Module):
     nothing else of the model, so nothing else is sent or stored."""
 
     def __init__(self, model: nn.Module, names: dict[str, str]) -> None:
-        """`names` goes from those names to the model's own."""
+        """`names` maps each tensor's name in PEFT's files to its name in the model."""
         super().__init__()
         self._set_mode = model.train
         for stored, own in names.items():
@@ -125,7 +125,7 @@ class Pretrained:
 
     @property
     def stop_tokens(self) -> list[int]:
-        """Those at which `generate` ends, or else the tokenizer's own."""
+        """The tokens at which `generate` ends, or else the tokenizer's end-of-sequence token."""
         stops = self.generation.eos_token_id
         stops = self.tokenizer.eos_token_id if stops is None else stops
         return [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
@@ -147,7 +147,8 @@ class Pretrained:
         return model, Adapter(model, names) if self._lora else model
 
     def digest(self) -> int:
-        """Of a frozen base, by which workers tell that they have the same."""
+        """A digest of the frozen base, by which workers check that they have the same one. Zero
+        without LoRA."""
         if self._lora is None:
             return 0
         digest = zlib.crc32(str(self._revision).encode())
@@ -164,7 +165,8 @@ class Pretrained:
         ends = dict.fromkeys([*self.stop_tokens, end_of_turn])
         generation.eos_token_id = [token for token in ends if token is not None] or None
         with tempfile.TemporaryDirectory() as folder:
-            # Its own `save_pretrained` refuses the doubtful settings that many models come with.
+            # GenerationConfig's `save_pretrained` refuses the doubtful settings that many models
+            # come with.
             generation.to_json_file(Path(folder) / "generation_config.json")
             self.tokenizer.save_pretrained(folder)
             if self._lora:

@@ -18,11 +18,12 @@ from regatta.recipes._chats import IGNORED, ChatEncoder
 from regatta.recipes._language_model import Pretrained, explaining
 from regatta.v1.job_pb2 import JobSpec
 
-# Unless the job or the model has less.
+# The default length of a sample, unless the model takes fewer tokens.
 _SEQUENCE_LENGTH = 2048
 # A name with one of these endings is meant as a file, and the hub is not asked for it.
 _FILES = (".json", ".jsonl", ".parquet", ".csv", ".tsv", ".txt", ".arrow", ".gz", ".zst")
-# A byte order mark is no text, and a cell such as "None" is.
+# Options for reading files: a byte order mark is not part of the text, and a cell such as "None"
+# is.
 _OPTIONS: dict[str, dict[str, Any]] = {
     ".txt": {"encoding": "utf-8-sig"},
     ".csv": {"keep_default_na": False},
@@ -53,7 +54,7 @@ class Samples:
 
     train: Any
     test: Any
-    # A digest of both.
+    # A digest of `train` and `test`.
     version: str
     notes: list[str]
     end_of_turn: int | None
@@ -125,7 +126,7 @@ def _open(data_dir: Path, path: str, name: str | None, split: str) -> Any:
     if local.is_file():
         if local.stat().st_size == 0:
             raise ValueError("it is empty.")
-        # It tells the format by the name.
+        # `datasets` tells the format by the file's name.
         options = _OPTIONS.get(local.suffix.lower(), {})
         return datasets.load_dataset(
             str(local.parent), data_files=glob.escape(local.name), split=split, **options
@@ -172,7 +173,8 @@ def _tokenize(
         for values in zip(*rows.values(), strict=True):
             row = dict(zip(rows, values, strict=True))
             ids, labels = encode(row)
-            # By its content, so that a row and its copies fall on one side, in any order.
+            # A row is held out by its content, so that a row and its copies fall on one side, in
+            # any order.
             key = hashlib.sha256(json.dumps(row[column], sort_keys=True).encode()).digest()
             held = int.from_bytes(key[:8], "big") < holdout * 2**64
             # A window's first token is the last of the one before, so every token is predicted.

@@ -14,7 +14,8 @@ _MOST_ALWAYS_SUMMED = 1 << 14
 
 
 class StepBuffers:
-    """One step's. Floating buffers take the weighted mean, and the others the maximum."""
+    """The buffers during one step. Floating buffers take the weighted mean, and the others the
+    maximum."""
 
     def __init__(self, places: Sequence[tuple[nn.Module, str]], device: torch.device) -> None:
         """Copies them as they are before the step."""
@@ -24,7 +25,7 @@ class StepBuffers:
         self._sums: list[tuple[list[int], torch.Tensor]] = []
         self._begun: list[Callable[[], None]] = []
         self._weighs = False
-        # They are finite if this rank's buffers are.
+        # Sums that are finite if this rank's buffers are.
         self.own_totals: list[torch.Tensor] = []
 
     def _live(self) -> list[torch.Tensor]:
@@ -43,7 +44,8 @@ class StepBuffers:
         return [n for n in range(len(own)) if anywhere.get(n, True)]
 
     def begin(self, group: Group, factor: float) -> None:
-        """Changes are summed, so that a constant keeps its bytes."""
+        """Begins to combine the buffers. It sums their changes rather than their values, so that a
+        constant buffer keeps its exact bytes."""
         self._weighs = bool(factor)
         own = self._live() if factor else self._before
         wanted = self._worth_summing(own, group)
@@ -61,7 +63,7 @@ class StepBuffers:
             wait()
 
     def install(self, scale: float) -> None:
-        # A rank without weight may have changed one that no other rank has.
+        # A rank without weight may have changed a buffer that no other rank has changed.
         if not self._weighs:
             self.put_back()
         live = self._live()

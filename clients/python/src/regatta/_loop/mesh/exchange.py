@@ -54,7 +54,7 @@ class Exchange:
         return self._gradients
 
     def add(self, number: int, weight: float) -> None:
-        """The gradient of that one of `whole` is complete."""
+        """Call this when the gradient of `whole[number]` is complete."""
         self._sum(weight).add(number)
 
     def vote(self, weight: float, stop: bool = False, precision: str = "") -> bool:

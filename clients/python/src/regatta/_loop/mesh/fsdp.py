@@ -32,13 +32,15 @@ class Sharding:
         self._units: list[Any] = []
         self._mesh: Any = None
         self._hooked: set[int] = set()
-        # The parameters that shards have taken the place of, as long as anything holds them.
+        # The original parameters that shards have replaced, for as long as anything still refers to
+        # them.
         self._replaced: WeakValueDictionary[int, nn.Parameter] = WeakValueDictionary()
         self.on_gradient: Callable[[torch.Tensor], torch.Tensor | None] = lambda _: None
         self.passed = False
 
     def apply(self, model: nn.Module, blocks: Any, group: Group, regather: bool) -> None:
-        """With `regather`, a block's parameters are let go between its two passes."""
+        """With `regather`, a block's parameters are freed between its forward and backward
+        passes."""
         from torch.distributed.fsdp import fully_shard
 
         model = getattr(model, "_orig_mod", model)
@@ -60,7 +62,8 @@ class Sharding:
             )
 
     def _watch(self, unit: nn.Module) -> None:
-        """A module has its whole parameters only within a pass, as the same objects in each."""
+        """Hooks the unit's unsharded parameters during its first forward pass. They are in the
+        module only during a pass, but are the same objects in each."""
         first = True
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -110,8 +113,8 @@ def _device_mesh(group: Group) -> Any:
 
 
 def _blocks_of(model: nn.Module, blocks: Any) -> list[nn.Module]:
-    """Inner ones come first. A block that shares a parameter with another part is left to the
-    module around it, since FSDP2 would untie the two."""
+    """The modules to shard, inner ones first. A block that shares a parameter with another part is
+    left to the module around it, since FSDP2 would untie the two."""
     if blocks is None:
         chosen = list(_layers_of(model))
     elif isinstance(blocks, type) or (

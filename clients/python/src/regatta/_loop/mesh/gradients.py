@@ -13,7 +13,8 @@ _BUCKET_BYTES = 16 << 20
 
 
 class Buckets:
-    """Which parameters travel together. They are in reverse, as gradients usually come.
+    """Which parameters travel together. They are in reverse order, which is how gradients usually
+    arrive.
 
     Attributes:
         members: The numbers of each bucket's parameters.
@@ -41,7 +42,8 @@ class Buckets:
 
 
 class GradientSum:
-    """One step's. Its memory is its own, as a group that has failed may go on writing there."""
+    """The sum of one step's gradients. It has its own memory, as a group that has failed may go on
+    writing there."""
 
     def __init__(self, buckets: Buckets, group: Group, factor: float) -> None:
         """This rank's gradients count `factor` times."""
@@ -53,11 +55,12 @@ class GradientSum:
             self._flat.append(torch.empty(sum(sizes), dtype=dtype, device=group.device))
             self._parts.append(self._flat[-1].split_with_sizes(sizes))
         self._missing = [len(numbers) for numbers in buckets.members]
-        # By parameter: its part of a bucket once that is filled, and whether with a gradient.
+        # For each parameter: its part of a bucket once that is filled, and whether it had a
+        # gradient.
         self._views: dict[int, torch.Tensor] = {}
         self._used = [0] * len(buckets.parameters)
         self._begun: list[Callable[[], None]] = []
-        # They are finite if this rank's gradients are.
+        # Sums that are finite if this rank's gradients are.
         self.own_totals: list[torch.Tensor] = []
 
     @property
@@ -67,7 +70,7 @@ class GradientSum:
         return 2 * sum(flat.nbytes for flat in self._flat) * (size - 1) // size
 
     def add(self, number: int) -> None:
-        """That parameter's gradient is complete."""
+        """Call this when the gradient of parameter `number` is complete."""
         if number in self._views:
             raise Unfit(
                 "a parameter has had two gradients in one backward pass, as reentrant "
@@ -85,7 +88,7 @@ class GradientSum:
             torch.mul(gradient.detach().to(view.device), self._factor, out=view)
             self._used[number] = 1
         self._missing[bucket] -= 1
-        # Every rank must begin them in the same order.
+        # Every rank must begin the buckets' sums in the same order.
         while len(self._begun) < len(self._flat) and not self._missing[len(self._begun)]:
             self._begin(self._flat[len(self._begun)])
 
@@ -105,7 +108,7 @@ class GradientSum:
             wait()
 
     def install(self, scale: float) -> None:
-        """Gives each parameter the sum, times `scale`. One that no rank had stays None."""
+        """Gives each parameter the sum, times `scale`. A gradient that no rank had stays None."""
         used = self._used if all(self._used) else self._parts[-1][-1].tolist()
         for flat in self._flat if scale != 1 else []:
             flat.mul_(scale)
@@ -120,7 +123,8 @@ class GradientSum:
 
 
 def total_of(values: torch.Tensor) -> torch.Tensor:
-    """It is finite if they all are, and much quicker to get than that."""
+    """The sum of the values. It is finite if they all are, and is much quicker than testing
+    each."""
     return values.sum(dtype=torch.float32 if values.dtype == torch.float16 else None)
 
 

@@ -20,12 +20,12 @@ from regatta._loop.errors import Unfit
 from regatta._loop.session import GroupFailed, Session
 from regatta.internal.host_pb2 import Call, Seat, StoreCall
 
-# The time between two questions to the host, whether a wait should go on.
+# How often to ask the host whether a wait should go on.
 _POLL = timedelta(milliseconds=20)
 # Up to this many bytes, a rank sends its values to all the others at once. A ring would send fewer,
 # but in several turns.
 _DIRECT_BYTES = 1 << 19
-# Nothing is ever sent with it.
+# A tag with which nothing is ever sent, so that a receive with it times out. See `_close`.
 _ABORT_TAG = 3
 # The names of threads, and how long the process waits for them when it ends.
 _CONNECTING, _ABANDONING = "regatta-connect", "regatta-abandon"
@@ -42,7 +42,8 @@ _NCCL_SWITCHES = (
 
 
 class _RelayedStore(Store):
-    """The host's store. Only the script's own thread may call the host, so it serves `asked`."""
+    """Relays a store's calls to the host. Only the script's own thread may call the host, so calls
+    wait in `asked` until that thread serves them."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -76,7 +77,8 @@ class _RelayedStore(Store):
 
 
 class Group:
-    """A method that waits raises GroupFailed or Dropped, after which the group is of no use.
+    """The process group of one quorum. A method that waits may raise GroupFailed or Dropped, after
+    which the group is of no use.
 
     Attributes:
         for_shards: A backend of its own for FSDP2, whose collectives come in their own order.
@@ -85,7 +87,7 @@ class Group:
     def __init__(self, session: Session, seat: Seat, device: torch.device) -> None:
         self.rank, self.size, self.device = seat.rank, seat.size, device
         self._session, self._seat = session, seat
-        # The stalled rank's own host should be the first to say so.
+        # Twice the stall timeout, so that a stalled rank's own host reports the stall first.
         self._timeout = 2 * session.job.timeouts.stall.ToTimedelta()
         self._gloo: Any = None
         self._nccl: Any = None
@@ -97,7 +99,8 @@ class Group:
             self._relay_for(self._connect)
 
     def _relay_for(self, connect: Callable[[], None]) -> None:
-        """A peer may freeze while it connects, so that happens on a thread that can be left."""
+        """A peer may freeze while it connects, so that happens on a thread that can be
+        abandoned."""
         store, errors = self._store, []
 
         def run() -> None:
@@ -155,7 +158,7 @@ class Group:
         return suits and self._seat.collectives != "gloo"
 
     def _make_nccl(self, name: str) -> Any:
-        # The ranks of a launch end together, and there PyTorch's way serves.
+        # The ranks of a launch end together, so there PyTorch may end the process as usual.
         if not self._session.launched:
             os.environ.update(dict.fromkeys(_NCCL_SWITCHES, "0"))
         nccl: Any = dist.ProcessGroupNCCL
@@ -163,12 +166,13 @@ class Group:
         options._timeout = self._timeout
         with torch.cuda.device(self.device):
             backend = nccl(PrefixStore(name, self._store), self.rank, self.size, options)
-            # It connects at its first collective, and the store serves only now.
+            # NCCL connects at its first collective, and the store is served only while the group
+            # forms.
             backend.allreduce([torch.zeros(1, device=self.device)]).wait()
         return backend
 
     def begin_sum(self, values: torch.Tensor, largest: bool = False) -> Callable[[], None]:
-        """In place. Gives what waits for it."""
+        """Begins an all-reduce in place. Gives a function that waits for it."""
         if self.size == 1:
             return lambda: None
         on_nccl = self._nccl is not None and values.is_cuda
@@ -185,13 +189,14 @@ class Group:
         return own.nbytes * (self.size - 1) <= _DIRECT_BYTES
 
     def _begin_copies(self, own: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        """Sends it straight to every rank. Gives where their rows arrive."""
+        """Sends `own` straight to every rank. Gives the tensor in which the ranks' rows arrive, and
+        the work to wait for."""
         sent = own.expand(self.size, -1).contiguous()
         received = torch.empty_like(sent)
         return received, self._gloo.alltoall_base(received, sent, [], [], dist.AllToAllOptions())
 
     def _combine(self, work: Any, parts: torch.Tensor, out: torch.Tensor, largest: bool) -> None:
-        """In the order of the ranks, so that all get the same bytes."""
+        """Combines the parts in the order of the ranks, so that all get the same bytes."""
         self._wait(work)
         total, *others = parts.to(out.device).unbind()
         for part in others:
@@ -207,13 +212,13 @@ class Group:
             raise GroupFailed(error) if isinstance(error, RuntimeError) else error from None
 
     def largest(self, *numbers: int) -> list[int]:
-        """Of all the ranks, for each of them."""
+        """Each number's maximum over all the ranks."""
         values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         self.begin_sum(values, largest=True)()
         return values.tolist()
 
     def gather(self, own: torch.Tensor) -> torch.Tensor:
-        """Equal parts on the CPU. Rank 0 gets them all, one after the other."""
+        """Gathers CPU tensors of equal size. Rank 0 gets them all, one after the other."""
         if self.size == 1:
             return own
         whole = own.new_empty(self.size if self.rank == 0 else 0, *own.shape)
@@ -239,7 +244,8 @@ class Group:
         self._wait(self._gloo.broadcast([values], dist.BroadcastOptions()))
 
     def abandon(self) -> None:
-        """Its end may have to wait for a frozen peer, so that happens on a thread of its own."""
+        """Gives the group up. Closing it may block on a frozen peer, so that happens on another
+        thread."""
         if self._gloo is None or self.size == 1:
             return
         backends, self._gloo, self._nccl = [self._gloo, self._nccl], _Gone(), None
@@ -272,7 +278,7 @@ def _is_done(work: Any) -> bool:
 
 
 def _is_done_on_gpu(work: Any) -> bool:
-    """A wait of NCCL's that times out ends the process."""
+    """Polls instead of waiting, because an NCCL wait that times out ends the process."""
     end = time.monotonic() + _POLL.total_seconds()
     while not work.is_completed() and time.monotonic() < end:
         time.sleep(0)
@@ -282,7 +288,7 @@ def _is_done_on_gpu(work: Any) -> bool:
 def _close(backends: list[Any], peers: list[int]) -> None:
     if backends[1] is not None:
         backends[1].abort()
-    # Gloo has no call for this, but closes all its connections when a receive times out.
+    # Gloo has no call to abort, but closes all its connections when a receive times out.
     for peer in peers:
         with suppress(RuntimeError, GroupFailed):
             never = [torch.empty(1, device="cpu")]

@@ -18,7 +18,8 @@ _AFTER_BACKWARD = (
 
 
 class JointStep(Step):
-    """The gradients' hooks call it during the backward pass, and the vote is at the end of that.
+    """The gradients' hooks call this during the backward pass, and the rank votes when that pass
+    ends.
 
     Attributes:
         exchanged: Whether its last backward pass has ended.
@@ -69,13 +70,14 @@ class JointStep(Step):
             self._exchange_gradients()
 
     def on_gradient(self, number: int) -> None:
-        """That one of the parameters that are not sharded has its gradient of this pass."""
+        """Called when the unsharded parameter `number` has its gradient of this pass."""
         self._note_backward()
         if not self._accumulating and self._exchange.outcome is None:
             self._exchange.add(number, self.own_weight)
 
     def on_shard_gradient(self, gradient: torch.Tensor) -> torch.Tensor | None:
-        """FSDP2 takes the plain mean over the ranks, so each one's weight goes in before."""
+        """FSDP2 takes the plain mean over the ranks, so each rank scales its gradient by its weight
+        first."""
         self._note_backward()
         if not self.own_weight or not self.share:
             return torch.zeros_like(gradient)
@@ -109,8 +111,8 @@ class JointStep(Step):
 
 
 def _after_backward(callback: Callable[[], None]) -> None:
-    """Calls it at the end of the backward pass in hand. Reentrant checkpointing makes a pass of its
-    own within a node of the script's, and then the outer one counts."""
+    """Calls `callback` at the end of the current backward pass. Reentrant checkpointing runs a
+    nested pass within a node of the script's pass, and then the end of the outer pass counts."""
     engine: Any = torch.autograd.Variable._execution_engine
 
     def at_end() -> None:

@@ -20,12 +20,14 @@ from regatta._loop.session import GroupFailed
 from regatta._loop.steps import own_shard
 from regatta.internal.host_pb2 import Batch, Call, Share
 
-# A script may skip a stand-in as it skips any batch.
+# The most stand-in batches to try in one step (see `_stand_in`), since a script may skip a stand-in
+# as it skips any batch.
 _MOST_STAND_INS = 16
 
 
 class JointSteps(ExitStack):
-    """Its hooks are in place until it is closed."""
+    """Takes the script through one joint step for each Share. Its hooks on the parameters are in
+    place until it is closed."""
 
     def __init__(self, mesh: MeshSteps) -> None:
         super().__init__()
@@ -86,8 +88,8 @@ class JointSteps(ExitStack):
         exchange.end(means)
 
     def _agree(self, share: Share) -> tuple[bool, int]:
-        """Whether the job stops here, and under `fsdp` how many passes every rank makes. No rank
-        with shards can make one alone."""
+        """Whether the job stops here, and under `fsdp` how many passes every rank makes. A rank
+        with shards cannot make a pass alone."""
         if self._mesh.sharding is None:
             return self._steps.stopping, 0
         size = self._steps.session.job.micro_batch_size
@@ -106,7 +108,7 @@ class JointSteps(ExitStack):
         steps, sharding = self._steps, self._mesh.sharding
         if sharding is not None:
             sharding.passed = False
-        # The rest of the state is held at the vote, but a scheduler may step before that.
+        # The rest of the state is copied at the vote, but a scheduler may step before that.
         put_schedules_back = steps.schedules.hold()
         yield from steps.take(step, data, seed)
         if not steps.leaving:
@@ -137,7 +139,8 @@ class JointSteps(ExitStack):
 
     def _stand_in(self, share: Share, passes: int) -> Iterator[Any]:
         """A rank without gradients of its own must still take the optimiser's step, which only the
-        script's body can do. So that gets a batch whose gradients and logs are dropped."""
+        script's body can do. So the body gets a stand-in: a batch whose gradients and logs are
+        dropped."""
         steps, exchange = self._steps, self._exchange
         if steps.leaving or (not passes and not exchange.vote(0)):
             return

@@ -14,7 +14,8 @@ from regatta.internal.host_pb2 import Batch, Done, Share
 
 
 class LocalSteps:
-    """It keeps its place in a share, since the next attempt may go on from there."""
+    """Trains a Share, which here is a whole round. It keeps its place in the share, since the next
+    attempt may go on from there."""
 
     def __init__(self, mesh: MeshSteps) -> None:
         self._mesh, self._steps = mesh, mesh.steps

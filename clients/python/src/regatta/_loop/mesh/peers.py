@@ -14,7 +14,7 @@ _SUMMED = {Collective.KIND_SUM_FLOATS: torch.float32, Collective.KIND_SUM_DOUBLE
 
 
 class Peers:
-    """It serves the session's requests of those kinds."""
+    """Serves the host's requests to join a group, to use the store and to run a collective."""
 
     def __init__(self, session: Session, device: torch.device, listener: int | None = None) -> None:
         """`listener` is the socket on which rank 0 of a launch is to serve the store."""

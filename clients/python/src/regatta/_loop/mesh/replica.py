@@ -26,7 +26,7 @@ class Trainer(Protocol):
     """What a replica needs of whoever trains, beside the steps."""
 
     def inner_state(self) -> Any:
-        """A tree of its live values."""
+        """The state of the optimiser and the like, as a tree of live values."""
 
     def load_inner_state(self, state: Any) -> None:
         """None stands for the state that it began with."""
@@ -36,7 +36,7 @@ class Trainer(Protocol):
 
 
 class Replica:
-    """It serves the session's requests for state.
+    """Serves the host's requests to read and replace the script's state.
 
     The inner state travels as tensors of bytes: `inner/0` is the text of its tree, and each of the
     others is one of the tree's values. Shards are always put together, one tensor at a time, so a
@@ -70,7 +70,8 @@ class Replica:
             done.not_finite |= not local_of(tensor).isfinite().all()
             if not is_sharded(tensor):
                 done.digest = zlib.crc32(bytes_of(tensor), done.digest)
-        # What `evaluate` makes of them differs from rank to rank.
+        # `evaluate` may change the buffers differently on each rank, so they are put back
+        # afterwards.
         buffers = StepBuffers(self._weights.buffer_places(), self._device)
         try:
             done.result.CopyFrom(self._trainer.evaluate(share.batches))
@@ -83,7 +84,7 @@ class Replica:
         self._session.reply(done)
 
     def hold(self) -> Callable[[], None]:
-        """Copies the whole state, and gives what puts it back."""
+        """Copies the whole state, and gives a function that puts it back."""
         live = self._weights.travelling()
         model = {name: local_of(t).detach().to("cpu", copy=True) for name, t in live.items()}
         text, values = tree.flatten(self._trainer.inner_state(), _INNER)
@@ -130,7 +131,8 @@ class Replica:
         return done, []
 
     def _give(self, number: int) -> Reply:
-        # It would otherwise keep a state alive that has since been replaced.
+        # Drop the value from the list, which would otherwise keep alive a state that has been
+        # replaced.
         value, self._listed[number] = self._listed[number], memoryview(b"")
         if isinstance(value, torch.Tensor):
             value = bytes_of(gather(value, self._peers.group) if is_sharded(value) else value)

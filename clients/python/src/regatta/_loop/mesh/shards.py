@@ -28,7 +28,8 @@ def gather(tensor: Any, group: Group) -> torch.Tensor:
 
 
 def shard_like(whole: torch.Tensor, example: Any) -> torch.Tensor:
-    """This rank's part, among the ranks of `example`. Without one, it stays whole."""
+    """This rank's part of `whole`, sharded like `example`. If that is None, the tensor stays
+    whole."""
     if example is None:
         return whole
     sharded: torch.Tensor = type(example).from_local(

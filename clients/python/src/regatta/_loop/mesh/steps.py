@@ -19,20 +19,21 @@ from regatta.v1.hub_pb2 import Task, TaskResult
 
 
 def _is_harmless(other: object) -> bool:
-    """Whether what it holds follows from gradients and weights, which leave a site anyway. A
-    ReduceLROnPlateau holds whatever figure the script gives it."""
+    """Whether an attached object's state follows from gradients and weights, which leave a site
+    anyway. A ReduceLROnPlateau holds whatever figure the script gives it."""
     kinds = (Optimizer, LRScheduler, torch.GradScaler, AveragedModel)
     return isinstance(other, kinds) and not isinstance(other, ReduceLROnPlateau)
 
 
 class MeshSteps:
-    """It is the replica's Trainer."""
+    """Runs a script's epochs and evaluations in a mesh. It is the replica's `Trainer`."""
 
     def __init__(self, steps: Steps, peers: Peers, sharding: Sharding | None) -> None:
         self.steps, self.peers, self.sharding = steps, peers, sharding
         self.replica = Replica(steps.session, peers, steps.weights, self, steps.device)
         # The epoch whose opening code has had its effect on the state, and whose closing code has
-        # not. It is part of the state, so that each counts once, whoever heals from whom.
+        # not. It is part of the state, so that the code around each epoch counts once, whoever
+        # heals from whom.
         self._open_epoch: int | None = None
         self._first_schedules = steps.schedules.state()
         strays = [other for other in steps.others if not _is_harmless(other)]
@@ -85,15 +86,16 @@ class MeshSteps:
         yield from self.steps.start_epoch(place)
 
     def leave_epoch(self, place: Batch) -> Iterator[Epoch]:
-        """The first half of that."""
+        """The first half of `enter_epoch`: closes the open epoch, unless `place` is in it."""
         if self._open_epoch not in (None, place.epoch):
             yield from self._catch_up(place)
             yield from self.steps.end_epoch(place)
             self._open_epoch = None
 
     def _catch_up(self, place: Batch) -> Iterator[Epoch]:
-        """A process that has been given a state may be in another epoch, or on the other side of
-        an epoch's edge. It gets to the state's place to no effect on what is attached."""
+        """A process that has been given a state may be in another epoch, or on the other side of an
+        epoch's edge. This moves the script to where the state is, and undoes what that does to the
+        attached objects."""
         steps = self.steps
         if (steps.epoch if steps.in_epoch else None) == self._open_epoch:
             return
