@@ -11,6 +11,7 @@ from bench.common import wait_quietly
 from bench.versus.contest import LOAD, Costs, scratch
 from bench.versus.federated import between, idle_job, our_round
 from bench.versus.wire import quorum_step
+from regatta import Client
 from tools.cluster import Cluster, Json
 from tools.processes import status_field, until
 
@@ -65,12 +66,26 @@ def queue(count: int) -> Costs:
         return costs
 
 
+def submissions(count: int) -> Costs:
+    """Queuing that many jobs, while a worker that none of them can use is free."""
+    with scratch() as cluster, Client(cluster.address) as client:
+        cluster.start_coordinator()
+        cluster.start("workers", LOAD, "workers", cluster.address, "1")
+        until(cluster.workers, "the worker")
+        job = light_job(1, 1) | {"workers": {"count": 1, "labels": {"rack": "absent"}}}
+        start = time.monotonic()
+        for _ in range(count):
+            client.submit(job)
+        return {"s": time.monotonic() - start, "MiB": peak(cluster)}
+
+
 AXES: dict[str, tuple[int, Callable[[int], Costs]]] = {
     "workers": (100, workers),
     "replicas": (1000, replicas),
     "mesh": (100, one_mesh),
     "model": (256, model),
     "queue": (100, queue),
+    "submissions": (999, submissions),
 }
 
 

@@ -2,7 +2,7 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 add_library(regatta_engine STATIC ${sources})
 regatta_compile_by_folder(regatta_engine)
-target_link_libraries(regatta_engine PUBLIC regatta_common PRIVATE regatta_storage)
+target_link_libraries(regatta_engine PUBLIC regatta_common PRIVATE regatta_storage OpenSSL::Crypto)
 set_source_files_properties(hub/compression.cc mesh/outer_steps.cc site/site_changes.cc
                             PROPERTIES COMPILE_OPTIONS -O3)
 

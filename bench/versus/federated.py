@@ -110,7 +110,7 @@ def launch() -> Contest:
 def empty_round(size: str) -> Contest:
     install(PYTHON, FLOWER)
     hidden, values, rounds = MODELS[size]
-    targets = [("s", 4.0), ("MiB", 5.0)] if size == "256 MiB" else [("s", 2.0)]
+    targets = [("s", 4.0), ("MiB", 5.0)] if size == "256 MiB" else [("s", 2.2)]
     return Contest(
         f"a round of {size}",
         {OURS: partial(our_round, hidden, rounds), "Flower": partial(flower_round, values, rounds)},

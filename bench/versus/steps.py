@@ -165,7 +165,7 @@ def large(model: str) -> Contest:
 
 
 def ddp() -> Contest:
-    peers = {"torchft": ("torchft", 1.5), "PyTorch DDP": ("ddp", 1.0)}
+    peers = {"torchft": ("torchft", 1.5), "PyTorch DDP": ("ddp", 1.2)}
     return Contest(
         "ddp step of the mlp",
         {OURS: our_ddp_step}

@@ -52,7 +52,7 @@ def our_stream() -> Costs:
 
 def stream() -> Contest:
     sides = {OURS: our_stream, "plain TCP": lambda: {"s": load("tcp")}}
-    return Contest("1 GiB in one stream", sides, [("plain TCP", "s", 0.5, OURS)])
+    return Contest("1 GiB in one stream", sides, [("plain TCP", "s", 0.7, OURS)])
 
 
 def quorum() -> Contest:

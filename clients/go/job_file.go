@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/encoding/protojson"
@@ -32,7 +33,9 @@ func readJob(path string) (*pb.JobSpec, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
-	if job.GetModel().GetInitFrom() != "" || job.GetModel().GetTorchscript() != nil {
+	model := job.GetModel()
+	hasWeights := model.GetInitFrom() != "" && !strings.HasPrefix(model.GetInitFrom(), "job:")
+	if hasWeights || model.GetTorchscript() != nil || model.GetScript().GetPath() != "" || model.GetFlower() != nil {
 		return nil, errors.New("job.model: this client uploads no files. Use `coordinator submit`")
 	}
 	return job, nil

@@ -144,7 +144,7 @@ void RemoveLaunchCheckpoints(const Path& folder) {
         (file.extension() == ".record" || file.extension() == ".safetensors"))
       Discard(file);
   }
-  for (const char* name : {kMetricsFile, kLaunchTensorScratch, kLaunchRecordScratch})
+  for (const char* name : {kMetricsFile, kLaunchTensorScratch, kLaunchRecordScratch, kLaunchPaused})
     Discard(folder / name);
   RemoveLaunchCatalog(folder);
 }

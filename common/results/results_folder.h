@@ -18,6 +18,8 @@ inline constexpr const char* kCheckpointsFolder = "checkpoints";
 inline constexpr const char* kLaunchCatalog = "launch.db";
 inline constexpr const char* kLaunchTensorScratch = "next.part";
 inline constexpr const char* kLaunchRecordScratch = "record.part";
+// An empty file there, for batch scripts: the latest launch has stopped, and the next will go on.
+inline constexpr const char* kLaunchPaused = "paused";
 // How the key of every launch begins.
 inline constexpr std::string_view kLaunchKeyPrefix = "launch:";
 

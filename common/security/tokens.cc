@@ -1,7 +1,5 @@
 #include "common/security/tokens.h"
 
-#include <openssl/rand.h>
-
 #include <algorithm>
 #include <array>
 #include <vector>
@@ -16,6 +14,7 @@
 #include "common/base/sha256.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/privacy/ciphers.h"
 
 namespace regatta {
 namespace {
@@ -24,11 +23,7 @@ namespace {
 constexpr std::array<std::string_view, 4> kRoleNames = {"worker", "user", "viewer", "admin"};
 constexpr std::string_view kTokenPrefix = "rgt_";
 constexpr std::string_view kDigestPrefix = "sha256:";
-using Bytes = std::array<unsigned char, 32>;
-
-std::string Hex(const Bytes& bytes) {
-  return absl::BytesToHexString({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
-}
+constexpr size_t kTokenBytes = 32;
 
 std::string FormatExpiry(absl::Time time) {
   return absl::FormatTime("%Y-%m-%dT%H:%M:%SZ", time, absl::UTCTimeZone());
@@ -50,7 +45,7 @@ absl::Status AddGrant(const std::vector<std::string>& words, Grants& grants) {
   std::string digest = absl::AsciiStrToLower(words[2]);
   const bool marked = digest.starts_with(kDigestPrefix);
   digest.erase(0, kDigestPrefix.size());
-  if (!marked || digest.size() != 2 * sizeof(Bytes) ||
+  if (!marked || digest.size() != 2 * kTokenBytes ||
       !std::ranges::all_of(digest, absl::ascii_isxdigit)) {
     return absl::InvalidArgumentError(
         "the third word must be sha256: and the token's 64-digit digest.");
@@ -82,13 +77,11 @@ absl::Status Grant::CheckIs(std::string_view worker_id) const {
 }
 
 std::string NewToken() {
-  Bytes random{};
-  ABSL_CHECK_EQ(RAND_bytes(random.data(), random.size()), 1);
-  return absl::StrCat(kTokenPrefix, Hex(random));
+  return absl::StrCat(kTokenPrefix, absl::BytesToHexString(RandomBytes(kTokenBytes)));
 }
 
 bool LooksLikeToken(std::string_view text) {
-  return text.starts_with(kTokenPrefix) && text.size() == kTokenPrefix.size() + 2 * sizeof(Bytes);
+  return text.starts_with(kTokenPrefix) && text.size() == kTokenPrefix.size() + 2 * kTokenBytes;
 }
 
 absl::Status CheckHolderName(Role role, std::string_view name) {

@@ -23,24 +23,34 @@ class JobQueue {
   void Update(Job& job) {
     Remove(job.id());
     if (!job.queued()) return;
-    jobs_[ranks_[job.id()] = RankOf(job)] = &job;
+    const Rank& rank = ranks_[job.id()] = RankOf(job);
+    jobs_[rank] = candidates_[rank] = &job;
     ++revision_;
   }
 
   void Remove(const std::string& id) {
     const auto rank = ranks_.extract(id);
     if (rank.empty()) return;
-    jobs_.erase(rank.mapped());
+    for (auto* jobs : {&jobs_, &candidates_, &set_aside_}) jobs->erase(rank.mapped());
     ++revision_;
   }
 
+  // Takes a job that no free worker suits out of the candidates, until the job changes or
+  // Reconsider is called. So the cost of a submission does not grow with such jobs.
+  void SetAside(const Job& job) { set_aside_.insert(candidates_.extract(ranks_.at(job.id()))); }
+  void Reconsider() { candidates_.merge(set_aside_); }
+
   auto jobs() const { return std::views::values(jobs_); }
+  auto candidates() const { return std::views::values(candidates_); }
   size_t size() const { return jobs_.size(); }
   // It rises whenever a queued job may have changed.
   uint64_t revision() const { return revision_; }
 
  private:
   std::map<Rank, Job*> jobs_;
+  // Each of the jobs is also in one of these two.
+  std::map<Rank, Job*> candidates_;
+  std::map<Rank, Job*> set_aside_;
   std::map<std::string, Rank> ranks_;
   uint64_t revision_ = 0;
 };

@@ -132,6 +132,9 @@ Roster::Penalty Roster::Strike(Member& member, const std::string& error, bool pe
 void Roster::Bar(const Member& member, std::string why) {
   if (barred_.size() >= kMaxBarred) barred_.erase(barred_.begin());
   barred_[member.incarnation] = std::move(why);
+  // The end of an earlier bar must not lift this one.
+  if (const auto earlier = passing_bars_.find(member.incarnation); earlier != passing_bars_.end())
+    earlier->second.until = absl::InfiniteFuture();
 }
 
 void Roster::EndWaits(absl::Time now) {

@@ -71,7 +71,7 @@ void Scheduler::RequeueStarved(const std::vector<Job*>& running, size_t queued, 
   short_since_ = std::move(still_short);
 }
 
-std::vector<Job*> Scheduler::Place(std::vector<Job*> running, const JobQueue& queue,
+std::vector<Job*> Scheduler::Place(std::vector<Job*> running, JobQueue& queue,
                                    const std::vector<Offer>& offers, absl::Time now) {
   Workers free = Select(offers, [](const Offer& offer) { return !offer.seated; });
   if (!free.empty())
@@ -97,18 +97,25 @@ std::vector<Job*> Scheduler::Place(std::vector<Job*> running, const JobQueue& qu
   return started;
 }
 
-std::vector<Job*> Scheduler::StartQueued(const JobQueue& queue, Workers free,
-                                         const Workers& everyone, absl::Time now) {
+std::vector<Job*> Scheduler::StartQueued(JobQueue& queue, Workers free, const Workers& everyone,
+                                         absl::Time now) {
   Outlook outlook{queue.revision(), IncarnationsOf(free), IncarnationsOf(everyone)};
   if (outlook == outlook_ && now < next_timeout_) return {};
+  if (outlook.free != outlook_.free) queue.Reconsider();
   outlook_ = std::move(outlook);
   next_timeout_ = absl::InfiniteFuture();
   std::vector<Job*> started;
   std::map<std::string, absl::Time> still_startable;
-  for (Job* job : queue.jobs()) {
+  const Workers all_free = free;
+  std::vector<const Job*> unsuited;
+  for (Job* job : queue.candidates()) {
     if (free.empty()) break;
     const Seats seats = SeatsFor(*job, free);
-    if (seats.empty()) continue;
+    if (seats.empty()) {
+      if (free.size() == all_free.size() || SeatsFor(*job, all_free).empty())
+        unsuited.push_back(job);
+      continue;
+    }
     const absl::Time since = SinceOrNow(startable_since_, *job, now);
     const bool enough = seats.size() >= job->least_workers();
     if (seats.size() == SeatsOf(job->spec()) ||
@@ -124,6 +131,7 @@ std::vector<Job*> Scheduler::StartQueued(const JobQueue& queue, Workers free,
       Remove(seats, free);
     }
   }
+  for (const Job* job : unsuited) queue.SetAside(*job);
   startable_since_ = std::move(still_startable);
   return started;
 }

@@ -25,7 +25,7 @@ struct Offer {
 class Scheduler {
  public:
   // `offers` must be sorted by worker id. Returns the queued jobs that this call has started.
-  std::vector<Job*> Place(std::vector<Job*> running, const JobQueue& queue,
+  std::vector<Job*> Place(std::vector<Job*> running, JobQueue& queue,
                           const std::vector<Offer>& offers, absl::Time now);
 
   // Why a queued job, or a running one with fewer than its minimum, does not have its workers.
@@ -42,7 +42,7 @@ class Scheduler {
     bool operator==(const Outlook&) const = default;
   };
 
-  std::vector<Job*> StartQueued(const JobQueue& queue, Workers free, const Workers& everyone,
+  std::vector<Job*> StartQueued(JobQueue& queue, Workers free, const Workers& everyone,
                                 absl::Time now);
   void RequeueStarved(const std::vector<Job*>& running, size_t queued, absl::Time now);
 

@@ -1,5 +1,7 @@
 #include "engine/fixed/signed_rendezvous.h"
 
+#include <openssl/crypto.h>
+
 #include <iostream>
 
 #include "absl/strings/str_cat.h"
@@ -88,8 +90,10 @@ class SignedRendezvous final : public Rendezvous {
   absl::StatusOr<std::optional<std::string>> Read(const std::string& key, bool wait) {
     ASSIGN_OR_RETURN(const std::optional<std::string> all, store_->Get(key, wait));
     if (!all) return std::nullopt;
-    std::string value = all->substr(std::min(all->size(), kSignatureBytes));
-    if (!all->starts_with(Signature(key, value))) return std::nullopt;
+    if (all->size() < kSignatureBytes) return std::nullopt;
+    std::string value = all->substr(kSignatureBytes);
+    if (CRYPTO_memcmp(all->data(), Signature(key, value).data(), kSignatureBytes) != 0)
+      return std::nullopt;
     return value;
   }
 

@@ -150,6 +150,17 @@ def test_a_checkpoint_loads_at_any_world_size_and_level(cluster):
     )
 
 
+def test_a_batch_script_can_tell_that_a_job_that_was_made_longer_has_paused(cluster):
+    first = Launch(cluster, job_of("ddp", steps=2), 1)
+    model, marker = first.finish().model_bytes(), first.out / "checkpoints/paused"
+    assert not marker.exists()
+    longer = job_of("ddp", steps=400)
+    Launch(cluster, longer, 1, "--max-time=1ms", "--duty-cycle=0.01", out=first.out).end(75)
+    assert marker.exists() and (first.out / "model.safetensors").read_bytes() == model
+    assert Launch(cluster, longer, 1, out=first.out).finish().summary["round"] == 400
+    assert not marker.exists()
+
+
 def test_max_time_makes_progress_even_if_it_is_shorter_than_a_round(cluster):
     job = job_of("local_sgd", rounds=3, sync_every=5) | {"checkpoint": {"every_rounds": 1}}
     out = cluster.folder / "out"

@@ -82,6 +82,7 @@ class LaunchedRank {
     ASSIGN_OR_RETURN(results_, ResultsFolder::Open(order_.out(), ClaimantOf(order_)));
     ASSIGN_OR_RETURN(CheckpointFolder folder, CheckpointFolder::Open(order_.out()));
     folder_ = std::make_unique<CheckpointFolder>(std::move(folder));
+    Discard(results_->path() / kCheckpointsFolder / kLaunchPaused);
     // A folder that has checkpoints is claimed only in Resume. Checkpoints without a claim are of
     // format 1, and may turn out to be another job's.
     return folder_->empty() ? results_->Claim() : absl::OkStatus();

@@ -57,8 +57,9 @@ class ChatEncoder:
         # An adapter is opened with its base's generation config, and must learn to emit one of that
         # config's stop tokens.
         stops = self._stop_tokens
-        if stops and self.end_of_turn not in stops and chat[-1]["role"] == "assistant":
-            end = 1 + max(at for at, label in enumerate(labels) if label != IGNORED)
+        targets = [at for at, label in enumerate(labels) if label != IGNORED]
+        if targets and stops and self.end_of_turn not in stops and chat[-1]["role"] == "assistant":
+            end = targets[-1] + 1
             return [*ids[:end], stops[0]], [*labels[:end], stops[0]]
         return ids, labels
 
