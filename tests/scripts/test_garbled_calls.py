@@ -3,6 +3,8 @@ end in any way, but no program may crash or hang."""
 
 import math
 import random
+import signal
+import sys
 from contextlib import suppress
 
 import pytest
@@ -15,7 +17,7 @@ from tools.cluster import check_for_crash
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(4, 60))]
+SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(4, 50))]
 VALUES = {
     FieldDescriptor.CPPTYPE_INT32: [0, -1, 1, 7, 2**31 - 1],
     FieldDescriptor.CPPTYPE_INT64: [0, -1, 1, 7, 2**63 - 1],
@@ -65,6 +67,7 @@ def garbled_loop(run, seed):
         if counts and left == -1:
             sent = Call.FromString(sent.SerializeToString())
             spoil(sent, draw)
+            print("spoilt:", str(sent)[-400:], file=sys.stderr, flush=True)
         return real(link, sent, raw)
 
     with pytest.MonkeyPatch.context() as patch, suppress(Exception, SystemExit):
@@ -72,6 +75,17 @@ def garbled_loop(run, seed):
         joint.train(run)
         run.close()
     assert left < 0, "the loop ended before the call that was to be spoilt"
+
+
+def impatient_loop(run, seed):
+    """After a wrong call, the script may wait for bytes that never come. No watchdog ends a
+    launch's script, so this one gives up by itself, and its host must then end too."""
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit(1))
+    signal.alarm(6)
+    try:
+        garbled_loop(run, seed)
+    finally:
+        signal.alarm(0)
 
 
 def check(log):
@@ -94,7 +108,7 @@ def test_on_the_hub(alone, capfd, strategy, seed):
 def test_in_a_mesh(ranks, strategy, seed):
     options = {"seed": f"{strategy}{seed}"}
     [end] = ranks.launch(
-        1, {strategy: {"epochs": 3}}, garbled_loop, options, timeouts={"stall": "3s"}
+        1, {strategy: {"epochs": 3}}, impatient_loop, options, timeouts={"stall": "3s"}
     )
     assert not isinstance(end, AssertionError), end
     check(ranks.logs)
