@@ -4,10 +4,11 @@ import subprocess
 
 import pytest
 
+from tests.cluster.gpus import REAL
 from tools.processes import BUILD
 
 # Without a GPU, they multiply in bfloat16 on the CPU.
-LONG = ["FusedModels", "FusedResNet"]
+LONG = [] if REAL else ["FusedModels", "FusedResNet"]
 
 
 def suites(program, *marks):

@@ -46,7 +46,7 @@ size_t Utf8Length(std::string_view text) {
   if (text.empty()) return 0;
   size_t length = 0;
   UChar32 code = 0;
-  U8_NEXT(text, length, text.size(), code);
+  U8_NEXT(text, length, text.size(), code);  // NOLINT(bugprone-inc-dec-in-conditions): ICU's macro.
   return code < 0 ? 0 : length;
 }
 

@@ -79,9 +79,8 @@ class Matcher {
     if (DataPathsOf(demand.plan.job()).empty()) return;
     // Workers without a data folder come last. If there is no other worker, such a worker is
     // seated, and fails the job with a message that says why.
-    std::ranges::stable_partition(candidates_, [](const Candidate& candidate) {
-      return std::ranges::count(candidate.worker->capabilities(), "data_dir") > 0;
-    });
+    std::ranges::stable_partition(
+        candidates_, [](const Candidate& candidate) { return HasDataFolder(*candidate.worker); });
   }
 
   std::map<uint32_t, const v1::WorkerInfo*> Fill(const std::vector<uint32_t>& open) {

@@ -1,6 +1,7 @@
 // Which workers can sit in which of a job's slots.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -22,6 +23,11 @@ struct Demand {
 };
 
 using Workers = std::vector<const v1::WorkerInfo*>;
+
+// Whether the worker lets jobs read files.
+inline bool HasDataFolder(const v1::WorkerInfo& worker) {
+  return std::ranges::count(worker.capabilities(), "data_dir") > 0;
+}
 
 // The device on which the worker would train the job.
 const v1::Device& DeviceFor(const v1::JobSpec& spec, const v1::WorkerInfo& worker);

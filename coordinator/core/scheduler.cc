@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/text.h"
 #include "common/base/time.h"
+#include "common/job/traits.h"
 
 namespace regatta {
 namespace {
@@ -34,6 +35,18 @@ void Remove(const Seats& seats, Workers& workers) {
 Seats SeatsFor(const Job& job, const Workers& workers) {
   if (workers.empty() || job.roster().size() == SeatsOf(job.spec())) return {};
   return Match(job.roster().demand(), job.roster().OpenSlots(), workers);
+}
+
+// For a queued job. A worker without a data folder would fail a job that reads files, so the job
+// passes it over if it could start without it, even on workers that are busy now.
+Seats SeatsToStart(const Job& job, Workers free, const Workers& everyone) {
+  const auto lacks_folder = [](const v1::WorkerInfo* worker) { return !HasDataFolder(*worker); };
+  if (std::ranges::any_of(free, lacks_folder) && !DataPathsOf(job.spec()).empty()) {
+    Workers readers = everyone;
+    std::erase_if(readers, lacks_folder);
+    if (SeatsFor(job, readers).size() >= job.least_workers()) std::erase_if(free, lacks_folder);
+  }
+  return SeatsFor(job, free);
 }
 
 void Seat(Job& job, const Seats& seats, Workers& free) {
@@ -101,7 +114,7 @@ std::vector<Job*> Scheduler::StartQueued(JobQueue& queue, Workers free, const Wo
                                          absl::Time now) {
   Outlook outlook{queue.revision(), IncarnationsOf(free), IncarnationsOf(everyone)};
   if (outlook == outlook_ && now < next_timeout_) return {};
-  if (outlook.free != outlook_.free) queue.Reconsider();
+  if (outlook.free != outlook_.free || outlook.everyone != outlook_.everyone) queue.Reconsider();
   outlook_ = std::move(outlook);
   next_timeout_ = absl::InfiniteFuture();
   std::vector<Job*> started;
@@ -110,9 +123,9 @@ std::vector<Job*> Scheduler::StartQueued(JobQueue& queue, Workers free, const Wo
   std::vector<const Job*> unsuited;
   for (Job* job : queue.candidates()) {
     if (free.empty()) break;
-    const Seats seats = SeatsFor(*job, free);
+    const Seats seats = SeatsToStart(*job, free, everyone);
     if (seats.empty()) {
-      if (free.size() == all_free.size() || SeatsFor(*job, all_free).empty())
+      if (free.size() == all_free.size() || SeatsToStart(*job, all_free, everyone).empty())
         unsuited.push_back(job);
       continue;
     }

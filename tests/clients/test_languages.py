@@ -82,6 +82,8 @@ def test_go_submits_watches_and_downloads(hub):
         ({"batch_size": 2**32}, "invalid value for uint32"),
         ({"batch_size": 0}, "batch_size"),
         ({"model": {"mlp": {}, "init_from": "a"}}, "uploads no files"),
+        ({"model": {"script": {"path": "train.py"}}}, "uploads no files"),
+        ({"model": {"mlp": {}, "init_from": "job:absent"}}, "no job"),
     ]:
         assert message in refusal("submit", hub.write(small_job(**fields)))
     assert "absent" in refusal("watch", "absent")

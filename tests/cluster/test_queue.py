@@ -128,3 +128,15 @@ def test_a_waiting_scripts_config_changes_as_it_is_written(cluster):
     cluster.cli("resume", job_id, *changes)
     with regatta.Client(cluster.address) as client:
         assert client.settings(job_id)["model"]["script"]["floats"] == ["/c"]
+
+
+def test_jobs_that_no_free_worker_suits_start_once_one_comes_and_hold_up_no_other(cluster):
+    cluster.start_coordinator()
+    cluster.start_workers(1)
+    choosy = small_job(1) | {"workers": {"count": 1, "labels": {"rack": "b"}}}
+    waiting = [cluster.submit(choosy) for _ in range(2)]
+    cluster.train(small_job(1, count=1))
+    assert [cluster.status(job)["queue_position"] for job in waiting] == [1, 2]
+    cluster.start_worker("other", "--label=rack=b")
+    for job in waiting:
+        cluster.finish(job)

@@ -60,6 +60,14 @@ def test_without_a_data_folder_it_opens_no_path(cluster, monkeypatch):
     until(lambda: len(cluster.workers()) == 2, "the second worker")
     assert cluster.train(local_job(table)).summary["workers"][0]["id"] == "z"
 
+    # While that worker is busy, such a job waits for it.
+    busy = cluster.submit(small_job(10**8) | {"workers": {"count": 1, "ids": ["z"]}})
+    cluster.reach(busy, 1)
+    waiting = cluster.submit(local_job(table))
+    assert "other jobs" in cluster.until(waiting, lambda s: s["waiting_for"])["waiting_for"]
+    cluster.cli("cancel", busy)
+    assert cluster.finish(waiting).summary["workers"][0]["id"] == "z"
+
 
 def test_it_never_reads_its_own_credentials_or_state(cluster):
     keys = Keys(cluster)

@@ -31,8 +31,8 @@ class Scripts(Cluster):
         self.collectives = "gloo"
 
     def on_host(self, name, command):
-        own = ["env", f"NCCL_HOSTID={name}"] if self.collectives == "nccl" else []
-        return [*own, *super().on_host(name, command)]
+        own = ["env", f"NCCL_HOSTID={name}", "NCCL_DEBUG=VERSION"]
+        return [*(own if self.collectives == "nccl" else []), *super().on_host(name, command)]
 
     def copy_examples(self):
         shutil.copytree(ROOT / "examples/script", self.folder, dirs_exist_ok=True)

@@ -127,6 +127,14 @@ def test_one_rank_under_mpirun_is_a_launch_too(scripts):
     assert "1 rank under openmpi" in scripts.python("train.py", **variables).stderr
 
 
+def test_a_script_that_a_launch_stops_exits_with_the_code_for_requeuing(scripts):
+    scripts.copy_examples()
+    job = oracle.job_for("ddp", strategy={"ddp": {"epochs": 10**6}})
+    done = scripts.python("train.py", REGATTA_JOB=str(scripts.write(job)), REGATTA_MAX_TIME="1s")
+    assert done.returncode == 75, done.stderr
+    assert (scripts.folder / "runs/job/checkpoints/paused").exists()
+
+
 def test_a_launch_does_not_take_an_edited_script_for_the_one_that_it_trained(scripts):
     def run(rate, **variables):
         scripts.script(f"RATE = {rate}", "settings.py")

@@ -3,6 +3,7 @@ end in any way, but no program may crash or hang."""
 
 import math
 import random
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -55,7 +56,8 @@ def spoil(message, draw):
         spoil(held, draw)
 
 
-def garbled_loop(run, seed):
+def garbled_loop(run, seed, patience=0):
+    """With a `patience`, the script gives up that many seconds after the spoilt call."""
     draw, real = random.Random(seed), Link.call
     # Calls that only wait come as often as the timing has it, so they are not counted.
     left = draw.randrange(16)
@@ -68,29 +70,36 @@ def garbled_loop(run, seed):
             sent = Call.FromString(sent.SerializeToString())
             spoil(sent, draw)
             print("spoilt:", str(sent)[-400:], file=sys.stderr, flush=True)
+            if patience:
+                signal.signal(signal.SIGALRM, lambda *_: sys.exit(1))
+                signal.alarm(patience)
         return real(link, sent, raw)
 
     with pytest.MonkeyPatch.context() as patch, suppress(Exception, SystemExit):
         patch.setattr(Link, "call", call)
         joint.train(run)
         run.close()
-    assert left < 0, "the loop ended before the call that was to be spoilt"
-
-
-def impatient_loop(run, seed):
-    """After a wrong call, the script may wait for bytes that never come. No watchdog ends a
-    launch's script, so this one gives up by itself, and its host must then end too."""
-    signal.signal(signal.SIGALRM, lambda *_: sys.exit(1))
-    signal.alarm(6)
-    try:
-        garbled_loop(run, seed)
-    finally:
+    if patience:
         signal.alarm(0)
+    with suppress(Exception, SystemExit):
+        run.close()
+
+
+def crashing_loop(run):
+    run._alone.send_signal(signal.SIGSEGV)
+    joint.train(run)
 
 
 def check(log):
+    assert "spoilt:" in log, log
     check_for_crash(log)
-    assert not any(f"signal {number} " in log for number in (4, 6, 7, 8, 11)), log
+    # The signals of a crash: SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV.
+    assert not re.search(r"killed by signal (4|6|7|8|11)\b", log), log
+
+
+def test_a_crash_of_the_host_would_be_noticed(ranks):
+    ranks.launch(1, {"ddp": {}}, crashing_loop)
+    assert "killed by signal 11" in ranks.logs
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -98,17 +107,14 @@ def check(log):
 def test_on_the_hub(alone, capfd, strategy, seed):
     run = alone.init({strategy: {"rounds": 3}}, 2, timeouts={"stall": "3s"})
     garbled_loop(run, f"{strategy}{seed}")
-    with suppress(Exception, SystemExit):
-        run.close()
     check(capfd.readouterr().err)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_in_a_mesh(ranks, strategy, seed):
-    options = {"seed": f"{strategy}{seed}"}
-    [end] = ranks.launch(
-        1, {strategy: {"epochs": 3}}, impatient_loop, options, timeouts={"stall": "3s"}
-    )
-    assert not isinstance(end, AssertionError), end
+    # After a wrong call, the script may wait for bytes that never come, and no watchdog ends a
+    # launch's script.
+    options = {"seed": f"{strategy}{seed}", "patience": 6}
+    ranks.launch(1, {strategy: {"epochs": 3}}, garbled_loop, options, timeouts={"stall": "3s"})
     check(ranks.logs)

@@ -93,6 +93,7 @@ def test_ddp_matches_plain_pytorch_when_workers_join_are_killed_and_freeze(scrip
         for pid in frozen:
             os.kill(pid, signal.SIGCONT)
     assert script_of(workers[0]) == survivor
+    assert ("NCCL version" in workers[0].output()) == (scripts.collectives == "nccl")
     finish(scripts, job_id)
 
 

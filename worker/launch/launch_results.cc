@@ -55,7 +55,6 @@ absl::Status LaunchEnd::WritePaused(const internal::LaunchRecord& record,
   status.set_reason(reason);
   std::cerr << absl::StrCat("Stopped at round ", status.round(), ", as ", reason,
                             ". The same command goes on from there.\n");
-  RETURN_IF_ERROR(WriteWholeFile(results.path() / kCheckpointsFolder / kLaunchPaused, ""));
   return results.WriteSummaryAlone(status);
 }
 

@@ -362,16 +362,22 @@ class LaunchedRank {
   std::string last_words_;
 };
 
-int CodeFor(int signal) { return signal == SIGINT ? 128 + signal : kExitRequeue; }
+// Ends a rank that `signal`, or with zero its time limit, has stopped before the job's end.
+[[noreturn]] void ExitStopped(const Path& out, int signal) {
+  if (signal == SIGINT) _exit(128 + signal);
+  // torchrun hides the exit code. If rank 0 has not made the folder yet, there is no marker either.
+  WriteWholeFile(out / kCheckpointsFolder / kLaunchPaused, "").IgnoreError();
+  _exit(kExitRequeue);
+}
 
 // Launchers repeat their signals, so only a second Ctrl-C cuts a checkpoint short.
-[[noreturn]] void WatchSignals(LaunchedRank& rank, std::atomic<int>& first) {
+[[noreturn]] void WatchSignals(LaunchedRank& rank, const Path& out, std::atomic<int>& first) {
   const sigset_t signals = LaunchSignals();
   for (int signal = 0;;) {
     sigwait(&signals, &signal);
     const int earlier = first;
     if (earlier == 0) first = signal;
-    if (!rank.Stop() || (earlier == SIGINT && signal == SIGINT)) _exit(CodeFor(signal));
+    if (!rank.Stop() || (earlier == SIGINT && signal == SIGINT)) ExitStopped(out, signal);
   }
 }
 
@@ -411,7 +417,7 @@ void RunRank(const internal::LaunchOrder& order, RankTrainer& trainer) {
   DetachStderr();
   LaunchedRank rank(order, trainer);
   std::atomic<int> signal = 0;
-  std::thread([&] { WatchSignals(rank, signal); }).detach();
+  std::thread([&] { WatchSignals(rank, order.out(), signal); }).detach();
 
   absl::Status status = trainer.Guarded([&] { return rank.Run(); });
   rank.LetGoOfResults();
@@ -419,7 +425,7 @@ void RunRank(const internal::LaunchOrder& order, RankTrainer& trainer) {
   std::cout.clear();
   std::cout << rank.last_words() << std::flush;
   // Threads of the trainer and of its group may still be running, so nothing is destroyed.
-  if (absl::IsCancelled(status)) _exit(CodeFor(signal));
+  if (absl::IsCancelled(status)) ExitStopped(order.out(), signal);
   if (!status.ok() && order.place().size() > 1) {
     status = Prefixed(absl::StrCat("rank ", order.place().rank()), status);
   }

@@ -100,7 +100,9 @@ class Alone:
 
     def wait(self) -> int:
         """Waits until the results of a job that has ended are written. Gives the exit code."""
-        code = self._process.wait()
+        ended = self._process.returncode is not None
+        if (code := self._process.wait()) < 0 and not ended:
+            print(f"error: the script's host was killed by signal {-code}.", file=sys.stderr)
         self._socket.close()
         return code
 

@@ -522,8 +522,10 @@ class Run:
                 traceback.print_exception(error)
             elif not isinstance(error, Ended) and not self._session.hung_up:
                 print(f"error: {error}", file=sys.stderr, flush=True)
+            # The host's code tells a launch that was stopped from one that has failed.
+            code = self._alone.wait() if self._alone and self._session.hung_up else 1
             # An exit handler has no other way to set the exit code.
-            os._exit(1)
+            os._exit(max(code, 1))
 
 
 def _weight(count: Any) -> float:
