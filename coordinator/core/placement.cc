@@ -1,6 +1,7 @@
 #include "coordinator/core/placement.h"
 
 #include <algorithm>
+#include <numeric>
 #include <optional>
 #include <set>
 
@@ -36,6 +37,10 @@ const std::string* PatternOf(const v1::Workers& workers, uint32_t slot) {
 
 std::string_view OwnerOf(const Demand& demand, uint32_t slot) {
   return slot < demand.owners.size() ? std::string_view(demand.owners[slot]) : "";
+}
+
+bool LacksDataFolder(const v1::WorkerInfo* worker) {
+  return std::ranges::count(worker->capabilities(), "data_dir") == 0;
 }
 
 // What keeps the worker out of every slot of the job; empty if nothing does.
@@ -76,11 +81,6 @@ class Matcher {
       if (!JobLack(demand, capabilities, *worker).empty()) continue;
       candidates_.push_back({.worker = worker, .owner = owners.contains(worker->id())});
     }
-    if (DataPathsOf(demand.plan.job()).empty()) return;
-    // Workers without a data folder come last. If there is no other worker, such a worker is
-    // seated, and fails the job with a message that says why.
-    std::ranges::stable_partition(
-        candidates_, [](const Candidate& candidate) { return HasDataFolder(*candidate.worker); });
   }
 
   std::map<uint32_t, const v1::WorkerInfo*> Fill(const std::vector<uint32_t>& open) {
@@ -162,6 +162,18 @@ std::map<uint32_t, const v1::WorkerInfo*> Match(const Demand& demand,
   return Matcher(demand, workers).Fill(open);
 }
 
+Workers WorthSeating(const Demand& demand, Workers offered, const Workers& connected) {
+  const v1::JobSpec& job = demand.plan.job();
+  if (std::ranges::none_of(offered, LacksDataFolder) || DataPathsOf(job).empty()) return offered;
+  Workers readers = connected;
+  std::erase_if(readers, LacksDataFolder);
+  std::vector<uint32_t> slots(SeatsOf(job));
+  std::iota(slots.begin(), slots.end(), 0);
+  if (Match(demand, slots, readers).size() >= job.workers().min())
+    std::erase_if(offered, LacksDataFolder);
+  return offered;
+}
+
 std::string ExplainShortage(const Demand& demand, const std::vector<uint32_t>& open,
                             const Workers& spare) {
   std::vector<std::string> parts;
@@ -173,6 +185,8 @@ std::string ExplainShortage(const Demand& demand, const std::vector<uint32_t>& o
   const std::vector<std::string> capabilities = RequiredCapabilities(demand.plan);
   for (size_t i = 0; i < std::min(spare.size(), kExplained); ++i) {
     std::string lack = JobLack(demand, capabilities, *spare[i]);
+    if (lack.empty() && LacksDataFolder(spare[i]) && !DataPathsOf(demand.plan.job()).empty())
+      lack = "was not started with --data-dir";
     if (lack.empty()) {
       lack = demand.plan.job().workers().devices().empty()
                  ? "has another id"

@@ -1,7 +1,6 @@
 // Which workers can sit in which of a job's slots.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -24,11 +23,6 @@ struct Demand {
 
 using Workers = std::vector<const v1::WorkerInfo*>;
 
-// Whether the worker lets jobs read files.
-inline bool HasDataFolder(const v1::WorkerInfo& worker) {
-  return std::ranges::count(worker.capabilities(), "data_dir") > 0;
-}
-
 // The device on which the worker would train the job.
 const v1::Device& DeviceFor(const v1::JobSpec& spec, const v1::WorkerInfo& worker);
 
@@ -41,6 +35,12 @@ bool DeviceMatches(std::string_view pattern, const v1::Device& device);
 std::map<uint32_t, const v1::WorkerInfo*> Match(const Demand& demand,
                                                 const std::vector<uint32_t>& open,
                                                 const Workers& workers);
+
+// Those of the `offered` workers that the job should be matched with. A worker without a data
+// folder would fail a job that reads files, so it is left out if the `connected` workers that have
+// one, busy or not, are enough for the job. Otherwise it is kept, and fails the job with a message
+// that says why.
+Workers WorthSeating(const Demand& demand, Workers offered, const Workers& connected);
 
 // Says what the first few `open` slots need, and why the `spare` workers do not fit them.
 std::string ExplainShortage(const Demand& demand, const std::vector<uint32_t>& open,

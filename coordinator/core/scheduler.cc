@@ -32,21 +32,14 @@ void Remove(const Seats& seats, Workers& workers) {
   std::erase_if(workers, [&](const v1::WorkerInfo* worker) { return taken.contains(worker); });
 }
 
-Seats SeatsFor(const Job& job, const Workers& workers) {
-  if (workers.empty() || job.roster().size() == SeatsOf(job.spec())) return {};
-  return Match(job.roster().demand(), job.roster().OpenSlots(), workers);
+Seats SeatsFor(const Job& job, const Workers& offered, const Workers& everyone) {
+  if (offered.empty() || job.roster().size() == SeatsOf(job.spec())) return {};
+  const Demand demand = job.roster().demand();
+  return Match(demand, job.roster().OpenSlots(), WorthSeating(demand, offered, everyone));
 }
 
-// For a queued job. A worker without a data folder would fail a job that reads files, so the job
-// passes it over if it could start without it, even on workers that are busy now.
-Seats SeatsToStart(const Job& job, Workers free, const Workers& everyone) {
-  const auto lacks_folder = [](const v1::WorkerInfo* worker) { return !HasDataFolder(*worker); };
-  if (std::ranges::any_of(free, lacks_folder) && !DataPathsOf(job.spec()).empty()) {
-    Workers readers = everyone;
-    std::erase_if(readers, lacks_folder);
-    if (SeatsFor(job, readers).size() >= job.least_workers()) std::erase_if(free, lacks_folder);
-  }
-  return SeatsFor(job, free);
+Workers Everyone(const std::vector<Offer>& offers) {
+  return Select(offers, [](const Offer&) { return true; });
 }
 
 void Seat(Job& job, const Seats& seats, Workers& free) {
@@ -87,6 +80,7 @@ void Scheduler::RequeueStarved(const std::vector<Job*>& running, size_t queued, 
 std::vector<Job*> Scheduler::Place(std::vector<Job*> running, JobQueue& queue,
                                    const std::vector<Offer>& offers, absl::Time now) {
   Workers free = Select(offers, [](const Offer& offer) { return !offer.seated; });
+  const Workers everyone = Everyone(offers);
   if (!free.empty())
     std::ranges::sort(running, {}, [](const Job* job) { return JobQueue::RankOf(*job); });
   for (Job* job : running) {
@@ -98,14 +92,13 @@ std::vector<Job*> Scheduler::Place(std::vector<Job*> running, JobQueue& queue,
           !job->roster().members().contains(offer.last_slot)) {
         seats = Match(job->roster().demand(), {offer.last_slot}, {offer.worker});
       }
-      Seat(*job, seats.empty() ? SeatsFor(*job, {offer.worker}) : seats, free);
+      Seat(*job, seats.empty() ? SeatsFor(*job, {offer.worker}, everyone) : seats, free);
     }
   }
   for (Job* job : running) {
-    if (!job->stopping()) Seat(*job, SeatsFor(*job, free), free);
+    if (!job->stopping()) Seat(*job, SeatsFor(*job, free, everyone), free);
   }
-  std::vector<Job*> started =
-      StartQueued(queue, std::move(free), Select(offers, [](const Offer&) { return true; }), now);
+  std::vector<Job*> started = StartQueued(queue, std::move(free), everyone, now);
   RequeueStarved(running, queue.size() - started.size(), now);
   return started;
 }
@@ -123,9 +116,9 @@ std::vector<Job*> Scheduler::StartQueued(JobQueue& queue, Workers free, const Wo
   std::vector<const Job*> unsuited;
   for (Job* job : queue.candidates()) {
     if (free.empty()) break;
-    const Seats seats = SeatsToStart(*job, free, everyone);
+    const Seats seats = SeatsFor(*job, free, everyone);
     if (seats.empty()) {
-      if (free.size() == all_free.size() || SeatsToStart(*job, all_free, everyone).empty())
+      if (free.size() == all_free.size() || SeatsFor(*job, all_free, everyone).empty())
         unsuited.push_back(job);
       continue;
     }
@@ -140,7 +133,7 @@ std::vector<Job*> Scheduler::StartQueued(JobQueue& queue, Workers free, const Wo
       still_startable[job->id()] = since;
       next_timeout_ = std::min(next_timeout_, since + JoinTimeout(*job));
       Remove(seats, free);
-    } else if (SeatsFor(*job, everyone).size() >= job->least_workers()) {
+    } else if (SeatsFor(*job, everyone, everyone).size() >= job->least_workers()) {
       Remove(seats, free);
     }
   }
@@ -155,7 +148,7 @@ std::string Scheduler::Explain(const Job& job, const std::vector<Offer>& offers,
   for (const auto& [slot, member] : job.roster().members()) own.insert(member.incarnation);
   Workers others = Select(
       offers, [&](const Offer& offer) { return !own.contains(offer.worker->incarnation()); });
-  const Seats possible = SeatsFor(job, others);
+  const Seats possible = SeatsFor(job, others, Everyone(offers));
   Remove(possible, others);
   std::vector<uint32_t> open = job.roster().OpenSlots();
   std::erase_if(open, [&](uint32_t slot) { return possible.contains(slot); });

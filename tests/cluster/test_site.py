@@ -68,6 +68,10 @@ def test_without_a_data_folder_it_opens_no_path(cluster, monkeypatch):
     cluster.cli("cancel", busy)
     assert cluster.finish(waiting).summary["workers"][0]["id"] == "z"
 
+    # Nor does the other worker get a slot that is still open once the job runs.
+    elastic = local_job(table) | {"workers": {"count": 2, "min": 1}, "timeouts": {"join": "0.1s"}}
+    assert [worker["id"] for worker in cluster.train(elastic).summary["workers"]] == ["z"]
+
 
 def test_it_never_reads_its_own_credentials_or_state(cluster):
     keys = Keys(cluster)
