@@ -24,7 +24,7 @@ absl::Status WriteDescriptions(const v1::DownloadHeader& header, const Path& fol
   RETURN_IF_ERROR(WriteWholeFile(folder / kJobFile, PrintMessage(job, JsonStyle::kSettings)));
   if (const std::string text = PrintDescription(job, header.data()); !text.empty())
     RETURN_IF_ERROR(WriteWholeFile(folder / kPreprocessFile, text));
-  return WriteWholeFile(folder / kSummaryFile, PrintMessage(header.status(), JsonStyle::kReport));
+  return WriteSummary(header.status(), folder);
 }
 
 // Gives each client a folder of its own in `staging`, in place of the one file.
@@ -59,6 +59,14 @@ std::string DescribeClients(const v1::JobStatus& status) {
 }
 
 }  // namespace
+
+absl::Status WriteSummary(const v1::JobStatus& status, const Path& folder) {
+  auto summary = JsonOf(status, JsonStyle::kReport);
+  // A launch was submitted to no coordinator, so nothing has kept these two figures.
+  if (!status.has_submit_time()) summary["run_seconds"] = summary["failures"] = nullptr;
+  return WriteWholeFile(folder / kSummaryFile,
+                        summary.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+}
 
 std::vector<Path> ResultNames(const v1::JobSpec& job) {
   const bool by_client = Plan(job).personalized();

@@ -33,6 +33,9 @@ std::vector<Path> ResultNames(const v1::JobSpec& job);
 // The event files that `coordinator tensorboard` has written in `folder`.
 std::vector<Path> EventFilesIn(const Path& folder);
 
+// Writes summary.json into `folder`.
+absl::Status WriteSummary(const v1::JobStatus& status, const Path& folder);
+
 // `folder` holds the model file and the metrics. This adds the other files.
 absl::Status CompleteResults(const v1::DownloadHeader& header, const Attachments& attachments,
                              const Path& folder);

@@ -9,7 +9,6 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/job/traits.h"
-#include "common/json/print_message.h"
 #include "common/results/given_weights.h"
 #include "common/results/results.h"
 
@@ -343,7 +342,7 @@ absl::Status ResultsFolder::PublishStaged(const std::string& data) {
 absl::Status ResultsFolder::WriteSummaryAlone(const v1::JobStatus& status) {
   if (!manifest_.results_of.empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Path staging, Stage());
-  RETURN_IF_ERROR(WriteWholeFile(staging / kSummaryFile, PrintMessage(status, JsonStyle::kReport)));
+  RETURN_IF_ERROR(WriteSummary(status, staging));
   return Swap({manifest_.claimed_by, "", "", {}});
 }
 

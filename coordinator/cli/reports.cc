@@ -210,7 +210,8 @@ std::string FormatStatus(const v1::JobStatus& status) {
   if (status.stopped_early()) add("stopped early", DescribeEarlyStop(status));
   add("pace", FormatPace(status));
   if (status.has_start_time()) {
-    add("started", absl::StrCat(FormatTime(status.start_time()), ", and has run for ",
+    add("started", absl::StrCat(FormatTime(status.start_time()),
+                                status.has_end_time() ? ", and ran for " : ", and has run for ",
                                 FormatSeconds(status.run_seconds())));
   }
   if (status.has_last_commit_time()) add("last commit", FormatTime(status.last_commit_time()));

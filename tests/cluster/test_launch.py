@@ -134,6 +134,7 @@ def test_a_signal_checkpoints_and_the_same_command_ends_as_an_undisturbed_run(cl
         line["eval"] for line in undisturbed.rounds if line["eval"]
     ]
     assert Launch(cluster, job, 2, out=out).finish().summary == results.summary
+    assert results.summary["run_seconds"] is None and results.summary["failures"] is None
 
 
 def test_a_checkpoint_loads_at_any_world_size_and_level(cluster):
