@@ -133,7 +133,7 @@ def pytorch_model(work: Workload) -> tuple[torch.nn.Module, Callable[[], torch.T
         return model, lambda: cross_entropy(model(images), labels)
 
 
-def milliseconds_of(step: Callable[[], None], steps: int) -> float:
+def milliseconds_of(step: Callable[[], object], steps: int) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(steps):
@@ -142,23 +142,38 @@ def milliseconds_of(step: Callable[[], None], steps: int) -> float:
     return 1000 * (time.perf_counter() - start) / steps
 
 
+class Step:
+    """One step of a PyTorch user's loop. Calling it gives the loss."""
+
+    def __init__(
+        self, model: torch.nn.Module, loss_of: Callable[[], torch.Tensor], capturable: bool = False
+    ) -> None:
+        self.optimizer = torch.optim.AdamW(
+            model.parameters(), RATE, fused=True, capturable=capturable
+        )
+        self._loss_of, self._capturable, self._bf16 = loss_of, capturable, has_bf16()
+
+    def __call__(self) -> torch.Tensor:
+        self.optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, self._bf16, cache_enabled=not self._capturable):
+            loss = self._loss_of()
+        loss.backward()
+        self.optimizer.step()
+        return loss
+
+
 def in_script(model: torch.nn.Module, loss_of: Callable[[], torch.Tensor], steps: int) -> float:
     """The milliseconds of a step in Regatta's loop, after five steps to warm up."""
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         run = regatta.init(batch_size=1, epochs=1)
-        optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
-        run.attach(model, optimizer)
+        step = Step(model, loss_of)
+        run.attach(model, step.optimizer)
         times = []
         for number, _ in enumerate(run.batches(torch.zeros(steps + 6))):
             if number in (5, 5 + steps):
                 torch.cuda.synchronize()
                 times.append(time.perf_counter())
-            optimizer.zero_grad()
-            with torch.autocast("cuda", torch.bfloat16, has_bf16()):
-                loss = loss_of()
-            loss.backward()
-            optimizer.step()
-            run.log(loss=loss)
+            run.log(loss=step())
         run.close()
     return 1000 * (times[1] - times[0]) / steps
 
@@ -171,23 +186,10 @@ def has_bf16() -> bool:
 def pytorch_sides(work: Workload, parent: Connection) -> None:
     """Compiles, says so, and measures its sides when it is told to."""
     torch.backends.cudnn.benchmark = True
-    bf16 = has_bf16()
     model, loss_of = pytorch_model(work)
     compiled = torch.compile(loss_of)
 
-    def step_of(forward: Callable[[], torch.Tensor], capturable: bool) -> Callable[[], None]:
-        optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True, capturable=capturable)
-
-        def step() -> None:
-            optimizer.zero_grad()
-            with torch.autocast("cuda", torch.bfloat16, bf16, cache_enabled=not capturable):
-                loss = forward()
-            loss.backward()
-            optimizer.step()
-
-        return step
-
-    def measure(step: Callable[[], None]) -> Json:
+    def measure(step: Callable[[], object]) -> Json:
         # cuDNN's trials of its algorithms are not the step's memory.
         milliseconds_of(step, 5)
         torch.cuda.reset_peak_memory_stats()
@@ -196,14 +198,14 @@ def pytorch_sides(work: Workload, parent: Connection) -> None:
 
     # The default stream cannot be captured.
     with torch.cuda.stream(torch.cuda.Stream()):
-        step_of(compiled, capturable=True)()
+        Step(model, compiled, capturable=True)()
         model.zero_grad()
         torch.cuda.empty_cache()
         parent.send("compiled")
         parent.recv()
-        figures = {"eager": measure(step_of(loss_of, capturable=False))}
+        figures = {"eager": measure(Step(model, loss_of))}
         figures["script"] = {"ms": in_script(model, loss_of, work.steps)}
-        step = step_of(compiled, capturable=True)
+        step = Step(model, compiled, capturable=True)
         figures["compiled"] = measure(step)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

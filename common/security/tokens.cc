@@ -24,6 +24,7 @@ constexpr std::array<std::string_view, 4> kRoleNames = {"worker", "user", "viewe
 constexpr std::string_view kTokenPrefix = "rgt_";
 constexpr std::string_view kDigestPrefix = "sha256:";
 constexpr size_t kTokenBytes = 32;
+constexpr size_t kDigestBytes = 32;  // Of SHA-256.
 
 std::string FormatExpiry(absl::Time time) {
   return absl::FormatTime("%Y-%m-%dT%H:%M:%SZ", time, absl::UTCTimeZone());
@@ -45,7 +46,7 @@ absl::Status AddGrant(const std::vector<std::string>& words, Grants& grants) {
   std::string digest = absl::AsciiStrToLower(words[2]);
   const bool marked = digest.starts_with(kDigestPrefix);
   digest.erase(0, kDigestPrefix.size());
-  if (!marked || digest.size() != 2 * kTokenBytes ||
+  if (!marked || digest.size() != 2 * kDigestBytes ||
       !std::ranges::all_of(digest, absl::ascii_isxdigit)) {
     return absl::InvalidArgumentError(
         "the third word must be sha256: and the token's 64-digit digest.");

@@ -18,10 +18,8 @@ constexpr absl::Duration kTokenPatience = absl::Seconds(2);
 std::optional<Agent::Change> Agent::Follow(const v1::AttendResponse& response) {
   heartbeat_timeout_ = FromProto(response.heartbeat_timeout());
   const v1::Assignment& next = response.assignment();
-  // The task tells most assignments apart, and is much quicker to compare than the job.
   if (!response.has_assignment() ||
-      (SameTask(next.task().ref(), assignment_.task().ref()) &&
-       google::protobuf::util::MessageDifferencer::Equals(next, assignment_))) {
+      google::protobuf::util::MessageDifferencer::Equals(next, assignment_)) {
     return std::nullopt;
   }
   Change change;

@@ -129,3 +129,13 @@ def test_a_call_of_a_tool_is_trained_on_without_the_fields_of_other_calls():
     turn = {"role": "assistant", "content": None, "tool_calls": [{"city": "Oslo", "n": None}]}
     _, labels = ChatEncoder(tokenizer, tokenizer.encode("<|im_end|>")).encode([CHAT[1], turn])
     assert tokenizer.decode([n for n in labels if n >= 0]) == '[{"city": "Oslo"}]<|im_end|>'
+
+
+def test_a_stop_token_follows_the_last_answer_unless_that_has_no_token():
+    tokenizer = tiny_qwen.make_tokenizer("{% for m in messages %}>{{ m.content }}{% endfor %}")
+    [stop] = tokenizer.encode("<|endoftext|>")
+    encoder = ChatEncoder(tokenizer, [stop])
+    _, labels = encoder.encode([CHAT[1], {"role": "assistant", "content": "aye"}])
+    assert tokenizer.decode([label for label in labels if label >= 0]) == "aye<|endoftext|>"
+    ids, labels = encoder.encode([CHAT[1], {"role": "assistant", "content": ""}])
+    assert stop not in ids and max(labels) < 0

@@ -71,6 +71,7 @@ class Alone:
     """
 
     def __init__(self, arguments: Mapping[str, Any], device: Device) -> None:
+        self._waited = False
         self._socket, theirs = introduce("script:caller", device)
         with theirs, tempfile.NamedTemporaryFile("w", prefix="regatta.init-") as file:
             job = [os.environ.get("REGATTA_JOB", "")]
@@ -100,9 +101,9 @@ class Alone:
 
     def wait(self) -> int:
         """Waits until the results of a job that has ended are written. Gives the exit code."""
-        ended = self._process.returncode is not None
-        if (code := self._process.wait()) < 0 and not ended:
+        if (code := self._process.wait()) < 0 and not self._waited:
             print(f"error: the script's host was killed by signal {-code}.", file=sys.stderr)
+        self._waited = True
         self._socket.close()
         return code
 

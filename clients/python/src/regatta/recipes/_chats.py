@@ -57,10 +57,10 @@ class ChatEncoder:
         # An adapter is opened with its base's generation config, and must learn to emit one of that
         # config's stop tokens.
         stops = self._stop_tokens
-        targets = [at for at, label in enumerate(labels) if label != IGNORED]
-        if targets and stops and self.end_of_turn not in stops and chat[-1]["role"] == "assistant":
-            end = targets[-1] + 1
-            return [*ids[:end], stops[0]], [*labels[:end], stops[0]]
+        if stops and self.end_of_turn not in stops and chat[-1]["role"] == "assistant":
+            for end in range(len(labels), 0, -1):
+                if labels[end - 1] != IGNORED:
+                    return [*ids[:end], stops[0]], [*labels[:end], stops[0]]
         return ids, labels
 
     def _render(self, chat: Chat, tools: Any) -> str:
