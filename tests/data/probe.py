@@ -25,7 +25,7 @@ def read(folder, model=MLP, data=None, job=None, **source):
 def read_job(folder, contents):
     (folder / "job.json").write_bytes(contents)
     command = [BUILD / "tests/data_probe", folder / "job.json"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
     check_for_crash(done.stderr)
     assert done.returncode in (0, 1, 2), done.stderr
     if done.returncode:

@@ -99,7 +99,9 @@ def check(log):
 
 def test_a_crash_of_the_host_would_be_noticed(ranks):
     ranks.launch(1, {"ddp": {}}, crashing_loop)
-    assert "killed by signal 11" in ranks.logs
+    # A sanitizer catches the signal, and reports it in its own words.
+    with pytest.raises(AssertionError, match=r"killed by signal 11|Sanitizer: SEGV"):
+        check("spoilt: nothing\n" + ranks.logs)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
