@@ -162,15 +162,20 @@ std::map<uint32_t, const v1::WorkerInfo*> Match(const Demand& demand,
   return Matcher(demand, workers).Fill(open);
 }
 
-Workers WorthSeating(const Demand& demand, Workers offered, const Workers& connected) {
+Workers WorthSeating(const Demand& demand, const Standing& standing, Workers offered,
+                     const Workers& connected) {
   const v1::JobSpec& job = demand.plan.job();
   if (std::ranges::none_of(offered, LacksDataFolder) || DataPathsOf(job).empty()) return offered;
-  Workers readers = connected;
-  std::erase_if(readers, LacksDataFolder);
-  std::vector<uint32_t> slots(SeatsOf(job));
-  std::iota(slots.begin(), slots.end(), 0);
-  if (Match(demand, slots, readers).size() >= job.workers().min())
-    std::erase_if(offered, LacksDataFolder);
+  const bool perhaps_on_hub = job.data().has_dataset();
+  if (perhaps_on_hub && standing.begun && standing.staffed) return offered;
+  if (perhaps_on_hub || !standing.begun) {
+    Workers readers = connected;
+    std::erase_if(readers, LacksDataFolder);
+    std::vector<uint32_t> slots(SeatsOf(job));
+    std::iota(slots.begin(), slots.end(), 0);
+    if (Match(demand, slots, readers).size() < standing.least_workers) return offered;
+  }
+  std::erase_if(offered, LacksDataFolder);
   return offered;
 }
 
@@ -185,7 +190,8 @@ std::string ExplainShortage(const Demand& demand, const std::vector<uint32_t>& o
   const std::vector<std::string> capabilities = RequiredCapabilities(demand.plan);
   for (size_t i = 0; i < std::min(spare.size(), kExplained); ++i) {
     std::string lack = JobLack(demand, capabilities, *spare[i]);
-    if (lack.empty() && LacksDataFolder(spare[i]) && !DataPathsOf(demand.plan.job()).empty())
+    // A spare worker that fits an open slot is one that WorthSeating has left out.
+    if (lack.empty() && !Match(demand, open, {spare[i]}).empty())
       lack = "was not started with --data-dir";
     if (lack.empty()) {
       lack = demand.plan.job().workers().devices().empty()

@@ -36,11 +36,23 @@ std::map<uint32_t, const v1::WorkerInfo*> Match(const Demand& demand,
                                                 const std::vector<uint32_t>& open,
                                                 const Workers& workers);
 
+// How far a job has come.
+struct Standing {
+  // The fewest workers with which it can go on.
+  uint32_t least_workers = 1;
+  // Whether it has stored a round, and whether it has workers now.
+  bool begun = false;
+  bool staffed = false;
+};
+
 // Those of the `offered` workers that the job should be matched with. A worker without a data
-// folder would fail a job that reads files, so it is left out if the `connected` workers that have
-// one, busy or not, are enough for the job. Otherwise it is kept, and fails the job with a message
-// that says why.
-Workers WorthSeating(const Demand& demand, Workers offered, const Workers& connected);
+// folder would fail a job that reads files, so it is left out. The exception is a job that has not
+// begun, if too few of the `connected` workers have a folder: it fails at once, and says why.
+//
+// `data.dataset` may name a repository on a hub, which needs no folder. So such a job, once begun,
+// does try the worker when it has others to go on with, or when it cannot do without it.
+Workers WorthSeating(const Demand& demand, const Standing& standing, Workers offered,
+                     const Workers& connected);
 
 // Says what the first few `open` slots need, and why the `spare` workers do not fit them.
 std::string ExplainShortage(const Demand& demand, const std::vector<uint32_t>& open,

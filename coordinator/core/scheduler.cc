@@ -35,7 +35,10 @@ void Remove(const Seats& seats, Workers& workers) {
 Seats SeatsFor(const Job& job, const Workers& offered, const Workers& everyone) {
   if (offered.empty() || job.roster().size() == SeatsOf(job.spec())) return {};
   const Demand demand = job.roster().demand();
-  return Match(demand, job.roster().OpenSlots(), WorthSeating(demand, offered, everyone));
+  const Standing standing{.least_workers = job.least_workers(),
+                          .begun = job.progress().has_value(),
+                          .staffed = job.roster().size() > 0};
+  return Match(demand, job.roster().OpenSlots(), WorthSeating(demand, standing, offered, everyone));
 }
 
 Workers Everyone(const std::vector<Offer>& offers) {

@@ -73,6 +73,20 @@ def test_without_a_data_folder_it_opens_no_path(cluster, monkeypatch):
     assert [worker["id"] for worker in cluster.train(elastic).summary["workers"]] == ["z"]
 
 
+def test_a_job_that_has_begun_waits_for_its_worker_with_a_data_folder(cluster):
+    job = local_job(save(cluster, as_csv(boats()))) | {"strategy": {"fedavg": {"rounds": 10**6}}}
+    cluster.start_coordinator()
+    cluster.start_worker("z")
+    job_id = cluster.submit(job)
+    cluster.reach(job_id, 1)
+    cluster.start("w", BIN / "worker", "--threads=1")
+    until(lambda: len(cluster.workers()) == 2, "the second worker")
+    cluster.processes["z"].kill()
+    waiting = cluster.until(job_id, lambda status: "1 more worker" in status["waiting_for"])
+    cluster.start_worker("z")
+    cluster.reach(job_id, waiting["round"] + 2)
+
+
 def test_it_never_reads_its_own_credentials_or_state(cluster):
     keys = Keys(cluster)
     state = cluster.folder / "site-state"

@@ -36,6 +36,48 @@ TEST(Placement, AWorkerThatFitsAnywhereLeavesTheOneSlotThatAnotherFits) {
   EXPECT_EQ(Match({Plan(spec), {}, {}}, {0, 1, 2}, {&h100, &t4, &a10g}), expected);
 }
 
+class DataFolders : public testing::Test {
+ protected:
+  DataFolders() {
+    reader.add_capabilities("data_dir");
+    auto& capabilities = *other.mutable_capabilities();
+    capabilities.erase(std::ranges::remove(capabilities, "data_dir").begin(), capabilities.end());
+    spec.mutable_data()->mutable_csv()->set_path("boats.csv");
+  }
+
+  bool Seats(const Standing& standing, const Workers& connected) const {
+    return !WorthSeating({Plan(spec), {}, {}}, standing, {&other}, connected).empty();
+  }
+
+  v1::JobSpec spec = JobWith({});
+  v1::WorkerInfo reader = WorkerOn("reader", "Tesla T4");
+  v1::WorkerInfo other = WorkerOn("other", "Tesla T4");
+};
+
+TEST_F(DataFolders, AWorkerWithoutOneIsSeatedOnlyToFailAJobThatHasNotBegun) {
+  EXPECT_TRUE(Seats({}, {&other}));
+  EXPECT_FALSE(Seats({}, {&other, &reader}));
+  EXPECT_TRUE(Seats({.least_workers = 2}, {&other, &reader}));
+  EXPECT_FALSE(Seats({.begun = true}, {&other}));
+  EXPECT_FALSE(Seats({.begun = true, .staffed = true}, {&other, &reader}));
+}
+
+TEST_F(DataFolders, ADatasetThatMayBeOnAHubIsTriedWhereThatCannotFailTheJobNeedlessly) {
+  spec.mutable_data()->mutable_dataset()->set_path("org/corpus");
+  reader.add_capabilities("data:dataset");
+  EXPECT_TRUE(Seats({.begun = true, .staffed = true}, {&other, &reader}));
+  EXPECT_TRUE(Seats({.begun = true}, {&other}));
+  EXPECT_FALSE(Seats({.begun = true}, {&other, &reader}));
+  EXPECT_FALSE(Seats({.staffed = true}, {&other, &reader}));
+}
+
+TEST_F(DataFolders, TheLackOfOneIsNamedOnlyIfNothingElseIsInTheWay) {
+  EXPECT_EQ(ExplainShortage({Plan(spec), {}, {}}, {0}, {&other}),
+            "slot 0 needs a worker; other was not started with --data-dir");
+  EXPECT_EQ(ExplainShortage({Plan(spec), {"reader"}, {}}, {0}, {&other}),
+            "slot 0 needs worker reader; other has another id");
+}
+
 TEST(NextRound, ASingleJobInStepsCommitsEachEpochAndWhereItsSchedulesAsk) {
   const auto rounds = [](const std::string& schedule) {
     const v1::JobSpec spec = JobWith({"strategy.single.steps=25", "batch_size=10", schedule});
