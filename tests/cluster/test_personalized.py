@@ -192,3 +192,20 @@ def test_an_mlp_on_skewed_shards_is_better_than_the_average_and_reports_its_trus
     assert sum(map(float, weights)) == pytest.approx(1)
     assert len(re.findall("^regatta_client_eval_accuracy_ratio", page, re.MULTILINE)) == 3
     assert re.search(r"client 2( +[01]\.\d{3}){3}\n", text)
+
+
+def test_a_site_scores_on_as_many_rows_as_its_floor_or_on_none(cluster):
+    cluster.start_coordinator()
+    cluster.start_workers(3)
+    _, model = save_base(cluster, "gpt2")
+
+    def trust_with(rows, batches):
+        data, _ = save_clients(cluster, "gpt2", [12] * 3, validation=rows)
+        job = personalized_job(model, data, {}, trust={"validation": {"batches": batches}})
+        return torch.tensor(cluster.train(job | {"batch_size": 5}).summary["trust"])
+
+    # Two batches are the default floor of ten rows.
+    at_the_floor = trust_with(20, batches=2)
+    assert at_the_floor.diag().min() < 0.97
+    assert trust_with(20, batches=1).equal(at_the_floor)
+    assert trust_with(9, batches=2).equal(torch.eye(3))

@@ -228,11 +228,11 @@ absl::StatusOr<v1::TaskResult> Client::Score(const v1::Task& task, const Bundle&
   RETURN_IF_ERROR(LoadPrivate(task));
   const Samples& all = workload_.data.validation;
   const uint64_t batches = spec_.strategy().personalized().trust().validation().batches();
+  const uint64_t rows = std::max(batches * spec_.batch_size(), workload_.least_scored_rows);
   const uint64_t begin = task.score().round() * all.size();
   SampleSource source(Plan(spec_), all, index_);
   const Samples samples =
-      Subset(all, source.stream.Slice(
-                      begin, begin + std::min<uint64_t>(all.size(), batches * spec_.batch_size())));
+      Subset(all, source.stream.Slice(begin, begin + std::min<uint64_t>(all.size(), rows)));
   v1::TaskResult result;
   if (samples.size() == 0 || workload_.withholds_scores) return result;
   LoopControl overall = control;

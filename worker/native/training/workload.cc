@@ -155,10 +155,9 @@ absl::Status ApplyFloor(uint32_t min_rows, Workload& workload) {
   RETURN_IF_ERROR(CheckRowFloor(Plan(spec), data, min_rows));
   RETURN_IF_ERROR(CheckReferenceFloor(workload.reference, min_rows));
   const v1::Trust& trust = spec.strategy().personalized().trust();
+  workload.least_scored_rows = min_rows;
   workload.withholds_scores =
-      trust.has_validation() &&
-      IsTooFew(data.validation, uint64_t{trust.validation().batches()} * spec.batch_size(),
-               min_rows);
+      trust.has_validation() && IsTooFew(data.validation, data.validation.size(), min_rows);
   const bool withholds_test = IsTooFew(data.test, EvaluationLimit(spec), min_rows);
   workload.summary.set_evaluation_withheld(withholds_test || workload.withholds_scores);
   if (!withholds_test) return absl::OkStatus();

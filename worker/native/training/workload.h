@@ -25,6 +25,8 @@ struct Workload {
 
   // Whether the site has too few validation rows to send their losses.
   bool withholds_scores = false;
+  // The site's floor. It scores on this many rows even if the job's batches hold fewer.
+  uint64_t least_scored_rows = 0;
 
   // The summary as it may leave the worker.
   v1::DataSummary PublicSummary() const;
