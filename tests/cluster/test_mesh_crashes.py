@@ -289,10 +289,11 @@ def test_a_survivor_and_the_lighthouse_stay_flat_while_workers_come_and_go(clust
     survivor, visitor = cluster.start_workers(2, SLOW)
     job_id = cluster.submit(mesh_job("ddp", count=2, minimum=1, checkpoint=OFTEN))
 
-    def visit(times):
+    def visit(times, until_round):
         for _ in range(times):
             visitor.restart()
             visitor.expect("healed at round")
+        cluster.reach(job_id, until_round)
         reached = see_train(cluster, job_id, "w1")["round"]
         time.sleep(0.5)
         pids = (survivor.trainer(), lighthouse.pid)
@@ -304,9 +305,9 @@ def test_a_survivor_and_the_lighthouse_stay_flat_while_workers_come_and_go(clust
         }
 
     cluster.reach(job_id, 1)
-    begun, early = visit(3)
-    ended, late = visit(12)
-    assert ended - begun > 1000
+    begun, early = visit(3, until_round=1)
+    # A leak in each round needs many rounds to show, however fast the machine is.
+    _, late = visit(12, until_round=begun + 1000)
     slack = {"series": 0, "descriptors": 4, "threads": 6, "memory": 12 << 10}
     assert {name for name in slack if late[name] > early[name] + slack[name]} == set(), (
         early,
