@@ -109,7 +109,7 @@ std::string PrintDescription(const v1::JobSpec& job, const v1::DataSummary& data
   json["train_samples"] = data.statistics_withheld() ? Json() : Json(data.train_samples());
   json["test_samples"] = data.statistics_withheld() ? Json() : Json(data.test_samples());
   json["notes"] = std::vector(data.notes().begin(), data.notes().end());
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+  return PrintDocument(json, 2) + "\n";
 }
 
 absl::StatusOr<Description> ParseDescription(std::string_view bytes) {

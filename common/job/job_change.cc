@@ -65,9 +65,7 @@ bool Within(std::string_view path, std::string_view section) {
   return path == section || path.starts_with(absl::StrCat(section, "."));
 }
 
-std::string Text(const Json& value) {
-  return Printable(value.dump(-1, ' ', false, Json::error_handler_t::replace), kMaxValueBytes);
-}
+std::string Text(const Json& value) { return Printable(PrintDocument(value), kMaxValueBytes); }
 
 void AddChanges(const Json& before, const Json& after, const std::string& path,
                 std::vector<SettingChange>& changes) {

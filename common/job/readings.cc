@@ -40,7 +40,7 @@ std::pair<const google::protobuf::Message*, const google::protobuf::FieldDescrip
 
 // As people write it, with a space after each comma and colon.
 std::string OnOneLine(const Json& value) {
-  if (value.is_primitive()) return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+  if (value.is_primitive()) return PrintDocument(value);
   std::vector<std::string> parts;
   for (const auto& [key, part] : value.items()) {
     if (parts.size() == kValuesOffered) {

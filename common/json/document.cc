@@ -150,4 +150,8 @@ absl::StatusOr<Json> ParseDocument(std::string_view text) {
   return Json::parse(text, nullptr, /*allow_exceptions=*/false, /*ignore_comments=*/true);
 }
 
+std::string PrintDocument(const Json& document, int indent) {
+  return document.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+}
+
 }  // namespace regatta

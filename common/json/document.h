@@ -18,4 +18,8 @@ absl::StatusOr<std::string> DecodeText(std::string_view bytes);
 // line and column of a syntax error, or the path of a repeated key. At most 32 levels deep.
 absl::StatusOr<Json> ParseDocument(std::string_view text);
 
+// The document as text, on one line unless it has an indent. Bytes that are not UTF-8 become
+// U+FFFD, where the library's default is to throw.
+std::string PrintDocument(const Json& document, int indent = -1);
+
 }  // namespace regatta

@@ -138,7 +138,7 @@ Json JsonOf(const Message& message, JsonStyle style) { return ObjectOf(message, 
 
 std::string PrintMessage(const Message& message, JsonStyle style) {
   const int indent = style == JsonStyle::kReportLine ? -1 : 2;
-  return ObjectOf(message, style).dump(indent, ' ', false, Json::error_handler_t::replace) + "\n";
+  return PrintDocument(ObjectOf(message, style), indent) + "\n";
 }
 
 }  // namespace regatta

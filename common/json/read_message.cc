@@ -29,7 +29,7 @@ absl::Status Problem(std::string_view path, std::string_view text) {
 }
 
 absl::Status Expected(std::string_view path, std::string_view wanted, const Json& got) {
-  const std::string shown = got.dump(-1, ' ', false, Json::error_handler_t::replace);
+  const std::string shown = PrintDocument(got);
   return Problem(path, absl::StrCat("expected ", wanted, ", but got ", Printable(shown, 60), "."));
 }
 

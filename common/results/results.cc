@@ -11,7 +11,6 @@
 #include "common/job/description.h"
 #include "common/job/evaluation.h"
 #include "common/job/plan.h"
-#include "common/json/document.h"
 #include "common/json/print_message.h"
 #include "common/results/module_file.h"
 #include "common/tensor/splice.h"
@@ -61,11 +60,7 @@ std::string DescribeClients(const v1::JobStatus& status) {
 }  // namespace
 
 absl::Status WriteSummary(const v1::JobStatus& status, const Path& folder) {
-  auto summary = JsonOf(status, JsonStyle::kReport);
-  // A launch was submitted to no coordinator, so nothing has kept these two figures.
-  if (!status.has_submit_time()) summary["run_seconds"] = summary["failures"] = nullptr;
-  return WriteWholeFile(folder / kSummaryFile,
-                        summary.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+  return WriteWholeFile(folder / kSummaryFile, PrintMessage(status, JsonStyle::kReport));
 }
 
 std::vector<Path> ResultNames(const v1::JobSpec& job) {

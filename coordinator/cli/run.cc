@@ -5,7 +5,6 @@
 
 #include <future>
 #include <iostream>
-#include <numeric>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
@@ -89,10 +88,8 @@ void WarnUnlessDevicesFit(v1::JobSpec& spec, const v1::ListWorkersResponse& star
       info.add_capabilities(capability);
     workers.push_back(&info);
   }
-  std::vector<uint32_t> slots(SeatsOf(spec));
-  std::iota(slots.begin(), slots.end(), 0);
   const std::vector<std::string> owners(spec.workers().ids().begin(), spec.workers().ids().end());
-  if (Match({plan, owners, {}}, slots, workers).size() == slots.size()) return;
+  if (MostSeated({plan, owners, {}}, workers) == SeatsOf(spec)) return;
   std::cerr << "warning: this machine cannot meet workers.devices. Going on with "
             << Printable(DeviceFor(spec, infos[0]).name()) << ".\n";
   spec.mutable_workers()->clear_devices();

@@ -162,6 +162,12 @@ std::map<uint32_t, const v1::WorkerInfo*> Match(const Demand& demand,
   return Matcher(demand, workers).Fill(open);
 }
 
+size_t MostSeated(const Demand& demand, const Workers& workers) {
+  std::vector<uint32_t> slots(SeatsOf(demand.plan.job()));
+  std::iota(slots.begin(), slots.end(), 0);
+  return Match(demand, slots, workers).size();
+}
+
 Workers WorthSeating(const Demand& demand, const Standing& standing, Workers offered,
                      const Workers& connected) {
   const v1::JobSpec& job = demand.plan.job();
@@ -171,9 +177,7 @@ Workers WorthSeating(const Demand& demand, const Standing& standing, Workers off
   if (perhaps_on_hub || !standing.begun) {
     Workers readers = connected;
     std::erase_if(readers, LacksDataFolder);
-    std::vector<uint32_t> slots(SeatsOf(job));
-    std::iota(slots.begin(), slots.end(), 0);
-    if (Match(demand, slots, readers).size() < standing.least_workers) return offered;
+    if (MostSeated(demand, readers) < standing.least_workers) return offered;
   }
   std::erase_if(offered, LacksDataFolder);
   return offered;

@@ -36,6 +36,9 @@ std::map<uint32_t, const v1::WorkerInfo*> Match(const Demand& demand,
                                                 const std::vector<uint32_t>& open,
                                                 const Workers& workers);
 
+// How many of all the job's slots these workers could fill at once.
+size_t MostSeated(const Demand& demand, const Workers& workers);
+
 // How far a job has come.
 struct Standing {
   // The fewest workers with which it can go on.

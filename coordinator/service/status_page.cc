@@ -27,9 +27,7 @@ Json ToJson(const google::protobuf::Message& message) {
   return JsonOf(message, JsonStyle::kReportLine);
 }
 
-Page PageOf(const Json& json) {
-  return {"application/json", json.dump(-1, ' ', false, Json::error_handler_t::replace)};
-}
+Page PageOf(const Json& json) { return {"application/json", PrintDocument(json)}; }
 
 // What the list of jobs shows, with only the fields that are set.
 Json RowOf(v1::JobStatus job) {

@@ -21,7 +21,7 @@ absl::Status AppendLine(const Path& path, const v1::Assignment& assignment, std:
                {"owner", assignment.owner()}};
   line.update(details);
   std::ofstream file(path, std::ios::app);
-  file << line.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n" << std::flush;
+  file << PrintDocument(line) + "\n" << std::flush;
   if (file) return absl::OkStatus();
   return absl::FailedPreconditionError("the site cannot write its log, and so sends nothing.");
 }

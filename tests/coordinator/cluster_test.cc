@@ -40,8 +40,6 @@ class DataFolders : public testing::Test {
  protected:
   DataFolders() {
     reader.add_capabilities("data_dir");
-    auto& capabilities = *other.mutable_capabilities();
-    capabilities.erase(std::ranges::remove(capabilities, "data_dir").begin(), capabilities.end());
     spec.mutable_data()->mutable_csv()->set_path("boats.csv");
   }
 
@@ -64,7 +62,6 @@ TEST_F(DataFolders, AWorkerWithoutOneIsSeatedOnlyToFailAJobThatHasNotBegun) {
 
 TEST_F(DataFolders, ADatasetThatMayBeOnAHubIsTriedWhereThatCannotFailTheJobNeedlessly) {
   spec.mutable_data()->mutable_dataset()->set_path("org/corpus");
-  reader.add_capabilities("data:dataset");
   EXPECT_TRUE(Seats({.begun = true, .staffed = true}, {&other, &reader}));
   EXPECT_TRUE(Seats({.begun = true}, {&other}));
   EXPECT_FALSE(Seats({.begun = true}, {&other, &reader}));

@@ -1,14 +1,13 @@
 #include "worker/native/commands/tokenize.h"
 
 #include <iostream>
-#include <nlohmann/json.hpp>
-
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "common/base/command_line.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/json/document.h"
 #include "worker/native/huggingface/cache.h"
 #include "worker/native/text/deal.h"
 #include "worker/native/text/documents.h"
@@ -17,8 +16,6 @@
 
 namespace regatta {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 constexpr uint32_t kMaxClients = 1024;
 
@@ -131,10 +128,6 @@ absl::StatusOr<Json> WriteClients(const std::vector<ClientShare>& clients,
   return entries;
 }
 
-std::string Dump(const Json& json, int indent) {
-  return json.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
-}
-
 void Report(const Path& destination, const std::string& dtype, const Json& clients) {
   const auto row = [](const auto& client, const auto& train, const auto& valid, const auto& test,
                       const std::string& value) {
@@ -155,7 +148,8 @@ void Report(const Path& destination, const std::string& dtype, const Json& clien
       "\nIn a job whose data folder is %s:\n"
       R"(  "data": {"tokens": {"path": %s, "dtype": "%s"}%s)"
       "\n",
-      Printable(data_dir.string()), Dump(whole.lexically_relative(data_dir).string(), -1), dtype,
+      Printable(data_dir.string()), PrintDocument(whole.lexically_relative(data_dir).string(), -1),
+      dtype,
       several ? absl::StrFormat(R"(, "partition": {"local": {}}},%s  "workers": {"count": %d})",
                                 "\n", clients.size())
               : "}");
@@ -176,7 +170,7 @@ absl::Status RunTokenize(const TokenizeFlags& flags) {
   Json summary = {{"model", flags.model}, {"dtype", dtype}};
   if (!flags.by.empty()) summary["by"] = flags.by;
   summary["clients"] = clients;
-  RETURN_IF_ERROR(folder.Finish(destination, Dump(summary, 2) + "\n"));
+  RETURN_IF_ERROR(folder.Finish(destination, PrintDocument(summary, 2) + "\n"));
   Report(destination, dtype, clients);
   return absl::OkStatus();
 }

@@ -21,7 +21,7 @@ namespace regatta {
 class Tokenizer {
  public:
   // From a model's folder. FailedPrecondition, naming it, if it has no tokenizer or one with a part
-  // that is not implemented.
+  // that Regatta does not support.
   static absl::StatusOr<Tokenizer> Load(const Path& folder);
 
   // Takes the next part of a document, in whole characters of valid UTF-8, and appends the ids that

@@ -70,7 +70,7 @@ struct TokenizerSpec {
   std::string model_type;
 };
 
-// FailedPrecondition if the folder has no tokenizer, or one with a part that is not implemented.
+// FailedPrecondition if the folder has no tokenizer, or one with an unsupported part.
 absl::StatusOr<TokenizerSpec> ReadTokenizerSpec(const Path& folder);
 
 }  // namespace regatta
