@@ -1,6 +1,7 @@
 """`resume --set`, and starting from another job's model."""
 
 import json
+import math
 
 import pytest
 
@@ -151,12 +152,16 @@ def test_a_queued_job_takes_any_change_and_a_running_one_only_the_queues(shared)
 
 @pytest.mark.parametrize("strategy", [{"fedavg": {"rounds": 10**8}}, {"ddp": {"steps": 10**8}}])
 def test_a_job_at_its_time_limit_keeps_its_rounds_and_resumes_for_as_long_again(shared, strategy):
-    job_id = shared.submit(small_job(strategy=strategy, time_limit="3s"))
+    # The limit includes starting the job, so it is set from how long that takes on this machine.
+    job_id = shared.submit(small_job(strategy=strategy))
+    limit = 3 + math.ceil(2 * shared.reach(job_id, 1)["run_seconds"])
+    shared.cli("resume", job_id, f"--set=time_limit={limit}s")
     first = shared.until(job_id, lambda status: status["state"] == "cancelled")
     assert shared.download(job_id).summary["round"] >= first["round"] > 0
     shared.cli("resume", job_id)
     second = shared.until(job_id, lambda status: status["state"] == "cancelled")
-    assert second["round"] > first["round"] and second["run_seconds"] >= first["run_seconds"] + 3
+    assert second["round"] > first["round"]
+    assert second["run_seconds"] >= first["run_seconds"] + limit
 
 
 @pytest.mark.trainer_only

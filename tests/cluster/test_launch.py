@@ -175,7 +175,8 @@ def test_max_time_makes_progress_even_if_it_is_shorter_than_a_round(cluster):
 def test_a_killed_rank_ends_the_others_and_costs_the_steps_since_the_checkpoint(cluster):
     job = job_of("fsdp", steps=300) | {"checkpoint": {"every_rounds": 10, "keep": 2}}
     launch = Launch(cluster, job, 2, SLOW)
-    until((launch.out / "checkpoints/round-000020.safetensors").exists, "two checkpoints")
+    stored = (launch.out / "checkpoints").glob
+    until(lambda: any(f.stem >= "round-000020" for f in stored("round-*.safetensors")), "round 20")
     launch.ranks[1].kill()
     assert launch.ranks[0].wait() == 1
     latest = max((launch.out / "checkpoints").glob("*.safetensors"))

@@ -189,12 +189,13 @@ def test_a_new_lighthouse_loses_no_step(cluster, server):
         cluster.start_lighthouse()
     cluster.start_coordinator()
     workers = cluster.start_workers(2, SLOW)
-    job = mesh_job("ddp", 1500, count=2)
+    job = mesh_job("ddp", 2000, count=2)
     job_id = cluster.submit(job)
     for _ in range(2):
-        see_train(cluster, job_id, "w0", "w1")
+        before = see_train(cluster, job_id, "w0", "w1")["generation"]
         cluster.processes[server].restart()
         cluster.processes[server].addresses()
+        cluster.until(job_id, lambda status, before=before: status["generation"] > before)
     results = cluster.finish(job_id)
     assert results.summary["generation"] >= 3
     assert all("going on from the checkpoint" not in worker.output() for worker in workers)
