@@ -1,6 +1,7 @@
 #include "coordinator/core/placement.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <optional>
 #include <set>
@@ -41,6 +42,17 @@ std::string_view OwnerOf(const Demand& demand, uint32_t slot) {
 
 bool LacksDataFolder(const v1::WorkerInfo* worker) {
   return std::ranges::count(worker->capabilities(), "data_dir") == 0;
+}
+
+// Whether the job's `data.dataset` could name a repository on a hub. A worker makes the same test,
+// in regatta/recipes/_texts.py, of a path that its data folder lacks.
+bool MayBeOnHub(const v1::JobSpec& job) {
+  static constexpr std::array kFileEndings = {".json", ".jsonl", ".parquet", ".csv", ".tsv",
+                                              ".txt",  ".arrow", ".gz",      ".zst"};
+  const std::string& path = job.data().dataset().path();
+  const auto ends_with = [&](const char* ending) { return absl::EndsWithIgnoreCase(path, ending); };
+  return job.data().has_dataset() && std::ranges::count(path, '/') <= 1 &&
+         std::ranges::none_of(kFileEndings, ends_with);
 }
 
 // What keeps the worker out of every slot of the job; empty if nothing does.
@@ -172,12 +184,12 @@ Workers WorthSeating(const Demand& demand, const Standing& standing, Workers off
                      const Workers& connected) {
   const v1::JobSpec& job = demand.plan.job();
   if (std::ranges::none_of(offered, LacksDataFolder) || DataPathsOf(job).empty()) return offered;
-  const bool perhaps_on_hub = job.data().has_dataset();
-  if (perhaps_on_hub && standing.begun && standing.staffed) return offered;
-  if (perhaps_on_hub || !standing.begun) {
+  if (MayBeOnHub(job) || !standing.begun) {
+    const size_t wanted =
+        standing.begun && standing.staffed ? SeatsOf(job) : standing.least_workers;
     Workers readers = connected;
     std::erase_if(readers, LacksDataFolder);
-    if (MostSeated(demand, readers) < standing.least_workers) return offered;
+    if (MostSeated(demand, readers) < wanted) return offered;
   }
   std::erase_if(offered, LacksDataFolder);
   return offered;

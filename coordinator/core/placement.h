@@ -53,7 +53,8 @@ struct Standing {
 // begun, if too few of the `connected` workers have a folder: it fails at once, and says why.
 //
 // `data.dataset` may name a repository on a hub, which needs no folder. So such a job, once begun,
-// does try the worker when it has others to go on with, or when it cannot do without it.
+// does try the worker when it cannot do without it, or when it has others to go on with and too few
+// workers with a folder to fill its slots.
 Workers WorthSeating(const Demand& demand, const Standing& standing, Workers offered,
                      const Workers& connected);
 

@@ -74,7 +74,9 @@ def test_without_a_data_folder_it_opens_no_path(cluster, monkeypatch):
 
 
 def test_a_job_that_has_begun_waits_for_its_worker_with_a_data_folder(cluster):
-    job = local_job(save(cluster, as_csv(boats()))) | {"strategy": {"fedavg": {"rounds": 10**6}}}
+    # The data is pooled, so the job's one slot belongs to no worker in particular.
+    job = table_job(save(cluster, as_csv(boats())).name, ignore=["name"])
+    job |= {"strategy": {"fedavg": {"rounds": 10**6}}}
     cluster.start_coordinator()
     cluster.start_worker("z")
     job_id = cluster.submit(job)
@@ -82,7 +84,7 @@ def test_a_job_that_has_begun_waits_for_its_worker_with_a_data_folder(cluster):
     cluster.start("w", BIN / "worker", "--threads=1")
     until(lambda: len(cluster.workers()) == 2, "the second worker")
     cluster.processes["z"].kill()
-    waiting = cluster.until(job_id, lambda status: "1 more worker" in status["waiting_for"])
+    waiting = cluster.until(job_id, lambda status: "with --data-dir" in status["waiting_for"])
     cluster.start_worker("z")
     cluster.reach(job_id, waiting["round"] + 2)
 

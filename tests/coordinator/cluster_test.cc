@@ -62,10 +62,22 @@ TEST_F(DataFolders, AWorkerWithoutOneIsSeatedOnlyToFailAJobThatHasNotBegun) {
 
 TEST_F(DataFolders, ADatasetThatMayBeOnAHubIsTriedWhereThatCannotFailTheJobNeedlessly) {
   spec.mutable_data()->mutable_dataset()->set_path("org/corpus");
+  spec.mutable_workers()->set_count(2);
   EXPECT_TRUE(Seats({.begun = true, .staffed = true}, {&other, &reader}));
   EXPECT_TRUE(Seats({.begun = true}, {&other}));
   EXPECT_FALSE(Seats({.begun = true}, {&other, &reader}));
   EXPECT_FALSE(Seats({.staffed = true}, {&other, &reader}));
+
+  v1::WorkerInfo second = reader;
+  second.set_id("second");
+  EXPECT_FALSE(Seats({.begun = true, .staffed = true}, {&other, &reader, &second}));
+}
+
+TEST_F(DataFolders, ADatasetThatIsPlainlyAFileWaitsForOne) {
+  for (const char* path : {"chats.jsonl", "texts/Part.Parquet", "corpora/news/2020"}) {
+    spec.mutable_data()->mutable_dataset()->set_path(path);
+    EXPECT_FALSE(Seats({.begun = true}, {&other})) << path;
+  }
 }
 
 TEST_F(DataFolders, TheLackOfOneIsNamedOnlyIfNothingElseIsInTheWay) {
