@@ -476,8 +476,14 @@ void Job::AcceptData(Member& member, const v1::DataSummary& data) {
     journal_.record().add_evaluation_withheld(member.id);
     journal_.Note(
         "withheld", member.id,
-        "it has fewer test or validation rows than its floor on rows (--min-rows, or its policy's "
-        "min_rows), so it sends no figures of them. Hold out more rows, or lower the floor");
+        absl::StrCat(
+            "it would evaluate on fewer rows than its floor on rows (--min-rows, or its policy's "
+            "min_rows), so it sends no figures of them. Hold out more rows, ",
+            spec().evaluation().max_batches() > 0 ? "raise evaluation.max_batches, " : "",
+            "or lower the floor",
+            spec().strategy().personalized().trust().has_validation()
+                ? ". If it lacks validation rows, it scores nobody, and its client trains alone"
+                : ""));
     journal_.Save();
   }
 }

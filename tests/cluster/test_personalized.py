@@ -209,3 +209,19 @@ def test_a_site_scores_on_as_many_rows_as_its_floor_or_on_none(cluster):
     assert at_the_floor.diag().min() < 0.97
     assert trust_with(20, batches=1).equal(at_the_floor)
     assert trust_with(9, batches=2).equal(torch.eye(3))
+
+
+def test_a_small_site_holds_out_enough_rows_to_score_on(cluster):
+    cluster.start_coordinator()
+    cluster.start_workers(3)
+    _, model = save_base(cluster, "gpt2")
+    data, _ = save_clients(cluster, "gpt2", [20, 40, 19])
+    for file in (cluster.folder / data["tokens"]["path"]).glob("valid_*.bin"):
+        file.unlink()
+    job = personalized_job(model, data, {}, trust={"validation": {}}, rounds=1)
+    job_id = cluster.submit(job | {"batch_size": 5})
+    trust = torch.tensor(cluster.finish(job_id).summary["trust"])
+    assert trust[0, 0] < 0.97 and trust[1, 1] < 0.97
+    # The last site cannot both train on ten rows and score on ten.
+    assert trust[2].tolist() == [0, 0, 1]
+    assert "trains alone" in cluster.events(job_id, "withheld")[0]["text"]

@@ -77,8 +77,18 @@ absl::StatusOr<Samples> LoadReference(const Workload& workload, DataContext cont
   return first(data.train);
 }
 
+// How many of its `rows` a client holds out to validate on. A site sends no scores of fewer rows
+// than its floor, so it holds out that many if it then has as many left to train on.
+size_t ValidationRows(const v1::JobSpec& spec, size_t rows, size_t floor) {
+  const v1::Personalized& settings = spec.strategy().personalized();
+  const double share = settings.validation_holdout() * static_cast<double>(rows);
+  const size_t held = std::clamp<size_t>(std::llround(share), 1, rows - 1);
+  const bool sends_scores = settings.trust().has_validation() && HasFloor(spec);
+  return sends_scores && rows >= 2 * floor ? std::max(held, floor) : held;
+}
+
 // Pooled test samples are split as the training samples are, so a client is tested on its own kind.
-void KeepOwnSamples(const v1::JobSpec& spec, uint32_t client, Dataset& data) {
+void KeepOwnSamples(const v1::JobSpec& spec, uint32_t client, uint32_t floor, Dataset& data) {
   if (!IsLocal(spec)) {
     for (Samples* part : {&data.train, &data.test})
       *part = Subset(*part, ShardSplit(Plan(spec), part->size(), part->labels).IndicesOf(client));
@@ -86,9 +96,7 @@ void KeepOwnSamples(const v1::JobSpec& spec, uint32_t client, Dataset& data) {
   if (!Validates(spec) || data.validation.size() > 0 || data.train.size() < 2) return;
   std::vector<uint32_t> order = FirstIndices(data.train.size());
   Random(spec.seed(), Stream::kValidation, {client}).Shuffle(order);
-  const double share =
-      spec.strategy().personalized().validation_holdout() * static_cast<double>(order.size());
-  const size_t held = std::clamp<size_t>(std::llround(share), 1, order.size() - 1);
+  const size_t held = ValidationRows(spec, order.size(), floor);
   std::ranges::sort(std::span(order).subspan(held));
   data.validation = Subset(data.train, std::span(order).first(held));
   data.train = Subset(data.train, std::span(order).subspan(held));
@@ -216,7 +224,9 @@ absl::StatusOr<Workload> LoadWorkload(const v1::JobSpec& spec,
   }
   if (spec.strategy().personalized().trust().has_predictions())
     RETURN_IF_ERROR(Prefixed("trust.predictions.path", AddReference(context, workload)));
-  if (Plan(spec).personalized()) KeepOwnSamples(spec, slot, workload.data);
+  // A job that an earlier format began keeps the split with which it has trained so far.
+  const uint32_t floor = context.format0 == nullptr ? config.min_rows() : 0;
+  if (Plan(spec).personalized()) KeepOwnSamples(spec, slot, floor, workload.data);
   if (context.format0 == nullptr) SampleTests(spec, workload.data.test);
   RETURN_IF_ERROR(ApplyFloor(config.min_rows(), workload));
   return workload;
