@@ -19,6 +19,9 @@ constexpr size_t kMaxWorkerInfoBytes = 64 << 10;
 constexpr size_t kJobsNamed = 10;
 
 constexpr absl::Duration kReportSilence = absl::Seconds(15);
+// Workers are often told to stop at the same moment as their coordinator. It waits this long for
+// them to say so, since a mesh whose workers all leave keeps only what it can checkpoint.
+constexpr absl::Duration kTimeToHearOfDraining = absl::Seconds(2);
 
 // A heartbeat may be older than the task, so it is believed only about what the task does not say.
 std::string PhaseOf(const Member& member, const v1::Member* pulse) {
@@ -312,7 +315,7 @@ bool Cluster::AdvanceJobs(absl::Time now) {
   for (auto next = active_.begin(); next != active_.end();) {
     Job& job = *next->second;
     const size_t before = job.roster().size();
-    job.Advance(QuorumOf(job), !stopping_, now);
+    job.Advance(QuorumOf(job), !stopping(), now);
     job.Account(QuorumOf(job), now);
     queue_.Update(job);
     freed |= job.roster().size() < before;
@@ -331,7 +334,7 @@ Cluster::Effects Cluster::Settle(absl::Time now) {
       queue_.Update(*job);
       if (job->running()) running.push_back(job);
     }
-    if (!stopping_) {
+    if (!stopping()) {
       for (Job* started : scheduler_.Place(std::move(running), queue_, Offers(), now))
         active_[started->id()] = started;
     }
@@ -367,7 +370,7 @@ std::optional<v1::Assignment> Cluster::AssignmentOf(uint64_t incarnation) const 
   const Worker& worker = workers_.at(incarnation);
   if (worker.job != nullptr) return worker.job->AssignmentOf(worker.slot);
   // A coordinator that is stopping seats nobody, and must not make a returning worker drop its job.
-  if (!worker.draining && (Pulse(worker) == nullptr || stopping_)) return std::nullopt;
+  if (!worker.draining && (Pulse(worker) == nullptr || stopping())) return std::nullopt;
   v1::Assignment idle;
   idle.set_dismissed(worker.draining);
   const auto last = jobs_.find(worker.last_job);
@@ -488,8 +491,12 @@ std::string Cluster::IdOf(uint64_t incarnation) const {
   return worker == workers_.end() ? "" : worker->second.info.id();
 }
 
-bool Cluster::Quiet() const {
-  return std::ranges::all_of(active_, [](const auto& entry) { return entry.second->quiet(); });
+bool Cluster::Quiet(absl::Time now) const {
+  const bool early = now - stopping_since_.value_or(now) < kTimeToHearOfDraining;
+  return std::ranges::all_of(active_, [&](const auto& entry) {
+    const Job& job = *entry.second;
+    return job.quiet() && !job.has_draining_replica() && !(early && job.replicating());
+  });
 }
 
 }  // namespace regatta

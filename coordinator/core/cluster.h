@@ -75,7 +75,8 @@ class Cluster {
   void OnLighthouseLost() { lighthouse_reachable_ = false; }
 
   // From now on no job begins a new group of tasks.
-  void BeginShutdown() { stopping_ = true; }
+  void BeginShutdown(absl::Time now) { stopping_since_ = stopping_since_.value_or(now); }
+  bool stopping() const { return stopping_since_.has_value(); }
 
   // Acts on the events so far, and returns what the caller must now do. Call it several times a
   // second even without events: a longer gap is taken to mean that the coordinator was paused.
@@ -83,7 +84,7 @@ class Cluster {
   // Whether Settle may be put off while more events and queries arrive. It may not once a worker
   // has lost its seat, which always leaves a log entry in the outbox. Nor may it during shutdown,
   // when Quiet must not be asked while a task group has yet to be closed.
-  bool MaySettleLater() const { return outbox_.empty() && !stopping_; }
+  bool MaySettleLater() const { return outbox_.empty() && !stopping(); }
 
   // What the worker should be doing now. Nothing while it is not known whether the worker is alive.
   std::optional<v1::Assignment> AssignmentOf(uint64_t incarnation) const;
@@ -114,7 +115,7 @@ class Cluster {
   bool lighthouse_reachable() const { return lighthouse_reachable_; }
   absl::Duration heartbeat_timeout() const { return heartbeat_timeout_; }
   // Whether stopping now would lose no work.
-  bool Quiet() const;
+  bool Quiet(absl::Time now) const;
 
  private:
   // What decides a worker's assignment, so that a change can be noticed. The fields are: alive,
@@ -170,7 +171,7 @@ class Cluster {
   std::deque<uint64_t> dismissed_;
   Scheduler scheduler_;
   PauseDetector pause_;
-  bool stopping_ = false;
+  std::optional<absl::Time> stopping_since_;
 
   bool lighthouse_reachable_ = false;
   uint64_t lighthouse_incarnation_ = 0;

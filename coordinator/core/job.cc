@@ -66,6 +66,12 @@ bool Job::quiet() const {
   });
 }
 
+bool Job::has_draining_replica() const {
+  return std::ranges::any_of(roster_.members(), [](const auto& entry) {
+    return entry.second.replicates() && entry.second.draining;
+  });
+}
+
 // Users' requests.
 
 void Job::NoteSubmission() {

@@ -65,6 +65,10 @@ class Job {
   // Whether the job has no disk operation in flight, and no task whose result needs the
   // coordinator.
   bool quiet() const;
+  // Whether the job is a mesh whose replicas have been started.
+  bool replicating() const { return mesh_ != nullptr && mesh_->replicating(); }
+  // Whether a worker is about to leave the job's mesh, which it does after a checkpoint.
+  bool has_draining_replica() const;
 
   // Requests from users. They fail with FailedPrecondition if the job's state does not allow them.
   void NoteSubmission();
@@ -164,7 +168,6 @@ class Job {
 
   // Whether the rounds that remain are a mesh's.
   bool in_mesh() const { return mesh_ != nullptr && !journal_.finishing(); }
-  bool replicating() const { return mesh_ != nullptr && mesh_->replicating(); }
   // The driver of the rounds that remain.
   const RoundDriver& rounds() const;
   bool Quorate(const v1::Quorum& quorum) const { return rounds().Quorate(quorum, least_workers()); }

@@ -97,11 +97,11 @@ class RunningServer final : public Server {
   std::string address() const override { return listeners_->LocalAddress(); }
 
   void BeginShutdown() override {
-    runner_.Update([](Cluster& cluster, absl::Time) { cluster.BeginShutdown(); });
+    runner_.Update([](Cluster& cluster, absl::Time now) { cluster.BeginShutdown(now); });
   }
 
   bool Quiet() override {
-    return runner_.Read([](const Cluster& cluster, absl::Time) { return cluster.Quiet(); });
+    return runner_.Read([](const Cluster& cluster, absl::Time now) { return cluster.Quiet(now); });
   }
 
   std::vector<v1::JobRelease> Releases(const std::string& worker_id,

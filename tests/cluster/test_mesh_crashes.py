@@ -217,6 +217,27 @@ def test_draining_workers_leave_a_checkpoint_of_all_that_they_did(cluster, kind)
     assert cluster.download(job_id).check_stream() == status["samples"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "length"), [("ddp", "steps"), ("diloco", "rounds"), ("fsdp", "steps")]
+)
+def test_a_whole_cluster_that_is_stopped_at_once_loses_no_round(cluster, kind, length):
+    coordinator = cluster.start_coordinator()
+    workers = cluster.start_workers(2, SLOW)
+    job = small_job(count=2, strategy={kind: {length: 10**6}}, evaluation={"every_rounds": 0})
+    job_id = cluster.submit(job)
+    seen = cluster.reach(job_id, 5)
+    assert seen["checkpoint_round"] == 0
+    coordinator.signal(signal.SIGTERM)
+    coordinator.expect("stopping once")
+    for worker in workers:
+        worker.signal(signal.SIGTERM)
+    assert [process.wait() for process in (coordinator, *workers)] == [0, 0, 0]
+    assert not any("grace period is over" in worker.output() for worker in workers)
+    coordinator.start()
+    coordinator.addresses()
+    assert cluster.status(job_id)["checkpoint_round"] >= seen["round"]
+
+
 def test_a_paused_job_goes_on_from_its_checkpoint_and_a_damaged_one_falls_back(cluster):
     cluster.start_coordinator()
     workers = cluster.start_workers(2, SLOW)
