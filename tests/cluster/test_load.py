@@ -106,6 +106,10 @@ def test_a_tables_module_predicts_as_the_worker_does(cluster, label):
         module.predict(frame.iloc[0])
     with pytest.raises(ValueError, match="no plain number"):
         module.predict(frame.assign(length="long"))
+    with pytest.raises(ValueError, match="only in letter case"):
+        module.predict(frame.assign(hull=frame["hull"].str.upper()))
+    with pytest.warns(UserWarning, match="has not seen 'concrete' in the column 'hull'"):
+        module.predict(frame.assign(hull="concrete"))
 
 
 def test_a_torchscript_module_is_loaded_only_on_request(cluster):

@@ -67,6 +67,14 @@ def test_the_encoding_and_the_predictions_match_an_independent_calculation(share
     assert 'no column "length"' in predict(shared, results.folder, lacking, code=2)
 
 
+@pytest.mark.parametrize("settings", [{}, {"categories": {"hull": []}}], ids=["found", "declared"])
+def test_a_category_in_other_letter_case_gets_no_prediction(shared, settings):
+    results = shared.train(table_job(save(shared, as_csv(ROWS)).name, **settings))
+    new = save(shared, as_csv([["WOOD", 1, 1]], ["hull", "weight", "length"]))
+    refusal = predict(shared, results.folder, new, code=2)
+    assert 'differs from the model\'s category "wood" only in letter case' in refusal
+
+
 def changed(change):
     return [[change(i, j, cell) for j, cell in enumerate(row)] for i, row in enumerate(ROWS)]
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <iostream>
+#include <map>
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
@@ -83,6 +84,27 @@ std::vector<std::string> WithNewCategories(const std::vector<TableColumn>& befor
   return names;
 }
 
+// Warns of the categories that the inputs have added to a column of a trained model. One that is a
+// known category in other letter case is an error, as it is in training.
+absl::Status CheckNewCategories(const TableColumn& trained, const TableColumn& read) {
+  const std::vector<std::string>& known = trained.vocabulary.words();
+  const std::vector<std::string>& all = read.vocabulary.words();
+  if (trained.identifier || all.size() == known.size()) return absl::OkStatus();
+  const std::vector<std::string> unseen(all.begin() + std::ssize(known), all.end());
+  std::map<std::string, std::string> by_folded;
+  for (const std::string& word : known) by_folded.emplace(CaseFolded(word), word);
+  for (const std::string& word : unseen) {
+    const auto alike = by_folded.find(CaseFolded(word));
+    if (alike == by_folded.end()) continue;
+    return absl::InvalidArgumentError(absl::StrCat(
+        Quoted(word), " in the column ", Quoted(read.name), " differs from the model's category ",
+        Quoted(alike->second), " only in letter case. Write it as the model has it."));
+  }
+  std::cerr << "warning: the model has not seen " << ListSome(unseen) << " in the column "
+            << Quoted(read.name) << ". Such cells count as missing.\n";
+  return absl::OkStatus();
+}
+
 void AddUnmatchedCells(const TableColumn& column, v1::DataSummary& found) {
   for (const auto& [cell, text] : column.replace) {
     if (!column.replaced.contains(cell))
@@ -157,9 +179,8 @@ absl::StatusOr<Samples> OpenTableInputs(const Path& path, const v1::Data::Csv& s
   const std::vector<TableColumn> before = plan.features;
   ASSIGN_OR_RETURN(StoredTable stored,
                    StoreTable(path, /*training=*/false, context, plan, nullptr));
-  if (const auto names = WithNewCategories(before, plan); !names.empty())
-    std::cerr << "warning: the model has not seen some categories of " << ListSome(names)
-              << ". They count as missing.\n";
+  for (size_t i = 0; i < before.size(); ++i)
+    RETURN_IF_ERROR(Prefixed(path.string(), CheckNewCategories(before[i], plan.features[i])));
   if (stored.titles > 0)
     std::cerr << "warning: passing over " << Counted(stored.titles, "line")
               << " above the header.\n";

@@ -191,11 +191,8 @@ absl::Status CheckLetterCases(const TablePlan& plan) {
       return CellError(
           column, alike->second,
           "is also written in another letter case. Use data.csv.replace or data.csv.categories.");
-    if (plan.has_label)
-      return absl::InvalidArgumentError(
-          AskAboutCase(column.name, column.vocabulary.words(), column.replace));
-    return CellError(column, alike->second,
-                     "is written " + Quoted(alike->first) + " elsewhere. Write them alike.");
+    return absl::InvalidArgumentError(
+        AskAboutCase(column.name, column.vocabulary.words(), column.replace));
   }
   return absl::OkStatus();
 }
@@ -237,7 +234,8 @@ absl::StatusOr<StoredTable> Store(const Path& path, bool training, const DataCon
   if (stored.samples.size() == 0)
     return absl::InvalidArgumentError(plan.has_label ? "it has no row with a label."
                                                      : "it has no rows below its header.");
-  RETURN_IF_ERROR(CheckLetterCases(plan));
+  // The inputs of a prediction are compared with the model's categories instead.
+  if (plan.has_label) RETURN_IF_ERROR(CheckLetterCases(plan));
   if (!plan.format0) RETURN_IF_ERROR(CheckNoTotal(stored.samples.targets));
   ASSIGN_OR_RETURN(auto values, Map(spool, bytes));
   stored.cells = std::make_shared<Cells>(plan.features, std::move(values), std::move(digests));

@@ -144,17 +144,24 @@ def _one_hot(cells: Sequence[Any], column: Column) -> torch.Tensor:
     words = column["categories"]
     places = {_text(word): place for place, word in enumerate(words)}
     # pandas reads "true" and "TRUE" as a bool.
-    truths = {word.lower(): place for word, place in places.items()}
+    caseless = {word.lower(): place for word, place in places.items()}
     inputs = torch.zeros(len(cells), len(words))
     for row, cell in enumerate(cells):
         text = _text(cell)
-        place = truths.get(text.lower()) if isinstance(cell, bool) else places.get(text)
+        place = caseless.get(text.lower()) if isinstance(cell, bool) else places.get(text)
         if place is not None:
             inputs[row, place] = 1
-        elif text.lower() not in _MISSING:
+        elif text.lower() in _MISSING:
+            continue
+        elif text.lower() in caseless:
+            raise ValueError(
+                f"{text!r} in the column {column['name']!r} differs from the model's category "
+                f"{words[caseless[text.lower()]]!r} only in letter case. Write it as the model has it."
+            )
+        else:
             warnings.warn(
-                f"the model has not seen some categories of {column['name']!r}. They count as "
-                "missing.",
+                f"the model has not seen {text!r} in the column {column['name']!r}. Such cells "
+                "count as missing.",
                 stacklevel=1,
             )
     return inputs
