@@ -97,7 +97,8 @@ void ResolveCsv(const Section& csv, const v1::JobSpec& job) {
               R"(a number needs "loss": "mse".)");
   if (number) csv.Forbid({"classes", "label_map"}, "the label is a number. Remove it.");
   csv.Require(!csv.Has("features") || !csv.Has("ignore"), "ignore",
-              "features says all that is used. Keep one of the two.");
+              "the job also has features, which lists every column that is used. Remove ignore, "
+              "and take its columns out of features.");
   for (const auto& [column, list] : settings.categories()) {
     for (const google::protobuf::Value& category : list.values()) {
       csv.Require(category.has_string_value() || category.has_number_value(), "categories",

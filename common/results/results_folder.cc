@@ -189,10 +189,12 @@ absl::Status ResultsFolder::CheckOwner(const Path& folder, const Claimant& claim
       !(HoldsResults(folder, manifest) || HoldsCheckpoints(folder)) ||
       IsContinuedBy(claimant, folder, manifest))
     return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
-      "--out: ", folder.string(), " holds ",
-      manifest.results_of.empty() ? "another job's checkpoints" : "another job's results",
-      ". Choose another folder, or add --overwrite to replace what is there."));
+  return absl::InvalidArgumentError(
+      absl::StrCat("--out: ", folder.string(), " holds ",
+                   manifest.results_of.empty()
+                       ? "another job's checkpoints (a changed setting or script makes another job)"
+                       : "another job's results",
+                   ". Choose another folder, or add --overwrite to replace what is there."));
 }
 
 ResultsFolder::ResultsFolder(Path folder, Claimant claimant, File lock, bool made)

@@ -154,9 +154,10 @@ def _one_hot(cells: Sequence[Any], column: Column) -> torch.Tensor:
         elif text.lower() in _MISSING:
             continue
         elif text.lower() in caseless:
+            known = words[caseless[text.lower()]]
             raise ValueError(
                 f"{text!r} in the column {column['name']!r} differs from the model's category "
-                f"{words[caseless[text.lower()]]!r} only in letter case. Write it as the model has it."
+                f"{known!r} only in letter case. Write it as the model has it."
             )
         else:
             warnings.warn(
