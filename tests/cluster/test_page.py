@@ -64,9 +64,13 @@ def test_a_job_shows_its_curves_a_lost_site_the_quorum_and_trust(cluster, page):
     job_id = cluster.submit(small_job(count=3, minimum=2, strategy=strategy, name=MARKUP))
     queued = cluster.submit(small_job(workers={"devices": ["H100"]}))
     cluster.reach(job_id, 3)
-    until(
-        lambda: '["training",' in cluster.scrape("coordinator", f"/api/jobs/{job_id}"), "a sample"
-    )
+
+    def phases_of(worker):
+        shown = json.loads(cluster.scrape("coordinator", f"/api/jobs/{job_id}"))
+        return [span[0] for span in shown["timeline"].get(worker, [])]
+
+    # Timelines are sampled, so a worker can train for a round without being seen to.
+    until(lambda: "training" in phases_of("w1"), "a sample of w1's training")
     workers[2].kill()
     cluster.until(job_id, lambda s: s["omitted_shards"] >= 2)
     workers[1].kill()
